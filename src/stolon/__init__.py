@@ -1,0 +1,1 @@
+"""Stolon runs ONNX models."""

@@ -1,0 +1,1 @@
+"""Dimensions, element types and errors: the words that every layer shares."""

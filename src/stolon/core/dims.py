@@ -1,0 +1,234 @@
+"""Symbolic dimensions: integer polynomials over sizes that are known only at run time.
+
+A `Dim` is an `int` or an `Expr`. Arithmetic keeps one canonical form, so `==` means "equal for
+every input". Order has no operator: ask `bounds`, or assume it with a guard.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+Dim: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[Dim, ...]"
+
+# No axis is longer, which lets "slice up to INT64_MAX" be settled without a guard.
+LARGEST_SIZE = 2**48
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """The length of an axis or, if `signed`, an integer read from a tensor."""
+
+    name: str
+    signed: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operation that a polynomial cannot express."""
+
+    function: Literal["floordiv", "max", "min"]
+    left: Dim
+    right: Dim
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+Monomial: TypeAlias = "tuple[Symbol | Call, ...]"
+
+
+@dataclass(frozen=True, repr=False)
+class Expr:
+    """A sum of monomials with integer coefficients, the highest degree first."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _polynomial(self.terms + _terms(other))
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _polynomial((a + b, p * q) for a, p in self.terms for b, q in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floordiv(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the size {self} is not known until run time")
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __repr__(self) -> str:
+        def term(monomial: Monomial, factor: int) -> str:
+            return "*".join(map(str, monomial if factor == 1 and monomial else (factor, *monomial)))
+
+        return " + ".join(term(*pair) for pair in self.terms).replace("+ -1*", "- ").replace("+ -", "- ")
+
+
+def symbol(name: str, *, signed: bool = False) -> Expr:
+    return _atom(Symbol(name, signed))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
+    return (dividend + divisor - 1) // divisor
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    low, high = bounds(a - b)
+    return a if low >= 0 else b if high <= 0 else _atom(Call("max", a, b))
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    low, high = bounds(a - b)
+    return b if low >= 0 else a if high <= 0 else _atom(Call("min", a, b))
+
+
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """Polynomial long division; None if anything remains."""
+    if divisor == 0:
+        return None
+    lead, lead_factor = _terms(divisor)[0]
+    quotient: Dim = 0
+    while dividend != 0:
+        monomial, factor = _terms(dividend)[0]
+        rest = list(monomial)
+        for atom in lead:
+            if atom not in rest:
+                return None
+            rest.remove(atom)
+        if factor % lead_factor:
+            return None
+        step = _polynomial([(tuple(rest), factor // lead_factor)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
+    if isinstance(dim, int):
+        return dim
+    total = 0
+    for monomial, factor in dim.terms:
+        for atom in monomial:
+            if isinstance(atom, Symbol):
+                factor *= values[atom.name]
+                continue
+            left, right = evaluate(atom.left, values), evaluate(atom.right, values)
+            if atom.function == "floordiv":
+                factor *= left // right if right else 0  # only the sizes of empty tensors divide by zero
+            else:
+                factor *= max(left, right) if atom.function == "max" else min(left, right)
+        total += factor
+    return total
+
+
+def symbols_in(*dims: Dim) -> set[str]:
+    names: set[str] = set()
+    for dim in dims:
+        for monomial, _ in _terms(dim):
+            for atom in monomial:
+                names |= {atom.name} if isinstance(atom, Symbol) else symbols_in(atom.left, atom.right)
+    return names
+
+
+def bounds(dim: Dim) -> tuple[int, int]:
+    """An interval that holds every value of `dim`."""
+    low = high = 0
+    for monomial, factor in _terms(dim):
+        ends = [factor]
+        for atom in monomial:
+            ends = [end * limit for end in (min(ends), max(ends)) for limit in _atom_bounds(atom)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def _atom_bounds(atom: Symbol | Call) -> tuple[int, int]:
+    if isinstance(atom, Symbol):
+        return (-(2**63), 2**63) if atom.signed else (0, LARGEST_SIZE)
+    (low, high), (other_low, other_high) = bounds(atom.left), bounds(atom.right)
+    if atom.function != "floordiv":
+        pick = max if atom.function == "max" else min
+        return pick(low, other_low), pick(high, other_high)
+    if other_low == other_high and other_low > 0:
+        return low // other_low, high // other_low
+    reach = max(abs(low), abs(high))
+    return (0 if low >= 0 and other_low >= 0 else -reach), reach
+
+
+def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
+    if (quotient := exact_quotient(dividend, divisor)) is not None:
+        return quotient
+    if not isinstance(divisor, int) or divisor <= 0:
+        return _atom(Call("floordiv", dividend, divisor))
+    whole = _polynomial((m, f // divisor) for m, f in _terms(dividend) if not m or f % divisor == 0)
+    rest = dividend - whole * divisor
+    if isinstance(rest, int):
+        return whole
+    (monomial, factor), *others = rest.terms
+    inner = monomial[0]
+    if len(monomial) == factor == 1 and not any(m for m, _ in others) and isinstance(inner, Call):
+        # (x // a + b) // c is (x + a*b) // (a*c): strided layers stay one division deep.
+        if inner.function == "floordiv" and isinstance(inner.right, int) and inner.right > 0:
+            return whole + (inner.left + (rest - _atom(inner)) * inner.right) // (inner.right * divisor)
+    common = math.gcd(divisor, *(f for m, f in rest.terms if m))
+    reduced = _polynomial((m, f // common) for m, f in rest.terms)
+    return whole + _atom(Call("floordiv", reduced, divisor // common))
+
+
+def _atom(atom: Symbol | Call) -> Expr:
+    return Expr((((atom,), 1),))
+
+
+def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Expr) else (((), int(dim)),)
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        key = tuple(sorted(monomial, key=str)) if len(monomial) > 1 else monomial
+        sums[key] = sums.get(key, 0) + factor
+    kept = [(monomial, factor) for monomial, factor in sums.items() if factor]
+    if not any(monomial for monomial, _ in kept):
+        return sum(factor for _, factor in kept)
+    kept.sort(key=lambda term: (-len(term[0]), [str(atom) for atom in term[0]]))
+    return Expr(tuple(kept))

@@ -1,0 +1,25 @@
+"""A model's inputs and outputs, as it declares them."""
+
+from dataclasses import dataclass
+
+from stolon.core.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. A size is a number, a name or None; `shape` is None if the rank is unknown too."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
+        return f"{self.dtype}[{', '.join(sizes)}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    overridable: tuple[Port, ...]  # inputs that have an initializer, which a feed may replace
+    outputs: tuple[Port, ...]

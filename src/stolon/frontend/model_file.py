@@ -1,0 +1,90 @@
+"""Reading a model: its protobuf, its tensors and its signature."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from stolon.core.dtypes import Array, DType
+from stolon.core.errors import ModelError
+from stolon.core.ports import Port, Signature
+from stolon.core.source import Source
+
+
+class ModelFile:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.proto = _parse(source)
+        self.weight_files: dict[str, Path] = {}  # the external data that has been read, by location
+        self._mapped: dict[str, Array] = {}
+
+    def signature(self) -> Signature:
+        graph = self.proto.graph
+        initialized = {tensor.name for tensor in graph.initializer}
+        return Signature(
+            inputs=tuple(_port(info) for info in graph.input if info.name not in initialized),
+            overridable=tuple(_port(info) for info in graph.input if info.name in initialized),
+            outputs=tuple(map(_port, graph.output)),
+        )
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        try:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                return self._external_array(tensor)
+            return onnx.numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
+
+    def _external_array(self, tensor: onnx.TensorProto) -> Array:
+        """A view of the mapped file, so that a weight is read only when it is used."""
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, dtype = entries["location"], dtype_of(tensor.data_type)
+        if location not in self._mapped:
+            file = self.weight_files[location] = self.source.weights_file(location)
+            self._mapped[location] = np.memmap(file, mode="r") if file.stat().st_size else np.empty(0, np.uint8)
+        data, start = self._mapped[location], int(entries.get("offset", 0))
+        length = int(entries.get("length", math.prod(tensor.dims) * dtype.itemsize))
+        if not 0 <= start <= start + length <= len(data):
+            raise ModelError(
+                f"the weights file {location!r} is too short: it has {len(data)} bytes, "
+                f"and the tensor {tensor.name!r} ends at {start + length}"
+            )
+        raw = np.asarray(data[start : start + length])
+        if length == math.prod(tensor.dims) * dtype.itemsize:
+            return raw.view(dtype).reshape(tuple(tensor.dims))
+        packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
+        return onnx.numpy_helper.to_array(packed)
+
+
+def dtype_of(code: int) -> DType:
+    """The type that ONNX's `TensorProto.DataType` number stands for."""
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        raise ModelError(f"{code} is not an ONNX element type") from None
+
+
+def _parse(source: Source) -> onnx.ModelProto:
+    data = source.read()
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{source} is a Git LFS pointer, not the model itself: run `git lfs pull`")
+    try:
+        proto = onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise ModelError(f"{source} is truncated, or is not an ONNX model") from error
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise ModelError(f"{source} is truncated, or is not an ONNX model: it lacks a graph or an opset")
+    return proto
+
+
+def _port(info: onnx.ValueInfoProto) -> Port:
+    if not info.type.HasField("tensor_type"):
+        raise ModelError(f"{info.name!r} is not a tensor")
+    tensor = info.type.tensor_type
+    sizes = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
+    return Port(info.name, dtype_of(tensor.elem_type), sizes if tensor.HasField("shape") else None)

@@ -1,0 +1,50 @@
+"""How an ONNX operator is declared: a function from values to values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from stolon.ir.assumptions import Assumptions
+from stolon.ir.builder import Builder
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an operator may need beside its inputs and attributes."""
+
+    builder: Builder
+    op_type: str
+    opset: int  # of the operator's own domain
+    output_count: int
+
+    @property
+    def assume(self) -> Assumptions:
+        return self.builder.assume
+
+
+Lowering = Callable[..., Any]
+_L = TypeVar("_L", bound=Lowering)
+
+# (domain, operator) -> the first opset that it serves -> lowering. Filled on import, and constant after.
+OPERATORS: dict[tuple[str, str], dict[int, Lowering]] = {}
+
+
+def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[_L], _L]:
+    """Declare the meaning of operators from opset `since` up to the next declaration.
+
+    The function takes a `Context`, then the inputs (None for one that is left out), then the
+    attributes by keyword, in snake case. It returns a value or a sequence of them.
+    """
+
+    def register(lowering: _L) -> _L:
+        for name in names:
+            OPERATORS.setdefault((domain, name), {})[since] = lowering
+        return lowering
+
+    return register
+
+
+def find(domain: str, name: str, opset: int) -> Lowering | None:
+    versions = OPERATORS.get((domain, name), {})
+    since = max((version for version in versions if version <= opset), default=None)
+    return None if since is None else versions[since]

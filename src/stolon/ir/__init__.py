@@ -1,0 +1,1 @@
+"""The intermediate representation: a graph of about fifty primitives over symbolic shapes."""

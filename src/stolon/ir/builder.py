@@ -1,0 +1,198 @@
+"""The only way to make nodes. It checks types, folds what is known, and merges what is repeated."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stolon.core.dims import Dim, Expr, Shape, symbol
+from stolon.core.dtypes import I64, Array, DType
+from stolon.core.guards import dtype_code, dtype_of_code
+from stolon.ir.assumptions import Assumptions
+from stolon.ir.folding import evaluate_now, fold, is_static
+from stolon.ir.graph import Graph, Node, Operand, Origin, Value
+from stolon.ir.primitive import Mismatch, Type
+from stolon.ir.primitives import PRIMITIVES
+
+SMALL_CONSTANT_BYTES = 256  # up to this size, equal constants become one
+
+
+class Builder:
+    def __init__(self, assume: Assumptions | None = None) -> None:
+        self.assume = assume or Assumptions()
+        self.origin = Origin("", "")
+        self._inputs: list[Value] = []
+        self._nodes: list[Node] = []
+        self._merged: dict[Hashable, Value] = {}
+        self._scope, self._labels = "", 0
+
+    def enter(self, origin: Origin, scope: str) -> None:
+        """Credit what follows to `origin`. `scope` names its symbols, alike in every variant of the model."""
+        self.origin, self.assume.place = origin, str(origin)
+        self._scope, self._labels = scope, 0
+
+    def input(self, dtype: DType, shape: Shape) -> Value:
+        node = Node(PRIMITIVES["input"], (), {}, self.origin)
+        node.outputs = (Value(dtype, shape, node, self),)
+        self._inputs.append(node.output)
+        return node.output
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Value:
+        array = np.asarray(value, dtype)
+        small = array.nbytes <= SMALL_CONSTANT_BYTES and not array.dtype.hasobject
+        key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
+        if key not in self._merged:
+            self._merged[key] = self.append("constant", (), {"value": array}, [Type(array.dtype, array.shape)])[0]
+        return self._merged[key]
+
+    def sizes(self, dims: Dim | Sequence[Dim] | Array, dtype: DType = I64) -> Value:
+        """A small integer tensor whose elements may be symbolic."""
+        array = np.array(dims, object)
+        flat = tuple(dim if isinstance(dim, Expr) else int(dim) for dim in array.flat)
+        if is_static(flat):
+            return self.constant(np.array(flat, I64).astype(dtype).reshape(array.shape))
+        key = (flat, array.shape, dtype)
+        if key not in self._merged:
+            attrs = {"dims": flat, "shape": array.shape, "dtype": dtype}
+            self._merged[key] = self.append("sizes", (), attrs, [Type(dtype, array.shape)])[0]
+        return self._merged[key]
+
+    def value(self, operand: Operand, dtype: DType) -> Value:
+        """A number or a dimension as a scalar of `dtype`. A value stays as it is."""
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, Expr):
+            size = self.sizes(operand)
+            return size if dtype == I64 else self.emit("cast", size, dtype=dtype)
+        with np.errstate(over="ignore"):
+            return self.constant(np.array(operand).astype(dtype))
+
+    def emit(self, op: str, *inputs: Value, **attrs: Any) -> Value:
+        """Apply a primitive to operands that fit it exactly. `ops` has the forgiving forms."""
+        key = (op, inputs, *attrs.items())
+        if key in self._merged:
+            return self._merged[key]
+        primitive = PRIMITIVES[op]
+        assert primitive.infer is not None, f"{op} has no type rule"
+        result = primitive.infer(*inputs, **attrs)
+        for size in result.shape:
+            if not any(size in x.shape for x in inputs):
+                self.assume.require_at_most(0, size, "a size is negative")
+        folded = fold(primitive, inputs, attrs, result, self.assume)
+        if folded is None:
+            (value,) = self.append(op, inputs, attrs, [result])
+        elif folded.dtype != result.dtype:
+            value = self.sizes(folded, result.dtype)
+        else:
+            value = self.constant(folded)
+        self._merged[key] = value
+        return value
+
+    def apply(self, op: str, *operands: Operand) -> Value:
+        """Apply an elementwise primitive, broadcasting as NumPy does."""
+        typed = operands[1:] if op == "where" else operands
+        dtype = next(x.dtype for x in typed if isinstance(x, Value))
+        return self.emit(op, *self.align(*(self.value(x, dtype) for x in operands)))
+
+    def align(self, *values: Value) -> list[Value]:
+        """Reshape the values so that they broadcast by the IR's strict rule."""
+        joint = self.broadcast_shape(*(value.shape for value in values))
+        return [self.conform(value, joint) for value in values]
+
+    def broadcast_shape(self, *shapes: Shape) -> Shape:
+        rank = max(map(len, shapes))
+        joint: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, size in enumerate(shape, rank - len(shape)):
+                joint[axis] = self._joint_size(joint[axis], size)
+        return tuple(joint)
+
+    def conform(self, value: Value, joint: Shape) -> Value:
+        """Give `value` the rank of `joint`, and on each axis either the very same size or a literal 1."""
+        padded = (1,) * (len(joint) - value.rank) + value.shape
+        shape = tuple(
+            target if size != 1 and self.assume.equal(size, target, likely=True) else 1
+            for size, target in zip(padded, joint, strict=True)
+        )
+        for size, kept in zip(padded, shape, strict=True):
+            self.assume.require_equal(size, kept, f"{value} does not broadcast to {list(joint)}")
+        return value if shape == value.shape else self.emit("reshape", value, shape=shape)
+
+    def _joint_size(self, a: Dim, b: Dim) -> Dim:
+        if a == b or 1 in (a, b):
+            return b if a == 1 else a
+        if self.assume.equal(b, a, likely=True):
+            return b if isinstance(b, int) else a
+        if self.assume.equal(a, 1):
+            return b
+        if isinstance(a, int) and isinstance(b, int):
+            raise Mismatch(f"the sizes {a} and {b} do not broadcast")
+        if not self.assume.equal(b, 1):
+            self.assume.require_equal(a, b, "the sizes do not broadcast")
+        return a
+
+    def host(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        results: Sequence[tuple[DType | None, Sequence[Dim | None] | None]],
+        **attrs: Any,
+    ) -> tuple[Value, ...]:
+        """Apply a host primitive. `results` gives each result's type as far as it is known.
+
+        An unknown size becomes a new symbol. An unknown type or rank has to be seen in a run first.
+        Whatever is stated is guarded, so a wrong guess costs a compilation and never an answer.
+        """
+        primitive = PRIMITIVES[op]
+        if not primitive.random and is_static(tuple(attrs.values())) and all(x.op == "constant" for x in inputs):
+            arrays = [x.node.attrs["value"] for x in inputs]
+            return tuple(map(self.constant, evaluate_now(primitive, arrays, attrs)))
+        node = Node(primitive, tuple(inputs), attrs, self.origin, self._new_label())
+        self._nodes.append(node)
+        types = [self.observed_type(f"{node.label}/{i}", *result) for i, result in enumerate(results)]
+        node.outputs = tuple(Value(*type_, node, self) for type_ in types)
+        return node.outputs
+
+    def observed_type(self, name: str, dtype: DType | None, shape: Sequence[Dim | None] | None) -> Type:
+        """The type of the array recorded under `name`, taken to be the given one unless the facts differ."""
+        code = self.assume.concrete(symbol(f"{name}.dtype"), guess=None if dtype is None else dtype_code(dtype))
+        rank = self.assume.concrete(symbol(f"{name}.rank"), guess=None if shape is None else len(shape))
+        sizes: list[Dim] = [symbol(f"{name}.{axis}") for axis in range(rank)]
+        for axis, guess in enumerate(shape if shape is not None and len(shape) == rank else ()):
+            if guess is not None and self.assume.equal(sizes[axis], guess, likely=True):
+                sizes[axis] = guess
+        return Type(dtype_of_code(code), tuple(sizes))
+
+    def bind(self, value: Value, count: int) -> Value:
+        """An integer tensor of `count` elements as symbols, which a run reads from it."""
+        key = ("bind", value)
+        if key not in self._merged:
+            label = self._new_label()
+            self.append("bind", (value,), {}, [], label)
+            self._merged[key] = self.sizes([symbol(f"{label}[{i}]", signed=True) for i in range(count)])
+        return self._merged[key]
+
+    def _new_label(self) -> str:
+        self._labels += 1
+        label = f"{self._scope}#{self._labels}"
+        self.assume.after(label)
+        return label
+
+    def append(
+        self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], types: Sequence[Type], label: str | None = None
+    ) -> tuple[Value, ...]:
+        """Add a node just as it is given."""
+        node = Node(PRIMITIVES[op], tuple(inputs), attrs, self.origin, label)
+        node.outputs = tuple(Value(dtype, shape, node, self) for dtype, shape in types)
+        self._nodes.append(node)
+        return node.outputs
+
+    def finish(self, outputs: Sequence[Value] | None) -> Graph:
+        """The graph of everything that `outputs` and the guards need."""
+        needed = {value.node for value in outputs or ()}
+        for node in reversed(self._nodes):
+            if node in needed or node.label is not None:
+                needed.add(node)
+                needed.update(value.node for value in node.inputs)
+        nodes = [node for node in self._nodes if node in needed]
+        return Graph(tuple(self._inputs), nodes, None if outputs is None else tuple(outputs), self.assume.guards)

@@ -1,0 +1,61 @@
+"""Runs a graph in NumPy, one primitive at a time. It is the oracle for every pass and kernel."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from stolon.core.dims import Expr, evaluate
+from stolon.core.dtypes import Array
+from stolon.core.errors import InputError
+from stolon.core.guards import Facts, check, GuardFailed, observe_type, observe_values
+from stolon.ir.graph import Graph, Origin, Value
+from stolon.ir.primitive import Primitive
+from stolon.ir.window import Window
+
+
+def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """The graph's outputs. Raises `GuardFailed` if it was built for other inputs."""
+    facts: Facts = {}
+    for index, array in enumerate(inputs):
+        observe_type(facts, f"in{index}", array)
+    check(graph.guards[""], facts)
+    arrays: dict[Value, Array] = dict(zip(graph.inputs, inputs, strict=False))
+    for node in graph.nodes:
+        operands = [arrays[value] for value in node.inputs]
+        results = run_primitive(node.primitive, operands, node.attrs, node.origin, node.label, facts)
+        if node.label is not None:
+            check(graph.guards[node.label], facts)
+        for value, result in zip(node.outputs, results, strict=False):
+            shape = tuple(evaluate(size, facts) for size in value.shape)
+            assert (result.dtype, result.shape) == (value.dtype, shape), f"{node.op} broke its type rule"
+            arrays[value] = result
+    if graph.outputs is None:
+        raise GuardFailed(facts)
+    return [arrays[value] for value in graph.outputs]
+
+
+def run_primitive(
+    primitive: Primitive,
+    operands: Sequence[Array],
+    attrs: Mapping[str, Any],
+    origin: Origin,
+    label: str | None,
+    facts: Facts,
+) -> list[Array]:
+    """Run one node, and add what it reveals to `facts`."""
+    try:
+        results = primitive.run(operands, {name: _resolved(attr, facts) for name, attr in attrs.items()})
+    except (IndexError, ValueError) as error:
+        raise InputError(f"{origin}: {error}") from error
+    if label is not None:
+        if primitive.name == "bind":
+            observe_values(facts, label, operands[0])
+        for index, result in enumerate(results):
+            observe_type(facts, f"{label}/{index}", result)
+    return results
+
+
+def _resolved(attribute: Any, facts: Facts) -> Any:
+    if isinstance(attribute, tuple):
+        parts: Iterable[Any] = (_resolved(part, facts) for part in attribute)
+        return Window(*parts) if isinstance(attribute, Window) else tuple(parts)
+    return evaluate(attribute, facts) if isinstance(attribute, Expr) else attribute

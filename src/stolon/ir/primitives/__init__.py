@@ -1,0 +1,13 @@
+"""Every primitive by name. Each family's module holds the type rules beside the NumPy meanings."""
+
+from types import MappingProxyType
+
+from stolon.ir.primitives import elementwise, indexing, products, reductions, sources, views
+
+PRIMITIVES = MappingProxyType(
+    {
+        primitive.name: primitive
+        for family in (sources, elementwise, views, indexing, reductions, products)
+        for primitive in family.PRIMITIVES
+    }
+)

@@ -1,0 +1,98 @@
+"""The primitives that carry a model's compute: products, sliding windows and attention."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stolon.core.dtypes import F64, I8, I32, U8, Array, DType, is_float
+from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect, joint_shape, same_dtype
+from stolon.ir.primitives import elementwise
+from stolon.ir.primitives.reductions import COMBINERS, identity, softmax, widened
+from stolon.ir.window import Window
+
+
+def _product_dtype(a: Typed, b: Typed) -> DType:
+    """Products of bytes, signed or not, are summed exactly in int32."""
+    if a.dtype in (I8, U8) and b.dtype in (I8, U8):
+        return I32
+    expect(a.dtype.kind not in "bO", "a product needs numbers")
+    return same_dtype(a, b)
+
+
+def _accumulator(dtype: DType) -> DType:
+    return F64 if is_float(dtype) else dtype
+
+
+def _infer_dot(a: Typed, b: Typed) -> Type:
+    expect(a.shape[-1] == b.shape[-2], "the inner sizes of a product differ")
+    batch = joint_shape([a.shape[:-2], b.shape[:-2]])
+    return Type(_product_dtype(a, b), (*batch, a.shape[-2], b.shape[-1]))
+
+
+def _dot(a: Array, b: Array) -> Array:
+    dtype = _product_dtype(a, b)
+    return np.asarray(a.astype(_accumulator(dtype)) @ b.astype(_accumulator(dtype))).astype(dtype)
+
+
+def _shifted(x: Array, window: Window, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """For each tap, the element that it covers at every position."""
+    counts: Any = window.positions(x.shape[2:])
+    pads: Any = ((0, 0), (0, 0), *window.pads)
+    padded = np.pad(x, pads, constant_values=np.array(fill, x.dtype))
+    for tap in window.taps():
+        axes = zip(tap, window.dilations, window.strides, counts, strict=True)
+        yield tap, padded[:, :, *(slice(t * gap, t * gap + n * stride, stride) for t, gap, stride, n in axes)]
+
+
+def _infer_conv(x: Typed, w: Typed, *, window: Window, groups: int) -> Type:
+    expect(w.shape[2:] == window.sizes, f"the weights {w.shape} do not match the window {window.sizes}")
+    expect(x.shape[1] == w.shape[1] * groups, "the input's channels do not match the weights")
+    expect(w.shape[0] % groups == 0, "the groups do not divide the filters")
+    return Type(_product_dtype(x, w), (x.shape[0], w.shape[0], *window.positions(x.shape[2:])))
+
+
+def _conv(x: Array, w: Array, *, window: Window, groups: int) -> Array:
+    result: Any = _infer_conv(x, w, window=window, groups=groups)
+    wide = _accumulator(result.dtype)
+    batch, filters, depth, pixels = len(x), len(w) // groups, w.shape[1], int(np.prod(result.shape[2:]))
+    total = np.zeros((batch, groups, filters, pixels), wide)
+    for tap, covered in _shifted(x.astype(wide), window, 0):
+        weights = w[:, :, *tap].astype(wide).reshape(groups, filters, depth)
+        total += weights @ covered.reshape(batch, groups, depth, pixels)
+    return total.reshape(result.shape).astype(result.dtype)
+
+
+def _infer_pool(x: Typed, *, window: Window, combine: str) -> Type:
+    return Type(x.dtype, (*x.shape[:2], *window.positions(x.shape[2:])))
+
+
+def _pool(x: Array, *, window: Window, combine: str) -> Array:
+    covered = [part for _, part in _shifted(widened(x), window, identity(combine, x.dtype))]
+    return np.asarray(COMBINERS[combine].reduce(covered)).astype(x.dtype)
+
+
+def _infer_attention(q: Typed, k: Typed, v: Typed, *others: Typed, **_: Any) -> Type:
+    return _infer_dot(_infer_dot(q, k), v)
+
+
+def _attention(
+    q: Array, k: Array, v: Array, *others: Array, steps: tuple[tuple[str, int, int], ...], nan_to_zero: bool
+) -> Array:
+    meanings = {primitive.name: primitive.evaluate for primitive in elementwise.PRIMITIVES}
+    scores, unused = _dot(q, k), list(others)
+    for name, position, count in steps:
+        operands, unused = unused[:count], unused[count:]
+        scores = meanings[name](*operands[:position], scores, *operands[position:])
+    weights = softmax(scores, axis=-1)
+    return _dot(np.where(np.isnan(weights), 0, weights) if nan_to_zero else weights, v)
+
+
+PRIMITIVES = (
+    Primitive("dot", Kind.KERNEL, _infer_dot, _dot),  # [..., M, K] by [..., K, N]
+    Primitive("conv", Kind.KERNEL, _infer_conv, _conv),  # [N, C, ...] by [filters, C / groups, ...]
+    Primitive("pool", Kind.KERNEL, _infer_pool, _pool),  # padding takes no part
+    # softmax(f(q @ k)) @ v, where f scales and masks. Each of f's `steps` is an elementwise primitive,
+    # the position of the scores among its operands, and how many of the other operands it takes.
+    Primitive("attention", Kind.KERNEL, _infer_attention, _attention),
+)

@@ -1,0 +1,31 @@
+"""A graph as text, for people."""
+
+from stolon.ir.graph import Graph, Node, Value
+
+
+def render(graph: Graph) -> str:
+    names: dict[Value, str] = {}
+
+    def define(values: tuple[Value, ...]) -> str:
+        for value in values:
+            names[value] = f"%{len(names)}"
+        return ", ".join(f"{names[value]}: {value}" for value in values)
+
+    def guards(label: str | None) -> list[str]:
+        checks = graph.guards[label] if label is not None else []
+        return [f"  guard {guard.left} {guard.relation} {guard.right}" for guard in checks]
+
+    lines = [f"graph({define(graph.inputs)})", *guards("")]
+    for node in graph.nodes:
+        operands = [names[value] for value in node.inputs] + _attributes(node)
+        results = define(node.outputs) or node.label
+        lines += [f"  {results} = {node.op}({', '.join(operands)})  # {node.origin}", *guards(node.label)]
+    returned = "(needs a run)" if graph.outputs is None else ", ".join(names[value] for value in graph.outputs)
+    return "\n".join([*lines, f"  return {returned}"])
+
+
+def _attributes(node: Node) -> list[str]:
+    if node.op == "constant":
+        array = node.attrs["value"]
+        return [str(array.tolist()) if array.size <= 8 else "..."]
+    return [f"{name}={attribute}" for name, attribute in node.attrs.items()]

@@ -1,0 +1,63 @@
+"""Tensors whose contents are needed while the graph is built: shapes, axes, bounds and scales."""
+
+import math
+
+import numpy as np
+
+from stolon.core.dims import Dim
+from stolon.core.dtypes import BOOL, F64, I32, I64, Array, is_float
+from stolon.ir import ops
+from stolon.ir.folding import MOST_SIZES, as_dims
+from stolon.ir.graph import Value
+from stolon.ir.primitive import Kind, expect
+
+DEEPEST_TRACE = 16
+
+
+def read_dims(value: Value) -> list[Dim]:
+    """An integer tensor's elements, in order. Those that depend on data become symbols, so one program serves."""
+    expect(value.dtype.kind in "biu", f"expected integers, got {value}")
+    value = _symbolic(value, DEEPEST_TRACE)
+    return [int(dim) if isinstance(dim, bool) else dim for dim in as_dims(value).flat]
+
+
+def read_ints(value: Value) -> list[int]:
+    """An integer tensor's elements. If they depend on data, each new set of them costs a compilation."""
+    return [value.builder.assume.concrete(dim) for dim in read_dims(value)]
+
+
+def read_array(value: Value) -> Array:
+    """Any small numeric tensor's contents, at the price of `read_ints`."""
+    if value.array is not None:
+        return value.array
+    shape = [value.builder.assume.concrete(size) for size in value.shape]
+    if not is_float(value.dtype):
+        return np.array(read_ints(value)).astype(value.dtype).reshape(shape)
+    bits = value.builder.emit("bitcast", ops.cast(value, F64), dtype=I64)
+    return np.array(read_ints(bits), I64).view(F64).astype(value.dtype).reshape(shape)
+
+
+def _symbolic(value: Value, depth: int) -> Value:
+    """`value` as a constant or as `sizes`.
+
+    Integer arithmetic is traced back and redone on symbols. That keeps relations such as
+    `end - start == 4` in sight, and often reaches an input, which can be read before any kernel runs.
+    """
+    if value.op in ("constant", "sizes"):
+        return value
+    builder, node = value.builder, value.node
+    traceable = node.primitive.kind in (Kind.ELEMENTWISE, Kind.VIEW) or node.op == "concat"
+    if depth and traceable and all(map(_is_small_integer, node.inputs)):
+        inputs = [_symbolic(x, (depth - 1) // len(node.inputs) if x.node.inputs else 0) for x in node.inputs]
+        redone = builder.emit(node.op, *inputs, **node.attrs)
+        if redone.op in ("constant", "sizes"):
+            return redone
+    shape = [builder.assume.concrete(size) for size in value.shape]
+    expect(math.prod(shape) <= MOST_SIZES, f"{value} is too large to serve as sizes or axes")
+    bound = ops.reshape(builder.bind(value, math.prod(shape)), shape)
+    return ops.cast(bound, value.dtype) if value.dtype in (I32, BOOL) else bound
+
+
+def _is_small_integer(value: Value) -> bool:
+    static = [size for size in value.shape if isinstance(size, int)]
+    return value.dtype in (I64, I32, BOOL) and len(static) == value.rank and math.prod(static) <= 16

@@ -1,0 +1,29 @@
+"""The geometry that convolution and pooling share."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from stolon.core.dims import Dim, Shape
+
+
+class Window(NamedTuple):
+    """A window that slides over the spatial axes; every field has one entry for each."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[tuple[Dim, Dim], ...]
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """How far the window reaches, dilation included."""
+        return tuple((size - 1) * gap + 1 for size, gap in zip(self.sizes, self.dilations, strict=True))
+
+    def positions(self, extents: Shape) -> Shape:
+        """The spatial shape of the result."""
+        axes = zip(extents, self.pads, self.spans, self.strides, strict=True)
+        return tuple((low + size + high - span) // stride + 1 for size, (low, high), span, stride in axes)
+
+    def taps(self) -> Iterator[tuple[int, ...]]:
+        return product(*map(range, self.sizes))

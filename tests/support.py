@@ -1,0 +1,58 @@
+"""Building small models, and running them on the IR interpreter and on ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+from stolon.core.guards import GuardFailed
+from stolon.core.source import Source
+from stolon.frontend.lowering import lower
+from stolon.frontend.model_file import ModelFile
+from stolon.ir.interpreter import interpret
+from stolon.ir.verifier import verify
+
+onnxruntime.disable_telemetry_events()
+
+
+def parse(text, opset=21, **weights):
+    """A model from ONNX's text form, with `weights` as initializers."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>\n{text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
+    return model
+
+
+def run_interpreter(model, feeds):
+    """The outputs in order, lowering again whenever a guard fails, as a loaded model does."""
+    file = ModelFile(Source(model.SerializeToString()))
+    signature = file.signature()
+    ports = [*signature.inputs, *(port for port in signature.overridable if port.name in feeds)]
+    facts = {}
+    for _ in range(32):
+        graph = lower(file, ports, facts)
+        verify(graph)
+        try:
+            return interpret(graph, [np.asarray(feeds[port.name]) for port in ports])
+        except GuardFailed as failure:
+            facts = failure.facts
+    raise AssertionError("the guards never held")
+
+
+def run_onnxruntime(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Same types and shapes; integers equal, and floats within `tolerance` of the largest finite value."""
+    for got, wanted in zip(actual, map(np.asarray, expected), strict=True):
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        if "float" in wanted.dtype.name:
+            wide = wanted.astype(np.float64)
+            scale = np.abs(wide[np.isfinite(wide)]).max(initial=0)
+            np.testing.assert_allclose(got.astype(np.float64), wide, rtol=0, atol=tolerance * scale)
+        else:
+            np.testing.assert_array_equal(got, wanted)
