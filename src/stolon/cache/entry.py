@@ -1,0 +1,90 @@
+"""Entries: one compiled model each.
+
+An entry's file has three lines and then the payload. The lines are a checksum of the rest, the names of
+the packs that it needs, and a JSON list that gives each weight's pack (by position), offset and size.
+"""
+
+import hashlib
+import json
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from io import FileIO
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from stolon.cache import locks
+from stolon.cache.folder import DamagedError
+
+_FORMAT = 1
+
+
+class Span(NamedTuple):
+    """Where a weight's bytes lie."""
+
+    pack: str
+    offset: int
+    size: int
+
+
+class Entry:
+    """A payload and its weights. Neither is evicted until the entry is closed or collected.
+
+    The weights are read-only, aligned `uint8` views of mapped files, valid as long as they are referenced.
+    """
+
+    def __init__(self, payload: bytes, weights: list[np.ndarray], locked: FileIO | None) -> None:
+        self.payload = payload
+        self.weights = weights
+        # Closed and never unlocked: after a fork, the entry is in use until both processes let go.
+        self._release = weakref.finalize(self, locked.close) if locked else None
+
+    def close(self) -> None:
+        if self._release:
+            self._release()
+
+
+def encode(family: str, spans: Sequence[Span], payload: bytes) -> bytes:
+    packs = sorted({span.pack for span in spans})
+    table = json.dumps([(packs.index(pack), offset, size) for pack, offset, size in spans])
+    body = f"{' '.join(packs)}\n{table}\n".encode() + payload
+    return _checksum(family, body) + b"\n" + body
+
+
+def read(path: Path, family: str, mapped: Callable[[str], np.ndarray]) -> Entry:
+    """Open an entry, given a way to map a pack by its name."""
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(locks.use(path))
+        checksum, _, body = file.readall().partition(b"\n")
+        if checksum != _checksum(family, body):
+            raise DamagedError(path)
+        names, table, payload = body.split(b"\n", 2)
+        packs = [mapped(name) for name in names.decode().split()]
+        weights = [packs[pack][offset : offset + size] for pack, offset, size in json.loads(table)]
+        mark_used(file)
+        on_failure.pop_all()
+    return Entry(payload, weights, file)
+
+
+def mark_used(file: FileIO) -> None:
+    """An entry's mtime is the time of its last use, by a finer clock than the file system's own."""
+    now = time.time_ns()
+    with suppress(OSError):
+        os.utime(file.fileno(), ns=(now, now))
+
+
+def packs_needed(path: Path) -> set[str]:
+    """The packs that an entry names, without reading or checking its payload."""
+    with path.open("rb") as file:
+        file.readline()
+        return set(file.readline().decode(errors="replace").split())
+
+
+def _checksum(family: str, body: bytes) -> bytes:
+    sha256 = hashlib.sha256(f"{_FORMAT} {family}\n".encode())
+    sha256.update(body)
+    return sha256.hexdigest().encode()

@@ -1,0 +1,79 @@
+"""Removing what is not needed. An entry is kept by its lock, and a pack by its lock or by an entry."""
+
+import math
+import os
+import time
+from collections import Counter
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from stolon.cache import digests, entry, locks
+from stolon.cache.folder import Folder
+
+_MEMO_LIFETIME_S = 30 * 24 * 3600
+
+
+def changing(folder: Folder) -> AbstractContextManager[None]:
+    """The lock for publishing and evicting, so that no pack gains an entry just as it is removed."""
+    return locks.exclusively(folder, "folder")
+
+
+def stored_bytes(folder: Folder) -> int:
+    return sum(folder.sizes("entry", "pack").values())
+
+
+def trim(folder: Folder, limit: int) -> None:
+    """Remove litter, then idle entries down to `limit`. The caller holds `changing`."""
+    _remove_litter(folder, memos_unused_since=time.time() - _MEMO_LIFETIME_S)
+    if (excess := stored_bytes(folder) - limit) > 0:
+        _evict(folder, excess)
+
+
+def clear(folder: Folder) -> int:
+    """Remove all that is idle, and return the bytes of entries and packs freed."""
+    if not os.access(folder.path, os.W_OK):
+        return 0
+    with changing(folder):
+        _remove_litter(folder, memos_unused_since=math.inf)
+        return _evict(folder, math.inf)
+
+
+def _remove_litter(folder: Folder, memos_unused_since: float) -> None:
+    for path in folder.files("draft") + folder.files("lock"):  # Idle only if their process was killed.
+        locks.remove_if_idle(path)
+    for memo in folder.files("digest"):
+        with suppress(OSError):
+            if memo.stat().st_mtime < memos_unused_since:
+                memo.unlink()
+
+
+def _evict(folder: Folder, excess: float) -> int:
+    by_last_use = []
+    for path in folder.files("entry"):
+        with suppress(OSError):
+            by_last_use.append((path.stat().st_mtime_ns, path, entry.packs_needed(path)))
+    users = Counter(name for _, _, names in by_last_use for name in names)
+    packs = {path.stem: path for path in folder.files("pack")}
+
+    freed = sum(_remove_pack(folder, path) for name, path in packs.items() if not users[name])
+    for _, path, names in sorted(by_last_use):
+        if freed >= excess:
+            break
+        freed += locks.remove_if_idle(path)
+        if not path.exists():
+            users.subtract(names)
+            freed += sum(
+                _remove_pack(folder, packs[name]) for name in names & packs.keys() if not users[name]
+            )
+    return freed
+
+
+def _remove_pack(folder: Folder, path: Path) -> int:
+    try:
+        memo = digests.memo_path(folder, path.stat())
+    except OSError:
+        return 0
+    freed = locks.remove_if_idle(path)
+    if freed:
+        locks.remove(memo)
+    return freed

@@ -1,0 +1,85 @@
+"""The cache's folder: which files in it are ours, and whether they can be believed."""
+
+import os
+import stat
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+Kind = Literal["entry", "pack", "digest", "draft", "lock"]
+
+
+class DamagedError(Exception):
+    """A file of the cache is not what was written."""
+
+
+class Folder:
+    """A flat folder of files named `<stem>.stolon-<kind>`. Any other file in it is the user's."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._warned = False
+
+    def file(self, stem: str, kind: Kind) -> Path:
+        return self.path / f"{stem}.stolon-{kind}"
+
+    def files(self, kind: Kind, prefix: str = "") -> list[Path]:
+        """The files of one kind, by name. A folder that is absent or not trusted has none."""
+        try:
+            names = os.listdir(self.path) if self._trusted() else []  # noqa: PTH208 - a Path per file is slow
+        except OSError:
+            return []
+        suffix = f".stolon-{kind}"
+        return [
+            self.path / n for n in sorted(n for n in names if n.startswith(prefix) and n.endswith(suffix))
+        ]
+
+    def sizes(self, *kinds: Kind) -> dict[Path, int]:
+        sizes = {}
+        for kind in kinds:
+            for path in self.files(kind):
+                with suppress(OSError):  # Another process may have removed it since the listing.
+                    sizes[path] = path.stat().st_size
+        return sizes
+
+    def create(self) -> None:
+        """Get ready to write, or raise `OSError`."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self._trusted():
+            raise PermissionError(f"other users can write to {self.path}")
+
+    def _trusted(self) -> bool:
+        trusted = not (self.path.is_dir() and others_can_write(self.path))
+        if not trusted and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Stolon is going on without its cache: {self.path} holds machine code, and other users "
+                "can write to it. Make it yours with `chown` and `chmod go-w`, or set STOLON_CACHE_DIR.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return trusted
+
+
+def others_can_write(file: Path | int) -> bool:
+    """Whether anyone but this user and root can change a file, given by its path or descriptor."""
+    status = os.fstat(file) if isinstance(file, int) else file.stat()
+    exposed = (
+        status.st_uid not in (0, os.geteuid())
+        or status.st_mode & stat.S_IWOTH
+        or (status.st_mode & stat.S_IWGRP and not _has_private_group(status))
+    )
+    return bool(exposed) and not os.statvfs(file).f_flag & os.ST_RDONLY
+
+
+def _has_private_group(status: os.stat_result) -> bool:
+    # Many systems give each user a group of one and a umask of 002, so a plain `mkdir` is group-writable.
+    import grp
+    import pwd
+
+    try:
+        owner, group = pwd.getpwuid(status.st_uid), grp.getgrgid(status.st_gid)
+    except KeyError:
+        return False
+    return group.gr_name == owner.pw_name and set(group.gr_mem) <= {owner.pw_name}

@@ -1,0 +1,96 @@
+"""The cache as the rest of Stolon sees it."""
+
+import functools
+import os
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from stolon.cache import digests, entry, eviction, locks, packs
+from stolon.cache.entry import Entry
+from stolon.cache.folder import DamagedError, Folder
+from stolon.cache.writer import Writer
+
+DEFAULT_LIMIT = 16 << 30
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    folder: Path
+    entries: int
+    bytes: int
+    limit: int
+
+
+class Cache:
+    """Compiled models on disk, shared between processes.
+
+    A key, in hex, names a family: the few variants of one compiled model.
+    """
+
+    def __init__(self, folder: Path | None = None, limit: int = DEFAULT_LIMIT) -> None:
+        self.folder = (Path(folder) if folder else _default_folder()).absolute()
+        self.limit = limit
+        self._files = Folder(self.folder)
+
+    def digest(self, path: Path) -> str:
+        """The SHA-256 of any file, in hex. A file is read again only if it may have changed."""
+        with FileIO(path) as file:
+            return digests.digest(self._files, file)
+
+    def entries(self, family: str) -> list[Entry]:
+        """The family's sound entries, oldest first and all in use. Damaged ones are removed."""
+
+        @functools.cache  # Variants mostly share their packs.
+        def mapped(name: str) -> np.ndarray:
+            file = packs.open_pack(self._files, name)
+            try:
+                return packs.map_pack(file)
+            finally:
+                locks.release(file)  # From here on the entry's lock protects the pack.
+
+        found = []
+        for path in self._files.files("entry", prefix=f"{_checked(family)}-"):
+            try:
+                found.append(entry.read(path, family, mapped))
+            except DamagedError:
+                locks.remove(path)
+            except OSError:
+                continue  # Evicted just now, or out of this process's reach: not a sign of damage.
+        return found
+
+    def writer(self, family: str) -> Writer:
+        return Writer(self._files, _checked(family), self.limit)
+
+    def compiling(self, family: str) -> AbstractContextManager[None]:
+        """A lock between processes and threads. Look at `entries` again once it is held."""
+        return locks.exclusively(self._files, _checked(family))
+
+    def info(self) -> CacheInfo:
+        entries = len(self._files.files("entry"))
+        return CacheInfo(self.folder, entries, eviction.stored_bytes(self._files), self.limit)
+
+    def clear(self) -> int:
+        """Remove everything that is not in use, and return by how much `info().bytes` fell."""
+        return eviction.clear(self._files)
+
+
+def _default_folder() -> Path:
+    if chosen := os.environ.get("STOLON_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))  # noqa: PTH111 - `Path.expanduser` raises without a home
+    import platformdirs
+
+    try:
+        return platformdirs.user_cache_path("stolon").expanduser()
+    except RuntimeError:  # A container's user may have no home, which is as good as a read-only one.
+        return Path(os.devnull)
+
+
+def _checked(family: str) -> str:
+    if not re.fullmatch("[0-9a-f]{1,128}", family):
+        raise ValueError(f"a cache key is up to 128 lower-case hex digits, not {family!r}")
+    return family

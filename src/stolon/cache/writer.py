@@ -1,0 +1,153 @@
+"""Storing one entry: weights as they come, then the payload."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
+from io import FileIO
+from typing import Self
+
+import numpy as np
+
+from stolon.cache import digests, entry, eviction, locks, packs
+from stolon.cache.drafts import Draft
+from stolon.cache.entry import Entry, Span
+from stolon.cache.folder import DamagedError, Folder
+from stolon.core.errors import StolonError
+
+_CHUNK_BYTES = 16 << 20
+# Unrelated models share small constants. Borrowing one would keep the other model's whole pack alive.
+_SMALLEST_BORROWED_BYTES = 4096
+_NEW_PACK = ""  # Stands for this writer's own pack, which has no name until it is complete.
+
+
+class Writer:
+    """A context manager that stores one entry. Without `commit`, it leaves nothing behind."""
+
+    def __init__(self, folder: Folder, family: str, limit: int) -> None:
+        self._folder = folder
+        self._family = family
+        self._limit = limit
+        self._spans: list[Span] = []
+        self._open_packs: dict[str, FileIO] = {}
+        self._resources = ExitStack()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def add(self, array: np.ndarray) -> int:
+        """Store an array's bytes in C order, unless already stored, and return its index in `weights`."""
+        with self._writing():
+            if array.nbytes <= _CHUNK_BYTES:
+                array = np.ascontiguousarray(array)  # Copy it once, not once to hash and once to write.
+            sha256 = hashlib.sha256()
+            for chunk in _chunks(array):
+                sha256.update(chunk)
+            digest = sha256.hexdigest()
+            self._spans.append(self._borrow(digest, array.nbytes) or self._store(digest, array))
+        return len(self._spans) - 1
+
+    def commit(self, payload: bytes) -> Entry:
+        """Publish the entry and return it, in use. Where the cache is read-only, only this process has it."""
+        with self._writing():
+            new_pack = None
+            if any(span.pack == _NEW_PACK for span in self._spans):
+                new_pack = self._builder.finish()
+                self._open_packs[new_pack] = self._builder.draft.file
+                self._spans = [span._replace(pack=span.pack or new_pack) for span in self._spans]
+            mapped = {name: packs.map_pack(file) for name, file in self._open_packs.items()}
+            weights = [mapped[pack][offset : offset + size] for pack, offset, size in self._spans]
+            locked = self._publish(payload, new_pack)
+        self._close()
+        return Entry(payload, weights, locked)
+
+    def _borrow(self, digest: str, size: int) -> Span | None:
+        """Find a tensor in a pack of the cache, and keep that pack from eviction."""
+        if size < _SMALLEST_BORROWED_BYTES or digest not in self._stored:
+            return None
+        name, offset = self._stored[digest]
+        if name not in self._open_packs:
+            with suppress(OSError, DamagedError):
+                self._open_packs[name] = packs.open_pack(self._folder, name)
+                self._resources.callback(locks.release, self._open_packs[name])
+        return Span(name, offset, size) if name in self._open_packs else None
+
+    def _store(self, digest: str, array: np.ndarray) -> Span:
+        if digest not in self._builder.index:
+            self._builder.begin_tensor(digest)
+            for chunk in _chunks(array):
+                self._builder.write(chunk)
+        return Span(_NEW_PACK, self._builder.index[digest], array.nbytes)
+
+    def _publish(self, payload: bytes, new_pack: str | None) -> FileIO | None:
+        """Make the entry visible, where the folder allows it, and return its locked file."""
+        draft = self._new_draft()
+        if not draft.publishable or (new_pack and not self._builder.draft.publishable):
+            return None
+        draft.write(entry.encode(self._family, self._spans, payload))
+        entry.mark_used(draft.file)
+        with eviction.changing(self._folder), ExitStack() as on_failure:
+            if new_pack:
+                pack_path = self._folder.file(new_pack, "pack")
+                if not pack_path.exists():
+                    on_failure.callback(locks.remove, pack_path)
+                self._builder.draft.publish(pack_path)
+            path = self._folder.file(f"{self._family}-{time.time_ns():016x}", "entry")
+            draft.publish(path)
+            on_failure.pop_all()
+            if new_pack:
+                digests.vouch_for(self._folder, self._builder.draft.file, new_pack)
+            eviction.trim(self._folder, self._limit)
+            with suppress(DamagedError):  # A file system without permissions shows every file as exposed.
+                return locks.use(path)
+        return None
+
+    @cached_property
+    def _stored(self) -> dict[str, tuple[str, int]]:
+        """The pack and offset of every tensor in the cache, by digest."""
+        return {
+            digest: (path.stem, offset)
+            for path in self._folder.files("pack")
+            for digest, offset in packs.read_index(path).items()
+        }
+
+    @cached_property
+    def _builder(self) -> packs.PackBuilder:
+        return packs.PackBuilder(self._new_draft())
+
+    def _new_draft(self) -> Draft:
+        return self._resources.enter_context(closing(Draft.anywhere(self._folder)))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self._closed:
+            raise ValueError("this writer is closed")
+        try:
+            yield
+        except OSError as error:
+            self._close()
+            raise StolonError(
+                f"Cannot store the compiled model in the cache at {self._folder.path}: "
+                f"{error.strerror or error}. Free some space (`stolon cache clear` may do), "
+                "or set STOLON_CACHE_DIR to another folder."
+            ) from error
+
+    def _close(self) -> None:
+        self._closed = True
+        self._resources.close()
+
+
+def _chunks(array: np.ndarray) -> Iterator[memoryview]:
+    """An array's bytes in C order, never copying more than a chunk at once."""
+    if array.flags.c_contiguous or array.nbytes <= _CHUNK_BYTES:
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    elif len(array) == 1:
+        yield from _chunks(array[0])
+    else:
+        for half in np.array_split(array, 2):
+            yield from _chunks(half)

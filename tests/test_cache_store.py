@@ -1,0 +1,462 @@
+"""The on-disk cache by itself: storage, damage, eviction, permissions and racing processes."""
+
+import errno
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from stolon.cache import Cache
+from stolon.cache.drafts import Draft
+from stolon.core.errors import StolonError
+
+SIZE = 16384
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as another user")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "cache")
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The names of the files that were read to be hashed."""
+    names = []
+    file_digest = hashlib.file_digest
+
+    def recording(file, algorithm):
+        names.append(Path(file.name).name)
+        return file_digest(file, algorithm)
+
+    monkeypatch.setattr(hashlib, "file_digest", recording)
+    return names
+
+
+@pytest.fixture
+def spawn():
+    """Start Python on some code, with `cache` open on a folder."""
+    children = []
+
+    def start(folder, code):
+        prelude = "import os, sys, numpy as np\nfrom stolon.cache import Cache\ncache = Cache(sys.argv[1])\n"
+        command = [sys.executable, "-c", prelude + textwrap.dedent(code), str(folder)]
+        children.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        return children[-1]
+
+    yield start
+    for child in children:
+        with child:
+            child.kill()
+
+
+def weight(value):
+    return np.full(SIZE, value, np.uint8)
+
+
+def store(cache, family, *arrays, payload=b"code"):
+    with cache.writer(family) as writer:
+        assert [writer.add(array) for array in arrays] == list(range(len(arrays)))
+        return writer.commit(payload)
+
+
+def files(cache, kind="*"):
+    return sorted(cache.folder.glob(f"*.stolon-{kind}"))
+
+
+def flip(path, position):
+    with path.open("r+b") as file:
+        file.seek(position)
+        byte = file.read(1)[0]
+        file.seek(position)
+        file.write(bytes([byte ^ 1]))
+
+
+def open_descriptors():
+    return len(list(Path("/dev/fd").iterdir()))
+
+
+def wait_for_a_tick(path):
+    time.sleep(0.06 if path.stat().st_ctime_ns % 10**9 else 2.1)
+
+
+def test_weights_and_payload_come_back(cache):
+    matrix = np.arange(35, dtype=np.float32).reshape(5, 7)
+    arrays = [
+        matrix,
+        matrix.T,
+        matrix[::-1, ::2],
+        matrix.astype(ml_dtypes.bfloat16).T,
+        matrix[:0],
+        matrix > 3,
+    ]
+    arrays += [np.array(7), matrix[0, ::2], np.broadcast_to(np.float16(2), (3, 3))]
+    for entry in (store(cache, "a", *arrays, payload=b"\n\0\n"), *cache.entries("a")):
+        assert entry.payload == b"\n\0\n"
+        assert [stored.tobytes() for stored in entry.weights] == [array.tobytes() for array in arrays]
+        for stored in entry.weights:
+            assert (stored.dtype, stored.ndim, stored.flags.writeable) == (np.uint8, 1, False)
+            assert stored.ctypes.data % 64 == 0
+    assert cache.info().entries == 1
+
+
+def test_a_large_strided_weight_is_never_copied_whole(cache, monkeypatch):
+    monkeypatch.setattr("stolon.cache.writer._CHUNK_BYTES", 1 << 16)
+    array = np.arange(1 << 20, dtype=np.int32).reshape(1, -1, 2).transpose(0, 2, 1)
+    tracemalloc.start()
+    entry = store(cache, "a", array)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < array.nbytes / 4
+    assert entry.weights[0].tobytes() == array.tobytes()
+
+
+def test_a_family_lists_its_own_variants_oldest_first(cache):
+    for payload in (b"2", b"", b"1"):
+        store(cache, "a", payload=payload)
+    store(cache, "ab")
+    assert [entry.payload for entry in cache.entries("a")] == [b"2", b"", b"1"]
+
+
+def test_a_key_is_hex(cache):
+    with pytest.raises(ValueError, match="hex"):
+        cache.writer("../a")
+
+
+def test_looking_creates_nothing(cache):
+    assert (cache.entries("a"), cache.info().bytes, cache.clear()) == ([], 0, 0)
+    assert not cache.folder.exists()
+
+
+def test_the_environment_moves_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "café noir"))
+    assert Cache().folder == tmp_path / "café noir"
+    monkeypatch.setenv("STOLON_CACHE_DIR", "")
+    assert Cache().folder.name == "stolon"
+
+
+def test_a_user_without_a_home_goes_without_a_cache(monkeypatch):
+    for name in ("STOLON_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    cache = Cache()
+    assert cache.folder == Path(os.devnull)
+    assert store(cache, "a", weight(1)).weights[0][0] == 1
+    assert (cache.entries("a"), cache.clear()) == ([], 0)
+
+
+def test_equal_weights_are_stored_once(cache):
+    store(cache, "a", weight(1), weight(2), weight(1))
+    store(cache, "b", weight(2), weight(3), weight(1))
+    assert cache.info().bytes // SIZE == 3
+    assert [stored[-1] for stored in cache.entries("b")[0].weights] == [2, 3, 1]
+
+
+def test_a_warm_open_hashes_no_weights_and_holds_few_descriptors(cache, hashed):
+    store(cache, "a", *map(weight, range(20))).close()
+    before = open_descriptors()
+    (entry,) = cache.entries("a")
+    assert hashed == []
+    assert open_descriptors() - before <= 2
+    del entry
+    assert open_descriptors() <= before
+
+
+def test_a_digest_is_remembered_until_the_file_changes(cache, tmp_path, hashed):
+    model = tmp_path / "model"
+    model.write_bytes(b"one")
+    wait_for_a_tick(model)
+    assert cache.digest(model) == Cache(cache.folder).digest(model) == hashlib.sha256(b"one").hexdigest()
+    assert hashed == ["model"]
+
+    flip(*files(cache, "digest"), 0)
+    assert cache.digest(model) == hashlib.sha256(b"one").hexdigest()
+
+    status = model.stat()
+    model.write_bytes(b"two")
+    os.utime(model, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert cache.digest(model) == hashlib.sha256(b"two").hexdigest()
+
+
+def test_the_digest_of_a_file_changed_this_instant_is_not_remembered(cache, tmp_path, hashed, monkeypatch):
+    model = tmp_path / "model"
+    model.write_bytes(b"one")
+    monkeypatch.setattr(time, "time_ns", lambda: model.stat().st_ctime_ns + 1000)
+    assert cache.digest(model) == cache.digest(model)
+    assert hashed == ["model", "model"]
+
+
+def test_any_flipped_byte_of_an_entry_is_noticed(cache):
+    store(cache, "a", weight(1))
+    (path,) = files(cache, "entry")
+    sound = path.read_bytes()
+    for position in range(len(sound)):
+        path.write_bytes(sound)
+        flip(path, position)
+        assert cache.entries("a") == []
+        assert not path.exists()
+
+
+DAMAGE = {
+    "first byte": lambda path: flip(path, 0),
+    "index": lambda path: flip(path, path.stat().st_size - 10),
+    "last byte": lambda path: flip(path, path.stat().st_size - 1),
+    "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "emptied": lambda path: os.truncate(path, 0),
+    "missing": Path.unlink,
+    "writable by all": lambda path: path.chmod(0o666),
+}
+
+
+@pytest.mark.parametrize("kind", ["entry", "pack"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_dropped_and_can_be_rebuilt(cache, kind, damage):
+    store(cache, "a", weight(1))
+    DAMAGE[damage](*files(cache, kind))
+    assert cache.entries("a") == []
+    assert files(cache, "entry") == []
+    store(cache, "a", weight(1))
+    assert (cache.entries("a")[0].weights[0] == 1).all()
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_weights_are_not_borrowed_from_a_damaged_pack(cache, damage):
+    store(cache, "a", weight(1), weight(2))
+    DAMAGE[damage](*files(cache, "pack"))
+    assert (store(cache, "b", weight(1), weight(2)).weights[0] == 1).all()
+    assert [stored.sum() for stored in cache.entries("b")[0].weights] == [SIZE, 2 * SIZE]
+
+
+def test_an_abandoned_writer_leaves_nothing(cache):
+    with cache.writer("a") as writer:
+        writer.add(weight(1))
+    with pytest.raises(KeyError), cache.writer("a") as writer:
+        raise KeyError(writer.add(weight(1)))
+    assert files(cache) == []
+
+
+@pytest.mark.parametrize(("owner", "step"), [(Draft, "write"), (Draft, "publish"), (os, "fsync")])
+def test_a_full_disk_is_a_clear_error_that_leaves_nothing(cache, monkeypatch, owner, step):
+    original = getattr(owner, step)
+
+    def full_when_storing_the_entry(*arguments):
+        if owner is os or str(arguments[-1]).endswith(("code'", "entry")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        original(*arguments)
+
+    monkeypatch.setattr(owner, step, full_when_storing_the_entry)
+    with pytest.raises(StolonError, match=r"No space left.*STOLON_CACHE_DIR"):
+        store(cache, "a", weight(1))
+    assert files(cache) == []
+
+
+def test_a_write_cut_short_is_a_clear_error_that_leaves_nothing(cache, spawn):
+    child = spawn(
+        cache.folder,
+        """
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        try:
+            cache.writer("a").add(np.ones(1000))
+        except Exception as error:
+            print(type(error).__name__)
+        """,
+    )
+    assert child.stdout.read() == "StolonError\n"
+    assert files(cache) == []
+
+
+def test_the_least_recently_used_entry_is_evicted(cache):
+    cache.limit = SIZE * 5 // 2
+    store(cache, "a", weight(1))
+    store(cache, "b", weight(2))
+    cache.entries("a")
+    store(cache, "c", weight(3))
+    assert [len(cache.entries(family)) for family in "abc"] == [1, 0, 1]
+    assert cache.info().bytes <= cache.limit
+
+
+def test_an_entry_in_use_is_kept_with_the_weights_that_it_borrows(cache):
+    cache.limit = 0
+    store(cache, "a", weight(1))
+    held = store(cache, "b", weight(1), weight(2))
+    store(cache, "c", weight(3))
+    cache.clear()
+    assert [len(cache.entries(family)) for family in "abc"] == [0, 1, 0]
+
+    held.close()
+    held.close()
+    assert cache.info().bytes == cache.clear() > 2 * SIZE
+    assert files(cache) == []
+    assert [stored.sum() for stored in held.weights] == [SIZE, 2 * SIZE]
+
+
+def test_clearing_spares_a_writer_at_work(cache):
+    store(cache, "a", weight(1))
+    with cache.writer("b") as writer:
+        writer.add(weight(1))
+        writer.add(weight(2))
+        cache.clear()
+        writer.commit(b"")
+    assert [stored[0] for stored in cache.entries("b")[0].weights] == [1, 2]
+
+
+def test_clearing_spares_the_users_own_files(cache):
+    store(cache, "a", weight(1))
+    theirs = {cache.folder / name for name in ("notes.txt", "cafe.lock", "abc.pack")}
+    for path in theirs:
+        path.touch()
+    cache.clear()
+    assert set(cache.folder.iterdir()) == theirs
+
+
+def test_memos_unused_for_months_are_removed(cache):
+    store(cache, "a", weight(1))
+    (memo,) = files(cache, "digest")
+    os.utime(memo, (0, 0))
+    store(cache, "b")
+    assert not memo.exists()
+
+
+def test_the_cache_is_private(cache):
+    store(cache, "a", weight(1))
+    assert cache.folder.stat().st_mode & 0o777 == 0o700
+    assert {path.stat().st_mode & 0o777 for path in files(cache)} == {0o600}
+
+
+@pytest.mark.parametrize(
+    "expose",
+    [
+        pytest.param(lambda path: path.chmod(0o777), id="mode"),
+        pytest.param(lambda path: os.chown(path, NOBODY, NOBODY), id="owner", marks=needs_root),
+        pytest.param(
+            lambda path: (os.chown(path, 0, NOBODY), path.chmod(0o770)), id="group", marks=needs_root
+        ),
+    ],
+)
+def test_a_folder_that_others_can_write_is_not_used(cache, expose):
+    store(cache, "a", weight(1))
+    before = files(cache)
+    expose(cache.folder)
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        assert cache.entries("a") == []
+    assert store(cache, "b", weight(2)).weights[0][0] == 2
+    assert files(cache) == before
+
+
+@pytest.mark.parametrize("has_temporary_folder", [True, False])
+def test_a_cache_that_cannot_exist_still_gives_working_entries(tmp_path, monkeypatch, has_temporary_folder):
+    blocker = tmp_path / "file"
+    blocker.touch()
+    if not has_temporary_folder:
+        if sys.platform != "linux":
+            pytest.skip("needs memfd_create")
+        monkeypatch.setattr(tempfile, "tempdir", str(blocker))
+    cache = Cache(blocker / "cache")
+    with cache.compiling("a"):
+        entry = store(cache, "a", weight(1))
+    assert (entry.payload, entry.weights[0].sum()) == (b"code", SIZE)
+    assert cache.digest(blocker) == hashlib.sha256().hexdigest()
+    assert (cache.entries("a"), cache.clear()) == ([], 0)
+
+
+@needs_root
+def test_a_copy_of_roots_cache_serves_another_user_read_only(cache, spawn):
+    store(cache, "a", weight(1))
+    with tempfile.TemporaryDirectory() as image:  # Unlike `tmp_path`, another user can reach this.
+        shutil.copytree(cache.folder, image, dirs_exist_ok=True)
+        subprocess.run(["chmod", "-R", "a+rX", image], check=True)
+        child = spawn(
+            image,
+            f"""
+            import tempfile  # Python itself may be installed where only root can read.
+            os.setuid({NOBODY})
+            with cache.compiling("b"), cache.writer("b") as writer:
+                writer.add(np.full({SIZE}, 1, np.uint8))
+                writer.add(np.full({SIZE}, 2, np.uint8))
+                weights = writer.commit(b"").weights
+            print(cache.clear(), *(stored[0] for stored in cache.entries("a")[0].weights + weights))
+            """,
+        )
+        assert child.stdout.read() == "0 1 1 2\n"
+        assert len(files(Cache(image))) == len(files(cache))
+
+
+def test_racing_processes_compile_once(cache, spawn):
+    code = """
+        print(flush=True)
+        input()
+        with cache.compiling("a"):
+            if not cache.entries("a"):
+                with cache.writer("a") as writer:
+                    writer.add(np.ones(1 << 20, np.uint8))
+                    writer.commit(str(os.getpid()).encode())
+        print([entry.payload.decode() for entry in cache.entries("a")])
+        """
+    children = [spawn(cache.folder, code) for _ in range(3)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        print(file=child.stdin, flush=True)
+    (seen,) = {child.stdout.read() for child in children}
+    assert seen in {f"['{child.pid}']\n" for child in children}
+
+
+def test_a_killed_writer_frees_its_lock_and_its_litter_is_removed(cache, spawn):
+    child = spawn(
+        cache.folder,
+        """
+        with cache.compiling("a"), cache.writer("a") as writer:
+            print(writer.add(np.ones(100)), flush=True)
+            input()
+        """,
+    )
+    child.stdout.readline()
+
+    def compile_it():
+        with cache.compiling("a"):
+            store(cache, "a", weight(1))
+
+    waiter = threading.Thread(target=compile_it, daemon=True)
+    waiter.start()
+    waiter.join(0.1)
+    assert waiter.is_alive()
+    assert len(files(cache, "draft")) == 1
+    child.kill()
+    child.wait()
+    waiter.join(30)
+    assert len(cache.entries("a")) == 1
+    store(cache, "b")  # A dying process drops its locks one by one, so the first commit may miss the draft.
+    assert files(cache, "draft") == files(cache, "lock") == []
+
+
+def test_threads_that_write_read_and_clear_at_once_never_lose_an_entry_in_use(cache):
+    cache.limit = 2 * SIZE
+    seen = []
+
+    def churn(family):
+        for value in range(15):
+            held = store(cache, family, weight(value), weight(value + 1), payload=bytes([value]))
+            cache.clear()
+            newest = cache.entries(family)[-1:]
+            seen.append([(entry.payload[0], entry.weights[1][0] - 1) for entry in newest] == [(value, value)])
+            held.close()
+
+    threads = [threading.Thread(target=churn, args=(family,)) for family in "abcd"]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == [True] * 60
