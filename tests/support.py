@@ -17,7 +17,9 @@ onnxruntime.disable_telemetry_events()
 
 def parse(text, opset=21, **weights):
     """A model from ONNX's text form, with `weights` as initializers."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>\n{text}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>\n{text}'
+    )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
     return model
 

@@ -12,9 +12,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-Dim: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Dim, ...]"
-
 # No axis is longer, which lets "slice up to INT64_MAX" be settled without a guard.
 LARGEST_SIZE = 2**48
 
@@ -42,7 +39,7 @@ class Call:
         return f"{self.function}({self.left}, {self.right})"
 
 
-Monomial: TypeAlias = "tuple[Symbol | Call, ...]"
+Monomial: TypeAlias = tuple[Symbol | Call, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,6 +93,10 @@ class Expr:
             return "*".join(map(str, monomial if factor == 1 and monomial else (factor, *monomial)))
 
         return " + ".join(term(*pair) for pair in self.terms).replace("+ -1*", "- ").replace("+ -", "- ")
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
 
 
 def symbol(name: str, *, signed: bool = False) -> Expr:

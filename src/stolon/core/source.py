@@ -26,7 +26,9 @@ class Source:
     def weights_file(self, location: str) -> Path:
         """The file of external data that the model calls `location`."""
         if not isinstance(self.content, Path):
-            raise ModelError(f"the model keeps weights in {location!r}, so load it by its path, not from memory")
+            raise ModelError(
+                f"the model keeps weights in {location!r}, so load it by its path, not from memory"
+            )
         folder = self.content.absolute().parent
         file = (folder / location).resolve()
         # In the Hugging Face cache, the model and its weights are both links into one folder of blobs.

@@ -77,14 +77,18 @@ class _Lowering:
         self.builder.enter(origin, scope)
         lowering = self._find(node)
         assert lowering is not None
-        context = registry.Context(self.builder, node.op_type, self.opsets[_domain(node.domain)], len(node.output))
+        context = registry.Context(
+            self.builder, node.op_type, self.opsets[_domain(node.domain)], len(node.output)
+        )
         inputs = [self._value(name) if name else None for name in node.input]
         attrs = {_snake_case(attribute.name): self._attribute(attribute) for attribute in node.attribute}
         try:
             results = lowering(context, *inputs, **attrs)
         except Mismatch as error:
             raise (InputError if self.assume.facts else ModelError)(f"{origin}: {error}") from error
-        self.values.update(zip(node.output, [results] if isinstance(results, Value) else results, strict=False))
+        self.values.update(
+            zip(node.output, [results] if isinstance(results, Value) else results, strict=False)
+        )
 
     def _find(self, node: onnx.NodeProto) -> registry.Lowering | None:
         domain = _domain(node.domain)

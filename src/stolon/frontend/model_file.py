@@ -43,7 +43,9 @@ class ModelFile:
         location, dtype = entries["location"], dtype_of(tensor.data_type)
         if location not in self._mapped:
             file = self.weight_files[location] = self.source.weights_file(location)
-            self._mapped[location] = np.memmap(file, mode="r") if file.stat().st_size else np.empty(0, np.uint8)
+            self._mapped[location] = (
+                np.memmap(file, mode="r") if file.stat().st_size else np.empty(0, np.uint8)
+            )
         data, start = self._mapped[location], int(entries.get("offset", 0))
         length = int(entries.get("length", math.prod(tensor.dims) * dtype.itemsize))
         if not 0 <= start <= start + length <= len(data):

@@ -42,7 +42,9 @@ class Builder:
         small = array.nbytes <= SMALL_CONSTANT_BYTES and not array.dtype.hasobject
         key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
         if key not in self._merged:
-            self._merged[key] = self.append("constant", (), {"value": array}, [Type(array.dtype, array.shape)])[0]
+            self._merged[key] = self.append(
+                "constant", (), {"value": array}, [Type(array.dtype, array.shape)]
+            )[0]
         return self._merged[key]
 
     def sizes(self, dims: Dim | Sequence[Dim] | Array, dtype: DType = I64) -> Value:
@@ -144,7 +146,11 @@ class Builder:
         Whatever is stated is guarded, so a wrong guess costs a compilation and never an answer.
         """
         primitive = PRIMITIVES[op]
-        if not primitive.random and is_static(tuple(attrs.values())) and all(x.op == "constant" for x in inputs):
+        if (
+            not primitive.random
+            and is_static(tuple(attrs.values()))
+            and all(x.op == "constant" for x in inputs)
+        ):
             arrays = [x.node.attrs["value"] for x in inputs]
             return tuple(map(self.constant, evaluate_now(primitive, arrays, attrs)))
         node = Node(primitive, tuple(inputs), attrs, self.origin, self._new_label())
@@ -155,7 +161,9 @@ class Builder:
 
     def observed_type(self, name: str, dtype: DType | None, shape: Sequence[Dim | None] | None) -> Type:
         """The type of the array recorded under `name`, taken to be the given one unless the facts differ."""
-        code = self.assume.concrete(symbol(f"{name}.dtype"), guess=None if dtype is None else dtype_code(dtype))
+        code = self.assume.concrete(
+            symbol(f"{name}.dtype"), guess=None if dtype is None else dtype_code(dtype)
+        )
         rank = self.assume.concrete(symbol(f"{name}.rank"), guess=None if shape is None else len(shape))
         sizes: list[Dim] = [symbol(f"{name}.{axis}") for axis in range(rank)]
         for axis, guess in enumerate(shape if shape is not None and len(shape) == rank else ()):
@@ -179,7 +187,12 @@ class Builder:
         return label
 
     def append(
-        self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], types: Sequence[Type], label: str | None = None
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        attrs: dict[str, Any],
+        types: Sequence[Type],
+        label: str | None = None,
     ) -> tuple[Value, ...]:
         """Add a node just as it is given."""
         node = Node(PRIMITIVES[op], tuple(inputs), attrs, self.origin, label)
@@ -195,4 +208,6 @@ class Builder:
                 needed.add(node)
                 needed.update(value.node for value in node.inputs)
         nodes = [node for node in self._nodes if node in needed]
-        return Graph(tuple(self._inputs), nodes, None if outputs is None else tuple(outputs), self.assume.guards)
+        return Graph(
+            tuple(self._inputs), nodes, None if outputs is None else tuple(outputs), self.assume.guards
+        )

@@ -67,7 +67,9 @@ def _fold_sizes(
     if primitive.kind is Kind.VIEW or name == "concat":
         return evaluate_now(primitive, operands, attrs)[0]
     if name == "gather" and all(index.array is not None for index in inputs[1:]):
-        return evaluate_now(primitive, [operands[0], *(index.astype(I64) for index in operands[1:])], attrs)[0]
+        return evaluate_now(primitive, [operands[0], *(index.astype(I64) for index in operands[1:])], attrs)[
+            0
+        ]
     rules = _arithmetic(assume)
     if name == "reduce" and len(attrs["axes"]) == len(result.shape):
         return np.full(result.shape, reduce(rules[attrs["combine"]], operands[0].flat), object)  # type: ignore[arg-type]

@@ -14,8 +14,6 @@ from stolon.ir.primitive import Primitive
 if TYPE_CHECKING:
     from stolon.ir.builder import Builder
 
-Operand: TypeAlias = "Value | Dim | float"
-
 
 class Origin(NamedTuple):
     """The ONNX node that something came from, for errors and profiles."""
@@ -107,6 +105,9 @@ class Value:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+
+Operand: TypeAlias = Value | Dim | float
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -6,7 +6,7 @@ from typing import Any
 from stolon.core.dims import Expr, evaluate
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.core.guards import Facts, check, GuardFailed, observe_type, observe_values
+from stolon.core.guards import Facts, GuardFailed, check, observe_type, observe_values
 from stolon.ir.graph import Graph, Origin, Value
 from stolon.ir.primitive import Primitive
 from stolon.ir.window import Window

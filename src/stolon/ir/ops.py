@@ -282,7 +282,9 @@ def conv(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
     _check_window(x, window)
     expect(groups > 0 and weights.rank == x.rank, f"cannot convolve {x} with {weights} in {groups} groups")
     weights = with_shape(weights, [x.builder.assume.concrete(size) for size in weights.shape], "")
-    x = with_shape(x, _replaced(x.shape, 1, weights.shape[1] * groups), "the channels do not match the weights")
+    x = with_shape(
+        x, _replaced(x.shape, 1, weights.shape[1] * groups), "the channels do not match the weights"
+    )
     return x.builder.emit("conv", x, weights, window=window, groups=groups)
 
 

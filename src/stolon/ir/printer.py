@@ -20,7 +20,9 @@ def render(graph: Graph) -> str:
         operands = [names[value] for value in node.inputs] + _attributes(node)
         results = define(node.outputs) or node.label
         lines += [f"  {results} = {node.op}({', '.join(operands)})  # {node.origin}", *guards(node.label)]
-    returned = "(needs a run)" if graph.outputs is None else ", ".join(names[value] for value in graph.outputs)
+    returned = (
+        "(needs a run)" if graph.outputs is None else ", ".join(names[value] for value in graph.outputs)
+    )
     return "\n".join([*lines, f"  return {returned}"])
 
 

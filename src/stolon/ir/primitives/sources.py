@@ -7,7 +7,9 @@ from stolon.ir.primitive import Kind, Primitive, Type
 
 PRIMITIVES = (
     Primitive("input", Kind.SOURCE, None, lambda: None),
-    Primitive("constant", Kind.SOURCE, lambda *, value: Type(value.dtype, value.shape), lambda *, value: value),
+    Primitive(
+        "constant", Kind.SOURCE, lambda *, value: Type(value.dtype, value.shape), lambda *, value: value
+    ),
     # A small integer tensor of symbolic dimensions: what Shape returns.
     Primitive(
         "sizes",
@@ -15,7 +17,9 @@ PRIMITIVES = (
         lambda *, dims, shape, dtype: Type(dtype, shape),
         lambda *, dims, shape, dtype: np.array(dims, I64).astype(dtype).reshape(shape),
     ),
-    Primitive("iota", Kind.SOURCE, lambda *, size: Type(I64, (size,)), lambda *, size: np.arange(size, dtype=I64)),
+    Primitive(
+        "iota", Kind.SOURCE, lambda *, size: Type(I64, (size,)), lambda *, size: np.arange(size, dtype=I64)
+    ),
     # Has no results: whoever runs it records the operand's elements as facts.
     Primitive("bind", Kind.HOST, None, lambda x: ()),
 )

@@ -28,7 +28,9 @@ def _infer_broadcast(x: Typed, *, shape: Shape) -> Type:
 
 
 PRIMITIVES = (
-    Primitive("reshape", Kind.VIEW, lambda x, *, shape: Type(x.dtype, shape), lambda x, *, shape: x.reshape(shape)),
+    Primitive(
+        "reshape", Kind.VIEW, lambda x, *, shape: Type(x.dtype, shape), lambda x, *, shape: x.reshape(shape)
+    ),
     Primitive("transpose", Kind.VIEW, _infer_transpose, lambda x, *, order: x.transpose(order)),
     Primitive("slice", Kind.VIEW, _infer_slice, _slice),
     Primitive("broadcast", Kind.VIEW, _infer_broadcast, lambda x, *, shape: np.broadcast_to(x, shape)),
