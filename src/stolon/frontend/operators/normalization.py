@@ -1,0 +1,166 @@
+"""Normalisations. Each is written plainly, which is the form that fuses into one kernel."""
+
+from collections.abc import Iterable, Sequence
+
+from stolon.frontend.model_file import dtype_of
+from stolon.frontend.operators.sliding import per_channel
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+from stolon.ir.window import Window
+
+
+def moments(x: Value, axes: Iterable[int]) -> tuple[Value, Value]:
+    """The mean and the variance. Subtracting before squaring keeps a large mean from eating the digits."""
+    axes = tuple(axes)
+    mean = ops.mean(x, axes)
+    return mean, ops.mean((x - mean) * (x - mean), axes)
+
+
+def layer_norm(
+    x: Value, scale: Value, bias: Value | None, axis: int, epsilon: float
+) -> tuple[Value, Value, Value]:
+    """The result, and in full precision the mean and the inverse standard deviation."""
+    wide = ops.widen(x)
+    mean, variance = moments(wide, range(ops.axis_of(axis, x.rank), x.rank))
+    inverse = 1 / ops.sqrt(variance + epsilon)
+    return ops.cast(_affine((wide - mean) * inverse, scale, bias), x.dtype), mean, inverse
+
+
+def rms_norm(x: Value, scale: Value, axis: int, epsilon: float) -> tuple[Value, Value]:
+    """The result, in the type of `scale`, and in full precision the inverse root mean square."""
+    wide = ops.widen(x)
+    inverse = 1 / ops.sqrt(ops.mean(wide * wide, range(ops.axis_of(axis, x.rank), x.rank)) + epsilon)
+    return ops.cast(_affine(wide * inverse, scale, None), scale.dtype), inverse
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    _: Context,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Sequence[Value]:
+    y, mean, inverse = layer_norm(x, scale, bias, axis, epsilon)
+    return y, ops.cast(mean, dtype_of(stash_type)), ops.cast(inverse, dtype_of(stash_type))
+
+
+@operator("RMSNormalization", since=23)
+def rms_normalization(
+    _: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    return rms_norm(x, scale, axis, epsilon)[0]
+
+
+@operator("BatchNormalization", since=7)
+def batch_normalization(
+    context: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Sequence[Value]:
+    wide = ops.widen(ops.unsqueeze(x, 1) if x.rank == 1 else x)
+    stored = mean
+    scale, bias, mean, variance = (
+        ops.cast(per_channel(given, wide, "a parameter") if spatial else given, wide.dtype)
+        for given in (scale, bias, mean, variance)
+    )
+    statistics: list[Value] = []
+    # Before opset 14, asking for the statistics is what selects training.
+    if training_mode or (context.opset < 14 and context.output_count > 1):
+        old = mean, variance
+        mean, variance = moments(wide, [0, *range(2, x.rank)] if spatial else [0])
+        running = [a * momentum + b * (1 - momentum) for a, b in zip(old, (mean, variance), strict=True)]
+        statistics = [
+            ops.cast(ops.reshape(s, stored.shape), stored.dtype) for s in (*running, mean, variance)
+        ]
+    factor = scale / ops.sqrt(variance + epsilon)
+    y = (wide - mean) * factor + bias if statistics else wide * factor + (bias - mean * factor)
+    return ops.cast(ops.reshape(y, x.shape), x.dtype), *statistics
+
+
+@operator("InstanceNormalization", since=6)
+def instance_normalization(
+    _: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> Value:
+    y = _standardized(ops.widen(x), range(2, x.rank), epsilon)
+    return ops.cast(_affine(y, per_channel(scale, x, "the scale"), per_channel(bias, x, "the bias")), x.dtype)
+
+
+@operator("GroupNormalization", since=18)
+def group_normalization(
+    context: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    expect(x.rank > 1 and num_groups > 0, f"cannot split the channels of {x} into {num_groups} groups")
+    grouped = ops.reshape(ops.widen(x), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    # Opset 21 went from one scale and bias for each group to one for each channel.
+    shape = (num_groups, 1 if context.opset < 21 else grouped.shape[2], *(1,) * (x.rank - 2))
+    y = _standardized(grouped, range(2, grouped.rank), epsilon)
+    y = _affine(y, ops.reshape(scale, shape), ops.reshape(bias, shape))
+    return ops.reshape(ops.cast(y, x.dtype), x.shape)
+
+
+@operator("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(
+    _: Context, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    wide = ops.widen(x)
+    mean, variance = moments(wide, axes or range(x.rank))
+    return ops.cast((wide - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
+
+
+@operator("LpNormalization")
+def lp_normalization(_: Context, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    expect(p in (1, 2), f"p must be 1 or 2, got {p}")
+    wide = ops.widen(x)
+    norm = (
+        ops.reduce(abs(wide), "add", [axis]) if p == 1 else ops.sqrt(ops.reduce(wide * wide, "add", [axis]))
+    )
+    return ops.cast(ops.where(ops.equal(norm, 0), 0, wide / norm), x.dtype)
+
+
+@operator("LRN")
+def local_response_normalization(
+    _: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    expect(x.rank > 1, f"{x} has no channel axis")
+    wide, ones = ops.widen(x), (1,) * (x.rank - 1)
+    across_channels = Window(
+        (size, *ones[1:]), ones, ones, (((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2))
+    )
+    energy = ops.squeeze(ops.pool(ops.unsqueeze(wide * wide, 1), "add", across_channels), 1)
+    return ops.cast(wide * ops.apply("pow", energy * (alpha / size) + bias, -beta), x.dtype)
+
+
+def _standardized(x: Value, axes: Iterable[int], epsilon: float) -> Value:
+    mean, variance = moments(x, axes)
+    return (x - mean) * (1 / ops.sqrt(variance + epsilon))
+
+
+def _affine(x: Value, scale: Value, bias: Value | None) -> Value:
+    """`x * scale + bias`, where neither may stretch `x`."""
+
+    def fitted(parameter: Value) -> Value:
+        expect(parameter.rank <= x.rank, f"{parameter} does not broadcast to {x}")
+        return x.builder.conform(ops.cast(parameter, x.dtype), x.shape)
+
+    return x * fitted(scale) if bias is None else x * fitted(scale) + fitted(bias)

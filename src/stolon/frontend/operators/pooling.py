@@ -1,0 +1,114 @@
+"""Pools: over sliding windows, and over whole images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stolon.core import dims
+from stolon.core.dims import product
+from stolon.core.dtypes import I64, limits
+from stolon.frontend.operators.sliding import read_window
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+from stolon.ir.window import Window
+
+
+@operator("MaxPool")
+def max_pool(
+    context: Context, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Any
+) -> Sequence[Value]:
+    window = _windows(x, ceil_mode, geometry)[1]
+    y = ops.pool(x, "max", window)
+    return [y] if context.output_count == 1 else [y, _where_found(x, y, window, bool(storage_order))]
+
+
+@operator("AveragePool")
+def average_pool(
+    _: Context, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
+) -> Value:
+    declared, window = _windows(x, ceil_mode, geometry)
+    total = ops.pool(ops.widen(x), "add", window)
+    count = x.builder.value(1, total.dtype)
+    for axis, extent in enumerate(x.shape[2:]):
+        # What ceil_mode adds at the far end is never counted, even where the declared padding is.
+        low, high = declared.pads[axis] if count_include_pad else (0, 0)
+        if (low, high) == window.pads[axis]:
+            count = count * window.sizes[axis]
+        else:
+            taps = _taps(total, window, axis)
+            counted = ops.cast((taps >= -low) & (taps < extent + high), total.dtype)
+            count = count * ops.reduce(counted, "add", [0], keepdims=False)
+    return ops.cast(total / ops.maximum(count, 1), x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(_: Context, x: Value, *, ceil_mode: int = 0, p: float = 2, **geometry: Any) -> Value:
+    window = _windows(x, ceil_mode, geometry)[1]
+    return ops.cast(_root(ops.pool(_power(x, p), "add", window), p), x.dtype)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(_: Context, x: Value) -> Value:
+    return ops.mean(x, range(2, x.rank))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(_: Context, x: Value) -> Value:
+    return ops.reduce(x, "max", range(2, x.rank))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(_: Context, x: Value, *, p: float = 2) -> Value:
+    return ops.cast(_root(ops.reduce(_power(x, p), "add", range(2, x.rank)), p), x.dtype)
+
+
+def _windows(x: Value, ceil_mode: int, geometry: dict[str, Any]) -> tuple[Window, Window]:
+    """The window as it is declared, and with the further padding that stands for `ceil_mode`."""
+    window = read_window(x.shape[2:], **geometry)
+    if not ceil_mode or geometry.get("auto_pad", "").startswith("SAME"):
+        return window, window
+    # A last window may hang over the end, provided that it starts before the padding does.
+    axes = zip(window.pads, window.strides, window.spans, strict=True)
+    pads = tuple((low, dims.minimum(high + stride - 1, span - 1)) for (low, high), stride, span in axes)
+    return window, window._replace(pads=pads)
+
+
+def _taps(y: Value, window: Window, axis: int) -> Value:
+    """The coordinates that the windows read along one spatial axis: `[taps, *y's axes]`."""
+    starts = ops.iota(y.builder, y.shape[2 + axis], 3 + axis, 1 + y.rank) * window.strides[axis]
+    offsets = ops.iota(y.builder, window.sizes[axis], 0, 1 + y.rank) * window.dilations[axis]
+    return starts + offsets - window.pads[axis][0]
+
+
+def _where_found(x: Value, y: Value, window: Window, column_major: bool) -> Value:
+    """The flat index in `x` of each window's first maximum."""
+    builder, extents, rank = x.builder, x.shape[2:], x.rank - 2
+    coordinates, inside = [], builder.constant(True)
+    flat = builder.constant(0, I64)
+    for axis, extent in enumerate(extents):
+        taps = ops.reshape(_taps(y, window, axis), [window.sizes[axis], y.shape[2 + axis]])
+        taps = ops.unsqueeze(taps, *(i for i in range(2 * rank) if i not in (axis, rank + axis)))
+        coordinates.append(ops.clip(taps, 0, extent - 1))
+        inside = inside & ops.equal(taps, coordinates[-1])
+        flat = flat * extent + taps
+    covered = ops.gather(x, *coordinates, axis=2)
+    tap_axes = range(2, 2 + rank)
+    is_maximum = ops.equal(covered, ops.unsqueeze(y, *tap_axes)) | ~ops.equal(covered, covered)
+    first = ops.reduce(ops.where(is_maximum & inside, flat, limits(I64)[1]), "min", tap_axes, keepdims=False)
+    if column_major:
+        rest, first = first, builder.constant(0, I64)
+        for extent in reversed(extents):
+            rest, first = rest / extent, first * extent + ops.apply("rem", rest, extent)
+    image = ops.iota(builder, x.shape[0], 0, x.rank) * x.shape[1] + ops.iota(builder, x.shape[1], 1, x.rank)
+    return image * product(extents) + first
+
+
+def _power(x: Value, p: float) -> Value:
+    expect(p > 0, f"p must be positive, got {p}")
+    x = ops.widen(x)
+    return abs(x) if p == 1 else x * x if p == 2 else ops.apply("pow", abs(x), p)
+
+
+def _root(x: Value, p: float) -> Value:
+    return x if p == 1 else ops.sqrt(x) if p == 2 else ops.apply("pow", x, 1 / p)
