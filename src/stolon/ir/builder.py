@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stolon.core.dims import Dim, Expr, Shape, symbol
-from stolon.core.dtypes import I64, Array, DType
+from stolon.core.dtypes import I64, OBJECT, Array, DType
 from stolon.core.guards import dtype_code, dtype_of_code
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.folding import evaluate_now, fold, is_static
@@ -66,6 +66,8 @@ class Builder:
         if isinstance(operand, Expr):
             size = self.sizes(operand)
             return size if dtype == I64 else self.emit("cast", size, dtype=dtype)
+        if dtype == OBJECT:
+            return self.constant(operand or "", dtype)  # the zero of strings is the empty one
         with np.errstate(over="ignore"):
             return self.constant(np.array(operand).astype(dtype))
 

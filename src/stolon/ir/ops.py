@@ -46,6 +46,10 @@ def equal(a: Operand, b: Operand) -> Value:
     return apply("eq", a, b)
 
 
+def is_nan(x: Value) -> Value:
+    return ~equal(x, x)
+
+
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     """At least one of `a` and `b` must be a value, to give the result its type."""
     return apply("where", condition, a, b)

@@ -1,0 +1,151 @@
+"""Elementwise arithmetic, comparison, logic and bit operations."""
+
+from functools import reduce
+
+import ml_dtypes
+import numpy as np
+
+from stolon.core.dtypes import BOOL, F64, I64, Array, DType, is_float, is_integer, is_native
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.folding import as_dims
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+
+_NAMESAKES = (
+    *("Abs", "Neg", "Add", "Sub", "Mul", "Div", "Floor", "Ceil", "Round", "Not", "And", "Or", "Xor", "Where"),
+    *("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Sigmoid"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+)
+_PRIMITIVE_OF = {name: name.lower() for name in _NAMESAKES} | {
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "BitwiseNot": "not",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+}
+
+
+@operator(*_PRIMITIVE_OF)
+def one_primitive(context: Context, x: Value, *others: Value) -> Value:
+    return ops.apply(_PRIMITIVE_OF[context.op_type], x, *others)
+
+
+@operator("Greater")
+def greater(_: Context, a: Value, b: Value) -> Value:
+    return a > b
+
+
+@operator("GreaterOrEqual")
+def greater_or_equal(_: Context, a: Value, b: Value) -> Value:
+    return a >= b
+
+
+@operator("Max")
+def largest(_: Context, first: Value, *others: Value) -> Value:
+    return reduce(ops.maximum, others, first)
+
+
+@operator("Min")
+def smallest(_: Context, first: Value, *others: Value) -> Value:
+    return reduce(ops.minimum, others, first)
+
+
+@operator("Sum", "Mean")
+def sum_or_mean(context: Context, first: Value, *others: Value) -> Value:
+    total = sum(map(ops.widen, others), ops.widen(first))
+    return ops.cast(total if context.op_type == "Sum" else total / (1 + len(others)), first.dtype)
+
+
+@operator("Reciprocal")
+def reciprocal(_: Context, x: Value) -> Value:
+    return 1 / x
+
+
+@operator("Sign")
+def sign(_: Context, x: Value) -> Value:
+    return ops.where(x > 0, 1, ops.where(x < 0, -1, x))
+
+
+@operator("Erf")
+def erf(_: Context, x: Value) -> Value:
+    return ops.cast(ops.apply("erf", ops.cast(x, F64) if is_integer(x.dtype) else x), x.dtype)
+
+
+@operator("Pow")
+def power(_: Context, base: Value, exponent: Value) -> Value:
+    known = exponent.array
+    if known is not None and known.size == 1 and exponent.rank <= base.rank and known.item() in (1, 2, 3):
+        return ops.cast(reduce(Value.__mul__, [ops.widen(base)] * int(known.item())), base.dtype)
+    dtype = _power_dtype(base, exponent)
+    return ops.cast(ops.apply("pow", ops.cast(base, dtype), ops.cast(exponent, dtype)), base.dtype)
+
+
+def _power_dtype(base: Value, exponent: Value) -> DType:
+    """A type that holds both operands: rounding an exponent could change its parity, and so the sign."""
+    if base.dtype == exponent.dtype:
+        return base.dtype
+    if is_integer(base.dtype):
+        return I64 if is_integer(exponent.dtype) else F64
+    dtype = ops.widen(base).dtype
+    if exponent.array is not None:
+        return dtype if _survives(exponent.array, dtype) else F64
+    return dtype if exponent.dtype.itemsize < dtype.itemsize or exponent.dtype == dtype else F64
+
+
+def _survives(array: Array, dtype: DType) -> bool:
+    with np.errstate(all="ignore"):
+        return np.array_equal(array.astype(dtype).astype(array.dtype), array)
+
+
+@operator("Mod")
+def modulo(context: Context, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    if fmod or a.dtype.kind == "u":
+        return ops.apply("rem", a, b)
+    if a.op == "sizes" and b.array is not None and b.array.all():
+        # The comparisons below would specialise on the remainder of a symbolic size.
+        return context.builder.sizes(np.mod(*map(as_dims, context.builder.align(a, b))), a.dtype)
+    rest = ops.apply("rem", a, b)
+    floored = ops.where((rest < 0) ^ (b < 0), rest + b, rest)
+    zero = ops.where(b < 0, -0.0, context.builder.value(0, a.dtype)) if is_float(a.dtype) else rest
+    return ops.where(ops.equal(rest, 0), zero, floored)
+
+
+@operator("BitShift")
+def bit_shift(_: Context, x: Value, amount: Value, *, direction: str) -> Value:
+    expect(direction in ("LEFT", "RIGHT"), f"the direction is LEFT or RIGHT, not {direction!r}")
+    return ops.apply("shl" if direction == "LEFT" else "shr", x, amount)
+
+
+@operator("IsNaN")
+def is_nan(_: Context, x: Value) -> Value:
+    return ops.is_nan(x)
+
+
+@operator("IsInf")
+def is_inf(context: Context, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    if not (detect_negative or detect_positive):
+        return ops.full(context.builder, x.shape, False, BOOL)
+    x = x if is_native(x.dtype) else ops.cast(x, F64)  # some 8-bit formats have no infinity to compare with
+    return ops.equal(abs(x) if detect_negative and detect_positive else x if detect_positive else -x, np.inf)
+
+
+@operator("Clip", since=11)
+def clip(_: Context, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    """A bound that is left out is the last finite value, so an infinity never passes."""
+    limits = ml_dtypes.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
+    if low is not None or is_float(x.dtype):
+        x = ops.maximum(x, float(limits.min) if low is None else ops.reshape(low, ()))
+    if high is not None or is_float(x.dtype):
+        x = ops.minimum(x, float(limits.max) if high is None else ops.reshape(high, ()))
+    return x
+
+
+@operator("Clip", since=6)
+def clip_by_attributes(
+    context: Context, x: Value, *, min: float | None = None, max: float | None = None
+) -> Value:
+    low, high = (None if bound is None else context.builder.value(bound, x.dtype) for bound in (min, max))
+    return clip(context, x, low, high)

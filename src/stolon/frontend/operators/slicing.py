@@ -1,0 +1,170 @@
+"""Cutting, joining and padding."""
+
+from collections.abc import Sequence
+
+from stolon.core.dims import Dim, Expr, ceil_div
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.graph import Operand, Value
+from stolon.ir.primitive import expect
+from stolon.ir.reading import read_dims, read_ints
+
+_TO_THE_END = (2**31 - 1, 2**63 - 1)
+
+
+@operator("Concat", since=4)
+def concat(_: Context, first: Value, *others: Value, axis: int) -> Value:
+    return ops.concat([first, *others], axis)
+
+
+@operator("Split", since=2)
+def split(
+    context: Context,
+    x: Value,
+    sizes: Value | None = None,
+    *,
+    axis: int = 0,
+    split: Sequence[Dim] = (),
+    num_outputs: int | None = None,
+) -> list[Value]:
+    """The sizes are an attribute in older opsets, and an input in newer ones."""
+    if sizes is not None:
+        split = read_dims(sizes)
+    if not split:
+        whole, count = x.shape[ops.axis_of(axis, x.rank)], context.output_count
+        if num_outputs is None:
+            split = [whole // count] * count
+        else:
+            part = ceil_div(whole, count)
+            split = [*[part] * (count - 1), whole - part * (count - 1)]
+    expect(len(split) == context.output_count, f"has {context.output_count} outputs for {len(split)} parts")
+    expect(num_outputs in (None, len(split)), f"has {len(split)} outputs, but num_outputs is {num_outputs}")
+    return ops.split(x, axis, split)
+
+
+@operator("Slice", since=10)
+def slice_(
+    _: Context, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    chosen, strides = (None if value is None else read_ints(value) for value in (axes, steps))
+    return _slice(x, read_dims(starts), read_dims(ends), chosen, strides)
+
+
+@operator("Slice")
+def slice_by_attributes(
+    _: Context, x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+) -> Value:
+    return _slice(x, starts, ends, axes, None)
+
+
+def _slice(
+    x: Value,
+    starts: Sequence[Dim],
+    ends: Sequence[Dim],
+    axes: Sequence[int] | None,
+    steps: Sequence[int] | None,
+) -> Value:
+    axes, steps = _distinct(axes or range(len(starts)), x.rank), steps or [1] * len(starts)
+    expect(
+        len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length"
+    )
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = _slice_axis(x, axis, start, end, step)
+    return x
+
+
+def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
+    """Each clamp is decided and guarded, which leaves plain sizes for the operators that follow."""
+    expect(step != 0, "a step must not be zero")
+    size, at_most = x.shape[axis], x.builder.assume.at_most
+
+    def position(index: Dim, low: int | None, high: Dim | None) -> Dim:
+        # A computed index is usually in range, whereas a large constant usually means "all of it".
+        in_range = True if isinstance(index, Expr) else None
+        if not at_most(0, index):
+            index = index + size
+            if low is not None and not at_most(low, index, likely=in_range):
+                index = low
+        return index if high is None or at_most(index, high, likely=in_range) else high
+
+    # A position that is out of range on the side left open gives a negative span.
+    if step > 0:
+        start = position(start, 0, None)
+        span = (size if end in _TO_THE_END else position(end, None, size)) - start
+    else:
+        start = size - 1 if start == -1 else position(start, 0, size - 1)
+        span = start - (-1 if end in _TO_THE_END else position(end, -1, None))
+    if not at_most(0, span, likely=True):
+        return ops.narrow(x, axis, 0, 0)
+    count = ceil_div(span, abs(step))
+    return ops.narrow(x, axis, start, count, 1 if count in (0, 1) else step)
+
+
+@operator("Pad", since=11)
+def pad(
+    _: Context,
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    chosen = range(x.rank) if axes is None else read_ints(axes)
+    return _pad(x, read_dims(pads), chosen, mode, 0 if fill is None or 0 in fill.shape else fill)
+
+
+@operator("Pad", since=2)
+def pad_by_attributes(
+    _: Context, x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
+) -> Value:
+    return _pad(x, pads, range(x.rank), mode, value)
+
+
+def _pad(x: Value, amounts: Sequence[Dim], axes: Sequence[int], mode: str, fill: Operand) -> Value:
+    expect(mode in ("constant", "edge", "reflect", "wrap"), f"{mode!r} is not a padding mode")
+    expect(len(amounts) == 2 * len(axes), f"{len(axes)} axes need {2 * len(axes)} pads, got {len(amounts)}")
+    pads = {axis: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(_distinct(axes, x.rank))}
+    if mode == "constant":
+        return ops.pad(x, [pads.get(axis, (0, 0)) for axis in range(x.rank)], fill)
+    for axis, (low, high) in pads.items():
+        x = _pad_from_within(x, axis, low, high, mode)
+    return x
+
+
+def _pad_from_within(x: Value, axis: int, low: Dim, high: Dim, mode: str) -> Value:
+    """Negative amounts crop first, and what is left supplies the padding."""
+    assume = x.builder.assume
+    before, after = (amount if assume.at_most(0, amount) else 0 for amount in (low, high))
+    size = x.shape[axis] + (low - before) + (high - after)
+    x = ops.narrow(x, axis, before - low, size)
+    if before == after == 0:
+        return x
+    source = ops.iota(x.builder, before + size + after) - before
+    if mode == "edge":
+        source = ops.clip(source, 0, size - 1)
+    elif mode == "wrap":
+        source = ops.apply("rem", source, size)  # a negative index counts from the end
+    else:
+        source = (size - 1) - abs(ops.apply("rem", abs(source), 2 * (size - 1)) - (size - 1))
+    return ops.gather(x, source, axis=axis)
+
+
+@operator("CenterCropPad")
+def center_crop_pad(context: Context, x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
+    sizes, chosen = read_dims(shape), _distinct(axes or range(x.rank), x.rank)
+    expect(len(sizes) == len(chosen), f"{len(chosen)} axes need as many sizes, got {len(sizes)}")
+    pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    for axis, size in zip(chosen, sizes, strict=True):
+        growth = size - x.shape[axis]
+        if context.assume.at_most(growth, 0):
+            x = ops.narrow(x, axis, -growth // 2, size)
+        else:
+            pads[axis] = (growth // 2, growth - growth // 2)
+    return ops.pad(x, pads)
+
+
+def _distinct(axes: Sequence[int], rank: int) -> list[int]:
+    """The axes counted from the front, in the order given."""
+    expect(len(ops.axes_of(axes, rank)) == len(axes), f"the axes {list(axes)} repeat")
+    return [axis % rank for axis in axes]

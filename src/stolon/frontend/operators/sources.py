@@ -1,0 +1,89 @@
+"""Operators that make a tensor from attributes, from sizes or from a few scalars."""
+
+from typing import Any
+
+from stolon.core.dims import Dim, ceil_div, product
+from stolon.core.dtypes import F32, F64, I64, OBJECT, Array, is_integer
+from stolon.frontend.model_file import dtype_of
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+from stolon.ir.reading import read_dims
+
+_CONSTANT_FORMS = {
+    "value": None,
+    "sparse_value": None,
+    "value_float": F32,
+    "value_floats": F32,
+    "value_int": I64,
+    "value_ints": I64,
+    "value_string": OBJECT,
+    "value_strings": OBJECT,
+}
+
+
+@operator("Identity")
+def identity(_: Context, x: Value) -> Value:
+    return x
+
+
+@operator("Constant")
+def constant(context: Context, **forms: Any) -> Value:
+    expect(len(forms) == 1 and forms.keys() <= _CONSTANT_FORMS.keys(), "needs exactly one value attribute")
+    ((form, value),) = forms.items()
+    return context.builder.constant(value, _CONSTANT_FORMS[form])
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(context: Context, shape: Value, *, value: Array | None = None) -> Value:
+    fill = context.builder.constant(0, F32) if value is None else context.builder.constant(value)
+    return ops.broadcast_to(ops.reshape(fill, ()), read_dims(shape))
+
+
+@operator("Shape")
+def shape_of(context: Context, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return context.builder.sizes(x.shape[start:end])
+
+
+@operator("Size")
+def size_of(context: Context, x: Value) -> Value:
+    return context.builder.sizes(product(x.shape))
+
+
+@operator("EyeLike")
+def eye_like(context: Context, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    expect(x.rank == 2, f"needs a matrix, got {x}")
+    row, column = (ops.iota(context.builder, x.shape[axis], axis, 2) for axis in range(2))
+    return ops.cast(ops.equal(column - row, k), x.dtype if dtype is None else dtype_of(dtype))
+
+
+@operator("Range")
+def range_(context: Context, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    dtype = start.dtype
+    start, limit, delta = (ops.widen(ops.reshape(x, ())) for x in (start, limit, delta))
+    count = _count_integers(start, limit, delta) if is_integer(dtype) else _count_floats(start, limit, delta)
+    if not context.assume.at_most(0, count, likely=True):
+        count = 0
+    series = ops.cast(ops.iota(context.builder, count), start.dtype)
+    if delta.array is None or delta.array != 1:
+        series = series * delta
+    if start.array is None or start.array != 0:
+        series = series + start
+    return ops.cast(series, dtype)
+
+
+def _count_integers(start: Value, limit: Value, delta: Value) -> Dim:
+    (first,), (end,), (step,) = read_dims(start), read_dims(limit), read_dims(delta)
+    assume = delta.builder.assume
+    if assume.at_most(1, step, likely=True):
+        return ceil_div(end - first, step)
+    assume.require_at_most(step, -1, "the step must not be zero")
+    return ceil_div(first - end, -step)
+
+
+def _count_floats(start: Value, limit: Value, delta: Value) -> Dim:
+    (stalls,) = read_dims(ops.equal(delta, 0))
+    delta.builder.assume.require_equal(stalls, 0, "the step must not be zero")
+    steps = ops.cast(limit - start, F64) / ops.cast(delta, F64)
+    return read_dims(ops.cast(ops.apply("ceil", steps), I64))[0]
