@@ -1,0 +1,41 @@
+# Each target installs what it needs into .venv. ARGS goes to pytest or to the benchmark.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench
+
+demo: .venv/.base
+	$(BIN)/stolon demo
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[all,dev]'
+	@touch $@
+
+# OpenVINO's dependencies are NumPy, which is there already, and a telemetry package.
+.venv/.peers: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[bench]'
+	$(INSTALL) --no-deps openvino
+	@touch $@
