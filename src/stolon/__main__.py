@@ -1,0 +1,5 @@
+"""`python -m stolon`."""
+
+from stolon.cli.app import main
+
+main()

@@ -1,0 +1,39 @@
+"""The list of commands, and the one place where an error becomes a message and an exit status."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from stolon.cli import cache
+from stolon.cli.bench import bench
+from stolon.cli.demo import demo
+from stolon.cli.models import compile_model, inspect_model, run_model
+from stolon.cli.terminal import note
+from stolon.core.errors import StolonError
+
+app = typer.Typer(
+    help="Compile, run, inspect and time ONNX models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("demo")(demo)
+app.command("run")(run_model)
+app.command("compile")(compile_model)
+app.command("inspect")(inspect_model)
+app.command("bench")(bench)
+app.add_typer(cache.app, name="cache")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: note(f"warning: {message}")
+        try:
+            app(arguments, prog_name="stolon")
+        except (StolonError, OSError, MemoryError) as error:
+            note(f"error: {str(error) or type(error).__name__}")
+            sys.exit(1)

@@ -1,0 +1,73 @@
+"""`stolon bench`."""
+
+import math
+import os
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from stolon.cli.feeds import gather_feeds
+from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
+from stolon.cli.terminal import mebibytes, milliseconds, note, print_json, print_table
+from stolon.cli.timing.engine import Job
+from stolon.cli.timing.race import ROUNDS, parse_peers, race, relative_error, speedup, started
+from stolon.core.errors import InputError
+
+TOLERANCE = 1e-3
+
+
+@with_load_options
+def bench(
+    source: Source,
+    options: LoadOptions,
+    archive: Archive = None,
+    files: Files = None,
+    shapes: Shapes = None,
+    against: Annotated[str, typer.Option(metavar="onnxruntime,openvino", help="Other engines to time.")] = "",
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each engine takes.")] = ROUNDS,
+    as_json: AsJson = False,
+) -> None:
+    """Time a model, alone or against other engines, each in its own process."""
+    peers = parse_peers(against)
+    if peers and options.device != "cpu":
+        raise InputError(f"--against compares engines on the cpu device, not on {options.device!r}")
+    with options.load(source) as model:
+        feeds = gather_feeds(model, archive, files, shapes)
+
+    # Engines count cores differently, so each is told.
+    threads = options.threads or len(os.sched_getaffinity(0))
+    job = Job(_local_file(source) if peers else source, feeds, asdict(options) | {"threads": threads})
+    with started(["stolon", *peers], job) as engines:
+        errors = {peer: relative_error(engines["stolon"].outputs, engines[peer].outputs) for peer in peers}
+        for peer, error in errors.items():
+            if error > TOLERANCE:
+                note(f"warning: the outputs differ from {peer}'s, by a relative L2 error of {error:.1e}")
+        timings = race(engines, rounds)
+    speedups = {peer: speedup(timings["stolon"], timings[peer]) for peer in peers}
+
+    if as_json:
+        figures = {name: timing.as_json() for name, timing in timings.items()}
+        for peer, error in errors.items():
+            figures[peer] |= {"speedup": speedups[peer], "error": error if math.isfinite(error) else None}
+        print_json({"model": source, "threads": threads, "engines": figures})
+        return
+    headers = [f"Engine (threads: {threads})", "Latency", "Peak memory"]
+    rows = {
+        name: [name, milliseconds(each.latency), mebibytes(each.peak_bytes)] for name, each in timings.items()
+    }
+    if peers:
+        headers += ["Stolon's speed", "L2 error"]
+    for peer in peers:
+        rows[peer] += [f"{speedups[peer]:.2f}x", f"{errors[peer]:.1e}"]
+    print_table(headers, rows.values())
+
+
+def _local_file(source: str) -> str:
+    """The other engines read only files."""
+    if not source.startswith("hf://"):
+        return source
+    from huggingface_hub import hf_hub_download
+
+    owner, repository, file = source.removeprefix("hf://").split("/", 2)
+    return hf_hub_download(f"{owner}/{repository}", file)

@@ -1,0 +1,65 @@
+"""`stolon demo`: sentence embeddings from a real model."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import typer
+
+from stolon.cli.arrays import Array
+from stolon.cli.options import LoadOptions, with_load_options
+from stolon.cli.terminal import mebibytes, milliseconds, note, print_table
+from stolon.cli.timing.worker import median_latency, peak_memory
+
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+SENTENCES = (
+    "A cat is asleep on the sofa.",
+    "The kitten naps on the couch.",
+    "Interest rates rose again in March.",
+    "The central bank made loans dearer.",
+)
+
+
+@with_load_options
+def demo(options: LoadOptions) -> None:
+    """Embed a few sentences with MiniLM, and show their similarities, the latency and the memory."""
+    note(f"loading {REPOSITORY}; the first run downloads 90 MB and compiles it")
+    feeds = _tokenize(SENTENCES)
+    start = time.perf_counter()
+    with options.load(f"hf://{REPOSITORY}/onnx/model.onnx") as model:
+        loading = time.perf_counter() - start
+        tokens = model.run(feeds)["last_hidden_state"]
+        latency = median_latency(lambda: model.run(feeds), seconds=0.5)
+        summary = model.summary({name: array.shape for name, array in feeds.items()})
+
+    embeddings = (tokens * feeds["attention_mask"][..., None]).sum(axis=1)
+    embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+    print_table(
+        ["Cosine similarity", *(str(index + 1) for index in range(len(SENTENCES)))],
+        (
+            [f"{index + 1}  {SENTENCES[index]}", *(f"{similarity:.2f}" for similarity in row)]
+            for index, row in enumerate(embeddings @ embeddings.T)
+        ),
+    )
+    batch, length = feeds["input_ids"].shape
+    typer.echo(f"load     {loading:.2f} s")
+    typer.echo(f"latency  {milliseconds(latency)} for {batch} sentences of up to {length} tokens")
+    typer.echo(
+        f"memory   {mebibytes(summary.weight_bytes)} of weights, {mebibytes(summary.workspace_bytes)} of "
+        f"workspace; the process peaked at {mebibytes(peak_memory())}"
+    )
+
+
+def _tokenize(sentences: Sequence[str]) -> dict[str, Array]:
+    # Imported here, so that the other commands start without them.
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Padding, Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer.padding = Padding()  # to the longest sentence, where the file asks for 128 tokens
+    encodings = tokenizer.compile().encode_batch(list(sentences))
+    return {
+        "input_ids": np.array([each.ids for each in encodings], np.int64),
+        "attention_mask": np.array([each.attention_mask for each in encodings], np.int64),
+        "token_type_ids": np.array([each.type_ids for each in encodings], np.int64),
+    }

@@ -1,0 +1,49 @@
+"""The arguments and flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import stolon
+
+Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
+Archive = Annotated[Path | None, typer.Option("--inputs", metavar="FILE.npz", help="The inputs, by name.")]
+Files = Annotated[
+    list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="One input. May be repeated.")
+]
+Shapes = Annotated[
+    list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="An input's shape. May be repeated.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The keywords of `stolon.load`. A field here is a flag of every command that loads a model."""
+
+    device: Annotated[str, typer.Option(help="Where the model runs.")] = "cpu"
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.", show_default="all cores")] = None
+    fallback: Annotated[bool, typer.Option(help="Allow ONNX's slow reference evaluator.")] = True
+
+    def load(self, source: str) -> stolon.Model:
+        return stolon.load(source, **asdict(self))
+
+
+def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `LoadOptions` in place of the command's `options` parameter."""
+    flags = inspect.signature(LoadOptions).parameters
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+
+    @functools.wraps(command)
+    def gather(**arguments: Any) -> None:
+        options = LoadOptions(**{name: arguments.pop(name) for name in flags})
+        command(options=options, **arguments)
+
+    gather.__signature__ = inspect.Signature([*own, *flags.values()])  # type: ignore[attr-defined]
+    gather.__annotations__ = {each.name: each.annotation for each in (*own, *flags.values())}
+    return gather

@@ -1,0 +1,40 @@
+"""What the commands print. Results go to standard output, and all else to standard error."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def note(message: str) -> None:
+    typer.echo(message, err=True)
+
+
+def print_json(value: object) -> None:
+    typer.echo(json.dumps(value, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a label and its figures on each row."""
+    label, *figures = headers
+    table = Table(label, *(Column(header, justify="right") for header in figures), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False).print(table)
+
+
+def tensor_type(dtype: object, shape: Sequence[object] | None) -> str:
+    """Spell a type as `float32[batch, 3, ?]`, or as `float32[...]` if even the rank is unknown."""
+    sizes = "..." if shape is None else ", ".join("?" if size is None else str(size) for size in shape)
+    return f"{dtype}[{sizes}]"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{3 if seconds < 1e-3 else 1}f} ms"

@@ -1,0 +1,72 @@
+"""An engine in a process of its own, frozen except while it is timed."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from stolon.cli.arrays import Array
+from stolon.cli.timing import worker
+from stolon.core.errors import StolonError
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    feeds: Mapping[str, Array]
+    options: Mapping[str, Any]  # for `stolon.load`; the peers take `threads` from them
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class Engine:
+    def __init__(self, name: str, job: Job, process: subprocess.Popen[bytes]) -> None:
+        self.name = name
+        self._process = process
+        self.outputs: list[Array] = self._ask((name, job.model, job.feeds, job.options))
+
+    def take_turn(self, seconds: float) -> tuple[float, int]:
+        """Run for about `seconds`. Return the median latency, and the peak memory so far."""
+        latency, peak_bytes = self._ask(seconds)
+        return latency, peak_bytes
+
+    def _ask(self, request: object) -> Any:
+        process = self._process
+        assert process.stdin
+        assert process.stdout
+        process.send_signal(signal.SIGCONT)
+        try:
+            worker.send(request, process.stdin)
+            reply = pickle.load(process.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError) as error:
+            raise StolonError(f"{self.name} died with the exit status {process.wait()}") from error
+        if isinstance(reply, Exception):
+            raise StolonError(f"{self.name} failed: {reply}")
+        # Idle thread pools spin, and would take cores from the engine whose turn is next.
+        process.send_signal(signal.SIGSTOP)
+        return reply
+
+
+@contextmanager
+def start(name: str, job: Job) -> Iterator[Engine]:
+    """Start an engine, and wait for its first result."""
+    with subprocess.Popen(
+        [sys.executable, "-P", worker.__file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, **job.environment},
+        process_group=0,  # out of Ctrl-C's reach, and hung up by the system if it is orphaned while frozen
+    ) as process:
+        try:
+            yield Engine(name, job, process)
+        finally:
+            process.kill()
+
+
+def run_once(name: str, job: Job) -> list[Array]:
+    with start(name, job) as engine:
+        return engine.outputs

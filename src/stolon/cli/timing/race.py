@@ -1,0 +1,96 @@
+"""Several engines on one job: whether they agree, and how their speeds compare.
+
+A machine's speed drifts, so engines take short turns and are compared round by round.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from statistics import median
+
+import numpy as np
+
+from stolon.cli.arrays import Array
+from stolon.cli.timing.engine import Engine, Job, run_once, start
+from stolon.core.errors import InputError
+
+ROUNDS = 6  # each of two or three engines goes first equally often
+TURN_SECONDS = 0.2
+PEER_INSTALLS = {"onnxruntime": "pip install onnxruntime", "openvino": "pip install --no-deps openvino"}
+
+
+@dataclass(frozen=True)
+class Timing:
+    rounds: Sequence[float]  # each round's median latency, in seconds
+    peak_bytes: int
+
+    @property
+    def latency(self) -> float:
+        return median(self.rounds)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "latency_ms": self.latency * 1e3,
+            "rounds_ms": [seconds * 1e3 for seconds in self.rounds],
+            "peak_bytes": self.peak_bytes,
+        }
+
+
+def parse_peers(text: str) -> list[str]:
+    """Return the engines other than Stolon in a comma-separated list."""
+    peers = [name for name in dict.fromkeys(text.replace(",", " ").split()) if name != "stolon"]
+    for name in peers:
+        if name not in PEER_INSTALLS:
+            raise InputError(f"unknown engine {name!r}: the choices are {', '.join(PEER_INSTALLS)}")
+        if find_spec(name) is None:
+            raise InputError(f"{name} is not installed: run `{PEER_INSTALLS[name]}`")
+    return peers
+
+
+@contextmanager
+def started(names: Sequence[str], job: Job) -> Iterator[dict[str, Engine]]:
+    if "stolon" in names:
+        run_once("stolon", job)  # fills the cache, so that the compiler's memory is not counted
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(start(name, job)) for name in names}
+
+
+def rotated(names: Sequence[str], round_number: int) -> list[str]:
+    first = round_number % len(names)
+    return [*names[first:], *names[:first]]
+
+
+def race(engines: Mapping[str, Engine], rounds: int) -> dict[str, Timing]:
+    latencies: dict[str, list[float]] = {name: [] for name in engines}
+    peaks = {}
+    for number in range(rounds):
+        for name in rotated(list(engines), number):
+            latency, peaks[name] = engines[name].take_turn(TURN_SECONDS)
+            latencies[name].append(latency)
+    return {name: Timing(latencies[name], peaks[name]) for name in engines}
+
+
+def speedup(ours: Timing, theirs: Timing) -> float:
+    """The median of the rounds' ratios. Above one, ours is faster."""
+    return median(their / our for our, their in zip(ours.rounds, theirs.rounds, strict=True))
+
+
+def relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+    """The worst relative L2 error of any output. It is infinite if shapes or non-finite values differ."""
+    if [np.shape(each) for each in actual] != [np.shape(each) for each in expected]:
+        return math.inf
+    return max(map(_output_error, actual, expected), default=0.0)
+
+
+def _output_error(actual: Array, expected: Array) -> float:
+    if expected.dtype.kind in "OSU":
+        return 0.0 if np.array_equal(actual, expected) else math.inf
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    # Not np.linalg.norm: BLAS would leave threads spinning beside the first turn.
+    distance = np.square(actual[finite] - expected[finite]).sum()
+    return math.sqrt(distance / (np.square(expected[finite]).sum() or 1.0))
