@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Literal, TypeAlias
 
 # No axis is longer, which lets "slice up to INT64_MAX" be settled without a guard.
@@ -26,6 +27,10 @@ class Symbol:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return (-(2**63), 2**63 - 1) if self.signed else (0, LARGEST_SIZE)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -36,7 +41,24 @@ class Call:
     right: Dim
 
     def __str__(self) -> str:
+        return self._text
+
+    # Calls nest and share their operands, so working these out afresh could take exponential time.
+
+    @cached_property
+    def _text(self) -> str:
         return f"{self.function}({self.left}, {self.right})"
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        (low, high), (other_low, other_high) = bounds(self.left), bounds(self.right)
+        if self.function != "floordiv":
+            pick = max if self.function == "max" else min
+            return pick(low, other_low), pick(high, other_high)
+        if other_low == other_high and other_low > 0:
+            return low // other_low, high // other_low
+        reach = max(abs(low), abs(high))
+        return (0 if low >= 0 and other_low >= 0 else -reach), reach
 
 
 Monomial: TypeAlias = tuple[Symbol | Call, ...]
@@ -49,9 +71,11 @@ class Expr:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _polynomial(self.terms + _terms(other))
+        return _polynomial(self.terms + _terms(other)) if _is_dim(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
         return _polynomial((a + b, p * q) for a, p in self.terms for b, q in _terms(other))
 
     __radd__ = __add__
@@ -61,7 +85,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return self + -other if _is_dim(other) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -116,12 +140,12 @@ def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
 
 def maximum(a: Dim, b: Dim) -> Dim:
     low, high = bounds(a - b)
-    return a if low >= 0 else b if high <= 0 else _atom(Call("max", a, b))
+    return a if low >= 0 else b if high <= 0 else _atom(Call("max", *sorted((a, b), key=str)))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
     low, high = bounds(a - b)
-    return b if low >= 0 else a if high <= 0 else _atom(Call("min", a, b))
+    return b if low >= 0 else a if high <= 0 else _atom(Call("min", *sorted((a, b), key=str)))
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -149,17 +173,18 @@ def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
         return dim
     total = 0
     for monomial, factor in dim.terms:
+        term = factor
         for atom in monomial:
-            if isinstance(atom, Symbol):
-                factor *= values[atom.name]
-                continue
-            left, right = evaluate(atom.left, values), evaluate(atom.right, values)
-            if atom.function == "floordiv":
-                factor *= left // right if right else 0  # only the sizes of empty tensors divide by zero
-            else:
-                factor *= max(left, right) if atom.function == "max" else min(left, right)
-        total += factor
+            term *= values[atom.name] if isinstance(atom, Symbol) else _evaluate_call(atom, values)
+        total += term
     return total
+
+
+def _evaluate_call(call: Call, values: Mapping[str, int]) -> int:
+    left, right = evaluate(call.left, values), evaluate(call.right, values)
+    if call.function == "floordiv":
+        return left // right if right else 0  # only the sizes of empty tensors divide by zero
+    return max(left, right) if call.function == "max" else min(left, right)
 
 
 def symbols_in(*dims: Dim) -> set[str]:
@@ -171,28 +196,42 @@ def symbols_in(*dims: Dim) -> set[str]:
     return names
 
 
+def linear_form(dim: Expr) -> tuple[int, Dim, int]:
+    """`(scale, core, offset)` of `scale * core + offset`. Sizes that differ in no other way share a core."""
+    varying = [(monomial, factor) for monomial, factor in dim.terms if monomial]
+    scale = math.gcd(*(factor for _, factor in varying)) * (1 if varying[0][1] > 0 else -1)
+    core = Expr(tuple((monomial, factor // scale) for monomial, factor in varying))
+    return scale, core, dict(dim.terms).get((), 0)
+
+
 def bounds(dim: Dim) -> tuple[int, int]:
     """An interval that holds every value of `dim`."""
     low = high = 0
     for monomial, factor in _terms(dim):
         ends = [factor]
         for atom in monomial:
-            ends = [end * limit for end in (min(ends), max(ends)) for limit in _atom_bounds(atom)]
+            ends = [end * limit for end in (min(ends), max(ends)) for limit in atom.bounds]
         low, high = low + min(ends), high + max(ends)
+    if isinstance(dim, Expr) and len(dim.terms) > 1 and (tighter := _bounds_through_division(dim)):
+        return max(low, tighter[0]), min(high, tighter[1])
     return low, high
 
 
-def _atom_bounds(atom: Symbol | Call) -> tuple[int, int]:
-    if isinstance(atom, Symbol):
-        return (-(2**63), 2**63) if atom.signed else (0, LARGEST_SIZE)
-    (low, high), (other_low, other_high) = bounds(atom.left), bounds(atom.right)
-    if atom.function != "floordiv":
-        pick = max if atom.function == "max" else min
-        return pick(low, other_low), pick(high, other_high)
-    if other_low == other_high and other_low > 0:
-        return low // other_low, high // other_low
-    reach = max(abs(low), abs(high))
-    return (0 if low >= 0 and other_low >= 0 else -reach), reach
+def _bounds_through_division(dim: Expr) -> tuple[int, int] | None:
+    """`c * (x // c)` is `x` less a remainder. Written so, the `x`s in `x - c * (x // c)` cancel."""
+    for monomial, factor in dim.terms:
+        if len(monomial) == 1 and (division := _division_by_number(monomial[0])):
+            dividend, divisor = division
+            low, high = bounds((dim - _atom(monomial[0]) * factor) * divisor + dividend * factor)
+            slack = -factor * (divisor - 1)
+            return -(-(low + min(slack, 0)) // divisor), (high + max(slack, 0)) // divisor
+    return None
+
+
+def _division_by_number(atom: Symbol | Call) -> tuple[Dim, int] | None:
+    if isinstance(atom, Call) and atom.function == "floordiv" and isinstance(atom.right, int):
+        return (atom.left, atom.right) if atom.right > 0 else None
+    return None
 
 
 def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
@@ -205,14 +244,19 @@ def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(rest, int):
         return whole
     (monomial, factor), *others = rest.terms
-    inner = monomial[0]
-    if len(monomial) == factor == 1 and not any(m for m, _ in others) and isinstance(inner, Call):
+    alone = len(monomial) == factor == 1 and not any(m for m, _ in others)
+    if alone and (inner := _division_by_number(monomial[0])):
         # (x // a + b) // c is (x + a*b) // (a*c): strided layers stay one division deep.
-        if inner.function == "floordiv" and isinstance(inner.right, int) and inner.right > 0:
-            return whole + (inner.left + (rest - _atom(inner)) * inner.right) // (inner.right * divisor)
+        x, a = inner
+        return whole + (x + (rest - _atom(monomial[0])) * a) // (a * divisor)
     common = math.gcd(divisor, *(f for m, f in rest.terms if m))
     reduced = _polynomial((m, f // common) for m, f in rest.terms)
     return whole + _atom(Call("floordiv", reduced, divisor // common))
+
+
+def _is_dim(other: object) -> bool:
+    """Anything else, such as a tensor, gets to apply its own operator."""
+    return isinstance(other, int | Expr | Integral)
 
 
 def _atom(atom: Symbol | Call) -> Expr:

@@ -19,7 +19,7 @@ from stolon.ir.primitive import Mismatch
 
 
 def lower(model: ModelFile, inputs: Sequence[Port], facts: Mapping[str, int] | None = None) -> Graph:
-    """The model's IR when it is fed `inputs`. `facts` come from a run that an earlier variant could not serve."""
+    """The model's IR when it is fed `inputs`. `facts` come from a run that no earlier variant served."""
     first = _Lowering(model, Assumptions(facts), {})
     graph = first.run(inputs)
     # Sizes that proved equal on the way are one symbol from the start the second time round.
@@ -39,8 +39,11 @@ class _Lowering:
         self._refuse_unknown_operators(graph)
         for tensor in graph.initializer:
             self.values[tensor.name] = self.builder.constant(self.model.array(tensor))
+        for sparse in graph.sparse_initializer:
+            self.values[sparse.values.name] = self.builder.constant(self.model.dense_array(sparse))
         try:
             self._declare(inputs)
+            self.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
             for index, node in enumerate(graph.node):
                 self._lower(node, str(index))
         except Undecided:
@@ -85,10 +88,24 @@ class _Lowering:
         try:
             results = lowering(context, *inputs, **attrs)
         except Mismatch as error:
+            if self.assume.guesses:  # the fault may lie with one of them, so a run has to tell
+                raise Undecided from error
             raise (InputError if self.assume.facts else ModelError)(f"{origin}: {error}") from error
+        except (TypeError, AttributeError, ValueError):
+            self._check_against_schema(node, origin)
+            raise
         self.values.update(
             zip(node.output, [results] if isinstance(results, Value) else results, strict=False)
         )
+
+    def _check_against_schema(self, node: onnx.NodeProto, origin: Origin) -> None:
+        """Operators trust their signatures. When one trips, this finds out whether the node is to blame."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, self.opsets
+        try:
+            onnx.checker.check_node(node, context)
+        except onnx.checker.ValidationError as error:
+            raise ModelError(f"{origin} is invalid: {str(error).splitlines()[0]}") from None
 
     def _find(self, node: onnx.NodeProto) -> registry.Lowering | None:
         domain = _domain(node.domain)
@@ -107,6 +124,8 @@ class _Lowering:
                 return tuple(map(plain, value))
             if isinstance(value, onnx.TensorProto):
                 return self.model.array(value)
+            if isinstance(value, onnx.SparseTensorProto):
+                return self.model.dense_array(value)
             return value.decode() if isinstance(value, bytes) else value
 
         return plain(onnx.helper.get_attribute_value(attribute))

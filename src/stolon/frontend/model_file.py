@@ -2,12 +2,14 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from stolon.core.dtypes import Array, DType
+from stolon.core.dtypes import Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.ports import Port, Signature
 from stolon.core.source import Source
@@ -36,6 +38,18 @@ class ModelFile:
             return onnx.numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
+
+    def dense_array(self, sparse: onnx.SparseTensorProto) -> Array:
+        values, indices = self.array(sparse.values), self.array(sparse.indices)
+        try:
+            dense = np.full(tuple(sparse.dims), "" if values.dtype.hasobject else 0, values.dtype)
+            if indices.ndim == 1:
+                dense.reshape(-1)[indices] = values
+            else:
+                dense[tuple(indices.T)] = values
+        except (ValueError, IndexError, MemoryError) as error:
+            raise ModelError(f"the sparse tensor {sparse.values.name!r} is damaged: {error}") from error
+        return dense
 
     def _external_array(self, tensor: onnx.TensorProto) -> Array:
         """A view of the mapped file, so that a weight is read only when it is used."""
@@ -68,12 +82,18 @@ def dtype_of(code: int) -> DType:
         raise ModelError(f"{code} is not an ONNX element type") from None
 
 
+def format_of(dtype: DType) -> Any:
+    """A number type's `bits`, `min` and finite `max`. NumPy alone does not know the narrow ones."""
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)
+
+
 def _parse(source: Source) -> onnx.ModelProto:
     data = source.read()
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"{source} is a Git LFS pointer, not the model itself: run `git lfs pull`")
     try:
-        proto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
         raise ModelError(f"{source} is truncated, or is not an ONNX model") from error
     if not proto.HasField("graph") or not proto.opset_import:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 
 from stolon.core import dims
 from stolon.core.dims import Dim, Expr
-from stolon.core.dtypes import BOOL, I32, I64, Array
-from stolon.ir.assumptions import Assumptions
+from stolon.core.dtypes import BOOL, I32, I64, Array, DType
+from stolon.ir.assumptions import TYPICAL_SIZE, Assumptions
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Kind, Mismatch, Primitive, Type
 
@@ -24,11 +25,12 @@ def fold(
     primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any], result: Type, assume: Assumptions
 ) -> Array | None:
     """The result, if it is known now. Symbolic integers come back as an array of objects."""
-    if not is_static(result.shape) or primitive.random:
+    shape = tuple(size for size in result.shape if isinstance(size, int))
+    if shape != result.shape or primitive.random:
         return None
-    count = math.prod(result.shape)  # type: ignore[arg-type]
+    count = math.prod(shape)
     if count == 0:
-        return np.zeros(result.shape, result.dtype)  # type: ignore[arg-type]
+        return np.zeros(shape, result.dtype)
     if not all(value.op in ("constant", "sizes") for value in inputs) or not is_static(tuple(attrs.values())):
         return None
     if any(value.op == "sizes" for value in inputs):
@@ -42,7 +44,7 @@ def fold(
 def evaluate_now(primitive: Primitive, arrays: Sequence[Array], attrs: dict[str, Any]) -> list[Array]:
     try:
         return primitive.run(arrays, attrs)
-    except IndexError as error:
+    except (IndexError, ValueError) as error:
         raise Mismatch(str(error)) from error
 
 
@@ -67,17 +69,30 @@ def _fold_sizes(
     if primitive.kind is Kind.VIEW or name == "concat":
         return evaluate_now(primitive, operands, attrs)[0]
     if name == "gather" and all(index.array is not None for index in inputs[1:]):
-        return evaluate_now(primitive, [operands[0], *(index.astype(I64) for index in operands[1:])], attrs)[
-            0
-        ]
+        indices = [index.astype(I64) for index in operands[1:]]
+        return evaluate_now(primitive, [operands[0], *indices], attrs)[0]
     rules = _arithmetic(assume)
-    if name == "reduce" and len(attrs["axes"]) == len(result.shape):
-        return np.full(result.shape, reduce(rules[attrs["combine"]], operands[0].flat), object)  # type: ignore[arg-type]
     if name == "cast":
         name = "nonzero" if result.dtype == BOOL else "same"
-    if name not in rules:
+    if name == "reduce" and operands[0].size and all(size == 1 for size in result.shape):
+        folded = np.array(reduce(rules[attrs["combine"]], operands[0].flat), object, ndmin=len(result.shape))
+    elif name in rules:
+        folded = np.asarray(np.frompyfunc(rules[name], len(operands), 1)(*operands), object)
+    else:
         return None
-    return np.asarray(np.frompyfunc(rules[name], len(operands), 1)(*operands), object)
+    return (
+        folded
+        if result.dtype == BOOL or all(_fits(dim, result.dtype, assume) for dim in folded.flat)
+        else None
+    )
+
+
+def _fits(dim: Dim, dtype: DType, assume: Assumptions) -> bool:
+    """Symbols never wrap, as a tensor's integers do, so arithmetic that might is left to a kernel."""
+    if dtype == I64 and abs(dims.evaluate(dim, defaultdict(lambda: TYPICAL_SIZE))) < 2**32:
+        return True  # only sizes beyond any memory could overflow this, which is not worth a guard
+    limits = np.iinfo(dtype)
+    return assume.at_most(limits.min, dim) and assume.at_most(dim, limits.max)
 
 
 def _arithmetic(assume: Assumptions) -> dict[str, Callable[..., Dim]]:

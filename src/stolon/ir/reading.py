@@ -15,7 +15,7 @@ DEEPEST_TRACE = 16
 
 
 def read_dims(value: Value) -> list[Dim]:
-    """An integer tensor's elements, in order. Those that depend on data become symbols, so one program serves."""
+    """An integer tensor's elements. Those that depend on data become symbols, so one program serves all."""
     expect(value.dtype.kind in "biu", f"expected integers, got {value}")
     value = _symbolic(value, DEEPEST_TRACE)
     return [int(dim) if isinstance(dim, bool) else dim for dim in as_dims(value).flat]
@@ -55,7 +55,9 @@ def _symbolic(value: Value, depth: int) -> Value:
     shape = [builder.assume.concrete(size) for size in value.shape]
     expect(math.prod(shape) <= MOST_SIZES, f"{value} is too large to serve as sizes or axes")
     bound = ops.reshape(builder.bind(value, math.prod(shape)), shape)
-    return ops.cast(bound, value.dtype) if value.dtype in (I32, BOOL) else bound
+    if value.dtype == I32:
+        return builder.sizes(as_dims(bound), I32)
+    return ops.cast(bound, BOOL) if value.dtype == BOOL else bound
 
 
 def _is_small_integer(value: Value) -> bool:

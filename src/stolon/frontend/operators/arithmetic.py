@@ -2,10 +2,10 @@
 
 from functools import reduce
 
-import ml_dtypes
 import numpy as np
 
 from stolon.core.dtypes import BOOL, F64, I64, Array, DType, is_float, is_integer, is_native
+from stolon.frontend.model_file import format_of
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.folding import as_dims
@@ -135,7 +135,7 @@ def is_inf(context: Context, x: Value, *, detect_negative: int = 1, detect_posit
 @operator("Clip", since=11)
 def clip(_: Context, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     """A bound that is left out is the last finite value, so an infinity never passes."""
-    limits = ml_dtypes.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
+    limits = format_of(x.dtype)
     if low is not None or is_float(x.dtype):
         x = ops.maximum(x, float(limits.min) if low is None else ops.reshape(low, ()))
     if high is not None or is_float(x.dtype):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from stolon.core.dtypes import F32, F64, I32, I64, OBJECT, U8, DType, is_float, is_native
-from stolon.frontend.model_file import dtype_of
+from stolon.frontend.model_file import dtype_of, format_of
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -45,12 +45,12 @@ def convert(x: Value, dtype: DType, *, saturate: bool = True, round_mode: str = 
     if not _is_narrow(dtype):
         return ops.cast(x, dtype)
     if not is_float(dtype):
-        return ops.cast(ops.cast(x, I64), dtype)
+        return ops.cast(ops.cast(x, F64 if is_float(x.dtype) else I64), dtype)
     x = x if x.dtype == F64 else ops.cast(x, F32)
     if dtype == _POWERS_OF_TWO:
         return _to_power_of_two(x, saturate, round_mode)
     if saturate:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(format_of(dtype).max)
         x = ops.clip(x, -largest, largest)
     return ops.cast(x, dtype)
 
@@ -73,6 +73,4 @@ def _is_narrow(dtype: DType) -> bool:
 
 
 def _bits(dtype: DType) -> int:
-    if not _is_narrow(dtype):
-        return 8 * dtype.itemsize
-    return int((ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits)
+    return int(format_of(dtype).bits) if _is_narrow(dtype) else 8 * dtype.itemsize

@@ -109,7 +109,11 @@ def running_log_sum_exp(context: Context, x: Value, *, axis: int = 0) -> Value:
 
 def log_softmax(x: Value, axis: int) -> Value:
     shifted = ops.widen(x) - ops.widen(ops.reduce(x, "max", [axis]))
-    return ops.cast(shifted - ops.log(ops.reduce(ops.exp(shifted), "add", [axis])), x.dtype)
+    # The peak's own term is 1. Keeping it out of the sum saves the digits of a near-certain class.
+    is_peak = ops.equal(shifted, 0)
+    peaks = ops.reduce(ops.cast(is_peak, shifted.dtype), "add", [axis])
+    rest = ops.reduce(ops.where(is_peak, 0, ops.exp(shifted)), "add", [axis])
+    return ops.cast(shifted - ops.apply("log1p", rest + (peaks - 1)), x.dtype)
 
 
 def _hardmax(x: Value, axis: int) -> Value:

@@ -88,9 +88,9 @@ def depth_to_space(_: Context, x: Value, *, blocksize: int, mode: str = "DCR") -
     batch, depth, height, width = x.shape
     channels = depth // blocksize**2
     if mode == "DCR":
-        parts, order = (blocksize, blocksize, channels), (0, 3, 4, 1, 5, 2)
+        parts, order = [blocksize, blocksize, channels], (0, 3, 4, 1, 5, 2)
     else:
-        parts, order = (channels, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+        parts, order = [channels, blocksize, blocksize], (0, 1, 4, 2, 5, 3)
     blocks = ops.transpose(ops.reshape(x, (batch, *parts, height, width)), order)
     return ops.reshape(blocks, (batch, channels, height * blocksize, width * blocksize))
 

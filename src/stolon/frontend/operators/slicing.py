@@ -9,7 +9,7 @@ from stolon.ir.graph import Operand, Value
 from stolon.ir.primitive import expect
 from stolon.ir.reading import read_dims, read_ints
 
-_TO_THE_END = (2**31 - 1, 2**63 - 1)
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # in either direction, as ONNX Runtime reads them
 
 
 @operator("Concat", since=4)
@@ -93,7 +93,8 @@ def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
         span = (size if end in _TO_THE_END else position(end, None, size)) - start
     else:
         start = size - 1 if start == -1 else position(start, 0, size - 1)
-        span = start - (-1 if end in _TO_THE_END else position(end, -1, None))
+        open_ended = any(x.builder.assume.equal(end, marker) for marker in _TO_THE_END)
+        span = start - (-1 if open_ended else position(end, -1, None))
     if not at_most(0, span, likely=True):
         return ops.narrow(x, axis, 0, 0)
     count = ceil_div(span, abs(step))

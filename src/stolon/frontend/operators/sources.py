@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stolon.core.dims import Dim, ceil_div, product
+from stolon.core.dims import LARGEST_SIZE, Dim, ceil_div, product
 from stolon.core.dtypes import F32, F64, I64, OBJECT, Array, is_integer
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.registry import Context, operator
@@ -83,7 +83,7 @@ def _count_integers(start: Value, limit: Value, delta: Value) -> Dim:
 
 
 def _count_floats(start: Value, limit: Value, delta: Value) -> Dim:
-    (stalls,) = read_dims(ops.equal(delta, 0))
-    delta.builder.assume.require_equal(stalls, 0, "the step must not be zero")
     steps = ops.cast(limit - start, F64) / ops.cast(delta, F64)
-    return read_dims(ops.cast(ops.apply("ceil", steps), I64))[0]
+    (count,) = read_dims(ops.cast(ops.apply("ceil", steps), I64))
+    delta.builder.assume.require_at_most(count, LARGEST_SIZE, "the step is zero, or far too small")
+    return count

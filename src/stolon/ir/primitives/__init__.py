@@ -2,12 +2,22 @@
 
 from types import MappingProxyType
 
-from stolon.ir.primitives import elementwise, indexing, products, reductions, sources, views
+from stolon.ir.primitives import (
+    elementwise,
+    indexing,
+    noise,
+    products,
+    reductions,
+    selection,
+    sources,
+    text,
+    views,
+)
 
 PRIMITIVES = MappingProxyType(
     {
         primitive.name: primitive
-        for family in (sources, elementwise, views, indexing, reductions, products)
+        for family in (sources, elementwise, views, indexing, reductions, products, selection, noise, text)
         for primitive in family.PRIMITIVES
     }
 )

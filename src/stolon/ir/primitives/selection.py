@@ -1,0 +1,82 @@
+"""Host primitives that sort, search or pivot, so that the work done depends on the data."""
+
+import math
+
+import numpy as np
+
+from stolon.core.dtypes import F64, I64, Array, is_float
+from stolon.ir.primitive import Kind, Primitive
+from stolon.ir.primitives.reductions import widened
+
+
+def _nonzero(x: Array) -> Array:
+    """A row of coordinates for each axis."""
+    return np.ascontiguousarray(np.argwhere(x.astype(bool)).T, I64)
+
+
+def _unique(x: Array, *, ascending: int) -> tuple[Array, Array, Array]:
+    """Groups equal slices of axis 0. Gives each group's first slice, each slice's group, and the counts."""
+    keys: Array = widened(x).ravel()
+    if x.ndim > 1:  # NumPy cannot compare rows of strings, but it can compare rows of their ranks
+        keys = np.unique(keys, return_inverse=True)[1].reshape(len(x), math.prod(x.shape[1:]))
+    _, first, group, count = np.unique(keys, True, True, True, axis=0 if x.ndim > 1 else None)
+    order = np.arange(len(first)) if ascending else np.argsort(first)
+    return first[order].astype(I64), np.argsort(order)[group.ravel()].astype(I64), count[order].astype(I64)
+
+
+def _top_k(x: Array, *, k: int, axis: int, largest: int) -> tuple[Array, Array]:
+    """The best values and their positions, in order. Ties go to the first, and NaN ranks with infinity."""
+    keys = np.moveaxis(x, axis, -1)
+    if is_float(x.dtype):
+        keys = np.where(np.isnan(keys), np.inf, keys)
+    if largest:
+        keys = -keys if is_float(x.dtype) else ~keys  # negating an integer may overflow
+    chosen = _smallest(keys, k) if k else np.empty((*keys.shape[:-1], 0), I64)
+    order = np.argsort(np.take_along_axis(keys, chosen, -1), axis=-1, kind="stable")
+    positions = np.moveaxis(np.take_along_axis(chosen, order, -1), -1, axis).astype(I64)
+    return np.take_along_axis(x, positions, axis), positions
+
+
+def _smallest(keys: Array, k: int) -> Array:
+    """The positions of the `k` smallest keys of each row, found without sorting it."""
+    cutoff = np.partition(keys, k - 1, axis=-1)[..., k - 1 : k]
+    sure, tied = keys < cutoff, keys == cutoff
+    chosen = sure | (tied & (tied.cumsum(-1) <= k - sure.sum(-1, keepdims=True)))
+    return np.nonzero(chosen)[-1].reshape(*keys.shape[:-1], k)
+
+
+def _suppress(low: Array, high: Array, scores: Array, most: Array, overlap: Array, least: Array) -> Array:
+    """Rows of (image, class, box), for the boxes from corner `low` to corner `high` that survive."""
+    kept = [
+        (image, label, box)
+        for image, label in np.ndindex(scores.shape[:2])
+        for box in _survivors(low[image], high[image], scores[image, label], int(most), overlap, least)
+    ]
+    return np.array(kept, I64).reshape(-1, 3)
+
+
+def _survivors(low: Array, high: Array, scores: Array, most: int, overlap: Array, least: Array) -> list[int]:
+    waiting = np.flatnonzero(~(scores <= least))
+    waiting = waiting[np.argsort(-scores[waiting], kind="stable")]
+    areas, kept = (high - low).prod(-1), list[int]()
+    while len(waiting) and len(kept) < most:
+        best, waiting = waiting[0], waiting[1:]
+        kept.append(best)
+        sides = np.minimum(high[best], high[waiting]) - np.maximum(low[best], low[waiting])
+        shared = sides.clip(min=0).prod(-1)
+        waiting = waiting[~(shared / (areas[best] + areas[waiting] - shared) > overlap)]
+    return kept
+
+
+def _running_log_sum_exp(x: Array, *, axis: int) -> Array:
+    return np.logaddexp.accumulate(x.astype(F64), axis).astype(x.dtype)
+
+
+PRIMITIVES = (
+    Primitive("nonzero", Kind.HOST, None, _nonzero),
+    Primitive("unique", Kind.HOST, None, _unique),
+    Primitive("top_k", Kind.HOST, None, _top_k),
+    Primitive("suppress_boxes", Kind.HOST, None, _suppress),
+    Primitive("determinant", Kind.HOST, None, lambda x: np.linalg.det(x.astype(F64)).astype(x.dtype)),
+    Primitive("running_log_sum_exp", Kind.HOST, None, _running_log_sum_exp),
+)
