@@ -11,7 +11,7 @@ from stolon.core.guards import dtype_code, dtype_of_code
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.folding import evaluate_now, fold, is_static
 from stolon.ir.graph import Graph, Node, Operand, Origin, Value
-from stolon.ir.primitive import Mismatch, Type
+from stolon.ir.primitive import Mismatch, Type, expect
 from stolon.ir.primitives import PRIMITIVES
 
 SMALL_CONSTANT_BYTES = 256  # up to this size, equal constants become one
@@ -24,6 +24,7 @@ class Builder:
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
         self._merged: dict[Hashable, Value] = {}
+        self._merged_hosts: dict[Hashable, tuple[Value, ...]] = {}
         self._scope, self._labels = "", 0
 
     def enter(self, origin: Origin, scope: str) -> None:
@@ -42,9 +43,8 @@ class Builder:
         small = array.nbytes <= SMALL_CONSTANT_BYTES and not array.dtype.hasobject
         key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
         if key not in self._merged:
-            self._merged[key] = self.append(
-                "constant", (), {"value": array}, [Type(array.dtype, array.shape)]
-            )[0]
+            types = [Type(array.dtype, array.shape)]
+            (self._merged[key],) = self.append("constant", (), {"value": array}, types)
         return self._merged[key]
 
     def sizes(self, dims: Dim | Sequence[Dim] | Array, dtype: DType = I64) -> Value:
@@ -66,6 +66,7 @@ class Builder:
         if isinstance(operand, Expr):
             size = self.sizes(operand)
             return size if dtype == I64 else self.emit("cast", size, dtype=dtype)
+        expect(operand is not None, "an input is missing")  # NumPy would take it for NaN
         if dtype == OBJECT:
             return self.constant(operand or "", dtype)  # the zero of strings is the empty one
         with np.errstate(over="ignore"):
@@ -147,18 +148,17 @@ class Builder:
         An unknown size becomes a new symbol. An unknown type or rank has to be seen in a run first.
         Whatever is stated is guarded, so a wrong guess costs a compilation and never an answer.
         """
-        primitive = PRIMITIVES[op]
-        if (
-            not primitive.random
-            and is_static(tuple(attrs.values()))
-            and all(x.op == "constant" for x in inputs)
-        ):
-            arrays = [x.node.attrs["value"] for x in inputs]
-            return tuple(map(self.constant, evaluate_now(primitive, arrays, attrs)))
+        primitive, key = PRIMITIVES[op], (op, *inputs, *attrs.items())
+        if not primitive.random:
+            if key in self._merged_hosts:
+                return self._merged_hosts[key]
+            if is_static(tuple(attrs.values())) and all(x.op == "constant" for x in inputs):
+                arrays = [x.node.attrs["value"] for x in inputs]
+                return tuple(map(self.constant, evaluate_now(primitive, arrays, attrs)))
         node = Node(primitive, tuple(inputs), attrs, self.origin, self._new_label())
         self._nodes.append(node)
         types = [self.observed_type(f"{node.label}/{i}", *result) for i, result in enumerate(results)]
-        node.outputs = tuple(Value(*type_, node, self) for type_ in types)
+        node.outputs = self._merged_hosts[key] = tuple(Value(*type_, node, self) for type_ in types)
         return node.outputs
 
     def observed_type(self, name: str, dtype: DType | None, shape: Sequence[Dim | None] | None) -> Type:

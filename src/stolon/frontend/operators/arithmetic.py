@@ -12,25 +12,38 @@ from stolon.ir.folding import as_dims
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
-_NAMESAKES = (
-    *("Abs", "Neg", "Add", "Sub", "Mul", "Div", "Floor", "Ceil", "Round", "Not", "And", "Or", "Xor", "Where"),
-    *("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Sigmoid"),
+_UNARY = (
+    *("Abs", "Neg", "Not", "Floor", "Ceil", "Round", "Exp", "Expm1", "Log", "Log1p", "Sqrt", "Sigmoid"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
 )
-_PRIMITIVE_OF = {name: name.lower() for name in _NAMESAKES} | {
-    "Equal": "eq",
-    "Less": "lt",
-    "LessOrEqual": "le",
-    "BitwiseNot": "not",
+_BINARY = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")} | {
     "BitwiseAnd": "and",
     "BitwiseOr": "or",
     "BitwiseXor": "xor",
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
 }
 
 
-@operator(*_PRIMITIVE_OF)
-def one_primitive(context: Context, x: Value, *others: Value) -> Value:
-    return ops.apply(_PRIMITIVE_OF[context.op_type], x, *others)
+@operator(*_UNARY)
+def unary(context: Context, x: Value) -> Value:
+    return ops.apply(context.op_type.lower(), x)
+
+
+@operator(*_BINARY)
+def binary(context: Context, a: Value, b: Value) -> Value:
+    return ops.apply(_BINARY[context.op_type], a, b)
+
+
+@operator("Where")
+def where(_: Context, condition: Value, a: Value, b: Value) -> Value:
+    return ops.where(condition, a, b)
+
+
+@operator("BitwiseNot")
+def bitwise_not(_: Context, x: Value) -> Value:
+    return ~x
 
 
 @operator("Greater")

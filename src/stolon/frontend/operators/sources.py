@@ -11,6 +11,8 @@ from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.reading import read_dims
 
+_EXACT_IN_FLOAT32 = 2**23  # and so is the difference of two such numbers
+
 _CONSTANT_FORMS = {
     "value": None,
     "sparse_value": None,
@@ -62,7 +64,14 @@ def eye_like(context: Context, x: Value, *, dtype: int | None = None, k: int = 0
 def range_(context: Context, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     dtype = start.dtype
     start, limit, delta = (ops.widen(ops.reshape(x, ())) for x in (start, limit, delta))
-    count = _count_integers(start, limit, delta) if is_integer(dtype) else _count_floats(start, limit, delta)
+    first, end, step = map(_whole_number, (start, limit, delta))
+    if first is None or end is None or step is None:
+        count = _count_floats(start, limit, delta)
+    elif context.assume.at_most(1, step, likely=True):
+        count = ceil_div(end - first, step)
+    else:
+        context.assume.require_at_most(step, -1, "the step must not be zero")
+        count = ceil_div(first - end, -step)
     if not context.assume.at_most(0, count, likely=True):
         count = 0
     series = ops.cast(ops.iota(context.builder, count), start.dtype)
@@ -73,13 +82,19 @@ def range_(context: Context, start: Value, limit: Value, delta: Value, *, stash_
     return ops.cast(series, dtype)
 
 
-def _count_integers(start: Value, limit: Value, delta: Value) -> Dim:
-    (first,), (end,), (step,) = read_dims(start), read_dims(limit), read_dims(delta)
-    assume = delta.builder.assume
-    if assume.at_most(1, step, likely=True):
-        return ceil_div(end - first, step)
-    assume.require_at_most(step, -1, "the step must not be zero")
-    return ceil_div(first - end, -step)
+def _whole_number(x: Value) -> Dim | None:
+    """A scalar as a size, if it is one. Exporters cast sizes to float, and that need not hide them."""
+    if is_integer(x.dtype):
+        return read_dims(x)[0]
+    size: Dim
+    if x.array is not None and float(x.array).is_integer():
+        size = int(x.array)
+    elif x.op == "cast" and x.node.inputs[0].op == "sizes":
+        (size,) = read_dims(x.node.inputs[0])
+    else:
+        return None
+    at_most = x.builder.assume.at_most
+    return size if at_most(-_EXACT_IN_FLOAT32, size) and at_most(size, _EXACT_IN_FLOAT32) else None
 
 
 def _count_floats(start: Value, limit: Value, delta: Value) -> Dim:

@@ -99,7 +99,10 @@ def tf_idf_vectorizer(
     if mode == "IDF":
         counts = ops.minimum(counts, 1)
     if mode != "TF" and weights:
-        counts = counts * context.builder.constant(np.array(weights, F32))
+        expect(len(weights) == len(grams), "each n-gram needs a weight")
+        by_column = np.ones(width, F32)
+        by_column[list(ngram_indexes)] = weights
+        counts = counts * context.builder.constant(by_column)
     return ops.reshape(counts, (*x.shape[:-1], width))
 
 
