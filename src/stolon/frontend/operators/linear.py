@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from stolon.core.dtypes import F64, is_integer
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -13,7 +14,7 @@ def matmul(_: Context, a: Value, b: Value) -> Value:
 
 @operator("Gemm", since=7)
 def gemm(
-    _: Context,
+    context: Context,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -23,6 +24,14 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Value:
-    expect(a.rank == b.rank == 2, f"needs two matrices, got {a} and {b}")
-    y = ops.matmul(ops.move_axis(a, 0, trans_a and 1), ops.move_axis(b, 0, trans_b and 1)) * alpha
-    return y if c is None or beta == 0 else y + ops.broadcast_to(c * beta, y.shape)
+    expect(b.rank == 2 and (a.rank == 2 or context.opset >= 29), f"needs two matrices, got {a} and {b}")
+    rows = ops.move_axis(a, -1, -2) if trans_a and a.rank > 1 else a
+    y = ops.matmul(ops.widen(rows), ops.widen(ops.move_axis(b, -1, -2) if trans_b else b))
+    if is_integer(y.dtype) and (alpha % 1 or beta % 1):
+        y = ops.cast(y, F64)
+    y = y if alpha == 1 else y * alpha
+    if c is not None and beta != 0:
+        expect(c.rank <= y.rank, f"{c} does not broadcast to {y}")
+        c = context.builder.conform(ops.cast(c, y.dtype), y.shape)
+        y = y + (c if beta == 1 else c * beta)
+    return ops.cast(y, a.dtype)

@@ -6,11 +6,12 @@ from typing import Any
 from stolon.core import dims
 from stolon.core.dims import product
 from stolon.core.dtypes import I64, limits
-from stolon.frontend.operators.sliding import read_window
+from stolon.frontend.operators.sliding import read_window, tap_coordinates
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
+from stolon.ir.reading import read_dims
 from stolon.ir.window import Window
 
 
@@ -30,15 +31,14 @@ def average_pool(
     declared, window = _windows(x, ceil_mode, geometry)
     total = ops.pool(ops.widen(x), "add", window)
     count = x.builder.value(1, total.dtype)
-    for axis, extent in enumerate(x.shape[2:]):
+    for axis, taps in enumerate(tap_coordinates(x.builder, window, total.shape[2:])):
         # What ceil_mode adds at the far end is never counted, even where the declared padding is.
         low, high = declared.pads[axis] if count_include_pad else (0, 0)
         if (low, high) == window.pads[axis]:
             count = count * window.sizes[axis]
         else:
-            taps = _taps(total, window, axis)
-            counted = ops.cast((taps >= -low) & (taps < extent + high), total.dtype)
-            count = count * ops.reduce(counted, "add", [0], keepdims=False)
+            counted = ops.cast((taps >= -low) & (taps < x.shape[2 + axis] + high), total.dtype)
+            count = count * ops.reduce(counted, "add", range(x.rank - 2), keepdims=False)
     return ops.cast(total / ops.maximum(count, 1), x.dtype)
 
 
@@ -63,6 +63,18 @@ def global_lp_pool(_: Context, x: Value, *, p: float = 2) -> Value:
     return ops.cast(_root(ops.reduce(_power(x, p), "add", range(2, x.rank)), p), x.dtype)
 
 
+@operator("MaxUnpool", since=9)
+def max_unpool(
+    _: Context, x: Value, indices: Value, output_shape: Value | None = None, **geometry: Any
+) -> Value:
+    window = read_window(x.shape[2:], **geometry)
+    axes = zip(x.shape[2:], window.strides, window.sizes, window.pads, strict=True)
+    extents = [(count - 1) * stride + size - low - high for count, stride, size, (low, high) in axes]
+    shape = [*x.shape[:2], *extents] if output_shape is None else read_dims(output_shape)
+    expect(len(shape) == x.rank, f"output_shape must have {x.rank} elements")
+    return ops.reshape(ops.scatter(ops.full(x.builder, [product(shape)], 0, x.dtype), x, indices), shape)
+
+
 def _windows(x: Value, ceil_mode: int, geometry: dict[str, Any]) -> tuple[Window, Window]:
     """The window as it is declared, and with the further padding that stands for `ceil_mode`."""
     window = read_window(x.shape[2:], **geometry)
@@ -74,27 +86,17 @@ def _windows(x: Value, ceil_mode: int, geometry: dict[str, Any]) -> tuple[Window
     return window, window._replace(pads=pads)
 
 
-def _taps(y: Value, window: Window, axis: int) -> Value:
-    """The coordinates that the windows read along one spatial axis: `[taps, *y's axes]`."""
-    starts = ops.iota(y.builder, y.shape[2 + axis], 3 + axis, 1 + y.rank) * window.strides[axis]
-    offsets = ops.iota(y.builder, window.sizes[axis], 0, 1 + y.rank) * window.dilations[axis]
-    return starts + offsets - window.pads[axis][0]
-
-
 def _where_found(x: Value, y: Value, window: Window, column_major: bool) -> Value:
     """The flat index in `x` of each window's first maximum."""
-    builder, extents, rank = x.builder, x.shape[2:], x.rank - 2
-    coordinates, inside = [], builder.constant(True)
-    flat = builder.constant(0, I64)
-    for axis, extent in enumerate(extents):
-        taps = ops.reshape(_taps(y, window, axis), [window.sizes[axis], y.shape[2 + axis]])
-        taps = ops.unsqueeze(taps, *(i for i in range(2 * rank) if i not in (axis, rank + axis)))
+    builder, extents = x.builder, x.shape[2:]
+    coordinates, inside, flat = [], builder.constant(True), builder.constant(0, I64)
+    for extent, taps in zip(extents, tap_coordinates(builder, window, y.shape[2:]), strict=True):
         coordinates.append(ops.clip(taps, 0, extent - 1))
         inside = inside & ops.equal(taps, coordinates[-1])
         flat = flat * extent + taps
     covered = ops.gather(x, *coordinates, axis=2)
-    tap_axes = range(2, 2 + rank)
-    is_maximum = ops.equal(covered, ops.unsqueeze(y, *tap_axes)) | ~ops.equal(covered, covered)
+    tap_axes = range(2, x.rank)
+    is_maximum = ops.equal(covered, ops.unsqueeze(y, *tap_axes)) | ops.is_nan(covered)
     first = ops.reduce(ops.where(is_maximum & inside, flat, limits(I64)[1]), "min", tap_axes, keepdims=False)
     if column_major:
         rest, first = first, builder.constant(0, I64)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from stolon.core import dims
 from stolon.core.dims import Dim
 from stolon.ir import ops
+from stolon.ir.builder import Builder
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.window import Window
@@ -46,6 +47,17 @@ def _same_pads(extent: Dim, span: int, stride: int, odd_one_first: bool) -> tupl
     low = before(0) if before(0) == before(stride - 1) else before((extent - 1) % stride)
     # No window reaches the surplus at the far end, and a constant total keeps the result's size simple.
     return low, span - 1 - low
+
+
+def tap_coordinates(builder: Builder, window: Window, positions: Sequence[Dim]) -> list[Value]:
+    """Where each window's taps fall along each spatial axis. They broadcast to `[*taps, *positions]`."""
+    rank = len(positions)
+    return [
+        ops.iota(builder, window.sizes[axis], axis, 2 * rank) * window.dilations[axis]
+        + ops.iota(builder, positions[axis], rank + axis, 2 * rank) * window.strides[axis]
+        - window.pads[axis][0]
+        for axis in range(rank)
+    ]
 
 
 def per_channel(values: Value, x: Value, what: str) -> Value:

@@ -1,0 +1,82 @@
+"""Reading an image between its pixels. The centre of pixel i lies at the coordinate i."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import product
+from typing import NamedTuple
+
+from stolon.core.dims import Dim
+from stolon.core.dtypes import I64
+from stolon.ir import ops
+from stolon.ir.graph import Operand, Value
+
+REACH = {"linear": 1, "cubic": 2}  # the distance from which a filter's weight is zero
+
+
+def filter_weight(distance: Value, mode: str, sharpness: float = -0.75) -> Value:
+    """The triangle filter, or Keys' cubic, whose slope at a distance of 1 is `sharpness`."""
+    d = ops.minimum(abs(distance), REACH[mode])
+    if mode == "linear":
+        return 1 - d
+    near = (d - 1) * ((d * (sharpness + 2) - 1) * d - 1)
+    return ops.where(d <= 1, near, (d - 1) * (d - 2) * (d - 2) * sharpness)
+
+
+def clamped_index(pixel: Value, extent: Dim) -> Value:
+    return ops.clip(ops.cast(pixel, I64), 0, extent - 1)
+
+
+def reflected(coordinate: Value, low: float, high: Operand) -> Value:
+    """Where `coordinate` lands between mirrors at `low` and `high`."""
+    width = coordinate.builder.value(high, coordinate.dtype) - low
+    travelled = ops.apply("rem", abs(coordinate - low), width * 2)
+    return ops.where(width > 0, ops.minimum(travelled, width * 2 - travelled), 0) + low
+
+
+def interpolate(
+    images: Value, which: Sequence[Value], coordinates: Sequence[Value], mode: str, border: str
+) -> Value:
+    """`images[*which, *coordinates]`, where `images` has its channels last and the coordinates are floats.
+
+    `mode` is nearest, linear or cubic. Past the edge, `border` gives "zeros", repeats the "edge", or
+    reflects in a mirror that stands at the outer pixels' "centres" or "rims".
+    """
+    return reduce(Value.__add__, contributions(images, which, coordinates, mode, border))
+
+
+def contributions(
+    images: Value, which: Sequence[Value], coordinates: Sequence[Value], mode: str, border: str
+) -> Iterator[Value]:
+    """The weighted pixels that `interpolate` adds up."""
+    axes = zip(coordinates, images.shape[len(which) : -1], strict=True)
+    for taps in product(*(_taps(coordinate, extent, mode, border) for coordinate, extent in axes)):
+        pixels = ops.gather(images, *which, *(tap.pixel for tap in taps))
+        if border == "zeros":
+            inside = reduce(Value.__and__, (tap.inside for tap in taps))
+            pixels = ops.where(ops.unsqueeze(inside, -1), pixels, images.builder.value(0, images.dtype))
+        if mode != "nearest":
+            weight = reduce(Value.__mul__, (tap.weight for tap in taps))
+            pixels = pixels * ops.unsqueeze(ops.cast(weight, images.dtype), -1)
+        yield pixels
+
+
+class _Tap(NamedTuple):
+    pixel: Value
+    inside: Value
+    weight: Value
+
+
+def _taps(coordinate: Value, extent: Dim, mode: str, border: str) -> list[_Tap]:
+    last = coordinate.builder.value(extent - 1, coordinate.dtype)
+
+    def tap(pixel: Value, weight: Value) -> _Tap:
+        if border in ("centres", "rims"):
+            margin = 0.5 if border == "rims" else 0
+            pixel = reflected(pixel, -margin, last + margin)
+        return _Tap(clamped_index(pixel, extent), (pixel >= 0) & (pixel <= last), weight)
+
+    if mode == "nearest":
+        return [tap(ops.apply("round", coordinate), coordinate.builder.value(1, coordinate.dtype))]
+    below = ops.apply("floor", coordinate)
+    steps = range(1 - REACH[mode], 1 + REACH[mode])
+    return [tap(below + step, filter_weight(coordinate - below - step, mode)) for step in steps]

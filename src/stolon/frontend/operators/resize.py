@@ -1,0 +1,162 @@
+"""Resize and Upsample."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from stolon.core import dims
+from stolon.core.dims import Dim, ceil_div
+from stolon.core.dtypes import F32, F64, is_float
+from stolon.frontend.operators.interpolation import REACH, clamped_index, filter_weight
+from stolon.frontend.operators.stretches import Stretch, by_scales, by_sizes, cropped
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import Mismatch, expect
+
+# The ways of choosing the nearest pixel that, when enlarging by a whole factor, just repeat each one.
+_REPEATING = {("asymmetric", "floor"), ("tf_half_pixel_for_nn", "floor")} | {
+    (transform, rounding)
+    for transform in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+    for rounding in ("round_prefer_floor", "round_prefer_ceil")
+}
+
+
+@operator("Upsample", since=7)
+def upsample_by_attribute(
+    context: Context, x: Value, *, scales: Sequence[float], mode: str = "nearest"
+) -> Value:
+    return upsample(context, x, context.builder.constant(scales, F32), mode=mode)
+
+
+@operator("Upsample", since=9)
+@operator("Resize", since=10)
+def upsample(context: Context, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
+    if mode != "nearest":
+        mode = mode.removeprefix("bi")
+        return resize(context, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
+    indices = {}
+    for axis, stretch in by_scales(x, range(x.rank), scales).items():
+        if not stretch.is_identity:
+            enlarges = context.assume.at_most(stretch.denominator, stretch.numerator)
+            indices[axis] = _nearest(stretch, "asymmetric", "floor" if enlarges else "ceil")
+    return _picked(x, indices)
+
+
+@operator("Resize", since=11)
+def resize(
+    context: Context,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    expect(mode == "nearest" or mode in REACH, f"the mode cannot be {mode!r}")
+    transform, axes = coordinate_transformation_mode, [ops.axis_of(i, x.rank) for i in axes or range(x.rank)]
+    expect(len(set(axes)) == len(axes), f"the axes {axes} repeat")
+    # Opset 11 cannot leave an input out, so there an empty one stands for an absent one.
+    scales, sizes = (
+        None if v is None or context.assume.equal(dims.product(v.shape), 0) else v for v in (scales, sizes)
+    )
+    if scales is not None and sizes is None:
+        stretches = by_scales(x, axes, scales)
+    elif sizes is not None and scales is None:
+        stretches = by_sizes(x, axes, sizes, keep_aspect_ratio_policy)
+    else:
+        raise Mismatch("needs either scales or sizes")
+    if transform == "tf_crop_and_resize" and roi is not None:
+        stretches = cropped(stretches, roi)
+    stretches = {axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity}
+
+    if mode == "nearest":
+        y = _picked(
+            x, {axis: _nearest(stretch, transform, nearest_mode) for axis, stretch in stretches.items()}
+        )
+    else:
+        y = ops.widen(x) if is_float(x.dtype) else ops.cast(x, F32 if x.dtype.itemsize <= 2 else F64)
+        for axis, stretch in stretches.items():
+            places = stretch.coordinates(transform, y.dtype)
+            y = _filtered(
+                y, axis, stretch, places, mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)
+            )
+        y = ops.cast(y if is_float(x.dtype) else ops.apply("round", y), x.dtype)
+    if transform == "tf_crop_and_resize":
+        for axis, stretch in stretches.items():
+            places = _along(stretch.coordinates(transform, F32), axis, x.rank)
+            y = ops.where((places < 0) | (places > stretch.extent - 1), extrapolation_value, y)
+    return y
+
+
+def _nearest(stretch: Stretch, transform: str, rounding: str) -> Value:
+    factor = dims.exact_quotient(stretch.numerator, stretch.denominator)
+    if isinstance(factor, int) and (transform, rounding) in _REPEATING:
+        return ops.iota(stretch.builder, stretch.size) / factor
+    places = stretch.coordinates(transform, F32)
+    match rounding:
+        case "floor" | "ceil":
+            pixels = ops.apply(rounding, places)
+        case "round_prefer_floor":
+            pixels = ops.apply("ceil", places - 0.5)
+        case "round_prefer_ceil":
+            pixels = ops.apply("floor", places + 0.5)
+        case _:
+            raise Mismatch(f"nearest_mode cannot be {rounding!r}")
+    return clamped_index(pixels, stretch.extent)
+
+
+def _picked(x: Value, indices: Mapping[int, Value]) -> Value:
+    """One gather, with a vector of indices for each axis from the first resized one to the last."""
+    if not indices:
+        return x
+    axes = range(min(indices), max(indices) + 1)
+    vectors = [indices[axis] if axis in indices else ops.iota(x.builder, x.shape[axis]) for axis in axes]
+    return ops.gather(x, *(_along(vector, i, len(axes)) for i, vector in enumerate(vectors)), axis=axes[0])
+
+
+def _filtered(
+    x: Value,
+    axis: int,
+    stretch: Stretch,
+    places: Value,
+    mode: str,
+    sharpness: float,
+    antialias: bool,
+    exclude_outside: bool,
+) -> Value:
+    """`x`, resampled along one axis."""
+    # Against aliasing, a filter is widened by as much as the image shrinks.
+    reach: Dim = REACH[mode]
+    if antialias:
+        reach = dims.maximum(ceil_div(reach * stretch.denominator, stretch.numerator), reach)
+    steps = ops.cast(ops.iota(x.builder, 2 * reach, 0, 2) + 1 - reach, x.dtype)
+    pixels = ops.apply("floor", places) + steps
+    distances = (pixels - places) * ops.minimum(stretch.scale(x.dtype), 1) if antialias else pixels - places
+    weights = filter_weight(distances, mode, sharpness)
+    if exclude_outside:
+        weights = ops.where((pixels >= 0) & (pixels < stretch.extent), weights, 0)
+    if exclude_outside or antialias:
+        total = ops.reduce(weights, "add", [0])
+        weights = weights / ops.where(ops.equal(total, 0), 1, total)
+    indices = clamped_index(pixels, stretch.extent)
+    weights = ops.unsqueeze(weights, *range(2, 1 + x.rank - axis))
+    if antialias:
+        return ops.reduce(ops.gather(x, indices, axis=axis) * weights, "add", [axis], keepdims=False)
+    # So few taps are best spelled out, which leaves the step elementwise and free to fuse.
+    taps = (
+        [ops.squeeze(ops.narrow(v, 0, tap, 1), 0) for v in (indices, weights)]
+        for tap in range(2 * REACH[mode])
+    )
+    return reduce(Value.__add__, (ops.gather(x, index, axis=axis) * weight for index, weight in taps))
+
+
+def _along(vector: Value, axis: int, rank: int) -> Value:
+    return ops.unsqueeze(vector, *(other for other in range(rank) if other != axis))

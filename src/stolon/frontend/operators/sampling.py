@@ -1,0 +1,117 @@
+"""Sampling images at places that a tensor gives: grids and regions of interest."""
+
+from functools import reduce
+
+from stolon.core.dims import Dim
+from stolon.core.dtypes import F64, I64, is_float
+from stolon.frontend.operators.interpolation import contributions, interpolate
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+from stolon.ir.reading import read_dims
+
+
+@operator("GridSample", since=16)
+def grid_sample(
+    context: Context,
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Value:
+    mode = mode.removeprefix("bi")  # as they were called before opset 20
+    borders = {"zeros": "zeros", "border": "edge", "reflection": "centres" if align_corners else "rims"}
+    expect(mode in ("nearest", "linear", "cubic"), f"the mode cannot be {mode!r}")
+    expect(padding_mode in borders, f"padding_mode cannot be {padding_mode!r}")
+    expect(x.rank == grid.rank > 2, f"the grid {grid} does not fit {x}")
+    grid = ops.with_shape(
+        ops.widen(grid), (x.shape[0], *grid.shape[1:-1], x.rank - 2), "the grid does not fit"
+    )
+    coordinates = []
+    for axis, extent in enumerate(x.shape[2:]):
+        doubled = ops.squeeze(ops.narrow(grid, -1, x.rank - 3 - axis, 1), -1) + 1  # the grid lists x before y
+        coordinates.append(doubled / 2 * (extent - 1) if align_corners else (doubled * extent - 1) / 2)
+    images = x if mode == "nearest" else ops.widen(x) if is_float(x.dtype) else ops.cast(x, F64)
+    batch = ops.iota(context.builder, x.shape[0], 0, x.rank - 1)
+    y = interpolate(ops.move_axis(images, 1, -1), [batch], coordinates, mode, borders[padding_mode])
+    return ops.move_axis(ops.cast(y, x.dtype), -1, 1)
+
+
+@operator("AffineGrid", since=20)
+def affine_grid(context: Context, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    extents = read_dims(size)[2:]
+    rank = len(extents)
+    expect(rank in (2, 3) and theta.rank == 3, f"needs a batch of 2-D or 3-D transforms, got {theta}")
+    matrices = ops.with_shape(
+        ops.widen(theta), (theta.shape[0], rank, rank + 1), "theta does not fit the size"
+    )
+    *columns, grid = (
+        ops.reshape(column, (theta.shape[0], *(1,) * rank, rank))
+        for column in ops.split(matrices, 2, [1] * (rank + 1))
+    )
+    for axis, (extent, column) in enumerate(zip(extents, reversed(columns), strict=True), 1):
+        doubled = ops.cast(ops.iota(context.builder, extent, axis, rank + 2), grid.dtype) * 2
+        gaps = ops.maximum(context.builder.value(extent - 1, grid.dtype), 1)
+        grid = grid + column * ((doubled / gaps if align_corners else (doubled + 1) / extent) - 1)
+    return ops.cast(grid, theta.dtype)
+
+
+@operator("RoiAlign", since=10)
+def roi_align(
+    context: Context,
+    x: Value,
+    boxes: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    """Works on the axes `[boxes, bins down, bins across, samples down, samples across, channels]`."""
+    expect(
+        x.rank == 4 and batch_indices.rank == 1,
+        f"needs images and a list of indices, got {x} and {batch_indices}",
+    )
+    expect(mode.lower() in ("avg", "max"), f"the mode cannot be {mode!r}")
+    builder, centred = context.builder, context.opset >= 16 and coordinate_transformation_mode == "half_pixel"
+    boxes = ops.with_shape(ops.widen(boxes), (batch_indices.shape[0], 4), "each index needs a box")
+    boxes = boxes * spatial_scale - (0.5 if centred else 0)
+    left, top, right, bottom = (ops.unsqueeze(side, 2, 3, 4) for side in ops.split(boxes, 1, [1] * 4))
+
+    coordinates = []
+    taken, inside, count = builder.constant(True), builder.constant(True), builder.value(1, boxes.dtype)
+    for axis, start, end, bins in ((1, top, bottom, output_height), (2, left, right, output_width)):
+        width = (end - start if centred else ops.maximum(end - start, 1)) / bins
+        samples, most = _samples_per_bin(width, sampling_ratio)
+        bin_ = ops.cast(ops.iota(builder, bins, axis, 5), width.dtype)
+        sample = ops.cast(ops.iota(builder, most, axis + 2, 5), width.dtype)
+        place, extent = start + bin_ * width + (sample + 0.5) * width / samples, x.shape[axis + 1]
+        coordinates.append(ops.clip(place, 0, extent - 1))
+        taken, count = taken & (sample < samples), count * samples
+        inside = inside & (place >= -1) & (place <= extent)
+
+    images, which = ops.move_axis(ops.widen(x), 1, -1), ops.unsqueeze(batch_indices, 1, 2, 3, 4)
+    corners = contributions(images, [which], coordinates, "linear", "edge")
+    taken, inside, count = (ops.unsqueeze(value, -1) for value in (taken, inside, count))
+    if mode.lower() == "avg":
+        values = ops.where(taken & inside, reduce(Value.__add__, corners), 0)
+        y = ops.reduce(values, "add", (3, 4)) / ops.maximum(count, 1)
+    else:  # ONNX's test data takes the largest weighted corner, not the largest interpolated value
+        values = ops.where(taken, ops.where(inside, reduce(ops.maximum, corners), 0), -float("inf"))
+        y = ops.where(count > 0, ops.reduce(values, "max", (3, 4)), 0)
+    return ops.move_axis(ops.cast(ops.squeeze(y, 3, 4), x.dtype), -1, 1)
+
+
+def _samples_per_bin(width: Value, sampling_ratio: int) -> tuple[Value, Dim]:
+    """How many samples each box takes along an axis, and the most that any does."""
+    if sampling_ratio > 0:
+        return width.builder.value(sampling_ratio, width.dtype), sampling_ratio
+    samples = ops.maximum(ops.apply("ceil", width), 0)
+    (most,) = read_dims(ops.maximum(ops.reduce(ops.cast(samples, I64), "max", [0]), 1))
+    return samples, most

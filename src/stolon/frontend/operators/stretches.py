@@ -1,0 +1,112 @@
+"""The geometry of a resize: how long each axis becomes, and where its new pixels lie among the old."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from stolon.core.dims import Dim
+from stolon.core.dtypes import F32, I64, DType
+from stolon.ir import ops
+from stolon.ir.builder import Builder
+from stolon.ir.graph import Value
+from stolon.ir.primitive import Mismatch, expect
+from stolon.ir.reading import read_array, read_dims
+
+LARGEST_DENOMINATOR = 256  # of a scale whose product with a size is taken to need no rounding
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """One axis, from `extent` pixels to `size`. The scale is a ratio of its own, as `size` is rounded."""
+
+    builder: Builder
+    extent: Dim
+    size: Dim
+    numerator: Dim
+    denominator: Dim
+    crop: tuple[Value, Value] | None = None  # the start and the end, as fractions of the axis
+
+    @property
+    def is_identity(self) -> bool:
+        return self.numerator == self.denominator and self.crop is None
+
+    def scale(self, dtype: DType) -> Value:
+        return self.builder.value(self.numerator, dtype) / self.denominator
+
+    def coordinates(self, transform: str, dtype: DType) -> Value:
+        """The order of operations is the specification's: on a border, rounding decides the nearest pixel."""
+        extent, size = (self.builder.value(length, dtype) for length in (self.extent, self.size))
+        new, scale = ops.cast(ops.iota(self.builder, self.size), dtype), self.scale(dtype)
+        match transform:
+            case "asymmetric":
+                return new / scale
+            case "half_pixel":
+                return (new + 0.5) / scale - 0.5
+            case "half_pixel_symmetric":
+                return extent / 2 * (1 - size / (scale * extent)) + (new + 0.5) / scale - 0.5
+            case "pytorch_half_pixel":
+                return ops.where(size > 1, (new + 0.5) / scale - 0.5, 0)
+            case "tf_half_pixel_for_nn":
+                return (new + 0.5) / scale
+            case "align_corners":
+                return new * (extent - 1) / ops.maximum(size - 1, 1)
+            case "tf_crop_and_resize":
+                start, end = (self.builder.value(side, F32) for side in self.crop or (0, 1))
+                start, end = ops.cast(start, dtype), ops.cast(end, dtype)
+                spread = start * (extent - 1) + new * (end - start) * (extent - 1) / (size - 1)
+                return ops.where(size > 1, spread, (start + end) * 0.5 * (extent - 1))
+        raise Mismatch(f"coordinate_transformation_mode cannot be {transform!r}")
+
+
+def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch]:
+    factors = read_array(scales).ravel().tolist()
+    expect(len(factors) == len(axes), f"needs {len(axes)} scales, got {len(factors)}")
+    expect(all(2**-32 < factor < 2**32 for factor in factors), f"the scales {factors} are out of range")
+    stretches = {}
+    for axis, factor in zip(axes, factors, strict=True):
+        extent, (numerator, denominator) = x.shape[axis], factor.as_integer_ratio()
+        if denominator <= LARGEST_DENOMINATOR:
+            size = extent * numerator // denominator
+        else:  # 0.7 is stored as a little less, yet in float32 it takes 10 pixels to 7
+            (size,) = read_dims(ops.cast(x.builder.value(extent, F32) * factor, I64))
+        stretches[axis] = Stretch(x.builder, extent, size, numerator, denominator)
+    return stretches
+
+
+def by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> dict[int, Stretch]:
+    expect(
+        policy in ("stretch", "not_larger", "not_smaller"), f"keep_aspect_ratio_policy cannot be {policy!r}"
+    )
+    assume, wanted = x.builder.assume, read_dims(sizes)
+    expect(len(wanted) == len(axes), f"needs {len(axes)} sizes, got {len(wanted)}")
+    stretches = {}
+    for axis, size in zip(axes, wanted, strict=True):
+        extent = x.shape[axis]
+        # The batch and the channels nearly always stay as they are, and knowing it spares their gathers.
+        new = extent if axis < min(2, x.rank - 2) and assume.equal(size, extent, likely=True) else size
+        stretches[axis] = Stretch(x.builder, extent, new, new, extent)
+    if policy == "stretch":
+        return stretches
+
+    lead, *others = stretches.values()
+    for other in others:
+        if assume.at_most(other.size * lead.extent, lead.size * other.extent) == (policy == "not_larger"):
+            lead = other
+
+    def in_proportion(extent: Dim) -> Stretch:
+        rounded = (2 * extent * lead.size + lead.extent) // (2 * lead.extent)
+        return lead if extent == lead.extent else replace(lead, extent=extent, size=rounded)
+
+    return {axis: in_proportion(stretch.extent) for axis, stretch in stretches.items()}
+
+
+def cropped(stretches: Mapping[int, Stretch], roi: Value) -> dict[int, Stretch]:
+    """`roi` lists all the starts and then all the ends. It stays a tensor, so one program serves all."""
+    count = len(stretches)
+    sides = ops.split(ops.with_shape(roi, [2 * count], "roi does not fit the axes"), 0, [1] * 2 * count)
+    result = {}
+    for (axis, stretch), start, end in zip(stretches.items(), sides[:count], sides[count:], strict=True):
+        whole = (
+            start.array is not None and end.array is not None and start.array[0] == 0 and end.array[0] == 1
+        )
+        result[axis] = stretch if whole else replace(stretch, crop=(start, end))
+    return result
