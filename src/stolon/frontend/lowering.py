@@ -81,7 +81,7 @@ class _Lowering:
         lowering = self._find(node)
         assert lowering is not None
         context = registry.Context(
-            self.builder, node.op_type, self.opsets[_domain(node.domain)], len(node.output)
+            self.builder, node.op_type, self.opsets[_domain(node.domain)], tuple(map(bool, node.output))
         )
         inputs = [self._value(name) if name else None for name in node.input]
         attrs = {_snake_case(attribute.name): self._attribute(attribute) for attribute in node.attribute}

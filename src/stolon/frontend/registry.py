@@ -15,7 +15,11 @@ class Context:
     builder: Builder
     op_type: str
     opset: int  # of the operator's own domain
-    output_count: int
+    wanted: tuple[bool, ...]  # for each output, whether it has a name
+
+    @property
+    def output_count(self) -> int:
+        return len(self.wanted)
 
     @property
     def assume(self) -> Assumptions:

@@ -79,7 +79,7 @@ def batch_normalization(
     )
     statistics: list[Value] = []
     # Before opset 14, asking for the statistics is what selects training.
-    if training_mode or (context.opset < 14 and context.output_count > 1):
+    if training_mode or (context.opset < 14 and any(context.wanted[1:])):
         old = mean, variance
         mean, variance = moments(wide, [0, *range(2, x.rank)] if spatial else [0])
         running = [a * momentum + b * (1 - momentum) for a, b in zip(old, (mean, variance), strict=True)]
