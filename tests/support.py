@@ -5,6 +5,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 
+import stolon
 from stolon.core.guards import GuardFailed
 from stolon.core.source import Source
 from stolon.frontend.lowering import lower
@@ -38,6 +39,11 @@ def run_interpreter(model, feeds):
         except GuardFailed as failure:
             facts = failure.facts
     raise AssertionError("the guards never held")
+
+
+def run_compiled(model, feeds, **options):
+    with stolon.load(model, **options) as loaded:
+        return list(loaded.run(feeds).values())
 
 
 def run_onnxruntime(model, feeds):

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -37,9 +37,10 @@ class Cache:
         self.limit = limit
         self._files = Folder(self.folder)
 
-    def digest(self, path: Path) -> str:
+    def digest(self, source: Path | FileIO) -> str:
         """The SHA-256 of any file, in hex. A file is read again only if it may have changed."""
-        with FileIO(path) as file:
+        with nullcontext(source) if isinstance(source, FileIO) else FileIO(source) as file:
+            file.seek(0)
             return digests.digest(self._files, file)
 
     def entries(self, family: str) -> list[Entry]:

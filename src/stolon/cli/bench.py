@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from stolon.api.sources import local_file
 from stolon.cli.feeds import gather_feeds
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
 from stolon.cli.terminal import mebibytes, milliseconds, note, print_json, print_table
@@ -37,7 +38,7 @@ def bench(
 
     # Engines count cores differently, so each is told.
     threads = options.threads or len(os.sched_getaffinity(0))
-    job = Job(_local_file(source) if peers else source, feeds, asdict(options) | {"threads": threads})
+    job = Job(str(local_file(source)) if peers else source, feeds, asdict(options) | {"threads": threads})
     with started(["stolon", *peers], job) as engines:
         errors = {peer: relative_error(engines["stolon"].outputs, engines[peer].outputs) for peer in peers}
         for peer, error in errors.items():
@@ -61,13 +62,3 @@ def bench(
     for peer in peers:
         rows[peer] += [f"{speedups[peer]:.2f}x", f"{errors[peer]:.1e}"]
     print_table(headers, rows.values())
-
-
-def _local_file(source: str) -> str:
-    """The other engines read only files."""
-    if not source.startswith("hf://"):
-        return source
-    from huggingface_hub import hf_hub_download
-
-    owner, repository, file = source.removeprefix("hf://").split("/", 2)
-    return hf_hub_download(f"{owner}/{repository}", file)

@@ -1,7 +1,6 @@
 """Reading a model: its protobuf, its tensors and its signature."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -19,7 +18,6 @@ class ModelFile:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.proto = _parse(source)
-        self.weight_files: dict[str, Path] = {}  # the external data that has been read, by location
         self._mapped: dict[str, Array] = {}
 
     def signature(self) -> Signature:
@@ -56,10 +54,7 @@ class ModelFile:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, dtype = entries["location"], dtype_of(tensor.data_type)
         if location not in self._mapped:
-            file = self.weight_files[location] = self.source.weights_file(location)
-            self._mapped[location] = (
-                np.memmap(file, mode="r") if file.stat().st_size else np.empty(0, np.uint8)
-            )
+            self._mapped[location] = np.frombuffer(self.source.read_weights(location), np.uint8)
         data, start = self._mapped[location], int(entries.get("offset", 0))
         length = int(entries.get("length", math.prod(tensor.dims) * dtype.itemsize))
         if not 0 <= start <= start + length <= len(data):
@@ -90,10 +85,10 @@ def format_of(dtype: DType) -> Any:
 
 def _parse(source: Source) -> onnx.ModelProto:
     data = source.read()
-    if data.startswith(b"version https://git-lfs"):
+    if data[:23] == b"version https://git-lfs":
         raise ModelError(f"{source} is a Git LFS pointer, not the model itself: run `git lfs pull`")
     try:
-        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
     except DecodeError as error:
         raise ModelError(f"{source} is truncated, or is not an ONNX model") from error
     if not proto.HasField("graph") or not proto.opset_import:

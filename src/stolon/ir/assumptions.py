@@ -61,6 +61,12 @@ class Assumptions:
         """From here on, guards are checked once the node `label` has run."""
         self._recent = self.guards[label] = []
 
+    def adopt(self, label: str, guards: list[Guard]) -> None:
+        """Take over the guards that another graph has at `label`."""
+        self.after(label)
+        for guard in guards:
+            self._record(guard)
+
     def equal(self, a: Dim, b: Dim, *, likely: bool = False) -> bool:
         return self._decide(Guard(a, "==", b), likely)
 

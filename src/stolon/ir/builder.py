@@ -210,6 +210,5 @@ class Builder:
                 needed.add(node)
                 needed.update(value.node for value in node.inputs)
         nodes = [node for node in self._nodes if node in needed]
-        return Graph(
-            tuple(self._inputs), nodes, None if outputs is None else tuple(outputs), self.assume.guards
-        )
+        results = None if outputs is None else tuple(outputs)
+        return Graph(tuple(self._inputs), nodes, results, self.assume.guards, self.assume.facts)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from stolon.core.dims import Dim, Shape
@@ -147,7 +148,8 @@ class Graph:
     inputs: tuple[Value, ...]
     nodes: list[Node]
     outputs: tuple[Value, ...] | None
-    guards: dict[str, list[Guard]] = field(default_factory=dict)
+    guards: dict[str, list[Guard]]
+    facts: Mapping[str, int]  # those that it was built with
 
     def readers(self) -> defaultdict[Value, list[Node]]:
         found: defaultdict[Value, list[Node]] = defaultdict(list)

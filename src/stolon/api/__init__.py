@@ -1,0 +1,1 @@
+"""What users call: loading, running and describing models."""

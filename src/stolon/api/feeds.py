@@ -1,0 +1,69 @@
+"""Checks what the caller feeds a model, and makes it dense."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from stolon.core.dtypes import OBJECT, Array, is_float
+from stolon.core.errors import InputError
+from stolon.core.ports import Port, Signature
+
+
+def ports_for(signature: Signature, names: Iterable[str]) -> tuple[list[Port], tuple[str, ...]]:
+    """The ports that these names feed, in a program's order, and the initializers among them."""
+    names = list(names)
+    known = [port.name for port in (*signature.inputs, *signature.overridable)]
+    listed = ", ".join(f"{port.name!r}: {port}" for port in signature.inputs[:8]) or "nothing"
+    listed += f", and {len(signature.inputs) - 8} more" if len(signature.inputs) > 8 else ""
+    for name in names:
+        if name not in known:
+            raise InputError(f"there is no input {name!r}{suggestion(name, known)}; the model takes {listed}")
+    for port in signature.inputs:
+        if port.name not in names:
+            raise InputError(f"input {port.name!r} is missing; the model takes {listed}")
+    overridden = [port for port in signature.overridable if port.name in names]
+    return [*signature.inputs, *overridden], tuple(port.name for port in overridden)
+
+
+def suggestion(name: object, known: list[str]) -> str:
+    return "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(str(name), known, 1))
+
+
+def dense_array(port: Port, feed: Any) -> Array:
+    """An array keeps its type. Python's numbers and lists take the input's, if they fit it."""
+    try:
+        array = np.asarray(feed)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input {port.name!r} should be {port}, but is no array: {error}") from error
+    if port.dtype == OBJECT:
+        fits = array.dtype.kind in "OUT" or array.size == 0
+    elif isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic):
+        fits = array.size == 0 or _holds(port, array)
+    else:
+        fits = array.dtype.newbyteorder("=") == port.dtype
+    if not fits:
+        got = f"{array.dtype}{list(array.shape)}"
+        raise InputError(f"input {port.name!r} should be {port}, but is {got}; convert it to {port.dtype}")
+    return np.require(array, port.dtype, "CAE")
+
+
+def check_shapes(ports: Iterable[Port], shapes: Iterable[tuple[int, ...]]) -> None:
+    for port, shape in zip(ports, shapes, strict=True):
+        if port.shape is None:
+            continue
+        problem = f"input {port.name!r} should be {port}, but has the shape {list(shape)}"
+        if len(shape) != len(port.shape):
+            raise InputError(f"{problem}: rank {len(shape)} instead of {len(port.shape)}")
+        for axis, (size, wanted) in enumerate(zip(shape, port.shape, strict=True)):
+            if size < 0 or (isinstance(wanted, int) and size != wanted):
+                raise InputError(f"{problem}: axis {axis} has size {size} instead of {wanted}")
+
+
+def _holds(port: Port, numbers: Array) -> bool:
+    if numbers.dtype.kind not in "biuf":
+        return numbers.dtype.kind == port.dtype.kind
+    if is_float(port.dtype) or port.dtype.kind == "c":
+        return True
+    return numbers.dtype.kind != "f" and np.array_equal(numbers.astype(port.dtype), numbers)

@@ -1,0 +1,111 @@
+"""A model's compiled variants: taken from the cache, or compiled into it."""
+
+import hashlib
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from io import FileIO
+from pathlib import Path
+
+import llvmlite
+import numpy as np
+
+from stolon.api.progress import compile_progress
+from stolon.backends.cpu.target import Target
+from stolon.cache import Cache, Entry
+from stolon.core.errors import ModelError
+from stolon.core.guards import Facts
+from stolon.core.source import Source
+from stolon.program import serialise
+from stolon.program.program import Program
+
+
+@dataclass(frozen=True)
+class Stored:
+    program: Program
+    entry: Entry  # holds the weights, and keeps them from being evicted
+
+
+class Programs:
+    """Code for any of `targets` is used, and new code is made for the first."""
+
+    def __init__(
+        self, source: Source, cache: Cache, targets: list[Target], without: tuple[str, ...] = ()
+    ) -> None:
+        self._source, self._cache, self._targets, self._without = source, cache, targets, without
+        self._digest = self._digest_of(source.content)
+        self._weight_digests: dict[str, str] = {}
+        self._seen: set[bytes] = set()
+
+    def candidates(self, facts: Facts, overridden: tuple[str, ...]) -> Iterator[Stored]:
+        """The cached variants that were not yielded before, and then a new one, made with `facts`."""
+        for target in self._targets:
+            yield from self._cached(target)
+        target = self._targets[0]
+        with self._cache.compiling(self._family(target)):
+            latecomers = list(self._cached(target))  # another process may have got here first
+            compiled = [] if latecomers else [self._compile(target, facts, overridden)]
+        yield from compiled or latecomers
+        if not compiled:
+            yield from self.candidates(facts, overridden)
+
+    def _cached(self, target: Target) -> Iterator[Stored]:
+        for entry in reversed(self._cache.entries(self._family(target))):
+            fingerprint = hashlib.sha256(entry.payload).digest()
+            if fingerprint not in self._seen:
+                weight_digests, program = serialise.loads(entry.payload)
+                if all(
+                    self._weights_digest(location) == digest for location, digest in weight_digests.items()
+                ):
+                    self._seen.add(fingerprint)
+                    yield Stored(program, entry)
+
+    def _compile(self, target: Target, facts: Facts, overridden: tuple[str, ...]) -> Stored:
+        from stolon import compiler  # and with it onnx, which a warm start does without
+
+        source, request = self._source, compiler.Request(facts, overridden, self._without)
+        self._check_unchanged()
+        with self._cache.writer(self._family(target)) as writer, compile_progress(str(source)) as progress:
+            program = compiler.compile_model(source, request, target, writer.add, progress)
+            self._check_unchanged()
+            weight_digests = {location: self._weights_digest(location) for location in source.weight_files}
+            entry = writer.commit(serialise.dumps((weight_digests, program)))
+        self._seen.add(hashlib.sha256(entry.payload).digest())
+        return Stored(program, entry)
+
+    def _check_unchanged(self) -> None:
+        files = [
+            (self._source.weights_file(location), digest) for location, digest in self._weight_digests.items()
+        ]
+        for content, digest in [(self._source.content, self._digest), *files]:
+            if isinstance(content, FileIO) and self._cache.digest(content) != digest:
+                raise ModelError(f"{content.name} was overwritten while the model was in use; load it again")
+
+    def _family(self, target: Target) -> str:
+        return hashlib.sha256(
+            repr((self._digest, _compiler_digest(), target, self._without)).encode()
+        ).hexdigest()
+
+    def _weights_digest(self, location: str) -> str:
+        if location not in self._weight_digests:
+            self._weight_digests[location] = self._digest_of(self._source.weights_file(location))
+        return self._weight_digests[location]
+
+    def _digest_of(self, content: FileIO | bytes) -> str:
+        return (
+            hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else self._cache.digest(content)
+        )
+
+
+@cache
+def _compiler_digest() -> str:
+    """Covers Stolon's own source, and the versions of all that shapes its output."""
+    onnx = importlib.util.find_spec("onnx")  # its version, without the second that importing it takes
+    installed = Path(onnx.origin).parents[1].glob("onnx*.dist-info") if onnx and onnx.origin else ()
+    onnx_versions = sorted(path.name for path in installed if path.name.startswith(("onnx-", "onnx_weekly-")))
+    layout = tuple.__basicsize__, object.__basicsize__
+    digest = hashlib.sha256(repr((llvmlite.__version__, np.__version__, onnx_versions, layout)).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,86 @@
+"""What a model needs for given input shapes, worked out without running it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from stolon.backends.cpu.segment import SegmentTable
+from stolon.core.dims import Dim, evaluate
+from stolon.core.guards import Facts
+from stolon.runtime.executable import Executable
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Sizes leave out whatever depends on data, and an output's size that does is None."""
+
+    weight_bytes: int
+    workspace_bytes: int
+    workspace_lower_bound: int
+    min_memory_bytes: int
+    kernels: int
+    copies: int
+    host_ops: list[str]
+    fallback_ops: list[str]
+    stages: list[str]
+    output_shapes: dict[str, tuple[int | None, ...] | None]
+
+    def __str__(self) -> str:
+        rows = [
+            ("weights", _bytes(self.weight_bytes)),
+            (
+                "workspace",
+                f"{_bytes(self.workspace_bytes)} (lower bound {_bytes(self.workspace_lower_bound)})",
+            ),
+            ("least memory", _bytes(self.min_memory_bytes)),
+            ("kernels", str(self.kernels)),
+            ("host operators", ", ".join(self.host_ops) or "none"),
+            ("fallback operators", ", ".join(self.fallback_ops) or "none"),
+            *((f"output {name}", _shape(shape)) for name, shape in self.output_shapes.items()),
+        ]
+        width = max(len(label) for label, _ in rows)
+        return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
+
+
+def summarise(executable: Executable, facts: Facts) -> Summary:
+    program = executable.program
+    tables = [step for step in executable.steps if isinstance(step, SegmentTable)]
+    workspace = lower_bound = 0
+    for table in tables:
+        with suppress(KeyError):
+            workspace = max(workspace, table.sized(facts).workspace_bytes)
+            lower_bound = max(lower_bound, table.lower_bound(facts))
+
+    def size(dim: Dim) -> int | None:
+        with suppress(KeyError):
+            return evaluate(dim, facts)
+        return None
+
+    shapes: dict[str, tuple[int | None, ...] | None] = dict.fromkeys(
+        port.name for port in program.signature.outputs
+    )
+    output_bytes = 0
+    for port, output in zip(program.signature.outputs, program.outputs or (), strict=False):
+        shapes[port.name] = tuple(map(size, output.shape))
+        output_bytes += (size(program.slots[output.slot].size) or 0) * port.dtype.itemsize
+    weights = sum({weight.ctypes.data: weight.nbytes for weight in executable.weights}.values())
+    calls = [step for step in executable.steps if not isinstance(step, SegmentTable) and step.op != "bind"]
+    return Summary(
+        weight_bytes=weights,
+        workspace_bytes=workspace,
+        workspace_lower_bound=lower_bound,
+        min_memory_bytes=weights + workspace + output_bytes,
+        kernels=sum(len(table.launches) for table in tables),
+        copies=0,
+        host_ops=sorted({call.origin.op_type for call in calls}),
+        fallback_ops=sorted({call.origin.op_type for call in calls if call.op == "fallback"}),
+        stages=["cpu"],
+        output_shapes=shapes,
+    )
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
+
+
+def _shape(shape: tuple[int | None, ...] | None) -> str:
+    return "?" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

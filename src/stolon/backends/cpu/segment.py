@@ -1,0 +1,115 @@
+"""A segment as the table that the native driver walks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from stolon.backends.cpu.abi import Base, Plan, Record
+from stolon.backends.cpu.code import Code
+from stolon.backends.cpu.threads import ThreadPool
+from stolon.core.dims import Dim, evaluate, symbols_in
+from stolon.core.dtypes import Array
+from stolon.memory.planner import Planner, aligned, rounded
+from stolon.program.program import Address, Launch, Segment, Slot
+
+KEPT_PLANS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class SizedSegment:
+    words: Array
+    address: int
+    workspace_bytes: int
+    counts: tuple[int, ...]  # the elements of each slot that the segment creates
+
+
+class SegmentTable:
+    """Everything that no size affects is laid out once. New sizes only evaluate and fill in."""
+
+    def __init__(
+        self, segment: Segment, slots: Sequence[Slot], weights: Sequence[Array], code: Code, pool: ThreadPool
+    ) -> None:
+        self.segment, self.pool = segment, pool
+        self._dims: dict[Dim, int] = {}  # the distinct expressions, numbered
+        self._planner = Planner([(life.first, life.last) for life in segment.temporaries])
+        self._sizes = [
+            self._number(slots[t.slot].size * slots[t.slot].dtype.itemsize) for t in segment.temporaries
+        ]
+        self._distinct_sizes = sorted(set(self._sizes))
+        self._counts = [self._number(slots[slot].size) for slot in segment.creates]
+        self._scratch = [self._number(size) for size in segment.scratch]
+        self.launches: dict[int, Launch] = {}  # by the position of their records
+
+        arrays = {slot: Base.ARRAYS + i for i, slot in enumerate((*segment.reads, *segment.creates))}
+        temporaries = {life.slot: i for i, life in enumerate(segment.temporaries)}
+        words: list[int] = []
+        bases: dict[int, int] = {}
+        dims: dict[int, int] = {}
+        offsets: dict[int, int] = {}
+        for launch in segment.launches:
+            self.launches[len(words)] = launch
+            length = Record.ARGUMENTS + len(launch.arguments)
+            for item in (code[launch.kernel], length, launch.units, launch.grain, 0, *launch.arguments):
+                position, word = len(words), 0
+                if isinstance(item, int):
+                    word = item
+                elif not isinstance(item, Address):
+                    dims[position] = self._number(item)
+                elif item.slot in temporaries:
+                    bases[position], offsets[position] = Base.WORKSPACE, temporaries[item.slot]
+                elif (weight := slots[item.slot].weight) is not None:
+                    word = weights[weight].ctypes.data
+                else:
+                    bases[position] = arrays[item.slot]
+                words.append(word)
+
+        self._bases = np.array(
+            [bases.get(position, Base.NOTHING) for position in range(len(words))], np.int32
+        )
+        self._template = np.array(
+            [pool.address, len(arrays), self._bases.ctypes.data, len(words), 0, 0, *words], np.int64
+        )
+        self._dim_words, self._offset_words = _patches(dims), _patches(offsets)
+        self._header_bytes = aligned(8 * (len(words) + Base.ARRAYS + len(arrays)))
+        self._symbols = sorted(symbols_in(*self._dims))
+        self._sized = lru_cache(KEPT_PLANS)(self._size)
+        self._arena = lru_cache(KEPT_PLANS)(self._place)
+
+    def sized(self, facts: Mapping[str, int]) -> SizedSegment:
+        return self._sized(*[facts[name] for name in self._symbols])
+
+    def lower_bound(self, facts: Mapping[str, int]) -> int:
+        """The workspace's size if its arena had no gaps."""
+        values = [evaluate(dim, facts) for dim in self._dims]
+        arena = self._planner.lower_bound([values[number] for number in self._sizes])
+        return (
+            self._header_bytes + arena + self.pool.threads * max(values[number] for number in self._scratch)
+        )
+
+    def _size(self, *symbols: int) -> SizedSegment:
+        facts = dict(zip(self._symbols, symbols, strict=True))
+        values = [evaluate(dim, facts) for dim in self._dims]
+        offsets, height = self._arena(*[rounded(values[number]) for number in self._distinct_sizes])
+        stride = aligned(max(values[number] for number in self._scratch), 128)
+        words = self._template.copy()
+        words[self._dim_words[0]] = np.array(values, np.int64)[self._dim_words[1]]
+        words[self._offset_words[0]] = offsets[self._offset_words[1]]
+        # Scratch goes first, where it stays warm whatever the sizes are.
+        words[Plan.SCRATCH], words[Plan.SCRATCH_STRIDE] = self._header_bytes, stride
+        words[self._offset_words[0]] += (start := self._header_bytes + stride * self.pool.threads)
+        return SizedSegment(words, words.ctypes.data, start + height, tuple(values[n] for n in self._counts))
+
+    def _place(self, *distinct: int) -> tuple[Array, int]:
+        sizes = dict(zip(self._distinct_sizes, distinct, strict=True))
+        offsets, height = self._planner.place([sizes[number] for number in self._sizes])
+        return np.array(offsets, np.int64), height
+
+    def _number(self, dim: Dim) -> int:
+        return self._dims.setdefault(dim, len(self._dims))
+
+
+def _patches(sources: dict[int, int]) -> tuple[Array, Array]:
+    """Which words to fill, and from where."""
+    return np.array(list(sources), np.intp) + Plan.WORDS, np.array(list(sources.values()), np.intp)

@@ -1,0 +1,64 @@
+"""The processor that code is made for."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from stolon.core.errors import InputError
+
+_V2 = "sse2 sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf"
+_V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
+_V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
+
+# name -> (architecture, LLVM's name, features), the most capable first
+LEVELS = {
+    "x86-64-v4": ("x86_64", "x86-64-v4", _V4),
+    "x86-64-v3": ("x86_64", "x86-64-v3", _V3),
+    "x86-64-v2": ("x86_64", "x86-64-v2", _V2),
+    "armv8-a": ("aarch64", "generic", "neon"),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: tuple[str, ...]  # with LLVM's + or - before each
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+
+@cache
+def host_target() -> Target:
+    features = tuple(llvm.get_host_cpu_features().flatten().split(","))
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def named_target(name: str) -> Target:
+    """A level of an instruction set, on the host's operating system."""
+    if name not in LEVELS:
+        raise InputError(f"unknown target {name!r}; the targets are {', '.join(LEVELS)}")
+    architecture, cpu, features = LEVELS[name]
+    system = host_target().triple.partition("-")[2]
+    return Target(f"{architecture}-{system}", cpu, tuple(f"+{feature}" for feature in features.split()))
+
+
+def runnable_targets() -> list[Target]:
+    """Those whose code this machine can run, the best first."""
+    host = host_target()
+    levels = map(named_target, LEVELS)
+    return [host, *(t for t in levels if t.is_x86 == host.is_x86 and set(t.features) <= set(host.features))]

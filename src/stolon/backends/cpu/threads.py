@@ -1,0 +1,86 @@
+"""The worker threads. They are native: Python only starts and stops them."""
+
+import ctypes
+import os
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from stolon.backends.cpu.abi import LINE, Pool
+from stolon.backends.cpu.code import Code
+from stolon.core.dtypes import Array
+from stolon.core.errors import DeviceError
+
+_LIBC = ctypes.CDLL(None)
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
+_POOLS: "weakref.WeakSet[ThreadPool]" = weakref.WeakSet()
+
+
+class ThreadPool:
+    """`threads` counts the caller's own. `run` is the driver's entry point, and releases the GIL."""
+
+    def __init__(self, threads: int, driver: bytes) -> None:
+        self.threads = threads
+        self._code = Code([driver], ["run", "work"])
+        self.run = _RUN(self._code["run"])
+        spacious = np.zeros(Pool.QUEUES + (threads + 1) * LINE, np.int64)
+        self._words = spacious[-spacious.ctypes.data // 8 % LINE :]
+        self.address = self._words.ctypes.data
+        self._workers: list[ctypes.c_void_p] = []
+        self._reset()
+        self.close = weakref.finalize(self, _stop, self._words, self._workers, self._code)
+        _POOLS.add(self)
+
+    def start(self) -> None:
+        with self._starting:
+            while not self.started and len(self._workers) < self.threads - 1:
+                worker, queue = ctypes.c_void_p(), Pool.QUEUES + (len(self._workers) + 1) * LINE
+                self._words[queue + 1] = self.address
+                work = ctypes.c_void_p(self._code["work"])
+                if error := _LIBC.pthread_create(ctypes.byref(worker), None, work, _at(self._words, queue)):
+                    raise DeviceError(f"cannot start {self.threads} threads: {os.strerror(error)}")
+                self._workers.append(worker)
+            self.started = True
+
+    def _reset(self) -> None:
+        self.started, self._starting = False, threading.Lock()
+        self._workers.clear()
+        self._words[:] = 0
+        self._words[Pool.THREADS] = self.threads
+        _LIBC.pthread_mutex_init(_at(self._words, Pool.MUTEX), None)
+        _LIBC.pthread_cond_init(_at(self._words, Pool.WAKE), None)
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):  # no control group, or one with no quota
+        return cores
+    return max(1, min(cores, quota // period))
+
+
+def _at(words: Array, offset: int) -> ctypes.c_void_p:
+    return ctypes.c_void_p(words.ctypes.data + 8 * offset)
+
+
+def _stop(words: Array, workers: list[ctypes.c_void_p], _keep_alive: Code) -> None:
+    _LIBC.pthread_mutex_lock(_at(words, Pool.MUTEX))
+    words[Pool.STOP] = 1
+    words[Pool.EPOCH] = -1
+    _LIBC.pthread_cond_broadcast(_at(words, Pool.WAKE))
+    _LIBC.pthread_mutex_unlock(_at(words, Pool.MUTEX))
+    while workers:
+        _LIBC.pthread_join(workers.pop(), None)
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads. It starts its own when it first needs them."""
+    for pool in _POOLS:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_forget_workers)

@@ -1,0 +1,96 @@
+"""A lazy tensor together with the memory that it is written to: the body of one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from stolon.codegen.lazy import Lazy, typical
+from stolon.codegen.terms import Access, Apply, Buffer, Term, accesses, cost, map_accesses
+from stolon.core.dims import Dim, Shape, exact_quotient, product
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Both sides are one lazy pair, so that a change of loops applies to them alike."""
+
+    pair: Lazy
+
+    @staticmethod
+    def of(value: Lazy, destination: Lazy) -> Assignment:
+        return Assignment(
+            Lazy(destination.shape, Apply(value.dtype, "assign", (destination.term, value.term)), value.sweep)
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return self.pair.shape
+
+    @property
+    def destination(self) -> Access:
+        assert isinstance(self.pair.term, Apply)
+        destination = self.pair.term.operands[0]
+        assert isinstance(destination, Access)
+        return destination
+
+    @property
+    def value(self) -> Term:
+        assert isinstance(self.pair.term, Apply)
+        return self.pair.term.operands[1]
+
+    @property
+    def cost(self) -> int:
+        return cost(self.value) + 1
+
+    def in_loop_order(self, order: list[int]) -> Assignment:
+        """With its axes in `order`, those of size 1 dropped, and neighbours merged where strides allow."""
+        pair = self.pair.transpose(order)
+        swept = dict(pair.sweep)
+        runs: list[list[int]] = []
+        for axis in (a for a, size in enumerate(pair.shape) if size != 1 or a in swept):
+            last = runs[-1][-1] if runs else None
+            if last is not None and (last in swept) == (axis in swept) and pair.can_merge(last, axis):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+
+        def merge(access: Access) -> Access:
+            return replace(access, strides=tuple(access.strides[run[-1]] for run in runs) or (0,))
+
+        shape = tuple(product(pair.shape[axis] for axis in run) for run in runs) or (1,)
+        sweep = tuple(
+            (i, product(swept[axis] for axis in run)) for i, run in enumerate(runs) if run[0] in swept
+        )
+        return Assignment(Lazy(shape, map_accesses(pair.term, merge), sweep))
+
+    def in_memory_order(self) -> Assignment:
+        strides = self.destination.strides
+        return self.in_loop_order(sorted(range(len(strides)), key=lambda axis: -abs(typical(strides[axis]))))
+
+    def over_matrix(self, source: Buffer, rows: Dim, columns: Dim) -> Assignment | None:
+        """Rewritten to visit `source`, a dense matrix, in its own order; the last axis is then its columns.
+
+        That lets the kernel that would fill `source` do this work instead, on values still in its cache.
+        None unless each element of `source` is read at exactly one point.
+        """
+        reads = [access for access in accesses(self.value) if access.buffer is source]
+        if self.pair.sweep or any(a.lookups or a.offset != 0 or a.strides != reads[0].strides for a in reads):
+            return None
+        order: list[int] = []
+        unused = [axis for axis, size in enumerate(self.shape) if size != 1]
+        step: Dim = 1
+        while unused:
+            axis = next((axis for axis in unused if reads[0].strides[axis] == step), None)
+            if axis is None:
+                return None
+            order, step = [axis, *order], step * self.shape[axis]
+            unused.remove(axis)
+        if step != rows * columns:
+            return None
+        ordered = self.in_loop_order([axis for axis, size in enumerate(self.shape) if size == 1] + order).pair
+        for count in reversed(range(len(ordered.shape) + 1)):
+            outer = ordered.shape[:count]
+            rest = exact_quotient(rows, product(outer))
+            if rest is not None and (matrix := ordered.reshape((*outer, rest, columns))) is not None:
+                result = Assignment(matrix)
+                return result if columns == 1 or result.destination.strides[-1] == 1 else None
+        return None

@@ -1,0 +1,1 @@
+"""CPU kernels, one family to a file."""

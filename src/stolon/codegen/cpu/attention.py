@@ -1,0 +1,159 @@
+"""Attention as one kernel, in which the matrix of scores never exists.
+
+A unit is a block of queries, held transposed so that each lane is one query. Keys and values are then
+the rows of register tiles, read where they lie, and softmax needs no sum across lanes. Keys are taken
+a block at a time, and what has been summed so far is rescaled whenever the maximum grows.
+"""
+
+import math
+from dataclasses import dataclass
+
+from stolon.codegen.cpu.epilogue import Epilogue
+from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.point import Point
+from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile, widest
+from stolon.codegen.cpu.transcendental import softmax_exp
+from stolon.codegen.cpu.transpose import transpose
+from stolon.codegen.lazy import Lazy
+from stolon.codegen.llvm.pointer import Pointer
+from stolon.codegen.llvm.registers import Index, Reg, fma, larger, least, select
+from stolon.codegen.terms import Buffer, Term
+from stolon.core.dims import Dim, ceil_div, product
+from stolon.core.dtypes import F32, I64
+import os
+
+KEY_BLOCK = int(os.environ.get("KB", 96))
+
+
+@dataclass(frozen=True)
+class Attention:
+    queries: Lazy  # [*batch, queries, depth], contiguous along the depth
+    keys: Lazy  # [*batch, keys, depth]
+    values: Lazy  # [*batch, keys, columns]
+    raw_scores: Buffer  # never stored
+    scores: Term  # over [*batch, queries, keys]: the raw ones, scaled and masked
+    nan_to_zero: bool
+
+
+def attention(k: Kernel, epilogue: Epilogue, work: Attention) -> None:
+    *batch, queries, depth = work.queries.shape
+    keys, columns = work.values.shape[-2:]
+    width = widest(k.target) * k.lanes
+    k.flops = 2 * product(batch) * queries * keys * (depth + columns)
+    with k.share([*batch, ceil_div(queries, width)], (keys + 8) * (depth + columns + 32)) as (*head, block):
+        first, count = k.block(block, width, queries)
+        unit = _QueryBlock(k, work, head, first, count, width)
+        with k.loop(0, k.size(keys), KEY_BLOCK) as key:
+            unit.attend(key, least(k.size(keys) - key, KEY_BLOCK))
+        rows = k.offset(head, [product(batch[axis + 1 :]) * queries for axis in range(len(batch))])
+        unit.finish(epilogue, rows + first)
+
+
+class _QueryBlock:
+    """Every matrix here has a row of `pitch` lanes, one for each query."""
+
+    def __init__(
+        self, k: Kernel, work: Attention, head: list[Index], first: Index, count: Index, width: int
+    ) -> None:
+        self.k, self.work, self.head, self.first, self.count = k, work, head, first, count
+        self.depth, self.columns = work.queries.shape[-1], work.values.shape[-1]
+        self.pitch = (count + (k.lanes - 1)) & -k.lanes
+        self.queries = k.scratch(F32, self._padded(self.depth) * width)
+        self.weights = k.scratch(F32, KEY_BLOCK * width)
+        self.sums = k.scratch(F32, self.columns * width)
+        self.maxima, self.totals = k.scratch(F32, width), k.scratch(F32, width)
+        self.table = k.scratch(I64, TABLE_WIDTH)
+        stride = k.size(work.queries.access.strides[-2])
+        transpose(
+            k, self._row(work.queries, first), stride, count, k.size(self.depth), self.queries, self.pitch
+        )
+        with k.loop(0, self.pitch, k.lanes) as lane:
+            (self.maxima + lane).store(k.constant(-math.inf, F32, k.lanes))
+            (self.totals + lane).store(k.constant(0, F32, k.lanes))
+
+    def attend(self, key: Reg, count: Index) -> None:
+        k, keys, values = self.k, self.work.keys, self.work.values
+        across, along = keys.access.strides[-2:]
+        self._multiply(
+            self._row(keys, key), count, across, k.size(self.depth), along, self.queries, self.weights, 0
+        )
+        with k.loop(0, self.pitch, k.lanes) as lane:
+            self._softmax(key, count, lane)
+        along, across = values.access.strides[-2:]
+        self._multiply(
+            self._row(values, key), k.size(self.columns), across, count, along, self.weights, self.sums, key
+        )
+
+    def finish(self, epilogue: Epilogue, first_row: Index) -> None:
+        k, columns, pitch = self.k, self.k.size(self.columns), self._padded(self.columns)
+        rows = k.scratch(F32, k.lanes * pitch)
+        has_keys = k.index(k.size(self.work.keys.shape[-2])) > 0
+        with k.loop(0, self.pitch, k.lanes) as lane:
+            total = (self.totals + lane).load(k.lanes)
+            defined, scale = total > 0.0 if self.work.nan_to_zero else has_keys, 1.0 / total
+            with k.loop(0, columns) as column:
+                cell = self.sums + column * self.pitch + lane
+                cell.store(select(defined, cell.load(k.lanes) * scale, 0.0))
+            transpose(k, self.sums + lane, self.pitch, columns, k.lanes, rows, k.size(pitch))
+            with k.loop(0, least(self.count - lane, k.lanes)) as row:
+                results = rows + row * k.size(pitch)
+                epilogue.write(k, first_row + lane + row, 0, columns, results, pitch == self.columns)
+
+    def _softmax(self, key: Reg, count: Index, lane: Reg) -> None:
+        k, work = self.k, self.work
+        mask = k.first_lanes(self.count - lane, k.lanes)
+        before = (self.maxima + lane).load(k.lanes)
+        highest = k.variable(before)
+        with k.loop(0, count) as row:
+            cell = self.weights + row * self.pitch + lane
+            indices = [*self.head, self.first + lane, key + row]
+            score = Point(k, indices, -2, k.lanes, mask, {work.raw_scores: cell.load(k.lanes)}).value(
+                work.scores
+            )
+            cell.store(score)
+            highest.set(larger(highest.get(), score))
+        (self.maxima + lane).store(highest.get())
+        shift = select(highest.get() > -math.inf, highest.get(), 0.0)  # every key so far may be masked
+        added = k.variable(shift.like(0))
+        with k.loop(0, count) as row:
+            cell = self.weights + row * self.pitch + lane
+            weight = softmax_exp(cell.load(k.lanes) - shift)
+            cell.store(weight)
+            added.set(added.get() + weight)
+        decay = softmax_exp(before - shift)
+        (self.totals + lane).store(fma((self.totals + lane).load(k.lanes), decay, added.get()))
+        with k.when((key > 0) & (decay < 1.0).any()), k.loop(0, k.size(self.columns)) as column:
+            cell = self.sums + column * self.pitch + lane
+            cell.store(cell.load(k.lanes) * decay)
+
+    def _multiply(
+        self,
+        left: Pointer,
+        rows: Index,
+        across: Dim,
+        depth: Index,
+        along: Dim,
+        panel: Pointer,
+        out: Pointer,
+        resume: Index,
+    ) -> None:
+        k, pitch = self.k, self.k.index(self.pitch)
+        with k.loop(0, rows, ROWS) as top:
+            self.table.store((k.vector(range(TABLE_WIDTH), I64) + top) * k.size(across * 4) + left.address)
+            operands = Operands(
+                *(least(rows - top, ROWS), self.table.address, 1, 0, depth, k.size(along)),
+                *(panel.address, (out + top * pitch).address, resume, panel.address, 0),
+            )
+            for vectors in range(1, widest(k.target) + 1):
+                if isinstance(self.pitch, Reg) or self.pitch == vectors * k.lanes:
+                    with k.when(pitch.equals(vectors * k.lanes)):
+                        Tile(F32, vectors, F32, contiguous=False).call(k, operands)
+
+    def _row(self, tensor: Lazy, row: Index) -> Pointer:
+        access = tensor.access
+        return self.k.reads(tensor.buffer) + self.k.offset(
+            [*self.head, row, 0], access.strides, access.offset
+        )
+
+    def _padded(self, size: Dim) -> Dim:
+        return ceil_div(size, self.k.lanes) * self.k.lanes

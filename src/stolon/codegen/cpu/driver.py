@@ -1,0 +1,189 @@
+"""The native code that runs launches, and the thread pool under it.
+
+Each thread starts with a contiguous share of a launch's tasks, and then steals from the far ends of
+the others' shares. A launch is over when its tasks are, so a thread that has lost its core holds up
+nobody unless it has begun one.
+"""
+
+import time
+from functools import cache
+
+from stolon.backends.cpu.abi import LINE, Base, Plan, Pool, Record
+from stolon.backends.cpu.target import Target
+from stolon.codegen.llvm import machine
+from stolon.codegen.llvm.function import Function, Unit
+from stolon.codegen.llvm.pointer import Pointer
+from stolon.codegen.llvm.registers import Index, Reg, larger, select, smaller
+from stolon.core.dtypes import I32, I64
+
+SLICE_NS = 20_000_000  # Python handles signals and timeouts at least this often
+SPIN_NS = 1_000_000  # an idle worker sleeps after this long
+SPINS_BEFORE_YIELD = 256
+MOST_TASKS = 1 << 16
+
+# CPython's and NumPy's stable layouts: the items of a tuple, and the data pointer of an array.
+_TUPLE_ITEMS = tuple.__basicsize__ // 8
+_ARRAY_DATA = object.__basicsize__ // 8
+
+
+@cache
+def driver_code(target: Target) -> bytes:
+    return machine.object_code([_run(target), _share(target), _drain(target), _work(target)], target)
+
+
+def _run(target: Target) -> Unit:
+    """`run(plan, workspace, arrays, position)` runs the records from `position` on.
+
+    It returns 0 at the end, the position to resume from once its time is up, or the complement of
+    `check << 32 | position` if a launch failed.
+    """
+    f = Function(target, 4)
+    plan, workspace, arrays = (Pointer.at(address, I64) for address in f.parameters[:3])
+    length, position = (plan + Plan.LENGTH).load(), f.variable(f.parameters[3])
+    with f.when(position.get().equals(0)):
+        bases = workspace + length
+        (bases + Base.NOTHING).store(0)
+        (bases + Base.WORKSPACE).store(workspace.address)
+        with f.loop(0, (plan + Plan.ARRAYS).load()) as i:
+            array = Pointer.at((arrays + _TUPLE_ITEMS + i).load(), I64)
+            (bases + Base.ARRAYS + i).store((array + _ARRAY_DATA).load())
+        choices = Pointer.at((plan + Plan.BASES).load(), I32)
+        with f.loop(0, length) as i:
+            (workspace + i).store(
+                (plan + Plan.WORDS + i).load() + (bases + (choices + i).load().to(I64)).load()
+            )
+
+    pool = Pointer.at((plan + Plan.POOL).load(), I64)
+    scratch = workspace.address + (plan + Plan.SCRATCH).load()
+    deadline = _now(f) + SLICE_NS
+    with f.repeat() as leave_if:
+        record = workspace + position.get()
+        units, failed, shared = (record + Record.UNITS).load(), f.variable(0), f.variable(0)
+        with f.when((units > (record + Record.GRAIN).load()) & ((pool + Pool.THREADS).load() > 1)):
+            with f.when(
+                (pool + Pool.BUSY).exchange_if(0, 1)
+            ):  # if another caller has the workers, go on alone
+                (pool + Pool.SCRATCH).store(scratch)
+                (pool + Pool.SCRATCH_STRIDE).store((plan + Plan.SCRATCH_STRIDE).load())
+                failed.set(f.call("share", [pool.address, record.address]))
+                (pool + Pool.BUSY).release(0)
+                shared.set(1)
+        with f.when(shared.get().equals(0) & (units > 0)):
+            failed.set(_launch(record, 0, units, scratch))
+        now = _now(f)
+        (record + Record.FINISHED).store(now)
+        f.return_if(failed.get() > 0, ~(failed.get() << 32 | position.get()))
+        position.set(position.get() + (record + Record.LENGTH).load())
+        leave_if(position.get() >= length)
+        f.return_if(now > deadline, position.get())
+    return f.finish("run")
+
+
+def _share(target: Target) -> Unit:
+    """`share(pool, record)` runs one launch on all threads, and returns the check that failed, or 0."""
+    f = Function(target, 2)
+    pool, record = (Pointer.at(address, I64) for address in f.parameters)
+    threads, units = (pool + Pool.THREADS).load(), (record + Record.UNITS).load()
+    grain = larger((record + Record.GRAIN).load(), units // MOST_TASKS)
+    tasks = (units + grain - 1) // grain
+    (record + Record.GRAIN).store(grain)
+    (pool + Pool.LAUNCH).store(record.address)
+    (pool + Pool.DONE).store(0)
+    (pool + Pool.FAILED).store(0)
+    with f.loop(0, threads) as thread:
+        first, end = ((tasks * share + threads - 1) // threads for share in (thread, thread + 1))
+        _queue(pool, thread).release(end << 32 | first)
+    (pool + Pool.EPOCH).add_atomic(1)
+    with f.when((pool + Pool.SLEEPERS).load_atomic() > 0):
+        f.call("pthread_mutex_lock", [(pool + Pool.MUTEX).address], I32)
+        f.call("pthread_mutex_unlock", [(pool + Pool.MUTEX).address], I32)
+        f.call("pthread_cond_broadcast", [(pool + Pool.WAKE).address], I32)
+    f.call("drain", [pool.address, 0])
+    spins = f.variable(0)
+    with f.repeat() as leave_if:
+        leave_if((pool + Pool.DONE).load_atomic().equals(tasks))
+        spins.set(_relax(f, spins.get()))
+    failed = (pool + Pool.FAILED).load_atomic()
+    f.return_if(failed > 0, failed)
+    return f.finish("share")
+
+
+def _drain(target: Target) -> Unit:
+    """`drain(pool, thread)` runs tasks until none is left to take."""
+    f = Function(target, 2)
+    pool, me = Pointer.at(f.parameters[0], I64), f.parameters[1]
+    threads, done = (pool + Pool.THREADS).load(), f.variable(0)
+    with f.loop(me, me + threads) as turn, f.repeat() as leave_if:
+        queue, own = _queue(pool, select(turn < threads, turn, turn - threads)), turn.equals(me)
+        span = queue.load_atomic()
+        first, end = span & 0xFFFFFFFF, span >> 32
+        leave_if(first >= end)
+        with f.when(queue.exchange_if(span, select(own, span + 1, span - (1 << 32)))):
+            # Only now is it safe to read the launch: it cannot end before this task has.
+            record = Pointer.at((pool + Pool.LAUNCH).load(), I64)
+            grain = (record + Record.GRAIN).load()
+            start = select(own, first, end - 1) * grain
+            scratch = (pool + Pool.SCRATCH).load() + me * (pool + Pool.SCRATCH_STRIDE).load()
+            failed = _launch(record, start, smaller(start + grain, (record + Record.UNITS).load()), scratch)
+            with f.when(failed > 0):
+                (pool + Pool.FAILED).release(failed)
+            done.set(done.get() + 1)
+    with f.when(done.get() > 0):
+        (pool + Pool.DONE).add_atomic(done.get())
+    return f.finish("drain")
+
+
+def _work(target: Target) -> Unit:
+    """`work(queue)` is a worker thread's whole life."""
+    f = Function(target, 1)
+    pool = Pointer.at((Pointer.at(f.parameters[0], I64) + 1).load(), I64)
+    me = (f.parameters[0] - _queue(pool, 0).address) // (LINE * 8)
+    epoch, mutex = pool + Pool.EPOCH, (pool + Pool.MUTEX).address
+    with f.repeat() as stop_if:
+        seen = epoch.load_atomic()
+        stop_if((pool + Pool.STOP).load_atomic() > 0)
+        f.call("drain", [pool.address, me])
+        spins, bedtime = f.variable(0), _now(f) + SPIN_NS
+        with f.repeat() as wake_if:
+            wake_if(~epoch.load_atomic().equals(seen))
+            spins.set(_relax(f, spins.get()))
+            with f.when(spins.get().equals(0)), f.when(_now(f) > bedtime):
+                f.call("pthread_mutex_lock", [mutex], I32)
+                (pool + Pool.SLEEPERS).add_atomic(1)
+                with f.when(epoch.load_atomic().equals(seen)):
+                    f.call("pthread_cond_wait", [(pool + Pool.WAKE).address, mutex], I32)
+                (pool + Pool.SLEEPERS).add_atomic(-1)
+                f.call("pthread_mutex_unlock", [mutex], I32)
+    return f.finish("work")
+
+
+def _queue(pool: Pointer, thread: Index) -> Pointer:
+    return pool + Pool.QUEUES + thread * LINE
+
+
+def _launch(record: Pointer, first: Index, last: Reg, scratch: Reg) -> Reg:
+    f = record.function
+    kernel = Pointer.at((record + Record.KERNEL).load(), I64).name
+    return f.emit(
+        I64,
+        1,
+        f"call i64 {kernel}({(record + Record.ARGUMENTS).address}, {f.index(first)}, {last}, {scratch})",
+    )
+
+
+def _relax(f: Function, spins: Reg) -> Reg:
+    """One turn of a busy wait. Now and then it offers the core to other threads, and returns 0."""
+    if f.target.is_x86:
+        f.call_void("llvm.x86.sse2.pause", [])
+    else:
+        f.call_void("llvm.aarch64.hint", ["i32 1"])
+    spins = (spins + 1) % SPINS_BEFORE_YIELD
+    with f.when(spins.equals(0)):
+        f.call("sched_yield", [], I32)
+    return spins
+
+
+def _now(f: Function) -> Reg:
+    timespec = Pointer(f, I64, f.stack("[2 x i64]"))
+    f.call("clock_gettime", [f"i32 {time.CLOCK_MONOTONIC}", str(timespec)], I32)
+    return timespec.load() * 1_000_000_000 + (timespec + 1).load()

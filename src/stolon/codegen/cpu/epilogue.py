@@ -1,0 +1,28 @@
+"""The elementwise work that a product or a window does on its results before they leave the cache."""
+
+from dataclasses import dataclass
+
+from stolon.codegen.assignment import Assignment
+from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.point import Point
+from stolon.codegen.llvm.pointer import Pointer
+from stolon.codegen.llvm.registers import Index, Reg
+from stolon.codegen.terms import Buffer
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    work: Assignment  # its last axis runs over the columns of `result`, and the others over the rows
+    result: Buffer  # the raw matrix, which is never stored
+
+    def write(self, k: Kernel, row: Index, column: Index, count: Index, values: Pointer, whole: bool) -> None:
+        """Finish `count` results of one row. `values` must be readable up to a whole vector."""
+        indices = k.unravel(row, self.work.shape[:-1])
+        lanes = 1 if self.work.shape[-1] == 1 else k.target.vector_bytes // max(values.dtype.itemsize, 4)
+
+        def step(position: Index, mask: Reg | None) -> None:
+            given = {self.result: (values + position).load(lanes)}
+            point = Point(k, [*indices, column + position], -1, lanes, mask, given)
+            point.write(self.work.destination, point.value(self.work.value))
+
+        k.each_vector(count, step, lanes, whole=whole or lanes == 1)

@@ -1,0 +1,114 @@
+"""Reductions with the elementwise work around them: sums, softmax and every kind of norm.
+
+A unit is one row: it is swept once for each reduction, while it stays in the cache, and a last time
+to write the result. If the swept axes are not the contiguous ones, a unit is a vector of rows instead.
+The order of a sum depends on the shape alone.
+"""
+
+from collections.abc import Callable
+
+from stolon.codegen.assignment import Assignment
+from stolon.codegen.cpu import arithmetic
+from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.point import Point
+from stolon.codegen.lazy import Lazy
+from stolon.codegen.llvm.pointer import register_dtype
+from stolon.codegen.llvm.registers import Index, Reg, select
+from stolon.codegen.terms import Buffer, Reduce, Term, walk
+from stolon.core.dims import bounds, ceil_div, product
+from stolon.ir.primitives.reductions import identity
+
+BLOCK = 4096  # a longer axis is summed in blocks, which keeps the rounding error of a long sum small
+
+
+def reduction(k: Kernel, assignment: Assignment) -> None:
+    first = next(term for term in walk(assignment.value) if isinstance(term, Reduce))
+    work = assignment.in_loop_order(Lazy(assignment.shape, first.operand).natural_order())
+    swept, inner = dict(work.pair.sweep), len(work.shape) - 1
+    grid = [1 if axis in swept else size for axis, size in enumerate(work.shape)]
+    along_rows = inner in swept
+    grid[inner] = 1 if along_rows else ceil_div(grid[inner], k.lanes)
+    vectors = ceil_div(product(swept.values()), k.lanes if along_rows else 1)
+
+    with k.share(grid, vectors * (work.cost + 4) + 64) as indices:
+        mask = None
+        if not along_rows:
+            indices[inner], count = k.block(indices[inner], k.lanes, work.shape[inner])
+            mask = None if work.shape[inner] % k.lanes == 0 else k.first_lanes(count, k.lanes)
+        row = _Row(k, work, indices, mask)
+        for term in walk(work.value):
+            if isinstance(term, Reduce):
+                row.reduce(term)
+        row.write()
+
+
+class _Row:
+    def __init__(self, k: Kernel, work: Assignment, indices: list[Index], mask: Reg | None) -> None:
+        self.k, self.work, self.indices, self.mask = k, work, indices, mask
+        self.swept, self.inner = dict(work.pair.sweep), len(work.shape) - 1
+        self.results: dict[Term | Buffer, Reg] = {}
+
+    def reduce(self, term: Reduce) -> None:
+        total = self._total(term, list(self.swept), self.indices)
+        self.results[term] = (
+            arithmetic.across_lanes(term.combine, total) if self.inner in self.swept else total
+        )
+
+    def write(self) -> None:
+        def finish(indices: list[Index], mask: Reg | None, lanes: int) -> None:
+            point = Point(self.k, indices, -1, lanes, mask, self.results)
+            point.write(self.work.destination, point.value(self.work.value))
+
+        def visit(axes: list[int], indices: list[Index], mask: Reg | None) -> None:
+            if not axes:
+                finish(indices, mask, 1 if self.work.shape[self.inner] == 1 else self.k.lanes)
+                return
+            extent = self.work.shape[axes[0]]
+            self._along(axes[0], 0, self.k.size(extent), indices, lambda i, m: visit(axes[1:], i, m))
+
+        visit([axis for axis in self.swept if self.work.shape[axis] != 1], self.indices, self.mask)
+
+    def _total(self, term: Reduce, axes: list[int], indices: list[Index], mask: Reg | None = None) -> Reg:
+        """A partial result for each loop, so that no single sum grows long."""
+        k = self.k
+        neutral = k.constant(identity(term.combine, term.dtype), register_dtype(term.dtype), k.lanes)
+        if not axes:
+            value = Point(k, indices, -1, k.lanes, mask, self.results).value(term.operand).splat(k.lanes)
+            return select(mask, value, neutral) if mask is not None and self.inner in self.swept else value
+
+        def run(start: Index, count: Index) -> Reg:
+            partial = k.variable(neutral)
+
+            def add(point: list[Index], mask: Reg | None) -> None:
+                partial.set(
+                    arithmetic.apply(term.combine, self._total(term, axes[1:], point, mask), partial.get())
+                )
+
+            self._along(axes[0], start, count, indices, add)
+            return partial.get()
+
+        extent = self.swept[axes[0]]
+        if term.combine != "add" or bounds(extent)[1] <= BLOCK:
+            return run(0, k.size(extent))
+        total = k.variable(neutral)
+        with k.loop(0, k.size(ceil_div(extent, BLOCK))) as block:
+            total.set(run(*k.block(block, BLOCK, extent)) + total.get())
+        return total.get()
+
+    def _along(
+        self,
+        axis: int,
+        start: Index,
+        count: Index,
+        indices: list[Index],
+        body: Callable[[list[Index], Reg | None], None],
+    ) -> None:
+        def at(position: Index) -> list[Index]:
+            return [*indices[:axis], start + position, *indices[axis + 1 :]]
+
+        if axis == self.inner:
+            whole = self.swept[axis] % self.k.lanes == 0
+            self.k.each_vector(count, lambda position, mask: body(at(position), mask), whole=whole)
+        else:
+            with self.k.loop(0, count) as position:
+                body(at(position), self.mask)

@@ -1,0 +1,98 @@
+"""Windows that treat each channel alone: depthwise convolution and pooling, channels last.
+
+A unit is a run of neighbouring output pixels. For one vector of channels it keeps them all in
+registers, and loads each input column once for all the windows that cover it.
+"""
+
+import math
+from contextlib import ExitStack
+
+from stolon.codegen.cpu import arithmetic
+from stolon.codegen.cpu.epilogue import Epilogue
+from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.lazy import Lazy
+from stolon.codegen.llvm.pointer import Pointer
+from stolon.codegen.llvm.registers import Index, Reg, fma, select
+from stolon.core.dims import ceil_div, product
+from stolon.core.dtypes import U64
+from stolon.ir.primitives.reductions import identity
+from stolon.ir.window import Window
+
+PIXELS = 8
+WIDEST_UNROLLED = 9
+
+
+def stencil(
+    k: Kernel, epilogue: Epilogue, data: Lazy, window: Window, combine: str, weights: Lazy | None
+) -> None:
+    """`data` is [batch, *spatial, channels], and `weights` is [taps, channels]."""
+    batch, *spatial, channels = data.shape
+    *outer, width = window.positions(tuple(spatial))
+    dtype, strides, taps = data.dtype, data.access.strides, math.prod(window.sizes)
+    lanes = k.target.vector_bytes // max(dtype.itemsize, 4)
+    pitch = ceil_div(channels, lanes) * lanes
+    k.flops = (2 if weights else 1) * batch * product(outer) * width * channels * taps
+    neutral = k.constant(identity(combine, dtype), dtype, lanes)
+    padding, results = k.scratch(dtype, lanes), k.scratch(dtype, PIXELS * pitch)
+    padding.store(neutral)
+    size, stride, gap, (low, _) = (field[-1] for field in window)
+    unrolled = size if size <= WIDEST_UNROLLED else 1
+    cost = PIXELS * ceil_div(channels, lanes) * (taps + epilogue.work.cost + 4)
+
+    with k.share([batch, *outer, ceil_div(width, PIXELS)], cost) as (image, *position, run):
+        left, count = k.block(run, PIXELS, width)
+
+        def within(index: Index, extent: Index) -> Reg:
+            return k.index(index).view(U64) < k.index(extent).view(U64)
+
+        def slide(channel: Index, mask: Reg | None) -> None:
+            totals = [k.variable(neutral) for _ in range(PIXELS)]
+            with ExitStack() as loops:
+                line: list[Index] = [image]
+                tap: Index = 0
+                for axis, index in enumerate(position):
+                    shift = loops.enter_context(k.loop(0, window.sizes[axis]))
+                    line.append(
+                        shift * window.dilations[axis]
+                        + index * window.strides[axis]
+                        - k.size(window.pads[axis][0])
+                    )
+                    loops.enter_context(k.when(within(line[-1], k.size(spatial[axis]))))
+                    tap = tap * window.sizes[axis] + shift
+                first = loops.enter_context(k.loop(0, size)) if unrolled < size else 0
+                row = k.reads(data.buffer) + k.offset(line, strides[:-2], data.access.offset) + channel
+                start = k.index(left * stride + first * gap - k.size(low))
+                factors = (
+                    []
+                    if weights is None
+                    else [
+                        (
+                            k.reads(weights.buffer) + (tap * size + first + i) * k.size(channels) + channel
+                        ).load(lanes, mask)
+                        for i in range(unrolled)
+                    ]
+                )
+                uses = [
+                    (pixel * stride + i * gap, pixel, i) for pixel in range(PIXELS) for i in range(unrolled)
+                ]
+                loaded: dict[int, Reg] = {}
+                for column, pixel, i in sorted(uses):
+                    if column not in loaded:
+                        address = (row + (start + column) * k.size(strides[-2])).address
+                        address = select(
+                            within(start + column, k.size(spatial[-1])), address, padding.address
+                        )
+                        loaded[column] = Pointer.at(address, dtype).load(lanes, mask)
+                    value, total = loaded[column], totals[pixel].get()
+                    totals[pixel].set(
+                        fma(value, factors[i], total) if factors else arithmetic.apply(combine, value, total)
+                    )
+            for pixel, variable in enumerate(totals):
+                (results + k.size(pitch * pixel) + channel).store(variable.get())
+
+        whole = channels % lanes == 0
+        k.each_vector(k.size(channels), slide, lanes, whole=whole)
+        pixel_strides = [product([*outer[axis:], width]) for axis in range(len(outer) + 1)]
+        first_row = k.offset([image, *position], pixel_strides) + left
+        with k.loop(0, count) as pixel:
+            epilogue.write(k, first_row + pixel, 0, k.size(channels), results + pixel * k.size(pitch), whole)

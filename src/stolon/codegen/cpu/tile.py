@@ -1,0 +1,105 @@
+"""The register tile under every product: up to 6 rows by a few vectors of columns.
+
+Each step broadcasts one element of each row and multiplies it into one row of a packed panel. Rows are
+given by address, once for each tap of a window, so the same code serves dot, convolution and attention.
+It is a function of its own, compiled once however many layers call it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stolon.backends.cpu.target import Target
+from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
+from stolon.codegen.llvm.function import Function
+from stolon.codegen.llvm.pointer import Pointer
+from stolon.codegen.llvm.registers import Index, Reg, fma
+from stolon.core.dtypes import I64, U8, DType
+
+ROWS = 6
+TABLE_WIDTH = 8  # addresses in the table for each tap: ROWS, rounded up to a vector
+UNROLL = 4
+
+
+def widest(target: Target) -> int:
+    """Vectors across a tile: as many as leave registers for one panel row and a broadcast."""
+    return (target.registers - 1) // (ROWS + 1)
+
+
+class Operands(NamedTuple):
+    rows: Index
+    table: Index  # the address of [taps][TABLE_WIDTH] addresses of rows
+    taps: Index
+    start: Index  # the first element to take from each row
+    depth: Index  # how many to take
+    step: Index  # the distance between them
+    panel: Index  # the address of [taps][depth][width]
+    sums: Index  # the address of [rows][width]
+    resume: Index  # non-zero to add to the sums, zero to replace them
+    ahead: Index  # an address to prefetch from while computing
+    pace: Index  # the bytes by which that moves at each step
+
+
+@dataclass(frozen=True)
+class Tile:
+    dtype: DType
+    vectors: int
+    stored: DType  # the panel's type, which may be a 16-bit float
+    contiguous: bool  # whether `step` is 1
+    depth: int | None = None  # a short depth is unrolled whole
+
+    def lanes(self, target: Target) -> int:
+        return target.vector_bytes // max(self.dtype.itemsize, 4)
+
+    def call(self, k: Kernel, operands: Operands) -> None:
+        name = f"tile_{self.dtype}_{self.stored}_{self.vectors}_{self.depth}_{self.contiguous}"
+        k.call_helper(name, operands, self._define)
+
+    def _define(self, f: Function) -> None:
+        operands = Operands(*f.parameters)
+        for rows in range(ROWS, 0, -1):
+            with f.when(f.index(operands.rows).equals(rows)):
+                self._multiply(f, operands, rows)
+
+    def _multiply(self, f: Function, given: Operands, rows: int) -> None:
+        lanes = self.lanes(f.target)
+        width = self.vectors * lanes
+        out = Pointer.at(f.index(given.sums), self.dtype)
+        cells = [(row, vector) for row in range(rows) for vector in range(self.vectors)]
+        sums = {cell: f.variable(f.constant(0, self.dtype, lanes)) for cell in cells}
+        with f.when(~f.index(given.resume).equals(0)):
+            for row, vector in cells:
+                sums[row, vector].set((out + (row * width + vector * lanes)).load(lanes))
+
+        depth, step = self.depth or given.depth, 1 if self.contiguous else given.step
+        lines = -(-width * self.stored.itemsize // CACHE_LINE)
+        prefetches = lines if rows < ROWS - 1 else -(-lines // 2)
+        ahead, gap = f.variable(given.ahead), given.pace // prefetches
+        with f.loop(0, given.taps) as tap:
+            table = Pointer.at(f.index(given.table), I64) + tap * TABLE_WIDTH
+            left = [Pointer.at((table + row).load(), self.dtype) + given.start * step for row in range(rows)]
+            panel = Pointer.at(f.index(given.panel), self.stored) + tap * depth * width
+
+            def advance(first: Index, count: int) -> None:
+                for position in range(count):
+                    for line in range(prefetches):
+                        (Pointer.at(ahead.get(), U8) + gap * line).prefetch()
+                    ahead.set(ahead.get() + given.pace)
+                    across = panel + first * width + position * width
+                    right = [(across + vector * lanes).load(lanes) for vector in range(self.vectors)]
+                    for row in range(rows):
+                        element: Reg = (left[row] + (first + position) * step).load().splat(lanes)
+                        for vector in range(self.vectors):
+                            sums[row, vector].set(fma(element, right[vector], sums[row, vector].get()))
+
+            if self.depth:
+                advance(0, self.depth)
+            else:
+                unrolled = depth & -UNROLL if rows == ROWS else 0
+                if rows == ROWS:
+                    with f.loop(0, unrolled, UNROLL) as first:
+                        advance(first, UNROLL)
+                with f.loop(unrolled, depth) as first:
+                    advance(first, 1)
+
+        for row, vector in cells:
+            (out + (row * width + vector * lanes)).store(sums[row, vector].get())

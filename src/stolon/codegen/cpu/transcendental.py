@@ -1,0 +1,122 @@
+"""Vectorised float32 functions, within a few units in the last place. NaN and infinity keep their meaning.
+
+The coefficients are minimax fits of relative error, lowest power first.
+"""
+
+import math
+from collections.abc import Sequence
+
+from stolon.codegen.llvm.registers import Reg, fma, intrinsic, larger, select, smaller
+from stolon.core.dtypes import F32, F64, I32, I64, U32
+
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first times an exponent is exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def exp(x: Reg) -> Reg:
+    vanishes = x < -104.0  # kept out of the arithmetic, where an underflow would be slow
+    reduced, exponent = _split_exponent(smaller(select(vanishes, 0.0, x), 89.0))
+    series = _polynomial(reduced, [1, 1, 0.5, 0.16666518, 0.041666206, 0.008368902, 0.0013950508])
+    return select(vanishes, 0.0, _scale(series, exponent))
+
+
+def softmax_exp(x: Reg) -> Reg:
+    """exp for x <= 0. It is 0 below 2**-100, which a sum that holds a 1 cannot notice."""
+    reduced, exponent = _split_exponent(larger(x, -70.0))
+    series = _polynomial(reduced, [1, 0.9999997, 0.49999148, 0.16667637, 0.04189809, 0.008290319])
+    return select(x < -70.0, 0.0, _scale(series, exponent))
+
+
+def _split_exponent(x: Reg) -> tuple[Reg, Reg]:
+    """r and n such that x = r + n ln 2, with n whole and r small."""
+    exponent = fma(x, 1 / math.log(2), _ROUNDER) - _ROUNDER
+    return fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x)), exponent
+
+
+def _scale(x: Reg, exponent: Reg) -> Reg:
+    if x.lanes == 16 and x.function.target.has("avx512f"):
+        operands = [x, exponent, x, "i16 -1", "i32 4"]
+        return x.function.call("llvm.x86.avx512.mask.scalef.ps.512", operands, F32, 16)  # type: ignore[arg-type]
+    whole = (exponent + _ROUNDER).view(I32) - 0x4B400000
+    half = whole >> 1  # in two steps, since 2**n alone may not be a normal number
+    return x * ((half + 127) << 23).view(F32) * ((whole - half + 127) << 23).view(F32)
+
+
+def sigmoid(x: Reg) -> Reg:
+    return 1.0 / (exp(-x) + 1.0)
+
+
+def erf(x: Reg) -> Reg:
+    above = [1.1283791, 0.1904069, 0.05274879, 0.0037656373, 0.00028488346, 2.0500875e-06]
+    below = [1, 0.50207645, 0.1141093, 0.014969257, 0.001162541, 3.8091755e-05]
+    return _saturating(x, above, below, 3.92)
+
+
+def tanh(x: Reg) -> Reg:
+    above = [1, 0.1337972, 0.0034940368, 2.0583517e-05, 1.33191165e-08]
+    below = [1, 0.46713036, 0.025871081, 0.00032830963, 7.762039e-07]
+    return _saturating(x, above, below, 9.02)
+
+
+def _saturating(x: Reg, above: Sequence[float], below: Sequence[float], limit: float) -> Reg:
+    """An odd rational function up to `limit`. Beyond, it grows like x, and is cut off at 1 in size."""
+    square = smaller(x * x, limit * limit)
+    ratio = x * _polynomial(square, above) / _polynomial(square, below)
+    return larger(smaller(ratio, 1.0), -1.0)
+
+
+def log(x: Reg) -> Reg:
+    subnormal = x < 2.0**-126
+    shifted = select(subnormal, x * 2.0**24, x).view(I32) - 0x3F3504F3  # the mantissa is centred on 1
+    exponent = (shifted >> 23).to(F32) - select(subnormal, x.like(24), 0.0)
+    mantissa = ((shifted & 0x7FFFFF) + 0x3F3504F3).view(F32)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    series = s * _polynomial(s * s, [2, 0.66666776, 0.39977527, 0.29872152])
+    regular = fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, series))
+    special = select(x.equals(0.0), -math.inf, select(x < 0.0, math.nan, x))
+    return select((x > 0.0) & (x < math.inf), regular, special)
+
+
+def sin(x: Reg) -> Reg:
+    return _sine(x, 0.0, "sin")
+
+
+def cos(x: Reg) -> Reg:
+    return _sine(x, 0.5, "cos")
+
+
+def _sine(x: Reg, phase: float, name: str) -> Reg:
+    """sin(x + phase * pi). Whole multiples of pi come off in float64; huge arguments go to the C library."""
+    wide, rounder = x.to(F64), 1.5 * 2**52
+    marked = fma(wide, 1 / math.pi, phase) + rounder
+    turns = marked - rounder - phase
+    high = math.floor(math.pi * 2**28) / 2**28
+    reduced = fma(turns, high - math.pi - 1.2246467991473532e-16, fma(turns, -high, wide)).to(F32)
+    series = reduced * _polynomial(
+        reduced * reduced, [1, -0.1666666, 0.0083330665, -0.00019809586, 2.6057419e-06]
+    )
+    result = x.function.variable((series.view(U32) ^ marked.view(I64).to(U32) << 31).view(F32))
+    huge = abs(x) > 2.0**22
+    with x.function.when(huge.any()):
+        result.set(select(huge, from_c_library(name, x), result.get()))
+    return result.get()
+
+
+def from_c_library(name: str, *operands: Reg) -> Reg:
+    """A function of libm, lane by lane."""
+    first = operands[0]
+    function, symbol = first.function, name + ("f" if first.dtype == F32 else "")
+    if first.lanes == 1:
+        return function.call(symbol, operands, first.dtype)
+    result = function.variable(first)
+    with function.loop(0, first.lanes) as lane:
+        value = function.call(symbol, [x.lane(lane) for x in operands], first.dtype)
+        result.set(result.get().with_lane(lane, value))
+    return result.get()
+
+
+def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, float(coefficient))
+    return total

@@ -1,0 +1,1 @@
+"""A small builder, so that kernels read as Python, and the compiler behind it."""

@@ -1,0 +1,46 @@
+"""From LLVM text to object code or assembly."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from stolon.backends.cpu.target import Target
+from stolon.codegen.llvm.function import Unit
+
+
+def object_code(units: Sequence[Unit], target: Target) -> bytes:
+    machine = _machine(target)
+    return bytes(machine.emit_object(_optimised(units, target, machine)))
+
+
+def assembly(units: Sequence[Unit], target: Target) -> str:
+    machine = _machine(target)
+    return str(machine.emit_assembly(_optimised(units, target, machine)))
+
+
+def _optimised(units: Sequence[Unit], target: Target, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    defined = {unit.name for unit in units}
+    declared = {
+        name: text for unit in units for name, text in unit.declarations.items() if name not in defined
+    }
+    header = [f'target triple = "{target.triple}"', f'target datalayout = "{machine.target_data}"']
+    text = "\n".join([*header, *declared.values(), *(unit.definition for unit in units)])
+    module = llvm.parse_assembly(text, llvm.create_context())
+    # Kernels arrive vectorised and unrolled as they should be; LLVM would only add compile time.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
+    tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+@cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(
+        target.cpu, ",".join(target.features), opt=2, reloc="pic", codemodel="small"
+    )

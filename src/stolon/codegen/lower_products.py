@@ -1,0 +1,142 @@
+"""Lowers dot, convolution, pooling and attention. Each is deferred, to take in the work that follows it."""
+
+import math
+
+from stolon.codegen import lower_maps
+from stolon.codegen.cpu.attention import Attention
+from stolon.codegen.cpu.attention import attention as attention_kernel
+from stolon.codegen.cpu.panels import cut_into_panels
+from stolon.codegen.cpu.product import Rows
+from stolon.codegen.cpu.product import product as product_kernel
+from stolon.codegen.cpu.stencil import stencil
+from stolon.codegen.lazy import Lazy
+from stolon.codegen.schedule import Schedule
+from stolon.codegen.terms import Apply, Buffer, Literal, varies_along
+from stolon.core.dims import Dim, Shape, product
+from stolon.core.dtypes import F32, I32
+from stolon.ir.primitive import joint_shape
+from stolon.ir.window import Window
+
+FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
+
+
+def dot(schedule: Schedule, a: Lazy, b: Lazy) -> Lazy:
+    a, b = _summable(schedule, a), schedule.store(_summable(schedule, b))
+    batch = joint_shape([a.shape[:-2], b.shape[:-2]])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    a = schedule.store(a).broadcast((*batch, *a.shape[-2:]))
+    # The inner batch axes along which `b` repeats are just more rows.
+    rank = max((axis + 1 for axis in range(len(batch)) if b.shape[axis] != 1), default=0)
+    a = a.reshape((*batch[:rank], product(shape[rank:-1]), a.shape[-1])) or a
+    panels = cut_into_panels(schedule.reshape(b, (*b.shape[:rank], *b.shape[-2:])), schedule.target)
+    rows = Rows(a, rank)
+    result = schedule.defer(
+        "dot",
+        lambda k, then: product_kernel(k, then, rows, panels, False),
+        a.dtype,
+        product(shape[:-1]),
+        shape[-1],
+    )
+    return Lazy.dense(result, shape)
+
+
+def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int) -> Lazy:
+    x, weights = _summable(schedule, x), _summable(schedule, weights)
+    filters, depth, taps = weights.shape[0], weights.shape[1], math.prod(window.sizes)
+    shape = (x.shape[0], filters, *window.positions(x.shape[2:]))
+    by_tap = schedule.reshape(weights, (groups, filters // groups, depth, taps)).transpose([0, 3, 2, 1])
+    if groups == filters and depth == 1 and groups > 1:
+        factors = schedule.dense(schedule.reshape(by_tap, (groups, taps)).transpose([1, 0]))
+        return _stencil(schedule, "depthwise", x, window, "add", factors)
+
+    if x.shape[1] in range(FEW_CHANNELS) and not schedule.awaited(x) and x.natural_order()[-1] != 1:
+        if any(pair != (0, 0) for pair in window.pads):
+            x = lower_maps.pad(
+                schedule, x, Lazy((), Literal(x.dtype, 0)), pads=((0, 0), (0, 0), *window.pads)
+            )
+            window = window._replace(pads=((0, 0),) * len(window.pads))
+        x = schedule.store(x)
+    else:
+        x = schedule.store(x, inner=1)
+    grouped = schedule.reshape(x, (x.shape[0], groups, depth, *x.shape[2:]))
+    data = grouped.transpose([1, 0, *range(3, len(grouped.shape)), 2])
+    is_plain = {*window.sizes, *window.strides} == {1} and set(window.pads) == {(0, 0)}
+    flat = data.reshape((groups, product(data.shape[1:-1]), depth)) if is_plain else None
+    rows = Rows(flat, 1) if flat else Rows(data, 1, window)
+    matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * depth, filters // groups)))
+    panels = cut_into_panels(matrix, schedule.target)
+    result = schedule.defer(
+        "conv", lambda k, then: product_kernel(k, then, rows, panels, True), x.dtype, _pixels(shape), filters
+    )
+    return _channels_last(result, shape)
+
+
+def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
+    return _stencil(schedule, "pool", x, window, combine, None)
+
+
+def attention(
+    schedule: Schedule,
+    queries: Lazy,
+    keys: Lazy,
+    values: Lazy,
+    *others: Lazy,
+    steps: tuple[tuple[str, int, int], ...],
+    nan_to_zero: bool,
+) -> Lazy:
+    batch = joint_shape([x.shape[:-2] for x in (queries, keys, values)])
+    rank = len(batch)
+    stored = schedule.store(queries, inner=-1), schedule.store(keys).transpose([*range(rank), rank + 1, rank])
+    queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (*stored, schedule.store(values)))
+    grid = (*batch, queries.shape[-2], keys.shape[-2])
+    raw = Buffer(F32, product(grid))
+    scores, unused = Lazy.dense(raw, grid).term, [_score_operand(schedule, x).term for x in others]
+    for op, position, count in steps:
+        operands, unused = unused[:count], unused[count:]
+        scores = Apply(F32, op, (*operands[:position], scores, *operands[position:]))
+    work = Attention(queries, keys, values, raw, scores, nan_to_zero)
+    shape = (*grid[:-1], values.shape[-1])
+    result = schedule.defer(
+        "attention", lambda k, then: attention_kernel(k, then, work), F32, product(shape[:-1]), shape[-1]
+    )
+    return Lazy.dense(result, shape)
+
+
+def _score_operand(schedule: Schedule, operand: Lazy) -> Lazy:
+    """The kernel's lanes are queries, so a mask should be contiguous along them."""
+    if isinstance(operand.term, Literal):
+        return operand
+    return schedule.store(operand, inner=-2 if varies_along(operand.term, -2) else None)
+
+
+def _stencil(
+    schedule: Schedule, family: str, x: Lazy, window: Window, combine: str, weights: Lazy | None
+) -> Lazy:
+    shape = (*x.shape[:2], *window.positions(x.shape[2:]))
+    data = schedule.store(x, inner=1).transpose([0, *range(2, len(shape)), 1])
+    result = schedule.defer(
+        family,
+        lambda k, then: stencil(k, then, data, window, combine, weights),
+        x.dtype,
+        _pixels(shape),
+        shape[1],
+    )
+    return _channels_last(result, shape)
+
+
+def _summable(schedule: Schedule, x: Lazy) -> Lazy:
+    if x.dtype.itemsize > 1:
+        return x
+    return (
+        lower_maps.constant(x.array().astype(I32))
+        if x.is_constant
+        else lower_maps.elementwise(schedule, "cast", [x], I32)
+    )
+
+
+def _pixels(shape: Shape) -> Dim:
+    return shape[0] * product(shape[2:])
+
+
+def _channels_last(buffer: Buffer, shape: Shape) -> Lazy:
+    return Lazy.dense(buffer, shape, [0, *range(2, len(shape)), 1])

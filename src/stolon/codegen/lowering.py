@@ -1,0 +1,102 @@
+"""Walks a graph and turns it into a schedule of kernels and host calls."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stolon.backends.cpu.target import Target
+from stolon.codegen import lower_maps, lower_products
+from stolon.codegen.fusion import plan_fusion
+from stolon.codegen.lazy import Lazy
+from stolon.codegen.schedule import HostStep, KernelStep, Schedule
+from stolon.codegen.terms import Buffer, accesses
+from stolon.core.dims import product
+from stolon.core.dtypes import is_native
+from stolon.ir.graph import Graph, Node, Value
+from stolon.ir.primitive import Kind
+
+_RULES: dict[str, Callable[..., Lazy]] = {
+    "concat": lower_maps.concat,
+    "pad": lower_maps.pad,
+    "gather": lower_maps.gather,
+    "scatter": lower_maps.scatter,
+    "reduce": lower_maps.reduce,
+    "cumulate": lower_maps.cumulate,
+    "dot": lower_products.dot,
+    "conv": lower_products.conv,
+    "pool": lower_products.pool,
+    "attention": lower_products.attention,
+}
+
+
+class Lowered(NamedTuple):
+    inputs: list[Buffer]
+    steps: list[KernelStep | HostStep]
+    outputs: list[Lazy]
+
+
+def lower(graph: Graph, target: Target) -> Lowered:
+    schedule, fusion = Schedule(target), plan_fusion(graph)
+    outputs = set(graph.outputs or ())
+    values = {value: _fresh(value) for value in graph.inputs}
+    for node in graph.nodes:
+        schedule.origin = node.origin
+        operands = [values[value] for value in node.inputs]
+        if node.op == "input":
+            continue
+        if runs_on_host(node):
+            results = [_fresh(value) for value in node.outputs]
+            dense = [schedule.dense(operand) for operand in operands]
+            schedule.steps.append(HostStep(node, dense, [result.buffer for result in results]))
+            values.update(zip(node.outputs, results, strict=True))
+            continue
+        value = node.output
+        result = _lower(schedule, node, operands, value in outputs)
+        if value in outputs and not result.is_stored:
+            result = schedule.dense(result)
+        elif value in fusion.stored and not _is_free(schedule, result):
+            result = schedule.store(result)
+        elif value in fusion.swept and (schedule.awaited(result) or _gathers(result)):
+            result = schedule.store(result)
+        values[value] = result
+    results = [schedule.dense(values[value]) for value in graph.outputs or ()]
+    return Lowered([values[value].buffer for value in graph.inputs], schedule.steps, results)
+
+
+def runs_on_host(node: Node) -> bool:
+    """Irregular primitives do, and any primitive on a type that kernels do not know."""
+    if node.primitive.kind is Kind.SOURCE or node.op == "reshape":
+        return False
+    return node.primitive.kind is Kind.HOST or not all(
+        is_native(x.dtype) for x in (*node.inputs, *node.outputs)
+    )
+
+
+def _lower(schedule: Schedule, node: Node, operands: list[Lazy], is_output: bool) -> Lazy:
+    if node.op == "constant":
+        return lower_maps.constant(node.attrs["value"])
+    if node.op == "sizes":
+        return lower_maps.sizes(**node.attrs)
+    if node.op == "iota":
+        return lower_maps.iota(**node.attrs)
+    if node.primitive.kind is Kind.ELEMENTWISE:
+        return lower_maps.elementwise(schedule, node.op, operands, node.output.dtype)
+    if not is_native(node.output.dtype):
+        return Lazy.dense(operands[0].buffer, node.output.shape)
+    if node.primitive.kind is Kind.VIEW:
+        return lower_maps.view(schedule, node, *operands)
+    if node.op == "concat" and is_output:
+        return lower_maps.concat(schedule, *operands, **node.attrs, order=list(range(node.output.rank)))
+    return _RULES[node.op](schedule, *operands, **node.attrs)
+
+
+def _fresh(value: Value) -> Lazy:
+    return Lazy.dense(Buffer(value.dtype, product(value.shape)), value.shape)
+
+
+def _is_free(schedule: Schedule, value: Lazy) -> bool:
+    """Whether it is a little arithmetic on positions and sizes, which is quicker to repeat than to load."""
+    return lower_maps.is_cheap(schedule, value) and not any(access.buffer for access in accesses(value.term))
+
+
+def _gathers(value: Lazy) -> bool:
+    return any(access.lookups for access in accesses(value.term))

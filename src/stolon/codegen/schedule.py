@@ -1,0 +1,155 @@
+"""The list of kernels in the making, and the choice of where each result lies in memory."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stolon.backends.cpu.target import Target
+from stolon.codegen.assignment import Assignment
+from stolon.codegen.cpu.epilogue import Epilogue
+from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.pointwise import pointwise
+from stolon.codegen.cpu.reduction import reduction
+from stolon.codegen.lazy import Lazy, reshape_groups
+from stolon.codegen.terms import Buffer, accesses, varies_along
+from stolon.core.dims import Dim, Shape, product
+from stolon.core.dtypes import DType
+from stolon.ir.graph import Node, Origin
+
+
+class KernelStep(NamedTuple):
+    family: str
+    write: Callable[[Kernel], None]
+    origin: Origin
+
+
+class HostStep(NamedTuple):
+    node: Node
+    operands: list[Lazy]
+    results: list[Buffer]
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """A kernel that makes a matrix. It waits to see what is done with that, and then does it too."""
+
+    family: str
+    write: Callable[[Kernel, Epilogue], None]
+    origin: Origin
+    rows: Dim
+    columns: Dim
+    position: int
+
+
+class Schedule:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.steps: list[KernelStep | HostStep] = []
+        self.origin = Origin("", "")
+        self._deferred: dict[Buffer, _Deferred] = {}
+        self._positions = itertools.count()
+
+    def launch(self, family: str, write: Callable[[Kernel], None]) -> None:
+        self.steps.append(KernelStep(family, write, self.origin))
+
+    def defer(
+        self, family: str, write: Callable[[Kernel, Epilogue], None], dtype: DType, rows: Dim, columns: Dim
+    ) -> Buffer:
+        buffer = Buffer(dtype, rows * columns)
+        self._deferred[buffer] = _Deferred(family, write, self.origin, rows, columns, next(self._positions))
+        return buffer
+
+    def awaited(self, value: Lazy) -> list[Buffer]:
+        """The deferred results that `value` reads."""
+        return list(dict.fromkeys(a.buffer for a in accesses(value.term) if a.buffer in self._deferred))
+
+    def settled(self, value: Lazy) -> Lazy:
+        """`value`, which may now be computed in any kernel."""
+        for buffer in self.awaited(value):
+            self._flush(buffer)
+        return value
+
+    def assign(self, value: Lazy, destination: Lazy) -> None:
+        """Launch what writes `value` to `destination`."""
+        if 0 in value.shape:
+            return
+        work, awaited = Assignment.of(value, destination), self.awaited(value)
+        for buffer in sorted(awaited, key=lambda buffer: -self._deferred[buffer].position):
+            waiting = self._deferred[buffer]
+            if fused := work.over_matrix(buffer, waiting.rows, waiting.columns):
+                for other in awaited:
+                    if other is not buffer:
+                        self._flush(other)
+                self._run(buffer, fused)
+                return
+        self.settled(value)
+        if value.sweep:
+            self.launch("reduction", lambda k: reduction(k, work))
+        else:
+            self.launch("pointwise", lambda k: pointwise(k, work))
+
+    def store(self, value: Lazy, *, inner: int | None = None) -> Lazy:
+        """`value` in memory, contiguous along `inner` if that is given. A broadcast stays one."""
+        if inner is not None and value.shape[inner] == 1:
+            inner = None
+        if value.is_stored and (inner is None or value.access.strides[inner] == 1):
+            return self.settled(value)
+        order = value.natural_order()
+        if inner is not None:
+            order.append(order.pop(order.index(inner % len(order))))
+        compact = tuple(
+            size
+            if (varies_along(value.term, axis) or value.sweep or (inner is not None and axis == order[-1]))
+            else 1
+            for axis, size in enumerate(value.shape)
+        )
+        return self.arrange(value.broadcast(compact), order).broadcast(value.shape)
+
+    def dense(self, value: Lazy) -> Lazy:
+        """`value` as the whole of a buffer, in C order."""
+        return self.settled(value) if value.is_dense() else self.arrange(value, range(len(value.shape)))
+
+    def arrange(self, value: Lazy, order: Sequence[int]) -> Lazy:
+        """A copy of `value` whose axes lie in `order`, outermost first."""
+        contents = (lambda: value.array().transpose(order)) if value.is_constant else None
+        destination = Lazy.dense(Buffer(value.dtype, product(value.shape), contents), value.shape, order)
+        if contents is None:
+            self.assign(self._ready_for(value, order), destination)
+        return destination
+
+    def reshape(self, value: Lazy, shape: Shape) -> Lazy:
+        if value.sweep:
+            value = self.store(value)
+        if (viewed := value.reshape(shape)) is None:
+            # Axes that merge must be neighbours; otherwise the layout stays as it is.
+            natural = value.natural_order()
+            groups = sorted(
+                (old for old, _ in reshape_groups(value.shape, shape) if old),
+                key=lambda old: natural.index(old[-1]),
+            )
+            order = [axis for axis, size in enumerate(value.shape) if size == 1] + [
+                axis for old in groups for axis in old
+            ]
+            viewed = self.arrange(value, order).reshape(shape)
+        assert viewed is not None
+        return viewed
+
+    def _ready_for(self, value: Lazy, order: Sequence[int]) -> Lazy:
+        """Reductions and epilogues are best done along their own contiguous axis, and transposed afterwards."""
+        if value.is_stored or not (value.sweep or self.awaited(value)):
+            return value
+        natural, wanted = (
+            [axis for axis in axes if value.shape[axis] != 1] for axes in (value.natural_order(), order)
+        )
+        return value if natural[-1:] == wanted[-1:] else self.store(value)
+
+    def _flush(self, buffer: Buffer) -> None:
+        waiting = self._deferred[buffer]
+        matrix = Lazy.dense(buffer, (waiting.rows, waiting.columns))
+        self._run(buffer, Assignment.of(matrix, matrix))
+        del self._deferred[buffer]
+
+    def _run(self, buffer: Buffer, work: Assignment) -> None:
+        waiting, epilogue = self._deferred[buffer], Epilogue(work, buffer)
+        self.steps.append(KernelStep(waiting.family, lambda k: waiting.write(k, epilogue), waiting.origin))

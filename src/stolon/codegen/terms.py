@@ -1,0 +1,124 @@
+"""What a kernel computes at each point of its index space: an expression whose leaves read memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from stolon.core.dims import Dim, Shape
+from stolon.core.dtypes import I64, Array, DType
+from stolon.ir.graph import Origin
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Buffer:
+    """Memory for `count` elements, written once.
+
+    A constant has `contents` instead. They are made on demand, so that weights are packed one at a time.
+    """
+
+    dtype: DType
+    count: Dim
+    contents: Callable[[], Array] | None = None
+
+
+class Lookup(NamedTuple):
+    """A computed index into an axis. A negative one counts from the end; one out of range fails the kernel."""
+
+    position: Term
+    extent: Dim
+    stride: Dim
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Access:
+    """The element at `offset + point · strides`, moved by any lookups. An axis of size 1 has stride 0.
+
+    Without a buffer it is that number itself, which serves for iota and for sizes.
+    """
+
+    buffer: Buffer | None
+    offset: Dim
+    strides: Shape
+    lookups: tuple[Lookup, ...] = ()
+
+    @property
+    def dtype(self) -> DType:
+        return I64 if self.buffer is None else self.buffer.dtype
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Literal:
+    dtype: DType
+    value: float
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Apply:
+    dtype: DType
+    op: str
+    operands: tuple[Term, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Reduce:
+    """`operand` combined over the axes that the kernel sweeps. All of a kernel's reductions share them."""
+
+    dtype: DType
+    combine: str
+    operand: Term
+
+
+Term: TypeAlias = Access | Literal | Apply | Reduce
+
+
+def children(term: Term) -> tuple[Term, ...]:
+    if isinstance(term, Access):
+        return tuple(lookup.position for lookup in term.lookups)
+    return term.operands if isinstance(term, Apply) else (term.operand,) if isinstance(term, Reduce) else ()
+
+
+def walk(*roots: Term) -> list[Term]:
+    """Every term once, each after its children."""
+    seen: dict[Term, None] = {}
+
+    def visit(term: Term) -> None:
+        if term not in seen:
+            for child in children(term):
+                visit(child)
+            seen[term] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def accesses(*roots: Term) -> Iterator[Access]:
+    return (term for term in walk(*roots) if isinstance(term, Access))
+
+
+def cost(root: Term) -> int:
+    """Roughly, the instructions for one vector."""
+    costly = ("exp", "log", "erf", "tanh", "sigmoid", "sin", "cos", "pow", "div", "sqrt")
+    return sum(12 if isinstance(term, Apply) and term.op in costly else 1 for term in walk(root))
+
+
+def varies_along(term: Term, axis: int) -> bool:
+    return any(access.strides[axis] != 0 for access in accesses(term))
+
+
+def map_accesses(root: Term, change: Callable[[Access], Term]) -> Term:
+    new: dict[Term, Term] = {}
+    for term in walk(root):
+        if isinstance(term, Access):
+            lookups = tuple(lookup._replace(position=new[lookup.position]) for lookup in term.lookups)
+            new[term] = change(replace(term, lookups=lookups) if lookups else term)
+        elif isinstance(term, Apply):
+            new[term] = Apply(term.dtype, term.op, tuple(new[operand] for operand in term.operands))
+        elif isinstance(term, Reduce):
+            new[term] = Reduce(term.dtype, term.combine, new[term.operand])
+        else:
+            new[term] = term
+    return new[root]

@@ -1,0 +1,1 @@
+"""Where tensors lie: plans for arenas, and the memory behind them."""

@@ -1,0 +1,1 @@
+"""Rewrites of the IR that do not depend on the device."""

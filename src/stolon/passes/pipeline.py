@@ -1,0 +1,36 @@
+"""The passes, in order."""
+
+from collections.abc import Collection, Iterator
+
+from stolon.ir.graph import Graph
+from stolon.passes import simplify
+from stolon.passes.attention import fuse_attention
+from stolon.passes.rewrite import Rule, rewrite
+
+PASSES: tuple[tuple[Rule, ...], ...] = (
+    (
+        simplify.merge_reshapes,
+        simplify.merge_transposes,
+        simplify.drop_factors_of_one,
+        simplify.expand_roots_and_inverses,
+        simplify.multiply_by_inverse_root,
+        simplify.multiply_inside_erf,
+        simplify.fold_padding_into_conv,
+    ),
+    (fuse_attention,),
+)
+
+
+def stages(graph: Graph, without: Collection[str] = ()) -> Iterator[Graph]:
+    """The graph after each pass. Rules can be left out by name, to find the one behind a wrong answer."""
+    for rules in PASSES:
+        graph = rewrite(graph, [rule for rule in rules if rule.__name__ not in without])
+        yield graph
+    yield rewrite(
+        graph, [simplify.decompose_softmax, simplify.merge_reshapes]
+    )  # softmax has no kernel of its own
+
+
+def optimise(graph: Graph, without: Collection[str] = ()) -> Graph:
+    *_, last = stages(graph, without)
+    return last

@@ -1,0 +1,65 @@
+"""Applies rules to a graph by building it again."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from stolon.ir.assumptions import Assumptions
+from stolon.ir.builder import Builder
+from stolon.ir.graph import Graph, Node, Value
+from stolon.ir.primitive import Kind, Type
+
+
+class Rewriter:
+    """`rewriter[value]` is what a value of the old graph has become."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.builder = Builder(Assumptions(graph.facts))
+        self._readers, self._outputs = graph.readers(), set(graph.outputs or ())
+        self.values = {value: self.builder.input(value.dtype, value.shape) for value in graph.inputs}
+
+    def __getitem__(self, value: Value) -> Value:
+        return self.values[value]
+
+    def operands(self, node: Node) -> list[Value]:
+        return [self.values[value] for value in node.inputs]
+
+    def is_private(self, value: Value, readers: int = 1) -> bool:
+        """Whether nothing sees an old value but that many readers."""
+        return len(self._readers[value]) == readers and value not in self._outputs
+
+    def copy(self, node: Node) -> Sequence[Value]:
+        if node.op == "constant":
+            return [self.builder.constant(node.attrs["value"])]
+        if node.op == "sizes" or node.primitive.kind is Kind.HOST:
+            types = [Type(value.dtype, value.shape) for value in node.outputs]
+            return self.builder.append(node.op, self.operands(node), node.attrs, types, node.label)
+        return [self.builder.emit(node.op, *self.operands(node), **node.attrs)]
+
+
+# Takes a node of the old graph, and returns its replacement or None.
+Rule: TypeAlias = Callable[[Rewriter, Node], Value | None]
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """The first rule that has a replacement for a node decides."""
+    rewriter = Rewriter(graph)
+    builder = rewriter.builder
+    builder.assume.adopt("", graph.guards[""])
+    for node in graph.nodes:
+        if node.op == "input":
+            continue
+        builder.enter(node.origin, "")
+        replacement = next(filter(None, (rule(rewriter, node) for rule in rules)), None)
+        results = rewriter.copy(node) if replacement is None else [replacement]
+        rewriter.values.update(zip(node.outputs, results, strict=True))
+        if node.label is not None:
+            builder.assume.adopt(node.label, graph.guards[node.label])
+    return builder.finish(None if graph.outputs is None else [rewriter[value] for value in graph.outputs])
+
+
+def scalar(value: Value) -> float | None:
+    """The number that a constant of one element holds."""
+    array = value.array
+    return (
+        float(array.flat[0]) if array is not None and array.size == 1 and array.dtype.kind in "iuf" else None
+    )

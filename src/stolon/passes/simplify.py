@@ -1,0 +1,90 @@
+"""Local clean-ups. None changes a result by more than one rounding, or what NaN and infinity do."""
+
+from stolon.core.dims import Shape
+from stolon.core.dtypes import is_float
+from stolon.ir import ops
+from stolon.ir.graph import Node, Value
+from stolon.passes.rewrite import Rewriter, scalar
+
+
+def merge_reshapes(new: Rewriter, node: Node) -> Value | None:
+    return _reshape(new[node.inputs[0]], node.output.shape) if node.op == "reshape" else None
+
+
+def _reshape(x: Value, shape: Shape) -> Value:
+    while x.op == "reshape":
+        (x,) = x.node.inputs
+    if x.shape == shape:
+        return x
+    if is_matrix_transpose(x) and x.shape[-2:] == shape[-2:]:  # only batch axes change, so that can go first
+        return ops.move_axis(_reshape(x.node.inputs[0], (*shape[:-2], shape[-1], shape[-2])), -1, -2)
+    return x.builder.emit("reshape", x, shape=shape)
+
+
+def is_matrix_transpose(x: Value) -> bool:
+    return x.op == "transpose" and x.node.attrs["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+
+
+def merge_transposes(new: Rewriter, node: Node) -> Value | None:
+    if node.op != "transpose" or (inner := new[node.inputs[0]].node).op != "transpose":
+        return None
+    return ops.transpose(inner.inputs[0], [inner.attrs["order"][axis] for axis in node.attrs["order"]])
+
+
+def drop_factors_of_one(new: Rewriter, node: Node) -> Value | None:
+    if node.op not in ("mul", "div"):
+        return None
+    a, b = new.operands(node)
+    return a if scalar(b) == 1 else b if node.op == "mul" and scalar(a) == 1 else None
+
+
+def expand_roots_and_inverses(new: Rewriter, node: Node) -> Value | None:
+    if node.op != "pow":
+        return None
+    x, exponent = new.operands(node)
+    match scalar(exponent):
+        case -1 if is_float(x.dtype):
+            return 1 / x
+        case 0.5 | -0.5 as power:
+            root = abs(ops.where(ops.equal(x, float("-inf")), x, ops.sqrt(x)))  # as pow has -0 and -inf
+            return root if power > 0 else 1 / root
+    return None
+
+
+def multiply_by_inverse_root(new: Rewriter, node: Node) -> Value | None:
+    """A norm then divides once for each row. A root is never so small that its inverse overflows."""
+    if node.op != "div":
+        return None
+    x, root = new.operands(node)
+    return (
+        x * (1 / root)
+        if root.op == "sqrt" and root.shape != node.output.shape and x.dtype.itemsize > 2
+        else None
+    )
+
+
+def multiply_inside_erf(new: Rewriter, node: Node) -> Value | None:
+    """GELU's x / sqrt(2). Elsewhere a division stays one, since a floor or a comparison may follow."""
+    if node.op != "erf" or (quotient := new[node.inputs[0]].node).op != "div":
+        return None
+    divisor = scalar(quotient.inputs[1])
+    return ops.apply("erf", quotient.inputs[0] * (1 / divisor)) if divisor and 1e-3 < divisor < 1e3 else None
+
+
+def fold_padding_into_conv(new: Rewriter, node: Node) -> Value | None:
+    if node.op != "conv":
+        return None
+    x, weights = new.operands(node)
+    if x.op != "pad" or scalar(x.node.inputs[1]) != 0 or x.node.attrs["pads"][:2] != ((0, 0), (0, 0)):
+        return None
+    window = node.attrs["window"]
+    pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(window.pads, x.node.attrs["pads"][2:], strict=True))
+    return ops.conv(x.node.inputs[0], weights, window._replace(pads=pads), node.attrs["groups"])
+
+
+def decompose_softmax(new: Rewriter, node: Node) -> Value | None:
+    if node.op != "softmax":
+        return None
+    (x,), axes = new.operands(node), [node.attrs["axis"]]
+    weights = ops.exp(x - ops.reduce(x, "max", axes))
+    return weights * (1 / ops.reduce(weights, "add", axes))

@@ -1,0 +1,1 @@
+"""The hand-over between compiling and running: a model as plain data."""

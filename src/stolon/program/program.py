@@ -1,0 +1,94 @@
+"""A compiled model. Tensors are numbered slots, and sizes are expressions of the symbolic dimensions."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from stolon.core.dims import Dim, Shape
+from stolon.core.dtypes import DType
+from stolon.core.guards import Guard
+from stolon.core.ports import Signature
+from stolon.ir.graph import Origin
+
+
+class Slot(NamedTuple):
+    """Memory for one dense tensor. Slot i of a program holds input i at the start."""
+
+    dtype: DType
+    size: Dim  # in elements
+    weight: int | None = None  # its place among the stored weights, if it is one
+
+
+class Address(NamedTuple):
+    """A kernel's argument that points to a slot."""
+
+    slot: int
+
+
+class Launch(NamedTuple):
+    """A kernel over `units` independent pieces of work, which threads take `grain` at a time."""
+
+    kernel: str
+    family: str
+    units: Dim
+    grain: Dim
+    arguments: tuple[Address | Dim, ...]
+    origin: Origin
+    flops: Dim
+    checks: tuple[tuple[Origin, Dim], ...]  # each index that it checks: whose it is, and the axis's size
+
+
+class Lifetime(NamedTuple):
+    """A slot that lives in a segment's arena, from its `first` launch to its `last`."""
+
+    slot: int
+    first: int
+    last: int
+
+
+class Segment(NamedTuple):
+    """Launches that run back to back with no Python between them."""
+
+    launches: tuple[Launch, ...]
+    scratch: tuple[Dim, ...]  # each thread needs the largest of these, in bytes
+    temporaries: tuple[Lifetime, ...]
+    reads: tuple[int, ...]  # slots that exist before it
+    creates: tuple[int, ...]  # slots that outlive it
+
+
+class Operand(NamedTuple):
+    """A slot, seen as a tensor."""
+
+    slot: int
+    shape: Shape
+
+
+class HostCall(NamedTuple):
+    """A primitive that runs in NumPy. If it has a label, it yields facts, and `guards` must then hold."""
+
+    op: str
+    attrs: dict[str, Any]
+    operands: tuple[Operand, ...]
+    creates: tuple[int, ...]
+    origin: Origin
+    label: str | None
+    guards: tuple[Guard, ...]
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return tuple(operand.slot for operand in self.operands)
+
+
+Step: TypeAlias = Segment | HostCall
+
+
+@dataclass(frozen=True)
+class Program:
+    signature: Signature
+    overridden: tuple[str, ...]  # initializers that feeds replace; they follow the required inputs
+    guards: tuple[Guard, ...]
+    slots: tuple[Slot, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Operand, ...] | None  # None if the steps only gather the facts that compiling needs
+    objects: tuple[bytes, ...]  # the kernels' machine code
+    driver: bytes  # the thread pool's
+    texts: dict[int, tuple[str, ...]]  # constant tensors of strings, by slot

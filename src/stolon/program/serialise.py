@@ -1,0 +1,66 @@
+"""Programs as JSON. Only the types listed here can come out of it."""
+
+import base64
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+
+from stolon.core.dims import Call, Expr, Symbol
+from stolon.core.dtypes import dtype_named
+from stolon.core.guards import Guard
+from stolon.core.ports import Port, Signature
+from stolon.ir.graph import Origin
+from stolon.ir.window import Window
+from stolon.program.program import Address, HostCall, Launch, Lifetime, Operand, Program, Segment, Slot
+
+_RECORDS: dict[str, Any] = {
+    record.__name__: record
+    for record in (
+        *(Program, Slot, Address, Launch, Lifetime, Segment, Operand, HostCall),
+        *(Expr, Symbol, Call, Guard, Port, Signature, Origin, Window),
+    )
+}
+
+
+def dumps(value: Any) -> bytes:
+    """A list of records, each `[tag, *fields]`. A field `[n]` refers to record n, so repeats are stored once."""
+    records: list[list[Any]] = []
+    numbers: dict[str, int] = {}
+
+    def encode(item: Any) -> Any:
+        if item is None or isinstance(item, int | float | str):
+            return item
+        if isinstance(item, bytes):
+            record = ["bytes", base64.b64encode(item).decode()]
+        elif isinstance(item, np.dtype):
+            record = ["dtype", item.name]
+        elif isinstance(item, dict):
+            record = ["dict", *map(encode, item.items())]
+        elif dataclasses.is_dataclass(item):
+            record = [type(item).__name__, *(encode(getattr(item, f.name)) for f in dataclasses.fields(item))]
+        else:
+            record = [type(item).__name__, *map(encode, item)]
+        number = numbers.setdefault(repr(record), len(records))
+        if number == len(records):
+            records.append(record)
+        return [number]
+
+    encode(value)
+    return json.dumps(records, separators=(",", ":")).encode()
+
+
+def loads(data: bytes) -> Any:
+    makers = _RECORDS | {
+        "bytes": base64.b64decode,
+        "dtype": dtype_named,
+        "dict": lambda *pairs: dict(pairs),
+        "tuple": lambda *items: items,
+    }
+    decoded: list[Any] = []
+    for tag, *fields in json.loads(data):
+        decoded.append(
+            makers[tag](*[decoded[field[0]] if type(field) is list else field for field in fields])
+        )
+    return decoded[-1]

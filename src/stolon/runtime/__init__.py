@@ -1,0 +1,1 @@
+"""Runs programs. Nothing here needs the compiler or onnx."""

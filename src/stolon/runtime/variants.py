@@ -1,0 +1,90 @@
+"""Picks, for each run, a variant of the model whose guards hold, and has one built if there is none."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from stolon.core.dtypes import Array
+from stolon.core.errors import ModelError
+from stolon.core.guards import Facts, GuardFailed, check, observe_type
+from stolon.runtime.executable import Executable
+
+MOST_VARIANTS = 64
+MOST_ATTEMPTS = 256
+KEPT_SHAPES = 1024
+
+Specialise = Callable[[Facts, tuple[str, ...]], Iterable[Executable]]
+
+
+class Variants:
+    """`specialise(facts, overridden)` yields cached variants that are not loaded yet, and last a new one."""
+
+    def __init__(self, first: Executable, specialise: Specialise) -> None:
+        self._executables = [first]
+        self._specialise = specialise
+        self._chosen: dict[object, tuple[Executable, Facts]] = {}
+
+    @property
+    def latest(self) -> Executable:
+        return self._executables[0]
+
+    def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], deadline: float) -> list[Array]:
+        key = (overridden, *[array.shape for array in inputs])
+        if (known := self._chosen.get(key)) is not None:
+            executable, facts = known
+        else:
+            facts = describe(inputs)
+            executable = self.choose(facts, overridden)
+            self._remember(key, executable, facts)
+        failed: list[Executable] = []
+        while len(failed) < MOST_ATTEMPTS:
+            try:
+                return executable.run(inputs, facts, deadline)
+            except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
+                failed.append(executable)
+                executable = self.choose(failure.facts, overridden, failed)
+                self._remember(key, executable, facts)
+        raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
+
+    def choose(
+        self, facts: Facts, overridden: tuple[str, ...], failed: Sequence[Executable] = ()
+    ) -> Executable:
+        def serves(executable: Executable) -> bool:
+            return (
+                executable.program.overridden == overridden
+                and executable not in failed
+                and _may_serve(executable, facts)
+            )
+
+        chosen = next(filter(serves, self._executables), None)
+        if chosen is None:
+            for chosen in self._specialise(facts, overridden):
+                # Whole programs go first: the others only gather facts.
+                loaded = sorted([chosen, *self._executables], key=lambda x: x.program.outputs is None)
+                self._executables = loaded[:MOST_VARIANTS]
+                if serves(chosen):
+                    break
+        assert chosen is not None
+        check(chosen.program.guards, facts)
+        return chosen
+
+    def _remember(self, key: object, executable: Executable, facts: Facts) -> None:
+        if len(self._chosen) >= KEPT_SHAPES:
+            self._chosen.clear()
+        self._chosen[key] = executable, facts
+
+
+def describe(inputs: Sequence[Array]) -> Facts:
+    facts: Facts = {}
+    for index, array in enumerate(inputs):
+        observe_type(facts, f"in{index}", array)
+    return facts
+
+
+def _may_serve(executable: Executable, facts: Mapping[str, int]) -> bool:
+    """True as well if it would refuse the input as wrong, or if the facts end before its guards do."""
+    for guard in executable.guards:
+        try:
+            if not guard.holds(facts):
+                return guard.error is not None
+        except KeyError:
+            return True
+    return True
