@@ -46,7 +46,7 @@ def dense_array(port: Port, feed: Any) -> Array:
     if not fits:
         got = f"{array.dtype}{list(array.shape)}"
         raise InputError(f"input {port.name!r} should be {port}, but is {got}; convert it to {port.dtype}")
-    return np.require(array, port.dtype, "CAE")
+    return np.require(array, port.dtype, ("C", "A", "E"))
 
 
 def check_shapes(ports: Iterable[Port], shapes: Iterable[tuple[int, ...]]) -> None:

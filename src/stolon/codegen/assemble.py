@@ -53,26 +53,24 @@ class Assembler:
 
         result: list[Step] = []
         for index, part in enumerate(parts):
-            result.append(
-                part
-                if isinstance(part, HostCall)
-                else self._segment(part, existing, lambda slot: last_part[slot] > index)
-            )
+            if isinstance(part, HostCall):
+                result.append(part)
+            else:
+                outliving = {slot for slot in _lifetimes(x for x, _ in part) if last_part[slot] > index}
+                result.append(self._segment(part, existing, outliving))
             existing.update(result[-1].creates)
         return tuple(result), outputs
 
-    def _segment(
-        self, run: list[tuple[Launch, Dim]], existing: set[int], outlives: Callable[[int], bool]
-    ) -> Segment:
+    def _segment(self, run: list[tuple[Launch, Dim]], existing: set[int], outliving: set[int]) -> Segment:
         launches = tuple(launch for launch, _ in run)
         used = [life for life in _lifetimes(launches).values() if self.slots[life.slot].weight is None]
         new = [life for life in used if life.slot not in existing]
         return Segment(
             launches,
             scratch=tuple(dict.fromkeys(scratch for _, scratch in run)),
-            temporaries=tuple(life for life in new if not outlives(life.slot)),
+            temporaries=tuple(life for life in new if life.slot not in outliving),
             reads=tuple(life.slot for life in used if life.slot in existing),
-            creates=tuple(life.slot for life in new if outlives(life.slot)),
+            creates=tuple(life.slot for life in new if life.slot in outliving),
         )
 
     def _launch(self, step: KernelStep) -> tuple[Launch, Dim]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -104,7 +105,7 @@ class Lazy:
     def reshape(self, shape: Shape) -> Lazy | None:
         """None if strides cannot express it."""
         groups = reshape_groups(self.shape, shape)
-        if not all(self.can_merge(*pair) for old, _ in groups for pair in zip(old, old[1:], strict=False)):
+        if not all(self.can_merge(*pair) for old, _ in groups for pair in pairwise(old)):
             return None
 
         def regroup(strides: Shape) -> Shape:
@@ -146,7 +147,7 @@ def typical(dim: Dim) -> int:
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """Runs of old axes, each with the run of new axes that holds the same elements. Sizes of 1 are left out."""
+    """Runs of old axes, each with the run of new ones that holds the same elements. Size 1 is left out."""
     before, after = _long_axes(old), _long_axes(new)
     groups: list[tuple[list[int], list[int]]] = []
     i = j = 0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen import lower_maps, lower_products
-from stolon.codegen.fusion import plan_fusion
+from stolon.codegen.fusion import Fusion, plan_fusion
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.schedule import HostStep, KernelStep, Schedule
 from stolon.codegen.terms import Buffer, accesses
@@ -53,9 +53,7 @@ def lower(graph: Graph, target: Target) -> Lowered:
         result = _lower(schedule, node, operands, value in outputs)
         if value in outputs and not result.is_stored:
             result = schedule.dense(result)
-        elif value in fusion.stored and not _is_free(schedule, result):
-            result = schedule.store(result)
-        elif value in fusion.swept and (schedule.awaited(result) or _gathers(result)):
+        elif _is_worth_storing(schedule, fusion, value, result):
             result = schedule.store(result)
         values[value] = result
     results = [schedule.dense(values[value]) for value in graph.outputs or ()]
@@ -93,10 +91,9 @@ def _fresh(value: Value) -> Lazy:
     return Lazy.dense(Buffer(value.dtype, product(value.shape)), value.shape)
 
 
-def _is_free(schedule: Schedule, value: Lazy) -> bool:
-    """Whether it is a little arithmetic on positions and sizes, which is quicker to repeat than to load."""
-    return lower_maps.is_cheap(schedule, value) and not any(access.buffer for access in accesses(value.term))
-
-
-def _gathers(value: Lazy) -> bool:
-    return any(access.lookups for access in accesses(value.term))
+def _is_worth_storing(schedule: Schedule, fusion: Fusion, value: Value, result: Lazy) -> bool:
+    if value in fusion.stored:  # a little arithmetic on positions and sizes is quicker to repeat than to load
+        return any(x.buffer for x in accesses(result.term)) or not lower_maps.is_cheap(schedule, result)
+    if value in fusion.swept:
+        return bool(schedule.awaited(result)) or any(x.lookups for x in accesses(result.term))
+    return False

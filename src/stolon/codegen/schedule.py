@@ -136,7 +136,7 @@ class Schedule:
         return viewed
 
     def _ready_for(self, value: Lazy, order: Sequence[int]) -> Lazy:
-        """Reductions and epilogues are best done along their own contiguous axis, and transposed afterwards."""
+        """Reductions and epilogues are best done along their own contiguous axis, and then transposed."""
         if value.is_stored or not (value.sweep or self.awaited(value)):
             return value
         natural, wanted = (

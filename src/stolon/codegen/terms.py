@@ -24,7 +24,7 @@ class Buffer:
 
 
 class Lookup(NamedTuple):
-    """A computed index into an axis. A negative one counts from the end; one out of range fails the kernel."""
+    """A computed index. A negative one counts from the end, and one out of range fails the kernel."""
 
     position: Term
     extent: Dim

@@ -7,7 +7,7 @@ from stolon.core.dtypes import DType
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. A size is a number, a name or None; `shape` is None if the rank is unknown too."""
+    """An input or an output. A size is a number, a name or None; `shape` is None if the rank is unknown."""
 
     name: str
     dtype: DType

@@ -85,10 +85,10 @@ def format_of(dtype: DType) -> Any:
 
 def _parse(source: Source) -> onnx.ModelProto:
     data = source.read()
-    if data[:23] == b"version https://git-lfs":
+    if bytes(data[:23]) == b"version https://git-lfs":
         raise ModelError(f"{source} is a Git LFS pointer, not the model itself: run `git lfs pull`")
     try:
-        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
         raise ModelError(f"{source} is truncated, or is not an ONNX model") from error
     if not proto.HasField("graph") or not proto.opset_import:

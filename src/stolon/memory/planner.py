@@ -7,7 +7,7 @@ ALIGNMENT = 64
 
 
 class Planner:
-    """Made once for the lifetimes, which are inclusive ranges of steps, and then asked for many sets of sizes."""
+    """Made once for the lifetimes, inclusive ranges of steps, and then asked about many sets of sizes."""
 
     def __init__(self, lifetimes: Sequence[tuple[int, int]]) -> None:
         self._lifetimes = lifetimes

@@ -25,7 +25,7 @@ _RECORDS: dict[str, Any] = {
 
 
 def dumps(value: Any) -> bytes:
-    """A list of records, each `[tag, *fields]`. A field `[n]` refers to record n, so repeats are stored once."""
+    """A list of `[tag, *fields]` records. A field `[n]` refers to record n, so repeats are stored once."""
     records: list[list[Any]] = []
     numbers: dict[str, int] = {}
 
@@ -52,7 +52,7 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    makers = _RECORDS | {
+    makers: dict[str, Any] = _RECORDS | {
         "bytes": base64.b64decode,
         "dtype": dtype_named,
         "dict": lambda *pairs: dict(pairs),

@@ -55,7 +55,7 @@ class Executable:
         return [*self.program.guards, *(guard for guards in later for guard in guards)]
 
     def run(self, inputs: Sequence[Array], facts: Facts, deadline: float) -> list[Array]:
-        """`facts` describe the inputs, and have passed the first guards. Later ones may raise `GuardFailed`."""
+        """`facts` describe the inputs and passed the first guards. Later ones may raise `GuardFailed`."""
         arrays = self._constants | dict(enumerate(inputs))
         facts = dict(facts)
         for step, dead in zip(self.steps, self._dead_after, strict=True):
@@ -108,7 +108,7 @@ def _run_host_call(call: HostCall, arrays: dict[int, Array], facts: Facts) -> No
     results = run_primitive(PRIMITIVES[call.op], operands, call.attrs, call.origin, call.label, facts)
     check(call.guards, facts)
     for slot, result in zip(call.creates, results, strict=False):
-        arrays[slot] = np.require(result, requirements="CA")
+        arrays[slot] = np.require(result, requirements=("C", "A"))
 
 
 def _shaped(operand: Operand, arrays: dict[int, Array], facts: Facts) -> Array:

@@ -1,8 +1,8 @@
 """A segment as the table that the native driver walks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from stolon.memory.planner import Planner, aligned, rounded
 from stolon.program.program import Address, Launch, Segment, Slot
 
 KEPT_PLANS = 256
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +75,11 @@ class SegmentTable:
         self._dim_words, self._offset_words = _patches(dims), _patches(offsets)
         self._header_bytes = aligned(8 * (len(words) + Base.ARRAYS + len(arrays)))
         self._symbols = sorted(symbols_in(*self._dims))
-        self._sized = lru_cache(KEPT_PLANS)(self._size)
-        self._arena = lru_cache(KEPT_PLANS)(self._place)
+        self._sized: dict[tuple[int, ...], SizedSegment] = {}
+        self._arenas: dict[tuple[int, ...], tuple[Array, int]] = {}
 
     def sized(self, facts: Mapping[str, int]) -> SizedSegment:
-        return self._sized(*[facts[name] for name in self._symbols])
+        return _recall(self._sized, tuple([facts[name] for name in self._symbols]), self._size)
 
     def lower_bound(self, facts: Mapping[str, int]) -> int:
         """The workspace's size if its arena had no gaps."""
@@ -88,10 +89,11 @@ class SegmentTable:
             self._header_bytes + arena + self.pool.threads * max(values[number] for number in self._scratch)
         )
 
-    def _size(self, *symbols: int) -> SizedSegment:
+    def _size(self, symbols: tuple[int, ...]) -> SizedSegment:
         facts = dict(zip(self._symbols, symbols, strict=True))
         values = [evaluate(dim, facts) for dim in self._dims]
-        offsets, height = self._arena(*[rounded(values[number]) for number in self._distinct_sizes])
+        sizes = tuple(rounded(values[number]) for number in self._distinct_sizes)
+        offsets, height = _recall(self._arenas, sizes, self._place)
         stride = aligned(max(values[number] for number in self._scratch), 128)
         words = self._template.copy()
         words[self._dim_words[0]] = np.array(values, np.int64)[self._dim_words[1]]
@@ -101,13 +103,24 @@ class SegmentTable:
         words[self._offset_words[0]] += (start := self._header_bytes + stride * self.pool.threads)
         return SizedSegment(words, words.ctypes.data, start + height, tuple(values[n] for n in self._counts))
 
-    def _place(self, *distinct: int) -> tuple[Array, int]:
+    def _place(self, distinct: tuple[int, ...]) -> tuple[Array, int]:
         sizes = dict(zip(self._distinct_sizes, distinct, strict=True))
         offsets, height = self._planner.place([sizes[number] for number in self._sizes])
         return np.array(offsets, np.int64), height
 
     def _number(self, dim: Dim) -> int:
         return self._dims.setdefault(dim, len(self._dims))
+
+
+def _recall(
+    kept: dict[tuple[int, ...], _T], key: tuple[int, ...], make: Callable[[tuple[int, ...]], _T]
+) -> _T:
+    """A bounded memo. `lru_cache` on a method is a cycle, which would keep a closed model's memory."""
+    if (found := kept.get(key)) is None:
+        if len(kept) >= KEPT_PLANS:
+            kept.clear()
+        found = kept[key] = make(key)
+    return found
 
 
 def _patches(sources: dict[int, int]) -> tuple[Array, Array]:

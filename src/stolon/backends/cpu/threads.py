@@ -29,6 +29,7 @@ class ThreadPool:
         self._words = spacious[-spacious.ctypes.data // 8 % LINE :]
         self.address = self._words.ctypes.data
         self._workers: list[ctypes.c_void_p] = []
+        self.started, self._starting = False, threading.Lock()
         self._reset()
         self.close = weakref.finalize(self, _stop, self._words, self._workers, self._code)
         _POOLS.add(self)

@@ -20,9 +20,8 @@ from stolon.codegen.llvm.registers import Index, Reg, fma, larger, least, select
 from stolon.codegen.terms import Buffer, Term
 from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import F32, I64
-import os
 
-KEY_BLOCK = int(os.environ.get("KB", 96))
+KEY_BLOCK = 96
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.point import Point
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg
-from stolon.codegen.terms import Buffer
+from stolon.codegen.terms import Buffer, Term
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Epilogue:
         lanes = 1 if self.work.shape[-1] == 1 else k.target.vector_bytes // max(values.dtype.itemsize, 4)
 
         def step(position: Index, mask: Reg | None) -> None:
-            given = {self.result: (values + position).load(lanes)}
+            given: dict[Term | Buffer, Reg] = {self.result: (values + position).load(lanes)}
             point = Point(k, [*indices, column + position], -1, lanes, mask, given)
             point.write(self.work.destination, point.value(self.work.value))
 

@@ -36,7 +36,7 @@ def cut_into_panels(matrix: Lazy, target: Target) -> Panels:
 
 
 def _vectors(columns: Dim, lanes: int, most: int) -> int:
-    """The panel width that wastes least: padding costs its share, and narrow tiles load more for each product."""
+    """The width that wastes least: padding costs its share, and narrow tiles load more for each product."""
     if not isinstance(columns, int):
         return most
     needed = -(-columns // lanes)
@@ -53,7 +53,7 @@ def _pack(weights: Array, width: int, stored: DType) -> Array:
 
 
 def _narrowest_exact(weights: Array, target: Target) -> DType:
-    """Many float32 files hold weights that were trained in 16 bits: the same results from half the traffic."""
+    """Many float32 files hold weights trained in 16 bits: the same results from half the traffic."""
     if weights.dtype != F32 or weights.size < SMALLEST_NARROWED:
         return weights.dtype
     bits = np.bitwise_or.reduce(weights.view(U32), axis=None)

@@ -63,7 +63,7 @@ class Point:
         if isinstance(term, Literal):
             return self.kernel.constant(term.value, register_dtype(term.dtype))
         if isinstance(term, Access):
-            return self._values[term.buffer] if term.buffer in self._values else self._read(term)  # type: ignore[index]
+            return self._values[term.buffer] if term.buffer in self._values else self._read(term)
         assert isinstance(term, Apply), "a reduction must be given"
         operands = [self.value(operand) for operand in term.operands]
         if term.op == "cast":

@@ -23,13 +23,10 @@ from stolon.core.dims import Dim, Shape, bounds, ceil_div, maximum, minimum
 from stolon.core.dims import product as volume
 from stolon.core.dtypes import I64, U64
 from stolon.ir.window import Window
-import os
 
-BLOCK_TILES = int(os.environ.get("BT", 24))  # the most tiles in a block of rows
-CHUNK_BYTES = (
-    int(os.environ.get("CB", 128)) << 10
-)  # of a panel: this chunk and the next share the L2 cache with the block's rows
-STREAM_DISTANCE = int(os.environ.get("SD", 4096))  # how far ahead a single tile prefetches
+BLOCK_TILES = 24  # the most tiles in a block of rows
+CHUNK_BYTES = 128 << 10  # of a panel: this chunk and the next share the L2 cache with the block's rows
+STREAM_DISTANCE = 4096  # how far ahead a single tile prefetches
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def stencil(
     neutral = k.constant(identity(combine, dtype), dtype, lanes)
     padding, results = k.scratch(dtype, lanes), k.scratch(dtype, PIXELS * pitch)
     padding.store(neutral)
-    size, stride, gap, (low, _) = (field[-1] for field in window)
+    size, stride, gap, low = window.sizes[-1], window.strides[-1], window.dilations[-1], window.pads[-1][0]
     unrolled = size if size <= WIDEST_UNROLLED else 1
     cost = PIXELS * ceil_div(channels, lanes) * (taps + epilogue.work.cost + 4)
 

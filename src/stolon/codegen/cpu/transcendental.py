@@ -6,7 +6,7 @@ The coefficients are minimax fits of relative error, lowest power first.
 import math
 from collections.abc import Sequence
 
-from stolon.codegen.llvm.registers import Reg, fma, intrinsic, larger, select, smaller
+from stolon.codegen.llvm.registers import Reg, fma, larger, select, smaller
 from stolon.core.dtypes import F32, F64, I32, I64, U32
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first times an exponent is exact

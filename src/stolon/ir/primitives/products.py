@@ -1,5 +1,6 @@
 """The primitives that carry a model's compute: products, sliding windows and attention."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,14 +36,14 @@ def _dot(a: Array, b: Array) -> Array:
     return np.asarray(a.astype(_accumulator(dtype)) @ b.astype(_accumulator(dtype))).astype(dtype)
 
 
-def _shifted(x: Array, window: Window, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+def _shifted(x: Array, window: Window, fill: float) -> Iterator[Array]:
     """For each tap, the element that it covers at every position."""
     counts: Any = window.positions(x.shape[2:])
     pads: Any = ((0, 0), (0, 0), *window.pads)
     padded = np.pad(x, pads, constant_values=np.array(fill, x.dtype))
     for tap in window.taps():
         axes = zip(tap, window.dilations, window.strides, counts, strict=True)
-        yield tap, padded[:, :, *(slice(t * gap, t * gap + n * stride, stride) for t, gap, stride, n in axes)]
+        yield padded[:, :, *(slice(t * gap, t * gap + n * stride, stride) for t, gap, stride, n in axes)]
 
 
 def _infer_conv(x: Typed, w: Typed, *, window: Window, groups: int) -> Type:
@@ -57,8 +58,12 @@ def _conv(x: Array, w: Array, *, window: Window, groups: int) -> Array:
     wide = _accumulator(result.dtype)
     batch, filters, depth, pixels = len(x), len(w) // groups, w.shape[1], int(np.prod(result.shape[2:]))
     total = np.zeros((batch, groups, filters, pixels), wide)
-    for tap, covered in _shifted(x.astype(wide), window, 0):
-        weights = w[:, :, *tap].astype(wide).reshape(groups, filters, depth)
+    for number, covered in enumerate(_shifted(x.astype(wide), window, 0)):
+        weights = (
+            w.reshape(*w.shape[:2], math.prod(window.sizes))[..., number]
+            .astype(wide)
+            .reshape(groups, filters, depth)
+        )
         total += weights @ covered.reshape(batch, groups, depth, pixels)
     return total.reshape(result.shape).astype(result.dtype)
 
@@ -68,7 +73,7 @@ def _infer_pool(x: Typed, *, window: Window, combine: str) -> Type:
 
 
 def _pool(x: Array, *, window: Window, combine: str) -> Array:
-    covered = [part for _, part in _shifted(widened(x), window, identity(combine, x.dtype))]
+    covered = list(_shifted(widened(x), window, identity(combine, x.dtype)))
     return np.asarray(COMBINERS[combine].reduce(covered)).astype(x.dtype)
 
 

@@ -1,0 +1,109 @@
+"""Loading through the cache: a warm start compiles nothing, and a stale entry is never used."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from support import parse
+
+import stolon
+from stolon.api import tools
+from stolon.api.loading import load_for
+from stolon.backends.cpu.target import LEVELS, named_target, runnable_targets
+from stolon.cache import Cache
+
+X = {"x": np.ones((1, 64), np.float32)}
+WARM_START = """
+import sys, numpy, stolon
+print(stolon.load(sys.argv[1]).run({"x": numpy.ones((3, 64), "float32")})["y"][0, 0], "onnx" in sys.modules)
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def save(path, weight, **options):
+    text = "g (float[N,64] x, float[M] b) => (float[N,64] y) { p = MatMul(x, w) y = Add(p, b) }"
+    model = parse(text, w=np.full((64, 64), weight, np.float32), b=np.zeros(64, np.float32))
+    path.with_name("weights").unlink(missing_ok=True)
+    onnx.save(model, path, **options)
+    return path
+
+
+def in_new_process(path):
+    return subprocess.run(
+        [sys.executable, "-c", WARM_START, path], check=True, capture_output=True, text=True
+    ).stdout
+
+
+def first_output(path, **options):
+    with stolon.load(path, **options) as model:
+        return model.run(X)["y"][0, 0]
+
+
+def test_a_warm_start_never_imports_onnx(tmp_path):
+    path = save(tmp_path / "m.onnx", 1)
+    assert first_output(path) == 64
+    assert in_new_process(path) == "64.0 False\n"
+
+
+@pytest.mark.parametrize("options", [{}, {"save_as_external_data": True, "location": "weights"}])
+def test_changed_weights_are_noticed(tmp_path, options):
+    for weight in (1, 2, 1):
+        assert first_output(save(tmp_path / "m.onnx", weight, **options)) == 64 * weight
+    assert Cache().info().entries == 2
+
+
+def test_variants_and_options_share_their_weights(tmp_path, folder):
+    path = save(tmp_path / "m.onnx", 1)
+    with stolon.load(path) as model:
+        assert model.run(X | {"b": np.float32([3])})["y"][0, 0] == 67
+    load_for(path, runnable_targets(), 1, without=("merge_reshapes",))
+    assert Cache().info().entries == 3
+    assert sum(pack.stat().st_size > 64 * 64 * 4 for pack in folder.glob("*-pack")) == 1
+
+
+def test_a_variant_compiles_after_the_file_is_gone(tmp_path):
+    model = stolon.load(save(tmp_path / "m.onnx", 1))
+    (tmp_path / "m.onnx").unlink()
+    assert model.run(X | {"b": np.float32([3])})["y"][0, 0] == 67
+
+
+def test_a_variant_is_refused_once_the_file_was_overwritten(tmp_path):
+    model = stolon.load(save(tmp_path / "m.onnx", 1))
+    save(tmp_path / "m.onnx", 2)
+    assert model.run(X)["y"][0, 0] == 64
+    with pytest.raises(stolon.ModelError, match="overwritten"):
+        model.run(X | {"b": np.float32([3])})
+
+
+@pytest.mark.parametrize("kind", ["entry", "pack"])
+def test_a_damaged_file_is_rebuilt(tmp_path, folder, kind):
+    path = save(tmp_path / "m.onnx", 1)
+    first_output(path)
+    (file,) = folder.glob(f"*-{kind}")
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 0x40
+    file.write_bytes(data)
+    with stolon.load(path) as model:
+        assert (model.run(X)["y"] == 64).all()
+
+
+def test_works_without_a_writable_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOLON_CACHE_DIR", f"{os.devnull}/cache")
+    assert first_output(save(tmp_path / "m.onnx", 1)) == 64
+
+
+def test_a_cache_filled_for_a_level_serves_from_a_copy(tmp_path, folder, monkeypatch):
+    level = next(name for name in reversed(LEVELS) if named_target(name) in runnable_targets())
+    tools.precompile(save(tmp_path / "m.onnx", 1), target=level)
+    shutil.copytree(folder, tmp_path / "image")
+    monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "image"))
+    assert in_new_process(shutil.copy(tmp_path / "m.onnx", tmp_path / "shipped.onnx")) == "64.0 False\n"

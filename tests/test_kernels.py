@@ -1,0 +1,194 @@
+"""Each kernel family against ONNX Runtime, at every vector width that this machine can run."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import assert_close, parse, run_onnxruntime
+
+from stolon import compiler
+from stolon.api.loading import load_for
+from stolon.backends.cpu.target import named_target, runnable_targets
+from stolon.core.source import Source
+
+WIDTHS = {target.vector_bytes: target for target in reversed(runnable_targets())}
+rng = np.random.default_rng(0)
+
+
+def noise(*shape):
+    return rng.standard_normal(shape, dtype=np.float32)
+
+
+@pytest.fixture(params=sorted(WIDTHS), ids=lambda width: f"{width * 8}bit")
+def load(request):
+    return lambda model, threads=2: load_for(model, [WIDTHS[request.param]], threads)
+
+
+def check(loaded, model, **feeds):
+    assert_close(loaded.run(feeds).values(), run_onnxruntime(model, feeds))
+
+
+def families(model):
+    program = compiler.compile_model(
+        Source(model.SerializeToString()),
+        compiler.Request({}),
+        runnable_targets()[0],
+        lambda _: 0,
+        lambda *_: None,
+    )
+    return [launch.family for step in program.steps for launch in step.launches]
+
+
+def dense_layer(depth, columns):
+    text = f"""g (float[B,S,{depth}] x, float[B,S,{columns}] r) => (float[B,S,{columns}] y) {{
+        p = MatMul(x, w) q = Add(p, b) a = Gelu(q) y = Add(a, r) }}"""
+    return parse(text, w=noise(depth, columns) / 8, b=noise(columns))
+
+
+ATTENTION = """g (float[B,H,Q,24] q, float[B,H,K,24] k, float[B,H,K,20] v, float[B,1,Q,K] mask)
+    => (float[B,H,Q,20] y) {
+    t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) d = Div(s, root) m = Add(d, mask)
+    p = Softmax(m) y = MatMul(p, v) }"""
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(3, 1), (40, 70), (1100, 64)])
+def test_product_with_an_epilogue(load, depth, columns):
+    model = dense_layer(depth, columns)
+    loaded = load(model)
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 200):
+        check(loaded, model, x=noise(2, rows, depth), r=noise(2, rows, columns))
+
+
+def test_product_of_two_inputs(load):
+    model = parse("""g (float[B,1,M,K] a, float[C,N,K] b) => (float[B,C,M,N] y) {
+        t = Transpose<perm=[0,2,1]>(b) y = MatMul(a, t) }""")
+    loaded = load(model)
+    for m, k, n in [(1, 1, 1), (7, 33, 65), (150, 2100, 17)]:
+        check(loaded, model, a=noise(2, 1, m, k), b=noise(3, n, k))
+
+
+@pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
+def test_weights_that_fit_16_bits_give_the_same_bits(load, narrow):
+    exact = noise(256, 128).astype(narrow).astype(np.float32)
+    spoiled = exact.copy()
+    spoiled[0, -1] = np.float32(0.1)
+    text = "g (float[N,256] x) => (float[N,128] y) { y = MatMul(x, w) }"
+    small, large = load(parse(text, w=exact)), load(parse(text, w=spoiled))
+    for rows in (1, 40):
+        x = noise(rows, 256)
+        np.testing.assert_array_equal(small.run({"x": x})["y"][:, :-1], large.run({"x": x})["y"][:, :-1])
+    if narrow is not np.float16:  # float16 needs a conversion instruction
+        assert small.summary().weight_bytes < 0.55 * large.summary().weight_bytes
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "size", "attributes"),
+    [
+        (3, 20, 7, "strides=[2,2], pads=[3,3,3,3]"),
+        (20, 70, 3, "pads=[1,0,2,1], dilations=[1,2]"),
+        (80, 48, 3, "pads=[1,1,1,1]"),
+        (32, 24, 1, "strides=[2,1]"),
+        (24, 18, 3, "group=3, pads=[1,1,1,1]"),
+        (21, 21, 3, "group=21, pads=[1,1,1,1], strides=[1,2]"),
+        (16, 16, 11, "group=16, pads=[5,5,5,5]"),
+    ],
+)
+def test_convolution_then_pool(load, channels, filters, size, attributes):
+    groups = int(attributes.split("group=")[1].split(",")[0]) if "group" in attributes else 1
+    model = parse(
+        f"""g (float[N,{channels},H,W] x)
+        => (float[N,{filters},A,B] y, float[N,{filters},C,D] z) {{
+            c = Conv<{attributes}>(x, w, b) y = Relu(c)
+            z = MaxPool<kernel_shape=[2,3], pads=[1,1,0,1]>(y) }}""",
+        w=noise(filters, channels // groups, size, size),
+        b=noise(filters),
+    )
+    loaded = load(model)
+    for shape in [(1, channels, 5, 6), (2, channels, 19, 23)]:
+        check(loaded, model, x=noise(*shape))
+
+
+def test_attention(load):
+    model = parse(ATTENTION, root=np.float32(24**0.5))
+    loaded = load(model)
+    for queries, keys in [(1, 1), (1, 130), (3, 17), (17, 5), (70, 250)]:
+        mask = np.where(rng.random((2, 1, queries, keys)) < 0.3, -np.inf, 0).astype(np.float32)
+        mask[..., : keys // 2], mask[..., -1] = -np.inf, 0  # whole blocks of keys are hidden, but never all
+        q, k, v = noise(2, 3, queries, 24) * 3, noise(2, 3, keys, 24), noise(2, 3, keys, 20)
+        check(loaded, model, q=q, k=k, v=v, mask=mask)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_norms_and_softmax_along_any_axis(load, axis):
+    model = parse(f"""g (float[A,B,C] x) => (float[A,B,C] y, float[A,B,C] z) {{
+        y = Softmax<axis={axis}>(x) z = MeanVarianceNormalization<axes=[{axis}]>(x) }}""")
+    loaded = load(model)
+    for shape in [(5, 6, 7), (9, 33, 64), (4, 5, 5000)]:
+        feeds = {"x": noise(*shape)}
+        assert_close(loaded.run(feeds).values(), run_onnxruntime(model, feeds), 1e-4)
+
+
+def test_a_long_sum_stays_accurate(load):
+    loaded = load(parse("g (float[N] x) => (float y) { y = ReduceSum<keepdims=0>(x) }"))
+    assert loaded.run({"x": np.full(5_000_000, 0.1, np.float32)})["y"] == pytest.approx(500_000, rel=2e-5)
+
+
+FUNCTIONS = {
+    "Exp": np.exp,
+    "Log": np.log,
+    "Tanh": np.tanh,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Erf": np.vectorize(math.erf),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_are_within_a_few_units_in_the_last_place(load, name):
+    any_bits = rng.integers(0, 2**32, 50_000, dtype=np.uint32).view(np.float32)
+    special = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -103.5, 1e-45, 1, np.pi, np.pi / 2])
+    x = np.concatenate([any_bits, noise(50_000) * 4, np.linspace(-110, 110, 9999, dtype=np.float32), special])
+    y = load(parse(f"g (float[N] x) => (float[N] y) {{ y = {name}(x) }}")).run({"x": x})["y"]
+    with np.errstate(all="ignore"):
+        expected = FUNCTIONS[name](x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(y, expected, rtol=4 * 2.0**-23, atol=5e-39 if name == "Sigmoid" else 3e-45)
+
+
+@pytest.mark.parametrize(("code", "narrow"), [(10, np.float16), (16, ml_dtypes.bfloat16)])
+def test_16_bit_floats_round_to_nearest_even(load, code, narrow):
+    every = np.arange(2**16, dtype=np.uint16).view(narrow).astype(np.float32)
+    with np.errstate(all="ignore"):
+        x = np.concatenate([every, every[1:] / 2 + every[:-1] / 2, np.float32([65519.9, 65520, 1e-8])])
+        expected = x.astype(narrow).astype(np.float32)
+    model = parse(f"g (float[N] x) => (float[N] y) {{ h = Cast<to={code}>(x) y = Cast<to=1>(h) }}")
+    np.testing.assert_array_equal(load(model).run({"x": x})["y"], expected)
+
+
+def test_layers_fuse_into_single_kernels():
+    assert families(dense_layer(32, 32)) == ["dot"]
+    assert families(parse(ATTENTION, root=np.float32(5)))[-1:] == ["attention"]
+    assert "dot" not in families(parse(ATTENTION, root=np.float32(5)))
+    spelled_out = """g (float[N,64] x) => (float[N,64] y) { m = ReduceMean<axes=[-1]>(x) d = Sub(x, m)
+        s = Mul(d, d) v = ReduceMean<axes=[-1]>(s) r = Sqrt(v) y = Div(d, r) }"""
+    assert families(parse(spelled_out, opset=13)) == ["reduction"]
+
+
+@pytest.mark.parametrize(
+    ("level", "machine", "instruction"),
+    [("x86-64-v4", 62, "%zmm"), ("x86-64-v3", 62, "%ymm"), ("armv8-a", 183, "fmla")],
+)
+def test_code_is_generated_for_other_processors(level, machine, instruction):
+    convolution = parse(
+        """g (float[N,16,H,W] x) => (float[N,16,H,W] y) {
+            c = Conv<pads=[1,1,1,1]>(x, w) d = Conv<group=16, pads=[1,1,1,1]>(c, v) y = Softmax(d) }""",
+        w=noise(16, 16, 3, 3),
+        v=noise(16, 1, 3, 3),
+    )
+    for model in (dense_layer(64, 64), parse(ATTENTION, root=np.float32(5)), convolution):
+        source, target = Source(model.SerializeToString()), named_target(level)
+        program = compiler.compile_model(source, compiler.Request({}), target, lambda _: 0, lambda *_: None)
+        for image in (*program.objects, program.driver):
+            assert (image[:4], image[18]) == (b"\x7fELF", machine)
+        assert instruction in compiler.assembly(source, target, "*")
