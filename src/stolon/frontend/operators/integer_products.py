@@ -1,0 +1,185 @@
+"""Matrix products and convolutions of quantised operands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stolon.core.dtypes import F32, is_float
+from stolon.frontend.operators.convolution import biased, kernel_of
+from stolon.frontend.operators.quantization import (
+    dequantize,
+    is_single,
+    quantize,
+    quantize_dynamically,
+    zero_point,
+)
+from stolon.frontend.operators.sliding import read_window
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops, quantized
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+
+
+@operator("MatMulInteger", since=10)
+def matmul_integer(
+    context: Context, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    expect(a.rank > 0 and b.rank > 0, "a matrix product cannot take a scalar")
+    if b.rank == 1:
+        return ops.squeeze(matmul_integer(context, a, ops.unsqueeze(b, -1), a_zero, b_zero), -1)
+    if a.rank == 1:
+        return ops.squeeze(matmul_integer(context, ops.unsqueeze(a, 0), b, a_zero, b_zero), -2)
+    a_zero, b_zero = zero_point(a_zero, context, a.dtype), zero_point(b_zero, context, b.dtype)
+    return quantized.matmul(a, _by_row(a_zero, a), b, _by_column(b_zero, b))
+
+
+@operator("MatMulIntegerToFloat", domain="com.microsoft")
+def matmul_integer_to_float(
+    context: Context,
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = ops.cast(matmul_integer(context, a, b, a_zero, b_zero), F32) * _joint_scale(a, a_scale, b, b_scale)
+    return ops.cast(y if bias is None else y + ops.widen(bias), a_scale.dtype)
+
+
+@operator("DynamicQuantizeMatMul", domain="com.microsoft")
+def dynamic_quantize_matmul(
+    context: Context,
+    a: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    a, a_scale, a_zero = quantize_dynamically(a)
+    return matmul_integer_to_float(context, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("QLinearMatMul", since=10)
+def qlinear_matmul(
+    context: Context,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    if is_float(a.dtype) or is_float(b.dtype):
+        rows = dequantize(a, _by_row(a_scale, a), _by_row(a_zero, a))
+        y = ops.matmul(rows, dequantize(b, _by_column(b_scale, b), _by_column(b_zero, b)))
+        return quantize(y, ops.widen(_by_row(y_scale, y)), _by_row(y_zero, y))
+    y = matmul_integer(context, a, b, a_zero, b_zero)
+    factor = _joint_scale(a, a_scale, b, b_scale) / ops.widen(_by_row(y_scale, y))
+    return _requantize(y, factor, _by_row(y_zero, y))
+
+
+@operator("QGemm", domain="com.microsoft")
+def qgemm(
+    context: Context,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    trans_a: int = 0,
+    trans_b: int = 0,
+) -> Value:
+    expect(a.rank == b.rank == 2, f"needs two matrices, got {a} and {b}")
+    expect((y_scale is None) == (y_zero is None), "y_scale and y_zero_point come together")
+    a, b = (ops.move_axis(x, 0, 1) if flipped else x for x, flipped in ((a, trans_a), (b, trans_b)))
+    y = matmul_integer(context, a, b, a_zero, b_zero)
+    y = y if c is None else y + ops.broadcast_to(c, y.shape)
+    factor = _joint_scale(a, a_scale * alpha, b, b_scale)
+    if y_scale is None or y_zero is None:
+        return ops.cast(y, F32) * factor
+    return _requantize(y, factor / ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))
+
+
+@operator("ConvInteger", since=10)
+def conv_integer(
+    context: Context,
+    x: Value,
+    weights: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **geometry: Any,
+) -> Value:
+    window = read_window(x.shape[2:], kernel_of(weights, kernel_shape), **geometry)
+    x_zero = ops.reshape(zero_point(x_zero, context, x.dtype), ())
+    w_zero = _for_filters(zero_point(w_zero, context, weights.dtype), weights)
+    return quantized.conv(x, x_zero, weights, w_zero, window, group)
+
+
+@operator("QLinearConv", since=10)
+def qlinear_conv(
+    context: Context,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weights: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    y = biased(conv_integer(context, x, weights, x_zero, w_zero, **attributes), bias)
+    w_scale = quantized.by_filter(_for_filters(w_scale, weights), weights)
+    factor = ops.reshape(x_scale, ()) * w_scale / ops.reshape(y_scale, ())
+    return _requantize(y, factor, ops.reshape(y_zero, ()))
+
+
+def _requantize(total: Value, factor: Value, zero: Value) -> Value:
+    return quantize(ops.cast(total, F32) * factor, total.builder.constant(1, F32), zero)
+
+
+def _joint_scale(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
+    """The scale of `a @ b`, shaped to broadcast against it."""
+    rows, columns = ops.widen(_by_row(a_scale, a)), ops.widen(_by_column(b_scale, b))
+    if b.rank == 1 and rows.rank:
+        rows = ops.squeeze(rows, -1)
+    if a.rank == 1 and columns.rank:
+        columns = ops.squeeze(columns, -2)
+    return rows * columns
+
+
+def _by_row(parameter: Value, matrix: Value) -> Value:
+    return _constant_along(ops.unsqueeze(parameter, 1) if parameter.rank == 1 else parameter, matrix, -1)
+
+
+def _by_column(parameter: Value, matrix: Value) -> Value:
+    return _constant_along(parameter, matrix, -2)
+
+
+def _constant_along(parameter: Value, matrix: Value, axis: int) -> Value:
+    if is_single(parameter):
+        return ops.reshape(parameter, ())
+    expect(max(parameter.rank, 2) <= matrix.rank, f"the parameter {parameter} does not fit {matrix}")
+    shape = list(matrix.shape)
+    shape[axis] = 1
+    return matrix.builder.conform(parameter, tuple(shape))
+
+
+def _for_filters(parameter: Value, weights: Value) -> Value:
+    if is_single(parameter):
+        return ops.reshape(parameter, ())
+    parameter = ops.with_shape(parameter, weights.shape[:1], "each filter needs a parameter")
+    return ops.reshape(parameter, (weights.shape[0], *(1,) * (weights.rank - 1)))

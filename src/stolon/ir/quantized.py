@@ -1,0 +1,66 @@
+"""Products of bytes that have zero points.
+
+Subtracting a zero point first would leave nine bits. So the bytes are multiplied as they are, and the zero
+points are taken out of the result, by elementwise work that fuses into the product. int32 wraps, so the
+result is exact whenever it fits.
+"""
+
+import math
+
+from stolon.core.dtypes import I8, I32, U8
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+from stolon.ir.window import Window
+
+BYTES = (I8, U8)
+
+
+def is_zero(x: Value) -> bool:
+    return x.array is not None and not x.array.any()
+
+
+def centred(x: Value, zero: Value) -> Value:
+    """`x - zero`, as int32."""
+    return ops.cast(x, I32) if is_zero(zero) else ops.cast(x, I32) - ops.cast(zero, I32)
+
+
+def matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
+    """`(a - a_zero) @ (b - b_zero)` of matrices. The zero points may vary, but not along the summed axis."""
+    expect(a.dtype in BYTES and b.dtype in BYTES, f"needs 8-bit integers, got {a} and {b}")
+    y = ops.matmul(a, b)
+    if not is_zero(a_zero):
+        y = y - ops.cast(a_zero, I32) * ops.reduce(centred(b, b_zero), "add", [-2])
+    if not is_zero(b_zero):
+        y = y - ops.cast(b_zero, I32) * ops.reduce(ops.cast(a, I32), "add", [-1])
+    return y
+
+
+def conv(x: Value, x_zero: Value, weights: Value, w_zero: Value, window: Window, groups: int) -> Value:
+    """The convolution of `x - x_zero`, a scalar, with `weights - w_zero`, which may vary by filter."""
+    expect(x.dtype in BYTES and weights.dtype in BYTES, f"needs 8-bit integers, got {x} and {weights}")
+    if not is_zero(x_zero):
+        x = ops.pad(x, [(0, 0), (0, 0), *window.pads], x_zero)
+        window = window._replace(pads=((0, 0),) * len(window.pads))
+    y = ops.conv(x, weights, window, groups)
+    if not is_zero(x_zero):
+        totals = ops.reduce(centred(weights, w_zero), "add", range(1, weights.rank))
+        y = y - ops.cast(x_zero, I32) * ops.move_axis(totals, 0, 1)
+    if not is_zero(w_zero):
+        y = y - by_filter(ops.cast(w_zero, I32), weights) * _window_sums(x, weights, window, groups)
+    return y
+
+
+def by_filter(parameter: Value, weights: Value) -> Value:
+    """A parameter that broadcasts to a convolution's weights, shaped to broadcast to its result."""
+    return ops.move_axis(parameter.builder.conform(parameter, weights.shape), 0, 1)
+
+
+def _window_sums(x: Value, weights: Value, window: Window, groups: int) -> Value:
+    """For each element of a convolution's result, the sum of the inputs that it covers."""
+    filters, *taps = map(x.builder.assume.concrete, weights.shape)
+    ones = ops.reshape(x.builder.constant([1] * (groups * math.prod(taps)), I8), (groups, *taps))
+    sums = ops.conv(x, ones, window, groups)
+    if groups in (1, filters):
+        return sums
+    return ops.gather(sums, ops.iota(x.builder, filters) / (filters // groups), axis=1)
