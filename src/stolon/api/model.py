@@ -1,7 +1,5 @@
 """A loaded model."""
 
-import math
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -12,6 +10,7 @@ from stolon.api.summary import Summary, summarise
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
 from stolon.core.ports import Port, Signature
+from stolon.runtime.stopping import Stop, after, never
 from stolon.runtime.variants import Variants, describe
 
 
@@ -36,6 +35,9 @@ class Model:
         self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None, timeout: float | None = None
     ) -> dict[str, Array]:
         """The outputs by name, in the graph's order. They are the caller's, and `feeds` is never written."""
+        return self._run(feeds, outputs, never if timeout is None else after(timeout))
+
+    def _run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None, stop: Stop) -> dict[str, Array]:
         variants = self._open()
         if not isinstance(feeds, Mapping):
             raise InputError(f"feeds are a dict from input names to arrays, not {type(feeds).__name__}")
@@ -55,8 +57,7 @@ class Model:
             )
             arrays.append(feed if ready else checks.dense_array(port, feed))
         checks.check_shapes(ports, (array.shape for array in arrays))
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        results = dict(zip(self._output_names, variants.run(arrays, overridden, deadline), strict=True))
+        results = dict(zip(self._output_names, variants.run(arrays, overridden, stop), strict=True))
         return results if outputs is None else {name: results[name] for name in wanted}
 
     def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Summary:

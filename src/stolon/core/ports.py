@@ -7,15 +7,21 @@ from stolon.core.dtypes import DType
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. A size is a number, a name or None; `shape` is None if the rank is unknown."""
+    """An input or an output. A size is a number, a name or None; `shape` is None if the rank is unknown.
+
+    If it is no plain tensor, `containers` says what the tensors lie in, outermost first: "optional",
+    "sequence" or "map". A map's keys are of type `key`.
+    """
 
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+    containers: tuple[str, ...] = ()
+    key: DType | None = None
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
-        return f"{self.dtype}[{', '.join(sizes)}]"
+        return " of ".join([*self.containers, f"{self.dtype}[{', '.join(sizes)}]"])
 
 
 @dataclass(frozen=True)

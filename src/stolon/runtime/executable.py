@@ -1,6 +1,5 @@
 """A program that is ready to run: its code linked, and its weights mapped."""
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,10 +9,11 @@ from stolon.backends.cpu.segment import SegmentTable
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import OBJECT, Array
-from stolon.core.errors import InputError, Timeout
+from stolon.core.errors import InputError
 from stolon.core.guards import Facts, Guard, GuardFailed, check
 from stolon.memory.workspaces import Workspaces
 from stolon.program.program import HostCall, Operand, Program, Segment
+from stolon.runtime.stopping import Stop
 
 
 class Executable:
@@ -54,16 +54,16 @@ class Executable:
         later = (step.guards for step in self.steps if isinstance(step, HostCall))
         return [*self.program.guards, *(guard for guards in later for guard in guards)]
 
-    def run(self, inputs: Sequence[Array], facts: Facts, deadline: float) -> list[Array]:
+    def run(self, inputs: Sequence[Array], facts: Facts, stop: Stop) -> list[Array]:
         """`facts` describe the inputs and passed the first guards. Later ones may raise `GuardFailed`."""
         arrays = self._constants | dict(enumerate(inputs))
         facts = dict(facts)
         for step, dead in zip(self.steps, self._dead_after, strict=True):
             if isinstance(step, SegmentTable):
-                self._run_segment(step, arrays, facts, deadline)
+                self._run_segment(step, arrays, facts, stop)
             else:
                 _run_host_call(step, arrays, facts)
-                check_deadline(deadline)
+                stop()
             for slot in dead:
                 del arrays[slot]
         if self.program.outputs is None:
@@ -71,9 +71,7 @@ class Executable:
         outputs = (_shaped(output, arrays, facts) for output in self.program.outputs)
         return [array if own else array.copy() for array, own in zip(outputs, self._handed_over, strict=True)]
 
-    def _run_segment(
-        self, table: SegmentTable, arrays: dict[int, Array], facts: Facts, deadline: float
-    ) -> None:
+    def _run_segment(self, table: SegmentTable, arrays: dict[int, Array], facts: Facts, stop: Stop) -> None:
         sized, segment = table.sized(facts), table.segment
         for slot, count in zip(segment.creates, sized.counts, strict=True):
             arrays[slot] = np.empty(count, self.program.slots[slot].dtype)
@@ -84,7 +82,7 @@ class Executable:
         try:
             position = 0
             while (position := self._pool.run(sized.address, workspace.address, passed, position)) > 0:
-                check_deadline(deadline)
+                stop()
         finally:
             self._workspaces.give_back(workspace)
         if position < 0:
@@ -93,11 +91,6 @@ class Executable:
             raise InputError(
                 f"{origin}: an index is out of range for an axis of size {evaluate(extent, facts)}"
             )
-
-
-def check_deadline(deadline: float) -> None:
-    if time.monotonic() > deadline:
-        raise Timeout("the run took longer than its timeout")
 
 
 def _run_host_call(call: HostCall, arrays: dict[int, Array], facts: Facts) -> None:

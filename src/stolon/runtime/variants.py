@@ -6,6 +6,7 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type
 from stolon.runtime.executable import Executable
+from stolon.runtime.stopping import Stop
 
 MOST_VARIANTS = 64
 MOST_ATTEMPTS = 256
@@ -26,7 +27,7 @@ class Variants:
     def latest(self) -> Executable:
         return self._executables[0]
 
-    def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], deadline: float) -> list[Array]:
+    def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], stop: Stop) -> list[Array]:
         key = (overridden, *[array.shape for array in inputs])
         if (known := self._chosen.get(key)) is not None:
             executable, facts = known
@@ -37,7 +38,7 @@ class Variants:
         failed: list[Executable] = []
         while len(failed) < MOST_ATTEMPTS:
             try:
-                return executable.run(inputs, facts, deadline)
+                return executable.run(inputs, facts, stop)
             except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
                 failed.append(executable)
                 executable = self.choose(failure.facts, overridden, failed)
