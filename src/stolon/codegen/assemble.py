@@ -1,6 +1,7 @@
 """Writes the kernels of a schedule, numbers its buffers, and groups its launches into segments."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -8,12 +9,31 @@ from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.library import Library
 from stolon.codegen.lowering import Lowered
-from stolon.codegen.schedule import HostStep, KernelStep
-from stolon.codegen.terms import Buffer
+from stolon.codegen.schedule import HostStep, KernelStep, RepeatStep
+from stolon.codegen.terms import Buffer, Cursor
 from stolon.core.dims import Dim
 from stolon.core.dtypes import Array
 from stolon.core.guards import Guard
-from stolon.program.program import Address, HostCall, Launch, Lifetime, Operand, Segment, Slot, Step
+from stolon.program.program import Address, HostCall, Launch, Lifetime, Operand, Repeat, Segment, Slot, Step
+
+
+@dataclass
+class _Run:
+    """A segment in the making."""
+
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[Dim] = field(default_factory=list)
+    repeats: list[Repeat] = field(default_factory=list)
+
+    def lifetimes(self) -> dict[int, Lifetime]:
+        """A slot that a repeat uses lives through all of it."""
+        spans = {i: (first, last) for first, last, _ in self.repeats for i in range(first, last + 1)}
+        lives: dict[int, Lifetime] = {}
+        for position, launch in enumerate(self.launches):
+            first, last = spans.get(position, (position, position))
+            for slot in (argument.slot for argument in launch.arguments if isinstance(argument, Address)):
+                lives[slot] = Lifetime(slot, lives[slot].first if slot in lives else first, last)
+        return lives
 
 
 class Assembler:
@@ -34,20 +54,25 @@ class Assembler:
     def assemble(self, lowered: Lowered) -> tuple[tuple[Step, ...], tuple[Operand, ...]]:
         """The program's steps and its outputs."""
         existing = {self._slot(buffer) for buffer in lowered.inputs}
-        parts: list[HostCall | list[tuple[Launch, Dim]]] = []
+        parts: list[HostCall | _Run] = []
         for done, step in enumerate(lowered.steps):
             self.progress(done / len(lowered.steps))
             if isinstance(step, HostStep):
                 parts.append(self._host_call(step))
-            elif parts and isinstance(parts[-1], list):
-                parts[-1].append(self._launch(step))
-            else:
-                parts.append([self._launch(step)])
+                continue
+            run = parts[-1] if parts and isinstance(parts[-1], _Run) else _Run()
+            was_empty = not run.launches
+            self._extend(run, step)
+            if was_empty and run.launches:
+                parts.append(run)
         outputs = tuple(map(self._operand, lowered.outputs))
+        for buffer, number in self._numbers.items():
+            if buffer.rarely_read and buffer.contents:
+                self.slots[number] = self.slots[number]._replace(weight=self.keep(buffer.contents()))
 
         last_part = {}
         for index, part in enumerate(parts):
-            used = part.reads if isinstance(part, HostCall) else _lifetimes(launch for launch, _ in part)
+            used = part.reads if isinstance(part, HostCall) else part.lifetimes()
             last_part.update(dict.fromkeys(used, index))
         last_part.update(dict.fromkeys((output.slot for output in outputs), len(parts)))
 
@@ -56,27 +81,37 @@ class Assembler:
             if isinstance(part, HostCall):
                 result.append(part)
             else:
-                outliving = {slot for slot in _lifetimes(x for x, _ in part) if last_part[slot] > index}
+                outliving = {slot for slot in part.lifetimes() if last_part[slot] > index}
                 result.append(self._segment(part, existing, outliving))
             existing.update(result[-1].creates)
         return tuple(result), outputs
 
-    def _segment(self, run: list[tuple[Launch, Dim]], existing: set[int], outliving: set[int]) -> Segment:
-        launches = tuple(launch for launch, _ in run)
-        used = [life for life in _lifetimes(launches).values() if self.slots[life.slot].weight is None]
+    def _segment(self, run: _Run, existing: set[int], outliving: set[int]) -> Segment:
+        used = [life for life in run.lifetimes().values() if self.slots[life.slot].weight is None]
         new = [life for life in used if life.slot not in existing]
         return Segment(
-            launches,
-            scratch=tuple(dict.fromkeys(scratch for _, scratch in run)),
+            tuple(run.launches),
+            scratch=tuple(dict.fromkeys(run.scratch)),
             temporaries=tuple(life for life in new if life.slot not in outliving),
             reads=tuple(life.slot for life in used if life.slot in existing),
             creates=tuple(life.slot for life in new if life.slot in outliving),
+            repeats=tuple(run.repeats),
         )
+
+    def _extend(self, run: _Run, step: KernelStep | RepeatStep) -> None:
+        first = len(run.launches)
+        for kernel in step.body if isinstance(step, RepeatStep) else [step]:
+            assert isinstance(kernel, KernelStep), "only kernels can be repeated"
+            launch, scratch = self._launch(kernel)
+            run.launches.append(launch)
+            run.scratch.append(scratch)
+        if isinstance(step, RepeatStep) and step.body:
+            run.repeats.append(Repeat(first, len(run.launches) - 1, step.times))
 
     def _launch(self, step: KernelStep) -> tuple[Launch, Dim]:
         k = Kernel(self.library.target, step.family)
         step.write(k)
-        arguments = tuple(Address(self._slot(x)) if isinstance(x, Buffer) else x for x in k.arguments)
+        arguments = tuple(self._address(x) if isinstance(x, Buffer) else x for x in k.arguments)
         launch = Launch(
             self.library.add(k),
             step.family,
@@ -98,11 +133,18 @@ class Assembler:
     def _operand(self, value: Lazy) -> Operand:
         return Operand(self._slot(value.buffer), value.shape)
 
+    def _address(self, buffer: Buffer) -> Address:
+        if not isinstance(buffer, Cursor):
+            return Address(self._slot(buffer))
+        itemsize = buffer.dtype.itemsize
+        return Address(self._slot(buffer.whole), buffer.start * itemsize, buffer.step * itemsize)
+
     def _slot(self, buffer: Buffer) -> int:
         if buffer not in self._numbers:
             number = self._numbers[buffer] = len(self.slots)
             weight = None
-            if buffer.contents is not None or buffer.count == 0:  # no kernel writes an empty tensor
+            is_constant = buffer.contents is not None or buffer.count == 0  # no kernel writes an empty tensor
+            if is_constant and not buffer.rarely_read:
                 contents = buffer.contents() if buffer.contents else np.empty(0, buffer.dtype)
                 if buffer.dtype.hasobject:
                     self.texts[number] = tuple(contents.flat)
@@ -110,11 +152,3 @@ class Assembler:
                     weight = self.keep(contents)
             self.slots.append(Slot(buffer.dtype, buffer.count, weight))
         return self._numbers[buffer]
-
-
-def _lifetimes(launches: Iterable[Launch]) -> dict[int, Lifetime]:
-    lives: dict[int, Lifetime] = {}
-    for position, launch in enumerate(launches):
-        for slot in (argument.slot for argument in launch.arguments if isinstance(argument, Address)):
-            lives[slot] = Lifetime(slot, lives[slot].first if slot in lives else position, position)
-    return lives

@@ -1,13 +1,13 @@
 """Walks a graph and turns it into a schedule of kernels and host calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen import lower_maps, lower_products
+from stolon.codegen import lower_maps, lower_products, lower_recurrence
 from stolon.codegen.fusion import Fusion, plan_fusion
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.schedule import HostStep, KernelStep, Schedule
+from stolon.codegen.schedule import HostStep, KernelStep, RepeatStep, Schedule
 from stolon.codegen.terms import Buffer, accesses
 from stolon.core.dims import product
 from stolon.core.dtypes import is_native
@@ -30,16 +30,26 @@ _RULES: dict[str, Callable[..., Lazy]] = {
 
 class Lowered(NamedTuple):
     inputs: list[Buffer]
-    steps: list[KernelStep | HostStep]
+    steps: list[KernelStep | HostStep | RepeatStep]
     outputs: list[Lazy]
 
 
 def lower(graph: Graph, target: Target) -> Lowered:
-    schedule, fusion = Schedule(target), plan_fusion(graph)
-    outputs = set(graph.outputs or ())
-    values = {value: _fresh(value) for value in graph.inputs}
+    schedule, inputs = Schedule(target), [_fresh(value) for value in graph.inputs]
+    results = [schedule.dense(result) for result in _walk(schedule, graph, inputs, {})]
+    return Lowered([x.buffer for x in inputs], schedule.steps, results)
+
+
+def _walk(
+    schedule: Schedule, graph: Graph, inputs: Sequence[Lazy], places: Mapping[Value, Lazy]
+) -> list[Lazy]:
+    """The graph's outputs. A computed value that has a place is written there."""
+    fusion, outputs = plan_fusion(graph), set(graph.outputs or ())
+    values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         schedule.origin = node.origin
+        if node.op == "slice" and schedule.awaited(whole := values[node.inputs[0]]):
+            values[node.inputs[0]] = schedule.store(whole)  # or each slice would run the product again
         operands = [values[value] for value in node.inputs]
         if node.op == "input":
             continue
@@ -51,13 +61,15 @@ def lower(graph: Graph, target: Target) -> Lowered:
             continue
         value = node.output
         result = _lower(schedule, node, operands, value in outputs)
-        if value in outputs and not result.is_stored:
+        if value in places:
+            schedule.assign(result, places[value])
+            result = places[value]
+        elif value in outputs and not result.is_stored:
             result = schedule.dense(result)
         elif _is_worth_storing(schedule, fusion, value, result):
             result = schedule.store(result)
         values[value] = result
-    results = [schedule.dense(values[value]) for value in graph.outputs or ()]
-    return Lowered([values[value].buffer for value in graph.inputs], schedule.steps, results)
+    return [values[value] for value in graph.outputs or ()]
 
 
 def runs_on_host(node: Node) -> bool:
@@ -76,6 +88,8 @@ def _lower(schedule: Schedule, node: Node, operands: list[Lazy], is_output: bool
         return lower_maps.sizes(**node.attrs)
     if node.op == "iota":
         return lower_maps.iota(**node.attrs)
+    if node.op == "recur":
+        return lower_recurrence.recur(schedule, node, operands, _walk)
     if node.primitive.kind is Kind.ELEMENTWISE:
         return lower_maps.elementwise(schedule, node.op, operands, node.output.dtype)
     if not is_native(node.output.dtype):

@@ -30,6 +30,11 @@ class HostStep(NamedTuple):
     results: list[Buffer]
 
 
+class RepeatStep(NamedTuple):
+    times: Dim
+    body: "list[KernelStep | HostStep | RepeatStep]"
+
+
 @dataclass(frozen=True)
 class _Deferred:
     """A kernel that makes a matrix. It waits to see what is done with that, and then does it too."""
@@ -45,7 +50,7 @@ class _Deferred:
 class Schedule:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.steps: list[KernelStep | HostStep] = []
+        self.steps: list[KernelStep | HostStep | RepeatStep] = []
         self.origin = Origin("", "")
         self._deferred: dict[Buffer, _Deferred] = {}
         self._positions = itertools.count()

@@ -21,6 +21,16 @@ class Buffer:
     dtype: DType
     count: Dim
     contents: Callable[[], Array] | None = None
+    rarely_read: bool = False  # stored apart, so that mapping its neighbours does not make it resident
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Cursor(Buffer):
+    """`whole` from element `start` on. It moves by `step` elements each time that a loop goes round."""
+
+    whole: Buffer
+    start: Dim
+    step: Dim
 
 
 class Lookup(NamedTuple):

@@ -1,5 +1,8 @@
 """A graph as text, for people."""
 
+from dataclasses import replace
+from textwrap import indent
+
 from stolon.ir.graph import Graph, Node, Value
 
 
@@ -20,6 +23,8 @@ def render(graph: Graph) -> str:
         operands = [names[value] for value in node.inputs] + _attributes(node)
         results = define(node.outputs) or node.label
         lines += [f"  {results} = {node.op}({', '.join(operands)})  # {node.origin}", *guards(node.label)]
+        if node.op == "recur":  # its body shares this graph's guards
+            lines.append(indent(render(replace(node.attrs["body"], guards={"": []})), "    "))
     returned = (
         "(needs a run)" if graph.outputs is None else ", ".join(names[value] for value in graph.outputs)
     )
@@ -30,4 +35,6 @@ def _attributes(node: Node) -> list[str]:
     if node.op == "constant":
         array = node.attrs["value"]
         return [str(array.tolist()) if array.size <= 8 else "..."]
+    if node.op == "recur":
+        return [f"sequences={node.attrs['sequences']}"]
     return [f"{name}={attribute}" for name, attribute in node.attrs.items()]

@@ -22,6 +22,8 @@ class Address(NamedTuple):
     """A kernel's argument that points to a slot."""
 
     slot: int
+    start: Dim = 0  # in bytes
+    step: Dim = 0  # the bytes by which it moves each time that its launch is repeated
 
 
 class Launch(NamedTuple):
@@ -45,6 +47,14 @@ class Lifetime(NamedTuple):
     last: int
 
 
+class Repeat(NamedTuple):
+    """The launches from `first` to `last` run `times` times over. Repeats do not nest."""
+
+    first: int
+    last: int
+    times: Dim
+
+
 class Segment(NamedTuple):
     """Launches that run back to back with no Python between them."""
 
@@ -53,6 +63,7 @@ class Segment(NamedTuple):
     temporaries: tuple[Lifetime, ...]
     reads: tuple[int, ...]  # slots that exist before it
     creates: tuple[int, ...]  # slots that outlive it
+    repeats: tuple[Repeat, ...] = ()
 
 
 class Operand(NamedTuple):

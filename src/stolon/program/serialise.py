@@ -13,12 +13,22 @@ from stolon.core.guards import Guard
 from stolon.core.ports import Port, Signature
 from stolon.ir.graph import Origin
 from stolon.ir.window import Window
-from stolon.program.program import Address, HostCall, Launch, Lifetime, Operand, Program, Segment, Slot
+from stolon.program.program import (
+    Address,
+    HostCall,
+    Launch,
+    Lifetime,
+    Operand,
+    Program,
+    Repeat,
+    Segment,
+    Slot,
+)
 
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
-        *(Program, Slot, Address, Launch, Lifetime, Segment, Operand, HostCall),
+        *(Program, Slot, Address, Launch, Lifetime, Repeat, Segment, Operand, HostCall),
         *(Expr, Symbol, Call, Guard, Port, Signature, Origin, Window),
     )
 }

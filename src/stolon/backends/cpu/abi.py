@@ -48,3 +48,11 @@ class Record(IntEnum):
     GRAIN = 3
     FINISHED = 4  # the monotonic clock, in nanoseconds
     ARGUMENTS = 5
+
+
+class Jump(IntEnum):
+    """A record with no kernel. While it has turns left, it takes one: it moves some arguments, and jumps."""
+
+    TURNS = Record.UNITS
+    TARGET = Record.GRAIN  # the position of a record
+    MOVES = Record.ARGUMENTS  # pairs: the position of an argument, and what to add to it

@@ -1,15 +1,15 @@
 """A segment as the table that the native driver walks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
-from stolon.backends.cpu.abi import Base, Plan, Record
+from stolon.backends.cpu.abi import Base, Jump, Plan, Record
 from stolon.backends.cpu.code import Code
 from stolon.backends.cpu.threads import ThreadPool
-from stolon.core.dims import Dim, evaluate, symbols_in
+from stolon.core.dims import Dim, evaluate, minimum, symbols_in
 from stolon.core.dtypes import Array
 from stolon.memory.planner import Planner, aligned, rounded
 from stolon.program.program import Address, Launch, Segment, Slot
@@ -49,21 +49,23 @@ class SegmentTable:
         bases: dict[int, int] = {}
         dims: dict[int, int] = {}
         offsets: dict[int, int] = {}
-        for launch in segment.launches:
-            self.launches[len(words)] = launch
-            length = Record.ARGUMENTS + len(launch.arguments)
-            for item in (code[launch.kernel], length, launch.units, launch.grain, 0, *launch.arguments):
+        for launch, record in _records(segment, code):
+            if launch is not None:
+                self.launches[len(words)] = launch
+            for item in record:
                 position, word = len(words), 0
-                if isinstance(item, int):
-                    word = item
-                elif not isinstance(item, Address):
-                    dims[position] = self._number(item)
-                elif item.slot in temporaries:
-                    bases[position], offsets[position] = Base.WORKSPACE, temporaries[item.slot]
-                elif (weight := slots[item.slot].weight) is not None:
-                    word = weights[weight].ctypes.data
+                number = item.start if isinstance(item, Address) else item
+                if isinstance(number, int):
+                    word = number
                 else:
-                    bases[position] = arrays[item.slot]
+                    dims[position] = self._number(number)
+                if isinstance(item, Address):
+                    if item.slot in temporaries:
+                        bases[position], offsets[position] = Base.WORKSPACE, temporaries[item.slot]
+                    elif (weight := slots[item.slot].weight) is not None:
+                        word += weights[weight].ctypes.data
+                    else:
+                        bases[position] = arrays[item.slot]
                 words.append(word)
 
         self._bases = np.array(
@@ -96,8 +98,8 @@ class SegmentTable:
         offsets, height = _recall(self._arenas, sizes, self._place)
         stride = aligned(max(values[number] for number in self._scratch), 128)
         words = self._template.copy()
-        words[self._dim_words[0]] = np.array(values, np.int64)[self._dim_words[1]]
-        words[self._offset_words[0]] = offsets[self._offset_words[1]]
+        words[self._dim_words[0]] += np.array(values, np.int64)[self._dim_words[1]]
+        words[self._offset_words[0]] += offsets[self._offset_words[1]]
         # Scratch goes first, where it stays warm whatever the sizes are.
         words[Plan.SCRATCH], words[Plan.SCRATCH_STRIDE] = self._header_bytes, stride
         words[self._offset_words[0]] += (start := self._header_bytes + stride * self.pool.threads)
@@ -110,6 +112,36 @@ class SegmentTable:
 
     def _number(self, dim: Dim) -> int:
         return self._dims.setdefault(dim, len(self._dims))
+
+
+def _records(segment: Segment, code: Code) -> Iterator[tuple[Launch | None, list[Address | Dim]]]:
+    """The launches' records. One jump before a repeat skips it if it is empty, and one after it goes back."""
+    repeats = {repeat.first: repeat for repeat in segment.repeats}
+    position = index = 0
+    while index < len(segment.launches):
+        repeat = repeats.get(index)
+        run = segment.launches[index : (repeat.last if repeat else index) + 1]
+        index += len(run)
+        top = position = position + (Jump.MOVES if repeat else 0)
+        records: list[tuple[Launch | None, list[Address | Dim]]] = []
+        moves: list[Dim] = []
+        for launch in run:
+            for place, argument in enumerate(launch.arguments, position + Record.ARGUMENTS):
+                if isinstance(argument, Address) and argument.step != 0:
+                    moves += place, argument.step
+            records.append(
+                (launch, _record(code[launch.kernel], launch.units, launch.grain, launch.arguments))
+            )
+            position += len(records[-1][1])
+        if repeat:
+            records.append((None, _record(0, repeat.times - 1, top, moves)))
+            position += len(records[-1][1])
+            yield None, _record(0, 1 - minimum(repeat.times, 1), position, ())
+        yield from records
+
+
+def _record(kernel: int, units: Dim, grain: Dim, arguments: Sequence[Address | Dim]) -> list[Address | Dim]:
+    return [kernel, Record.ARGUMENTS + len(arguments), units, grain, 0, *arguments]
 
 
 def _recall(

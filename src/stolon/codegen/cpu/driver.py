@@ -8,7 +8,7 @@ nobody unless it has begun one.
 import time
 from functools import cache
 
-from stolon.backends.cpu.abi import LINE, Base, Plan, Pool, Record
+from stolon.backends.cpu.abi import LINE, Base, Jump, Plan, Pool, Record
 from stolon.backends.cpu.target import Target
 from stolon.codegen.llvm import machine
 from stolon.codegen.llvm.function import Function, Unit
@@ -58,7 +58,12 @@ def _run(target: Target) -> Unit:
     deadline = _now(f) + SLICE_NS
     with f.repeat() as leave_if:
         record = workspace + position.get()
-        units, failed, shared = (record + Record.UNITS).load(), f.variable(0), f.variable(0)
+        following = f.variable(position.get() + (record + Record.LENGTH).load())
+        is_jump = (record + Record.KERNEL).load().equals(0)
+        with f.when(is_jump & ((record + Jump.TURNS).load() > 0)):
+            following.set(_jump(workspace, record))
+        units = select(is_jump, f.index(0), (record + Record.UNITS).load())
+        failed, shared = f.variable(0), f.variable(0)
         with f.when((units > (record + Record.GRAIN).load()) & ((pool + Pool.THREADS).load() > 1)):
             with f.when(
                 (pool + Pool.BUSY).exchange_if(0, 1)
@@ -73,10 +78,19 @@ def _run(target: Target) -> Unit:
         now = _now(f)
         (record + Record.FINISHED).store(now)
         f.return_if(failed.get() > 0, ~(failed.get() << 32 | position.get()))
-        position.set(position.get() + (record + Record.LENGTH).load())
+        position.set(following.get())
         leave_if(position.get() >= length)
         f.return_if(now > deadline, position.get())
     return f.finish("run")
+
+
+def _jump(records: Pointer, jump: Pointer) -> Reg:
+    """Take one turn, and return where it leads. The records are this run's own copy."""
+    (jump + Jump.TURNS).store((jump + Jump.TURNS).load() - 1)
+    with jump.function.loop(int(Jump.MOVES), (jump + Record.LENGTH).load(), 2) as move:
+        argument = records + (jump + move).load()
+        argument.store(argument.load() + (jump + move + 1).load())
+    return (jump + Jump.TARGET).load()
 
 
 def _share(target: Target) -> Unit:

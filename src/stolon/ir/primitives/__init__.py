@@ -7,6 +7,7 @@ from stolon.ir.primitives import (
     indexing,
     noise,
     products,
+    recurrence,
     reductions,
     selection,
     sources,
@@ -17,7 +18,18 @@ from stolon.ir.primitives import (
 PRIMITIVES = MappingProxyType(
     {
         primitive.name: primitive
-        for family in (sources, elementwise, views, indexing, reductions, products, selection, noise, text)
+        for family in (
+            sources,
+            elementwise,
+            views,
+            indexing,
+            recurrence,
+            reductions,
+            products,
+            selection,
+            noise,
+            text,
+        )
         for primitive in family.PRIMITIVES
     }
 )
