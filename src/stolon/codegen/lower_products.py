@@ -1,14 +1,18 @@
 """Lowers dot, convolution, pooling and attention. Each is deferred, to take in the work that follows it."""
 
 import math
+from functools import partial
 
-from stolon.codegen import lower_maps
-from stolon.codegen.cpu.attention import Attention
+from stolon.codegen import lower_integers, lower_maps
 from stolon.codegen.cpu.attention import attention as attention_kernel
+from stolon.codegen.cpu.attention_operands import Attention
+from stolon.codegen.cpu.integers import factors_per_word
 from stolon.codegen.cpu.panels import cut_into_panels
-from stolon.codegen.cpu.product import Rows
 from stolon.codegen.cpu.product import product as product_kernel
+from stolon.codegen.cpu.rows import Rows
 from stolon.codegen.cpu.stencil import stencil
+from stolon.codegen.cpu.winograd import winograd
+from stolon.codegen.cpu.winograd_plan import plan_winograd
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Apply, Buffer, Literal, varies_along
@@ -21,54 +25,60 @@ FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would 
 
 
 def dot(schedule: Schedule, a: Lazy, b: Lazy) -> Lazy:
-    a, b = _summable(schedule, a), schedule.store(_summable(schedule, b))
     batch = joint_shape([a.shape[:-2], b.shape[:-2]])
     shape = (*batch, a.shape[-2], b.shape[-1])
-    a = schedule.store(a).broadcast((*batch, *a.shape[-2:]))
+    if (factors := factors_per_word(a.dtype, b.dtype, schedule.target)) > 1:
+        a = lower_integers.left_operand(schedule, a, -1, factors)
+        b = lower_integers.right_operand(schedule, b, factors)
+    a, b = schedule.store(a).broadcast((*batch, *a.shape[-2:])), schedule.store(b)
     # The inner batch axes along which `b` repeats are just more rows.
     rank = max((axis + 1 for axis in range(len(batch)) if b.shape[axis] != 1), default=0)
     a = a.reshape((*batch[:rank], product(shape[rank:-1]), a.shape[-1])) or a
     panels = cut_into_panels(schedule.reshape(b, (*b.shape[:rank], *b.shape[-2:])), schedule.target)
-    rows = Rows(a, rank)
-    result = schedule.defer(
-        "dot",
-        lambda k, then: product_kernel(k, then, rows, panels, False),
-        a.dtype,
-        product(shape[:-1]),
-        shape[-1],
-    )
-    return Lazy.dense(result, shape)
+    write = partial(product_kernel, left=Rows(a, rank, None, factors), right=panels, grouped=False)
+    return Lazy.dense(schedule.defer("dot", write, b.dtype, product(shape[:-1]), shape[-1]), shape)
 
 
 def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int) -> Lazy:
-    x, weights = _summable(schedule, x), _summable(schedule, weights)
     filters, depth, taps = weights.shape[0], weights.shape[1], math.prod(window.sizes)
     shape = (x.shape[0], filters, *window.positions(x.shape[2:]))
+    factors = factors_per_word(x.dtype, weights.dtype, schedule.target)
     by_tap = schedule.reshape(weights, (groups, filters // groups, depth, taps)).transpose([0, 3, 2, 1])
     if groups == filters and depth == 1 and groups > 1:
-        factors = schedule.dense(schedule.reshape(by_tap, (groups, taps)).transpose([1, 0]))
-        return _stencil(schedule, "depthwise", x, window, "add", factors)
+        if factors > 1:
+            x, by_tap = lower_integers.cast(schedule, x, I32), lower_integers.cast(schedule, by_tap, I32)
+        by_channel = schedule.dense(schedule.reshape(by_tap, (groups, taps)).transpose([1, 0]))
+        return _stencil(schedule, "depthwise", x, window, "add", by_channel)
+    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, schedule.target)):
+        data = schedule.store(x, inner=1).transpose([0, *range(2, len(shape)), 1])
+        result = schedule.defer(
+            "winograd", partial(winograd, data=data, plan=plan), F32, _pixels(shape), filters
+        )
+        return _channels_last(result, shape)
 
-    if x.shape[1] in range(FEW_CHANNELS) and not schedule.awaited(x) and x.natural_order()[-1] != 1:
-        if any(pair != (0, 0) for pair in window.pads):
-            x = lower_maps.pad(
-                schedule, x, Lazy((), Literal(x.dtype, 0)), pads=((0, 0), (0, 0), *window.pads)
-            )
-            window = window._replace(pads=((0, 0),) * len(window.pads))
-        x = schedule.store(x)
+    by_group = (x.shape[0], groups, depth, *x.shape[2:])
+    if factors > 1:
+        x = lower_integers.left_operand(schedule, schedule.reshape(x, by_group), 2, factors)
+        by_tap = lower_integers.right_operand(schedule, by_tap, factors)
+    elif x.shape[1] in range(FEW_CHANNELS) and not schedule.awaited(x) and x.natural_order()[-1] != 1:
+        x, window = _without_padding(schedule, x, window)
+        x = schedule.reshape(schedule.store(x), (*by_group[:3], *x.shape[2:]))
     else:
-        x = schedule.store(x, inner=1)
-    grouped = schedule.reshape(x, (x.shape[0], groups, depth, *x.shape[2:]))
-    data = grouped.transpose([1, 0, *range(3, len(grouped.shape)), 2])
+        x = schedule.reshape(schedule.store(x, inner=1), by_group)
+    data = x.transpose([1, 0, *range(3, len(x.shape)), 2])
     is_plain = {*window.sizes, *window.strides} == {1} and set(window.pads) == {(0, 0)}
-    flat = data.reshape((groups, product(data.shape[1:-1]), depth)) if is_plain else None
-    rows = Rows(flat, 1) if flat else Rows(data, 1, window)
-    matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * depth, filters // groups)))
-    panels = cut_into_panels(matrix, schedule.target)
-    result = schedule.defer(
-        "conv", lambda k, then: product_kernel(k, then, rows, panels, True), x.dtype, _pixels(shape), filters
-    )
-    return _channels_last(result, shape)
+    flat = data.reshape((groups, product(data.shape[1:-1]), data.shape[-1])) if is_plain else None
+    rows = Rows(flat, 1, None, factors) if flat else Rows(data, 1, window, factors)
+    matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
+    write = partial(product_kernel, left=rows, right=cut_into_panels(matrix, schedule.target), grouped=True)
+    return _channels_last(schedule.defer("conv", write, matrix.dtype, _pixels(shape), filters), shape)
+
+
+def _without_padding(schedule: Schedule, x: Lazy, window: Window) -> tuple[Lazy, Window]:
+    """The kernel's row of zeros stands in only for contiguous channels, so others are padded in memory."""
+    if set(window.pads) != {(0, 0)}:
+        x = lower_maps.pad(schedule, x, Lazy((), Literal(x.dtype, 0)), pads=((0, 0), (0, 0), *window.pads))
+    return x, window._replace(pads=((0, 0),) * len(window.pads))
 
 
 def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
@@ -122,16 +132,6 @@ def _stencil(
         shape[1],
     )
     return _channels_last(result, shape)
-
-
-def _summable(schedule: Schedule, x: Lazy) -> Lazy:
-    if x.dtype.itemsize > 1:
-        return x
-    return (
-        lower_maps.constant(x.array().astype(I32))
-        if x.is_constant
-        else lower_maps.elementwise(schedule, "cast", [x], I32)
-    )
 
 
 def _pixels(shape: Shape) -> Dim:

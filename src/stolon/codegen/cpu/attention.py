@@ -6,32 +6,22 @@ a block at a time, and what has been summed so far is rescaled whenever the maxi
 """
 
 import math
-from dataclasses import dataclass
 
+from stolon.codegen.cpu.attention_operands import Attention
 from stolon.codegen.cpu.epilogue import Epilogue
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
 from stolon.codegen.cpu.point import Point
+from stolon.codegen.cpu.single_query import single_query, suits_single_queries
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile, widest
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, fma, larger, least, select
-from stolon.codegen.terms import Buffer, Term
 from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import F32, I64
 
 KEY_BLOCK = 96
-
-
-@dataclass(frozen=True)
-class Attention:
-    queries: Lazy  # [*batch, queries, depth], contiguous along the depth
-    keys: Lazy  # [*batch, keys, depth]
-    values: Lazy  # [*batch, keys, columns]
-    raw_scores: Buffer  # never stored
-    scores: Term  # over [*batch, queries, keys]: the raw ones, scaled and masked
-    nan_to_zero: bool
 
 
 def attention(k: Kernel, epilogue: Epilogue, work: Attention) -> None:
@@ -39,13 +29,18 @@ def attention(k: Kernel, epilogue: Epilogue, work: Attention) -> None:
     keys, columns = work.values.shape[-2:]
     width = widest(k.target) * k.lanes
     k.flops = 2 * product(batch) * queries * keys * (depth + columns)
+    few = k.lanes // 4 if suits_single_queries(work) else 0
     with k.share([*batch, ceil_div(queries, width)], (keys + 8) * (depth + columns + 32)) as (*head, block):
         first, count = k.block(block, width, queries)
-        unit = _QueryBlock(k, work, head, first, count, width)
-        with k.loop(0, k.size(keys), KEY_BLOCK) as key:
-            unit.attend(key, least(k.size(keys) - key, KEY_BLOCK))
         rows = k.offset(head, [product(batch[axis + 1 :]) * queries for axis in range(len(batch))])
-        unit.finish(epilogue, rows + first)
+        if few:
+            with k.when(k.index(count) <= few), k.loop(first, first + count) as query:
+                single_query(k, epilogue, work, head, query, rows + query)
+        with k.when(k.index(count) > few):
+            unit = _QueryBlock(k, work, head, first, count, width)
+            with k.loop(0, k.size(keys), KEY_BLOCK) as key:
+                unit.attend(key, least(k.size(keys) - key, KEY_BLOCK))
+            unit.finish(epilogue, rows + first)
 
 
 class _QueryBlock:
@@ -62,6 +57,8 @@ class _QueryBlock:
         self.sums = k.scratch(F32, self.columns * width)
         self.maxima, self.totals = k.scratch(F32, width), k.scratch(F32, width)
         self.table = k.scratch(I64, TABLE_WIDTH)
+        with k.loop(0, least(k.size(work.keys.shape[-2]), KEY_BLOCK)) as key:
+            self._prefetch(work.keys, key)
         stride = k.size(work.queries.access.strides[-2])
         transpose(
             k, self._row(work.queries, first), stride, count, k.size(self.depth), self.queries, self.pitch
@@ -86,10 +83,9 @@ class _QueryBlock:
     def finish(self, epilogue: Epilogue, first_row: Index) -> None:
         k, columns, pitch = self.k, self.k.size(self.columns), self._padded(self.columns)
         rows = k.scratch(F32, k.lanes * pitch)
-        has_keys = k.index(k.size(self.work.keys.shape[-2])) > 0
         with k.loop(0, self.pitch, k.lanes) as lane:
             total = (self.totals + lane).load(k.lanes)
-            defined, scale = total > 0.0 if self.work.nan_to_zero else has_keys, 1.0 / total
+            defined, scale = self.work.is_defined(k, total), 1.0 / total
             with k.loop(0, columns) as column:
                 cell = self.sums + column * self.pitch + lane
                 cell.store(select(defined, cell.load(k.lanes) * scale, 0.0))
@@ -119,6 +115,12 @@ class _QueryBlock:
             weight = softmax_exp(cell.load(k.lanes) - shift)
             cell.store(weight)
             added.set(added.get() + weight)
+            with k.when(lane.equals(0)):
+                self._prefetch(work.values, key + row)
+            with k.when(
+                (lane + k.lanes).equals(self.pitch) & (key + row + KEY_BLOCK < k.size(work.keys.shape[-2]))
+            ):
+                self._prefetch(work.keys, key + row + KEY_BLOCK)
         decay = softmax_exp(before - shift)
         (self.totals + lane).store(fma((self.totals + lane).load(k.lanes), decay, added.get()))
         with k.when((key > 0) & (decay < 1.0).any()), k.loop(0, k.size(self.columns)) as column:
@@ -149,10 +151,13 @@ class _QueryBlock:
                         Tile(F32, vectors, F32, contiguous=False).call(k, operands)
 
     def _row(self, tensor: Lazy, row: Index) -> Pointer:
-        access = tensor.access
-        return self.k.reads(tensor.buffer) + self.k.offset(
-            [*self.head, row, 0], access.strides, access.offset
-        )
+        return self.work.row(self.k, tensor, self.head, row)
+
+    def _prefetch(self, tensor: Lazy, row: Index) -> None:
+        """A head's rows lie far apart, often in another core's cache, so the hardware does not see them coming."""
+        if tensor.access.strides[-1] == 1 and isinstance(tensor.shape[-1], int):
+            for column in range(0, min(tensor.shape[-1], 256), CACHE_LINE // 4):
+                (self._row(tensor, row) + column).prefetch()
 
     def _padded(self, size: Dim) -> Dim:
         return ceil_div(size, self.k.lanes) * self.k.lanes

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.point import Point
+from stolon.codegen.cpu.tile import lanes_for
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg
 from stolon.codegen.terms import Buffer, Term
@@ -18,7 +19,7 @@ class Epilogue:
     def write(self, k: Kernel, row: Index, column: Index, count: Index, values: Pointer, whole: bool) -> None:
         """Finish `count` results of one row. `values` must be readable up to a whole vector."""
         indices = k.unravel(row, self.work.shape[:-1])
-        lanes = 1 if self.work.shape[-1] == 1 else k.target.vector_bytes // max(values.dtype.itemsize, 4)
+        lanes = 1 if self.work.shape[-1] == 1 else lanes_for(values.dtype, k.target)
 
         def step(position: Index, mask: Reg | None) -> None:
             given: dict[Term | Buffer, Reg] = {self.result: (values + position).load(lanes)}

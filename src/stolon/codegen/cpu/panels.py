@@ -1,16 +1,15 @@
 """The right side of a product, cut into panels of columns: [batch][panel][depth][width]."""
 
-import math
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen.cpu.tile import widest
+from stolon.codegen.cpu.tile import lanes_for, widest
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.terms import Buffer
-from stolon.core.dims import Dim
+from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import F16, F32, U32, Array, DType
 
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -23,24 +22,26 @@ class Panels:
     vectors: int
     packed: Buffer | None  # made when compiling, if the matrix is constant; otherwise the kernel packs
 
+    @staticmethod
+    def of_constant(matrix: Lazy, vectors: int, stored: DType, target: Target) -> "Panels":
+        width = vectors * lanes_for(matrix.dtype, target)
+        count = product(matrix.shape[:-1]) * ceil_div(matrix.shape[-1], width) * width
+        return Panels(matrix, vectors, Buffer(stored, count, lambda: _pack(matrix.array(), width, stored)))
+
 
 def cut_into_panels(matrix: Lazy, target: Target) -> Panels:
-    lanes = target.vector_bytes // max(matrix.dtype.itemsize, 4)
-    vectors = _vectors(matrix.shape[-1], lanes, widest(target))
+    vectors = panel_vectors(matrix.shape[-1], matrix.dtype, target)
     if not matrix.is_constant:
         return Panels(matrix, vectors, None)
-    weights = matrix.array()
-    width, stored = vectors * lanes, _narrowest_exact(weights, target)
-    count = math.prod(weights.shape[:-1]) * -(-weights.shape[-1] // width) * width
-    return Panels(matrix, vectors, Buffer(stored, count, lambda: _pack(matrix.array(), width, stored)))
+    return Panels.of_constant(matrix, vectors, _narrowest_exact(matrix.array(), target), target)
 
 
-def _vectors(columns: Dim, lanes: int, most: int) -> int:
+def panel_vectors(columns: Dim, dtype: DType, target: Target) -> int:
     """The width that wastes least: padding costs its share, and narrow tiles load more for each product."""
     if not isinstance(columns, int):
-        return most
-    needed = -(-columns // lanes)
-    return min(range(most, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
+        return widest(target)
+    needed = -(-columns // lanes_for(dtype, target))
+    return min(range(widest(target), 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
 
 
 def _pack(weights: Array, width: int, stored: DType) -> Array:
@@ -49,7 +50,21 @@ def _pack(weights: Array, width: int, stored: DType) -> Array:
     for panel, start in enumerate(range(0, columns, width)):
         part = weights[..., start : start + width]
         packed[..., panel, :, : part.shape[-1]] = part
+    if stored == F32:
+        _lift_subnormals(packed)
     return packed
+
+
+def _lift_subnormals(weights: Array) -> None:
+    """Weight decay leaves dead channels subnormal, and x86 multiplies those a hundred times slower.
+
+    Beside weights of ordinary size they become the smallest normal number. That moves a product by
+    less than 2**-126 of its other factor and, unlike zero, keeps an infinity infinite.
+    """
+    magnitudes = weights.view(U32) & 0x7FFFFFFF
+    subnormal = magnitudes - np.uint32(1) < 0x7FFFFF
+    if subnormal.any() and np.abs(weights).max() > 2.0**-30:
+        weights[subnormal] = np.copysign(np.float32(2.0**-126), weights[subnormal])
 
 
 def _narrowest_exact(weights: Array, target: Target) -> DType:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from stolon.codegen.cpu import arithmetic
 from stolon.codegen.cpu.epilogue import Epilogue
 from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.tile import lanes_for
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, fma, select
@@ -29,7 +30,7 @@ def stencil(
     batch, *spatial, channels = data.shape
     *outer, width = window.positions(tuple(spatial))
     dtype, strides, taps = data.dtype, data.access.strides, math.prod(window.sizes)
-    lanes = k.target.vector_bytes // max(dtype.itemsize, 4)
+    lanes = lanes_for(dtype, k.target)
     pitch = ceil_div(channels, lanes) * lanes
     k.flops = (2 if weights else 1) * batch * product(outer) * width * channels * taps
     neutral = k.constant(identity(combine, dtype), dtype, lanes)

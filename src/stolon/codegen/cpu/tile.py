@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stolon.backends.cpu.target import Target
+from stolon.codegen.cpu.integers import multiply_add
 from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
 from stolon.codegen.llvm.function import Function
 from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, fma
+from stolon.codegen.llvm.registers import Index, Reg
 from stolon.core.dtypes import I64, U8, DType
 
 ROWS = 6
@@ -23,6 +24,10 @@ UNROLL = 4
 def widest(target: Target) -> int:
     """Vectors across a tile: as many as leave registers for one panel row and a broadcast."""
     return (target.registers - 1) // (ROWS + 1)
+
+
+def lanes_for(dtype: DType, target: Target) -> int:
+    return target.vector_bytes // max(dtype.itemsize, 4)
 
 
 class Operands(NamedTuple):
@@ -46,12 +51,13 @@ class Tile:
     stored: DType  # the panel's type, which may be a 16-bit float
     contiguous: bool  # whether `step` is 1
     depth: int | None = None  # a short depth is unrolled whole
+    factors: int = 1  # small integers in each 32-bit word; see `integers.py`
 
     def lanes(self, target: Target) -> int:
-        return target.vector_bytes // max(self.dtype.itemsize, 4)
+        return lanes_for(self.dtype, target)
 
     def call(self, k: Kernel, operands: Operands) -> None:
-        name = f"tile_{self.dtype}_{self.stored}_{self.vectors}_{self.depth}_{self.contiguous}"
+        name = f"tile_{self.dtype}_{self.stored}_{self.vectors}_{self.depth}_{self.contiguous}_{self.factors}"
         k.call_helper(name, operands, self._define)
 
     def _define(self, f: Function) -> None:
@@ -89,7 +95,10 @@ class Tile:
                     for row in range(rows):
                         element: Reg = (left[row] + (first + position) * step).load().splat(lanes)
                         for vector in range(self.vectors):
-                            sums[row, vector].set(fma(element, right[vector], sums[row, vector].get()))
+                            total = sums[row, vector]
+                            total.set(
+                                _pinned(multiply_add(element, right[vector], total.get(), self.factors))
+                            )
 
             if self.depth:
                 advance(0, self.depth)
@@ -103,3 +112,10 @@ class Tile:
 
         for row, vector in cells:
             (out + (row * width + vector * lanes)).store(sums[row, vector].get())
+
+
+def _pinned(value: Reg) -> Reg:
+    """Holds an instruction in its place. LLVM would hoist the next steps' loads, and run out of registers."""
+    f = value.function
+    kind = "w" if not f.target.is_x86 else "v" if f.target.registers == 32 else "x"
+    return f.emit(value.dtype, value.lanes, f'call {value.type} asm sideeffect "", "={kind},0"({value})')

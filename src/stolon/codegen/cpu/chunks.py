@@ -1,0 +1,92 @@
+"""How a product walks down a panel of weights: a chunk at a time, with the next one on its way."""
+
+from dataclasses import replace
+
+from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.panels import Panels
+from stolon.codegen.cpu.point import Point
+from stolon.codegen.cpu.tile import Operands, Tile
+from stolon.codegen.lazy import Lazy
+from stolon.codegen.llvm.registers import Index, Reg, select
+from stolon.core.dims import Dim, bounds, ceil_div, maximum
+
+STREAM_DISTANCE = 4096  # how far ahead a single tile prefetches
+
+
+class Chunks:
+    """Cuts [taps][depth] into contiguous runs of about `most` steps: several taps, or part of one."""
+
+    def __init__(self, taps: int, depth: Dim, most: int) -> None:
+        self.taps, self.depth = taps, depth
+        self.parts = 1 if bounds(depth)[1] <= most else maximum(ceil_div(depth, most), 1)
+        self.length = ceil_div(depth, self.parts) if isinstance(depth, int) else most
+        fitting = max(1, most // max(depth, 1)) if isinstance(depth, int) else 1
+        self.group = -(-taps // -(-taps // fitting))
+        self.count = -(-taps // self.group) * self.parts
+        self.single = self.count == 1
+        self.longest = self.group * self.length
+
+    def bounds(self, k: Kernel, chunk: Reg) -> tuple[Index, Index, Index, Index]:
+        group, part = k.unravel(chunk, [-(-self.taps // self.group), self.parts])
+        return *k.block(group, self.group, self.taps), *k.block(part, self.length, self.depth)
+
+
+class Chunk:
+    """`steps` rows of one panel, and the way in which `tiles` tiles read them."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        panels: Panels,
+        tile: Tile,
+        indices: list[Index],
+        first: Index,
+        steps: Index,
+        tiles: Reg,
+    ) -> None:
+        self.k, self.panels, self.tile, self.indices = k, panels, tile, indices
+        self.first, self.steps, self.tiles = first, steps, tiles
+        self.lanes = tile.lanes(k.target)
+        self.width = tile.vectors * self.lanes
+
+    def prepare(self, longest: Dim, first_column: Index, count: Index) -> None:
+        k, packed = self.k, self.panels.packed
+        if packed is None:
+            self.source = self.ready = k.scratch(self.tile.dtype, longest * self.width)
+            self._pack(first_column, count)
+            return
+        *batch, depth, columns = self.panels.matrix.shape
+        layout = Lazy.dense(packed, (*batch, ceil_div(columns, self.width), depth, self.width))
+        self.source = k.reads(packed) + k.offset([*self.indices, self.first, 0], layout.access.strides)
+        self.ready = self.source
+        if packed.dtype != self.tile.dtype:  # widened once for many tiles; a single one does it in registers
+            self.ready = k.scratch(self.tile.dtype, longest * self.width)
+            with k.when(self.tiles > 1), k.loop(0, self.steps * self.width, self.width) as row:
+                for lane in range(0, self.width, self.lanes):
+                    (self.ready + row + lane).store((self.source + row + lane).load(self.lanes))
+
+    def multiply(self, index: Reg, operands: Operands) -> None:
+        k, source = self.k, self.source
+        row_bytes = self.width * source.dtype.itemsize
+        pace = row_bytes // self.tiles if self.panels.packed else 0
+        following = source.address + (index * pace + row_bytes) * self.steps
+        ahead = select(self.tiles > 1, following, source.address + STREAM_DISTANCE)
+        operands = operands._replace(panel=self.ready.address, ahead=ahead, pace=pace)
+        if source.dtype == self.tile.dtype:
+            self.tile.call(k, operands)
+            return
+        with k.when(self.tiles > 1):
+            self.tile.call(k, operands)
+        with k.when(self.tiles <= 1):
+            replace(self.tile, stored=source.dtype).call(k, operands._replace(panel=source.address))
+
+    def _pack(self, first_column: Index, count: Index) -> None:
+        k = self.k
+        with k.loop(0, self.steps) as row, k.loop(0, self.width, self.lanes) as lane:
+            mask = k.first_lanes(count - lane, self.lanes)
+            point = Point(
+                k, [*self.indices[:-1], self.first + row, first_column + lane], -1, self.lanes, mask
+            )
+            (self.ready + row * self.width + lane).store(
+                point.value(self.panels.matrix.term).splat(self.lanes)
+            )
