@@ -19,9 +19,26 @@ class Port:
     containers: tuple[str, ...] = ()
     key: DType | None = None
 
+    @property
+    def is_boxed(self) -> bool:
+        return "sequence" in self.containers or "map" in self.containers
+
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
         return " of ".join([*self.containers, f"{self.dtype}[{', '.join(sizes)}]"])
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a model says of itself, under onnxruntime's names."""
+
+    producer_name: str
+    domain: str
+    version: int
+    description: str
+    graph_name: str
+    graph_description: str
+    custom_metadata_map: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -29,3 +46,4 @@ class Signature:
     inputs: tuple[Port, ...]
     overridable: tuple[Port, ...]  # inputs that have an initializer, which a feed may replace
     outputs: tuple[Port, ...]
+    metadata: Metadata

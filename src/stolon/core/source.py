@@ -2,10 +2,13 @@
 
 import mmap
 import os
+from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 
 from stolon.core.errors import ModelError
+
+MOST_LINKS = 40  # as many as Linux follows
 
 
 class Source:
@@ -42,13 +45,36 @@ class Source:
         if self._path is None:
             raise ModelError(f"the model keeps weights in {location!r}, so load it by its path")
         folder = self._path.parent
-        file = (folder / location).resolve()
-        # In the Hugging Face cache, the model and its weights are both links into one folder of blobs.
-        if not any(file.is_relative_to(home) for home in (folder.resolve(), self._path.resolve().parent)):
+        if "\0" in location:
+            raise ModelError(f"{self} keeps weights in {location!r}, which is no file name")
+        file = _real(folder / location)
+        leaves = Path(location).is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",)
+        if leaves or not any(map(file.is_relative_to, _homes(self._path))):
             raise ModelError(f"{self} keeps weights in {location!r}, which lies outside its folder")
-        if not file.is_file():
+        if not os.path.isfile(file):  # noqa: PTH113  (Path's raises if the name is too long)
             raise ModelError(f"{self} keeps weights in {location!r}, which is missing from {folder}")
         return file
+
+
+def _homes(model: Path) -> Iterator[Path]:
+    """Where links to a model's weights may lead: to the folders that the model's own links lead through.
+
+    In the Hugging Face cache, a snapshot's files are links into the repository's folder of blobs, and
+    a blob may be a link into a store that all repositories share.
+    """
+    for _ in range(MOST_LINKS):
+        folder = _real(model.parent)
+        yield folder
+        store = folder.parent.parent / "blobs"
+        if folder.name == "blobs" and (store / ".huggingface-shared-blobs").exists():
+            yield store
+        if not model.is_symlink():
+            return
+        model = folder / model.readlink()
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises on a loop of links
 
 
 def _open(path: Path) -> FileIO:
@@ -56,6 +82,8 @@ def _open(path: Path) -> FileIO:
         return FileIO(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelError(f"cannot read {str(path)!r}: {error}") from error
 
 
 def _map(file: FileIO) -> memoryview:

@@ -10,14 +10,19 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from stolon.core.dtypes import Array, DType, is_float
 from stolon.core.errors import ModelError
-from stolon.core.ports import Port, Signature
+from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
+from stolon.core.ports import Metadata, Port, Signature
 from stolon.core.source import Source
+from stolon.frontend.validation import validate
+
+LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelFile:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.proto = _parse(source)
+        validate(self.proto)
         self._mapped: dict[str, Array] = {}
 
     def signature(self) -> Signature:
@@ -27,6 +32,7 @@ class ModelFile:
             inputs=tuple(_port(info) for info in graph.input if info.name not in initialized),
             overridable=tuple(_port(info) for info in graph.input if info.name in initialized),
             outputs=tuple(map(_port, graph.output)),
+            metadata=_metadata(self.proto),
         )
 
     def array(self, tensor: onnx.TensorProto) -> Array:
@@ -39,6 +45,11 @@ class ModelFile:
 
     def dense_array(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
+        if math.prod(sparse.dims) * values.itemsize > MOST_FOLDED_BYTES:
+            raise ModelError(
+                f"the sparse tensor {sparse.values.name!r} has the shape {list(sparse.dims)}; "
+                f"the limit is {MOST_FOLDED_BYTES:,} bytes when dense"
+            )
         try:
             dense = np.full(tuple(sparse.dims), "" if values.dtype.hasobject else 0, values.dtype)
             if indices.ndim == 1:
@@ -56,14 +67,17 @@ class ModelFile:
         if location not in self._mapped:
             self._mapped[location] = np.frombuffer(self.source.read_weights(location), np.uint8)
         data, start = self._mapped[location], int(entries.get("offset", 0))
-        length = int(entries.get("length", math.prod(tensor.dims) * dtype.itemsize))
+        if bytes(data[: len(LFS_POINTER)]) == LFS_POINTER:
+            raise ModelError(f"the weights file {location!r} is a Git LFS pointer: run `git lfs pull`")
+        bits = 8 * dtype.itemsize if dtype.kind in "bcO" or dtype.itemsize > 1 else format_of(dtype).bits
+        length = int(entries.get("length", -(-math.prod(tensor.dims) * bits // 8)))
         if not 0 <= start <= start + length <= len(data):
             raise ModelError(
                 f"the weights file {location!r} is too short: it has {len(data)} bytes, "
                 f"and the tensor {tensor.name!r} ends at {start + length}"
             )
         raw = np.asarray(data[start : start + length])
-        if length == math.prod(tensor.dims) * dtype.itemsize:
+        if bits % 8 == 0:
             return raw.view(dtype).reshape(tuple(tensor.dims))
         packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
         return onnx.numpy_helper.to_array(packed)
@@ -85,15 +99,37 @@ def format_of(dtype: DType) -> Any:
 
 def _parse(source: Source) -> onnx.ModelProto:
     data = source.read()
-    if bytes(data[:23]) == b"version https://git-lfs":
+    start = bytes(data[:256])
+    if not start:
+        raise ModelError(f"{source} is empty")
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise ModelError(f"{source} is an HTML or XML page, not a model: download the raw file")
+    if start.startswith(LFS_POINTER):
         raise ModelError(f"{source} is a Git LFS pointer, not the model itself: run `git lfs pull`")
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
+        if "depth" in str(error).lower():  # protobuf's own limit, which comes at about the same place
+            raise ModelError(f"subgraphs or types are nested about {MOST_NESTING} deep, or more") from error
         raise ModelError(f"{source} is truncated, or is not an ONNX model") from error
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError(f"{source} is truncated, or is not an ONNX model: it lacks a graph or an opset")
     return proto
+
+
+def _metadata(model: onnx.ModelProto) -> Metadata:
+    def text(field: str | bytes) -> str:  # a wrong encoding here is no reason to refuse a model
+        return field if isinstance(field, str) else field.decode(errors="replace")
+
+    return Metadata(
+        producer_name=text(model.producer_name),
+        domain=text(model.domain),
+        version=model.model_version if model.HasField("model_version") else 2**63 - 1,
+        description=text(model.doc_string),
+        graph_name=text(model.graph.name),
+        graph_description=text(model.graph.doc_string),
+        custom_metadata_map={text(entry.key): text(entry.value) for entry in model.metadata_props},
+    )
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:

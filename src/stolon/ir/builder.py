@@ -9,7 +9,7 @@ from stolon.core.dims import Dim, Expr, Shape, symbol
 from stolon.core.dtypes import I64, OBJECT, Array, DType
 from stolon.core.guards import dtype_code, dtype_of_code
 from stolon.ir.assumptions import Assumptions
-from stolon.ir.folding import evaluate_now, fold, is_static
+from stolon.ir.folding import Allowance, evaluate_now, fold, is_static
 from stolon.ir.graph import Graph, Node, Operand, Origin, Value
 from stolon.ir.primitive import Mismatch, Type, expect
 from stolon.ir.primitives import PRIMITIVES
@@ -23,6 +23,7 @@ class Builder:
         self.origin = Origin("", "")
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
+        self._allowance = Allowance()
         self._merged: dict[Hashable, Value] = {}
         self._merged_hosts: dict[Hashable, tuple[Value, ...]] = {}
         self._scope, self._labels = "", 0
@@ -40,6 +41,10 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType | None = None) -> Value:
         array = np.asarray(value, dtype)
+        self._allowance.earn(array)
+        return self._constant(array)
+
+    def _constant(self, array: Array) -> Value:
         small = array.nbytes <= SMALL_CONSTANT_BYTES and not array.dtype.hasobject
         key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
         if key not in self._merged:
@@ -83,13 +88,13 @@ class Builder:
         for size in result.shape:
             if not any(size in x.shape for x in inputs):
                 self.assume.require_at_most(0, size, "a size is negative")
-        folded = fold(primitive, inputs, attrs, result, self.assume)
+        folded = fold(primitive, inputs, attrs, result, self.assume, self._allowance)
         if folded is None:
             (value,) = self.append(op, inputs, attrs, [result])
         elif folded.dtype != result.dtype:
             value = self.sizes(folded, result.dtype)
         else:
-            value = self.constant(folded)
+            value = self._constant(folded)
         self._merged[key] = value
         return value
 

@@ -12,21 +12,51 @@ import numpy as np
 from stolon.core import dims
 from stolon.core.dims import Dim, Expr
 from stolon.core.dtypes import BOOL, I32, I64, Array, DType
+from stolon.core.errors import ModelError
+from stolon.core.limits import FOLDED_BYTES_PER_BYTE, MOST_AXES, MOST_ELEMENTS, MOST_FOLDED_BYTES
 from stolon.ir.assumptions import TYPICAL_SIZE, Assumptions
 from stolon.ir.graph import Value
-from stolon.ir.primitive import Kind, Mismatch, Primitive, Type
+from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, expect
 
 # A result of more elements than this, and than its operands have, is computed at run time instead.
 LARGEST_GROWTH = 1 << 16
 MOST_SIZES = 256
 
 
+class Allowance:
+    """The bytes that folding may still compute. Each step of a chain may be modest and the whole absurd."""
+
+    def __init__(self) -> None:
+        self._left = MOST_FOLDED_BYTES
+
+    def earn(self, constant: Array) -> None:
+        self._left += FOLDED_BYTES_PER_BYTE * constant.nbytes
+
+    def spend(self, nbytes: int) -> None:
+        self._left -= nbytes
+        if self._left < 0:
+            raise ModelError(
+                f"the constants that the model computes take more than {MOST_FOLDED_BYTES:,} bytes "
+                f"plus {FOLDED_BYTES_PER_BYTE} times its own weights, which is the limit"
+            )
+
+
 def fold(
-    primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any], result: Type, assume: Assumptions
+    primitive: Primitive,
+    inputs: Sequence[Value],
+    attrs: dict[str, Any],
+    result: Type,
+    assume: Assumptions,
+    allowance: Allowance,
 ) -> Array | None:
     """The result, if it is known now. Symbolic integers come back as an array of objects."""
     shape = tuple(size for size in result.shape if isinstance(size, int))
-    if shape != result.shape or primitive.random:
+    expect(len(result.shape) <= MOST_AXES, f"a tensor has {len(result.shape)} axes; the limit is {MOST_AXES}")
+    if math.prod(filter(None, shape)) > MOST_ELEMENTS:
+        raise Mismatch(
+            f"a tensor has the shape {list(result.shape)}; the limit is {MOST_ELEMENTS:,} elements"
+        )
+    if shape != result.shape or primitive.random or primitive.deferred:
         return None
     count = math.prod(shape)
     if count == 0:
@@ -38,6 +68,7 @@ def fold(
     arrays = [value.node.attrs["value"] for value in inputs]
     if count > max(LARGEST_GROWTH, sum(array.size for array in arrays)):
         return None
+    allowance.spend(count * result.dtype.itemsize)
     return evaluate_now(primitive, arrays, attrs)[0]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from stolon.core.dims import Call, Expr, Symbol
 from stolon.core.dtypes import dtype_named
 from stolon.core.guards import Guard
-from stolon.core.ports import Port, Signature
+from stolon.core.ports import Metadata, Port, Signature
 from stolon.ir.graph import Origin
 from stolon.ir.window import Window
 from stolon.program.program import (
@@ -29,7 +29,7 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *(Program, Slot, Address, Launch, Lifetime, Repeat, Segment, Operand, HostCall),
-        *(Expr, Symbol, Call, Guard, Port, Signature, Origin, Window),
+        *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window),
     )
 }
 
