@@ -12,7 +12,10 @@ HUGE_PAGE = 2 << 20
 class Workspace:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        try:
+            self._pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise MemoryError(f"cannot reserve a workspace of {size:,} bytes") from error
         self.address = aligned(ctypes.addressof(ctypes.c_char.from_buffer(self._pages)), HUGE_PAGE)
         with suppress(AttributeError, OSError):  # only a hint, and only on Linux
             self._pages.madvise(mmap.MADV_HUGEPAGE if size > HUGE_PAGE else mmap.MADV_NORMAL)

@@ -1,0 +1,1 @@
+"""Stolon behind the interfaces of others: onnxruntime's, and `onnx.backend`."""

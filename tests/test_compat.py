@@ -1,0 +1,143 @@
+"""The drop-ins. onnxruntime itself says what `stolon.compat.ort` should do."""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from support import assert_close, parse
+
+import stolon
+from stolon.compat import backend, ort
+
+X = np.float32([[1, -2, 3]])
+
+
+@pytest.fixture
+def model():
+    model = parse(
+        "g (float[N, 3] x, float[3] w) => (float[N, 3] sum, int64[N, 3] whole) {"
+        " sum = Add(x, w) whole = Cast <to = 7> (x) }",
+        w=X[0],
+    )
+    model.producer_name, model.domain, model.doc_string, model.graph.doc_string = "p", "d", "a", "b"
+    onnx.helper.set_model_props(model, {"character": "a\n字"})
+    return model
+
+
+def sessions(model):
+    return [engine.InferenceSession(model.SerializeToString()) for engine in (ort, onnxruntime)]
+
+
+def described(arguments):
+    return [(argument.name, argument.type, argument.shape) for argument in arguments]
+
+
+class TestOrt:
+    def test_describes_a_model(self, model):
+        ours, theirs = sessions(model)
+        for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
+            assert described(getattr(ours, method)()) == described(getattr(theirs, method)())
+        for name, value in vars(ours.get_modelmeta()).items():
+            assert value == getattr(theirs.get_modelmeta(), name), name
+
+    @pytest.mark.parametrize(
+        "declared",
+        [
+            *("double", "float16[?, 2]", "bfloat16[1]", "string[N]", "bool[1]", "uint8[1]"),
+            *("seq(float[2])", "optional(int64[2])", "optional(seq(float[2]))"),
+        ],
+    )
+    def test_types(self, declared):
+        ours, theirs = sessions(parse(f"g ({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
+        assert described(ours.get_inputs()) == described(theirs.get_inputs())
+
+    @pytest.mark.parametrize("names", [None, [], ["whole", "sum"], ["whole"], ("sum", "sum")])
+    @pytest.mark.parametrize("feeds", [{"x": X}, {"x": X.tolist()}, {"x": X, "w": -X[0]}])
+    def test_runs(self, model, names, feeds):
+        ours, theirs = (session.run(names, feeds) for session in sessions(model))
+        assert isinstance(ours, list)
+        assert_close(ours, theirs)
+
+    def test_a_subclass_with_options_and_providers(self, model, tmp_path):
+        class Session(ort.InferenceSession):
+            def __init__(self, path, **options):
+                super().__init__(path, **options)
+                self.model = self._model = "the subclass's own"
+
+        onnx.save(model, tmp_path / "model.onnx")
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        providers = [("CUDAExecutionProvider", {"device_id": 0}), *ort.get_available_providers()]
+        with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+            session = Session(tmp_path / "model.onnx", sess_options=options, providers=providers)
+        session.set_providers(["CPUExecutionProvider"], [{}])
+        assert session.get_providers() == ["CPUExecutionProvider"]
+        assert session._model_path == str(tmp_path / "model.onnx")
+        assert_close(session.run(["sum"], {"x": X}), [2 * X])
+
+    @pytest.mark.parametrize(("asked", "given"), [(0, None), (3, 3)])
+    def test_threads(self, monkeypatch, asked, given):
+        monkeypatch.setattr(ort.session, "load", lambda _, threads: threads)
+        assert ort.InferenceSession(b"", ort.SessionOptions(intra_op_num_threads=asked))._sess == given
+
+    @pytest.mark.parametrize("name", ["SessionOptions", "RunOptions"])
+    def test_options_have_the_same_defaults(self, name):
+        ours, theirs = getattr(ort, name)(), getattr(onnxruntime, name)()
+        for field in (field for field in ours.__slots__ if not field.startswith("_")):
+            value = getattr(theirs, field)
+            assert getattr(ours, field) == getattr(value, "value", value), field
+
+    def test_terminate(self):
+        products = " ".join(f"a{i + 1} = MatMul(a{i}, a0)" for i in range(200))
+        session, _ = sessions(parse(f"g (float[N, N] a0) => (float[N, N] a200) {{ {products} }}"))
+        options = ort.RunOptions()
+        threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+        for size in (1024, 1):  # stopped on the way, and before it starts
+            with pytest.raises(stolon.StolonError, match="terminate"):
+                session.run(None, {"a0": np.eye(size, dtype="f")}, options)
+        options.terminate = False
+        assert_close(session.run(None, {"a0": np.eye(2, dtype="f")}, options), [np.eye(2, dtype="f")])
+
+    def test_install_and_a_warm_start_without_onnx(self, model, tmp_path):
+        onnx.save(model, tmp_path / "model.onnx")
+        ort.InferenceSession(tmp_path / "model.onnx")
+        script = """if True:
+            import importlib.util, sys, stolon.compat.ort
+            stolon.compat.ort.install()
+            stolon.compat.ort.install()
+            import onnxruntime, onnxruntime.capi._pybind_state
+            from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+            from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+            assert onnxruntime is stolon.compat.ort and importlib.util.find_spec("onnxruntime")
+            session = InferenceSession(sys.argv[1])
+            try:
+                session.run(None, {})
+            except InvalidArgument:
+                print(session.get_modelmeta().producer_name, "onnx" in sys.modules)
+        """
+        command = [sys.executable, "-c", script, tmp_path / "model.onnx"]
+        assert subprocess.check_output(command, text=True) == "p False\n"
+
+
+class TestBackend:
+    @pytest.mark.parametrize("inputs", [X, [X], {"x": X}])
+    def test_run_model(self, model, inputs):
+        outputs = backend.run_model(model, inputs)
+        assert_close([outputs[0], outputs["whole"]], [2 * X, X.astype(np.int64)])
+
+    def test_run_node(self):
+        node = onnx.helper.make_node("Clip", ["x", "", "high"], ["y"])
+        assert_close(backend.run_node(node, [X, np.float32(2)], opset_version=13), [X.clip(max=2)])
+
+    def test_refusals(self, model):
+        assert not backend.supports_device("CUDA")
+        with pytest.raises(stolon.DeviceError):
+            backend.prepare(model, "CUDA:0")
+        with pytest.raises(stolon.InputError, match="2 were given"):
+            backend.run_model(model, [X, X])
