@@ -1,15 +1,20 @@
 """Building small models, and running them on the IR interpreter and on ONNX Runtime."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
 
 import stolon
+from stolon.api.feeds import boxed
+from stolon.core.boxes import unbox
 from stolon.core.guards import GuardFailed
 from stolon.core.source import Source
-from stolon.frontend.lowering import lower
+from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
+from stolon.frontend.walker import Findings
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
 
@@ -30,15 +35,21 @@ def run_interpreter(model, feeds):
     file = ModelFile(Source(model.SerializeToString()))
     signature = file.signature()
     ports = [*signature.inputs, *(port for port in signature.overridable if port.name in feeds)]
-    facts = {}
-    for _ in range(32):
-        graph = lower(file, ports, facts)
-        verify(graph)
-        try:
-            return interpret(graph, [np.asarray(feeds[port.name]) for port in ports])
-        except GuardFailed as failure:
-            facts = failure.facts
-    raise AssertionError("the guards never held")
+    findings = Findings()
+
+    def settle(build, inputs):
+        facts = {}
+        for _ in range(32):
+            graph = build(facts, findings)
+            verify(graph)
+            try:
+                return interpret(graph, inputs, lambda body, x: settle(partial(lower_body, file, body), x))
+            except GuardFailed as failure:
+                facts = failure.facts
+        raise AssertionError("the guards never held")
+
+    inputs = [boxed(p, feeds.get(p.name)) if p.containers else np.asarray(feeds[p.name]) for p in ports]
+    return [unbox(output) for output in settle(partial(lower, file, ports), inputs)]
 
 
 def run_compiled(model, feeds, **options):
@@ -56,11 +67,21 @@ def run_onnxruntime(model, feeds):
 
 def assert_close(actual, expected, tolerance=1e-5):
     """Same types and shapes; integers equal, and floats within `tolerance` of the largest finite value."""
-    for got, wanted in zip(actual, map(np.asarray, expected), strict=True):
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-        if "float" in wanted.dtype.name:
-            wide = wanted.astype(np.float64)
-            scale = np.abs(wide[np.isfinite(wide)]).max(initial=0)
-            np.testing.assert_allclose(got.astype(np.float64), wide, rtol=0, atol=tolerance * scale)
+    for got, wanted in zip(actual, expected, strict=True):
+        if isinstance(got, list):  # a sequence
+            assert isinstance(wanted, list)
+            assert_close(got, wanted, tolerance)
+        elif wanted is None:
+            assert got is None
         else:
-            np.testing.assert_array_equal(got, wanted)
+            _assert_same_tensor(got, np.asarray(wanted), tolerance)
+
+
+def _assert_same_tensor(got, wanted, tolerance):
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+    if "float" in wanted.dtype.name:
+        wide = wanted.astype(np.float64)
+        scale = np.abs(wide[np.isfinite(wide)]).max(initial=0)
+        np.testing.assert_allclose(got.astype(np.float64), wide, rtol=0, atol=tolerance * scale)
+    else:
+        np.testing.assert_array_equal(got, wanted)

@@ -11,6 +11,7 @@ from stolon import compiler
 from stolon.api.loading import load_for
 from stolon.backends.cpu.target import named_target, runnable_targets
 from stolon.core.source import Source
+from stolon.program.program import Recipe
 
 WIDTHS = {target.vector_bytes: target for target in reversed(runnable_targets())}
 rng = np.random.default_rng(0)
@@ -30,9 +31,8 @@ def check(loaded, model, **feeds):
 
 
 def families(model):
-    program = compiler.compile_model(
-        Source(model.SerializeToString()),
-        compiler.Request({}),
+    program = compiler.Compiler(Source(model.SerializeToString())).compile(
+        Recipe({}),
         runnable_targets()[0],
         lambda _: 0,
         lambda *_: None,
@@ -188,7 +188,7 @@ def test_code_is_generated_for_other_processors(level, machine, instruction):
     )
     for model in (dense_layer(64, 64), parse(ATTENTION, root=np.float32(5)), convolution):
         source, target = Source(model.SerializeToString()), named_target(level)
-        program = compiler.compile_model(source, compiler.Request({}), target, lambda _: 0, lambda *_: None)
+        program = compiler.Compiler(source).compile(Recipe({}), target, lambda _: 0, lambda *_: None)
         for image in (*program.objects, program.driver):
             assert (image[:4], image[18]) == (b"\x7fELF", machine)
         assert instruction in compiler.assembly(source, target, "*")

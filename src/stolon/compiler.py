@@ -1,7 +1,6 @@
 """The compile half, end to end: from a model's file to a program."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 
 from stolon.backends.cpu.target import Target
@@ -11,56 +10,64 @@ from stolon.codegen.library import Library
 from stolon.codegen.lowering import lower as schedule
 from stolon.core.dtypes import Array
 from stolon.core.source import Source
-from stolon.frontend.lowering import lower
+from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
+from stolon.frontend.walker import Findings
 from stolon.ir.graph import Graph
 from stolon.passes.pipeline import optimise
-from stolon.program.program import Program, Segment
+from stolon.program.program import Program, Recipe, Segment
 
 Progress = Callable[[str, float], None]  # a stage, and the fraction of it that is done
 
 
-@dataclass(frozen=True)
-class Request:
-    """Which variant of a model to build."""
+class Compiler:
+    """Holds the parsed model, so that a program and its bodies are compiled on one reading of it."""
 
-    facts: Mapping[str, int]
-    overridden: tuple[str, ...] = ()  # the initializers that feeds replace
-    without: Collection[str] = ()  # rewrites to leave out
+    def __init__(self, source: Source, without: Collection[str] = ()) -> None:
+        self._model, self._findings = ModelFile(source), Findings()
+        self._without = without  # rewrites to leave out
 
+    def graph(self, recipe: Recipe) -> Graph:
+        """The IR after all passes."""
+        return optimise(self._lower(recipe), self._without)
 
-def optimised_graph(model: ModelFile, request: Request) -> Graph:
-    signature = model.signature()
-    overridden = [port for port in signature.overridable if port.name in request.overridden]
-    return optimise(lower(model, [*signature.inputs, *overridden], request.facts), request.without)
+    def compile(
+        self, recipe: Recipe, target: Target, keep: Callable[[Array], int], progress: Progress
+    ) -> Program:
+        """`keep` stores a packed weight and returns its number."""
+        progress("reading", 0)
+        graph, library = self.graph(recipe), Library(target)
+        assembler = Assembler(library, keep, graph.guards, lambda done: progress("packing weights", done))
+        steps, outputs = assembler.assemble(schedule(graph, target))
+        return Program(
+            signature=self._model.signature(),
+            recipe=recipe,
+            fallback_ops=tuple(sorted(self._findings.fallback_ops)),
+            guards=tuple(graph.guards[""]),
+            slots=tuple(assembler.slots),
+            steps=steps,
+            outputs=None if graph.outputs is None else outputs,
+            objects=library.objects(lambda done: progress("compiling kernels", done)),
+            driver=driver_code(target),
+            texts=assembler.texts,
+        )
 
+    def assembly(self, target: Target, pattern: str) -> str:
+        """The code of the kernels whose ONNX nodes match a glob, and of what they call."""
+        graph, library = self.graph(Recipe({})), Library(target)
+        steps, _ = Assembler(library, lambda _: 0, graph.guards, lambda _: None).assemble(
+            schedule(graph, target)
+        )
+        launches = (launch for step in steps if isinstance(step, Segment) for launch in step.launches)
+        return library.assembly(
+            launch.kernel for launch in launches if fnmatchcase(launch.origin.name, pattern)
+        )
 
-def compile_model(
-    source: Source, request: Request, target: Target, keep: Callable[[Array], int], progress: Progress
-) -> Program:
-    """`keep` stores a packed weight and returns its number."""
-    progress("reading", 0)
-    model = ModelFile(source)
-    graph = optimised_graph(model, request)
-    library = Library(target)
-    assembler = Assembler(library, keep, graph.guards, lambda done: progress("packing weights", done))
-    steps, outputs = assembler.assemble(schedule(graph, target))
-    return Program(
-        signature=model.signature(),
-        overridden=request.overridden,
-        guards=tuple(graph.guards[""]),
-        slots=tuple(assembler.slots),
-        steps=steps,
-        outputs=None if graph.outputs is None else outputs,
-        objects=library.objects(lambda done: progress("compiling kernels", done)),
-        driver=driver_code(target),
-        texts=assembler.texts,
-    )
-
-
-def assembly(source: Source, target: Target, pattern: str) -> str:
-    """The code of the kernels whose ONNX nodes match a glob, and of what they call."""
-    graph, library = optimised_graph(ModelFile(source), Request({})), Library(target)
-    steps, _ = Assembler(library, lambda _: 0, graph.guards, lambda _: None).assemble(schedule(graph, target))
-    launches = (launch for step in steps if isinstance(step, Segment) for launch in step.launches)
-    return library.assembly(launch.kernel for launch in launches if fnmatchcase(launch.origin.name, pattern))
+    def _lower(self, recipe: Recipe) -> Graph:
+        if recipe.parent is None:
+            signature = self._model.signature()
+            overridden = [port for port in signature.overridable if port.name in recipe.overridden]
+            return lower(self._model, [*signature.inputs, *overridden], recipe.facts, self._findings)
+        if recipe.body not in self._findings.closures:
+            self._lower(recipe.parent)
+        return lower_body(self._model, recipe.body, recipe.facts, self._findings)

@@ -1,11 +1,13 @@
 """Checks what the caller feeds a model, and makes it dense."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from stolon.core.boxes import box
 from stolon.core.dtypes import OBJECT, Array, is_float
 from stolon.core.errors import InputError
 from stolon.core.ports import Port, Signature
@@ -21,7 +23,7 @@ def ports_for(signature: Signature, names: Iterable[str]) -> tuple[list[Port], t
         if name not in known:
             raise InputError(f"there is no input {name!r}{suggestion(name, known)}; the model takes {listed}")
     for port in signature.inputs:
-        if port.name not in names:
+        if port.name not in names and "optional" not in port.containers[:1]:
             raise InputError(f"input {port.name!r} is missing; the model takes {listed}")
     overridden = [port for port in signature.overridable if port.name in names]
     return [*signature.inputs, *overridden], tuple(port.name for port in overridden)
@@ -29,6 +31,27 @@ def ports_for(signature: Signature, names: Iterable[str]) -> tuple[list[Port], t
 
 def suggestion(name: object, known: list[str]) -> str:
     return "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(str(name), known, 1))
+
+
+def boxed(port: Port, feed: Any) -> Array:
+    """The feed of an input that is no plain tensor: a list for a sequence, a dict for a map, or None."""
+
+    def checked(item: Any, containers: tuple[str, ...]) -> Any:
+        if not containers:
+            return dense_array(port, item)
+        if containers[0] == "optional":
+            return None if item is None else checked(item, containers[1:])
+        if containers[0] == "sequence" and isinstance(item, list | tuple):
+            return [checked(element, containers[1:]) for element in item]
+        if containers[0] == "map" and isinstance(item, Mapping):
+            return dict(item)
+        wanted = "a dict" if containers[0] == "map" else "a list"
+        raise InputError(f"input {port.name!r} is a {port}, so it takes {wanted}, not {type(item).__name__}")
+
+    content = checked(feed, port.containers)
+    if isinstance(content, np.ndarray):
+        check_shapes([replace(port, containers=())], [content.shape])
+    return box(content)
 
 
 def dense_array(port: Port, feed: Any) -> Array:
@@ -51,7 +74,7 @@ def dense_array(port: Port, feed: Any) -> Array:
 
 def check_shapes(ports: Iterable[Port], shapes: Iterable[tuple[int, ...]]) -> None:
     for port, shape in zip(ports, shapes, strict=True):
-        if port.shape is None:
+        if port.shape is None or port.containers:
             continue
         problem = f"input {port.name!r} should be {port}, but has the shape {list(shape)}"
         if len(shape) != len(port.shape):

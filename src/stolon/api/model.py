@@ -1,5 +1,6 @@
 """A loaded model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from stolon.api import feeds as checks
 from stolon.api.summary import Summary, summarise
-from stolon.core.dtypes import Array
+from stolon.core.boxes import box, unbox
 from stolon.core.errors import InputError, StolonError
 from stolon.core.ports import Port, Signature
 from stolon.runtime.stopping import Stop, after, never
@@ -22,6 +23,7 @@ class Model:
         self._variants: Variants | None = variants
         self._required = {port.name for port in signature.inputs}
         self._output_names = [port.name for port in signature.outputs]
+        self._contained = {port.name for port in signature.outputs if port.containers}
 
     @property
     def inputs(self) -> list[Port]:
@@ -33,11 +35,11 @@ class Model:
 
     def run(
         self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None, timeout: float | None = None
-    ) -> dict[str, Array]:
+    ) -> dict[str, Any]:
         """The outputs by name, in the graph's order. They are the caller's, and `feeds` is never written."""
         return self._run(feeds, outputs, never if timeout is None else after(timeout))
 
-    def _run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None, stop: Stop) -> dict[str, Array]:
+    def _run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None, stop: Stop) -> dict[str, Any]:
         variants = self._open()
         if not isinstance(feeds, Mapping):
             raise InputError(f"feeds are a dict from input names to arrays, not {type(feeds).__name__}")
@@ -48,7 +50,10 @@ class Model:
         wanted = self._output_names if outputs is None else self._selected(outputs)
         arrays = []
         for port in ports:
-            feed = feeds[port.name]
+            feed = feeds.get(port.name)
+            if port.containers:
+                arrays.append(checks.boxed(port, feed))
+                continue
             ready = (
                 type(feed) is np.ndarray
                 and feed.dtype is port.dtype
@@ -57,7 +62,12 @@ class Model:
             )
             arrays.append(feed if ready else checks.dense_array(port, feed))
         checks.check_shapes(ports, (array.shape for array in arrays))
-        results = dict(zip(self._output_names, variants.run(arrays, overridden, stop), strict=True))
+        results: dict[str, Any] = dict(
+            zip(self._output_names, variants.run(arrays, overridden, stop), strict=True)
+        )
+        for name in self._contained:  # a sequence's arrays may be feeds, weights or views of one another
+            content = unbox(results[name])
+            results[name] = [copy.copy(x) for x in content] if isinstance(content, list) else content
         return results if outputs is None else {name: results[name] for name in wanted}
 
     def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Summary:
@@ -80,7 +90,10 @@ class Model:
             )
             return given.get(port.name, tuple(assumed))
 
-        facts = describe([np.broadcast_to(np.zeros((), port.dtype), shape_of(port)) for port in ports])
+        def stand_in(port: Port) -> Any:
+            return box([]) if port.is_boxed else np.broadcast_to(np.zeros((), port.dtype), shape_of(port))
+
+        facts = describe([stand_in(port) for port in ports])
         variants = self._open()
         return summarise(variants.choose(facts, overridden) if given else variants.latest, facts)
 

@@ -1,5 +1,6 @@
 """A model's compiled variants: taken from the cache, or compiled into it."""
 
+import copy
 import hashlib
 import importlib.util
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from io import FileIO
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import llvmlite
 import numpy as np
@@ -18,7 +20,10 @@ from stolon.core.errors import ModelError
 from stolon.core.guards import Facts
 from stolon.core.source import Source
 from stolon.program import serialise
-from stolon.program.program import Program
+from stolon.program.program import Program, Recipe
+
+if TYPE_CHECKING:
+    from stolon.compiler import Compiler
 
 
 @dataclass(frozen=True)
@@ -37,18 +42,33 @@ class Programs:
         self._digest = self._digest_of(source.content)
         self._weight_digests: dict[str, str] = {}
         self._seen: set[bytes] = set()
+        self._recipe = Recipe({})
 
-    def candidates(self, facts: Facts, overridden: tuple[str, ...]) -> Iterator[Stored]:
+    def of_body(self, name: str, parent: Program) -> "Programs":
+        """The variants of a branch's or a loop's body."""
+        body = copy.copy(self)
+        body._seen, body._recipe = set(), Recipe({}, body=name, parent=parent.recipe)
+        return body
+
+    def candidates(
+        self, facts: Facts, overridden: tuple[str, ...], compiler: "Compiler | None" = None
+    ) -> Iterator[Stored]:
         """The cached variants that were not yielded before, and then a new one, made with `facts`."""
         for target in self._targets:
             yield from self._cached(target)
         target = self._targets[0]
         with self._cache.compiling(self._family(target)):
-            latecomers = list(self._cached(target))  # another process may have got here first
-            compiled = [] if latecomers else [self._compile(target, facts, overridden)]
-        yield from compiled or latecomers
-        if not compiled:
-            yield from self.candidates(facts, overridden)
+            if not (latecomers := list(self._cached(target))):  # another process may have got here first
+                compiler = compiler or self._new_compiler()
+                stored = self._compile(compiler, self._recipe._replace(facts=facts, overridden=overridden))
+        if latecomers:
+            yield from latecomers
+            yield from self.candidates(facts, overridden, compiler)
+            return
+        for name in stored.program.bodies:
+            next(self.of_body(name, stored.program).candidates({}, (), compiler)).entry.close()
+        del compiler  # and the parsed model with it, however long this generator lives
+        yield stored
 
     def _cached(self, target: Target) -> Iterator[Stored]:
         for entry in reversed(self._cache.entries(self._family(target))):
@@ -61,13 +81,16 @@ class Programs:
                     self._seen.add(fingerprint)
                     yield Stored(program, entry)
 
-    def _compile(self, target: Target, facts: Facts, overridden: tuple[str, ...]) -> Stored:
-        from stolon import compiler  # and with it onnx, which a warm start does without
+    def _new_compiler(self) -> "Compiler":
+        from stolon.compiler import Compiler  # and with it onnx, which a warm start does without
 
-        source, request = self._source, compiler.Request(facts, overridden, self._without)
         self._check_unchanged()
+        return Compiler(self._source, self._without)
+
+    def _compile(self, compiler: "Compiler", recipe: Recipe) -> Stored:
+        source, target = self._source, self._targets[0]
         with self._cache.writer(self._family(target)) as writer, compile_progress(str(source)) as progress:
-            program = compiler.compile_model(source, request, target, writer.add, progress)
+            program = compiler.compile(recipe, target, writer.add, progress)
             self._check_unchanged()
             weight_digests = {location: self._weights_digest(location) for location in source.weight_files}
             entry = writer.commit(serialise.dumps((weight_digests, program)))
@@ -84,7 +107,7 @@ class Programs:
 
     def _family(self, target: Target) -> str:
         return hashlib.sha256(
-            repr((self._digest, _compiler_digest(), target, self._without)).encode()
+            repr((self._digest, _compiler_digest(), target, self._without, self._recipe.body)).encode()
         ).hexdigest()
 
     def _weights_digest(self, location: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from stolon.backends.cpu.segment import SegmentTable
 from stolon.core.dims import Dim, evaluate
 from stolon.core.guards import Facts
+from stolon.program.program import HostCall
 from stolon.runtime.executable import Executable
 
 
@@ -60,22 +61,28 @@ def summarise(executable: Executable, facts: Facts) -> Summary:
     )
     output_bytes = 0
     for port, output in zip(program.signature.outputs, program.outputs or (), strict=False):
-        shapes[port.name] = tuple(map(size, output.shape))
+        shapes[port.name] = None if port.is_boxed else tuple(map(size, output.shape))
         output_bytes += (size(program.slots[output.slot].size) or 0) * port.dtype.itemsize
-    weights = sum({weight.ctypes.data: weight.nbytes for weight in executable.weights}.values())
-    calls = [step for step in executable.steps if not isinstance(step, SegmentTable) and step.op != "bind"]
+    parts = _with_bodies(executable)
+    weights = sum({weight.ctypes.data: weight.nbytes for part in parts for weight in part.weights}.values())
+    steps = [step for part in parts for step in part.steps]
+    calls = [step for step in steps if isinstance(step, HostCall) and step.op != "bind"]
     return Summary(
         weight_bytes=weights,
         workspace_bytes=workspace,
         workspace_lower_bound=lower_bound,
         min_memory_bytes=weights + workspace + output_bytes,
-        kernels=sum(len(table.launches) for table in tables),
+        kernels=sum(len(table.launches) for table in steps if isinstance(table, SegmentTable)),
         copies=0,
         host_ops=sorted({call.origin.op_type for call in calls}),
-        fallback_ops=sorted({call.origin.op_type for call in calls if call.op == "fallback"}),
+        fallback_ops=sorted({name for part in parts for name in part.program.fallback_ops}),
         stages=["cpu"],
         output_shapes=shapes,
     )
+
+
+def _with_bodies(executable: Executable) -> set[Executable]:
+    return {executable}.union(*(_with_bodies(body.latest) for body in executable.bodies.values()))
 
 
 def _bytes(count: int) -> str:

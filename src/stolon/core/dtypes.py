@@ -20,9 +20,13 @@ F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 OBJECT: DType = np.dtype(np.object_)  # strings
+BOX: DType = np.dtype([("content", np.object_)])  # a sequence or a map; see `boxes`
+ABSENT: DType = np.dtype("V1")  # an empty optional
 
 
 def dtype_named(name: str) -> DType:
+    if name.startswith("void"):
+        return BOX if name == BOX.name else ABSENT
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  (registers its types; takes over a second, so only when needed)
     return np.dtype(name)

@@ -1,139 +1,109 @@
-"""Walks an ONNX graph and builds its IR."""
+"""Builds the IR of a model's graph, or of a body that its control flow names."""
 
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import onnx
-
-import stolon.frontend.operators  # noqa: F401  (declares the operators)
-from stolon.core.dims import Dim, symbol
-from stolon.core.errors import InputError, ModelError
+from stolon.core.dims import Dim, Expr, symbol
+from stolon.core.dtypes import ABSENT, BOX
+from stolon.core.guards import dtype_code
 from stolon.core.ports import Port
-from stolon.frontend import registry
+from stolon.frontend.containers import Boxed, Datum, Guess, from_value, to_value
+from stolon.frontend.fallback import survey
+from stolon.frontend.functions import opsets_of
 from stolon.frontend.model_file import ModelFile
+from stolon.frontend.subgraph import Frame
+from stolon.frontend.walker import Findings, Walker
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.builder import Builder
-from stolon.ir.graph import Graph, Origin, Value
-from stolon.ir.primitive import Mismatch
+from stolon.ir.graph import Graph, Origin
 
 
-def lower(model: ModelFile, inputs: Sequence[Port], facts: Mapping[str, int] | None = None) -> Graph:
+def lower(
+    model: ModelFile,
+    inputs: Sequence[Port],
+    facts: Mapping[str, int] | None = None,
+    findings: Findings | None = None,
+) -> Graph:
     """The model's IR when it is fed `inputs`. `facts` come from a run that no earlier variant served."""
-    first = _Lowering(model, Assumptions(facts), {})
-    graph = first.run(inputs)
+    findings = findings or Findings()
+    findings.fallback_ops |= survey(model.proto)
+    assume = Assumptions(facts)
+    used: dict[str, Dim] = {}
+    graph = _lower_main(Walker(model, assume, findings), inputs, used)
     # Sizes that proved equal on the way are one symbol from the start the second time round.
-    aliases = {name: dim for name, dim in first.assume.aliases.items() if name not in first.aliases}
-    return _Lowering(model, Assumptions(facts), aliases).run(inputs) if aliases else graph
+    aliases = {name: dim for name, dim in assume.aliases.items() if name not in used}
+    return _lower_main(Walker(model, Assumptions(facts), findings), inputs, aliases) if aliases else graph
 
 
-class _Lowering:
-    def __init__(self, model: ModelFile, assume: Assumptions, aliases: dict[str, Dim]) -> None:
-        self.model, self.assume, self.aliases = model, assume, aliases
-        self.builder = Builder(assume)
-        self.opsets = {_domain(entry.domain): entry.version for entry in model.proto.opset_import}
-        self.values: dict[str, Value] = {}
+def lower_body(model: ModelFile, key: str, facts: Mapping[str, int], findings: Findings) -> Graph:
+    """`findings` are those of the graph that names the body."""
+    closure, walker = findings.closures[key], Walker(model, Assumptions(facts), findings)
+    walker.builder.enter(Origin(closure.graph.name, "graph"), "")
+    try:
+        results = closure.walk(walker, _declare_guessed(walker.builder, closure.inputs), "")
+    except Undecided:
+        return walker.builder.finish(None)
+    return _finish(walker.builder, results)
 
-    def run(self, inputs: Sequence[Port]) -> Graph:
-        graph = self.model.proto.graph
-        self._refuse_unknown_operators(graph)
-        for tensor in graph.initializer:
-            self.values[tensor.name] = self.builder.constant(self.model.array(tensor))
-        for sparse in graph.sparse_initializer:
-            self.values[sparse.values.name] = self.builder.constant(self.model.dense_array(sparse))
-        try:
-            self._declare(inputs)
-            self.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
-            for index, node in enumerate(graph.node):
-                self._lower(node, str(index))
-        except Undecided:
-            return self.builder.finish(None)
-        return self.builder.finish([self._value(output.name) for output in graph.output])
 
-    def _refuse_unknown_operators(self, graph: onnx.GraphProto) -> None:
-        unknown = {f"{node.domain}.{node.op_type}".lstrip(".") for node in graph.node if not self._find(node)}
-        if unknown:
-            raise ModelError(f"unsupported operators: {', '.join(sorted(unknown))}")
-
-    def _declare(self, inputs: Sequence[Port]) -> None:
-        named: dict[str, Dim] = {}
+def _lower_main(walker: Walker, inputs: Sequence[Port], aliases: dict[str, Dim]) -> Graph:
+    graph, builder = walker.model.proto.graph, walker.builder
+    frame = walker.enter(graph, Frame(opsets_of(walker.model.proto)))
+    named: dict[str, Dim] = {}
+    try:
         for index, port in enumerate(inputs):
-            declared = port.shape
-            if declared is None:
-                declared = (None,) * self.assume.concrete(symbol(f"in{index}.rank"))
-            shape: list[Dim] = []
-            for axis, size in enumerate(declared):
-                name = f"in{index}.{axis}"
-                own = symbol(name)
-                twin = self.aliases.get(name, named.setdefault(size, own) if isinstance(size, str) else own)
-                if isinstance(size, int):
-                    shape.append(size)
-                elif self.assume.equal(own, twin, likely=True) and twin != own:  # a name is only a hint
-                    shape.append(twin)
-                    self.aliases[name] = twin
-                else:
-                    shape.append(own)
-            self.values[port.name] = self.builder.input(port.dtype, tuple(shape))
+            frame.names[port.name] = _declare(builder, port, f"in{index}", named, aliases)
+        builder.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
+        results = walker.nodes(graph.node, [output.name for output in graph.output], frame, "")
+    except Undecided:
+        return builder.finish(None)
+    return _finish(builder, results)
 
-    def _lower(self, node: onnx.NodeProto, scope: str) -> None:
-        origin = Origin(node.name or next(iter(node.output), ""), node.op_type)
-        self.builder.enter(origin, scope)
-        lowering = self._find(node)
-        assert lowering is not None
-        context = registry.Context(
-            self.builder, node.op_type, self.opsets[_domain(node.domain)], tuple(map(bool, node.output))
+
+def _finish(builder: Builder, results: Sequence[Datum]) -> Graph:
+    builder.enter(Origin("outputs", "SequenceConstruct"), "outputs")
+    return builder.finish([to_value(builder, result) for result in results])
+
+
+def _declare(
+    builder: Builder, port: Port, place: str, named: dict[str, Dim], aliases: dict[str, Dim]
+) -> Datum:
+    """Adds to `named` the sizes by their declared names, and to `aliases` those that equal another."""
+    assume = builder.assume
+    if "optional" in port.containers[:1] and assume.equal(symbol(f"{place}.dtype"), dtype_code(ABSENT)):
+        builder.input(ABSENT, ())
+        return None
+    if port.is_boxed:
+        return Boxed(
+            builder.input(BOX, ()),
+            Guess(port.dtype, None if port.shape is None else (None,) * len(port.shape)),
         )
-        inputs = [self._value(name) if name else None for name in node.input]
-        attrs = {_snake_case(attribute.name): self._attribute(attribute) for attribute in node.attribute}
-        try:
-            results = lowering(context, *inputs, **attrs)
-        except Mismatch as error:
-            if self.assume.guesses:  # the fault may lie with one of them, so a run has to tell
-                raise Undecided from error
-            raise (InputError if self.assume.facts else ModelError)(f"{origin}: {error}") from error
-        except (TypeError, AttributeError, ValueError):
-            self._check_against_schema(node, origin)
-            raise
-        self.values.update(
-            zip(node.output, [results] if isinstance(results, Value) else results, strict=False)
+    declared = (None,) * assume.concrete(symbol(f"{place}.rank")) if port.shape is None else port.shape
+    shape: list[Dim] = []
+    for axis, size in enumerate(declared):
+        name = f"{place}.{axis}"
+        own = symbol(name)
+        twin = aliases.get(name, named.setdefault(size, own) if isinstance(size, str) else own)
+        if isinstance(size, int):
+            shape.append(size)
+        elif assume.equal(own, twin, likely=True) and twin != own:  # a name is only a hint
+            shape.append(twin)
+            aliases[name] = twin
+        else:
+            shape.append(own)
+    return builder.input(port.dtype, tuple(shape))
+
+
+def _declare_guessed(builder: Builder, guesses: Sequence[Guess]) -> list[Datum]:
+    """A body's inputs. The guesses' symbols are the caller's, and only tell which sizes are equal."""
+    twins: dict[Dim, Dim] = {}
+    inputs = []
+    for index, guess in enumerate(guesses):
+        sizes = [twins.get(size) if isinstance(size, Expr) else size for size in guess.shape or ()]
+        value = builder.input(
+            *builder.observed_type(f"in{index}", guess.dtype, None if guess.shape is None else sizes)
         )
-
-    def _check_against_schema(self, node: onnx.NodeProto, origin: Origin) -> None:
-        """Operators trust their signatures. When one trips, this finds out whether the node is to blame."""
-        context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = onnx.IR_VERSION, self.opsets
-        try:
-            onnx.checker.check_node(node, context)
-        except onnx.checker.ValidationError as error:
-            raise ModelError(f"{origin} is invalid: {str(error).splitlines()[0]}") from None
-
-    def _find(self, node: onnx.NodeProto) -> registry.Lowering | None:
-        domain = _domain(node.domain)
-        return registry.find(domain, node.op_type, self.opsets.get(domain, 0))
-
-    def _value(self, name: str) -> Value:
-        if name not in self.values:
-            raise ModelError(f"{self.builder.origin} needs {name!r}, which nothing before it produces")
-        return self.values[name]
-
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
-        """Numbers, text and arrays; a list of them becomes a tuple."""
-
-        def plain(value: Any) -> Any:
-            if isinstance(value, list):
-                return tuple(map(plain, value))
-            if isinstance(value, onnx.TensorProto):
-                return self.model.array(value)
-            if isinstance(value, onnx.SparseTensorProto):
-                return self.model.dense_array(value)
-            return value.decode() if isinstance(value, bytes) else value
-
-        return plain(onnx.helper.get_attribute_value(attribute))
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+        for outer, inner in zip(guess.shape or (), value.shape, strict=False):
+            if isinstance(outer, Expr):
+                twins.setdefault(outer, inner)
+        inputs.append(from_value(value, guess))
+    return inputs

@@ -133,11 +133,19 @@ def _metadata(model: onnx.ModelProto) -> Metadata:
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:
-    if not info.type.HasField("tensor_type"):
-        raise ModelError(f"{info.name!r} is not a tensor")
-    tensor = info.type.tensor_type
+    type_, containers, key = info.type, [], None
+    while (kind := type_.WhichOneof("value")) in ("optional_type", "sequence_type", "map_type"):
+        containers.append(kind.removesuffix("_type"))
+        if kind == "map_type":
+            type_, key = type_.map_type.value_type, dtype_of(type_.map_type.key_type)
+        else:
+            type_ = getattr(type_, kind).elem_type
+    if kind != "tensor_type":
+        raise ModelError(f"{info.name!r} is not declared as a tensor, a sequence, a map or an optional")
+    tensor = type_.tensor_type
     sizes = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     )
-    return Port(info.name, dtype_of(tensor.elem_type), sizes if tensor.HasField("shape") else None)
+    shape = sizes if tensor.HasField("shape") else None
+    return Port(info.name, dtype_of(tensor.elem_type), shape, tuple(containers), key)

@@ -8,6 +8,10 @@ from stolon.ir.assumptions import Assumptions
 from stolon.ir.builder import Builder
 
 
+class Unsupported(Exception):
+    """An operator does not cover this valid node, so it goes to the standard's body or the fallback."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What an operator may need beside its inputs and attributes."""

@@ -4,6 +4,7 @@ A question is answered by proof where there is one. Otherwise it is answered fro
 whose guard failed, or by a guess, and the answer becomes a guard.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -133,7 +134,7 @@ class Assumptions:
         form = self._normalised(guard)
         if not isinstance(form, bool) and form[0].settles(*form[1:]) is None:
             form[0].restrict(*form[1:])
-            if guard.relation == "==" and len(self.guards) == 1:
+            if guard.relation == "==":
                 self._note_alias(guard.left - guard.right)
 
     def _normalised(self, guard: Guard) -> bool | tuple[_Range, Relation, int]:
@@ -158,5 +159,7 @@ class Assumptions:
 
     def _note_alias(self, difference: Dim) -> None:
         names = sorted(symbols_in(difference), key=lambda name: (len(name), name))
+        if not all(re.fullmatch(r"in\d+\.\d+", name) for name in names):  # only inputs' sizes are declared
+            return
         if len(names) == 2 and symbol(names[0]) - symbol(names[1]) in (difference, -difference):
             self.aliases.setdefault(names[1], symbol(names[0]))

@@ -5,15 +5,19 @@ from typing import Any
 
 from stolon.core.dims import Expr, evaluate
 from stolon.core.dtypes import Array
-from stolon.core.errors import InputError
+from stolon.core.errors import InputError, ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type, observe_values
 from stolon.ir.graph import Graph, Origin, Value
 from stolon.ir.primitive import Primitive
+from stolon.ir.primitives.control import Call
 from stolon.ir.window import Window
 
 
-def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    """The graph's outputs. Raises `GuardFailed` if it was built for other inputs."""
+def interpret(graph: Graph, inputs: Sequence[Array], call: Call | None = None) -> list[Array]:
+    """The graph's outputs. Raises `GuardFailed` if it was built for other inputs.
+
+    `call` runs the bodies of its branches and loops.
+    """
     facts: Facts = {}
     for index, array in enumerate(inputs):
         observe_type(facts, f"in{index}", array)
@@ -21,7 +25,7 @@ def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     arrays: dict[Value, Array] = dict(zip(graph.inputs, inputs, strict=False))
     for node in graph.nodes:
         operands = [arrays[value] for value in node.inputs]
-        results = run_primitive(node.primitive, operands, node.attrs, node.origin, node.label, facts)
+        results = run_primitive(node.primitive, operands, node.attrs, node.origin, node.label, facts, call)
         if node.label is not None:
             check(graph.guards[node.label], facts)
         for value, result in zip(node.outputs, results, strict=False):
@@ -40,12 +44,18 @@ def run_primitive(
     origin: Origin,
     label: str | None,
     facts: Facts,
+    call: Call | None = None,
 ) -> list[Array]:
     """Run one node, and add what it reveals to `facts`."""
+    resolved = {name: _resolved(attr, facts) for name, attr in attrs.items()}
     try:
-        results = primitive.run(operands, {name: _resolved(attr, facts) for name, attr in attrs.items()})
+        results = primitive.run(operands, resolved | {"call": call} if "bodies" in attrs else resolved)
+    except (MemoryError, OverflowError) as error:
+        raise InputError(f"{origin} needs more memory than there is: {error}") from error
     except (IndexError, ValueError) as error:
         raise InputError(f"{origin}: {error}") from error
+    except TypeError as error:
+        raise ModelError(f"{origin} does not take inputs of these types: {error}") from error
     if label is not None:
         if primitive.name == "bind":
             observe_values(facts, label, operands[0])

@@ -37,6 +37,29 @@ def read_array(value: Value) -> Array:
     return np.array(read_ints(bits), I64).view(F64).astype(value.dtype).reshape(shape)
 
 
+def is_known_early(value: Value, depth: int = DEEPEST_TRACE) -> bool:
+    """Whether it follows from sizes and small integer inputs alone."""
+    if not _is_small_integer(value):
+        return False
+    if value.op in ("constant", "sizes", "input"):
+        return True
+    inputs = value.node.inputs
+    plain = bool(depth and inputs) and value.node.primitive.kind is not Kind.HOST
+    return plain and all(is_known_early(x, (depth - 1) // len(inputs)) for x in inputs)
+
+
+def read_condition(value: Value) -> bool:
+    """A scalar's truth, under a guard. An input that is compared with a constant likely equals it."""
+    while value.op == "reshape":
+        (value,) = value.node.inputs
+    if value.op == "not":
+        return not read_condition(*value.node.inputs)
+    if value.op == "eq" and all(map(_is_small_integer, value.node.inputs)):
+        (a,), (b,) = map(read_dims, value.node.inputs)
+        return value.builder.assume.equal(a, b, likely=True)
+    return not value.builder.assume.equal(read_dims(value)[0], 0)
+
+
 def _symbolic(value: Value, depth: int) -> Value:
     """`value` as a constant or as `sizes`.
 

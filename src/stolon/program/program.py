@@ -88,14 +88,29 @@ class HostCall(NamedTuple):
     def reads(self) -> tuple[int, ...]:
         return tuple(operand.slot for operand in self.operands)
 
+    @property
+    def bodies(self) -> tuple[str, ...]:
+        """The names of the programs that it runs, if it is a branch or a loop."""
+        return tuple(self.attrs.get("bodies", ()))
+
 
 Step: TypeAlias = Segment | HostCall
 
 
+class Recipe(NamedTuple):
+    """Which variant of which graph a program is."""
+
+    facts: dict[str, int]
+    overridden: tuple[str, ...] = ()  # initializers that feeds replace; they follow the required inputs
+    body: str = ""  # its name, if it is the body of a branch or a loop
+    parent: "Recipe | None" = None  # of a program that runs that body, whose lowering leads to it
+
+
 @dataclass(frozen=True)
 class Program:
-    signature: Signature
-    overridden: tuple[str, ...]  # initializers that feeds replace; they follow the required inputs
+    signature: Signature  # the whole model's
+    recipe: Recipe
+    fallback_ops: tuple[str, ...]  # its bodies' too
     guards: tuple[Guard, ...]
     slots: tuple[Slot, ...]
     steps: tuple[Step, ...]
@@ -103,3 +118,9 @@ class Program:
     objects: tuple[bytes, ...]  # the kernels' machine code
     driver: bytes  # the thread pool's
     texts: dict[int, tuple[str, ...]]  # constant tensors of strings, by slot
+
+    @property
+    def bodies(self) -> list[str]:
+        return [
+            *dict.fromkeys(body for step in self.steps if isinstance(step, HostCall) for body in step.bodies)
+        ]

@@ -20,6 +20,7 @@ from stolon.program.program import (
     Lifetime,
     Operand,
     Program,
+    Recipe,
     Repeat,
     Segment,
     Slot,
@@ -28,7 +29,7 @@ from stolon.program.program import (
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
-        *(Program, Slot, Address, Launch, Lifetime, Repeat, Segment, Operand, HostCall),
+        *(Program, Recipe, Slot, Address, Launch, Lifetime, Repeat, Segment, Operand, HostCall),
         *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window),
     )
 }
@@ -38,10 +39,13 @@ def dumps(value: Any) -> bytes:
     """A list of `[tag, *fields]` records. A field `[n]` refers to record n, so repeats are stored once."""
     records: list[list[Any]] = []
     numbers: dict[str, int] = {}
+    known: dict[Expr, list[int]] = {}  # a few large expressions recur in every launch
 
     def encode(item: Any) -> Any:
         if item is None or isinstance(item, int | float | str):
             return item
+        if isinstance(item, Expr) and item in known:
+            return known[item]
         if isinstance(item, bytes):
             record = ["bytes", base64.b64encode(item).decode()]
         elif isinstance(item, np.dtype):
@@ -55,6 +59,8 @@ def dumps(value: Any) -> bytes:
         number = numbers.setdefault(repr(record), len(records))
         if number == len(records):
             records.append(record)
+        if isinstance(item, Expr):
+            known[item] = [number]
         return [number]
 
     encode(value)

@@ -1,6 +1,7 @@
 """A program that is ready to run: its code linked, and its weights mapped."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,16 +11,25 @@ from stolon.backends.cpu.threads import ThreadPool
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import InputError
-from stolon.core.guards import Facts, Guard, GuardFailed, check
+from stolon.core.guards import Facts, Guard, GuardFailed, check, observe_values
 from stolon.memory.workspaces import Workspaces
-from stolon.program.program import HostCall, Operand, Program, Segment
+from stolon.program.program import Address, HostCall, Operand, Program, Segment
 from stolon.runtime.stopping import Stop
+
+if TYPE_CHECKING:
+    from stolon.runtime.variants import Variants
 
 
 class Executable:
     def __init__(
-        self, program: Program, weights: Sequence[Array], pool: ThreadPool, workspaces: Workspaces
+        self,
+        program: Program,
+        weights: Sequence[Array],
+        pool: ThreadPool,
+        workspaces: Workspaces,
+        bodies: Mapping[str, "Variants"],
     ) -> None:
+        self.bodies = bodies
         self.program, self.weights, self._pool, self._workspaces = program, weights, pool, workspaces
         segments = [step for step in program.steps if isinstance(step, Segment)]
         kernels = {launch.kernel for segment in segments for launch in segment.launches}
@@ -61,25 +71,34 @@ class Executable:
         for step, dead in zip(self.steps, self._dead_after, strict=True):
             if isinstance(step, SegmentTable):
                 self._run_segment(step, arrays, facts, stop)
+            elif step.op == "bind" and step.label:
+                observe_values(facts, step.label, arrays[step.operands[0].slot])
+                check(step.guards, facts)
             else:
-                _run_host_call(step, arrays, facts)
+                self._run_host_call(step, arrays, facts, stop)
                 stop()
             for slot in dead:
                 del arrays[slot]
         if self.program.outputs is None:
             raise GuardFailed(facts)
         outputs = (_shaped(output, arrays, facts) for output in self.program.outputs)
+        if self.program.recipe.body:  # nothing is ever written in place, so only the user needs copies
+            return list(outputs)
         return [array if own else array.copy() for array, own in zip(outputs, self._handed_over, strict=True)]
 
     def _run_segment(self, table: SegmentTable, arrays: dict[int, Array], facts: Facts, stop: Stop) -> None:
-        sized, segment = table.sized(facts), table.segment
-        for slot, count in zip(segment.creates, sized.counts, strict=True):
-            arrays[slot] = np.empty(count, self.program.slots[slot].dtype)
-        passed = tuple([arrays[slot] for slot in segment.reads + segment.creates])
-        if not self._pool.started:
-            self._pool.start()
-        workspace = self._workspaces.take(sized.workspace_bytes)
+        segment = table.segment
         try:
+            sized = table.sized(facts)
+            for slot, count in zip(segment.creates, sized.counts, strict=True):
+                arrays[slot] = np.empty(count, self.program.slots[slot].dtype)
+            workspace = self._workspaces.take(sized.workspace_bytes)
+        except (MemoryError, OverflowError, ValueError, OSError) as error:
+            raise self._too_large(segment, facts) from error
+        passed = tuple([arrays[slot] for slot in segment.reads + segment.creates])
+        try:
+            if not self._pool.started:
+                self._pool.start()
             position = 0
             while (position := self._pool.run(sized.address, workspace.address, passed, position)) > 0:
                 stop()
@@ -92,16 +111,36 @@ class Executable:
                 f"{origin}: an index is out of range for an axis of size {evaluate(extent, facts)}"
             )
 
+    def _too_large(self, segment: Segment, facts: Facts) -> InputError:
+        slots = self.program.slots
+        needed, origin = max(
+            (evaluate(slots[x.slot].size, facts) * slots[x.slot].dtype.itemsize, launch.origin)
+            for launch in segment.launches
+            for x in launch.arguments
+            if isinstance(x, Address)
+        )
+        return InputError(
+            f"the run needs more memory than there is: {origin} has a tensor of {needed:,} bytes"
+        )
 
-def _run_host_call(call: HostCall, arrays: dict[int, Array], facts: Facts) -> None:
-    from stolon.ir.interpreter import run_primitive  # most models never need it
-    from stolon.ir.primitives import PRIMITIVES
+    def _run_host_call(self, call: HostCall, arrays: dict[int, Array], facts: Facts, stop: Stop) -> None:
+        from stolon.ir.interpreter import run_primitive  # most models never need it
+        from stolon.ir.primitives import PRIMITIVES
 
-    operands = [_shaped(operand, arrays, facts) for operand in call.operands]
-    results = run_primitive(PRIMITIVES[call.op], operands, call.attrs, call.origin, call.label, facts)
-    check(call.guards, facts)
-    for slot, result in zip(call.creates, results, strict=False):
-        arrays[slot] = np.require(result, requirements=("C", "A"))
+        def run_body(name: str, inputs: Sequence[Array]) -> list[Array]:
+            stop()
+            return self.bodies[name].run(inputs, (), stop)
+
+        operands = [_shaped(operand, arrays, facts) for operand in call.operands]
+        results = run_primitive(
+            PRIMITIVES[call.op], operands, call.attrs, call.origin, call.label, facts, run_body
+        )
+        check(call.guards, facts)
+        try:
+            for slot, result in zip(call.creates, results, strict=False):
+                arrays[slot] = np.require(result, requirements=("C", "A"))
+        except MemoryError as error:  # a view that repeats elements
+            raise InputError(f"{call.origin} needs more memory than there is: {error}") from error
 
 
 def _shaped(operand: Operand, arrays: dict[int, Array], facts: Facts) -> Array:

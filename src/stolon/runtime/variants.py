@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from stolon.core.dtypes import Array
-from stolon.core.errors import ModelError
+from stolon.core.errors import InputError, ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type
 from stolon.runtime.executable import Executable
 from stolon.runtime.stopping import Stop
@@ -16,19 +16,28 @@ Specialise = Callable[[Facts, tuple[str, ...]], Iterable[Executable]]
 
 
 class Variants:
-    """`specialise(facts, overridden)` yields cached variants that are not loaded yet, and last a new one."""
+    """`specialise(facts, overridden)` yields cached variants that are not loaded yet, and last a new one.
 
-    def __init__(self, first: Executable, specialise: Specialise) -> None:
-        self._executables = [first]
-        self._specialise = specialise
+    `fixed_types` says that the inputs' types are the same in every run, so that only shapes need a look.
+    """
+
+    def __init__(
+        self, specialise: Specialise, first: Executable | None = None, *, fixed_types: bool = False
+    ) -> None:
+        self._executables = [first] if first else []
+        self._specialise, self._fixed_types = specialise, fixed_types
         self._chosen: dict[object, tuple[Executable, Facts]] = {}
 
     @property
     def latest(self) -> Executable:
+        if not self._executables:
+            self._executables = [next(iter(self._specialise({}, ())))]
         return self._executables[0]
 
     def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], stop: Stop) -> list[Array]:
-        key = (overridden, *[array.shape for array in inputs])
+        key: object = (overridden, *[array.shape for array in inputs])
+        if not self._fixed_types:
+            key = (key, *[array.dtype for array in inputs])
         if (known := self._chosen.get(key)) is not None:
             executable, facts = known
         else:
@@ -39,6 +48,8 @@ class Variants:
         while len(failed) < MOST_ATTEMPTS:
             try:
                 return executable.run(inputs, facts, stop)
+            except (MemoryError, OverflowError) as error:
+                raise InputError(f"these inputs need more memory than there is: {error}") from error
             except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
                 failed.append(executable)
                 executable = self.choose(failure.facts, overridden, failed)
@@ -50,7 +61,7 @@ class Variants:
     ) -> Executable:
         def serves(executable: Executable) -> bool:
             return (
-                executable.program.overridden == overridden
+                executable.program.recipe.overridden == overridden
                 and executable not in failed
                 and _may_serve(executable, facts)
             )

@@ -3,13 +3,17 @@
 from types import MappingProxyType
 
 from stolon.ir.primitives import (
+    control,
     elementwise,
+    fallback,
     indexing,
     noise,
     products,
+    quantization,
     recurrence,
     reductions,
     selection,
+    sequences,
     sources,
     text,
     views,
@@ -20,12 +24,16 @@ PRIMITIVES = MappingProxyType(
         primitive.name: primitive
         for family in (
             sources,
+            control,
+            sequences,
+            fallback,
             elementwise,
             views,
             indexing,
             recurrence,
             reductions,
             products,
+            quantization,
             selection,
             noise,
             text,

@@ -1,0 +1,99 @@
+"""Which operators need ONNX's reference evaluator, and how a node is handed to it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+
+import onnx
+
+from stolon.core.errors import ModelError
+from stolon.frontend import functions, registry
+from stolon.frontend.containers import Datum, Guess, declared, guess_of, host, onnx_type
+from stolon.frontend.model_file import ModelFile
+from stolon.frontend.structure import subgraphs
+from stolon.ir.builder import Builder
+
+
+def survey(model: onnx.ModelProto) -> set[str]:
+    """The operators that only the evaluator has. Refuses the model if there are any that nothing has."""
+    needy, unknown = set(), set()
+    for domain, op_type, opset in set(_operators_in(model)):
+        if registry.find(domain, op_type, opset):
+            continue
+        schema = functions.schema_of(onnx.NodeProto(domain=domain, op_type=op_type), opset)
+        if schema and functions.has_body(schema):
+            continue
+        if schema and can_evaluate(domain, op_type, opset):
+            needy.add(op_type)
+        else:
+            unknown.add(f"{domain}.{op_type}" if domain else op_type)
+    if unknown:
+        raise ModelError(f"unsupported operators: {', '.join(sorted(unknown))}")
+    return needy
+
+
+def _operators_in(model: onnx.ModelProto) -> Iterator[tuple[str, str, int]]:
+    """Of every node that the graph reaches, through subgraphs and calls."""
+    local, outermost = functions.local_functions(model), functions.opsets_of(model)
+    called: set[tuple[str, str, str]] = set()
+    pending: list[tuple[Iterable[onnx.NodeProto], dict[str, int]]] = [(model.graph.node, outermost)]
+    while pending:
+        nodes, opsets = pending.pop()
+        for node in nodes:
+            pending += [
+                (graph.node, opsets) for attribute in node.attribute for graph in subgraphs(attribute)
+            ]
+            key = functions.callee(node)
+            if key not in local:
+                yield key[0], node.op_type, opsets.get(key[0], 0)
+            elif key not in called:
+                called.add(key)
+                pending.append((local[key].node, outermost | functions.opsets_of(local[key])))
+
+
+@cache
+def can_evaluate(domain: str, op_type: str, opset: int) -> bool:
+    from onnx.reference import ReferenceEvaluator  # takes a while, and few models get here
+
+    try:
+        ReferenceEvaluator(onnx.NodeProto(domain=domain, op_type=op_type), opsets={domain: opset})
+    except NotImplementedError:
+        return False
+    except RuntimeError:  # it has the operator, and misses the attributes
+        return True
+    return True
+
+
+def evaluate(
+    builder: Builder,
+    model: ModelFile,
+    node: onnx.NodeProto,
+    opsets: Mapping[str, int],
+    inputs: Sequence[Datum],
+) -> list[Datum]:
+    given = {f"in{index}": inputs[index] for index, name in enumerate(node.input) if name}
+    alone = onnx.helper.make_node(
+        node.op_type,
+        [f"in{index}" if name else "" for index, name in enumerate(node.input)],
+        [f"out{index}" for index in range(len(node.output))],
+        domain=functions.domain_of(node),
+    )
+    alone.attribute.extend(node.attribute)
+    for attribute in alone.attribute:
+        if attribute.t.data_location == onnx.TensorProto.EXTERNAL:
+            attribute.t.CopyFrom(onnx.numpy_helper.from_array(model.array(attribute.t)))
+    graph = onnx.helper.make_graph(
+        [alone],
+        "fallback",
+        [onnx.helper.make_value_info(name, onnx_type(guess_of(datum))) for name, datum in given.items()],
+        [onnx.ValueInfoProto(name=name) for name in alone.output],
+    )
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    whole = onnx.helper.make_model(graph, opset_imports=imports)
+    results = [Guess()] * len(node.output)
+    with suppress(onnx.shape_inference.InferenceError):
+        results = [declared(info.type) for info in onnx.shape_inference.infer_shapes(whole).graph.output]
+    dtypes = tuple(guess.dtype for guess in results)
+    return host(
+        builder, "fallback", list(given.values()), results, model=whole.SerializeToString(), dtypes=dtypes
+    )

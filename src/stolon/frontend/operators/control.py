@@ -1,0 +1,187 @@
+"""If, Loop and Scan: inlined where the path is known, and otherwise run body by body."""
+
+from collections.abc import Sequence
+
+from stolon.core.dims import Dim, product
+from stolon.core.dtypes import BOOL, F32, I64, DType
+from stolon.frontend.containers import Datum, Guess, guess_of, host
+from stolon.frontend.registry import Context, operator
+from stolon.frontend.subgraph import Subgraph
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+from stolon.ir.reading import is_known_early, read_condition, read_dims
+
+ENDLESS = 2**63 - 1
+
+
+@operator("If")
+def if_(context: Context, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Datum]:
+    condition = _scalar(condition, BOOL, "the condition")
+    branches = then_branch, else_branch
+    for branch in branches:
+        branch.expect_outputs(context.output_count)
+    if condition.array is not None or (is_known_early(condition) and then_branch.may_specialise(condition)):
+        return (then_branch if read_condition(condition) else else_branch).inline(())
+    likely, unlikely = (branch.rehearse(()).results for branch in branches)
+    expect(len(likely) == len(unlikely), "the branches must have as many outputs as each other")
+    bodies, (first, second) = zip(*(branch.detach(()) for branch in branches), strict=True)
+    results = [a | b for a, b in zip(likely, unlikely, strict=True)]
+    return host(context.builder, "if", [condition, *first, *second], results, bodies=bodies, split=len(first))
+
+
+@operator("Loop")
+def loop(
+    context: Context,
+    trips: Value | None = None,
+    condition: Value | None = None,
+    *state: Datum,
+    body: Subgraph,
+) -> list[Datum]:
+    """As in ONNX Runtime, the body can end the loop even if the node has no condition."""
+    builder, carried = context.builder, len(state)
+    trips = builder.constant(ENDLESS, I64) if trips is None else _scalar(trips, I64, "the trip count")
+    condition = builder.constant(True) if condition is None else _scalar(condition, BOOL, "the condition")
+    body.expect_outputs(1 + max(carried, context.output_count))
+    expect(len(body.graph.input) >= 2, "the body must take the iteration's number and the condition")
+    ranks = tuple(len(info.type.tensor_type.shape.dim) for info in body.graph.input[:2])
+    counters = [Guess(I64, (1,) * ranks[0]), Guess(BOOL, (1,) * ranks[1])]
+    initial = [guess_of(datum) for datum in state]
+    rehearsal = body.rehearse([*counters, *initial])
+
+    certain = rehearsal.keeps_going and condition.array is not None and condition.array
+    if certain and trips.array is not None and body.may_unroll(int(trips.array)):
+        going = ops.reshape(condition, (1,) * ranks[1])
+        steps = [[ops.full(builder, (1,) * ranks[0], i, I64), going] for i in range(int(trips.array))]
+        gathered = []
+        for step in steps:
+            _, *results = body.inline([*step, *state])
+            state = tuple(results[:carried])
+            gathered.append(results[carried:])
+        return [*state, *_stacked(gathered)]
+
+    after, rows = rehearsal.results[1 : 1 + carried], rehearsal.results[1 + carried :]
+    key, captured = body.detach([*counters, *(a | b for a, b in zip(initial, after, strict=True))])
+    results = [*(b | a for a, b in zip(initial, after, strict=True)), *(_column(row, None) for row in rows)]
+    attrs = {"bodies": (key,), "carried": carried, "ranks": ranks, "rows": tuple(map(_empty_row, rows))}
+    return host(builder, "loop", [trips, condition, *state, *captured], results, **attrs)
+
+
+@operator("Scan", since=9)
+def scan(
+    context: Context,
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Value]:
+    expect(0 < num_scan_inputs <= len(inputs), f"cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    carried = len(inputs) - num_scan_inputs
+    body.expect_outputs(max(carried, context.output_count))
+    sources = [
+        ops.flip(ops.move_axis(x, axis, 0), 0) if backwards else ops.move_axis(x, axis, 0)
+        for x, axis, backwards in _each(inputs[carried:], scan_input_axes, scan_input_directions)
+    ]
+    results = _scan(context, body, inputs[:carried], sources)
+    columns = (
+        ops.move_axis(ops.flip(y, 0) if backwards else y, 0, axis)
+        for y, axis, backwards in _each(results[carried:], scan_output_axes, scan_output_directions)
+    )
+    return [*results[:carried], *columns]
+
+
+@operator("Scan", since=8)
+def scan_batch(
+    context: Context,
+    lengths: Value | None,
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> list[Value]:
+    """Everything has a batch axis first, and each example is scanned by itself up to its length."""
+    expect(0 < num_scan_inputs <= len(inputs), f"cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    carried, (batch, longest) = len(inputs) - num_scan_inputs, inputs[-1].shape[:2]
+    examples = []
+    for index, length in enumerate(
+        [longest] * context.assume.concrete(batch) if lengths is None else read_dims(lengths)
+    ):
+        example = [_row(x, index) for x in inputs]
+        results = scan(
+            context,
+            *example[:carried],
+            *(ops.narrow(x, 0, 0, length) for x in example[carried:]),
+            body=body,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+        )
+        padded = (ops.pad(y, [(0, longest - length), *[(0, 0)] * (y.rank - 1)]) for y in results[carried:])
+        examples.append([*results[:carried], *padded])
+    expect(bool(examples), "the batch is empty")
+    return _stacked(examples)
+
+
+def _scan(context: Context, body: Subgraph, state: Sequence[Datum], sources: Sequence[Value]) -> list[Value]:
+    """Forwards, along the first axes."""
+    carried, length = len(state), sources[0].shape[0]
+    for source in sources:
+        context.assume.require_equal(source.shape[0], length, "the scanned inputs must be equally long")
+    if isinstance(length, int) and body.may_unroll(length):
+        gathered = []
+        for index in range(length):
+            results = body.inline([*state, *(_row(source, index) for source in sources)])
+            state = results[:carried]
+            gathered.append(results[carried:])
+        return [*_tensors(state), *_stacked(gathered)]
+
+    initial, slices = [guess_of(x) for x in state], [Guess(x.dtype, x.shape[1:]) for x in sources]
+    guesses = body.rehearse([*initial, *slices]).results
+    steady, rows = [a | b for a, b in zip(initial, guesses, strict=False)], guesses[carried:]
+    key, captured = body.detach([*steady, *slices])
+    attrs = {
+        "bodies": (key,),
+        "carried": carried,
+        "scanned": len(sources),
+        "rows": tuple(map(_empty_row, rows)),
+    }
+    outputs = [*steady, *(_column(row, length) for row in rows)]
+    return _tensors(host(context.builder, "scan", [*state, *sources, *captured], outputs, **attrs))
+
+
+def _each(values: Sequence[Value], *settings: Sequence[int]) -> list[tuple[Value, int, int]]:
+    """Each value with its axis and its direction."""
+    expect(all(len(x) in (0, len(values)) for x in settings), f"needs {len(values)} axes and directions")
+    axes, directions = (setting or [0] * len(values) for setting in settings)
+    return list(zip(values, axes, directions, strict=True))
+
+
+def _scalar(x: Value, dtype: DType, what: str) -> Value:
+    expect(x.dtype == dtype, f"{what} must be {dtype}, not {x}")
+    x.builder.assume.require_equal(product(x.shape), 1, f"{what} must have one element")
+    return ops.reshape(x, ())
+
+
+def _row(x: Value, index: int) -> Value:
+    return ops.squeeze(ops.narrow(x, 0, index, 1), 0)
+
+
+def _tensors(data: Sequence[Datum]) -> list[Value]:
+    tensors = [datum for datum in data if isinstance(datum, Value)]
+    expect(len(tensors) == len(data), "only tensors can be scanned")
+    return tensors
+
+
+def _stacked(gathered: Sequence[Sequence[Datum]]) -> list[Value]:
+    return [ops.stack(_tensors(column), 0) for column in zip(*gathered, strict=True)]
+
+
+def _column(row: Guess, length: Dim | None) -> Guess:
+    return Guess(row.dtype, None if row.shape is None else (length, *row.shape))
+
+
+def _empty_row(row: Guess) -> tuple[DType, tuple[Dim, ...]]:
+    """With no iteration to show it, a size that depends on data is 0."""
+    return F32 if row.dtype is None else row.dtype, tuple(0 if x is None else x for x in row.shape or ())

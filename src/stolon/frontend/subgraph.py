@@ -1,0 +1,138 @@
+"""A graph that is an attribute. It is either inlined, or set aside to become a program of its own."""
+
+import hashlib
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+
+from stolon.core.dims import symbols_in
+from stolon.core.dtypes import Array
+from stolon.frontend.containers import Datum, Guess, declared, from_value, guess_of
+from stolon.frontend.structure import sort_nodes, subgraphs
+from stolon.ir.assumptions import Undecided
+from stolon.ir.graph import Origin, Value
+from stolon.ir.primitive import expect
+
+if TYPE_CHECKING:
+    from stolon.frontend.walker import Walker
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the nodes of one graph or function see."""
+
+    opsets: Mapping[str, int]
+    names: ChainMap[str, Datum] = field(default_factory=ChainMap)
+    prefix: str = ""  # of its nodes' names: the calls that lead to it
+    credit: Origin | None = None  # the node that it spells out, if it is the body of a standard operator
+
+
+@dataclass(frozen=True)
+class Closure:
+    """All that lowering a subgraph on its own takes. It is fed its parameters, and then `captured`."""
+
+    graph: onnx.GraphProto
+    frame: Frame  # with no names
+    constants: Mapping[str, Array]
+    captured: tuple[str, ...]
+    inputs: tuple[Guess, ...]
+
+    def walk(self, walker: "Walker", inputs: Sequence[Datum], scope: str) -> list[Datum]:
+        count = len(inputs) - len(self.captured)
+        names: dict[str, Datum] = dict(zip(self.captured, inputs[count:], strict=True))
+        names |= {name: walker.builder.constant(array) for name, array in self.constants.items()}
+        return walker.graph(self.graph, replace(self.frame, names=ChainMap(names)), inputs[:count], scope)
+
+    def key(self) -> str:
+        """Covers what it computes and not the guesses, so that a model's variants share their bodies."""
+        digest = hashlib.sha256(self.graph.SerializeToString())
+        digest.update(repr((self.frame, self.captured, len(self.inputs))).encode())
+        for name, array in self.constants.items():
+            digest.update(repr((name, array.dtype.name, array.shape)).encode())
+            dense = np.ascontiguousarray(array).reshape(-1)
+            digest.update(
+                repr(dense.tolist()).encode() if array.dtype.hasobject else dense.view(np.uint8).data
+            )
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What lowering a subgraph for a try showed."""
+
+    results: list[Guess]
+    keeps_going: bool = False  # as a loop's body, it never ends the loop
+
+
+class Subgraph:
+    def __init__(self, walker: "Walker", graph: onnx.GraphProto, frame: Frame, scope: str) -> None:
+        self.graph = graph
+        self._walker, self._frame, self._scope, self._copies = walker, frame, scope, 0
+
+    def inline(self, arguments: Sequence[Datum]) -> list[Datum]:
+        builder = self._walker.builder
+        origin, scope = builder.origin, f"{self._scope}:{self._copies}/"
+        self._copies += 1
+        results = self._walker.graph(self.graph, self._frame, arguments, scope)
+        builder.enter(origin, scope)
+        return results
+
+    def may_unroll(self, trips: int) -> bool:
+        return self._walker.spend_on_unrolling(trips, _node_count(self.graph))
+
+    def may_specialise(self, condition: Value) -> bool:
+        return self._walker.spend_on_condition(condition)
+
+    def rehearse(self, parameters: Sequence[Guess]) -> Rehearsal:
+        """Falls back on the declared types, which are often missing or vague."""
+        closure, walker = self._closure(parameters)[0], self._walker.understudy()
+        stated = Rehearsal([declared(output.type) for output in self.graph.output])
+        inputs: list[Datum] = []
+        for guess in closure.inputs:
+            if guess.dtype is None or guess.shape is None or None in guess.shape:
+                return stated
+            shape = tuple(size for size in guess.shape if size is not None)
+            inputs.append(from_value(walker.builder.input(guess.dtype, shape), guess))
+        try:
+            results = closure.walk(walker, inputs, f"{self._scope}:try/")
+        except Undecided:
+            return stated
+        outer = symbols_in(*(size for x in inputs if isinstance(x, Value) for size in x.shape))
+        first = results[0] if results else None
+        keeps_going = isinstance(first, Value) and (
+            first in inputs[1:2] or (first.array is not None and bool(first.array.all()))
+        )
+        return Rehearsal([guess_of(result).over(outer) for result in results], keeps_going)
+
+    def detach(self, parameters: Sequence[Guess]) -> tuple[str, list[Datum]]:
+        """The name of its program, and the values that it captures."""
+        closure, captured = self._closure(parameters)
+        key = closure.key()
+        self._walker.findings.closures[key] = closure
+        return key, captured
+
+    def _closure(self, parameters: Sequence[Guess]) -> tuple[Closure, list[Datum]]:
+        outer = {name: self._walker.look_up(self._frame, name) for name in sort_nodes(self.graph)}
+        # Constants stay constants, so that weights are packed and sizes are known.
+        constants = {
+            name: x.array for name, x in outer.items() if isinstance(x, Value) and x.array is not None
+        }
+        captured = {name: x for name, x in outer.items() if name not in constants}
+        inputs = (*parameters, *map(guess_of, captured.values()))
+        closure = Closure(
+            self.graph, replace(self._frame, names=ChainMap()), constants, tuple(captured), inputs
+        )
+        return closure, list(captured.values())
+
+    def expect_outputs(self, least: int) -> None:
+        count = len(self.graph.output)
+        expect(count >= least, f"its graph {self.graph.name!r} has {count} outputs, and needs {least}")
+
+
+def _node_count(graph: onnx.GraphProto) -> int:
+    inner = (sub for node in graph.node for attribute in node.attribute for sub in subgraphs(attribute))
+    return len(graph.node) + sum(map(_node_count, inner))

@@ -1,0 +1,202 @@
+"""Lowers nodes one by one: by a function of the model, by an operator, by its body, or by the fallback."""
+
+import inspect
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+
+import stolon.frontend.operators  # noqa: F401  (declares the operators)
+from stolon.core.errors import InputError, ModelError, StolonError
+from stolon.frontend import fallback, functions, registry
+from stolon.frontend.containers import Datum
+from stolon.frontend.model_file import ModelFile
+from stolon.frontend.subgraph import Closure, Frame, Subgraph
+from stolon.ir.assumptions import Assumptions, Undecided
+from stolon.ir.builder import Builder
+from stolon.ir.graph import Origin, Value
+from stolon.ir.primitive import Mismatch, expect
+
+MOST_UNROLLED_TRIPS = 16
+MOST_UNROLLED_NODES = 1024  # in one program
+MOST_CONDITIONS = 4  # on inputs, in one program; each may double the number of its variants
+
+# What a malformed node can cause in an operator, which trusts its schema.
+_STUMBLES = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError)
+
+
+@dataclass
+class Findings:
+    """What lowering yields beside the graph."""
+
+    closures: dict[str, Closure] = field(default_factory=dict)  # the bodies that control flow names
+    fallback_ops: set[str] = field(default_factory=set)
+
+
+class Walker:
+    def __init__(self, model: ModelFile, assume: Assumptions, findings: Findings) -> None:
+        self.model, self.builder, self.findings = model, Builder(assume), findings
+        self._functions = functions.local_functions(model.proto)
+        self._unrolled = 0
+        self._conditions: set[Value] = set()
+
+    def understudy(self) -> "Walker":
+        """A walker whose work is thrown away. It blames no mismatch on the model, and unrolls nothing."""
+        walker = Walker(self.model, Assumptions(self.builder.assume.facts), self.findings)
+        walker.builder.assume.guesses, walker._unrolled = 1, MOST_UNROLLED_NODES + 1
+        return walker
+
+    def spend_on_unrolling(self, trips: int, nodes: int) -> bool:
+        if not 0 < trips <= MOST_UNROLLED_TRIPS or self._unrolled + trips * nodes > MOST_UNROLLED_NODES:
+            return False
+        self._unrolled += trips * nodes
+        return True
+
+    def spend_on_condition(self, condition: Value) -> bool:
+        if len(self._conditions) < MOST_CONDITIONS:
+            self._conditions.add(condition)
+        return condition in self._conditions
+
+    def graph(
+        self, graph: onnx.GraphProto, outer: Frame, arguments: Sequence[Datum], scope: str
+    ) -> list[Datum]:
+        """A subgraph's results. `scope` starts the names of its symbols."""
+        frame = self.enter(graph, outer)
+        parameters = [info.name for info in graph.input]
+        if len(parameters) != len(arguments):  # old exporters list initializers among the inputs
+            parameters = [name for name in parameters if name not in frame.names.maps[0]]
+        if len(parameters) != len(arguments):
+            raise ModelError(
+                f"{self.builder.origin} gives {len(arguments)} values to a graph of {len(parameters)} inputs"
+            )
+        frame.names.update(zip(parameters, arguments, strict=True))
+        return self.nodes(graph.node, [output.name for output in graph.output], frame, scope)
+
+    def enter(self, graph: onnx.GraphProto, outer: Frame) -> Frame:
+        """A frame inside `outer` that holds the graph's initializers."""
+        names = outer.names.new_child()
+        for tensor in graph.initializer:
+            names[tensor.name] = self.builder.constant(self.model.array(tensor))
+        for sparse in graph.sparse_initializer:
+            names[sparse.values.name] = self.builder.constant(self.model.dense_array(sparse))
+        return replace(outer, names=names)
+
+    def nodes(
+        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], frame: Frame, scope: str
+    ) -> list[Datum]:
+        for index, node in enumerate(nodes):
+            name = frame.prefix + (node.name or next(iter(node.output), ""))
+            origin = frame.credit or Origin(name, node.op_type)
+            self.builder.enter(origin, f"{scope}{index}")
+            try:
+                results = self._node(node, frame, origin, f"{scope}{index}")
+            except StolonError:
+                raise
+            except (Mismatch, *_STUMBLES) as error:
+                if not isinstance(error, Mismatch):
+                    _check_against_schema(node, frame, origin)
+                if self.builder.assume.guesses:  # the fault may lie with one of them, so a run has to tell
+                    raise Undecided from error
+                if not isinstance(error, Mismatch):
+                    raise ModelError(f"{origin} is invalid: {type(error).__name__}: {error}") from error
+                raise (InputError if self.builder.assume.facts else ModelError)(
+                    f"{origin}: {error}"
+                ) from error
+            frame.names.update(zip(node.output, results, strict=False))
+        return [self.look_up(frame, name) for name in outputs]
+
+    def look_up(self, frame: Frame, name: str) -> Datum:
+        if name not in frame.names:
+            raise ModelError(f"{self.builder.origin} needs {name!r}, which nothing before it produces")
+        return frame.names[name]
+
+    def _node(self, node: onnx.NodeProto, frame: Frame, origin: Origin, scope: str) -> Sequence[Datum]:
+        inputs = [self.look_up(frame, name) if name else None for name in node.input]
+        domain = functions.domain_of(node)
+        opset = frame.opsets.get(domain, 0)
+        if function := self._functions.get(functions.callee(node)):
+            inner = Frame(functions.opsets_of(self.model.proto), prefix=f"{origin.name}/")
+            return self._call(function, node, inputs, inner, scope)
+
+        reason = "has no implementation for these attributes and types"
+        if lowering := registry.find(domain, node.op_type, opset):
+            context = registry.Context(self.builder, node.op_type, opset, tuple(map(bool, node.output)))
+            attrs = {_snake_case(x.name): self._attribute(x, frame, scope) for x in node.attribute}
+            try:
+                results = _apply(lowering, context, inputs, attrs)
+            except registry.Unsupported as error:
+                reason = str(error)
+            else:
+                return results if isinstance(results, list | tuple) else [results]
+
+        _check_against_schema(node, frame, origin)
+        if function := functions.standard_function(node, opset, inputs):
+            return self._call(function, node, inputs, Frame(frame.opsets, credit=origin), scope)
+        if not fallback.can_evaluate(domain, node.op_type, opset):
+            raise ModelError(f"{origin} is unsupported: {reason}")
+        self.findings.fallback_ops.add(origin.op_type)
+        return fallback.evaluate(self.builder, self.model, node, frame.opsets, inputs)
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: list[Datum],
+        frame: Frame,
+        scope: str,
+    ) -> list[Datum]:
+        expect(
+            len(inputs) <= len(function.input) and len(node.output) <= len(function.output),
+            f"the function has only {len(function.input)} inputs and {len(function.output)} outputs",
+        )
+        frame = replace(frame, opsets={**frame.opsets, **functions.opsets_of(function)})
+        frame.names.update(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)))
+        wanted = [name if wish else "" for name, wish in zip(function.output, node.output, strict=False)]
+        frame.names[""] = None
+        return self.nodes(functions.instantiate(function, node), wanted, frame, f"{scope}/")
+
+    def _attribute(self, attribute: onnx.AttributeProto, frame: Frame, scope: str) -> Any:
+        """Numbers, text, arrays and subgraphs; a list of them becomes a tuple."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, list):
+                return tuple(map(plain, value))
+            if isinstance(value, onnx.TensorProto):
+                return self.model.array(value)
+            if isinstance(value, onnx.SparseTensorProto):
+                return self.model.dense_array(value)
+            if isinstance(value, onnx.GraphProto):
+                return Subgraph(self, value, frame, f"{scope}/{attribute.name}")
+            return value.decode() if isinstance(value, bytes) else value
+
+        return plain(onnx.helper.get_attribute_value(attribute))
+
+
+def _apply(
+    lowering: registry.Lowering, context: registry.Context, inputs: list[Datum], attrs: dict[str, Any]
+) -> Any:
+    try:
+        return lowering(context, *inputs, **attrs)
+    except TypeError:
+        try:
+            inspect.signature(lowering).bind(context, *inputs, **attrs)
+        except TypeError as error:  # an input or an attribute that it does not know, or the node is invalid
+            raise registry.Unsupported(str(error)) from None
+        raise
+
+
+def _check_against_schema(node: onnx.NodeProto, frame: Frame, origin: Origin) -> None:
+    if any(attribute.HasField("g") for attribute in node.attribute):
+        return  # the checker would miss the outer names that a subgraph reads
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(frame.opsets)
+    try:
+        onnx.checker.check_node(node, context)
+    except onnx.checker.ValidationError as error:
+        raise ModelError(f"{origin} is invalid: {str(error).splitlines()[0]}") from None
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
