@@ -47,6 +47,7 @@ class Primitive:
     infer: Callable[..., Type] | None
     evaluate: Callable[..., Any]
     random: bool = False  # never folded or merged
+    deferred: bool = False  # not folded, since a pass may have a better use for its operands
 
     def run(self, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> list[Array]:
         """The results in NumPy. Overflow and NaN are ordinary here, so they raise no warning."""

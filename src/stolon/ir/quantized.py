@@ -25,6 +25,11 @@ def centred(x: Value, zero: Value) -> Value:
     return ops.cast(x, I32) if is_zero(zero) else ops.cast(x, I32) - ops.cast(zero, I32)
 
 
+def dequantize(x: Value, scale: Value, zero: Value) -> Value:
+    """`(x - zero) * scale` of bytes, as one node that is not folded."""
+    return x.builder.emit("dequantize", x, *(x.builder.conform(p, x.shape) for p in (scale, zero)))
+
+
 def matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
     """`(a - a_zero) @ (b - b_zero)` of matrices. The zero points may vary, but not along the summed axis."""
     expect(a.dtype in BYTES and b.dtype in BYTES, f"needs 8-bit integers, got {a} and {b}")

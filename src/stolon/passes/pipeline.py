@@ -3,12 +3,15 @@
 from collections.abc import Collection, Iterator
 
 from stolon.ir.graph import Graph
-from stolon.passes import simplify
+from stolon.passes import quantization, simplify
 from stolon.passes.attention import fuse_attention
 from stolon.passes.rewrite import Rule, rewrite
+from stolon.passes.subnormals import zero_subnormal_biases
 
 PASSES: tuple[tuple[Rule, ...], ...] = (
+    (quantization.dequantize_after_views, quantization.dequantize_after_gather, quantization.multiply_bytes),
     (
+        quantization.decompose_dequantize,
         simplify.merge_reshapes,
         simplify.merge_transposes,
         simplify.drop_factors_of_one,
@@ -16,6 +19,7 @@ PASSES: tuple[tuple[Rule, ...], ...] = (
         simplify.multiply_by_inverse_root,
         simplify.multiply_inside_erf,
         simplify.fold_padding_into_conv,
+        zero_subnormal_biases,
     ),
     (fuse_attention,),
 )

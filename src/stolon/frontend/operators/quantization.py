@@ -7,10 +7,10 @@ from stolon.core.dtypes import F32, F64, I8, I32, U8, DType, is_float, is_half, 
 from stolon.frontend.model_file import dtype_of, format_of
 from stolon.frontend.operators.casts import convert
 from stolon.frontend.registry import Context, operator
-from stolon.ir import ops
+from stolon.ir import ops, quantized
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
-from stolon.ir.quantized import centred, is_zero
+from stolon.ir.quantized import is_zero
 
 
 def quantize(x: Value, scale: Value, zero: Value, *, saturate: bool = True) -> Value:
@@ -35,7 +35,13 @@ def dequantize(x: Value, scale: Value, zero: Value) -> Value:
         return (convert(x, F32) - convert(zero, F32)) * scale
     if not is_native(x.dtype):
         x, zero = convert(x, I8), convert(zero, I8)
-    return ops.cast(centred(x, zero), F32) * scale
+    if x.dtype in quantized.BYTES and x.rank > 1:  # may be the operand of a product, or a table
+        return quantized.dequantize(x, scale, zero)
+    return ops.cast(quantized.centred(x, zero), F32) * scale
+
+
+def dequantize_blocks(x: Value, scale: Value, zero: Value, axis: int, block: int) -> Value:
+    return _with_granularity(dequantize, x, scale, zero, axis, block)
 
 
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
@@ -102,7 +108,7 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype if is_native(scale.dtype) else F32
-    y = _with_granularity(dequantize, x, scale, zero_point(zero, context, x.dtype), axis, block_size)
+    y = dequantize_blocks(x, scale, zero_point(zero, context, x.dtype), axis, block_size)
     return ops.cast(y, dtype)
 
 

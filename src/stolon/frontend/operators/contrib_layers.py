@@ -1,0 +1,128 @@
+"""The com.microsoft fusions of a transformer's norms, activations and products, taken apart again."""
+
+from collections.abc import Sequence
+
+from stolon.core.dtypes import F32, I32
+from stolon.frontend.model_file import dtype_of
+from stolon.frontend.operators.activations import gelu
+from stolon.frontend.operators.normalization import layer_norm, rms_norm
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+
+
+@operator("Gelu", "BiasGelu", "FastGelu", domain="com.microsoft")
+def biased_gelu(context: Context, x: Value, bias: Value | None = None) -> Value:
+    approximate = "tanh" if context.op_type == "FastGelu" else "none"
+    return ops.cast(gelu(_sum(x, bias), approximate=approximate), x.dtype)
+
+
+@operator("QuickGelu", domain="com.microsoft")
+def quick_gelu(_: Context, x: Value, *, alpha: float = 1.702) -> Value:
+    wide = ops.widen(x)
+    return ops.cast(wide * ops.apply("sigmoid", wide * alpha), x.dtype)
+
+
+@operator("FusedMatMul", domain="com.microsoft")
+def fused_matmul(
+    _: Context,
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    trans_a: int = 0,
+    trans_b: int = 0,
+    trans_batch_a: int = 0,
+    trans_batch_b: int = 0,
+) -> Value:
+    def arranged(x: Value, batch_first: int, transposed: int) -> Value:
+        x = ops.move_axis(x, 0, -2) if batch_first else x
+        return ops.widen(ops.move_axis(x, -1, -2) if transposed and x.rank > 1 else x)
+
+    y = ops.matmul(arranged(a, trans_batch_a, trans_a), arranged(b, trans_batch_b, trans_b))
+    return ops.cast(y * alpha, a.dtype)
+
+
+@operator("SimplifiedLayerNormalization")  # where exporters put it, though it is not standard
+@operator("SimplifiedLayerNormalization", domain="com.microsoft")
+def simplified_layer_normalization(
+    _: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Sequence[Value]:
+    y, inverse = rms_norm(x, scale, axis, epsilon)
+    return y, ops.cast(inverse, dtype_of(stash_type))
+
+
+@operator("SkipLayerNormalization", domain="com.microsoft")
+def skip_layer_normalization(
+    _: Context,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Sequence[Value]:
+    total = _sum(x, bias, skip)
+    y, mean, inverse = layer_norm(total, scale, shift, -1, epsilon)
+    return ops.cast(y, x.dtype), ops.cast(mean, F32), ops.cast(inverse, F32), ops.cast(total, x.dtype)
+
+
+@operator("SkipSimplifiedLayerNormalization", domain="com.microsoft")
+def skip_simplified_layer_normalization(
+    context: Context,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Sequence[Value]:
+    total = _sum(x, bias, skip)
+    y, inverse = rms_norm(total, scale, -1, epsilon)
+    mean = ops.full(context.builder, inverse.shape, 0, F32)  # none is subtracted
+    return ops.cast(y, x.dtype), mean, ops.cast(inverse, F32), ops.cast(total, x.dtype)
+
+
+@operator("EmbedLayerNormalization", domain="com.microsoft")
+def embed_layer_normalization(
+    context: Context,
+    words: Value,
+    segments: Value | None,
+    word_table: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None = None,
+    positions: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> Sequence[Value]:
+    expect(words.rank == 2, f"input_ids must be [batch, sequence], got {words}")
+    expect((segments is None) == (segment_table is None), "segment_ids and segment_embedding come together")
+    total = _sum(
+        ops.gather(word_table, words),
+        ops.narrow(position_table, 0, 0, words.shape[1])
+        if positions is None
+        else ops.gather(position_table, positions),
+        None if segments is None or segment_table is None else ops.gather(segment_table, segments),
+    )
+    if mask is None:
+        lengths = ops.full(context.builder, words.shape[:1], 0, I32)
+    else:
+        lengths = ops.reduce(ops.cast(ops.equal(mask, 1), I32), "add", [1], keepdims=False)
+    y = layer_norm(total, scale, shift, -1, epsilon)[0]
+    return ops.cast(y, word_table.dtype), lengths, ops.cast(total, word_table.dtype)
+
+
+def _sum(x: Value, *addends: Value | None) -> Value:
+    """In full precision. No addend may stretch `x`."""
+    total = ops.widen(x)
+    for addend in addends:
+        if addend is not None:
+            expect(addend.rank <= x.rank, f"{addend} does not broadcast to {x}")
+            total = total + x.builder.conform(ops.widen(addend), x.shape)
+    return total

@@ -1,0 +1,104 @@
+"""The com.microsoft operators whose weights are quantised in blocks, and packed several to a byte."""
+
+from stolon.core.dims import Dim
+from stolon.core.dtypes import F32, I64, U8, is_float
+from stolon.frontend.operators.quantization import dequantize, dequantize_blocks
+from stolon.frontend.registry import Context, operator
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+
+
+@operator("MatMulNBits", domain="com.microsoft")
+def matmul_n_bits(
+    context: Context,
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    block_of_row: Value | None = None,
+    bias: Value | None = None,
+    *,
+    k: int,
+    n: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # the least precision that is allowed, and float32 is the most
+    weight_prepacked: int = 0,
+) -> Value:
+    expect(not weight_prepacked, "weights that were prepacked for CUDA are not supported")
+    expect(block_size > 0, f"block_size cannot be {block_size}")
+    blocks = -(-k // block_size)
+    if any(context.assume.equal(size, 0) for size in packed.shape):  # stands for a projection left out
+        y = ops.full(context.builder, (*a.shape[:-1], n), 0, F32)
+    else:
+        levels = ops.reshape(_unpack(packed, bits), (n, blocks, block_size))
+        scales = ops.reshape(scales, (n, blocks, 1))
+        zeros = ops.unsqueeze(_zero_points(context, zeros, (n, blocks), bits), -1)
+        if block_of_row is not None:
+            levels = ops.narrow(ops.reshape(levels, (n, blocks * block_size, 1)), 1, 0, k)
+            block_of_row = ops.narrow(block_of_row, 0, 0, k)
+            scales, zeros = (
+                x if x.shape[1] == 1 else ops.gather(x, block_of_row, axis=1) for x in (scales, zeros)
+            )
+        weights = dequantize(ops.cast(levels, zeros.dtype), scales, zeros)
+        weights = ops.narrow(ops.reshape(weights, (n, levels.shape[1] * levels.shape[2])), 1, 0, k)
+        y = ops.matmul(ops.widen(a), ops.move_axis(weights, 0, 1))
+    if bias is not None:
+        y = y + ops.widen(ops.with_shape(bias, (n,), "the bias needs one element for each column"))
+    return ops.cast(y, a.dtype)
+
+
+@operator("GatherBlockQuantized", domain="com.microsoft")
+def gather_block_quantized(
+    context: Context,
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    axis, blocked = ops.axis_of(gather_axis, table.rank), ops.axis_of(quantize_axis, table.rank)
+    expect(axis < blocked, "gathering along or after the quantised axis is not supported")
+    expect(scales.rank == table.rank, f"the scales {scales} do not fit {table}")
+    count, indices = table.shape[axis], ops.cast(indices, I64)
+    inside = (indices >= -count) & (indices < count)
+
+    def picked(x: Value) -> Value:
+        x = ops.broadcast_to(x, (*table.shape[: axis + 1], *x.shape[axis + 1 :]))
+        return ops.gather(x, ops.where(inside, indices, 0), axis=axis)
+
+    levels, scales, zeros = picked(table), picked(scales), None if zeros is None else picked(zeros)
+    if table.dtype == U8:
+        levels, zeros = _unpack(levels, bits), _zero_points(context, zeros, scales.shape, bits)
+    elif zeros is None:
+        zeros = context.builder.constant(0, table.dtype)
+    block = block_size or context.assume.concrete(table.shape[blocked])
+    y = dequantize_blocks(levels, scales, zeros, blocked + indices.rank - 1, block)
+    inside = ops.reshape(inside, (*indices.shape, *(1,) * (table.rank - axis - 1)))
+    return ops.cast(ops.where(inside, y, 0), scales.dtype)
+
+
+def _unpack(packed: Value, bits: int) -> Value:
+    """The fields of each byte along the last axis, low bits first."""
+    expect(packed.dtype == U8 and packed.rank > 0, f"packed values must be bytes, got {packed}")
+    expect(bits in (2, 4, 8), f"values of {bits} bits are not supported, only of 2, 4 or 8")
+    if bits == 8:
+        return packed
+    # Stacked rather than broadcast: a constant folds only if it is no larger than its operands together.
+    fields = [ops.apply("shr", packed, shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return ops.reshape(ops.stack(fields, -1), (*packed.shape[:-1], packed.shape[-1] * len(fields)))
+
+
+def _zero_points(context: Context, given: Value | None, shape: tuple[Dim, ...], bits: int) -> Value:
+    """One for each block, or the middle of the range for all. Each row of packed ones starts a new byte."""
+    if given is None:
+        return ops.reshape(context.builder.constant(2 ** (bits - 1), U8), (1,) * len(shape))
+    if is_float(given.dtype):
+        return ops.reshape(given, shape)
+    rows = ops.reshape(given, (*shape[:-1], (shape[-1] * bits + 7) // 8))
+    return ops.narrow(_unpack(rows, bits), -1, 0, shape[-1])

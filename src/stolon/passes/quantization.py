@@ -1,0 +1,83 @@
+"""The QDQ form. Dequantisation moves past views and gathers, and into the scale of an integer product."""
+
+from stolon.core.dims import Shape, product
+from stolon.core.dtypes import F32
+from stolon.ir import ops, quantized
+from stolon.ir.folding import evaluate_now
+from stolon.ir.graph import Node, Value
+from stolon.passes.rewrite import Rewriter
+
+DEEPEST = (2**31 - 1) // 255**2  # a longer sum could overflow int32, where the model's floats would not
+
+
+def dequantize_after_views(new: Rewriter, node: Node) -> Value | None:
+    if node.op not in ("transpose", "reshape") or (source := new[node.inputs[0]]).op != "dequantize":
+        return None
+    if node.op == "transpose":
+        return quantized.dequantize(*(ops.transpose(x, node.attrs["order"]) for x in source.node.inputs))
+    x, *parameters = source.node.inputs
+    scale, zero = (_reshaped(parameter, x.shape, node.output.shape) for parameter in parameters)
+    if scale is None or zero is None:
+        return None
+    return quantized.dequantize(new.builder.emit("reshape", x, **node.attrs), scale, zero)
+
+
+def _reshaped(parameter: Value, old: Shape, shape: Shape) -> Value | None:
+    """A parameter of a tensor that is reshaped, if it varies along at most one axis, and that survives."""
+    varying = [axis for axis, size in enumerate(parameter.shape) if size != 1]
+    if not varying:
+        return ops.reshape(parameter, ())
+    if len(varying) == 1 and 0 not in old:
+        (source,) = varying
+        for axis, size in enumerate(shape):
+            if size == old[source] and product(shape[:axis]) == product(old[:source]):
+                return ops.reshape(parameter, (size, *(1,) * (len(shape) - axis - 1)))
+    return None
+
+
+def dequantize_after_gather(new: Rewriter, node: Node) -> Value | None:
+    """An embedding table stays in bytes."""
+    if node.op != "gather" or len(node.inputs) != 2:
+        return None
+    (table, index), axis = new.operands(node), node.attrs["axis"]
+    source = table.node.inputs[0] if table.op == "reshape" else table  # rows may be split into blocks
+    if source.op != "dequantize" or source.shape[: axis + 1] != table.shape[: axis + 1]:
+        return None
+
+    def picked(parameter: Value) -> Value:
+        if parameter.shape[axis] != 1:
+            return ops.gather(parameter, index, axis=axis)
+        before, after = parameter.shape[:axis], parameter.shape[axis + 1 :]
+        return ops.reshape(parameter, (*before, *(1,) * index.rank, *after))
+
+    x, scale, zero = source.node.inputs
+    rows = quantized.dequantize(ops.gather(x, index, axis=axis), picked(scale), picked(zero))
+    return ops.reshape(rows, node.output.shape)
+
+
+def multiply_bytes(new: Rewriter, node: Node) -> Value | None:
+    """A product with quantised weights. One of two activations stays in floats, and may be attention."""
+    if node.op not in ("dot", "conv") or any(x.op != "dequantize" for x in new.operands(node)):
+        return None
+    (a, a_scale, a_zero), (b, b_scale, b_zero) = (x.node.inputs for x in new.operands(node))
+    depth = a.shape[-1] if node.op == "dot" else product(b.shape[1:])
+    if (a.array is None and b.array is None) or not isinstance(depth, int) or depth > DEEPEST:
+        return None
+    if node.op == "dot":
+        if {a_scale.shape[-1], a_zero.shape[-1], b_scale.shape[-2], b_zero.shape[-2]} != {1}:
+            return None
+        return ops.cast(quantized.matmul(a, a_zero, b, b_zero), F32) * (a_scale * b_scale)
+    if {*a_scale.shape, *a_zero.shape, *b_scale.shape[1:], *b_zero.shape[1:]} != {1}:
+        return None
+    total = quantized.conv(a, ops.reshape(a_zero, ()), b, b_zero, **node.attrs)
+    return ops.cast(total, F32) * (a_scale * quantized.by_filter(b_scale, b))
+
+
+def decompose_dequantize(new: Rewriter, node: Node) -> Value | None:
+    if node.op != "dequantize":
+        return None
+    x, scale, zero = operands = new.operands(node)
+    arrays = [operand.array for operand in operands if operand.array is not None]
+    if len(arrays) == len(operands):  # in one step, since the builder keeps every constant on the way
+        return new.builder.constant(evaluate_now(node.primitive, arrays, {})[0])
+    return ops.cast(quantized.centred(x, zero), F32) * scale
