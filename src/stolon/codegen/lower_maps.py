@@ -26,11 +26,15 @@ def constant(array: Array) -> Lazy:
 def sizes(dims: Shape, shape: Shape, dtype: DType) -> Lazy:
     still = (0,) * len(shape)
     position = replace(Lazy.dense(Buffer(I64, len(dims)), shape).access, buffer=None)
-    term: Term = Access(None, dims[0], still)
-    for index, dim in enumerate(dims[1:], 1):
-        chosen = Apply(BOOL, "eq", (position, Literal(I64, index)))
-        term = Apply(I64, "where", (chosen, Access(None, dim, still), term))
-    return Lazy(shape, Apply(dtype, "cast", (term,)))
+
+    def choose(start: int, stop: int) -> Term:
+        if stop - start == 1:
+            return Access(None, dims[start], still)
+        middle = (start + stop) // 2
+        is_before = Apply(BOOL, "lt", (position, Literal(I64, middle)))
+        return Apply(I64, "where", (is_before, choose(start, middle), choose(middle, stop)))
+
+    return Lazy(shape, Apply(dtype, "cast", (choose(0, len(dims)),)))
 
 
 def iota(size: Dim) -> Lazy:
@@ -43,14 +47,20 @@ def elementwise(schedule: Schedule, op: str, operands: list[Lazy], dtype: DType)
     if sweep := next((operand.sweep for operand in operands if operand.sweep), ()):
         fusable = [x.sweep in ((), sweep) and not schedule.awaited(x) for x in operands]
         operands = [x if ok else schedule.store(x) for x, ok in zip(operands, fusable, strict=True)]
-    result = Lazy(shape, Apply(dtype, op, tuple(operand.term for operand in operands)), sweep)
-    return result if len(walk(result.term)) <= LARGEST_TERM else schedule.store(result)
+    return _bounded(schedule, Lazy(shape, Apply(dtype, op, tuple(x.term for x in operands)), sweep))
+
+
+def _bounded(schedule: Schedule, value: Lazy) -> Lazy:
+    """Whatever makes a term grow ends with this."""
+    return value if len(walk(value.term)) <= LARGEST_TERM else schedule.store(value)
 
 
 def broadcast(schedule: Schedule, value: Lazy, shape: Shape) -> Lazy:
     """Stores first what would otherwise be computed over and over."""
+    if value.shape == shape:
+        return value
     grown = {(axis, size) for axis, size in enumerate(shape) if size != value.shape[axis]}
-    if grown and not grown <= set(value.sweep) and not is_cheap(schedule, value):
+    if not grown <= set(value.sweep) and not is_cheap(schedule, value):
         value = schedule.store(value)
     return value.broadcast(shape)
 
@@ -78,12 +88,15 @@ def reduce(schedule: Schedule, value: Lazy, *, combine: str, axes: tuple[int, ..
     if value.sweep not in ((), sweep) or schedule.awaited(value):
         value = schedule.store(value)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(value.shape))
-    return Lazy(shape, Reduce(value.dtype, combine, value.term), sweep)
+    return _bounded(schedule, Lazy(shape, Reduce(value.dtype, combine, value.term), sweep))
 
 
 def gather(schedule: Schedule, data: Lazy, *indices: Lazy, axis: int) -> Lazy:
+    return _bounded(schedule, _indexed(schedule, schedule.store(data), indices, axis))
+
+
+def _indexed(schedule: Schedule, data: Lazy, indices: tuple[Lazy, ...], axis: int) -> Lazy:
     """An access whose position is itself a term, so that it fuses like any other."""
-    data = schedule.store(data)
     access, end = data.access, axis + len(indices)
     picked = joint_shape([index.shape for index in indices])
     shape = (*data.shape[:axis], *picked, *data.shape[end:])
@@ -120,7 +133,7 @@ def scatter(
 ) -> Lazy:
     result = Lazy.dense(Buffer(data.dtype, product(data.shape)), data.shape)
     schedule.assign(data, result)
-    work = Assignment.of(_flat(schedule, updates), gather(schedule, result, *indices, axis=axis))
+    work = Assignment.of(_flat(schedule, updates), _indexed(schedule, result, indices, axis))
     schedule.launch("scatter", lambda k: ordered.scatter(k, work, combine))
     return result
 

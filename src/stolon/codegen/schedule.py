@@ -48,11 +48,12 @@ class _Deferred:
 
 
 class Schedule:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, *, repeated: bool = False) -> None:
+        self.target, self.repeated = target, repeated
         self.steps: list[KernelStep | HostStep | RepeatStep] = []
         self.origin = Origin("", "")
         self._deferred: dict[Buffer, _Deferred] = {}
+        self._fused: set[Buffer] = set()  # deferred, but run once already: the next reader stores them
         self._positions = itertools.count()
 
     def launch(self, family: str, write: Callable[[Kernel], None]) -> None:
@@ -82,7 +83,10 @@ class Schedule:
         work, awaited = Assignment.of(value, destination), self.awaited(value)
         for buffer in sorted(awaited, key=lambda buffer: -self._deferred[buffer].position):
             waiting = self._deferred[buffer]
-            if fused := work.over_matrix(buffer, waiting.rows, waiting.columns):
+            if buffer not in self._fused and (
+                fused := work.over_matrix(buffer, waiting.rows, waiting.columns)
+            ):
+                self._fused.add(buffer)
                 for other in awaited:
                     if other is not buffer:
                         self._flush(other)

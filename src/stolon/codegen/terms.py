@@ -93,16 +93,16 @@ def children(term: Term) -> tuple[Term, ...]:
 def walk(*roots: Term) -> list[Term]:
     """Every term once, each after its children."""
     seen: dict[Term, None] = {}
-
-    def visit(term: Term) -> None:
-        if term not in seen:
-            for child in children(term):
-                visit(child)
-            seen[term] = None
-
     for root in roots:
-        visit(root)
+        _visit(root, seen)
     return list(seen)
+
+
+def _visit(term: Term, seen: dict[Term, None]) -> None:
+    for child in children(term):
+        if child not in seen:
+            _visit(child, seen)
+    seen[term] = None
 
 
 def accesses(*roots: Term) -> Iterator[Access]:

@@ -70,7 +70,7 @@ def _scores(new: Rewriter, value: Value, depth: int) -> tuple[Node, list[_Step]]
 def _share_heads(operands: list[Value]) -> list[Value] | None:
     """Keys and values that were repeated for groups of heads, as a broadcast along an axis of their own."""
     queries, keys, values, *others = operands
-    if not is_matrix_transpose(keys):
+    if not is_matrix_transpose(keys) or queries.shape[-3:-2] != keys.shape[-3:-2]:
         return None
     shared_keys, shared_values = _unrepeated(keys.node.inputs[0]), _unrepeated(values)
     if shared_keys is None or shared_values is None or shared_keys[1] != shared_values[1]:

@@ -9,7 +9,7 @@ from stolon.codegen.cpu.transcendental import from_c_library
 from stolon.codegen.llvm import halves
 from stolon.codegen.llvm.pointer import register_dtype
 from stolon.codegen.llvm.registers import Reg, intrinsic, larger, select, smaller, unify
-from stolon.core.dtypes import BOOL, F32, U16, DType, is_half, is_integer
+from stolon.core.dtypes import BOOL, F32, I32, U16, DType, is_half, is_integer, limits
 
 
 def apply(op: str, *operands: Reg) -> Reg:
@@ -25,14 +25,27 @@ def apply(op: str, *operands: Reg) -> Reg:
     return from_c_library(op, *registers)
 
 
+def rounded(x: Reg, dtype: DType) -> Reg:
+    """`x` as it would be after a store and a load. Otherwise `x == max(x)` would depend on what is fused."""
+    return halves.widen(halves.narrow(x, dtype), dtype) if is_half(dtype) else x
+
+
 def cast(x: Reg, dtype: DType) -> Reg:
     if is_half(dtype):
-        return halves.widen(halves.narrow(x.to(F32), dtype), dtype)
+        return rounded(halves.rounded_to_odd(x), dtype)
     if x.is_float and is_integer(dtype):
-        result = x.function.constant(0, dtype, x.lanes)
-        name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{result.suffix}.{x.suffix}"
-        return x.function.call(name, [x], dtype, x.lanes)
+        return _saturate(x, dtype)
     return x.to(dtype)
+
+
+def _saturate(x: Reg, dtype: DType) -> Reg:
+    """NaN gives 0. LLVM's own saturating conversion is not vectorised."""
+    low, high = limits(dtype)
+    inside = larger(select(x.is_nan(), 0.0, x), float(low))
+    if dtype.itemsize < 4:
+        return smaller(inside, float(high)).to(I32).to(dtype)
+    beyond = inside >= float(high + 1)
+    return select(beyond, high, select(beyond, 0.0, inside).to(dtype))
 
 
 def bitcast(x: Reg, source: DType, dtype: DType) -> Reg:

@@ -10,6 +10,8 @@ from stolon.codegen.terms import Access, Apply, Buffer, Literal, Term
 from stolon.core.dims import bounds
 from stolon.core.dtypes import I32, I64, U64
 
+NEVER_ROUND = frozenset({"neg", "abs", "max", "min", "where", "floor", "ceil", "round"})
+
 
 class Point:
     """What does not vary along the vector `axis` stays a scalar.
@@ -70,7 +72,8 @@ class Point:
             return arithmetic.cast(operands[0], term.dtype)
         if term.op == "bitcast":
             return arithmetic.bitcast(operands[0], term.operands[0].dtype, term.dtype)
-        return arithmetic.apply(term.op, *operands)
+        result = arithmetic.apply(term.op, *operands)
+        return result if term.op in NEVER_ROUND else arithmetic.rounded(result, term.dtype)
 
     def _read(self, access: Access) -> Reg:
         (start, spread), stride = self.locate(access), self._stride(access)

@@ -50,9 +50,9 @@ class _Row:
 
     def reduce(self, term: Reduce) -> None:
         total = self._total(term, list(self.swept), self.indices)
-        self.results[term] = (
-            arithmetic.across_lanes(term.combine, total) if self.inner in self.swept else total
-        )
+        if self.inner in self.swept:
+            total = arithmetic.across_lanes(term.combine, total)
+        self.results[term] = arithmetic.rounded(total, term.dtype)
 
     def write(self) -> None:
         def finish(indices: list[Index], mask: Reg | None, lanes: int) -> None:

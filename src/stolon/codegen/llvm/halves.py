@@ -5,7 +5,7 @@ not have, so those are integer code.
 """
 
 from stolon.codegen.llvm.registers import Reg, select
-from stolon.core.dtypes import F16, F32, U16, U32, DType
+from stolon.core.dtypes import F16, F32, F64, U16, U32, DType
 
 
 def widen(bits: Reg, dtype: DType) -> Reg:
@@ -35,6 +35,20 @@ def narrow(value: Reg, dtype: DType) -> Reg:
     finite = select(size < 2.0**-14, subnormal, normal)
     special = select(value.is_nan(), bits.like(0x7E00), 0x7C00)
     return (select(size < 65536.0, finite, special) | bits >> 16 & 0x8000).to(U16)
+
+
+def rounded_to_odd(value: Reg) -> Reg:
+    """Any number as float32, whose last bit is set if any were lost. Rounding it again is then exact."""
+    if value.dtype == F32 or value.dtype.itemsize <= 2:
+        return value.to(F32)
+    if not value.is_float and value.dtype.itemsize == 8:  # first to the 53 bits of a float64
+        odd = (value | (value & 0x7FF) + 0x7FF) & ~0x7FF
+        value = select(abs(value.to(F64)) < 2.0**53, value, odd)
+    exact = value.to(F64)
+    nearest = exact.to(F32)
+    size, wanted = abs(nearest.to(F64)), abs(exact)
+    truncated = nearest.view(U32) - (size > wanted).to(U32)
+    return (truncated | ((size > wanted) | (size < wanted)).to(U32)).view(F32)
 
 
 def _converts_float16(value: Reg) -> bool:
