@@ -6,15 +6,18 @@ every input". Order has no operator: ask `bounds`, or assume it with a guard.
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Literal, TypeAlias
 
 # No axis is longer, which lets "slice up to INT64_MAX" be settled without a guard.
 LARGEST_SIZE = 2**48
+LONGEST_TEXT = 400
+REMEMBERED = 4096  # results of each operation. A model's layers ask the same few questions over and over
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,28 @@ class Call:
 
     # Calls nest and share their operands, so working these out afresh could take exponential time.
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash((self.function, self.left, self.right))
+
+    @cached_property
+    def _digest(self) -> str:
+        operands = [
+            [([x._digest if isinstance(x, Call) else x for x in atoms], factor) for atoms, factor in terms]
+            for terms in (_terms(self.left), _terms(self.right))
+        ]
+        return hashlib.sha256(repr((self.function, operands)).encode()).hexdigest()
+
     @cached_property
     def _text(self) -> str:
-        return f"{self.function}({self.left}, {self.right})"
+        text = f"{self.function}({self.left}, {self.right})"
+        return text if len(text) <= LONGEST_TEXT else f"{self.function}(#{self._digest[:16]})"
+
+    @cached_property
+    def symbols(self) -> set[str]:
+        return symbols_in(self.left, self.right)
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
@@ -71,12 +93,10 @@ class Expr:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _polynomial(self.terms + _terms(other)) if _is_dim(other) else NotImplemented
+        return _sum(self, other) if _is_dim(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not _is_dim(other):
-            return NotImplemented
-        return _polynomial((a + b, p * q) for a, p in self.terms for b, q in _terms(other))
+        return _product(self, other) if _is_dim(other) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -138,11 +158,13 @@ def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
     return (dividend + divisor - 1) // divisor
 
 
+@lru_cache(REMEMBERED, typed=True)
 def maximum(a: Dim, b: Dim) -> Dim:
     low, high = bounds(a - b)
     return a if low >= 0 else b if high <= 0 else _atom(Call("max", *sorted((a, b), key=str)))
 
 
+@lru_cache(REMEMBERED, typed=True)
 def minimum(a: Dim, b: Dim) -> Dim:
     low, high = bounds(a - b)
     return b if low >= 0 else a if high <= 0 else _atom(Call("min", *sorted((a, b), key=str)))
@@ -169,19 +191,29 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
+    return dim if isinstance(dim, int) else _evaluate(dim, values, {})
+
+
+def _evaluate(dim: Dim, values: Mapping[str, int], calls: dict[int, int]) -> int:
+    """`calls` holds the values of those that were met before, by `id`."""
     if isinstance(dim, int):
         return dim
     total = 0
     for monomial, factor in dim.terms:
         term = factor
         for atom in monomial:
-            term *= values[atom.name] if isinstance(atom, Symbol) else _evaluate_call(atom, values)
+            if isinstance(atom, Symbol):
+                term *= values[atom.name]
+                continue
+            if id(atom) not in calls:
+                calls[id(atom)] = _evaluate_call(atom, values, calls)
+            term *= calls[id(atom)]
         total += term
     return total
 
 
-def _evaluate_call(call: Call, values: Mapping[str, int]) -> int:
-    left, right = evaluate(call.left, values), evaluate(call.right, values)
+def _evaluate_call(call: Call, values: Mapping[str, int], calls: dict[int, int]) -> int:
+    left, right = _evaluate(call.left, values, calls), _evaluate(call.right, values, calls)
     if call.function == "floordiv":
         return left // right if right else 0  # only the sizes of empty tensors divide by zero
     return max(left, right) if call.function == "max" else min(left, right)
@@ -192,7 +224,7 @@ def symbols_in(*dims: Dim) -> set[str]:
     for dim in dims:
         for monomial, _ in _terms(dim):
             for atom in monomial:
-                names |= {atom.name} if isinstance(atom, Symbol) else symbols_in(atom.left, atom.right)
+                names |= {atom.name} if isinstance(atom, Symbol) else atom.symbols
     return names
 
 
@@ -204,25 +236,29 @@ def linear_form(dim: Expr) -> tuple[int, Dim, int]:
     return scale, core, dict(dim.terms).get((), 0)
 
 
-def bounds(dim: Dim) -> tuple[int, int]:
-    """An interval that holds every value of `dim`."""
+@lru_cache(REMEMBERED)
+def bounds(dim: Dim, divisions: int = 8) -> tuple[int, int]:
+    """An interval that holds every value of `dim`. It looks through at most that many `divisions`."""
     low = high = 0
     for monomial, factor in _terms(dim):
         ends = [factor]
         for atom in monomial:
             ends = [end * limit for end in (min(ends), max(ends)) for limit in atom.bounds]
         low, high = low + min(ends), high + max(ends)
-    if isinstance(dim, Expr) and len(dim.terms) > 1 and (tighter := _bounds_through_division(dim)):
+    is_sum = isinstance(dim, Expr) and len(dim.terms) > 1
+    if is_sum and divisions and (tighter := _bounds_through_division(dim, divisions)):
         return max(low, tighter[0]), min(high, tighter[1])
     return low, high
 
 
-def _bounds_through_division(dim: Expr) -> tuple[int, int] | None:
+def _bounds_through_division(dim: Dim, divisions: int) -> tuple[int, int] | None:
     """`c * (x // c)` is `x` less a remainder. Written so, the `x`s in `x - c * (x // c)` cancel."""
-    for monomial, factor in dim.terms:
+    for monomial, factor in _terms(dim):
         if len(monomial) == 1 and (division := _division_by_number(monomial[0])):
             dividend, divisor = division
-            low, high = bounds((dim - _atom(monomial[0]) * factor) * divisor + dividend * factor)
+            low, high = bounds(
+                (dim - _atom(monomial[0]) * factor) * divisor + dividend * factor, divisions - 1
+            )
             slack = -factor * (divisor - 1)
             return -(-(low + min(slack, 0)) // divisor), (high + max(slack, 0)) // divisor
     return None
@@ -234,6 +270,17 @@ def _division_by_number(atom: Symbol | Call) -> tuple[Dim, int] | None:
     return None
 
 
+@lru_cache(REMEMBERED)
+def _sum(a: Expr, b: Dim) -> Dim:
+    return _polynomial(a.terms + _terms(b))
+
+
+@lru_cache(REMEMBERED)
+def _product(a: Expr, b: Dim) -> Dim:
+    return _polynomial((x + y, p * q) for x, p in a.terms for y, q in _terms(b))
+
+
+@lru_cache(REMEMBERED, typed=True)
 def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
     if (quotient := exact_quotient(dividend, divisor)) is not None:
         return quotient
