@@ -1,0 +1,202 @@
+"""Random ONNX graphs of several operators, each with feeds for a few runs.
+
+A size is an int, or a tuple of the values that it takes in the runs, so that the shape of any result is
+plain arithmetic. The second run has symbolic sizes of 1, and the third may have some of 0.
+"""
+
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+RUNS = 3
+LARGEST = 40_000  # elements in a tensor
+SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 33)
+FLOATS = ("float32",) * 6 + ("float64", "float16")
+DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
+ROUNDING = {"float16": 3e-2, "float32": 2e-4, "float64": 1e-6}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple
+    error: float = 0  # how far correct engines may differ. Steps, such as a comparison, need 0
+
+    @property
+    def rank(self):
+        return len(self.shape)
+
+    @property
+    def is_float(self):
+        return self.dtype in FLOATS
+
+
+def in_runs(size):
+    return size if isinstance(size, tuple) else (size,) * RUNS
+
+
+def derive(function, *sizes):
+    """The size that `function` makes of others."""
+    values = tuple(map(function, *map(in_runs, sizes)))
+    return values if len(set(values)) > 1 else values[0]
+
+
+def volume(shape):
+    return derive(lambda *sizes: math.prod(sizes), 1, *shape)
+
+
+def joint(*shapes):
+    padded = [(1,) * (max(map(len, shapes)) - len(shape)) + tuple(shape) for shape in shapes]
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True))
+
+
+def broadcasts_to(shape, target):
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def type_code(dtype):
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+class Sketch:
+    """A graph in the making. `steps` are functions that take it and a tensor, and may add a result."""
+
+    def __init__(self, seed, steps):
+        self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
+        self.nodes, self.inputs, self.weights, self.tensors = [], [], [], []
+        self.feeds = [{} for _ in range(RUNS)]
+        self.symbols = [
+            (self.pick(SIZES[2:]), 1, self.pick((0, 2, 6, 13))) for _ in range(self.pick((0, 1, 2, 3)))
+        ]
+        self.tensors.append(self.input(self.pick(DTYPES), [self.size() for _ in range(self.between(1, 4))]))
+        length = self.between(3, 12)
+        while len(self.tensors) <= length:
+            x = self.tensors[-1] if self.chance(0.7) else self.pick(self.tensors)
+            result = self.pick(steps)(self, x)
+            if result is not None and max(in_runs(volume(result.shape))) <= LARGEST and result.rank <= 5:
+                self.tensors.append(result)
+        self.outputs = [x for x in self.tensors[1:-1] if self.chance(0.2)] + self.tensors[-1:]
+        self.outputs = list(dict.fromkeys(self.outputs))
+
+    def model(self):
+        needed, nodes = {x.name for x in self.outputs}, []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output):
+                needed.update(node.input)
+                nodes.insert(0, node)
+        inputs = [
+            helper.make_tensor_value_info(
+                x.name,
+                type_code(x.dtype),
+                [s if isinstance(s, int) else "n_%d_%d_%d" % s for s in x.shape],  # noqa: UP031
+            )
+            for x in self.inputs
+        ]
+        outputs = [helper.make_tensor_value_info(x.name, type_code(x.dtype), None) for x in self.outputs]
+        graph = helper.make_graph(nodes, "g", inputs, outputs, [w for w in self.weights if w.name in needed])
+        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+
+    def is_empty_somewhere(self, run):
+        return any(in_runs(volume(x.shape))[run] == 0 for x in self.tensors + self.inputs)
+
+    # Choices
+
+    def pick(self, options):
+        return self.random.choice(options)
+
+    def chance(self, probability=0.5):
+        return self.random.random() < probability
+
+    def between(self, low, high):
+        return self.random.randint(low, high)
+
+    def size(self):
+        return self.pick(self.symbols) if self.symbols and self.chance(0.4) else self.pick(SIZES)
+
+    def axes(self, x):
+        return sorted(self.random.sample(range(x.rank), self.between(1, x.rank)))
+
+    # Tensors
+
+    def node(self, op, *inputs, dtype=None, shape=None, rounds=False, **attributes):
+        """The result is like the first input, unless told otherwise. A list is a constant of integers."""
+        inputs = [self.constant(np.array(x, np.int64)) if isinstance(x, list) else x for x in inputs]
+        dtype, name = dtype or inputs[0].dtype, f"t{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, [x.name for x in inputs], [name], name, **attributes))
+        error = max(ROUNDING.get(dtype, 0) * rounds, *(x.error for x in inputs))
+        return Tensor(name, dtype, tuple(inputs[0].shape if shape is None else shape), error)
+
+    def constant(self, array):
+        self.weights.append(numpy_helper.from_array(np.asarray(array), f"w{len(self.weights)}"))
+        return Tensor(self.weights[-1].name, array.dtype.name, array.shape)
+
+    def input(self, dtype, shape, make=None):
+        """`make(shape, run)` gives its contents."""
+        x = Tensor(f"x{len(self.inputs)}", dtype, tuple(shape))
+        self.inputs.append(x)
+        for run, feeds in enumerate(self.feeds):
+            sizes = [in_runs(size)[run] for size in shape]
+            feeds[x.name] = np.asarray(make(sizes, run) if make else self._noise(dtype, sizes)).astype(dtype)
+        return x
+
+    def fresh(self, dtype, shape, scale=1):
+        """A new input or weight."""
+        if all(isinstance(size, int) for size in shape) and self.chance(0.6):
+            return self.constant(np.asarray(self._noise(dtype, shape, scale)).astype(dtype))
+        return self.input(dtype, shape, lambda sizes, _: self._noise(dtype, sizes, scale))
+
+    def like(self, dtype, shape):
+        """A tensor of this very type, from the graph if it has one."""
+        found = [x for x in self.tensors if (x.dtype, x.shape) == (dtype, tuple(shape))]
+        return self.pick(found) if found and self.chance(0.7) else self.fresh(dtype, shape)
+
+    def partner(self, x, dtype=None):
+        """A tensor that broadcasts with `x`."""
+        found = [
+            y
+            for y in self.tensors
+            if y.dtype == (dtype or x.dtype)
+            and (broadcasts_to(y.shape, x.shape) or broadcasts_to(x.shape, y.shape))
+        ]
+        if found and self.chance(0.6):
+            return self.pick(found)
+        shape = [1 if self.chance(0.3) else self.size() if size == 1 else size for size in x.shape]
+        return self.fresh(dtype or x.dtype, shape[self.between(0, x.rank) if self.chance(0.3) else 0 :])
+
+    def indices(self, shape, extent, distinct_along=None):
+        """Valid ones, of either sign. The extent must never be 0."""
+
+        def make(sizes, run):
+            limit = in_runs(extent)[run]
+            if distinct_along is None:
+                return self.numbers.integers(-limit, limit, sizes)
+            ranks = self.numbers.random([limit if i == distinct_along else s for i, s in enumerate(sizes)])
+            return ranks.argsort(distinct_along).take(range(sizes[distinct_along]), distinct_along)
+
+        if all(isinstance(size, int) for size in (*shape, extent)) and self.chance(0.3):
+            return self.constant(np.asarray(make(shape, 0)))
+        return self.input("int64", shape, make)
+
+    def shape_tensor(self, shape):
+        """Symbolic sizes are read from some tensor that has them, as exporters do."""
+        if all(isinstance(size, int) for size in shape):
+            return list(shape)
+        parts = []
+        for size in shape:
+            if isinstance(size, int):
+                parts.append([size])
+                continue
+            x = self.pick([x for x in self.tensors if size in x.shape] or [self.input("bool", [size])])
+            axis = x.shape.index(size)
+            parts.append(self.node("Shape", Tensor(x.name, "int64", (1,)), start=axis, end=axis + 1))
+        return self.node("Concat", *parts, shape=[len(shape)], axis=0)
+
+    def _noise(self, dtype, shape, scale=1):
+        if dtype in FLOATS:
+            return self.numbers.uniform(-1.5, 1.5, shape) * scale
+        return self.numbers.integers(0, 2, shape) if dtype == "bool" else self.numbers.integers(-4, 9, shape)
