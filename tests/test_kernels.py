@@ -191,4 +191,4 @@ def test_code_is_generated_for_other_processors(level, machine, instruction):
         program = compiler.Compiler(source).compile(Recipe({}), target, lambda _: 0, lambda *_: None)
         for image in (*program.objects, program.driver):
             assert (image[:4], image[18]) == (b"\x7fELF", machine)
-        assert instruction in compiler.assembly(source, target, "*")
+        assert instruction in compiler.Compiler(source).assembly(target, "*")

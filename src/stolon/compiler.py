@@ -1,6 +1,7 @@
 """The compile half, end to end: from a model's file to a program."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from stolon.backends.cpu.target import Target
@@ -8,12 +9,13 @@ from stolon.codegen.assemble import Assembler
 from stolon.codegen.cpu.driver import driver_code
 from stolon.codegen.library import Library
 from stolon.codegen.lowering import lower as schedule
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import ABSENT, BOX, Array
+from stolon.core.ports import Port, Signature
 from stolon.core.source import Source
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.walker import Findings
-from stolon.ir.graph import Graph
+from stolon.ir.graph import Graph, Value
 from stolon.passes.pipeline import optimise
 from stolon.program.program import Program, Recipe, Segment
 
@@ -40,7 +42,7 @@ class Compiler:
         assembler = Assembler(library, keep, graph.guards, lambda done: progress("packing weights", done))
         steps, outputs = assembler.assemble(schedule(graph, target))
         return Program(
-            signature=self._model.signature(),
+            signature=_completed(self._model.signature(), None if recipe.body else graph.outputs),
             recipe=recipe,
             fallback_ops=tuple(sorted(self._findings.fallback_ops)),
             guards=tuple(graph.guards[""]),
@@ -71,3 +73,16 @@ class Compiler:
         if recipe.body not in self._findings.closures:
             self._lower(recipe.parent)
         return lower_body(self._model, recipe.body, recipe.facts, self._findings)
+
+
+def _completed(signature: Signature, results: Sequence[Value] | None) -> Signature:
+    """With the types of the tensors that the model declares none for."""
+    if results is None:
+        return signature
+    outputs = (
+        Port(port.name, result.dtype, None)
+        if port.dtype == ABSENT and result.dtype not in (ABSENT, BOX)
+        else port
+        for port, result in zip(signature.outputs, results, strict=True)
+    )
+    return replace(signature, outputs=tuple(outputs))

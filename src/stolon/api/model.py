@@ -50,7 +50,7 @@ class Model:
         wanted = self._output_names if outputs is None else self._selected(outputs)
         arrays = []
         for port in ports:
-            feed = feeds.get(port.name)
+            feed: Any = feeds.get(port.name)
             if port.containers:
                 arrays.append(checks.boxed(port, feed))
                 continue

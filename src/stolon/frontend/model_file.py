@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from stolon.core.dtypes import Array, DType, is_float
+from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
 from stolon.core.ports import Metadata, Port, Signature
@@ -31,7 +31,7 @@ class ModelFile:
         return Signature(
             inputs=tuple(_port(info) for info in graph.input if info.name not in initialized),
             overridable=tuple(_port(info) for info in graph.input if info.name in initialized),
-            outputs=tuple(map(_port, graph.output)),
+            outputs=tuple(map(_output_port, graph.output)),
             metadata=_metadata(self.proto),
         )
 
@@ -130,6 +130,13 @@ def _metadata(model: onnx.ModelProto) -> Metadata:
         graph_description=text(model.graph.doc_string),
         custom_metadata_map={text(entry.key): text(entry.value) for entry in model.metadata_props},
     )
+
+
+def _output_port(info: onnx.ValueInfoProto) -> Port:
+    """People expose an inner value by adding its bare name to the outputs. Compiling finds its type."""
+    if info.type.WhichOneof("value") in (None, "tensor_type") and not info.type.tensor_type.elem_type:
+        return Port(info.name, ABSENT, None, ("optional",))
+    return _port(info)
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:

@@ -24,7 +24,10 @@ MOST_UNROLLED_NODES = 1024  # in one program
 MOST_CONDITIONS = 4  # on inputs, in one program; each may double the number of its variants
 
 # What a malformed node can cause in an operator, which trusts its schema.
-_STUMBLES = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError)
+_STUMBLES = (
+    *(TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError),
+    *(MemoryError, onnx.shape_inference.InferenceError),
+)
 
 
 @dataclass
@@ -68,9 +71,7 @@ class Walker:
         if len(parameters) != len(arguments):  # old exporters list initializers among the inputs
             parameters = [name for name in parameters if name not in frame.names.maps[0]]
         if len(parameters) != len(arguments):
-            raise ModelError(
-                f"{self.builder.origin} gives {len(arguments)} values to a graph of {len(parameters)} inputs"
-            )
+            raise ModelError(f"gives {len(arguments)} values to a graph of {len(parameters)} inputs")
         frame.names.update(zip(parameters, arguments, strict=True))
         return self.nodes(graph.node, [output.name for output in graph.output], frame, scope)
 
@@ -123,18 +124,20 @@ class Walker:
         reason = "has no implementation for these attributes and types"
         if lowering := registry.find(domain, node.op_type, opset):
             context = registry.Context(self.builder, node.op_type, opset, tuple(map(bool, node.output)))
-            attrs = {_snake_case(x.name): self._attribute(x, frame, scope) for x in node.attribute}
             try:
+                attrs = {_snake_case(x.name): self._attribute(x, frame, scope) for x in node.attribute}
                 results = _apply(lowering, context, inputs, attrs)
             except registry.Unsupported as error:
                 reason = str(error)
+            except ModelError as error:
+                raise ModelError(f"{origin}: {error}") from error
             else:
                 return results if isinstance(results, list | tuple) else [results]
 
         _check_against_schema(node, frame, origin)
         if function := functions.standard_function(node, opset, inputs):
             return self._call(function, node, inputs, Frame(frame.opsets, credit=origin), scope)
-        if not fallback.can_evaluate(domain, node.op_type, opset):
+        if _has_graph(node) or not fallback.can_evaluate(domain, node.op_type, opset):
             raise ModelError(f"{origin} is unsupported: {reason}")
         self.findings.fallback_ops.add(origin.op_type)
         return fallback.evaluate(self.builder, self.model, node, frame.opsets, inputs)
@@ -187,8 +190,12 @@ def _apply(
         raise
 
 
+def _has_graph(node: onnx.NodeProto) -> bool:
+    return any(attribute.HasField("g") for attribute in node.attribute)
+
+
 def _check_against_schema(node: onnx.NodeProto, frame: Frame, origin: Origin) -> None:
-    if any(attribute.HasField("g") for attribute in node.attribute):
+    if _has_graph(node):
         return  # the checker would miss the outer names that a subgraph reads
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(frame.opsets)

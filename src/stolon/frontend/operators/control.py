@@ -62,9 +62,9 @@ def loop(
 
     after, rows = rehearsal.results[1 : 1 + carried], rehearsal.results[1 + carried :]
     key, captured = body.detach([*counters, *(a | b for a, b in zip(initial, after, strict=True))])
-    results = [*(b | a for a, b in zip(initial, after, strict=True)), *(_column(row, None) for row in rows)]
+    outputs = [*(b | a for a, b in zip(initial, after, strict=True)), *(_column(row, None) for row in rows)]
     attrs = {"bodies": (key,), "carried": carried, "ranks": ranks, "rows": tuple(map(_empty_row, rows))}
-    return host(builder, "loop", [trips, condition, *state, *captured], results, **attrs)
+    return host(builder, "loop", [trips, condition, *state, *captured], outputs, **attrs)
 
 
 @operator("Scan", since=9)
