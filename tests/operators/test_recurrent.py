@@ -5,6 +5,10 @@ from support import assert_close, run_compiled, run_onnxruntime
 
 import stolon
 from stolon.core.errors import InputError, ModelError, Timeout
+from stolon.core.source import Source
+from stolon.frontend.lowering import lower
+from stolon.frontend.model_file import ModelFile
+from stolon.ir.printer import render
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 every_operator = pytest.mark.parametrize("op", GATES)
@@ -141,3 +145,33 @@ def test_bad_attributes(run, options, error):
     nodes, feeds, weights = layer("GRU", options)
     with pytest.raises(ModelError, match=error):
         outputs(run, nodes, feeds, **weights)
+
+
+@every_operator
+@pytest.mark.parametrize(("steps", "batch", "hidden"), [(1, 1, 1), (4, 1, 1), (1, 2, 3), (4, 2, 150)])
+def test_static_sizes(run, op, steps, batch, hidden):
+    nodes, feeds, weights = layer(op, 'direction="bidirectional"', steps=steps, batch=batch, hidden=hidden)
+    model = sketch(nodes, feeds, **weights)
+    for port in model.graph.input:
+        for dim, size in zip(port.type.tensor_type.shape.dim, feeds[port.name].shape, strict=True):
+            dim.dim_value = size
+    assert_close(run(model, feeds), run_onnxruntime(model, feeds))
+
+
+def test_the_hidden_size_may_come_from_the_weights(run):
+    nodes, feeds, weights = layer("LSTM")
+    actual = outputs(run, nodes.replace("<hidden_size=11>", ""), feeds | weights)
+    assert_close(actual, outputs(run_onnxruntime, nodes, feeds, **weights))
+
+
+def test_an_empty_batch(run):
+    nodes, feeds, weights = layer("GRU", batch=0)
+    assert [y.shape for y in outputs(run, nodes, feeds, **weights)] == [(5, 1, 0, 11), (1, 0, 11)]
+
+
+def test_the_printer_shows_the_body():
+    nodes, feeds, weights = layer("RNN")
+    file = ModelFile(Source(sketch(nodes, feeds, **weights).SerializeToString()))
+    before, body = render(lower(file, file.signature().inputs)).split("= recur(")
+    assert "tanh" in body
+    assert "tanh" not in before

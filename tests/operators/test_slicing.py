@@ -1,8 +1,12 @@
 import numpy as np
 import pytest
-from sketches import assert_agrees, assert_gives, noise, outputs, words
+from sketches import assert_agrees, assert_gives, noise, outputs, sketch, words
 
 from stolon.core.errors import InputError
+from stolon.core.source import Source
+from stolon.frontend.lowering import lower
+from stolon.frontend.model_file import ModelFile
+from stolon.ir.interpreter import interpret
 
 f32, i64 = np.float32, np.int64
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -101,3 +105,12 @@ def test_an_empty_axis_has_no_edge(run):
 
 def test_center_crop_pad_rounds_towards_the_start(run):
     assert_agrees(run, "y = CenterCropPad<axes=[-1, 0]>(x, s)", {"x": noise(5, 2, 4), "s": i64([7, 2])})
+
+
+def test_an_end_that_cannot_fit_is_guessed_to_be_clamped():
+    """The first variant serves, so the interpreter raises no `GuardFailed`."""
+    nodes = "n = Shape(x)\n end = Add(n, four)\n y = Slice(table, zero, end)"
+    model = sketch(nodes, {"x": noise(3)}, table=noise(4), four=i64([4]), zero=i64([0]))
+    file = ModelFile(Source(model.SerializeToString()))
+    (y,) = interpret(lower(file, file.signature().inputs), [noise(3)])
+    np.testing.assert_array_equal(y, noise(4))

@@ -1,6 +1,7 @@
 """Lowers dot, convolution, pooling and attention. Each is deferred, to take in the work that follows it."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from stolon.codegen import lower_integers, lower_maps
@@ -35,6 +36,7 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy) -> Lazy:
     rank = max((axis + 1 for axis in range(len(batch)) if b.shape[axis] != 1), default=0)
     a = a.reshape((*batch[:rank], product(shape[rank:-1]), a.shape[-1])) or a
     panels = cut_into_panels(schedule.reshape(b, (*b.shape[:rank], *b.shape[-2:])), schedule.target)
+    panels = replace(panels, warm=schedule.repeated)
     write = partial(product_kernel, left=Rows(a, rank, None, factors), right=panels, grouped=False)
     return Lazy.dense(schedule.defer("dot", write, b.dtype, product(shape[:-1]), shape[-1]), shape)
 

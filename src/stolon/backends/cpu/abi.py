@@ -13,6 +13,7 @@ class Pool(IntEnum):
     LAUNCH = 2 * LINE + 1
     SCRATCH = 2 * LINE + 2
     SCRATCH_STRIDE = 2 * LINE + 3
+    BACKWARDS = 2 * LINE + 4  # threads start from the far ends of their shares
     DONE = 3 * LINE
     FAILED = 3 * LINE + 1
     SLEEPERS = 4 * LINE

@@ -71,6 +71,9 @@ class Chunk:
         pace = row_bytes // self.tiles if self.panels.packed else 0
         following = source.address + (index * pace + row_bytes) * self.steps
         ahead = select(self.tiles > 1, following, source.address + STREAM_DISTANCE)
+        if self.panels.warm:  # a single tile's prefetches would only compete with its loads
+            ahead = select(self.tiles > 1, ahead, k.index(operands.sums))
+            pace = select(self.tiles > 1, k.index(pace), 0)
         operands = operands._replace(panel=self.ready.address, ahead=ahead, pace=pace)
         if source.dtype == self.tile.dtype:
             self.tile.call(k, operands)

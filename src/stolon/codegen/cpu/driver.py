@@ -3,6 +3,9 @@
 Each thread starts with a contiguous share of a launch's tasks, and then steals from the far ends of
 the others' shares. A launch is over when its tasks are, so a thread that has lost its core holds up
 nobody unless it has begun one.
+
+Every other turn of a loop takes its tasks backwards. It then starts on the weights that the turn before
+ended on, which are still in the cache even if the whole of them does not fit.
 """
 
 import time
@@ -20,6 +23,7 @@ SLICE_NS = 20_000_000  # Python handles signals and timeouts at least this often
 SPIN_NS = 1_000_000  # an idle worker sleeps after this long
 SPINS_BEFORE_YIELD = 256
 MOST_TASKS = 1 << 16
+BACKWARD_PIECES = 8  # few, since kernels prefetch forwards
 
 # CPython's and NumPy's stable layouts: the items of a tuple, and the data pointer of an array.
 _TUPLE_ITEMS = tuple.__basicsize__ // 8
@@ -55,13 +59,14 @@ def _run(target: Target) -> Unit:
 
     pool = Pointer.at((plan + Plan.POOL).load(), I64)
     scratch = workspace.address + (plan + Plan.SCRATCH).load()
-    deadline = _now(f) + SLICE_NS
+    deadline, backwards = _now(f) + SLICE_NS, f.variable(0)
     with f.repeat() as leave_if:
         record = workspace + position.get()
         following = f.variable(position.get() + (record + Record.LENGTH).load())
         is_jump = (record + Record.KERNEL).load().equals(0)
         with f.when(is_jump & ((record + Jump.TURNS).load() > 0)):
             following.set(_jump(workspace, record))
+            backwards.set((record + Jump.TURNS).load() & 1)
         units = select(is_jump, f.index(0), (record + Record.UNITS).load())
         failed, shared = f.variable(0), f.variable(0)
         with f.when((units > (record + Record.GRAIN).load()) & ((pool + Pool.THREADS).load() > 1)):
@@ -70,11 +75,15 @@ def _run(target: Target) -> Unit:
             ):  # if another caller has the workers, go on alone
                 (pool + Pool.SCRATCH).store(scratch)
                 (pool + Pool.SCRATCH_STRIDE).store((plan + Plan.SCRATCH_STRIDE).load())
+                (pool + Pool.BACKWARDS).store(backwards.get())
                 failed.set(f.call("share", [pool.address, record.address]))
                 (pool + Pool.BUSY).release(0)
                 shared.set(1)
         with f.when(shared.get().equals(0) & (units > 0)):
-            failed.set(_launch(record, 0, units, scratch))
+            piece = larger((record + Record.GRAIN).load(), units // BACKWARD_PIECES)
+            piece = select(backwards.get() > 0, piece, units)
+            with f.loop(0, units, piece) as done, f.when(failed.get().equals(0)):
+                failed.set(_launch(record, larger(units - done - piece, 0), units - done, scratch))
         now = _now(f)
         (record + Record.FINISHED).store(now)
         f.return_if(failed.get() > 0, ~(failed.get() << 32 | position.get()))
@@ -128,15 +137,16 @@ def _drain(target: Target) -> Unit:
     pool, me = Pointer.at(f.parameters[0], I64), f.parameters[1]
     threads, done = (pool + Pool.THREADS).load(), f.variable(0)
     with f.loop(me, me + threads) as turn, f.repeat() as leave_if:
-        queue, own = _queue(pool, select(turn < threads, turn, turn - threads)), turn.equals(me)
+        queue = _queue(pool, select(turn < threads, turn, turn - threads))
+        from_front = turn.equals(me).to(I64).equals(1 - (pool + Pool.BACKWARDS).load_atomic())
         span = queue.load_atomic()
         first, end = span & 0xFFFFFFFF, span >> 32
         leave_if(first >= end)
-        with f.when(queue.exchange_if(span, select(own, span + 1, span - (1 << 32)))):
+        with f.when(queue.exchange_if(span, select(from_front, span + 1, span - (1 << 32)))):
             # Only now is it safe to read the launch: it cannot end before this task has.
             record = Pointer.at((pool + Pool.LAUNCH).load(), I64)
             grain = (record + Record.GRAIN).load()
-            start = select(own, first, end - 1) * grain
+            start = select(from_front, first, end - 1) * grain
             scratch = (pool + Pool.SCRATCH).load() + me * (pool + Pool.SCRATCH_STRIDE).load()
             failed = _launch(record, start, smaller(start + grain, (record + Record.UNITS).load()), scratch)
             with f.when(failed > 0):

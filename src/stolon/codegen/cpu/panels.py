@@ -21,6 +21,7 @@ class Panels:
     matrix: Lazy  # [*batch, depth, columns]
     vectors: int
     packed: Buffer | None  # made when compiling, if the matrix is constant; otherwise the kernel packs
+    warm: bool = False  # read at every turn of a loop, and so already in a cache
 
     @staticmethod
     def of_constant(matrix: Lazy, vectors: int, stored: DType, target: Target) -> "Panels":

@@ -1,8 +1,9 @@
 """Cutting, joining and padding."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from stolon.core.dims import Dim, Expr, ceil_div
+from stolon.core.dims import Dim, Expr, ceil_div, evaluate
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Operand, Value
@@ -85,6 +86,8 @@ def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
             index = index + size
             if low is not None and not at_most(low, index, likely=in_range):
                 index = low
+        if isinstance(high, int) and evaluate(index, defaultdict(lambda: 1)) > high:
+            in_range = None  # it could fit only if something were empty
         return index if high is None or at_most(index, high, likely=in_range) else high
 
     # A position that is out of range on the side left open gives a negative span.
