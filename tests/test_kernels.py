@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, parse, run_onnxruntime
+from support import assert_close, parse, run_interpreter, run_onnxruntime
 
 from stolon import compiler
 from stolon.api.loading import load_for
@@ -192,3 +192,62 @@ def test_code_is_generated_for_other_processors(level, machine, instruction):
         for image in (*program.objects, program.driver):
             assert (image[:4], image[18]) == (b"\x7fELF", machine)
         assert instruction in compiler.Compiler(source).assembly(target, "*")
+
+
+@pytest.mark.parametrize(
+    "types", [(np.uint8, np.int8), (np.int8, np.int8), (np.uint8, np.uint8), (np.int8, np.uint8)]
+)
+@pytest.mark.parametrize("constant", [True, False])
+def test_byte_products_are_exact_at_their_extremes(load, types, constant):
+    def extremes(dtype, *shape):
+        return rng.choice([np.iinfo(dtype).min, np.iinfo(dtype).max, 1], shape).astype(dtype)
+
+    left, right = (np.dtype(dtype).name for dtype in types)
+    weights = {"w": extremes(types[1], 37, 70), "f": extremes(types[1], 6, 5, 3, 3)}
+    fed = "" if constant else f", {right}[37,70] w, {right}[6,5,3,3] f"
+    text = f"""g ({left}[N,37] a, {left}[1,10,H,W] x {fed}) => (int32[N,70] y, int32[1,6,H,W] z) {{
+        y = MatMulInteger(a, w) z = ConvInteger<group=2, pads=[1,1,1,1]>(x, f) }}"""
+    model = parse(text, **weights if constant else {})
+    feeds = {"a": extremes(types[0], 13, 37), "x": extremes(types[0], 1, 10, 5, 9)} | (
+        {} if constant else weights
+    )
+    outputs = load(model).run(feeds)
+    np.testing.assert_array_equal(outputs["y"], feeds["a"].astype(np.int64) @ weights["w"])
+    assert_close(outputs.values(), run_interpreter(model, feeds))
+
+
+def winograd_layer(sizes, dilation=1, channels=72):
+    free, pads = ",".join("HW"[: len(sizes)]), [size // 2 * dilation for size in sizes] * 2
+    text = f"""g (float[N,{channels},{free}] x) => (float[N,100,{free}] y) {{
+        c = Conv<pads={pads}, dilations={[dilation] * len(sizes)}>(x, w, b) y = Neg(c) }}"""
+    return parse(text, w=noise(100, channels, *sizes), b=noise(100))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dilation"), [((3, 3), 1), ((3, 3), 2), ((1, 5), 1), ((3,), 3), ((5,), 1), ((7,), 2)]
+)
+def test_winograd(load, sizes, dilation):
+    model = winograd_layer(sizes, dilation)
+    assert "winograd" in families(model)
+    loaded = load(model)
+    for spatial in [(1, 1), (7, 9), (21, 150)]:
+        check(loaded, model, x=noise(2, 72, *spatial[-len(sizes) :]))
+
+
+def test_winograd_keeps_infinity_and_nan_where_they_belong(load):
+    model, x = winograd_layer((3, 3)), noise(1, 72, 13, 14)
+    x[0, 3, 0, 0], x[0, 5, 6, 7], x[0, 71, 12, 3] = np.inf, -np.inf, np.nan
+    (expected,) = run_interpreter(model, {"x": x})
+    assert np.isinf(expected).any()
+    assert_close(load(model).run({"x": x}).values(), [expected])
+
+
+def test_subnormal_weights_count_unless_others_dwarf_them(load):
+    text = "g (float[N,8] x) => (float[N,4] y) { y = MatMul(x, w) }"
+    tiny = np.full((8, 4), 2.0**-140, np.float32)
+    assert (
+        load(parse(text, w=tiny)).run({"x": np.full((1, 8), 2.0**100, np.float32)})["y"] == 2.0**-37
+    ).all()
+    tiny[0] = 1
+    x = np.float32([[3, *[1] * 7], [3, *[1] * 6, -np.inf]])
+    assert load(parse(text, w=tiny)).run({"x": x})["y"].tolist() == [[3] * 4, [-np.inf] * 4]

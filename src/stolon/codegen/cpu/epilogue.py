@@ -3,18 +3,28 @@
 from dataclasses import dataclass
 
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
 from stolon.codegen.cpu.point import Point
 from stolon.codegen.cpu.tile import lanes_for
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg
-from stolon.codegen.terms import Buffer, Term
+from stolon.codegen.terms import Buffer, Term, accesses
 
 
 @dataclass(frozen=True)
 class Epilogue:
     work: Assignment  # its last axis runs over the columns of `result`, and the others over the rows
     result: Buffer  # the raw matrix, which is never stored
+
+    def prefetch(self, k: Kernel, row: Index, column: Index, count: int) -> None:
+        """Start to fetch what `write` will touch for this row, unless every row touches the same."""
+        point = [*k.unravel(row, self.work.shape[:-1]), column]
+        for access in (self.work.destination, *accesses(self.work.value)):
+            is_large = access.strides[-1] == 1 and any(stride != 0 for stride in access.strides[:-1])
+            if is_large and access.buffer not in (None, self.result) and not access.lookups:
+                start = k.reads(access.buffer) + k.offset(point, access.strides, access.offset)
+                for line in range(0, count, CACHE_LINE // access.dtype.itemsize):
+                    (start + line).prefetch()
 
     def write(self, k: Kernel, row: Index, column: Index, count: Index, values: Pointer, whole: bool) -> None:
         """Finish `count` results of one row. `values` must be readable up to a whole vector."""

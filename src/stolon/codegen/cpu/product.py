@@ -45,7 +45,7 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
         tiles = (k.index(height) + (ROWS - 1)) // ROWS
         with k.loop(0, k.size(chunks.count)) as chunk:
             tap, taps, start, length = chunks.bounds(k, chunk)
-            first_step = tap * k.size(depth) + start
+            first_step, is_last = tap * k.size(depth) + start, chunk.equals(k.size(chunks.count - 1))
             weights = Chunk(k, right, tile, [*group, panel], first_step, taps * length, tiles)
             weights.prepare(chunks.longest, first_column, count)
             with k.loop(0, tiles) as index:
@@ -54,8 +54,10 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
                 addresses, results = table + slot * left.taps * TABLE_WIDTH, sums + slot * ROWS * width
                 with k.when(chunk.equals(0)):
                     left.address(k, group, first_row, addresses)
+                with k.when(is_last), k.loop(0, filled) as row:
+                    epilogue.prefetch(k, row_shift + first_row + row, column_shift + first_column, width)
                 shared = (filled, (addresses + tap * TABLE_WIDTH).address, taps, start, length, k.size(step))
                 weights.multiply(index, Operands(*shared, 0, results.address, chunk, 0, 0))
-                with k.when(chunk.equals(k.size(chunks.count - 1))), k.loop(0, filled) as row:
+                with k.when(is_last), k.loop(0, filled) as row:
                     place = row_shift + first_row + row, column_shift + first_column
                     epilogue.write(k, *place, count, results + row * width, columns % lanes == 0)

@@ -21,7 +21,7 @@ from stolon.codegen.llvm.registers import Index, Reg, fma, least, select
 from stolon.core.dims import ceil_div, maximum, minimum, product
 from stolon.core.dtypes import F32, I64, U64
 
-BLOCK_BYTES = 900 << 10  # of transformed patches and their sums
+BLOCK_BYTES = 1100 << 10  # of transformed patches and their sums
 MOST_TILES = 10
 UNIT_FILTERS = 64  # each unit transforms its patches anew, and this many filters repay that
 
