@@ -17,6 +17,7 @@ from stolon.frontend.model_file import ModelFile
 from stolon.frontend.walker import Findings
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
+from stolon.passes.pipeline import optimise
 
 onnxruntime.disable_telemetry_events()
 
@@ -50,6 +51,12 @@ def run_interpreter(model, feeds):
 
     inputs = [boxed(p, feeds.get(p.name)) if p.containers else np.asarray(feeds[p.name]) for p in ports]
     return [unbox(output) for output in settle(partial(lower, file, ports), inputs)]
+
+
+def optimised(model):
+    """The IR after all passes."""
+    file = ModelFile(Source(model.SerializeToString()))
+    return optimise(lower(file, file.signature().inputs))
 
 
 def run_compiled(model, feeds, **options):

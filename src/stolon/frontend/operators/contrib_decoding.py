@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stolon.core import dims
 from stolon.core.dims import Dim
-from stolon.core.dtypes import I64
+from stolon.core.dtypes import F64, I64
 from stolon.frontend.operators import attention
 from stolon.frontend.operators.attention import attend, join_heads, rotate, split_heads, within_window
 from stolon.frontend.registry import Context, operator
@@ -85,7 +85,8 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise Mismatch("do_rotary needs cos_cache and sin_cache")
-        cos, sin = (ops.gather(table, places if positions is None else positions) for table in (cos, sin))
+        turns = places if positions is None else _given_positions(positions, batch, length, total)
+        cos, sin = ops.gather(cos, turns), ops.gather(sin, turns)
         q, k = (rotate(x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
     k, v = _appended(past_k, k, cached, places, total), _appended(past_v, v, cached, places, total)
 
@@ -120,6 +121,16 @@ def _heads(q: Value, k: Value | None, v: Value | None, heads: int, kv_heads: int
     if k is None or v is None:
         return ops.split(split_heads(q, heads + 2 * kv_heads), 1, (heads, kv_heads, kv_heads))
     return split_heads(q, heads), split_heads(k, kv_heads), split_heads(v, kv_heads)
+
+
+def _given_positions(positions: Value, batch: Dim, length: Dim, total: Dim) -> Value:
+    """A first prompt counts up from the very first position, whatever the others are."""
+    builder = positions.builder
+    expect(positions.rank == 2, f"position_ids must be [batch, sequence], got {positions}")
+    positions = ops.narrow(ops.narrow(positions, 0, 0, batch), 1, 0, length)
+    counted = ops.narrow(ops.narrow(positions, 0, 0, 1), 1, 0, 1) + ops.iota(builder, length, 1, 2)
+    # Compared as floats, which do not fold into a guard, so that prompts and tokens share a program.
+    return ops.where(ops.equal(builder.value(total - length, F64), 0), counted, positions)
 
 
 def _appended(past: Value | None, new: Value, cached: Value, places: Value, total: Dim) -> Value:
