@@ -136,7 +136,8 @@ def test_a_guard_that_fails_in_a_body_recompiles_only_that_body(compiled):
 
 @pytest.mark.parametrize(("trips", "start"), [('""', True), ("n", True), ("n", False), ("fixed", True)])
 def test_a_loop_that_ends_itself(run, trips, start):
-    text = f"""g (int64 n, bool c, float x) => (float y, int64[T] steps) <float top = {{100}}, int64 fixed = {{9}}> {{
+    text = f"""g (int64 n, bool c, float x) => (float y, int64[T] steps)
+            <float top = {{100}}, int64 fixed = {{9}}> {{
         y, steps = Loop<body = b (int64 i, bool go, float v) => (bool more, float w, int64 step) {{
             w = Add(v, v) more = Less(w, top) step = Identity(i) }}>({trips}, c, x) }}"""
     check(run, parse(text), n=4, c=start, x=f32(3))
@@ -181,7 +182,8 @@ def test_a_loop_hands_back_no_feed():
 @pytest.mark.parametrize("length", ["4", "T"])
 @pytest.mark.parametrize("backwards", [0, 1])
 def test_scan_along_any_axis(run, length, backwards):
-    text = f"""g (float[3] h, float[3,{length}] x, float[{length}] k) => (float[3] last, float[3,{length}] y) {{
+    text = f"""g (float[3] h, float[3,{length}] x, float[{length}] k)
+            => (float[3] last, float[3,{length}] y) {{
         last, y = Scan<num_scan_inputs=2, scan_input_axes=[-1,0], scan_input_directions=[{backwards},0],
             scan_output_axes=[1], scan_output_directions=[{backwards}],
             body = b (float[3] s, float[3] v, float f) => (float[3] t, float[3] o) {{
@@ -198,7 +200,8 @@ def test_scan_over_nothing(run):
 def test_scan_of_opset_8_has_a_batch_and_lengths(run):
     text = """g (int64[2] n, float[2,2] h, float[2,3,2] x) => (float[2,2] last, float[2,3,2] y) {
         last, y = Scan<num_scan_inputs=1, directions=[1],
-            body = b (float[2] s, float[2] v) => (float[2] t, float[2] o) { t = Add(s, v) o = Neg(t) }>(n, h, x) }"""
+            body = b (float[2] s, float[2] v) => (float[2] t, float[2] o) { t = Add(s, v) o = Neg(t)
+            }>(n, h, x) }"""
     check(run, parse(text, opset=8), n=[3, 2], h=X[:2, :2].copy(), x=X.reshape(2, 3, 2))
 
 
@@ -210,7 +213,8 @@ def test_a_scan_output_that_changes_its_shape_is_an_error(run):
 
 def test_an_error_in_a_body_names_both_nodes(run):
     text = """g (int64 n, float[3,4] x) => (float[T,4] y) {
-        y = Loop<body = b (int64 i, bool go) => (more, row) { more = Identity(go) row = Gather(x, i) }>(n, "") }"""
+        y = Loop<body = b (int64 i, bool go) => (more, row) { more = Identity(go) row = Gather(x, i)
+            }>(n, "") }"""
     with pytest.raises(stolon.InputError, match="Loop node 'y': Gather node 'row'"):
         run(parse(text), {"n": np.array(4), "x": X})
 

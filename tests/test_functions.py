@@ -76,7 +76,8 @@ def test_an_operator_with_no_lowering_uses_the_standards_body(run, monkeypatch, 
 def test_all_unknown_operators_are_listed_at_once():
     model = model_of(
         """g (float[2] x, bool c) => (float[2] y) { a = First(x) b = my.F(a)
-            y = If<then_branch = t () => (p) { p = my.Second(b) }, else_branch = e () => (q) { q = Neg(b) }>(c) }""",
+            y = If<then_branch = t () => (p) { p = my.Second(b) }, else_branch = e () => (q) { q = Neg(b)
+            }>(c) }""",
         f"{OWN} F (x) => (y) {{ y = my.Third(x) }}",
         f"{OWN} NeverCalled (x) => (y) {{ y = my.Harmless(x) }}",
     )

@@ -21,7 +21,8 @@ def check(run, text, **feeds):
     "split", ["<keepdims=0>(x)", "(x)", "(x, two)", "(x, parts)", "(x, n)", "<axis=-1, keepdims=0>(x)"]
 )
 def test_split_to_sequence(run, rows, split):
-    text = f"""g (float[{rows},4] x, int64 n) => (seq(float[]) s, int64 count) <int64 two = {{2}}, int64[3] parts = {{1,0,4}}> {{
+    text = f"""g (float[{rows},4] x, int64 n) => (seq(float[]) s, int64 count)
+            <int64 two = {{2}}, int64[3] parts = {{1,0,4}}> {{
         s = SplitToSequence{split} count = SequenceLength(s) }}"""
     check(run, text, x=X, n=np.array(3))
 

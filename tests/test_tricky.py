@@ -39,7 +39,8 @@ CASES = {
     # Borders and rounding.
     "slice backwards in steps": (
         13,
-        """g (float[N] x) => (float[M] y) <int64[1] s = {10}, int64[1] e = {1}, int64[1] a = {0}, int64[1] k = {-4}> {
+        """g (float[N] x) => (float[M] y)
+            <int64[1] s = {10}, int64[1] e = {1}, int64[1] a = {0}, int64[1] k = {-4}> {
             y = Slice(x, s, e, a, k) }""",
         {"x": np.arange(12, dtype=f32)},
         [f32([10, 6, 2])],
@@ -98,13 +99,15 @@ CASES = {
 CASES |= {
     "two transposes that do not cancel": (
         13,
-        "g (float[2,2,2] x) => (float[2,2,2] y) { t = Transpose<perm=[1,2,0]>(x) y = Transpose<perm=[1,2,0]>(t) }",
+        """g (float[2,2,2] x) => (float[2,2,2] y) {
+            t = Transpose<perm=[1,2,0]>(x) y = Transpose<perm=[1,2,0]>(t) }""",
         {"x": SQUARE.ravel()[:8].reshape(2, 2, 2)},
         [SQUARE.ravel()[:8].reshape(2, 2, 2).transpose(2, 0, 1)],
     ),
     "padding with ones before a convolution": (
         19,
-        """g (float[1,1,2] x) => (float[1,1,2] y) <int64[6] p = {0,0,1,0,0,1}, float v = {1}, float[1,1,3] w = {1,1,1}> {
+        """g (float[1,1,2] x) => (float[1,1,2] y)
+            <int64[6] p = {0,0,1,0,0,1}, float v = {1}, float[1,1,3] w = {1,1,1}> {
             t = Pad(x, p, v) y = Conv(t, w) }""",
         {"x": f32([[[2, 3]]])},
         [f32([[[6, 6]]])],
@@ -141,20 +144,23 @@ CASES |= {
     ),
     "reductions of nothing": (
         20,
-        "g (float[N] x) => (float s, float p, float m) { s = ReduceSum<keepdims=0>(x) p = ReduceProd<keepdims=0>(x) m = ReduceMax<keepdims=0>(x) }",
+        """g (float[N] x) => (float s, float p, float m) {
+            s = ReduceSum<keepdims=0>(x) p = ReduceProd<keepdims=0>(x) m = ReduceMax<keepdims=0>(x) }""",
         {"x": f32([])},
         [f32(0), f32(1), f32(-np.inf)],
     ),
     "slice backwards past the start": (
         13,
-        """g (float[N] x) => (float[M] y) <int64[1] s = {99}, int64[1] e = {-9223372036854775807}, int64[1] a = {0}, int64[1] k = {-2}> {
+        """g (float[N] x) => (float[M] y)
+            <int64[1] s = {99}, int64[1] e = {-9223372036854775807}, int64[1] a = {0}, int64[1] k = {-2}> {
             y = Slice(x, s, e, a, k) }""",
         {"x": SQUARE.ravel()},
         [f32([8, 6, 4, 2, 0])],
     ),
     "a last window that would start in the padding": (
         22,
-        "g (float[1,1,2] x) => (float[1,1,N] y) { y = MaxPool<kernel_shape=[1], strides=[2], ceil_mode=1>(x) }",
+        """g (float[1,1,2] x) => (float[1,1,N] y) {
+            y = MaxPool<kernel_shape=[1], strides=[2], ceil_mode=1>(x) }""",
         {"x": f32([[[2, 4]]])},
         [f32([[[2]]])],
     ),
@@ -166,7 +172,8 @@ CASES |= {
     ),
     "large integers add and multiply exactly": (
         13,
-        "g (int64[1,2] a) => (int64[1,1] s, int64[1,1] p) <int64[2,1] w = {1,2}> { s = ReduceSum(a) p = MatMul(a, w) }",
+        """g (int64[1,2] a) => (int64[1,1] s, int64[1,1] p)
+            <int64[2,1] w = {1,2}> { s = ReduceSum(a) p = MatMul(a, w) }""",
         {"a": i64([[2**60, 1]])},
         [i64([[2**60 + 1]]), i64([[2**60 + 2]])],
     ),
@@ -203,14 +210,16 @@ CASES |= {
     "a branch reads an initializer that is fed": (
         16,
         """g (bool c, float[2] k) => (float[2] y) <float[2] k = {1, 2}> {
-            y = If<then_branch = a () => (p) { p = Neg(k) }, else_branch = b () => (q) { q = Abs(k) }>(c) }""",
+            y = If<then_branch = a () => (p) { p = Neg(k) }, else_branch = b () => (q) { q = Abs(k)
+            }>(c) }""",
         {"c": np.array(True), "k": f32([5, 6])},
         [f32([-5, -6])],
     ),
     "a body's input hides an outer constant": (
         16,
         """g (int64 n, float x) => (float y) <float k = {100}> {
-            y = Loop<body = b (int64 i, bool go, float k) => (bool go, float t) { t = Add(k, k) }>(n, "", x) }""",
+            y = Loop<body = b (int64 i, bool go, float k) => (bool go, float t) { t = Add(k, k)
+            }>(n, "", x) }""",
         {"n": np.array(3), "x": np.array(1, f32)},
         [f32(8)],
     ),
