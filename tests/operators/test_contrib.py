@@ -135,6 +135,7 @@ QUANTISED |= {"z": U8(117), "nought": U8(0), "m": octets(5, 6), "bias": np.int32
         "y = ms.QLinearLeakyRelu<alpha=0.3>(x, s, z, t, z)",
         "y = ms.QLinearSoftmax<opset=13, axis=1>(x, s, z, fine, nought)",
         "y = ms.QLinearSoftmax<opset=11, axis=2>(x, s, z, fine, nought)",
+        "y = ms.QLinearSoftmax<opset=11>(x, s, z, fine, nought)",
         "y = ms.QLinearGlobalAveragePool<channels_last=1>(x, s, z, t, z)",
         "y = ms.QLinearAveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x, s, z, t, z)",
         "y = ms.QLinearConcat<axis=1>(t, z, x, s, z, b, t, z)",
@@ -185,10 +186,10 @@ def test_attention_with_wider_values(run):
 @pytest.mark.parametrize(
     "nodes",
     [
-        "y = ms.MultiHeadAttention<num_heads=2>(x, k, v, b)",
+        "y = ms.MultiHeadAttention<num_heads=2, scale=0.3>(x, k, v, b)",
         "y = ms.MultiHeadAttention<num_heads=2, unidirectional=1>(x, k, v)",
         "y = ms.MultiHeadAttention<num_heads=2>(x, pk, pv, b)",
-        "y, y1, y2 = ms.MultiHeadAttention<num_heads=2, unidirectional=1, scale=0.3>(x, k, v, b, m, e, pk, pv)",
+        "y, y1, y2 = ms.MultiHeadAttention<num_heads=2, unidirectional=1>(x, k, v, b, m, e, pk, pv)",
     ],
 )
 def test_multi_head_attention(run, nodes):

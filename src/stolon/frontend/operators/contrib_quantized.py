@@ -47,7 +47,7 @@ def binary(
     return _like(context, a, y, y_scale, y_zero)
 
 
-@operator("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", domain="com.microsoft")
+@operator("QLinearSigmoid", "QLinearLeakyRelu", domain="com.microsoft")
 @operator("QLinearAveragePool", "QLinearGlobalAveragePool", domain="com.microsoft")
 def unary(
     context: Context,
@@ -63,6 +63,12 @@ def unary(
     real = _real(context, x, x_scale, x_zero)
     y = _standard(context, ops.move_axis(real, -1, 1) if channels_last else real, **attributes)
     return _like(context, x, ops.move_axis(y, 1, -1) if channels_last else y, y_scale, y_zero)
+
+
+@operator("QLinearSoftmax", domain="com.microsoft")
+def softmax(context: Context, *inputs: Any, opset: int, axis: int = -1) -> Value:
+    """The last axis is the default even where that of `opset` is another."""
+    return unary(context, *inputs, opset=opset, axis=axis)
 
 
 @operator("QLinearConcat", domain="com.microsoft")
