@@ -68,16 +68,19 @@ class Sketch:
 
     def __init__(self, seed, steps):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.nodes, self.inputs, self.weights, self.tensors = [], [], [], []
+        self.nodes, self.weights, self.tensors = [], [], []
+        self.inputs = {}  # with the shapes that the model declares
+        self.vagueness = self.pick((0, 0, 0.2))
         self.feeds = [{} for _ in range(RUNS)]
         self.symbols = [
             (self.pick(SIZES[2:]), 1, self.pick((0, 2, 6, 13))) for _ in range(self.pick((0, 1, 2, 3)))
         ]
         self.tensors.append(self.input(self.pick(DTYPES), [self.size() for _ in range(self.between(1, 4))]))
-        length = self.between(3, 12)
+        favourites = self.random.sample(steps, self.between(3, 8))  # a few kinds then meet in many orders
+        length = self.between(4, 16)
         while len(self.tensors) <= length:
             x = self.tensors[-1] if self.chance(0.7) else self.pick(self.tensors)
-            result = self.pick(steps)(self, x)
+            result = self.pick(favourites if self.chance(0.8) else steps)(self, x)
             if result is not None and max(in_runs(volume(result.shape))) <= LARGEST and result.rank <= 5:
                 self.tensors.append(result)
         self.outputs = [x for x in self.tensors[1:-1] if self.chance(0.2)] + self.tensors[-1:]
@@ -90,19 +93,15 @@ class Sketch:
                 needed.update(node.input)
                 nodes.insert(0, node)
         inputs = [
-            helper.make_tensor_value_info(
-                x.name,
-                type_code(x.dtype),
-                [s if isinstance(s, int) else "n_%d_%d_%d" % s for s in x.shape],  # noqa: UP031
-            )
-            for x in self.inputs
+            helper.make_tensor_value_info(x.name, type_code(x.dtype), declared)
+            for x, declared in self.inputs.items()
         ]
         outputs = [helper.make_tensor_value_info(x.name, type_code(x.dtype), None) for x in self.outputs]
         graph = helper.make_graph(nodes, "g", inputs, outputs, [w for w in self.weights if w.name in needed])
         return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
 
     def is_empty_somewhere(self, run):
-        return any(in_runs(volume(x.shape))[run] == 0 for x in self.tensors + self.inputs)
+        return any(in_runs(volume(x.shape))[run] == 0 for x in [*self.tensors, *self.inputs])
 
     # Choices
 
@@ -138,7 +137,7 @@ class Sketch:
     def input(self, dtype, shape, make=None):
         """`make(shape, run)` gives its contents."""
         x = Tensor(f"x{len(self.inputs)}", dtype, tuple(shape))
-        self.inputs.append(x)
+        self.inputs[x] = [self._declared(size) for size in shape]
         for run, feeds in enumerate(self.feeds):
             sizes = [in_runs(size)[run] for size in shape]
             feeds[x.name] = np.asarray(make(sizes, run) if make else self._noise(dtype, sizes)).astype(dtype)
@@ -195,6 +194,12 @@ class Sketch:
             axis = x.shape.index(size)
             parts.append(self.node("Shape", Tensor(x.name, "int64", (1,)), start=axis, end=axis + 1))
         return self.node("Concat", *parts, shape=[len(shape)], axis=0)
+
+    def _declared(self, size):
+        """A size that is left open matches the others only by a guard, and may turn out to broadcast."""
+        if self.chance(self.vagueness):
+            return None
+        return size if isinstance(size, int) else "_".join(map(str, ("n", *size)))
 
     def _noise(self, dtype, shape, scale=1):
         if dtype in FLOATS:

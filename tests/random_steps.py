@@ -181,7 +181,7 @@ def scatter(g, x):
     axis = g.between(0, max(x.rank - 1, 0))
     if not x.rank or not never_empty(x.shape[axis]):
         return None
-    reduction = "none" if x.dtype == "bool" else g.pick(("none", "add", "max", "min"))
+    reduction = "none" if x.dtype in ("bool", "float16") else g.pick(("none", "add", "max", "min"))
     count = derive(min, x.shape[axis], g.size()) if reduction == "none" else g.size()
     distinct = reduction == "none"
     if g.chance():

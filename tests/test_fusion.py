@@ -95,3 +95,29 @@ def test_sizes_that_nest_and_share_their_parts():
         expected = np.concatenate([expected[::2], expected[1::2]])
     (y,) = run_compiled(parse(text, zero=[0], one=[1], two=[2], end=[2**62]), {"t0": x})
     np.testing.assert_array_equal(y, expected)
+
+
+def test_weights_reached_through_views_that_are_too_large_to_fold():
+    text = """g (float[3,300] x) => (float[3,300] y) {
+        wide = Expand(w, shape) square = Reshape(wide, merged)
+        flipped = Slice(square, last, first, axes, back)
+        turned = Transpose(flipped) y = MatMul(x, turned) }"""
+    views = {"last": [-1, -1], "first": [-999, -999], "axes": [0, 1], "back": [-1, -1]}
+    model = parse(text, w=noise(3, 1, 300), shape=[3, 100, 300], merged=[300, 300], **views)
+    feeds = {"x": noise(3, 300)}
+    assert_close(run_compiled(model, feeds), run_interpreter(model, feeds))
+
+
+@pytest.mark.parametrize("channels", [0, 1, 19])
+def test_a_padded_convolution_over_a_symbolic_number_of_channels(channels):
+    model = parse("g (float[1,C,6] x, float[5,C,3] w) => (float[1,5,6] y) { y = Conv<pads=[1,1]>(x, w) }")
+    feeds = {"x": noise(1, channels, 6), "w": noise(5, channels, 3)}
+    assert_close(run_compiled(model, feeds), run_interpreter(model, feeds))
+
+
+def test_lanes_past_the_end_are_not_checked_as_indices():
+    text = "g (int64[N] i, float[4] table) => (float[N] y) { j = Sub(i, far) y = Gather(table, j) }"
+    (y,) = run_compiled(
+        parse(text, far=1000), {"i": np.array([1003, 1000, 999]), "table": (table := noise(4))}
+    )
+    np.testing.assert_array_equal(y, table[[3, 0, -1]])

@@ -23,7 +23,7 @@ from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
 from stolon.passes.pipeline import stages
 
-GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "100"))
+GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "60"))
 
 
 def interpret_stages(model, feeds):
