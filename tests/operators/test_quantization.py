@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 from sketches import assert_agrees, assert_gives, noise, outputs, sketch
 from support import assert_close, optimised, run_onnxruntime
 
@@ -154,3 +155,17 @@ def test_a_table_is_gathered_as_bytes(run, attributes, shape):
 def test_scales_that_do_not_fit_are_refused(run):
     with pytest.raises(stolon.ModelError, match="a parameter for each index"):
         outputs(run, "y = DequantizeLinear(w, s)", {"x": noise(1)}, w=levels(I8, 2, 3), s=scales(2))
+
+
+GGUF_BYTES = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36}
+GGUF_BYTES |= {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210}
+
+
+@pytest.mark.parametrize(("name", "size"), GGUF_BYTES.items())
+def test_packed_formats(run, name, size):
+    feeds = {"x": levels(U8, 6 * size)}
+    width = 512 if name.endswith("k") else 64
+    model = sketch(f'y = DequantizePacked<format="gguf:{name}", shape=[3,{width}]>(x)', feeds, 29)
+    with np.errstate(invalid="ignore"):  # random bytes make some scales NaN
+        (expected,) = ReferenceEvaluator(model).run(None, feeds)
+    np.testing.assert_allclose(run(model, feeds)[0], expected, rtol=1e-6)
