@@ -6,13 +6,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench conformance docs
 
 demo: .venv/.base
 	$(BIN)/stolon demo
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,6 +22,12 @@ lint: .venv/.dev
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+conformance: .venv/.dev
+	$(BIN)/python -m benchmarks.conformance $(ARGS)
+
+docs: .venv/.base
+	$(BIN)/python tests/operator_page.py > docs/operators.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

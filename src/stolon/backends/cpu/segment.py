@@ -11,6 +11,7 @@ from stolon.backends.cpu.code import Code
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.core.dims import Dim, evaluate, minimum, symbols_in
 from stolon.core.dtypes import Array
+from stolon.core.limits import MOST_ELEMENTS
 from stolon.memory.planner import Planner, aligned, rounded
 from stolon.program.program import Address, Launch, Segment, Slot
 
@@ -94,6 +95,8 @@ class SegmentTable:
     def _size(self, symbols: tuple[int, ...]) -> SizedSegment:
         facts = dict(zip(self._symbols, symbols, strict=True))
         values = [evaluate(dim, facts) for dim in self._dims]
+        if max(values[number] for number in (*self._sizes, *self._counts, *self._scratch)) > MOST_ELEMENTS:
+            raise MemoryError("a tensor is larger than any memory")  # and its offsets might overflow
         sizes = tuple(rounded(values[number]) for number in self._distinct_sizes)
         offsets, height = _recall(self._arenas, sizes, self._place)
         stride = aligned(max(values[number] for number in self._scratch), 128)
