@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 from stolon.backends.cpu import segment
+from stolon.memory.arrays import view
 from stolon.memory.planner import Planner, aligned
-from stolon.memory.workspaces import Workspaces
-from stolon.runtime import executable
+from stolon.runtime import executable, segment_actor
+from stolon.runtime.segment_actor import SegmentActor
 
 POISON = 0xFF  # NaN in every float type
 GAP = 256
@@ -41,8 +42,7 @@ def fenced(array, at_start=False):
 
 @contextmanager
 def guarded_memory(at_start=False):
-    sized, take, give_back = segment.SegmentTable.sized, Workspaces.take, Workspaces.give_back
-    now = SimpleNamespace()
+    size, drive, gaps = segment.SegmentTable._size, SegmentActor._drive, {}
 
     def place_apart(planner, sizes):
         offsets, height = [], GAP
@@ -54,28 +54,26 @@ def guarded_memory(at_start=False):
             planner.gaps[offset : offset + size] = False
         return offsets, height
 
-    def note_segment(table, facts):
-        result = sized(table, facts)
-        now.gaps = table._planner.gaps
-        return result
+    def note_gaps(table, symbols):
+        table._arenas.clear()  # so that the planner is asked
+        sized = size(table, symbols)
+        gaps[sized.address] = table._planner.gaps
+        return sized
 
-    def take_poisoned(workspaces, size):
-        workspace = take(workspaces, size)
-        now.bytes = np.frombuffer((ctypes.c_char * size).from_address(workspace.address), np.uint8)
-        now.bytes[:] = POISON
-        return workspace
+    def drive_poisoned(actor, sized, workspace, *others):
+        memory, unused = view(workspace, np.dtype(np.uint8), [sized.workspace_bytes]), gaps[sized.address]
+        memory[:] = POISON
+        drive(actor, sized, workspace, *others)
+        assert (memory[-len(unused) :][unused] == POISON).all(), "a kernel wrote between buffers"
 
-    def check_gaps(workspaces, workspace):
-        assert (now.bytes[-len(now.gaps) :][now.gaps] == POISON).all(), "a kernel wrote between buffers"
-        give_back(workspaces, workspace)
+    def empty(shape, dtype):
+        return fenced_empty(int(np.prod(shape)), dtype, at_start).reshape(shape)
 
-    numpy = SimpleNamespace(**vars(np) | {"empty": lambda count, dtype: fenced_empty(count, dtype, at_start)})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(segment, "KEPT_PLANS", 1)  # so that the plan in use is the latest
         patch.setattr(segment, "rounded", int)
-        patch.setattr(segment.SegmentTable, "sized", note_segment)
+        patch.setattr(segment.SegmentTable, "_size", note_gaps)
         patch.setattr(Planner, "place", place_apart)
-        patch.setattr(Workspaces, "take", take_poisoned)
-        patch.setattr(Workspaces, "give_back", check_gaps)
-        patch.setattr(executable, "np", numpy)
+        patch.setattr(SegmentActor, "_drive", drive_poisoned)
+        for module in (executable, segment_actor):
+            patch.setattr(module, "np", SimpleNamespace(**vars(np) | {"empty": empty}))
         yield

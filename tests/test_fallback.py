@@ -104,6 +104,6 @@ def test_a_malformed_node_is_named_and_never_handed_over(node):
 def test_an_absurd_size_is_an_error_and_the_model_goes_on(size, to):
     text = f"g (float x, int64[2] s) => (float[N,M] y) {{ c = Cast<to={to}>(x) y = Expand(c, s) }}"
     with stolon.load(parse(text), threads=1) as model:
-        with pytest.raises(stolon.InputError, match="Expand node 'y'"):
+        with pytest.raises(stolon.MemoryLimitError, match="Expand node 'y'"):
             model.run({"x": 1.0, "s": [size * 4, size * 4]})
         assert model.run({"x": 1.0, "s": [2, 3]})["y"].tolist() == [[1] * 3] * 2

@@ -1,16 +1,83 @@
 """Checks what the caller feeds a model, and makes it dense."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from stolon.api.tensor import Tensor
 from stolon.core.boxes import box
 from stolon.core.dtypes import OBJECT, Array, is_float
 from stolon.core.errors import InputError
 from stolon.core.ports import Port, Signature
+
+_DENSE = 0x101  # NumPy's flags for C order and for alignment
+
+# Dense arrays in a program's order, and the initializers among them.
+Fed: TypeAlias = tuple[list[Array], tuple[str, ...]]
+
+
+class Feeder:
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._required = {port.name for port in signature.inputs}
+
+    def take(self, feeds: Mapping[str, Any]) -> Fed:
+        """Checks names and types. Shapes are checked when they are first seen, by `check_fed_shapes`."""
+        ports: Sequence[Port] = self._signature.inputs
+        overridden: tuple[str, ...] = ()
+        if type(feeds) is not dict or feeds.keys() != self._required:
+            ports, overridden = ports_for(self._signature, _mapping(feeds))
+        arrays = []
+        for port in ports:
+            feed: Any = feeds.get(port.name)
+            if port.containers:
+                feed = boxed(port, feed)
+            elif (
+                type(feed) is not np.ndarray
+                or feed.dtype is not port.dtype
+                or feed.flags.num & _DENSE != _DENSE
+            ):
+                feed = dense_array(port, feed)
+            arrays.append(feed)
+        return arrays, overridden
+
+    def tensors(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {name: feed for name, feed in _mapping(feeds).items() if isinstance(feed, Tensor)}
+
+    def stand_ins(self, shapes: Mapping[str, Sequence[int]]) -> Fed:
+        """Arrays of these shapes that take no memory. A free size that is not given is 1."""
+        given = {name: tuple(shape) for name, shape in shapes.items()}
+        ports, overridden = ports_for(self._signature, self._required | given.keys())
+        described = [port for port in ports if port.name in given]
+        check_shapes(described, (given[port.name] for port in described))
+        named = {
+            name: size
+            for port in described
+            for name, size in zip(port.shape or (), given[port.name], strict=False)
+        }
+
+        def stand_in(port: Port) -> Array:
+            assumed = (
+                size if isinstance(size, int) else named.get(size or "", 1) for size in port.shape or ()
+            )
+            shape = given.get(port.name, tuple(assumed))
+            return box([]) if port.is_boxed else np.broadcast_to(np.zeros((), port.dtype), shape)
+
+        return [stand_in(port) for port in ports], overridden
+
+
+def _mapping(feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"feeds are a dict from input names to arrays, not {type(feeds).__name__}")
+    return feeds
+
+
+def check_fed_shapes(signature: Signature, arrays: Sequence[Array], overridden: tuple[str, ...]) -> None:
+    ports = [*signature.inputs, *(port for port in signature.overridable if port.name in overridden)]
+    check_shapes(ports, (array.shape for array in arrays))
 
 
 def ports_for(signature: Signature, names: Iterable[str]) -> tuple[list[Port], tuple[str, ...]]:

@@ -44,6 +44,17 @@ class Programs:
         self._seen: set[bytes] = set()
         self._recipe = Recipe({})
 
+    @property
+    def name(self) -> str:
+        content = self._source.content
+        return Path(str(content.name)).stem if isinstance(content, FileIO) else f"model-{self._digest[:8]}"
+
+    def has_the_model_of(self, other: "Programs") -> bool:
+        weights = self._weight_digests.items()
+        return self._digest == other._digest and all(
+            other._weights_digest(at) == digest for at, digest in weights
+        )
+
     def of_body(self, name: str, parent: Program) -> "Programs":
         """The variants of a branch's or a loop's body."""
         body = copy.copy(self)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from stolon.backends.cpu.segment import SegmentTable
+from stolon.api.binding import weight_bytes
 from stolon.core.dims import Dim, evaluate
 from stolon.core.guards import Facts
 from stolon.program.program import HostCall
@@ -44,9 +44,8 @@ class Summary:
 
 def summarise(executable: Executable, facts: Facts) -> Summary:
     program = executable.program
-    tables = [step for step in executable.steps if isinstance(step, SegmentTable)]
     workspace = lower_bound = 0
-    for table in tables:
+    for table in executable.tables:
         with suppress(KeyError):
             workspace = max(workspace, table.sized(facts).workspace_bytes)
             lower_bound = max(lower_bound, table.lower_bound(facts))
@@ -63,26 +62,21 @@ def summarise(executable: Executable, facts: Facts) -> Summary:
     for port, output in zip(program.signature.outputs, program.outputs or (), strict=False):
         shapes[port.name] = None if port.is_boxed else tuple(map(size, output.shape))
         output_bytes += (size(program.slots[output.slot].size) or 0) * port.dtype.itemsize
-    parts = _with_bodies(executable)
-    weights = sum({weight.ctypes.data: weight.nbytes for part in parts for weight in part.weights}.values())
-    steps = [step for part in parts for step in part.steps]
+    parts = executable.with_bodies()
+    weights, steps = weight_bytes(parts), [step for part in parts for step in part.program.steps]
     calls = [step for step in steps if isinstance(step, HostCall) and step.op != "bind"]
     return Summary(
         weight_bytes=weights,
         workspace_bytes=workspace,
         workspace_lower_bound=lower_bound,
         min_memory_bytes=weights + workspace + output_bytes,
-        kernels=sum(len(table.launches) for table in steps if isinstance(table, SegmentTable)),
+        kernels=sum(len(table.launches) for part in parts for table in part.tables),
         copies=0,
         host_ops=sorted({call.origin.op_type for call in calls}),
         fallback_ops=sorted({name for part in parts for name in part.program.fallback_ops}),
         stages=["cpu"],
         output_shapes=shapes,
     )
-
-
-def _with_bodies(executable: Executable) -> set[Executable]:
-    return {executable}.union(*(_with_bodies(body.latest) for body in executable.bodies.values()))
 
 
 def _bytes(count: int) -> str:

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from stolon.api.loading import load
 from stolon.api.model import Model
+from stolon.api.runtime import load
 from stolon.core.errors import DeviceError, InputError
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

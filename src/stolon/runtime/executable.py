@@ -1,23 +1,30 @@
-"""A program that is ready to run: its code linked, and its weights mapped."""
+"""A program that is ready to run: its code linked, and its weights in place."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from stolon.backends.cpu.code import Code
 from stolon.backends.cpu.segment import SegmentTable
-from stolon.backends.cpu.threads import ThreadPool
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import OBJECT, Array
-from stolon.core.errors import InputError
-from stolon.core.guards import Facts, Guard, GuardFailed, check, observe_values
-from stolon.memory.workspaces import Workspaces
-from stolon.program.program import Address, HostCall, Operand, Program, Segment
-from stolon.runtime.stopping import Stop
+from stolon.core.errors import StolonError
+from stolon.core.guards import Facts, Guard, GuardFailed
+from stolon.program.program import HostCall, Program, Segment, Step
+from stolon.runtime.actors import connect
+from stolon.runtime.host_actor import HostActor, shaped
+from stolon.runtime.request import Request
+from stolon.runtime.resources import Resources
+from stolon.runtime.scheduler import Run
+from stolon.runtime.segment_actor import SegmentActor
 
 if TYPE_CHECKING:
     from stolon.runtime.variants import Variants
+
+Prepared: TypeAlias = Callable[[Sequence[Array], Request], list[Array]]
 
 
 class Executable:
@@ -25,123 +32,92 @@ class Executable:
         self,
         program: Program,
         weights: Sequence[Array],
-        pool: ThreadPool,
-        workspaces: Workspaces,
+        resources: Resources,
         bodies: Mapping[str, "Variants"],
     ) -> None:
-        self.bodies = bodies
-        self.program, self.weights, self._pool, self._workspaces = program, weights, pool, workspaces
+        self.program, self.stored_weights, self.bodies, self._resources = program, weights, bodies, resources
         segments = [step for step in program.steps if isinstance(step, Segment)]
-        kernels = {launch.kernel for segment in segments for launch in segment.launches}
-        self._code = Code(program.objects, kernels)
-        self.steps = [
-            SegmentTable(step, program.slots, weights, self._code, pool)
-            if isinstance(step, Segment)
-            else step
-            for step in program.steps
-        ]
-        self._constants = {slot: np.array(texts, OBJECT) for slot, texts in program.texts.items()}
-        operands = [x for step in program.steps if isinstance(step, HostCall) for x in step.operands]
-        for operand in (*operands, *(program.outputs or ())):
-            if (weight := program.slots[operand.slot].weight) is not None:
-                self._constants[operand.slot] = weights[weight].view(program.slots[operand.slot].dtype)
-
+        self._threads = resources.shared.threads(program.driver)
+        self._code = Code(
+            program.objects, {launch.kernel for segment in segments for launch in segment.launches}
+        )
         # An output is handed over only if a kernel made it; others may share memory with something else.
-        unclaimed = {slot for segment in segments for slot in segment.creates}
-        self._handed_over = []
-        for output in program.outputs or ():
-            self._handed_over.append(output.slot in unclaimed)
-            unclaimed.discard(output.slot)
-        last_use = {slot: i for i, step in enumerate(program.steps) for slot in (*step.reads, *step.creates)}
-        kept = {output.slot for output in program.outputs or ()}
-        self._dead_after: list[list[int]] = [[] for _ in program.steps]
-        for slot, index in last_use.items():
-            if slot not in kept:
-                self._dead_after[index].append(slot)
+        made, outputs = {slot for segment in segments for slot in segment.creates}, program.outputs or ()
+        self._handed_over = {x.slot: i for i, x in reversed(list(enumerate(outputs))) if x.slot in made}
+        reads = [slot for step in program.steps for slot in step.reads]
+        self._readers = dict(Counter([*reads, *(output.slot for output in outputs)]))
+        self.use_weights(weights)
+
+    def use_weights(self, weights: Sequence[Array]) -> None:
+        """Read the weights from these copies. Runs in flight keep the ones that they started with."""
+        slots = self.program.slots
+        texts = {slot: np.array(texts, OBJECT) for slot, texts in self.program.texts.items()}
+        numbers = {slot: slots[slot].weight for slot in self._readers}
+        self._constants = texts | {
+            s: weights[n].view(slots[s].dtype) for s, n in numbers.items() if n is not None
+        }
+        self._actors = connect([self._behaviour(step, weights) for step in self.program.steps])
+
+    @property
+    def tables(self) -> list[SegmentTable]:
+        return [actor.behaviour.table for actor in self._actors if isinstance(actor.behaviour, SegmentActor)]
 
     @property
     def guards(self) -> list[Guard]:
-        later = (step.guards for step in self.steps if isinstance(step, HostCall))
+        later = (step.guards for step in self.program.steps if isinstance(step, HostCall))
         return [*self.program.guards, *(guard for guards in later for guard in guards)]
 
-    def run(self, inputs: Sequence[Array], facts: Facts, stop: Stop) -> list[Array]:
-        """`facts` describe the inputs and passed the first guards. Later ones may raise `GuardFailed`."""
-        arrays = self._constants | dict(enumerate(inputs))
-        facts = dict(facts)
-        for step, dead in zip(self.steps, self._dead_after, strict=True):
-            if isinstance(step, SegmentTable):
-                self._run_segment(step, arrays, facts, stop)
-            elif step.op == "bind" and step.label:
-                observe_values(facts, step.label, arrays[step.operands[0].slot])
-                check(step.guards, facts)
-            else:
-                self._run_host_call(step, arrays, facts, stop)
-                stop()
-            for slot in dead:
-                del arrays[slot]
+    def with_bodies(self) -> list["Executable"]:
+        nested = (part for body in self.bodies.values() for part in body.latest.with_bodies())
+        return [*dict.fromkeys([self, *nested])]
+
+    def prepare(self, facts: Facts) -> Prepared:
+        """A function for the inputs that `facts` describe. Guards after the first may raise `GuardFailed`."""
+        outputs = self.program.outputs
+        if len(self._actors) != 1 or outputs is None or len(self._handed_over) != len(outputs):
+            return partial(self._run, facts)
+        # One segment that makes every output, as most models are: nothing is left to schedule or to look up.
+        actor, resources = self._actors[0].behaviour, self._resources
+        if not isinstance(actor, SegmentActor):
+            return partial(self._run, facts)
+        sized, reads, made = (
+            actor.sized(facts),
+            actor.step.reads,
+            [self._handed_over[s] for s in actor.step.creates],
+        )
+        types = [
+            (tuple(evaluate(size, facts) for size in x.shape), self.program.slots[x.slot].dtype)
+            for x in outputs
+        ]
+
+        def run(inputs: Sequence[Array], request: Request) -> list[Array]:
+            if request.out or request.on_device:
+                return self._run(facts, inputs, request)
+            results = [np.empty(shape, dtype) for shape, dtype in types]
+            try:
+                actor.launch(
+                    sized, (*map(inputs.__getitem__, reads), *map(results.__getitem__, made)), facts, request
+                )
+            except StolonError as error:
+                resources.explain(error, actors=[f"{actor.name}: failed"])
+                raise
+            return results
+
+        return run
+
+    def _run(self, facts: Facts, inputs: Sequence[Array], request: Request) -> list[Array]:
+        arrays, facts = self._constants | dict(enumerate(inputs)), dict(facts)
+        Run(self._actors, self._readers, self._resources, arrays, facts, request).finish()
         if self.program.outputs is None:
             raise GuardFailed(facts)
-        outputs = (_shaped(output, arrays, facts) for output in self.program.outputs)
+        results = [shaped(output, arrays, facts) for output in self.program.outputs]
         if self.program.recipe.body:  # nothing is ever written in place, so only the user needs copies
-            return list(outputs)
-        return [array if own else array.copy() for array, own in zip(outputs, self._handed_over, strict=True)]
+            return results
+        own = set(self._handed_over.values())
+        return [array if position in own else array.copy() for position, array in enumerate(results)]
 
-    def _run_segment(self, table: SegmentTable, arrays: dict[int, Array], facts: Facts, stop: Stop) -> None:
-        segment = table.segment
-        try:
-            sized = table.sized(facts)
-            for slot, count in zip(segment.creates, sized.counts, strict=True):
-                arrays[slot] = np.empty(count, self.program.slots[slot].dtype)
-            workspace = self._workspaces.take(sized.workspace_bytes)
-        except (MemoryError, OverflowError, ValueError, OSError) as error:
-            raise self._too_large(segment, facts) from error
-        passed = tuple([arrays[slot] for slot in segment.reads + segment.creates])
-        try:
-            if not self._pool.started:
-                self._pool.start()
-            position = 0
-            while (position := self._pool.run(sized.address, workspace.address, passed, position)) > 0:
-                stop()
-        finally:
-            self._workspaces.give_back(workspace)
-        if position < 0:
-            failed, position = divmod(~position, 1 << 32)
-            origin, extent = table.launches[position].checks[failed - 1]
-            raise InputError(
-                f"{origin}: an index is out of range for an axis of size {evaluate(extent, facts)}"
-            )
-
-    def _too_large(self, segment: Segment, facts: Facts) -> InputError:
-        slots = self.program.slots
-        needed, origin = max(
-            (evaluate(slots[x.slot].size, facts) * slots[x.slot].dtype.itemsize, launch.origin)
-            for launch in segment.launches
-            for x in launch.arguments
-            if isinstance(x, Address)
-        )
-        return InputError(
-            f"the run needs more memory than there is: {origin} has a tensor of {needed:,} bytes"
-        )
-
-    def _run_host_call(self, call: HostCall, arrays: dict[int, Array], facts: Facts, stop: Stop) -> None:
-        from stolon.ir.interpreter import run_primitive  # most models never need it
-        from stolon.ir.primitives import PRIMITIVES
-
-        def run_body(name: str, inputs: Sequence[Array]) -> list[Array]:
-            stop()
-            return self.bodies[name].run(inputs, (), stop)
-
-        operands = [_shaped(operand, arrays, facts) for operand in call.operands]
-        results = run_primitive(
-            PRIMITIVES[call.op], operands, call.attrs, call.origin, call.label, facts, run_body
-        )
-        check(call.guards, facts)
-        try:
-            for slot, result in zip(call.creates, results, strict=False):
-                arrays[slot] = np.require(result, requirements=("C", "A"))
-        except MemoryError as error:  # a view that repeats elements
-            raise InputError(f"{call.origin} needs more memory than there is: {error}") from error
-
-
-def _shaped(operand: Operand, arrays: dict[int, Array], facts: Facts) -> Array:
-    return arrays[operand.slot].reshape([evaluate(size, facts) for size in operand.shape])
+    def _behaviour(self, step: Step, weights: Sequence[Array]) -> HostActor | SegmentActor:
+        if isinstance(step, HostCall):
+            return HostActor(step, self._resources, {name: self.bodies[name].run for name in step.bodies})
+        table = SegmentTable(step, self.program.slots, weights, self._code, self._threads)
+        return SegmentActor(table, self.program.slots, self._handed_over, self._resources)

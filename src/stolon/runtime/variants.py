@@ -1,16 +1,18 @@
 """Picks, for each run, a variant of the model whose guards hold, and has one built if there is none."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 
 from stolon.core.dtypes import Array
-from stolon.core.errors import InputError, ModelError
+from stolon.core.errors import MemoryLimitError, ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type
-from stolon.runtime.executable import Executable
-from stolon.runtime.stopping import Stop
+from stolon.runtime.executable import Executable, Prepared
+from stolon.runtime.request import Request
 
 MOST_VARIANTS = 64
 MOST_ATTEMPTS = 256
 KEPT_SHAPES = 1024
+_shape_of = attrgetter("shape")
 
 Specialise = Callable[[Facts, tuple[str, ...]], Iterable[Executable]]
 
@@ -22,11 +24,16 @@ class Variants:
     """
 
     def __init__(
-        self, specialise: Specialise, first: Executable | None = None, *, fixed_types: bool = False
+        self,
+        specialise: Specialise,
+        first: Executable | None = None,
+        *,
+        fixed_types: bool = False,
+        check_shapes: Callable[[Sequence[Array], tuple[str, ...]], None] = lambda inputs, overridden: None,
     ) -> None:
         self._executables = [first] if first else []
-        self._specialise, self._fixed_types = specialise, fixed_types
-        self._chosen: dict[object, tuple[Executable, Facts]] = {}
+        self._specialise, self._fixed_types, self._check_shapes = specialise, fixed_types, check_shapes
+        self._chosen: dict[object, tuple[Executable, Prepared]] = {}
 
     @property
     def latest(self) -> Executable:
@@ -34,27 +41,26 @@ class Variants:
             self._executables = [next(iter(self._specialise({}, ())))]
         return self._executables[0]
 
-    def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], stop: Stop) -> list[Array]:
-        key: object = (overridden, *[array.shape for array in inputs])
+    def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], request: Request) -> list[Array]:
+        key: object = (overridden, *map(_shape_of, inputs))
         if not self._fixed_types:
             key = (key, *[array.dtype for array in inputs])
-        if (known := self._chosen.get(key)) is not None:
-            executable, facts = known
-        else:
-            facts = describe(inputs)
-            executable = self.choose(facts, overridden)
-            self._remember(key, executable, facts)
+        if (chosen := self._chosen.get(key)) is None:
+            self._check_shapes(inputs, overridden)
+            chosen = self._remember(key, self.choose(describe(inputs), overridden), inputs)
         failed: list[Executable] = []
         while len(failed) < MOST_ATTEMPTS:
             try:
-                return executable.run(inputs, facts, stop)
+                return chosen[1](inputs, request)
             except (MemoryError, OverflowError) as error:
-                raise InputError(f"these inputs need more memory than there is: {error}") from error
+                raise MemoryLimitError(f"these inputs need more memory than there is: {error}") from error
             except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
-                failed.append(executable)
-                executable = self.choose(failure.facts, overridden, failed)
-                self._remember(key, executable, facts)
+                failed.append(chosen[0])
+                chosen = self._remember(key, self.choose(failure.facts, overridden, failed), inputs)
         raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
+
+    def forget_shapes(self) -> None:
+        self._chosen.clear()
 
     def choose(
         self, facts: Facts, overridden: tuple[str, ...], failed: Sequence[Executable] = ()
@@ -78,10 +84,13 @@ class Variants:
         check(chosen.program.guards, facts)
         return chosen
 
-    def _remember(self, key: object, executable: Executable, facts: Facts) -> None:
+    def _remember(
+        self, key: object, executable: Executable, inputs: Sequence[Array]
+    ) -> tuple[Executable, Prepared]:
         if len(self._chosen) >= KEPT_SHAPES:
-            self._chosen.clear()
-        self._chosen[key] = executable, facts
+            self.forget_shapes()
+        chosen = self._chosen[key] = executable, executable.prepare(describe(inputs))
+        return chosen
 
 
 def describe(inputs: Sequence[Array]) -> Facts:

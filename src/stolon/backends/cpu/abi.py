@@ -8,6 +8,7 @@ LINE = 16  # words that different threads write lie this far apart: neighbouring
 class Pool(IntEnum):
     THREADS = 0
     STOP = 1
+    PRECEDENCE = 2  # the address of the highest priority among the runs in progress
     BUSY = LINE  # a caller is using the workers
     EPOCH = 2 * LINE  # counts the launches that were shared
     LAUNCH = 2 * LINE + 1

@@ -34,6 +34,7 @@ class SegmentTable:
         self, segment: Segment, slots: Sequence[Slot], weights: Sequence[Array], code: Code, pool: ThreadPool
     ) -> None:
         self.segment, self.pool = segment, pool
+        self._pointed_into = weights, code
         self._dims: dict[Dim, int] = {}  # the distinct expressions, numbered
         self._planner = Planner([(life.first, life.last) for life in segment.temporaries])
         self._sizes = [
@@ -77,12 +78,12 @@ class SegmentTable:
         )
         self._dim_words, self._offset_words = _patches(dims), _patches(offsets)
         self._header_bytes = aligned(8 * (len(words) + Base.ARRAYS + len(arrays)))
-        self._symbols = sorted(symbols_in(*self._dims))
+        self.symbols = sorted(symbols_in(*self._dims))
         self._sized: dict[tuple[int, ...], SizedSegment] = {}
         self._arenas: dict[tuple[int, ...], tuple[Array, int]] = {}
 
     def sized(self, facts: Mapping[str, int]) -> SizedSegment:
-        return _recall(self._sized, tuple([facts[name] for name in self._symbols]), self._size)
+        return _recall(self._sized, tuple([facts[name] for name in self.symbols]), self._size)
 
     def lower_bound(self, facts: Mapping[str, int]) -> int:
         """The workspace's size if its arena had no gaps."""
@@ -93,7 +94,7 @@ class SegmentTable:
         )
 
     def _size(self, symbols: tuple[int, ...]) -> SizedSegment:
-        facts = dict(zip(self._symbols, symbols, strict=True))
+        facts = dict(zip(self.symbols, symbols, strict=True))
         values = [evaluate(dim, facts) for dim in self._dims]
         if max(values[number] for number in (*self._sizes, *self._counts, *self._scratch)) > MOST_ELEMENTS:
             raise MemoryError("a tensor is larger than any memory")  # and its offsets might overflow

@@ -10,19 +10,20 @@ import numpy as np
 
 from stolon.backends.cpu.abi import LINE, Pool
 from stolon.backends.cpu.code import Code
+from stolon.core import forks
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
 
 _LIBC = ctypes.CDLL(None)
-_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
-_POOLS: "weakref.WeakSet[ThreadPool]" = weakref.WeakSet()
+_WORD = ctypes.c_int64
+_RUN = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, ctypes.py_object, _WORD, _WORD)
 
 
 class ThreadPool:
     """`threads` counts the caller's own. `run` is the driver's entry point, and releases the GIL."""
 
-    def __init__(self, threads: int, driver: bytes) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, driver: bytes, precedence: int) -> None:
+        self.threads, self._precedence = threads, precedence
         self._code = Code([driver], ["run", "work"])
         self.run = _RUN(self._code["run"])
         spacious = np.zeros(Pool.QUEUES + (threads + 1) * LINE, np.int64)
@@ -30,9 +31,9 @@ class ThreadPool:
         self.address = self._words.ctypes.data
         self._workers: list[ctypes.c_void_p] = []
         self.started, self._starting = False, threading.Lock()
-        self._reset()
+        self.after_fork()
         self.close = weakref.finalize(self, _stop, self._words, self._workers, self._code)
-        _POOLS.add(self)
+        forks.watch(self)
 
     def start(self) -> None:
         with self._starting:
@@ -45,11 +46,12 @@ class ThreadPool:
                 self._workers.append(worker)
             self.started = True
 
-    def _reset(self) -> None:
+    def after_fork(self) -> None:
+        """A child starts workers of its own when it first needs them."""
         self.started, self._starting = False, threading.Lock()
         self._workers.clear()
         self._words[:] = 0
-        self._words[Pool.THREADS] = self.threads
+        self._words[Pool.THREADS], self._words[Pool.PRECEDENCE] = self.threads, self._precedence
         _LIBC.pthread_mutex_init(_at(self._words, Pool.MUTEX), None)
         _LIBC.pthread_cond_init(_at(self._words, Pool.WAKE), None)
 
@@ -76,12 +78,3 @@ def _stop(words: Array, workers: list[ctypes.c_void_p], _keep_alive: Code) -> No
     _LIBC.pthread_mutex_unlock(_at(words, Pool.MUTEX))
     while workers:
         _LIBC.pthread_join(workers.pop(), None)
-
-
-def _forget_workers() -> None:
-    """A forked child has none of its parent's threads. It starts its own when it first needs them."""
-    for pool in _POOLS:
-        pool._reset()
-
-
-os.register_at_fork(after_in_child=_forget_workers)

@@ -154,7 +154,7 @@ class _QueryBlock:
         return self.work.row(self.k, tensor, self.head, row)
 
     def _prefetch(self, tensor: Lazy, row: Index) -> None:
-        """A head's rows lie far apart, often in another core's cache, so the hardware does not see them coming."""
+        """A head's rows lie far apart, so the hardware does not see them coming."""
         if tensor.access.strides[-1] == 1 and isinstance(tensor.shape[-1], int):
             for column in range(0, min(tensor.shape[-1], 256), CACHE_LINE // 4):
                 (self._row(tensor, row) + column).prefetch()

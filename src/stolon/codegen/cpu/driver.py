@@ -36,12 +36,12 @@ def driver_code(target: Target) -> bytes:
 
 
 def _run(target: Target) -> Unit:
-    """`run(plan, workspace, arrays, position)` runs the records from `position` on.
+    """`run(plan, workspace, arrays, position, priority)` runs the records from `position` on.
 
-    It returns 0 at the end, the position to resume from once its time is up, or the complement of
-    `check << 32 | position` if a launch failed.
+    It returns 0 at the end, the position to resume from once its time is up or something more urgent
+    runs, or the complement of `check << 32 | position` if a launch failed.
     """
-    f = Function(target, 4)
+    f = Function(target, 5)
     plan, workspace, arrays = (Pointer.at(address, I64) for address in f.parameters[:3])
     length, position = (plan + Plan.LENGTH).load(), f.variable(f.parameters[3])
     with f.when(position.get().equals(0)):
@@ -70,9 +70,8 @@ def _run(target: Target) -> Unit:
         units = select(is_jump, f.index(0), (record + Record.UNITS).load())
         failed, shared = f.variable(0), f.variable(0)
         with f.when((units > (record + Record.GRAIN).load()) & ((pool + Pool.THREADS).load() > 1)):
-            with f.when(
-                (pool + Pool.BUSY).exchange_if(0, 1)
-            ):  # if another caller has the workers, go on alone
+            # If another caller has the workers, this one goes on alone.
+            with f.when((pool + Pool.BUSY).exchange_if(0, 1)):
                 (pool + Pool.SCRATCH).store(scratch)
                 (pool + Pool.SCRATCH_STRIDE).store((plan + Plan.SCRATCH_STRIDE).load())
                 (pool + Pool.BACKWARDS).store(backwards.get())
@@ -89,7 +88,8 @@ def _run(target: Target) -> Unit:
         f.return_if(failed.get() > 0, ~(failed.get() << 32 | position.get()))
         position.set(following.get())
         leave_if(position.get() >= length)
-        f.return_if(now > deadline, position.get())
+        urgency = Pointer.at((pool + Pool.PRECEDENCE).load(), I64).load_atomic()
+        f.return_if((now > deadline) | (urgency > f.parameters[4]), position.get())
     return f.finish("run")
 
 

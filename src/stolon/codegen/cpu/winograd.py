@@ -132,7 +132,8 @@ class _Unit:
         spoiled = (poison.get() * 0.0).is_nan().any()
         with ExitStack() as loops:
             pixel: Index = 0
-            row, position = image, []
+            row: Index = image
+            position: list[Index] = []
             for start, size, gap, extent in zip(
                 corner, self.outputs, self.window.dilations, self.extents, strict=True
             ):

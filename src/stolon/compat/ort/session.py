@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from stolon.api.loading import load
+from stolon.api.runtime import load
 from stolon.compat.ort.options import RunOptions, SessionOptions
 from stolon.core.dtypes import DType
 from stolon.core.errors import StolonError
 from stolon.core.ports import Metadata, Port
+from stolon.runtime.request import Request
 
 PROVIDER = "CPUExecutionProvider"
 
@@ -63,7 +64,7 @@ class InferenceSession:
                     raise StolonError("the run was stopped, because its `terminate` flag is set")
 
             stop()
-            results = self._sess._run(input_feed, names, stop)
+            results = self._sess._run(self._sess._feeder.take(input_feed), names, Request(stop))
         return [results[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:

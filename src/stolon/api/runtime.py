@@ -1,0 +1,108 @@
+"""Several models in one process, and `stolon.load`, which is a runtime with one."""
+
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Self
+
+from stolon.api import devices
+from stolon.api.loading import link_model, open_programs
+from stolon.api.model import Model
+from stolon.api.programs import Programs
+from stolon.api.sources import ModelLike
+from stolon.backends.cpu.target import runnable_targets
+from stolon.backends.cpu.threads import available_cores
+from stolon.core import forks
+from stolon.core.errors import InputError, StolonError
+from stolon.memory.allocators import Allocator
+from stolon.memory.pool import MemoryStats
+from stolon.runtime.resources import Shared
+
+MOST_THREADS = 1024
+
+
+def load(
+    model: ModelLike, *, device: devices.DeviceLike = "cpu", threads: int | None = None, fallback: bool = True
+) -> Model:
+    """Compile a model, or take it from the cache.
+
+    `model` is a path, bytes, an `onnx.ModelProto` or `"hf://owner/repository/file.onnx"`.
+    `threads` defaults to the cores that the process may use, and never changes a result.
+    If the model needs ONNX's reference evaluator, `fallback=True` warns and `fallback=False` refuses.
+    """
+    shared, programs = _shared(device, threads, None), open_programs(model, runnable_targets())
+    return link_model(programs, programs.name, shared, fallback, on_close=shared.close)
+
+
+class Runtime:
+    """Models by name, which share one pool of threads and one of memory.
+
+    With an `allocator`, their weights, workspaces and queue slots are all in its memory.
+    """
+
+    def __init__(
+        self,
+        *,
+        device: devices.DeviceLike = "cpu",
+        threads: int | None = None,
+        allocator: Allocator | None = None,
+    ) -> None:
+        self._shared = _shared(device, threads, allocator)
+        self._models: dict[str, tuple[Model, Programs]] = {}
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._loading = threading.Lock()
+
+    def load(self, model: ModelLike, *, name: str | None = None, fallback: bool = True) -> Model:
+        """`name` defaults to the file's. Loading the same model under it again returns the first."""
+        programs = open_programs(model, runnable_targets())
+        name = programs.name if name is None else name
+        with self._loading:
+            models = self._models
+            if not self._shared.close.alive:
+                raise StolonError("the runtime is closed")
+            if name not in models:
+                forget = partial(models.pop, name)
+                models[name] = link_model(programs, name, self._shared, fallback, on_close=forget), programs
+            elif not models[name][1].has_the_model_of(programs):
+                raise InputError(f"another model is loaded as {name!r}; unload it, or choose another name")
+            return models[name][0]
+
+    def unload(self, name: str) -> None:
+        self[name].close()
+
+    def __getitem__(self, name: str) -> Model:
+        if (found := self._models.get(name)) is None:
+            raise _UnknownName(f"no model is loaded as {name!r}; the names are {list(self) or 'none'}")
+        return found[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._models))
+
+    def memory_stats(self) -> MemoryStats:
+        return self._shared.pool.stats()
+
+    def close(self) -> None:
+        """Closes every model. Memory that runs or tensors still use goes back when they are done."""
+        with self._loading:
+            for model, _ in list(self._models.values()):
+                model.close()
+            self._shared.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _UnknownName(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+def _shared(device: devices.DeviceLike, threads: int | None, allocator: Allocator | None) -> Shared:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+    return Shared(devices.device(device), threads or available_cores(), allocator)

@@ -1,0 +1,70 @@
+"""The CPU as a device: what all the runtimes of a process share."""
+
+import weakref
+from functools import cache
+
+from stolon.backends.cpu.priority import Precedence
+from stolon.backends.cpu.streams import Event, Stream
+from stolon.memory.allocators import Allocator
+from stolon.memory.pool import MemoryStats, Pool
+from stolon.observe.trace import Trace
+
+
+class Device:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.precedence = Precedence()
+        self.trace: Trace | None = None  # while a profile is taken
+        self._pools: list[weakref.ref[Pool]] = []  # unlike a WeakSet, a list can be copied while others add
+        self._streams: list[weakref.ref[Stream]] = []
+        self.default_stream = self.stream()
+        self.pool = self.new_pool()  # for tensors that belong to no runtime
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def streams(self) -> list[Stream]:
+        return [stream for reference in self._streams.copy() if (stream := reference())]
+
+    def stream(self, priority: int = 0) -> Stream:
+        stream = Stream(priority)
+        self._streams.append(weakref.ref(stream, self._streams.remove))
+        return stream
+
+    def event(self, timing: bool = False) -> Event:
+        return Event(timing)
+
+    def synchronize(self) -> None:
+        for stream in self.streams:
+            stream.synchronize()
+
+    def memory_stats(self) -> MemoryStats:
+        """The sum over all runtimes."""
+        return sum((pool.stats() for pool in self._live_pools()), MemoryStats())
+
+    def reset_peak_stats(self) -> None:
+        for pool in self._live_pools():
+            pool.reset_peaks()
+
+    def trim(self) -> None:
+        for pool in self._live_pools():
+            pool.trim()
+
+    def new_pool(self, allocator: Allocator | None = None) -> Pool:
+        pool = Pool(allocator, self._count_memory)
+        self._pools.append(weakref.ref(pool, self._pools.remove))
+        return pool
+
+    def _count_memory(self) -> None:
+        if trace := self.trace:
+            trace.count("memory in use", bytes=sum(pool.used for pool in self._live_pools()))
+
+    def _live_pools(self) -> list[Pool]:
+        return [pool for reference in self._pools.copy() if (pool := reference())]
+
+
+@cache
+def cpu() -> Device:
+    return Device()

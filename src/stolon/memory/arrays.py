@@ -1,0 +1,60 @@
+"""NumPy arrays over a pool's blocks."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from stolon.core.dtypes import Array, DType
+from stolon.memory.pool import Block, Pending, Pool
+
+
+class Lease:
+    """Holds a block for as long as any array over it lives, and then until `last_use` has passed."""
+
+    def __init__(self, pool: Pool, block: Block) -> None:
+        self.pool, self.block = pool, block
+        self.last_use: Pending | None = None
+
+    def array(self, dtype: DType, shape: Sequence[int]) -> Array:
+        return view(self.block.address, dtype, shape, self)
+
+    def __del__(self) -> None:
+        self.pool.free_after(self.block, self.last_use)
+
+
+class _Memory:
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (nbytes,),
+            "data": (address, False),
+        }
+
+
+def view(address: int, dtype: DType, shape: Sequence[int], owner: object = None) -> Array:
+    """An array at an address, which keeps `owner` alive."""
+    memory = _Memory(address, math.prod(shape) * dtype.itemsize, owner)
+    return np.asarray(memory).view(dtype).reshape(shape)
+
+
+def lease_of(array: Array) -> Lease | None:
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base.owner if isinstance(base, _Memory) and isinstance(base.owner, Lease) else None
+
+
+def copies(pool: Pool, arrays: Sequence[Array], owner: object, *, persistent: bool = False) -> list[Array]:
+    """The arrays in the pool, one after another. Those of Python objects are copied outside it."""
+    blocks = pool.allocate_together([array.nbytes for array in arrays], owner, persistent=persistent)
+    leases = [Lease(pool, block) for block in blocks]
+    results = [
+        x.copy() if x.dtype.hasobject else lease.array(x.dtype, x.shape)
+        for x, lease in zip(arrays, leases, strict=True)
+    ]
+    for array, result in zip(arrays, results, strict=True):
+        np.copyto(result, array)
+    return results

@@ -1,0 +1,1 @@
+"""A view inside: the trace of a profile, and the flight recorder."""

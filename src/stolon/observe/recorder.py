@@ -1,0 +1,31 @@
+"""The flight recorder: the last few things that happened, to explain a failure. It holds no tensor values."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from stolon.core.errors import StolonError
+
+CAPACITY = 128
+SHOWN = 16
+
+
+class FlightRecorder:
+    def __init__(self) -> None:
+        self.events: deque[tuple[float, str, str]] = deque(maxlen=CAPACITY)
+
+    def record(self, who: str, what: str) -> None:
+        self.events.append((time.monotonic(), who, what))
+
+    def explain(self, error: StolonError, sections: Mapping[str, list[str]]) -> None:
+        """Add a report to an error, which shows in its traceback. Outer callers add their own sections."""
+        now = time.monotonic()
+        recent = [
+            f"{when - now:+9.3f} s  {who}: {what}" for when, who, what in list(self.events.copy())[-SHOWN:]
+        ]
+        parts = {**sections, "recent events": recent}
+        for title, lines in parts.items():
+            if lines and not re.search(f"^{title}:$", error.report, re.MULTILINE):
+                error.add_note(section := "\n  ".join([f"{title}:", *lines]))
+                error.report += f"{section}\n"

@@ -1,0 +1,37 @@
+"""What a caller asks of one run, beyond its feeds."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from stolon.core.dtypes import Array
+from stolon.core.errors import Timeout
+
+# Polled between kernels, host calls and a loop's iterations. It ends the run by raising.
+Stop: TypeAlias = Callable[[], None]
+
+
+def never() -> None:
+    pass
+
+
+def after(seconds: float | None) -> Stop:
+    if seconds is None:
+        return never
+    deadline = time.monotonic() + seconds
+
+    def stop() -> None:
+        if time.monotonic() > deadline:
+            raise Timeout(f"the run took longer than its timeout of {seconds:g} s")
+
+    return stop
+
+
+class Request(NamedTuple):
+    stop: Stop = never
+    priority: int = 0
+    out: Mapping[int, Array] = {}  # where outputs should go, by position; kernels write there if they can
+    on_device: bool = False  # outputs should lie in the pool
+
+
+PLAIN = Request()

@@ -1,0 +1,54 @@
+"""The memory that a segment works in. It is held only while the segment's kernels run."""
+
+import threading
+
+from stolon.backends.cpu.priority import POLL_SECONDS
+from stolon.core import forks
+from stolon.core.dtypes import Array
+from stolon.core.errors import MemoryLimitError
+from stolon.memory.pool import Block, Pool
+from stolon.runtime.request import Stop
+
+
+class PooledWorkspaces:
+    """Each run in flight has its own, and models that run one after another reuse the same."""
+
+    exclusive = False
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.give_back = pool.leave_spare
+
+    def take(self, nbytes: int, owner: object, stop: Stop) -> Block:
+        if (spare := self._pool.take_spare()) is not None:
+            if spare.size >= nbytes:
+                return spare
+            self._pool.free(spare)
+        return self._pool.allocate(nbytes, owner)
+
+
+class BoundWorkspace:
+    """The caller's buffer, which runs take in turns."""
+
+    exclusive = True
+
+    def __init__(self, buffer: Array) -> None:
+        self._buffer, self._block = buffer, Block(buffer.ctypes.data, buffer.nbytes, 0)
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._turn = threading.Lock()
+
+    def take(self, nbytes: int, owner: object, stop: Stop) -> Block:
+        if nbytes > self._block.size:
+            problem = (
+                f"{owner} needs a workspace of {nbytes:,} bytes, and the bound one has {self._block.size:,}"
+            )
+            raise MemoryLimitError(f"{problem}; bind a larger one", nbytes)
+        while not self._turn.acquire(timeout=POLL_SECONDS):
+            stop()
+        return self._block
+
+    def give_back(self, block: Block) -> None:
+        self._turn.release()
