@@ -12,7 +12,6 @@ import numpy as np
 from stolon.codegen.terms import Access, Buffer, Term, accesses, map_accesses, varies_along
 from stolon.core.dims import Dim, Shape, evaluate, exact_quotient, product
 from stolon.core.dtypes import U8, Array, DType
-from stolon.ir.assumptions import TYPICAL_SIZE
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,8 +141,8 @@ class Lazy:
 
 
 def typical(dim: Dim) -> int:
-    """A plausible value, for choices that affect speed alone."""
-    return dim if isinstance(dim, int) else evaluate(dim, defaultdict(lambda: TYPICAL_SIZE))
+    """A value for ordering strides. It is large, so that no axis vanishes after a few strided layers."""
+    return dim if isinstance(dim, int) else evaluate(dim, defaultdict(lambda: 1 << 20))
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

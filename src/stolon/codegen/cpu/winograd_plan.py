@@ -5,6 +5,7 @@ input are evaluated as polynomials at a few points, multiplied there, and interp
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -16,7 +17,7 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.panels import Panels, panel_vectors
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.terms import Buffer
-from stolon.core.dims import Shape
+from stolon.core.dims import Dim, Shape, evaluate
 from stolon.core.dtypes import F32, Array
 from stolon.ir.window import Window
 
@@ -26,8 +27,8 @@ Matrix: TypeAlias = list[list[float]]
 _POINTS = {1: "", 4: "0 1 -1", 6: "0 3/4 -3/4 3/2 -3/2", 8: "0 1 -1 2 -2 1/2 -1/2"}
 FEWEST_CHANNELS = 16
 CACHED_BYTES = 600 << 10  # weights up to this size stay in the L2 cache
-STEPS_PER_STREAMED_VECTOR = 32  # multiply-adds in the time that a vector of larger ones takes to arrive
-FREE_EXTENT = 96
+FROM_CACHE, FROM_MEMORY = 8, 32  # multiply-adds in the time that a vector of weights takes to arrive
+FREE_INPUT, FREE_EXTENT = 1024, 96
 WORTHWHILE = 0.8
 
 
@@ -52,8 +53,8 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
     fits = weights.is_constant and weights.dtype == F32 and set(window.strides) == {1} and len(shape) <= 4
     if not fits or min(filters, channels) < FEWEST_CHANNELS:
         return None
-    # A free batch is often 1, where weights matter most; free lengths and sides are often long.
-    extents = [size if isinstance(size, int) else FREE_EXTENT for size in window.positions(shape[2:])]
+    # A free batch is often 1, where the weights' traffic matters most.
+    extents = [_likely(size) for size in window.positions(shape[2:])]
     batch, lanes = shape[0] if isinstance(shape[0], int) else 1, target.vector_bytes // 4
 
     def cost(points: tuple[int, ...]) -> float:
@@ -61,7 +62,7 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
         axes = zip(extents, points, window.sizes, strict=True)
         tiles = batch * math.prod(-(-extent // (n - size + 1)) for extent, n, size in axes)
         stored = math.prod(points) * channels * -(-filters // lanes)
-        streaming = STEPS_PER_STREAMED_VECTOR * stored * (stored * target.vector_bytes > CACHED_BYTES)
+        streaming = stored * (FROM_MEMORY if stored * target.vector_bytes > CACHED_BYTES else FROM_CACHE)
         transforming = 7 * math.prod(points) * (channels * -(-filters // 64) + filters) / lanes
         return math.hypot(tiles * stored, streaming) + tiles * transforming * (points != window.sizes)
 
@@ -89,6 +90,13 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
         panels,
         Lazy.dense(direct, (array.size // (channels * filters), channels, filters)),
     )
+
+
+def _likely(extent: Dim) -> int:
+    """Free lengths and sides are often long, but less so once strides have divided them many times."""
+    if isinstance(extent, int):
+        return extent
+    return max(1, min(FREE_EXTENT, evaluate(extent, defaultdict(lambda: FREE_INPUT))))
 
 
 def _transformed(weights: Array, transforms: tuple[Transform, ...]) -> Array:
