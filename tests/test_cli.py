@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
+import tracemalloc
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +16,9 @@ import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
-from stolon.cli import arrays
+from stolon import load
+from stolon.api import tools
+from stolon.cli import saving
 from stolon.cli.app import main
 from stolon.cli.timing.engine import Job, start
 from stolon.cli.timing.race import Timing, relative_error, speedup
@@ -156,11 +161,212 @@ def test_run_refuses_wrong_flags(stolon, flags, cause):
 
 def test_any_output_can_be_saved_without_pickle():
     outputs = {"file": X, "text": np.array(["a", "é"], object), "a/b": X.astype(ml_dtypes.bfloat16)}
-    arrays.write(Path("out.npz"), outputs)
+    saving.write(Path("out.npz"), outputs)
     with np.load("out.npz", allow_pickle=False) as saved:
         assert {name: saved[name].tolist() for name in saved} == {
             name: array.tolist() for name, array in outputs.items()
         }
+
+
+def save_graph(text):
+    header = '<ir_version: 9, opset_import: ["" : 18]>'
+    onnx.save(onnx.parser.parse_model(f"{header} g {text}"), MODEL)
+
+
+def run_in_batches(stolon, size, *flags):
+    return stolon("run", MODEL, "--inputs", "in.npz", "-o", "out.npz", "--batch-size", str(size), *flags)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("size", [1, 4, 5, 10, 99])
+def test_batches_join_to_the_whole_result(stolon, save, size):
+    x, ids = np.arange(30).reshape(10, 3).astype(">f8"), np.tile(IDS, (5, 1))
+    save("in.npz", x=x, ids=ids)
+    outcome = run_in_batches(stolon, size)
+    assert outcome[:2] == (0, "y: float32[10, 3]\n")
+    assert "10/10 rows" in outcome.err
+    assert outcome.err.count("from float64 to float32") == 1
+    assert_array_equal(saved_output(), (x + 10 * (ids + 1)).astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape", "flags"),
+    [("", (), []), ("[3]", (3,), []), ("[n]", (3,), []), ("[m]", (3,), ["--whole", "w"])],
+)
+def test_an_input_with_no_batch_axis_goes_whole_into_every_batch(stolon, declared, shape, flags):
+    save_graph(f"(float[b, n] x, float{declared} w) => (float[b, n] y) {{ y = Mul(x, w) }}")
+    x, w = np.random.default_rng(0).random((3, 3), np.float32), np.full(shape, 2, np.float32).cumsum()
+    np.savez("in.npz", x=x, w=w.reshape(shape))
+    assert "'w' goes whole" in run_in_batches(stolon, 1, *flags).err
+    assert_array_equal(saved_output(), x * w)
+
+
+def test_a_fixed_batch_size_must_divide_the_rows(stolon):
+    save_graph("(float[2, 3] x) => (float[2, 3] y) { y = Neg(x) }")
+    np.savez("in.npz", x=np.vstack([X, Y]))
+    run_in_batches(stolon, 2)
+    assert_array_equal(saved_output(), -np.vstack([X, Y]))
+    assert_refused(run_in_batches(stolon, 4), "exactly 2 rows")
+    np.savez("in.npz", x=np.vstack([X, Y[:1]]))
+    assert_refused(run_in_batches(stolon, 2), "exactly 2 rows")
+
+
+def test_text_of_any_width_is_joined(stolon):
+    save_graph("(string[b] x) => (string[b] y) { y = Identity(x) }")
+    np.savez("in.npz", x=["a", "", "the longest", "é"])
+    run_in_batches(stolon, 1)
+    assert saved_output().tolist() == ["a", "", "the longest", "é"]
+
+
+@pytest.mark.parametrize(
+    ("feeds", "cause"),
+    [
+        ({"ids": IDS[:1]}, "differ in their rows"),
+        ({"x": X[:0], "ids": IDS[:0]}, "no rows"),
+        ({"x": np.float32(1), "ids": np.array(1)}, "no input has a batch axis"),
+        ({"x": np.asfortranarray(X)}, "Fortran order"),
+        ({"x": X * np.array([[1], [1e300]])}, "cannot hold its value"),
+        ({"ids": IDS + np.array([[0], [9]])}, "out of range"),
+    ],
+)
+def test_a_failed_stream_leaves_the_old_output(stolon, feeds, cause):
+    np.savez("in.npz", **{"x": X, "ids": IDS} | feeds)
+    Path("out.npz").write_text("old")
+    assert_refused(run_in_batches(stolon, 1), cause)
+    assert Path("out.npz").read_text() == "old"
+    assert {path.name for path in Path().iterdir()} == {MODEL, "cache", "in.npz", "out.npz"}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Transpose(x)",  # square by chance
+        "y = ReduceMax<keepdims = 0>(x)",
+        "t = Transpose(x)  y = MatMul(x, t)",  # narrower in the last batch
+    ],
+)
+def test_outputs_that_do_not_follow_the_rows_are_refused(stolon, body):
+    save_graph(f"(float[b, 3] x) => (float[] y) {{ {body} }}")
+    np.savez("in.npz", x=np.ones((7 if "MatMul" in body else 6, 3), np.float32))
+    assert_refused(run_in_batches(stolon, 3), "cannot join output 'y'")
+
+
+def test_a_stream_notices_a_file_that_is_cut_short(stolon):
+    save_graph("(float[b, 3] x) => (float[b, 3] y) { y = Neg(x) }")
+    np.save("x.npy", X)
+    Path("in.npz").write_bytes(Path("x.npy").read_bytes()[:-1])
+    assert_refused(run_in_batches(stolon, 1), "ends before")
+
+
+def test_a_stream_holds_only_a_few_batches(stolon):
+    save_graph("(float[b, n] x) => (float[b, n] y) { y = Neg(x) }")
+    x = np.arange(2**23, dtype=np.float32).reshape(128, -1)
+    np.savez("in.npz", x=x)
+    stolon("compile", MODEL)
+    tracemalloc.start()
+    try:
+        run_in_batches(stolon, 2)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes / 4
+    assert_array_equal(saved_output(), -x)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--batch-size", "2"], "needs input files and -o"),
+        (["--whole", "x"], "needs --batch-size"),
+        (["-o", "absent/out.npz"], "cannot write absent/out.npz"),
+        (["-o", "."], "it is a folder"),
+        (["--profile", "absent/trace.json"], "cannot write the trace"),
+    ],
+)
+def test_run_refuses_flags_that_cannot_work(stolon, flags, cause):
+    assert_refused(stolon("run", MODEL, *flags), cause)
+
+
+def test_a_sequence_is_printed_but_not_saved(stolon):
+    save_graph("(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x, x) }")
+    assert stolon("run", MODEL).out.startswith("y: sequence of float32[2]\n[array(")
+    assert_refused(stolon("run", MODEL, "-o", "out.npz"), "only tensors")
+
+
+def test_run_writes_a_profile(stolon):
+    assert "1 runs" in stolon("run", MODEL, "--profile", "trace.json").err
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert {event["name"] for event in events if event.get("cat") == "kernel"} <= {"pick", "add"}
+    assert any(event.get("cat") == "kernel" for event in events)
+
+
+def test_devices(stolon):
+    assert re.fullmatch(r"cpu  .+, (128|256|512)-bit vectors, \d+ cores?\n", stolon("devices").out)
+
+
+CHAIN = """(float[n, n] x) => (float[n, n] y) {
+    a = MatMul(x, x)  b = MatMul(a, a)  c = MatMul(b, a)  y = MatMul(c, c)
+}"""
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.structure, self.text = [], ""
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.structure += [tag, *(name for name, _ in attributes)]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_names_stay_text_in_a_report(stolon):
+    hostile = "\"'></title></svg></style><script>alert(1)</script><img src=x onerror=alert(1)>&amp;<!--"
+    save_graph(CHAIN)
+    model = onnx.load(MODEL)
+    for number, node in enumerate(model.graph.node):
+        node.name = f"{hostile}{number}"
+    model.graph.input[0].name = model.graph.node[0].input[0] = model.graph.node[0].input[1] = hostile
+    onnx.save(model, "<img src=x>.onnx")
+    assert stolon("inspect", "<img src=x>.onnx", "--html", "report.html").status == 0
+    page = Page("report.html")
+    assert page.structure.count("rect") == 3
+    assert not {"script", "img", "src", "href", "onerror"} & set(page.structure)
+    for text in (
+        "<img src=x>.onnx",
+        f"{hostile}: float32[1, 1]",
+        f"4 B · {hostile}0 (MatMul)",
+        f"{hostile}3",
+    ):
+        assert text in page.text
+
+
+def test_a_model_without_kernels_has_a_report(stolon):
+    save_graph("(float[2] x) => (float[2] y) { y = Identity(x) }")
+    assert stolon("inspect", MODEL, "--html", "report.html").status == 0
+    assert "No kernel ran" in Page("report.html").text
+
+
+def test_a_report_has_the_true_sizes_and_flops():
+    save_graph(CHAIN)
+    with load(MODEL, threads=1) as model:
+        kernels = tools.time_kernels(model, {"x": np.ones((32, 32), np.float32)}, runs=3)
+        (arena,) = tools.memory_plans(model)
+    assert sum(kernel.flops for kernel in kernels) == 4 * 2 * 32**3
+    assert kernels == sorted(kernels, key=lambda kernel: -kernel.seconds)
+    assert sorted(buffer.offset for buffer in arena.buffers) == [0, 4096, 8192]
+    assert arena.height == arena.lower_bound == 3 * 4096
+
+
+def test_every_turn_of_a_native_loop_is_counted():
+    save_graph("(float[t, 1, 8] x, float[1, 8, 8] w) => (float[] y) { y = RNN<hidden_size = 8>(x, w, w) }")
+    feeds = {"x": np.ones((20, 1, 8), np.float32), "w": np.ones((1, 8, 8), np.float32)}
+    with load(MODEL, threads=1) as model:
+        assert sum(kernel.flops for kernel in tools.time_kernels(model, feeds, runs=1)) == 20 * 2 * (
+            2 * 8 * 8
+        )
 
 
 def test_an_error_is_a_message_without_a_traceback():

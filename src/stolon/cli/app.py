@@ -10,7 +10,9 @@ import typer
 from stolon.cli import cache
 from stolon.cli.bench import bench
 from stolon.cli.demo import demo
-from stolon.cli.models import compile_model, inspect_model, run_model
+from stolon.cli.devices import list_devices
+from stolon.cli.models import compile_model, inspect_model
+from stolon.cli.run import run_model
 from stolon.cli.terminal import note
 from stolon.core.errors import StolonError
 
@@ -25,6 +27,7 @@ app.command("run")(run_model)
 app.command("compile")(compile_model)
 app.command("inspect")(inspect_model)
 app.command("bench")(bench)
+app.command("devices")(list_devices)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,57 +1,81 @@
-"""NumPy files in and out. Nothing is pickled, so that reading a file never runs code."""
+"""Reads NumPy files, whole or some rows at a time. Nothing is unpickled, so a file never runs code."""
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from tokenize import TokenError
+from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from stolon.core.errors import InputError
 
 Array = NDArray[Any]
 
-NPY_MAGIC, ZIP_MAGIC = np.lib.format.MAGIC_PREFIX, b"PK"
+ZIP_MAGIC = b"PK"
+CHUNK_BYTES = 1 << 20  # an archive's reader copies whatever it is asked for
 
 
-def read(path: Path) -> Array | dict[str, Array]:
-    """Return the array of a .npy file or the named arrays of a .npz file, whatever its suffix says."""
-    try:
-        with path.expanduser().open("rb") as file:
-            if file.peek().startswith(NPY_MAGIC):
-                return _native(np.lib.format.read_array(file, allow_pickle=False))
-            if not file.peek().startswith(ZIP_MAGIC):
-                raise ValueError("it is neither a .npy nor a .npz file")
-            with zipfile.ZipFile(file) as archive:
-                return {
-                    member.removesuffix(".npy"): _native(
-                        np.lib.format.read_array(archive.open(member), allow_pickle=False)
-                    )
+class StoredArray:
+    """An array in an open file, of which only the header has been read."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self.path, self._file = path, file
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        )
+        self.shape, self._fortran, self._stored = read_header(file)
+        if self._stored.hasobject:
+            raise ValueError("Object arrays are pickled, and unpickling can run code")
+        if min(self.shape, default=0) < 0:
+            raise ValueError(f"it declares the shape {self.shape}")
+        self.dtype = self._stored.newbyteorder("=")
+
+    def read(self, rows: int | None = None) -> Array:
+        """The whole array, or its next rows."""
+        shape = self.shape if rows is None else (rows, *self.shape[1:])
+        with _reading(self.path):
+            if self._fortran and shape != self.shape:
+                raise ValueError("an array in Fortran order cannot be read by rows: save it in C order")
+            array = np.empty(shape[::-1] if self._fortran else shape, self._stored)
+            memory = array.reshape(-1).view(np.uint8).data
+            for start in range(0, len(memory), CHUNK_BYTES):
+                chunk = memory[start : start + CHUNK_BYTES]
+                if len(content := self._file.read(len(chunk))) < len(chunk):
+                    raise ValueError(f"it ends before its array of shape {self.shape} does")
+                chunk[:] = content
+        return np.asarray(array.T if self._fortran else array, self.dtype, order="C")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
+    """The array of a .npy file or the named arrays of a .npz file, whatever its suffix says."""
+    content: StoredArray | dict[str, StoredArray]
+    with ExitStack() as stack:
+        with _reading(path):
+            file = stack.enter_context(path.expanduser().open("rb"))
+            if file.peek().startswith(npy.MAGIC_PREFIX):
+                content = StoredArray(file, path)
+            elif file.peek().startswith(ZIP_MAGIC):
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                content = {
+                    member.removesuffix(".npy"): StoredArray(stack.enter_context(archive.open(member)), path)
                     for member in archive.namelist()
                 }
+            else:
+                raise ValueError("it is neither a .npy nor a .npz file")
+        yield content
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-
-
-def write(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Write a .npz file. `np.savez` would change the suffix, and refuse an array named `file`."""
-    with zipfile.ZipFile(path.expanduser(), "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, _storable(array), allow_pickle=False)
-
-
-def _native(array: Array) -> Array:
-    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
-
-
-def _storable(array: Array) -> Array:
-    if array.dtype == object:
-        return array.astype(str)
-    if array.dtype.type.__module__ == "ml_dtypes":  # the format cannot name these; float32 holds them exactly
-        return array.astype(np.float32)
-    return array

@@ -1,6 +1,7 @@
 """A model's inputs: read from the user's files and converted to its types, or generated."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,24 @@ import numpy as np
 
 import stolon
 from stolon.cli import arrays
-from stolon.cli.arrays import Array
+from stolon.cli.arrays import Array, StoredArray
 from stolon.cli.shapes import Shape, complete_shapes, parse_shapes
 from stolon.cli.terminal import note, tensor_type
 from stolon.core.errors import InputError
+
+
+class InputFile:
+    """A stored array, read in the type that the model takes."""
+
+    def __init__(self, name: str, stored: StoredArray, dtype: np.dtype[Any]) -> None:
+        if _family(stored.dtype) != _family(dtype):
+            raise InputError(f"input {name!r} must be {dtype}, but its file holds {stored.dtype}")
+        if stored.dtype != dtype and _family(dtype) != "text":
+            note(f"converting input {name!r} from {stored.dtype} to {dtype}")
+        self.name, self.shape, self._stored, self._dtype = name, stored.shape, stored, dtype
+
+    def read(self, rows: int | None = None) -> Array:
+        return _convert(self.name, self._stored.read(rows), self._dtype)
 
 
 def gather_feeds(
@@ -23,9 +38,8 @@ def gather_feeds(
     if archive is None and not files:
         feeds, asked = {}, complete_shapes(model, asked)
     else:
-        feeds = _read_archive(archive, list(dtypes)) if archive else {}
-        feeds.update(map(_read_file, files or ()))
-        feeds = {name: _convert(name, array, dtypes.get(name, array.dtype)) for name, array in feeds.items()}
+        with open_inputs(model, archive, files) as inputs:
+            feeds = {name: each.read() for name, each in inputs.items()}
 
     random = np.random.default_rng(0)
     for name, shape in asked.items():
@@ -36,23 +50,32 @@ def gather_feeds(
     return feeds
 
 
-def _read_archive(path: Path, input_names: Sequence[str]) -> dict[str, Array]:
-    content = arrays.read(path)
+@contextmanager
+def open_inputs(
+    model: stolon.Model, archive: Path | None, files: Sequence[str] | None
+) -> Iterator[dict[str, InputFile]]:
+    dtypes = {spec.name: spec.dtype for spec in model.inputs}
+    with ExitStack() as stack:
+        stored = _named(stack.enter_context(arrays.opened(archive)), list(dtypes)) if archive else {}
+        for flag in files or ():
+            name, _, path = flag.partition("=")
+            if not path:
+                raise InputError(f"--input takes NAME=FILE.npy, not {flag!r}")
+            content = stack.enter_context(arrays.opened(Path(path)))
+            if isinstance(content, dict):
+                raise InputError(f"{path} is an archive of named arrays: pass it with --inputs")
+            stored[name] = content
+        yield {name: InputFile(name, each, dtypes.get(name, each.dtype)) for name, each in stored.items()}
+
+
+def _named(content: StoredArray | dict[str, StoredArray], names: Sequence[str]) -> dict[str, StoredArray]:
     if isinstance(content, dict):
         return content
-    if len(input_names) != 1:
-        raise InputError(f"{path} holds one unnamed array: say which of {input_names} with --input NAME=FILE")
-    return {input_names[0]: content}
-
-
-def _read_file(flag: str) -> tuple[str, Array]:
-    name, _, path = flag.partition("=")
-    if not path:
-        raise InputError(f"--input takes NAME=FILE.npy, not {flag!r}")
-    content = arrays.read(Path(path))
-    if isinstance(content, dict):
-        raise InputError(f"{path} is an archive of named arrays: pass it with --inputs")
-    return name, content
+    if len(names) != 1:
+        raise InputError(
+            f"{content.path} holds one unnamed array: say which of {names} with --input NAME=FILE"
+        )
+    return {names[0]: content}
 
 
 def _family(dtype: np.dtype[Any]) -> str:
@@ -67,8 +90,6 @@ def _family(dtype: np.dtype[Any]) -> str:
 def _convert(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     """Change a number's width. Floats may round, but no value may overflow."""
     family = _family(dtype)
-    if _family(array.dtype) != family:
-        raise InputError(f"input {name!r} must be {dtype}, but its file holds {array.dtype}")
     if array.dtype == dtype:
         return array
     if family == "text":
@@ -78,7 +99,6 @@ def _convert(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     lost = np.isfinite(array) & ~np.isfinite(converted) if family == "float" else converted != array
     if lost.any():
         raise InputError(f"input {name!r} must be {dtype}, which cannot hold its value {array[lost][0]}")
-    note(f"converted input {name!r} from {array.dtype} to {dtype}")
     return converted
 
 

@@ -1,43 +1,25 @@
-"""`stolon run`, `stolon compile` and `stolon inspect`."""
+"""`stolon compile` and `stolon inspect`."""
 
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 import stolon
 from stolon.api import tools
-from stolon.cli import arrays
+from stolon.backends.cpu.threads import available_cores
+from stolon.cli.arrays import Array
+from stolon.cli.devices import describe_cpu
 from stolon.cli.feeds import gather_feeds
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
+from stolon.cli.saving import replacing
 from stolon.cli.shapes import complete_shapes, parse_shapes
 from stolon.cli.terminal import note, print_json, tensor_type
 from stolon.core.errors import InputError
+from stolon.observe import report
 
-
-@with_load_options
-def run_model(
-    source: Source,
-    options: LoadOptions,
-    archive: Archive = None,
-    files: Files = None,
-    shapes: Shapes = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
-    ] = None,
-) -> None:
-    """Run a model once. If no inputs are given, they are generated."""
-    with options.load(source) as model:
-        results = model.run(gather_feeds(model, archive, files, shapes))
-    for name, array in results.items():
-        typer.echo(f"{name}: {tensor_type(array.dtype, array.shape)}")
-        if output is None:
-            typer.echo(np.array2string(array, threshold=64, edgeitems=2))
-    if output is not None:
-        arrays.write(output, results)
-        note(f"wrote {output}")
+REPORT_RUNS = 7
 
 
 @with_load_options
@@ -65,17 +47,41 @@ def inspect_model(
     assembly: Annotated[
         str | None, typer.Option(metavar="GLOB", help="Print the kernels of the ONNX nodes that match.")
     ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run the model, and draw its memory and kernel times.")
+    ] = None,
+    archive: Archive = None,
+    files: Files = None,
 ) -> None:
-    """Show a model's inputs, outputs, memory and kernels, without running it."""
-    if as_json + ir + (assembly is not None) > 1:
-        raise InputError("give only one of --json, --ir and --assembly")
+    """Show a model's inputs, outputs, memory and kernels. Only --html runs it."""
+    if as_json + ir + (assembly is not None) + (html is not None) > 1:
+        raise InputError("give only one of --json, --ir, --assembly and --html")
+    if html is None and (archive or files):
+        raise InputError("only --html reads inputs; give their shapes with --shape")
     if ir:
         typer.echo(tools.show_ir(source))
     elif assembly is not None:
         typer.echo(tools.show_assembly(source, assembly))
+    elif html is not None:
+        with replacing(html) as draft, options.load(source) as model:
+            page = _report(model, Path(source).name, gather_feeds(model, archive, files, shapes), options)
+            draft.write_text(page, "utf-8", errors="backslashreplace")
+        note(f"wrote {html}")
     else:
         with options.load(source) as model:
             _print_summary(model, shapes, as_json)
+
+
+def _report(model: stolon.Model, title: str, feeds: dict[str, Array], options: LoadOptions) -> str:
+    kernels = tools.time_kernels(model, feeds, REPORT_RUNS)
+    arenas, summary = tools.memory_plans(model), model.summary()
+    setup = {
+        "Inputs": [f"{name}: {tensor_type(array.dtype, array.shape)}" for name, array in feeds.items()],
+        "Machine": [describe_cpu()],
+        "Timing": [f"median of {REPORT_RUNS} runs; threads: {options.threads or available_cores()}"],
+        "In NumPy, not timed": summary.host_ops,
+    }
+    return report.page(title, setup, summary.weight_bytes, arenas, kernels)
 
 
 def _print_summary(model: stolon.Model, flags: Shapes, as_json: bool) -> None:

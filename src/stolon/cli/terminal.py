@@ -1,11 +1,14 @@
 """What the commands print. Results go to standard output, and all else to standard error."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import typer
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Column, Table
 
 
@@ -24,6 +27,14 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     Console(markup=False).print(table)
+
+
+@contextmanager
+def progress(unit: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances a bar. Where there is no terminal, only its last state is printed."""
+    columns = BarColumn(), MofNCompleteColumn(), unit, TimeRemainingColumn(elapsed_when_finished=True)
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        yield partial(bar.advance, bar.add_task(unit, total=total))
 
 
 def tensor_type(dtype: object, shape: Sequence[object] | None) -> str:

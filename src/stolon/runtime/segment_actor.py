@@ -131,13 +131,10 @@ class SegmentActor:
     def _trace_kernels(self, trace: Trace, workspace: int, start: int, facts: Facts) -> None:
         """The driver stamps every record. The first kernel of a native loop is charged with all its turns."""
         records = view(workspace, I64, [max(self.table.launches) + Record.ARGUMENTS])
-        for position, launch in self.table.launches.items():
+        work = self.table.flops(facts)
+        for (position, launch), flops in zip(self.table.launches.items(), work, strict=True):
             if (end := int(records[position + Record.FINISHED])) > start:
-                details = {
-                    "operator": launch.origin.op_type,
-                    "kernel": launch.kernel,
-                    "flops": evaluate(launch.flops, facts),
-                }
+                details = {"operator": launch.origin.op_type, "kernel": launch.kernel, "flops": flops}
                 trace.span("kernel", launch.origin.name, start, end, **details)
                 start = end
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from operator import ge, itemgetter
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from stolon.core.dims import Dim, evaluate, minimum, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.limits import MOST_ELEMENTS
 from stolon.memory.planner import Planner, aligned, rounded
-from stolon.program.program import Address, Launch, Segment, Slot
+from stolon.program.program import Address, Launch, Lifetime, Segment, Slot
 
 KEPT_PLANS = 256
 _T = TypeVar("_T")
@@ -25,6 +26,14 @@ class SizedSegment:
     address: int
     workspace_bytes: int
     counts: tuple[int, ...]  # the elements of each slot that the segment creates
+
+
+class Placement(NamedTuple):
+    """Where a temporary lies in its arena, in bytes."""
+
+    life: Lifetime
+    offset: int
+    size: int
 
 
 class SegmentTable:
@@ -81,9 +90,17 @@ class SegmentTable:
         self.symbols = sorted(symbols_in(*self._dims))
         self._sized: dict[tuple[int, ...], SizedSegment] = {}
         self._arenas: dict[tuple[int, ...], tuple[Array, int]] = {}
+        self._reserved: dict[tuple[int, ...], tuple[Array, int]] = {}
 
     def sized(self, facts: Mapping[str, int]) -> SizedSegment:
         return _recall(self._sized, tuple([facts[name] for name in self.symbols]), self._size)
+
+    def reserve(self, facts: Mapping[str, int]) -> None:
+        """From now on, smaller sizes need no larger an arena than these. A greedy plan alone may."""
+        values = [evaluate(dim, facts) for dim in self._dims]
+        sizes = tuple(rounded(values[number]) for number in self._distinct_sizes)
+        self._reserved = self._reserved | {sizes: self._place(sizes)}
+        self._sized, self._arenas = {}, {}
 
     def lower_bound(self, facts: Mapping[str, int]) -> int:
         """The workspace's size if its arena had no gaps."""
@@ -92,6 +109,23 @@ class SegmentTable:
         return (
             self._header_bytes + arena + self.pool.threads * max(values[number] for number in self._scratch)
         )
+
+    def placements(self) -> list[Placement] | None:
+        """The arena for the largest sizes that this segment has met, if it has met any."""
+        if not (met := self._sized.copy()):
+            return None
+        facts = dict(zip(self.symbols, max(met, key=lambda key: met[key].workspace_bytes), strict=True))
+        values = [evaluate(dim, facts) for dim in self._dims]
+        offsets, _ = self._place(tuple(rounded(values[number]) for number in self._distinct_sizes))
+        sizes = [values[number] for number in self._sizes]
+        return list(map(Placement, self.segment.temporaries, offsets.tolist(), sizes))
+
+    def flops(self, facts: Mapping[str, int]) -> list[int]:
+        """For each launch. As with time, a repeat's first launch is charged with all turns but the last."""
+        flops = [evaluate(launch.flops, facts) for launch in self.segment.launches]
+        for first, last, times in self.segment.repeats:
+            flops[first] += (evaluate(times, facts) - 1) * sum(flops[first : last + 1])
+        return flops
 
     def _size(self, symbols: tuple[int, ...]) -> SizedSegment:
         facts = dict(zip(self.symbols, symbols, strict=True))
@@ -112,7 +146,8 @@ class SegmentTable:
     def _place(self, distinct: tuple[int, ...]) -> tuple[Array, int]:
         sizes = dict(zip(self._distinct_sizes, distinct, strict=True))
         offsets, height = self._planner.place([sizes[number] for number in self._sizes])
-        return np.array(offsets, np.int64), height
+        roomier = (plan for larger, plan in self._reserved.items() if all(map(ge, larger, distinct)))
+        return min([(np.array(offsets, np.int64), height), *roomier], key=itemgetter(1))
 
     def _number(self, dim: Dim) -> int:
         return self._dims.setdefault(dim, len(self._dims))

@@ -1,0 +1,65 @@
+"""`stolon run`."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import stolon
+from stolon.cli import saving
+from stolon.cli.batches import run_in_batches
+from stolon.cli.feeds import gather_feeds, open_inputs
+from stolon.cli.options import Archive, Files, LoadOptions, Shapes, Source, with_load_options
+from stolon.cli.terminal import note, tensor_type
+from stolon.core.errors import InputError
+
+
+@with_load_options
+def run_model(
+    source: Source,
+    options: LoadOptions,
+    archive: Archive = None,
+    files: Files = None,
+    shapes: Shapes = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Stream the input files, N rows at a time.")
+    ] = None,
+    whole: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An input that --batch-size must not split.")
+    ] = None,
+    profile: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Perfetto trace.")] = None,
+) -> None:
+    """Run a model once, or over large files in batches. If no inputs are given, they are generated."""
+    if batch_size and (shapes or not output or not (archive or files)):
+        raise InputError("--batch-size needs input files and -o FILE.npz, and takes no --shape")
+    if whole and not batch_size:
+        raise InputError("--whole needs --batch-size")
+    results: Mapping[str, Any]
+    with ExitStack() as stack:
+        draft = stack.enter_context(saving.replacing(output)) if output else None
+        model = stack.enter_context(options.load(source))
+        if draft and (port := next((port for port in model.outputs if port.containers), None)):
+            raise InputError(f"a .npz file holds only tensors, but output {port.name!r} is {port}")
+        if profile:
+            stack.enter_context(stolon.profile(profile.expanduser()))
+        if batch_size and draft:
+            with open_inputs(model, archive, files) as inputs:
+                results = run_in_batches(model, inputs, batch_size, whole or (), draft)
+        else:
+            results = model.run(gather_feeds(model, archive, files, shapes))
+            if draft:
+                saving.write(draft, results)
+    for port in model.outputs:
+        value = results[port.name]
+        typer.echo(f"{port.name}: {port if port.containers else tensor_type(value.dtype, value.shape)}")
+        if not output:
+            with np.printoptions(threshold=64, edgeitems=2):
+                typer.echo(str(value))
+    if output:
+        note(f"wrote {output}")

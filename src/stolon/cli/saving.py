@@ -1,0 +1,100 @@
+"""Writes files that appear whole or not at all, and archives that may be larger than memory."""
+
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from stolon.cli.arrays import Array
+from stolon.core.errors import InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft, which takes the place of `path` if nothing fails. A bad path is refused at once."""
+    target = path.expanduser()
+    if target.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if target.exists() and not target.is_file():  # a pipe or a device is written to, never replaced
+        yield target
+        return
+    target = target.resolve()
+    try:
+        staging = tempfile.TemporaryDirectory(prefix=".stolon-", dir=target.parent)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    with staging as folder:
+        draft = Path(folder, target.name)
+        yield draft
+        draft.replace(target)
+
+
+def write(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write a .npz file. `np.savez` would change the suffix, and refuse an array named `file`."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with _member(archive, name) as member:
+                np.save(member, _storable(array), allow_pickle=False)
+
+
+class Spool:
+    """An array that grows along axis 0, in a file. Its parts may be text of different widths."""
+
+    def __init__(self, name: str, file: IO[bytes]) -> None:
+        self.name, self._file, self._parts = name, file, 0
+        self.shape: tuple[int, ...] = ()
+        self.dtype = np.dtype(bool)
+
+    def append(self, part: Array) -> None:
+        part = _storable(part)
+        if not self._parts:
+            self.shape, self.dtype = (0, *part.shape[1:]), part.dtype
+        if part.shape[1:] != self.shape[1:]:
+            raise InputError(
+                f"cannot join output {self.name!r}: its rows have the shape {self.shape[1:]} in the first "
+                f"batch, and {part.shape[1:]} in batch {self._parts + 1}"
+            )
+        np.save(self._file, part, allow_pickle=False)
+        self.shape = (self.shape[0] + len(part), *self.shape[1:])
+        self.dtype = np.promote_types(self.dtype, part.dtype)
+        self._parts += 1
+
+    def drain_into(self, member: IO[bytes]) -> None:
+        header = {"descr": npy.dtype_to_descr(self.dtype), "fortran_order": False, "shape": self.shape}
+        npy.write_array_header_1_0(member, header)
+        self._file.seek(0)
+        for _ in range(self._parts):
+            member.write(npy.read_array(self._file).astype(self.dtype, copy=False).tobytes())
+        self._file.close()
+
+
+@contextmanager
+def spooling(path: Path, names: list[str]) -> Iterator[dict[str, Spool]]:
+    """Yield arrays to append to, which become a .npz file at the end: it takes one member at a time."""
+    folder = None if path.exists() else path.parent  # the system's own temporary folder may be in memory
+    with ExitStack() as stack:
+        spools = {
+            name: Spool(name, stack.enter_context(tempfile.TemporaryFile(dir=folder))) for name in names
+        }
+        yield spools
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, spool in spools.items():
+                with _member(archive, name) as member:
+                    spool.drain_into(member)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    return archive.open(f"{name}.npy", "w", force_zip64=True)
+
+
+def _storable(array: Array) -> Array:
+    if array.dtype == object:
+        return array.astype(str)
+    if array.dtype.type.__module__ == "ml_dtypes":  # the format cannot name these; float32 holds them exactly
+        return array.astype(np.float32)
+    return array
