@@ -251,3 +251,23 @@ def test_subnormal_weights_count_unless_others_dwarf_them(load):
     tiny[0] = 1
     x = np.float32([[3, *[1] * 7], [3, *[1] * 6, -np.inf]])
     assert load(parse(text, w=tiny)).run({"x": x})["y"].tolist() == [[3] * 4, [-np.inf] * 4]
+
+
+@pytest.mark.parametrize("heads", [1, 5])
+def test_projections_write_their_heads_apart_for_attention(load, heads):
+    width = heads * 32
+    projections = " ".join(
+        f"{n}0 = MatMul(x, {n}w) {n}1 = Add({n}0, b) {n}2 = Reshape({n}1, split) {n} = Transpose<perm={order}>({n}2)"
+        for n, order in [("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])]
+    )
+    model = parse(
+        f"""g (float[B,S,40] x) => (float[B,{heads},S,32] y) {{
+            {projections} s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v) }}""",
+        **{f"{n}w": noise(40, width) / 12 for n in "qkv"},
+        b=noise(width) / 2,
+        split=[0, 0, heads, 32],
+    )
+    assert families(model) == ["dot", "dot", "dot", "attention"]
+    loaded = load(model)
+    for batch, length in [(1, 1), (2, 2), (3, 71)]:
+        check(loaded, model, x=noise(batch, length, 40))

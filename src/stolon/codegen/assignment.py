@@ -66,8 +66,8 @@ class Assignment:
         strides = self.destination.strides
         return self.in_loop_order(sorted(range(len(strides)), key=lambda axis: -abs(typical(strides[axis]))))
 
-    def over_matrix(self, source: Buffer, rows: Dim, columns: Dim) -> Assignment | None:
-        """Rewritten to visit `source`, a dense matrix, in its own order; the last axis is then its columns.
+    def over_matrix(self, source: Buffer, rows: Dim, columns: Shape) -> Assignment | None:
+        """Rewritten to visit `source`, a dense matrix, in its own order; `columns` are then the last axes.
 
         That lets the kernel that would fill `source` do this work instead, on values still in its cache.
         None unless each element of `source` is read at exactly one point.
@@ -84,13 +84,13 @@ class Assignment:
                 return None
             order, step = [axis, *order], step * self.shape[axis]
             unused.remove(axis)
-        if step != rows * columns:
+        if step != rows * product(columns):
             return None
         ordered = self.in_loop_order([axis for axis, size in enumerate(self.shape) if size == 1] + order).pair
         for count in reversed(range(len(ordered.shape) + 1)):
             outer = ordered.shape[:count]
             rest = exact_quotient(rows, product(outer))
-            if rest is not None and (matrix := ordered.reshape((*outer, rest, columns))) is not None:
+            if rest is not None and (matrix := ordered.reshape((*outer, rest, *columns))) is not None:
                 result = Assignment(matrix)
-                return result if columns == 1 or result.destination.strides[-1] == 1 else None
+                return result if columns == (1,) or result.destination.strides[-1] == 1 else None
         return None

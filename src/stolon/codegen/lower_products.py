@@ -15,13 +15,14 @@ from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.cpu.winograd import winograd
 from stolon.codegen.cpu.winograd_plan import plan_winograd
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.schedule import Schedule
+from stolon.codegen.schedule import Schedule, holds_whole_vectors
 from stolon.codegen.terms import Apply, Buffer, Literal, varies_along
 from stolon.core.dims import Dim, Shape, product
 from stolon.core.dtypes import F32, I32
 from stolon.ir.primitive import joint_shape
 from stolon.ir.window import Window
 
+LONG_SEQUENCE = 512
 FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
 
 
@@ -98,8 +99,10 @@ def attention(
 ) -> Lazy:
     batch = joint_shape([x.shape[:-2] for x in (queries, keys, values)])
     rank = len(batch)
-    stored = schedule.store(queries, inner=-1), schedule.store(keys).transpose([*range(rank), rank + 1, rank])
-    queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (*stored, schedule.store(values)))
+    operands = queries, keys.transpose([*range(rank), rank + 1, rank]), values
+    queries, keys, values = (_by_head(schedule, x) for x in operands)
+    queries = schedule.store(queries, inner=-1)
+    queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (queries, keys, values))
     grid = (*batch, queries.shape[-2], keys.shape[-2])
     raw = Buffer(F32, product(grid))
     scores, unused = Lazy.dense(raw, grid).term, [_score_operand(schedule, x).term for x in others]
@@ -114,11 +117,26 @@ def attention(
     return Lazy.dense(result, shape)
 
 
+def _by_head(schedule: Schedule, x: Lazy) -> Lazy:
+    """Each head's rows together, where that is free or the rows are many.
+
+    Rows that lie a whole layer's width apart fall into a few of the cache's sets, and push each other out.
+    """
+    is_free = not x.is_stored or bool(schedule.awaited(x))
+    is_long = isinstance(x.shape[-2], int) and x.shape[-2] >= LONG_SEQUENCE
+    repeats = any(size != 1 and not varies_along(x.term, axis) for axis, size in enumerate(x.shape))
+    suits = holds_whole_vectors(x.shape[-1], schedule.target) and x.natural_order()[-1] == len(x.shape) - 1
+    return schedule.dense(x) if (is_free or is_long) and suits and not repeats else schedule.store(x)
+
+
 def _score_operand(schedule: Schedule, operand: Lazy) -> Lazy:
     """The kernel's lanes are queries, so a mask should be contiguous along them."""
     if isinstance(operand.term, Literal):
         return operand
-    return schedule.store(operand, inner=-2 if varies_along(operand.term, -2) else None)
+    if operand.term not in schedule.masks:
+        inner = -2 if varies_along(operand.term, -2) else None
+        schedule.masks[operand.term] = schedule.store(operand, inner=inner)
+    return schedule.masks[operand.term]
 
 
 def _stencil(

@@ -12,7 +12,7 @@ from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.cpu.reduction import reduction
 from stolon.codegen.lazy import Lazy, reshape_groups
-from stolon.codegen.terms import Buffer, accesses, varies_along
+from stolon.codegen.terms import Buffer, Term, accesses, varies_along
 from stolon.core.dims import Dim, Shape, product
 from stolon.core.dtypes import DType
 from stolon.ir.graph import Node, Origin
@@ -47,6 +47,10 @@ class _Deferred:
     position: int
 
 
+def holds_whole_vectors(size: Dim, target: Target) -> bool:
+    return isinstance(size, int) and size > 0 and size % (target.vector_bytes // 4) == 0
+
+
 class Schedule:
     def __init__(self, target: Target, *, repeated: bool = False) -> None:
         self.target, self.repeated = target, repeated
@@ -55,6 +59,7 @@ class Schedule:
         self._deferred: dict[Buffer, _Deferred] = {}
         self._fused: set[Buffer] = set()  # deferred, but run once already: the next reader stores them
         self._positions = itertools.count()
+        self.masks: dict[Term, Lazy] = {}  # as attention reads them; every layer has the same
 
     def launch(self, family: str, write: Callable[[Kernel], None]) -> None:
         self.steps.append(KernelStep(family, write, self.origin))
@@ -82,10 +87,7 @@ class Schedule:
             return
         work, awaited = Assignment.of(value, destination), self.awaited(value)
         for buffer in sorted(awaited, key=lambda buffer: -self._deferred[buffer].position):
-            waiting = self._deferred[buffer]
-            if buffer not in self._fused and (
-                fused := work.over_matrix(buffer, waiting.rows, waiting.columns)
-            ):
+            if buffer not in self._fused and (fused := self._as_epilogue(work, buffer)):
                 self._fused.add(buffer)
                 for other in awaited:
                     if other is not buffer:
@@ -153,6 +155,16 @@ class Schedule:
         )
         return value if natural[-1:] == wanted[-1:] else self.store(value)
 
+    def _as_epilogue(self, work: Assignment, buffer: Buffer) -> Assignment | None:
+        """A dot can also deal its columns out to heads, if no vector then spans two."""
+        waiting = self._deferred[buffer]
+        if (fused := work.over_matrix(buffer, waiting.rows, (waiting.columns,))) or waiting.family != "dot":
+            return fused
+        head = next((n for n, step in zip(work.shape, work.destination.strides, strict=True) if step == 1), 1)
+        if not holds_whole_vectors(head, self.target) or waiting.columns % head != 0:
+            return None
+        return work.over_matrix(buffer, waiting.rows, (waiting.columns // head, head))
+
     def _flush(self, buffer: Buffer) -> None:
         waiting = self._deferred[buffer]
         matrix = Lazy.dense(buffer, (waiting.rows, waiting.columns))
@@ -160,5 +172,6 @@ class Schedule:
         del self._deferred[buffer]
 
     def _run(self, buffer: Buffer, work: Assignment) -> None:
-        waiting, epilogue = self._deferred[buffer], Epilogue(work, buffer)
+        waiting = self._deferred[buffer]
+        epilogue = Epilogue(work, buffer, waiting.columns)
         self.steps.append(KernelStep(waiting.family, lambda k: waiting.write(k, epilogue), waiting.origin))

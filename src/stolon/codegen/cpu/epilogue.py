@@ -9,31 +9,43 @@ from stolon.codegen.cpu.tile import lanes_for
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg
 from stolon.codegen.terms import Buffer, Term, accesses
+from stolon.core.dims import Dim
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    work: Assignment  # its last axis runs over the columns of `result`, and the others over the rows
+    work: Assignment  # its last axis or two run over the columns of `result`, and the others over the rows
     result: Buffer  # the raw matrix, which is never stored
+    columns: Dim
 
     def prefetch(self, k: Kernel, row: Index, column: Index, count: int) -> None:
         """Start to fetch what `write` will touch for this row, unless every row touches the same."""
-        point = [*k.unravel(row, self.work.shape[:-1]), column]
+        indices = self._row(k, row)
         for access in (self.work.destination, *accesses(self.work.value)):
             is_large = access.strides[-1] == 1 and any(stride != 0 for stride in access.strides[:-1])
             if is_large and access.buffer not in (None, self.result) and not access.lookups:
-                start = k.reads(access.buffer) + k.offset(point, access.strides, access.offset)
                 for line in range(0, count, CACHE_LINE // access.dtype.itemsize):
-                    (start + line).prefetch()
+                    point = [*indices, *self._column(k, column + line)]
+                    (k.reads(access.buffer) + k.offset(point, access.strides, access.offset)).prefetch()
 
     def write(self, k: Kernel, row: Index, column: Index, count: Index, values: Pointer, whole: bool) -> None:
         """Finish `count` results of one row. `values` must be readable up to a whole vector."""
-        indices = k.unravel(row, self.work.shape[:-1])
+        indices = self._row(k, row)
         lanes = 1 if self.work.shape[-1] == 1 else lanes_for(values.dtype, k.target)
 
         def step(position: Index, mask: Reg | None) -> None:
             given: dict[Term | Buffer, Reg] = {self.result: (values + position).load(lanes)}
-            point = Point(k, [*indices, column + position], -1, lanes, mask, given)
+            point = Point(k, [*indices, *self._column(k, column + position)], -1, lanes, mask, given)
             point.write(self.work.destination, point.value(self.work.value))
 
         k.each_vector(count, step, lanes, whole=whole or lanes == 1)
+
+    @property
+    def _row_rank(self) -> int:
+        return len(self.work.shape) - (1 if self.work.shape[-1] == self.columns else 2)
+
+    def _row(self, k: Kernel, row: Index) -> list[Index]:
+        return k.unravel(row, self.work.shape[: self._row_rank])
+
+    def _column(self, k: Kernel, column: Index) -> list[Index]:
+        return k.unravel(column, self.work.shape[self._row_rank :])
