@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.cases import CASES, case_name
+from benchmarks.ceilings import Ceilings, measure_ceilings
 from benchmarks.measure import measure
 from stolon.cli.timing.race import ROUNDS, parse_peers
 from stolon.cli.timing.worker import LOADERS
@@ -30,13 +31,15 @@ def main() -> int:
     if min(arguments.threads, arguments.rounds, len(engines)) < 1:
         parser.error("there must be at least one thread, one round and one engine")
 
-    results, failures = {}, {}
+    results, failures, probes = {}, {}, [measure_ceilings(arguments.threads)]
     for name in arguments.cases or CASES:
         print(f"timing {name}", file=sys.stderr)
         try:
             results[name] = measure(CASES[name], engines, arguments.threads, arguments.rounds)
         except StolonError as error:
             failures[name] = str(error)
+        probes.append(measure_ceilings(arguments.threads))
+    ceilings = Ceilings(*map(max, *probes))  # a shared machine shows its peak only now and then
 
     setup = {
         "setup": report.describe_setup(engines),
@@ -45,11 +48,11 @@ def main() -> int:
     }
     print("{setup}; threads: {threads}; rounds: {rounds}".format_map(setup))
     if results:
-        print(f"\n{report.as_markdown(results)}")
+        print(f"\n{report.as_markdown(results, ceilings)}")
     for name, reason in failures.items():
         print(f"\nNot timed, and left out of the mean: {name}: {reason}")
     if arguments.json:
-        figures = setup | report.as_json(results) | {"failures": failures}
+        figures = setup | report.as_json(results, ceilings) | {"failures": failures}
         arguments.json.write_text(json.dumps(figures, indent=2))
     return 1 if failures else 0
 

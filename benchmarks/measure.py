@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks.cases import Case
+from benchmarks.floor import Work, count_work
 from benchmarks.zoo import model_path
 from stolon.cli.arrays import Array
 from stolon.cli.timing.engine import Job, run_once
@@ -27,6 +28,7 @@ class Agreement:
 class Result:
     agreements: Mapping[str, Agreement]
     timings: Mapping[str, Timing]
+    work: Work
 
     def speedups(self) -> dict[str, float]:
         """Stolon's speed over each peer's and, if there are several, over the faster one's."""
@@ -44,7 +46,8 @@ def measure(case: Case, names: Sequence[str], threads: int, rounds: int) -> Resu
         agreements = _judge(case, job, {name: engine.outputs for name, engine in engines.items()})
         if (ours := agreements.get("stolon")) and not ours.acceptable:
             raise StolonError(f"stolon differs from {ORACLE}, by a relative L2 error of {ours.error:.1e}")
-        return Result(agreements, race(engines, rounds))
+        timings = race(engines, rounds)
+    return Result(agreements, timings, count_work(job))
 
 
 def _judge(case: Case, job: Job, outputs: Mapping[str, list[Array]]) -> dict[str, Agreement]:

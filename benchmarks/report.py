@@ -3,12 +3,15 @@
 import os
 import platform
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks.ceilings import Ceilings
+from benchmarks.floor import MEANING
 from benchmarks.measure import Result
 
 
@@ -24,24 +27,27 @@ def mean_speedups(results: Mapping[str, Result]) -> dict[str, float]:
     return {peer: geometric_mean(each[peer] for each in speedups) for each in speedups[:1] for peer in each}
 
 
-def as_json(results: Mapping[str, Result]) -> dict[str, object]:
+def as_json(results: Mapping[str, Result], ceilings: Ceilings) -> dict[str, object]:
     cases = {
         case: {
             "engines": {name: timing.as_json() for name, timing in result.timings.items()},
             "agreements": {name: asdict(agreement) for name, agreement in result.agreements.items()},
             "speedups": result.speedups(),
+            "work": result.work._asdict(),
+            "floor_ms": result.work.floor(ceilings) * 1e3,
         }
         for case, result in results.items()
     }
-    return {"cases": cases, "geometric_mean": mean_speedups(results)}
+    return {"cases": cases, "geometric_mean": mean_speedups(results), "ceilings": ceilings._asdict()}
 
 
-def as_markdown(results: Mapping[str, Result]) -> str:
+def as_markdown(results: Mapping[str, Result], ceilings: Ceilings) -> str:
     """Two tables: latency and speed-up, then peak memory and error."""
     speed, memory = [], []
     for case, result in results.items():
         timings = result.timings.items()
         latencies = {f"{name} ms": _significant(timing.latency * 1e3) for name, timing in timings}
+        latencies["floor ms"] = _significant(result.work.floor(ceilings) * 1e3)
         peaks = {f"{name} peak MiB": f"{timing.peak_bytes / 2**20:.0f}" for name, timing in timings}
         errors = {
             f"{name} L2 error": f"{agreement.error:.1e}{'' if agreement.acceptable else ' (too far)'}"
@@ -51,7 +57,7 @@ def as_markdown(results: Mapping[str, Result]) -> str:
         memory.append({"Case": case} | peaks | errors)
     if means := mean_speedups(results):
         speed.append({"Case": "geometric mean"} | _ratios(means))
-    return f"{_table(speed)}\n\n{_table(memory)}"
+    return f"{_table(speed)}\n\n{textwrap.fill(MEANING.format(ceilings), 110)}\n\n{_table(memory)}"
 
 
 def _significant(number: float) -> str:
