@@ -8,7 +8,6 @@ from support import assert_close, parse, run_onnxruntime
 
 import stolon
 from stolon.compiler import Compiler
-from stolon.runtime.request import Request
 
 f32, i64 = np.float32, np.int64
 rng = np.random.default_rng(0)
@@ -249,7 +248,7 @@ def test_an_endless_loop_honours_the_timeout_and_another_thread():
             model.run({"x": [1.0, 2.0]}, timeout=0.05)
         threading.Timer(0.05, asked.set).start()
         with pytest.raises(Stopped):
-            model._run(([np.float32([1, 2])], ()), None, Request(stop))
+            model._run_until({"x": [1.0, 2.0]}, None, stop)
 
 
 def test_an_endless_loop_starts_without_onnx_and_honours_ctrl_c(tmp_path):

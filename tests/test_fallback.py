@@ -55,7 +55,7 @@ def test_a_map_as_input(run):
     model = with_ml("""g (map(string, float) m) => (float[1,3] y) {
         y = ai.onnx.ml.DictVectorizer<string_vocabulary=["a","b","c"]>(m) }""")
     feeds = {"m": {"c": 2.0, "a": 1.0}}
-    assert run(model, feeds)[0].ravel().tolist() == [1, 0, 2]
+    assert_close(run(model, feeds), run_onnxruntime(model, feeds))
 
 
 def test_an_operator_can_hand_a_node_over(monkeypatch):

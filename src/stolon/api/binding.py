@@ -1,6 +1,8 @@
 """Memory that the caller owns, for a model's weights or its workspace."""
 
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -8,8 +10,52 @@ import numpy as np
 
 from stolon.core.dtypes import U8, Array
 from stolon.core.errors import InputError
+from stolon.core.guards import Facts
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.runtime.executable import Executable
+from stolon.runtime.resources import Resources
+from stolon.runtime.variants import Variants
+from stolon.runtime.workspaces import BoundWorkspace, PooledWorkspaces
+
+KEPT_PROMISES = 16
+
+
+class Binding:
+    """What one model has been given, and the sizes that `summary` has quoted for it."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._moved: list[Executable] = []  # those whose weights lie in the caller's buffer
+        self._promises: deque[tuple[Executable, Facts]] = deque(maxlen=KEPT_PROMISES)
+
+    def promise(self, executable: Executable, facts: Facts) -> None:
+        self._promises.append((executable, facts))
+
+    def bind(self, variants: Variants, weights: Array | None, workspace: Array | None) -> None:
+        if weights is not None and workspace is not None and np.may_share_memory(weights, workspace):
+            raise InputError("the buffer for weights and the workspace overlap")
+        changed = [*self._moved, *(parts := variants.latest.with_bodies())]
+        if weights is not None:
+            for executable in self._moved:  # which may be other variants than are moved now
+                executable.use_weights(executable.stored_weights)
+            copy_weights(parts, weights)
+            self._moved = parts
+        if workspace is not None:
+            if isinstance(self._resources.workspaces, BoundWorkspace):
+                self._resources.workspaces.move_to(workspace)
+            else:
+                self._resources.workspaces = BoundWorkspace(workspace)
+        for executable, facts in self._promises.copy():
+            for table, sizes in executable.tables_with_facts(facts):
+                with suppress(KeyError):  # it depends on data
+                    table.reserve(sizes)
+        for each in (variants, *(body for part in changed for body in part.bodies.values())):
+            each.forget_shapes()
+
+    def release(self) -> None:
+        self._moved = []
+        self._promises.clear()
+        self._resources.workspaces = PooledWorkspaces(self._resources.shared.pool)
 
 
 def as_bytes(buffer: Any, purpose: str, least: int) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from stolon.api.feeds import suggestion
 from stolon.api.tensor import Tensor
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import BOX, Array
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
 from stolon.memory.arrays import copies, lease_of
@@ -23,6 +23,8 @@ def position_of(name: str, ports: Sequence[Port]) -> int:
 
 class Destinations:
     def __init__(self, ports: Sequence[Port], out: Mapping[str, Any] | None, on_device: bool) -> None:
+        if out is not None and not isinstance(out, Mapping):
+            raise InputError(f"out is a dict from output names to buffers, not {type(out).__name__}")
         self._ports, self._out, self.on_device = ports, dict(out or {}), on_device
         self.tensors = [buffer for buffer in self._out.values() if isinstance(buffer, Tensor)]
         self._arrays: dict[int, Array] = {}
@@ -39,6 +41,8 @@ class Destinations:
 
     def direct(self, inputs: Sequence[Array]) -> dict[int, Array]:
         """The buffers that kernels can write. One that is also fed is filled afterwards, by a copy."""
+        if any(feed.dtype == BOX for feed in inputs):  # a sequence may hold any of them
+            return {}
         return {
             position: array
             for position, array in self._arrays.items()
@@ -55,7 +59,7 @@ class Destinations:
                 if not np.may_share_memory(result, self._arrays[position]):
                     np.copyto(self._arrays[position], result)
                 results[position] = self._out[port.name]
-            elif self.on_device and not result.dtype.hasobject:
+            elif self.on_device and not port.containers and not result.dtype.hasobject:
                 (pooled,) = (
                     [result] if lease_of(result) else copies(shared.pool, [result], f"output {port.name!r}")
                 )

@@ -1,36 +1,111 @@
 """A run on a stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
+from functools import partial
 from typing import Any
 
-from stolon.runtime.request import Stop
+from stolon.api.destinations import Destinations
+from stolon.api.feeds import Fed
+from stolon.api.runner import Runner, unburden
+from stolon.api.tensor import Tensor
+from stolon.backends.cpu.streams import Stream
+from stolon.core.errors import Timeout
+from stolon.memory.arrays import lease_of
+from stolon.runtime.request import Request, Stop
+from stolon.runtime.variants import Variants
 
 
 class RunFuture(Future[dict[str, Any]]):
-    """It stays cancellable until the run has ended; a cancelled run stops at the next check."""
+    """It stays cancellable until the run has ended; a cancelled run stops at the next check.
+
+    It lets go of the run's memory before it completes, so that whoever waited for it finds that free.
+    """
 
     _started = False
+    _work: Callable[[Stop], dict[str, Any]] | None = None
 
     def running(self) -> bool:
         return self._started and not self.done()
 
-    def fulfil(self, work: Callable[[Stop], dict[str, Any]], deadline: Stop) -> None:
+    def cancel(self) -> bool:
+        if cancelled := super().cancel():
+            self._work = None
+        return cancelled
+
+    def fail(self, error: BaseException) -> None:
+        self._work = None
+        unburden(error)
+        if self.set_running_or_notify_cancel():
+            self.set_exception(error)
+
+    def start(
+        self,
+        runner: Runner,
+        variants: Variants,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None,
+        destinations: Destinations,
+        stream: Stream,
+        deadline: Stop,
+    ) -> None:
+        wanted = None if outputs is None else runner.selected(outputs)
+        read = runner.feeder.tensors(feeds)
+        fed = _resident(runner, feeds, read)
+        self._work = partial(_run, runner, variants, fed, wanted, destinations, stream.priority)
+        for tensor in read.values():
+            stream.wait(tensor._uses.write)
+        for tensor in destinations.tensors:
+            for event in tensor._uses.pending():
+                stream.wait(event)
+        done = stream.enqueue(partial(self._fulfil, deadline))
+        for tensor in read.values():
+            tensor._uses.add(done, writes=False)
+        for tensor in destinations.tensors:
+            tensor._uses.add(done, writes=True)
+
+    def _fulfil(self, deadline: Stop) -> None:
         def stop() -> None:
             if self.cancelled():
                 raise CancelledError
             deadline()
 
-        self._started = True
+        self._started, work, self._work = True, self._work, None
         try:
-            stop()
+            if work is None:
+                raise CancelledError
             result = work(stop)
         except BaseException as error:
+            del work
             self.fail(error)
         else:
+            del work
             if self.set_running_or_notify_cancel():
                 self.set_result(result)
 
-    def fail(self, error: BaseException) -> None:
-        if self.set_running_or_notify_cancel():
-            self.set_exception(error)
+
+def _resident(runner: Runner, feeds: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Fed:
+    """Tensors stay where they are, unread for now, and arrays are copied to the device."""
+    memory = {name: tensor._memory for name, tensor in tensors.items()}
+    arrays, overridden = runner.feeder.take({**feeds, **memory})
+    leases = {lease_of(array) for array in memory.values()}
+    uploaded = iter(runner.upload([array for array in arrays if lease_of(array) not in leases]))
+    return [array if lease_of(array) in leases else next(uploaded) for array in arrays], overridden
+
+
+def _run(
+    runner: Runner,
+    variants: Variants,
+    fed: Fed,
+    outputs: Sequence[str] | None,
+    destinations: Destinations,
+    priority: int,
+    stop: Stop,
+) -> dict[str, Any]:
+    try:
+        stop()
+    except Timeout as error:
+        runner.resources.explain(error, {"actors": ["none fired: the run was waiting for its stream"]})
+        raise
+    with runner.resources.shared.device.precedence.running(priority):
+        return runner.run(variants, fed, outputs, Request(stop, priority), destinations)

@@ -15,7 +15,7 @@ from stolon.backends.cpu.threads import available_cores
 from stolon.core import forks
 from stolon.core.errors import InputError, StolonError
 from stolon.memory.allocators import Allocator
-from stolon.memory.pool import MemoryStats
+from stolon.memory.stats import MemoryStats
 from stolon.runtime.resources import Shared
 
 MOST_THREADS = 1024
@@ -61,10 +61,10 @@ class Runtime:
         name = programs.name if name is None else name
         with self._loading:
             models = self._models
-            if not self._shared.close.alive:
+            if self._shared.closed:
                 raise StolonError("the runtime is closed")
             if name not in models:
-                forget = partial(models.pop, name)
+                forget = partial(models.pop, name, None)
                 models[name] = link_model(programs, name, self._shared, fallback, on_close=forget), programs
             elif not models[name][1].has_the_model_of(programs):
                 raise InputError(f"another model is loaded as {name!r}; unload it, or choose another name")
@@ -105,4 +105,6 @@ class _UnknownName(InputError, KeyError):
 def _shared(device: devices.DeviceLike, threads: int | None, allocator: Allocator | None) -> Shared:
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
         raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+    if allocator is not None and not (hasattr(allocator, "allocate") and hasattr(allocator, "free")):
+        raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
     return Shared(devices.device(device), threads or available_cores(), allocator)

@@ -45,10 +45,10 @@ class Summary:
 def summarise(executable: Executable, facts: Facts) -> Summary:
     program = executable.program
     workspace = lower_bound = 0
-    for table in executable.tables:
+    for table, sizes in executable.tables_with_facts(facts):
         with suppress(KeyError):
-            workspace = max(workspace, table.sized(facts).workspace_bytes)
-            lower_bound = max(lower_bound, table.lower_bound(facts))
+            workspace = max(workspace, table.sized(sizes).workspace_bytes)
+            lower_bound = max(lower_bound, table.lower_bound(sizes))
 
     def size(dim: Dim) -> int | None:
         with suppress(KeyError):

@@ -2,6 +2,8 @@
 
 import ctypes
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,41 @@ from stolon.backends.cpu.device import Device
 from stolon.backends.cpu.streams import Event
 from stolon.core.dtypes import Array, DType
 from stolon.core.errors import InputError
-from stolon.memory.arrays import Lease, lease_of
+from stolon.memory.arrays import Lease, copies, lease_of
+
+
+class Uses:
+    """The work on streams with a tensor. A reader waits for the last writer, and a writer for all."""
+
+    def __init__(self) -> None:
+        self.write = Event()
+        self._all: list[Event] = []
+
+    def add(self, event: Event, *, writes: bool) -> None:
+        if writes:
+            self.write = event
+        self._all.append(event)
+        event.when_passed(partial(self._all.remove, event))
+
+    def pending(self) -> list[Event]:
+        return self._all.copy()
+
+    def query(self) -> bool:
+        return all(event.query() for event in self.pending())
+
+    def when_passed(self, callback: Callable[[], None]) -> None:
+        for event in self.pending():
+            event.when_passed(callback)
 
 
 class Tensor:
-    """Made by `stolon.tensor`, or by a run with `on_device=True`. Reading it waits for pending work on it."""
+    """Made by `stolon.tensor`, or by a run with `on_device=True`. Reading it waits until it is written."""
 
     def __init__(self, memory: Array, home: Device) -> None:
         self.device = home
-        self._memory, self._pending = memory, Event()
+        self._memory, self._uses = memory, Uses()
+        if lease := lease_of(memory):
+            lease.last_use = self._uses
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,11 +82,10 @@ class Tensor:
             self._settled()
             copy()
         else:  # either tensor may be dropped meanwhile: the pool holds its memory back until the event
-            target.default_stream.wait(self._pending)
-            target.default_stream.enqueue(copy)
-            done = target.default_stream.record()
-            self._busy_until(done)
-            result._busy_until(done)
+            target.default_stream.wait(self._uses.write)
+            done = target.default_stream.enqueue(copy)
+            self._uses.add(done, writes=False)
+            result._uses.add(done, writes=True)
         return result
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
@@ -71,19 +98,22 @@ class Tensor:
         return self._memory.__dlpack_device__()
 
     def _settled(self) -> Array:
-        self._pending.synchronize()
+        self._uses.write.synchronize()
         return self._memory
-
-    def _busy_until(self, event: Event) -> None:
-        self._pending = event
-        if lease := lease_of(self._memory):
-            lease.last_use = event
 
 
 def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:
     """A copy, on the device, of an array or of anything that speaks DLPack."""
     foreign = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
-    host = np.from_dlpack(array) if foreign else np.asarray(array)
+    try:
+        host = np.from_dlpack(array) if foreign else np.asarray(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot make a tensor of this {type(array).__name__}: {error}") from error
     if host.dtype.kind in "OUST":
         raise InputError(f"a tensor holds numbers, not {host.dtype}")
-    return Tensor(np.require(host, host.dtype.newbyteorder("="), ("C", "A")), find_device("cpu")).to(device)
+    home = find_device(device)
+    native = host.astype(host.dtype.newbyteorder("="), copy=False)
+    start, (memory,) = time.monotonic_ns(), copies(home.pool, [native], "a tensor")
+    if trace := home.trace:
+        trace.span("copy", f"copy to {home}", start, bytes=memory.nbytes)
+    return Tensor(memory, home)

@@ -1,11 +1,11 @@
 """Writes the kernels of a schedule, numbers its buffers, and groups its launches into segments."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.drafts import Draft, untangled
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.library import Library
 from stolon.codegen.lowering import Lowered
@@ -14,26 +14,7 @@ from stolon.codegen.terms import Buffer, Cursor
 from stolon.core.dims import Dim
 from stolon.core.dtypes import Array
 from stolon.core.guards import Guard
-from stolon.program.program import Address, HostCall, Launch, Lifetime, Operand, Repeat, Segment, Slot, Step
-
-
-@dataclass
-class _Run:
-    """A segment in the making."""
-
-    launches: list[Launch] = field(default_factory=list)
-    scratch: list[Dim] = field(default_factory=list)
-    repeats: list[Repeat] = field(default_factory=list)
-
-    def lifetimes(self) -> dict[int, Lifetime]:
-        """A slot that a repeat uses lives through all of it."""
-        spans = {i: (first, last) for first, last, _ in self.repeats for i in range(first, last + 1)}
-        lives: dict[int, Lifetime] = {}
-        for position, launch in enumerate(self.launches):
-            first, last = spans.get(position, (position, position))
-            for slot in (argument.slot for argument in launch.arguments if isinstance(argument, Address)):
-                lives[slot] = Lifetime(slot, lives[slot].first if slot in lives else first, last)
-        return lives
+from stolon.program.program import Address, HostCall, Launch, Operand, Repeat, Segment, Slot, Step
 
 
 class Assembler:
@@ -54,13 +35,13 @@ class Assembler:
     def assemble(self, lowered: Lowered) -> tuple[tuple[Step, ...], tuple[Operand, ...]]:
         """The program's steps and its outputs."""
         existing = {self._slot(buffer) for buffer in lowered.inputs}
-        parts: list[HostCall | _Run] = []
+        parts: list[HostCall | Draft] = []
         for done, step in enumerate(lowered.steps):
             self.progress(done / len(lowered.steps))
             if isinstance(step, HostStep):
                 parts.append(self._host_call(step))
                 continue
-            run = parts[-1] if parts and isinstance(parts[-1], _Run) else _Run()
+            run = parts[-1] if parts and isinstance(parts[-1], Draft) else Draft()
             was_empty = not run.launches
             self._extend(run, step)
             if was_empty and run.launches:
@@ -69,6 +50,8 @@ class Assembler:
         for buffer, number in self._numbers.items():
             if buffer.rarely_read and buffer.contents:
                 self.slots[number] = self.slots[number]._replace(weight=self.keep(buffer.contents()))
+        weights = (number for number, slot in enumerate(self.slots) if slot.weight is not None)
+        parts = list(untangled(parts, [*existing, *weights]))
 
         last_part = {}
         for index, part in enumerate(parts):
@@ -86,7 +69,7 @@ class Assembler:
             existing.update(result[-1].creates)
         return tuple(result), outputs
 
-    def _segment(self, run: _Run, existing: set[int], outliving: set[int]) -> Segment:
+    def _segment(self, run: Draft, existing: set[int], outliving: set[int]) -> Segment:
         used = [life for life in run.lifetimes().values() if self.slots[life.slot].weight is None]
         new = [life for life in used if life.slot not in existing]
         return Segment(
@@ -98,7 +81,7 @@ class Assembler:
             repeats=tuple(run.repeats),
         )
 
-    def _extend(self, run: _Run, step: KernelStep | RepeatStep) -> None:
+    def _extend(self, run: Draft, step: KernelStep | RepeatStep) -> None:
         first = len(run.launches)
         for kernel in step.body if isinstance(step, RepeatStep) else [step]:
             assert isinstance(kernel, KernelStep), "only kernels can be repeated"

@@ -8,7 +8,7 @@ import onnx
 
 from stolon.core.errors import ModelError
 from stolon.frontend import functions, registry
-from stolon.frontend.containers import Datum, Guess, declared, guess_of, host, onnx_type
+from stolon.frontend.containers import Boxed, Datum, Guess, declared, guess_of, host, onnx_type
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.structure import subgraphs
 from stolon.ir.builder import Builder
@@ -82,10 +82,16 @@ def evaluate(
     for attribute in alone.attribute:
         if attribute.t.data_location == onnx.TensorProto.EXTERNAL:
             attribute.t.CopyFrom(onnx.numpy_helper.from_array(model.array(attribute.t)))
+    # A map's types are known only where it enters the model.
+    maps = {info.name: info.type for info in model.proto.graph.input if info.type.HasField("map_type")}
+    types = {
+        name: maps[source] if source in maps and isinstance(datum, Boxed) else onnx_type(guess_of(datum))
+        for (name, datum), source in zip(given.items(), filter(None, node.input), strict=True)
+    }
     graph = onnx.helper.make_graph(
         [alone],
         "fallback",
-        [onnx.helper.make_value_info(name, onnx_type(guess_of(datum))) for name, datum in given.items()],
+        [onnx.helper.make_value_info(name, type_) for name, type_ in types.items()],
         [onnx.ValueInfoProto(name=name) for name in alone.output],
     )
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]

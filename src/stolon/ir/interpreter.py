@@ -5,12 +5,14 @@ from typing import Any
 
 from stolon.core.dims import Expr, evaluate
 from stolon.core.dtypes import Array
-from stolon.core.errors import InputError, ModelError
+from stolon.core.errors import InputError, MemoryLimitError, ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type, observe_values
 from stolon.ir.graph import Graph, Origin, Value
 from stolon.ir.primitive import Primitive
 from stolon.ir.primitives.control import Call
 from stolon.ir.window import Window
+
+_TOO_LARGE = ("iterator is too large", "array is too big")  # NumPy's words for sizes beyond 64 bits
 
 
 def interpret(graph: Graph, inputs: Sequence[Array], call: Call | None = None) -> list[Array]:
@@ -51,8 +53,10 @@ def run_primitive(
     try:
         results = primitive.run(operands, resolved | {"call": call} if "bodies" in attrs else resolved)
     except (MemoryError, OverflowError) as error:
-        raise InputError(f"{origin} needs more memory than there is: {error}") from error
+        raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
     except (IndexError, ValueError) as error:
+        if str(error).startswith(_TOO_LARGE):
+            raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
         raise InputError(f"{origin}: {error}") from error
     except TypeError as error:
         raise ModelError(f"{origin} does not take inputs of these types: {error}") from error

@@ -1,5 +1,6 @@
 """NumPy arrays over a pool's blocks."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -51,10 +52,11 @@ def copies(pool: Pool, arrays: Sequence[Array], owner: object, *, persistent: bo
     """The arrays in the pool, one after another. Those of Python objects are copied outside it."""
     blocks = pool.allocate_together([array.nbytes for array in arrays], owner, persistent=persistent)
     leases = [Lease(pool, block) for block in blocks]
-    results = [
-        x.copy() if x.dtype.hasobject else lease.array(x.dtype, x.shape)
-        for x, lease in zip(arrays, leases, strict=True)
-    ]
-    for array, result in zip(arrays, results, strict=True):
-        np.copyto(result, array)
+    results = []
+    for array, lease in zip(arrays, leases, strict=True):
+        if array.dtype.hasobject:
+            results.append(copy.deepcopy(array))  # with the arrays of a sequence
+        else:
+            results.append(lease.array(array.dtype, array.shape))
+            np.copyto(results[-1], array)
     return results

@@ -15,6 +15,9 @@ class Span(NamedTuple):
 
 class FreeList:
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._by_size: list[Span] = []
         self._by_start: dict[tuple[int, int], Span] = {}
         self._by_end: dict[tuple[int, int], Span] = {}

@@ -5,19 +5,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
 
 from stolon.core import forks
-from stolon.core.errors import DeviceError, MemoryLimitError
+from stolon.core.errors import DeviceError, MemoryLimitError, StolonError
 from stolon.memory.allocators import HUGE_PAGE, Allocator, Pages
 from stolon.memory.free_list import FreeList, Span
 from stolon.memory.planner import ALIGNMENT, aligned
+from stolon.memory.stats import MemoryStats
 
 
 class Pending(Protocol):
     def query(self) -> bool: ...
+    def when_passed(self, callback: Callable[[], None], /) -> None: ...
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -25,25 +27,6 @@ class Block:
     address: int
     size: int
     region: int
-
-
-@dataclass(frozen=True)
-class MemoryStats:
-    """In bytes, but for the count of `blocks` in use. `reserved` is `used + idle + released`."""
-
-    used: int = 0
-    idle: int = 0
-    released: int = 0  # idle, and given back to the system by `trim`
-    reserved: int = 0
-    peak_used: int = 0
-    peak_reserved: int = 0
-    blocks: int = 0
-
-    def __add__(self, other: "MemoryStats") -> "MemoryStats":
-        return MemoryStats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-
-    def __str__(self) -> str:
-        return f"{self.used:,} bytes used in {self.blocks} blocks, {self.idle:,} idle, of {self.reserved:,}"
 
 
 @dataclass
@@ -61,19 +44,21 @@ class Pool:
     def __init__(
         self, allocator: Allocator | None = None, on_change: Callable[[], None] = lambda: None
     ) -> None:
-        self._allocator, self._on_change = allocator or Pages(), on_change
+        self._allocator, self._on_change = Pages() if allocator is None else allocator, on_change
         self._regions: dict[int, _Region] = {}
         self._common, self._persistent = FreeList(), FreeList()
         self._live: set[Block] = set()
         self.used = self._peak_used = self._peak_reserved = 0
         self._waiting: deque[tuple[Block, Pending | None]] = deque()
-        self._closed = False
+        self._closed = self._untidy = False
         self._spares: list[Block] = []
-        self.after_fork()
+        self._lock = threading.Lock()
         forks.watch(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()
+        if self._lock.locked():
+            self._lock = threading.Lock()
+            self._repair()
 
     def allocate(self, nbytes: int, owner: object, *, persistent: bool = False) -> Block:
         return self.allocate_together([nbytes], owner, persistent=persistent)[0]
@@ -89,7 +74,7 @@ class Pool:
             free, total = self._persistent if persistent else self._common, sum(sizes)
             span = free.take(total) or self._grow(free, total, owner)
             region, end = self._regions[span.region], span.address + total
-            first, last = span.address // mmap.PAGESIZE * mmap.PAGESIZE, aligned(end, mmap.PAGESIZE)
+            first, last = _page_of(span.address), aligned(end, mmap.PAGESIZE)
             cut = (part for a, b in region.released for part in ((a, min(b, first)), (max(a, last), b)))
             region.released = [(a, b) for a, b in cut if a < b]
             addresses = accumulate(sizes, initial=span.address)
@@ -111,14 +96,15 @@ class Pool:
     def free_after(self, block: Block, event: Pending | None = None) -> None:
         """Free a block once the work before `event` is done. A finaliser may call this at any time."""
         self._waiting.append((block, event))
-        if self._closed and not self._lock.locked():
-            self.trim()
+        if event is not None:
+            event.when_passed(self._tidy)
+        self._tidy()
 
     def leave_spare(self, block: Block) -> None:
         """Free a block in such a way that the next run can take it with no lock and no search."""
         self._spares.append(block)
         if self._closed:
-            self.trim()
+            self._tidy()
 
     def take_spare(self) -> Block | None:
         try:
@@ -129,24 +115,12 @@ class Pool:
     def trim(self) -> None:
         """Give idle memory back: whole regions to the allocator, and other whole pages to the system."""
         with self._settled():
-            self._drop_idle_regions()
-            if not isinstance(self._allocator, Pages):
-                return
-            for region in self._regions.values():
-                region.released = []
-            for size, address, region_address in (*self._common, *self._persistent):
-                first, last = (
-                    aligned(address, mmap.PAGESIZE),
-                    (address + size) // mmap.PAGESIZE * mmap.PAGESIZE,
-                )
-                if first < last:
-                    self._allocator.release(region_address, first, last - first)
-                    self._regions[region_address].released.append((first, last))
+            self._trim()
 
     def close(self) -> None:
         """Blocks that are still in use stay valid, and their regions go back as they are freed."""
         self._closed = True
-        self.trim()
+        self._tidy()
 
     def stats(self) -> MemoryStats:
         with self._settled():
@@ -159,16 +133,60 @@ class Pool:
     @contextmanager
     def _settled(self) -> Iterator[None]:
         """Holds the lock, having first freed whatever was left for later."""
-        with self._lock:
-            for _ in range(len(self._waiting)):
-                block, event = self._waiting.popleft()
-                if event is None or event.query():
-                    self._free(block)
-                else:
-                    self._waiting.append((block, event))
-            while spare := self.take_spare():
-                self._free(spare)
-            yield
+        try:
+            with self._lock:
+                try:
+                    self._settle()
+                    yield
+                except StolonError:
+                    raise
+                except BaseException:  # Ctrl-C can come between any two lines
+                    self._repair()
+                    raise
+        finally:
+            self._tidy()
+
+    def _settle(self) -> None:
+        for _ in range(len(self._waiting)):
+            block, event = self._waiting.popleft()
+            if event is None or event.query():
+                self._free(block)
+            else:
+                self._waiting.append((block, event))
+        while spare := self.take_spare():
+            self._free(spare)
+
+    def _tidy(self) -> None:
+        """Trim a closed pool. Finalisers call this, so it never waits: the lock's holder does it next."""
+        self._untidy = self._closed
+        while self._untidy and self._lock.acquire(blocking=False):
+            try:
+                self._untidy = False
+                self._settle()
+                self._trim()
+            finally:
+                self._lock.release()
+
+    def _trim(self) -> None:
+        self._drop_idle_regions()
+        if not isinstance(self._allocator, Pages):
+            return
+        for region in self._regions.values():
+            region.released = []
+        for size, address, region_address in (*self._common, *self._persistent):
+            first, last = aligned(address, mmap.PAGESIZE), _page_of(address + size)
+            if first < last:
+                self._allocator.release(region_address, first, last - first)
+                self._regions[region_address].released.append((first, last))
+
+    def _repair(self) -> None:
+        """After a change that was cut short: whatever lies in no live block is free."""
+        self._common.clear()
+        self._persistent.clear()
+        for address, region in self._regions.items():
+            taken = sorted((x.address - address, x.size) for x in self._live if x.region == address)
+            self._free_around(Block(address, region.size, address), taken)
+        self.used = sum(block.size for block in self._live)
 
     def _claim(self, address: int, size: int, region: int) -> Block:
         block = Block(address, size, region)
@@ -183,22 +201,22 @@ class Pool:
             raise DeviceError(f"the block at {block.address:#x} was freed already, or is not this pool's")
         self._live.remove(block)
         self.used -= block.size
-        position = 0
-        for offset, size in (*keep, (block.size, 0)):
-            if offset > position:
-                self._regions[block.region].free.add(
-                    Span(offset - position, block.address + position, block.region)
-                )
-            position = offset + size
+        self._free_around(block, keep)
         self._on_change()
         return [self._claim(block.address + offset, size, block.region) for offset, size in keep]
+
+    def _free_around(self, block: Block, keep: Sequence[tuple[int, int]]) -> None:
+        position, free = 0, self._regions[block.region].free
+        for offset, size in (*keep, (block.size, 0)):
+            if offset > position:
+                free.add(Span(offset - position, block.address + position, block.region))
+            position = offset + size
 
     def _grow(self, free: FreeList, nbytes: int, owner: object) -> Span:
         """An idle region that was too small goes first, so that growing shapes do not pile them up."""
         self._drop_idle_regions()
-        is_roomy = free is self._common and isinstance(
-            self._allocator, Pages
-        )  # room to grow costs nothing there
+        # Room to grow costs nothing in the system's pages.
+        is_roomy = free is self._common and isinstance(self._allocator, Pages)
         for size in dict.fromkeys([aligned(2 * nbytes, HUGE_PAGE) if is_roomy else nbytes, nbytes]):
             try:
                 address = self._allocator.allocate(size, ALIGNMENT)
@@ -214,7 +232,7 @@ class Pool:
             if size > nbytes:
                 free.add(Span(size - nbytes, address + nbytes, address))
             return Span(nbytes, address, address)
-        problem = f"out of memory: {owner} needs {nbytes:,} bytes, and the pool has {self._stats()}"
+        problem = f"out of memory: {nbytes:,} bytes are needed for {owner}, and the pool has {self._stats()}"
         raise MemoryLimitError(problem, needed_bytes=self._reserved() + nbytes)
 
     def _drop_idle_regions(self) -> None:
@@ -235,3 +253,7 @@ class Pool:
         return MemoryStats(
             self.used, idle, released, reserved, self._peak_used, self._peak_reserved, len(self._live)
         )
+
+
+def _page_of(address: int) -> int:
+    return address - address % mmap.PAGESIZE

@@ -1,6 +1,7 @@
 """A producer thread that prepares batches while the model runs."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -29,6 +30,7 @@ class DataQueue(Generic[_Slot]):
         self._capacity = capacity
         self._ready: deque[tuple[_Slot, int]] = deque()
         self._changed = threading.Condition()
+        self._uploading = threading.RLock()  # `close` waits for it, so that no slot outlives the queue
         self._ended = self._closed = False
         self.failure: BaseException | None = None
         self._history: deque[tuple[float, str, int]] = deque(maxlen=HISTORY)
@@ -42,19 +44,20 @@ class DataQueue(Generic[_Slot]):
 
     def get(self, timeout: float | None) -> _Slot | None:
         """The next slot, or None at the end. A producer's exception comes after its last batch."""
+        patience = math.inf if timeout is None else timeout
         for tenth in range(1, 11):
             with self._changed:
-                if self._changed.wait_for(lambda: self._ready or self._ended, timeout and timeout / 10):
+                if self._changed.wait_for(
+                    lambda: self._ready or self._ended, min(patience / 10, threading.TIMEOUT_MAX)
+                ):
                     return self._pop()
             if tenth < 10:
-                _log.warning(
-                    "no batch for %.3g s; giving up after %.3g s", (timeout or 0) * tenth / 10, timeout
-                )
-        raise Timeout(f"the data source gave no batch for {timeout:g} s")
+                _log.warning("no batch for %.3g s; giving up after %.3g s", patience * tenth / 10, patience)
+        raise Timeout(f"the data source gave no batch for {patience:g} s")
 
     def close(self) -> None:
         """Drops what is queued. The producer asks for no further batch."""
-        with self._changed:
+        with self._uploading, self._changed:
             self._closed = True
             self._ready.clear()
             self._changed.notify_all()
@@ -90,8 +93,10 @@ class DataQueue(Generic[_Slot]):
             if (batch := next(batches, end)) is end:
                 return
             nbytes, upload = prepare(batch)
-            if self._wait_for_room(nbytes):
-                self._push(upload(), nbytes)
+            self._wait_for_room(nbytes)
+            with self._uploading:
+                if not self._closed:
+                    self._push(upload(), nbytes)
 
     def _wait_for_room(self, nbytes: int) -> bool:
         def has_room() -> bool:
@@ -104,10 +109,9 @@ class DataQueue(Generic[_Slot]):
 
     def _push(self, slot: _Slot, nbytes: int) -> None:
         with self._changed:
-            if not self._closed:
-                self._ready.append((slot, nbytes))
-                self._note(f"filled a slot of {nbytes:,} bytes")
-                self._changed.notify_all()
+            self._ready.append((slot, nbytes))
+            self._note(f"filled a slot of {nbytes:,} bytes")
+            self._changed.notify_all()
 
     def _note(self, what: str) -> None:
         self._history.append((time.monotonic(), what, len(self._ready)))

@@ -1,7 +1,7 @@
 """A program that is ready to run: its code linked, and its weights in place."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,9 +13,9 @@ from stolon.core.dims import evaluate
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Facts, Guard, GuardFailed
-from stolon.program.program import HostCall, Program, Segment, Step
+from stolon.program.program import HostCall, Operand, Program, Segment, Step
 from stolon.runtime.actors import connect
-from stolon.runtime.host_actor import HostActor, shaped
+from stolon.runtime.host_actor import HostActor, first_facts, shaped
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Resources
 from stolon.runtime.scheduler import Run
@@ -23,6 +23,8 @@ from stolon.runtime.segment_actor import SegmentActor
 
 if TYPE_CHECKING:
     from stolon.runtime.variants import Variants
+
+KEPT_VALUES = 64
 
 Prepared: TypeAlias = Callable[[Sequence[Array], Request], list[Array]]
 
@@ -71,43 +73,84 @@ class Executable:
         nested = (part for body in self.bodies.values() for part in body.latest.with_bodies())
         return [*dict.fromkeys([self, *nested])]
 
+    def tables_with_facts(self, facts: Facts) -> Iterator[tuple[SegmentTable, Facts]]:
+        """Its own segments and its bodies', each with what is known of its sizes before a run."""
+        yield from ((table, facts) for table in self.tables)
+        for step in self.program.steps:
+            if isinstance(step, HostCall) and step.bodies:
+                for name, inner in zip(step.bodies, first_facts(step, facts), strict=True):
+                    yield from self.bodies[name].latest.tables_with_facts(inner)
+
     def prepare(self, facts: Facts) -> Prepared:
-        """A function for the inputs that `facts` describe. Guards after the first may raise `GuardFailed`."""
-        outputs = self.program.outputs
-        if len(self._actors) != 1 or outputs is None or len(self._handed_over) != len(outputs):
+        """A function for the inputs that `facts` describe. Guards after the first may raise `GuardFailed`.
+
+        Most models are one segment, perhaps after a look at some inputs' values. They need no scheduler.
+        """
+        outputs, steps = self.program.outputs, [actor.behaviour for actor in self._actors]
+        if outputs is None or not steps or len(self._handed_over) != len(outputs):
             return partial(self._run, facts)
-        # One segment that makes every output, as most models are: nothing is left to schedule or to look up.
-        actor, resources = self._actors[0].behaviour, self._resources
-        if not isinstance(actor, SegmentActor):
+        *binds, segment = steps
+        if not isinstance(segment, SegmentActor) or not all(self._binds_an_input(x.step) for x in binds):
             return partial(self._run, facts)
-        sized, reads, made = (
-            actor.sized(facts),
-            actor.step.reads,
-            [self._handed_over[s] for s in actor.step.creates],
-        )
+        if not binds:
+            return self._direct(segment, outputs, facts, facts)
+        slots = [bind.step.reads[0] for bind in binds]
+        by_values: dict[tuple[bytes, ...], Prepared] = {}
+
+        def run(inputs: Sequence[Array], request: Request) -> list[Array]:
+            values = tuple([inputs[slot].tobytes() for slot in slots])
+            if (direct := by_values.get(values)) is None:
+                revealed = dict(facts)
+                for bind in binds:
+                    bind.fire(dict(enumerate(inputs)), revealed, request)
+                if len(by_values) >= KEPT_VALUES:
+                    by_values.clear()
+                direct = by_values[values] = self._direct(segment, outputs, facts, revealed)
+            return direct(inputs, request)
+
+        return run
+
+    def _binds_an_input(self, step: Step) -> bool:
+        return isinstance(step, HostCall) and step.op == "bind" and step.reads[0] not in self._constants
+
+    def _direct(
+        self, actor: SegmentActor, outputs: Sequence[Operand], facts: Facts, revealed: Facts
+    ) -> Prepared:
+        sized, reads = actor.sized(revealed), actor.step.reads
+        made = [self._handed_over[slot] for slot in actor.step.creates]
         types = [
-            (tuple(evaluate(size, facts) for size in x.shape), self.program.slots[x.slot].dtype)
+            (tuple(evaluate(size, revealed) for size in x.shape), self.program.slots[x.slot].dtype)
             for x in outputs
         ]
 
         def run(inputs: Sequence[Array], request: Request) -> list[Array]:
             if request.out or request.on_device:
                 return self._run(facts, inputs, request)
-            results = [np.empty(shape, dtype) for shape, dtype in types]
             try:
-                actor.launch(
-                    sized, (*map(inputs.__getitem__, reads), *map(results.__getitem__, made)), facts, request
-                )
+                results = [np.empty(shape, dtype) for shape, dtype in types]
+            except (MemoryError, ValueError):  # the long way names the result that is too large
+                return self._run(facts, inputs, request)
+            arrays = (*map(inputs.__getitem__, reads), *map(results.__getitem__, made))
+            try:
+                actor.launch(sized, arrays, revealed, request)
             except StolonError as error:
-                resources.explain(error, actors=[f"{actor.name}: failed"])
+                self._explain(error, [f"{actor.name}: failed"])
                 raise
             return results
 
         return run
 
+    def _explain(self, error: StolonError, actors: list[str]) -> None:
+        self._resources.explain(error, {"actors of a body" if self.program.recipe.body else "actors": actors})
+
     def _run(self, facts: Facts, inputs: Sequence[Array], request: Request) -> list[Array]:
         arrays, facts = self._constants | dict(enumerate(inputs)), dict(facts)
-        Run(self._actors, self._readers, self._resources, arrays, facts, request).finish()
+        run = Run(self._actors, self._readers, self._resources.shared, arrays, facts, request)
+        try:
+            run.finish()
+        except StolonError as error:
+            self._explain(error, run.describe())
+            raise
         if self.program.outputs is None:
             raise GuardFailed(facts)
         results = [shaped(output, arrays, facts) for output in self.program.outputs]

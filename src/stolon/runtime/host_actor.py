@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stolon.core.dims import evaluate
+from stolon.core.dims import evaluate, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import Facts, check, observe_values
@@ -56,6 +56,27 @@ class HostActor:
         return run_primitive(
             PRIMITIVES[step.op], operands, step.attrs, step.origin, step.label, facts, run_body
         )
+
+
+def first_facts(step: HostCall, facts: Facts) -> list[Facts]:
+    """The sizes of each body's inputs at its first call, as far as `facts` give them."""
+    shapes = [operand.shape for operand in step.operands]
+    if step.op == "if":
+        inputs = [shapes[1:][: step.attrs["split"]], shapes[1:][step.attrs["split"] :]]
+    elif step.op == "loop":
+        inputs = [[*((1,) * rank for rank in step.attrs["ranks"]), *shapes[2:]]]
+    else:
+        scanned = range(step.attrs["carried"], step.attrs["carried"] + step.attrs["scanned"])
+        inputs = [[shape[1:] if index in scanned else shape for index, shape in enumerate(shapes)]]
+    return [
+        {
+            f"in{index}.{axis}": evaluate(size, facts)
+            for index, shape in enumerate(body)
+            for axis, size in enumerate(shape)
+            if symbols_in(size) <= facts.keys()
+        }
+        for body in inputs
+    ]
 
 
 def shaped(operand: Operand, arrays: dict[int, Array], facts: Facts) -> Array:

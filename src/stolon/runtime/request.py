@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import NamedTuple, TypeAlias
 
 from stolon.core.dtypes import Array
-from stolon.core.errors import Timeout
+from stolon.core.errors import InputError, Timeout
 
 # Polled between kernels, host calls and a loop's iterations. It ends the run by raising.
 Stop: TypeAlias = Callable[[], None]
@@ -15,9 +16,15 @@ def never() -> None:
     pass
 
 
+def check_timeout(seconds: object) -> None:
+    if seconds is not None and not (isinstance(seconds, Real) and float(seconds) >= 0):
+        raise InputError(f"a timeout is None or a number of seconds from 0 up, not {seconds!r}")
+
+
 def after(seconds: float | None) -> Stop:
     if seconds is None:
         return never
+    check_timeout(seconds)
     deadline = time.monotonic() + seconds
 
     def stop() -> None:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -23,13 +23,20 @@ class Shared:
         self.pool, self.owns_memory = device.new_pool(allocator), allocator is None
         self._thread_count = threads
         self._threads: Callable[[], ThreadPool | None] = lambda: None
-        self.close = weakref.finalize(self, self.pool.close)
+        self.closed = False
+        weakref.finalize(self, self.pool.close)
         self.after_fork()
         forks.watch(self)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
         self.helpers = ThreadPoolExecutor(MOST_HELPERS, "stolon-actor")  # for actors that overlap
+
+    def close(self) -> None:
+        """Runs in flight still finish."""
+        self.closed = True
+        self.helpers.shutdown(wait=False)
+        self.pool.close()
 
     def threads(self, driver: bytes) -> ThreadPool:
         """The workers, which last as long as some model uses them."""
@@ -46,5 +53,5 @@ class Resources:
     shared: Shared
     workspaces: PooledWorkspaces | BoundWorkspace
 
-    def explain(self, error: StolonError, **sections: list[str]) -> None:
+    def explain(self, error: StolonError, sections: Mapping[str, list[str]]) -> None:
         self.shared.recorder.explain(error, {**sections, "pool": [str(self.shared.pool.stats())]})

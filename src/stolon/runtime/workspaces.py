@@ -33,21 +33,25 @@ class BoundWorkspace:
     exclusive = True
 
     def __init__(self, buffer: Array) -> None:
-        self._buffer, self._block = buffer, Block(buffer.ctypes.data, buffer.nbytes, 0)
         self.after_fork()
         forks.watch(self)
+        self.move_to(buffer)
 
     def after_fork(self) -> None:
         self._turn = threading.Lock()
 
+    def move_to(self, buffer: Array) -> None:
+        """Takes a turn too, since the new buffer may be the old one."""
+        with self._turn:
+            self._buffer, self._block = buffer, Block(buffer.ctypes.data, buffer.nbytes, 0)
+
     def take(self, nbytes: int, owner: object, stop: Stop) -> Block:
-        if nbytes > self._block.size:
-            problem = (
-                f"{owner} needs a workspace of {nbytes:,} bytes, and the bound one has {self._block.size:,}"
-            )
-            raise MemoryLimitError(f"{problem}; bind a larger one", nbytes)
         while not self._turn.acquire(timeout=POLL_SECONDS):
             stop()
+        if nbytes > (size := self._block.size):
+            self._turn.release()
+            problem = f"{owner}: a workspace of {nbytes:,} bytes is needed, and the bound one has {size:,}"
+            raise MemoryLimitError(f"{problem}; bind a larger one", nbytes)
         return self._block
 
     def give_back(self, block: Block) -> None:

@@ -6,7 +6,8 @@ from functools import cache
 from stolon.backends.cpu.priority import Precedence
 from stolon.backends.cpu.streams import Event, Stream
 from stolon.memory.allocators import Allocator
-from stolon.memory.pool import MemoryStats, Pool
+from stolon.memory.pool import Pool
+from stolon.memory.stats import MemoryStats
 from stolon.observe.trace import Trace
 
 

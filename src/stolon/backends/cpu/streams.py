@@ -1,12 +1,29 @@
 """Streams, which do work in order, and events, which order streams and time them."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from stolon.core import forks
-from stolon.core.errors import InputError
+from stolon.core.errors import DeviceError, InputError
+
+
+class _Mark(Future[int]):
+    """Gives the time at which a stream reached some point."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._process = os.getpid()
+
+    def require_reachable(self) -> None:
+        if self._process != os.getpid() and not self.done():
+            raise DeviceError("this work was pending when the process forked, and only the parent does it")
+
+    def time(self) -> int:
+        self.require_reachable()
+        return self.result()
 
 
 class Event:
@@ -14,20 +31,26 @@ class Event:
 
     def __init__(self, timing: bool = False) -> None:
         self.timing = timing
-        self.mark: Future[int] | None = None  # gives the time at which the stream reached it
+        self._mark: _Mark | None = None
 
     def query(self) -> bool:
-        return self.mark is None or self.mark.done()
+        return self._mark is None or self._mark.done()
 
     def synchronize(self) -> None:
-        if self.mark is not None:
-            self.mark.result()
+        if self._mark is not None:
+            self._mark.time()
 
     def elapsed_ms(self, end: "Event") -> float:
         """The time from this event to `end`. Waits for both."""
-        if not (self.timing and end.timing) or self.mark is None or end.mark is None:
+        if not (self.timing and end.timing) or self._mark is None or end._mark is None:
             raise InputError("both events must be made with timing=True, and be recorded on a stream")
-        return (end.mark.result() - self.mark.result()) / 1e6
+        return (end._mark.time() - self._mark.time()) / 1e6
+
+    def when_passed(self, callback: Callable[[], None]) -> None:
+        if self._mark is None:
+            callback()
+        else:
+            self._mark.add_done_callback(lambda _: callback())
 
 
 class Stream:
@@ -47,13 +70,14 @@ class Stream:
 
     def record(self, event: Event | None = None) -> Event:
         event = event or Event()
-        event.mark = self.enqueue(lambda: None)
+        event._mark = self.enqueue(lambda: None)._mark
         return event
 
     def wait(self, event: Event) -> None:
         """Later work on this stream starts once the event, as last recorded, has passed."""
-        if (mark := event.mark) is not None:
-            self.enqueue(lambda: wait([mark]))
+        if (mark := event._mark) is not None and not mark.done():
+            mark.require_reachable()
+            self.enqueue(mark.result)
 
     def query(self) -> bool:
         """Whether all work so far is done."""
@@ -62,13 +86,22 @@ class Stream:
     def synchronize(self) -> None:
         self._last.synchronize()
 
-    def enqueue(self, work: Callable[[], object]) -> "Future[int]":
-        """`work` must report its own outcome. The future gives the time at which it ended."""
-
-        def timed() -> int:
-            work()
-            return time.monotonic_ns()
-
+    def enqueue(self, work: Callable[[], object]) -> Event:
+        """`work` must report its own outcome. The event passes when it has ended."""
+        event = Event()
+        mark = event._mark = _Mark()
         with self._lock:
-            mark = self._last.mark = self._worker.submit(timed)
-        return mark
+            try:
+                self._worker.submit(self._do, work, mark)  # which keeps the stream on its device's list
+            except RuntimeError as error:
+                mark.cancel()  # if only the thread was lacking, the work is in the queue all the same
+                raise DeviceError(f"the stream can take no work: {error}") from error
+            self._last = event
+        return event
+
+    def _do(self, work: Callable[[], object], mark: _Mark) -> None:
+        if mark.set_running_or_notify_cancel():
+            try:
+                work()
+            finally:
+                mark.set_result(time.monotonic_ns())

@@ -11,7 +11,6 @@ from stolon.compat.ort.options import RunOptions, SessionOptions
 from stolon.core.dtypes import DType
 from stolon.core.errors import StolonError
 from stolon.core.ports import Metadata, Port
-from stolon.runtime.request import Request
 
 PROVIDER = "CPUExecutionProvider"
 
@@ -64,7 +63,7 @@ class InferenceSession:
                     raise StolonError("the run was stopped, because its `terminate` flag is set")
 
             stop()
-            results = self._sess._run(self._sess._feeder.take(input_feed), names, Request(stop))
+            results = self._sess._run_until(input_feed, names, stop)
         return [results[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:

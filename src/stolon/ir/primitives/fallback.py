@@ -25,6 +25,8 @@ def _evaluate(*operands: Array, model: bytes, dtypes: tuple[DType | None, ...]) 
     try:
         evaluator = _evaluator(model)
         results = evaluator.run(None, dict(zip(evaluator.input_names, given, strict=True)))
+        if evaluator.proto_.graph.node[0].op_type == "DictVectorizer":  # it leaves out the axis of rows
+            results = [np.atleast_2d(results[0])]
         return tuple(_result(result, dtype) for result, dtype in zip(results, dtypes, strict=True))
     except Exception as error:  # it raises every kind, assertions included
         raise ValueError(f"ONNX's reference evaluator failed: {type(error).__name__}: {error}") from error

@@ -1,0 +1,91 @@
+"""One run, from checked feeds to named results. `run`, `submit` and `map` all come through here."""
+
+import copy
+import time
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from typing import Any
+
+from stolon.api.destinations import Destinations, position_of
+from stolon.api.feeds import Fed, Feeder
+from stolon.core.boxes import unbox
+from stolon.core.dtypes import Array
+from stolon.core.errors import StolonError
+from stolon.core.ports import Signature
+from stolon.memory.arrays import copies
+from stolon.runtime.request import Request
+from stolon.runtime.resources import Resources
+from stolon.runtime.variants import Variants
+
+
+class Runner:
+    def __init__(self, signature: Signature, resources: Resources) -> None:
+        self.ports, self.feeder, self.resources = signature.outputs, Feeder(signature), resources
+        self._shared, self._names = resources.shared, [port.name for port in self.ports]
+        self._contained = [position for position, port in enumerate(self.ports) if port.containers]
+
+    def run(
+        self,
+        variants: Variants,
+        fed: Fed,
+        outputs: Sequence[str] | None,
+        request: Request,
+        destinations: Destinations | None,
+    ) -> dict[str, Any]:
+        start, trace, name = time.monotonic(), self._shared.device.trace, self.resources.name
+        self._shared.recorder.events.append((start, name, "began a run"))
+        values: list[Any] = []
+        try:
+            wanted = None if outputs is None else self.selected(outputs)
+            if destinations:
+                request = request._replace(out=destinations.direct(fed[0]), on_device=destinations.on_device)
+            values = variants.run(*fed, request)
+            for position in self._contained:
+                values[position] = _owned(unbox(values[position]))
+            if destinations:
+                destinations.deliver(values, self._shared)
+        except BaseException as error:
+            del variants, fed, values
+            self._shared.recorder.record(name, f"ended with {type(error).__name__}")
+            unburden(error)
+            raise
+        results = dict(zip(self._names, values))  # noqa: B905  (a keyword costs a twentieth of a small run)
+        if trace:
+            trace.span("run", name, int(start * 1e9), model=name)
+        return results if wanted is None else {key: results[key] for key in wanted}
+
+    def upload(self, arrays: Sequence[Array]) -> list[Array]:
+        start, device = time.monotonic_ns(), self._shared.device
+        slots = copies(self._shared.pool, arrays, f"a batch for {self.resources.name}")
+        if slots and (trace := device.trace):
+            trace.span("copy", f"copy to {device}", start, bytes=sum(x.nbytes for x in arrays))
+        return slots
+
+    def selected(self, outputs: Sequence[str]) -> list[str]:
+        names = [outputs] if isinstance(outputs, str) else outputs
+        return [self._names[i] for i in sorted({position_of(name, self.ports) for name in names})]
+
+
+def _owned(content: Any) -> Any:
+    """A sequence's arrays may be feeds, weights or views of one another."""
+    return [copy.copy(item) for item in content] if isinstance(content, list) else content
+
+
+def unburden(error: BaseException) -> None:
+    """Whoever keeps an error must not keep the run's memory, which Stolon's frames refer to.
+
+    Even a cleared frame holds its closure, so the errors that explain themselves lose those frames.
+    """
+    if not isinstance(error, StolonError | CancelledError):
+        traceback.clear_frames(error.__traceback__)
+        return
+    link: BaseException | None = error
+    while link is not None and not _was_caught_by_the_caller(link):
+        link.__traceback__, link = None, link.__cause__ or link.__context__
+
+
+def _was_caught_by_the_caller(error: BaseException) -> bool:
+    catcher = error.__traceback__
+    module = "stolon" if catcher is None else catcher.tb_frame.f_globals.get("__name__", "")
+    return bool(module.partition(".")[0] != "stolon")

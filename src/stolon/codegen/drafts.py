@@ -1,0 +1,63 @@
+"""Segments in the making, and where to cut them so that independent loops can overlap."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from stolon.core.dims import Dim
+from stolon.program.program import Address, HostCall, Launch, Lifetime, Repeat
+
+
+@dataclass
+class Draft:
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[Dim] = field(default_factory=list)
+    repeats: list[Repeat] = field(default_factory=list)
+
+    def lifetimes(self) -> dict[int, Lifetime]:
+        """A slot that a repeat uses lives through all of it."""
+        spans = {i: (first, last) for first, last, _ in self.repeats for i in range(first, last + 1)}
+        lives: dict[int, Lifetime] = {}
+        for position, launch in enumerate(self.launches):
+            first, last = spans.get(position, (position, position))
+            for slot in (argument.slot for argument in launch.arguments if isinstance(argument, Address)):
+                lives[slot] = Lifetime(slot, lives[slot].first if slot in lives else first, last)
+        return lives
+
+    def between(self, start: int, end: int) -> "Draft":
+        repeats = [Repeat(a - start, b - start, times) for a, b, times in self.repeats if start <= a < end]
+        return Draft(self.launches[start:end], self.scratch[start:end], repeats)
+
+
+def untangled(parts: Sequence[HostCall | Draft], given: Iterable[int]) -> Iterator[HostCall | Draft]:
+    """The kernels between two loops may be one's aftermath and then the other's preparation.
+
+    As one segment, they would make the second loop wait for the first. `given` are the inputs and weights.
+    """
+    behind: dict[int, frozenset[int]] = dict.fromkeys(given, frozenset())  # the loops that each slot needs
+    for index, (part, following) in enumerate(zip(parts, [*parts[1:], None], strict=False)):
+        if isinstance(part, HostCall):
+            loops = _loops(part.reads, behind) | ({index} if part.bodies else set())
+            behind |= dict.fromkeys(part.creates, loops)
+            yield part
+            continue
+        cut = _cut(part, following, behind) if isinstance(following, HostCall) and following.bodies else 0
+        for piece in [part.between(0, cut), part.between(cut, len(part.launches))] if cut else [part]:
+            slots = piece.lifetimes().keys()
+            behind |= dict.fromkeys(slots - behind.keys(), _loops(slots, behind))
+            yield piece
+
+
+def _cut(draft: Draft, loop: HostCall, behind: dict[int, frozenset[int]]) -> int:
+    """The first launch of a tail that `loop` needs, and that waits for fewer loops than the head; or 0."""
+    lives = draft.lifetimes().values()
+    made, awaited = [x for x in lives if x.slot not in behind], [x for x in lives if behind.get(x.slot)]
+    needed = min((life.first for life in made if life.slot in loop.reads), default=0)
+    for cut in range(needed if awaited else 0, 0, -1):
+        if not any(life.first < cut <= life.last for life in made):
+            tail = _loops([*loop.reads, *(life.slot for life in awaited if life.last >= cut)], behind)
+            return cut if _loops((life.slot for life in awaited), behind) - tail else 0
+    return 0
+
+
+def _loops(slots: Iterable[int], behind: dict[int, frozenset[int]]) -> frozenset[int]:
+    return frozenset().union(*(behind.get(slot, ()) for slot in slots))
