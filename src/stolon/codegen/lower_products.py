@@ -99,8 +99,8 @@ def attention(
 ) -> Lazy:
     batch = joint_shape([x.shape[:-2] for x in (queries, keys, values)])
     rank = len(batch)
-    operands = queries, keys.transpose([*range(rank), rank + 1, rank]), values
-    queries, keys, values = (_by_head(schedule, x) for x in operands)
+    by_row = queries, keys.transpose([*range(rank), rank + 1, rank]), values
+    queries, keys, values = (_by_head(schedule, x) for x in by_row)
     queries = schedule.store(queries, inner=-1)
     queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (queries, keys, values))
     grid = (*batch, queries.shape[-2], keys.shape[-2])

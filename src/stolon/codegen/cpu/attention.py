@@ -138,7 +138,7 @@ class _QueryBlock:
         out: Pointer,
         resume: Index,
     ) -> None:
-        k, pitch = self.k, self.k.index(self.pitch)
+        k, pitch, step = self.k, self.k.index(self.pitch), along if isinstance(along, int) else None
         with k.loop(0, rows, ROWS) as top:
             self.table.store((k.vector(range(TABLE_WIDTH), I64) + top) * k.size(across * 4) + left.address)
             operands = Operands(
@@ -148,7 +148,7 @@ class _QueryBlock:
             for vectors in range(1, widest(k.target) + 1):
                 if isinstance(self.pitch, Reg) or self.pitch == vectors * k.lanes:
                     with k.when(pitch.equals(vectors * k.lanes)):
-                        Tile(F32, vectors, F32, contiguous=False).call(k, operands)
+                        Tile(F32, vectors, F32, step, streams=False).call(k, operands)
 
     def _row(self, tensor: Lazy, row: Index) -> Pointer:
         return self.work.row(self.k, tensor, self.head, row)

@@ -68,7 +68,7 @@ class Chunk:
     def multiply(self, index: Reg, operands: Operands) -> None:
         k, source = self.k, self.source
         row_bytes = self.width * source.dtype.itemsize
-        pace = row_bytes // self.tiles if self.panels.packed else 0
+        pace = row_bytes // self.tiles
         following = source.address + (index * pace + row_bytes) * self.steps
         ahead = select(self.tiles > 1, following, source.address + STREAM_DISTANCE)
         if self.panels.warm:  # a single tile's prefetches would only compete with its loads

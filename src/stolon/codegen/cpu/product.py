@@ -25,7 +25,10 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
     batch, rows, columns = left.data.shape[: left.batch_rank], volume(left.extents), right.matrix.shape[-1]
     depth, step, dtype = left.data.shape[-1] // left.factors, left.data.access.strides[-1], right.matrix.dtype
     short = depth if isinstance(depth, int) and 0 < depth < 8 else None
-    tile = Tile(dtype, right.vectors, dtype, step == 1 or depth == 1, short, left.factors)
+    known_step = step if isinstance(step, int) else None
+    tile = Tile(
+        dtype, right.vectors, dtype, known_step, short, left.factors, streams=right.packed is not None
+    )
     lanes = tile.lanes(k.target)
     width = tile.vectors * lanes
     k.flops = 2 * volume(batch) * rows * columns * left.data.shape[-1] * left.taps

@@ -49,15 +49,16 @@ class Tile:
     dtype: DType
     vectors: int
     stored: DType  # the panel's type, which may be a 16-bit float
-    contiguous: bool  # whether `step` is 1
+    step: int | None  # if it is known when compiling
     depth: int | None = None  # a short depth is unrolled whole
     factors: int = 1  # small integers in each 32-bit word; see `integers.py`
+    streams: bool = True  # whether the panel comes from memory, so that the next is worth prefetching
 
     def lanes(self, target: Target) -> int:
         return lanes_for(self.dtype, target)
 
     def call(self, k: Kernel, operands: Operands) -> None:
-        name = f"tile_{self.dtype}_{self.stored}_{self.vectors}_{self.depth}_{self.contiguous}_{self.factors}"
+        name = "_".join(map(str, ("tile", *vars(self).values())))  # LLVM's names may hold a minus sign
         k.call_helper(name, operands, self._define)
 
     def _define(self, f: Function) -> None:
@@ -76,9 +77,10 @@ class Tile:
             for row, vector in cells:
                 sums[row, vector].set((out + (row * width + vector * lanes)).load(lanes))
 
-        depth, step = self.depth or given.depth, 1 if self.contiguous else given.step
+        depth, step = self.depth or given.depth, given.step if self.step is None else self.step
         lines = -(-width * self.stored.itemsize // CACHE_LINE)
         prefetches = lines if rows < ROWS - 1 else -(-lines // 2)
+        level = 1 if rows <= 2 else 2  # so few rows are a stream, and need each line soon
         ahead, gap = f.variable(given.ahead), given.pace // prefetches
         with f.loop(0, given.taps) as tap:
             table = Pointer.at(f.index(given.table), I64) + tap * TABLE_WIDTH
@@ -87,8 +89,8 @@ class Tile:
 
             def advance(first: Index, count: int) -> None:
                 for position in range(count):
-                    for line in range(prefetches):
-                        (Pointer.at(ahead.get(), U8) + gap * line).prefetch()
+                    for line in range(prefetches * self.streams):
+                        (Pointer.at(ahead.get(), U8) + gap * line).prefetch(level)
                     ahead.set(ahead.get() + given.pace)
                     across = panel + first * width + position * width
                     right = [(across + vector * lanes).load(lanes) for vector in range(self.vectors)]

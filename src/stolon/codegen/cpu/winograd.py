@@ -96,7 +96,7 @@ class _Unit:
         k.each_vector(self.channels, step)
 
     def multiply(self, column: Reg, count: Index) -> None:
-        k, tile = self.k, Tile(F32, self.plan.panels.vectors, F32, contiguous=True)
+        k, tile = self.k, Tile(F32, self.plan.panels.vectors, F32, step=1)
         tiles = (k.index(count) + (ROWS - 1)) // ROWS
         with k.loop(0, self.points) as point:
             weights = Chunk(
