@@ -52,11 +52,11 @@ ATTENTION = """g (float[B,H,Q,24] q, float[B,H,K,24] k, float[B,H,K,20] v, float
     p = Softmax(m) y = MatMul(p, v) }"""
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(3, 1), (40, 70), (1100, 64)])
+@pytest.mark.parametrize(("depth", "columns"), [(3, 2), (70, 1), (40, 70), (1100, 64)])
 def test_product_with_an_epilogue(load, depth, columns):
     model = dense_layer(depth, columns)
     loaded = load(model)
-    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 200):
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 60, 200):
         check(loaded, model, x=noise(2, rows, depth), r=noise(2, rows, columns))
 
 
@@ -89,6 +89,7 @@ def test_weights_that_fit_16_bits_give_the_same_bits(load, narrow):
         (20, 70, 3, "pads=[1,0,2,1], dilations=[1,2]"),
         (80, 48, 3, "pads=[1,1,1,1]"),
         (32, 24, 1, "strides=[2,1]"),
+        (20, 1, 3, "pads=[1,1,1,1]"),
         (24, 18, 3, "group=3, pads=[1,1,1,1]"),
         (21, 21, 3, "group=21, pads=[1,1,1,1], strides=[1,2]"),
         (16, 16, 11, "group=16, pads=[5,5,5,5]"),

@@ -7,6 +7,7 @@ from stolon.passes import quantization, simplify
 from stolon.passes.attention import fuse_attention
 from stolon.passes.rewrite import Rule, rewrite
 from stolon.passes.subnormals import zero_subnormal_biases
+from stolon.passes.thin_products import sum_single_columns, sum_single_filters
 
 PASSES: tuple[tuple[Rule, ...], ...] = (
     (quantization.dequantize_after_views, quantization.dequantize_after_gather, quantization.multiply_bytes),
@@ -21,7 +22,7 @@ PASSES: tuple[tuple[Rule, ...], ...] = (
         simplify.fold_padding_into_conv,
         zero_subnormal_biases,
     ),
-    (fuse_attention,),
+    (fuse_attention, sum_single_columns, sum_single_filters),
 )
 
 

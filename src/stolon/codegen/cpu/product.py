@@ -17,6 +17,9 @@ from stolon.core.dims import product as volume
 from stolon.core.dtypes import I64
 
 BLOCK_TILES = 24  # the most tiles in a block of rows
+# This many rows take long enough to hide the arrival of their weights. Two such blocks are better than
+# one, since each thread then goes on with the rows that it has just written.
+STREAMING_ROWS = 60
 CHUNK_BYTES = 128 << 10  # of a panel: this chunk and the next share the L2 cache with the block's rows
 
 
@@ -33,7 +36,7 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
     width = tile.vectors * lanes
     k.flops = 2 * volume(batch) * rows * columns * left.data.shape[-1] * left.taps
 
-    blocks = ceil_div(rows, ROWS * BLOCK_TILES)
+    blocks = maximum(ceil_div(rows, ROWS * BLOCK_TILES), minimum(rows // STREAMING_ROWS, 2))
     block_tiles = minimum(ceil_div(ceil_div(rows, ROWS), maximum(blocks, 1)), BLOCK_TILES)
     chunks = Chunks(left.taps, depth, CHUNK_BYTES // (width * dtype.itemsize))
     kept = 1 if chunks.single else BLOCK_TILES  # tiles whose addresses and sums last from chunk to chunk
