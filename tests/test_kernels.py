@@ -272,3 +272,19 @@ def test_projections_write_their_heads_apart_for_attention(load, heads):
     loaded = load(model)
     for batch, length in [(1, 1), (2, 2), (3, 71)]:
         check(loaded, model, x=noise(batch, length, 40))
+
+
+def test_an_empty_broadcast_reads_nothing_whatever_it_is_reshaped_to():
+    model = parse(
+        """g (float[N] x, float[M,N] rows, float[M,K] like, float[K,2] w) => (float[M,2] y) {
+        a = Shape(rows) b = Shape(like) wide = Expand(x, a) other = Reshape<allowzero=1>(wide, b)
+        scaled = Neg(other) y = MatMul(scaled, w) }"""
+    )
+    depth = 1 << 24
+    feeds = {
+        "x": noise(3),
+        "rows": noise(0, 3),
+        "like": noise(0, depth),
+        "w": np.zeros((depth, 2), np.float32),
+    }
+    assert load_for(model, runnable_targets(), 1).run(feeds)["y"].shape == (0, 2)

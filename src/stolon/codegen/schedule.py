@@ -13,7 +13,7 @@ from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.cpu.reduction import reduction
 from stolon.codegen.lazy import Lazy, reshape_groups
 from stolon.codegen.terms import Buffer, Term, accesses, varies_along
-from stolon.core.dims import Dim, Shape, product
+from stolon.core.dims import Dim, Shape, minimum, product
 from stolon.core.dtypes import DType
 from stolon.ir.graph import Node, Origin
 
@@ -109,13 +109,18 @@ class Schedule:
         order = value.natural_order()
         if inner is not None:
             order.append(order.pop(order.index(inner % len(order))))
-        compact = tuple(
-            size
-            if (varies_along(value.term, axis) or value.sweep or (inner is not None and axis == order[-1]))
-            else 1
+        kept = [
+            size == 1 or bool(value.sweep) or varies_along(value.term, axis)
             for axis, size in enumerate(value.shape)
-        )
-        return self.arrange(value.broadcast(compact), order).broadcast(value.shape)
+        ]
+        if inner is not None:
+            kept[inner] = True
+        # One copy along a repeated axis, or none if that is empty: the other sizes then promise nothing.
+        once = tuple(size if keep else minimum(size, 1) for size, keep in zip(value.shape, kept, strict=True))
+        stored = self.arrange(value.broadcast(once), sorted(order, key=kept.__getitem__))
+        for axis in (axis for axis, keep in enumerate(kept) if not keep):
+            stored = stored.narrow(axis, 0, 1)
+        return stored.broadcast(value.shape)
 
     def dense(self, value: Lazy) -> Lazy:
         """`value` as the whole of a buffer, in C order."""

@@ -6,7 +6,7 @@ The coefficients are minimax fits of relative error, lowest power first.
 import math
 from collections.abc import Sequence
 
-from stolon.codegen.llvm.registers import Reg, fma, larger, select, smaller
+from stolon.codegen.llvm.registers import Reg, fma, intrinsic, larger, select, smaller
 from stolon.core.dtypes import F32, F64, I32, I64, U32
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first times an exponent is exact
@@ -24,7 +24,7 @@ def softmax_exp(x: Reg) -> Reg:
     """exp for x <= 0. It is 0 below 2**-100, which a sum that holds a 1 cannot notice."""
     reduced, exponent = _split_exponent(larger(x, -70.0))
     series = _polynomial(reduced, [1, 0.9999997, 0.49999148, 0.16667637, 0.04189809, 0.008290319])
-    return select(x < -70.0, 0.0, _scale(series, exponent))
+    return select(x < -70.0, 0.0, _scale(series, exponent, normal=True))
 
 
 def _split_exponent(x: Reg) -> tuple[Reg, Reg]:
@@ -33,12 +33,15 @@ def _split_exponent(x: Reg) -> tuple[Reg, Reg]:
     return fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x)), exponent
 
 
-def _scale(x: Reg, exponent: Reg) -> Reg:
+def _scale(x: Reg, exponent: Reg, *, normal: bool = False) -> Reg:
+    """x * 2**exponent. `normal` promises that the power is a normal number."""
     if x.lanes == 16 and x.function.target.has("avx512f"):
         operands = [x, exponent, x, "i16 -1", "i32 4"]
         return x.function.call("llvm.x86.avx512.mask.scalef.ps.512", operands, F32, 16)  # type: ignore[arg-type]
     whole = (exponent + _ROUNDER).view(I32) - 0x4B400000
-    half = whole >> 1  # in two steps, since 2**n alone may not be a normal number
+    if normal:
+        return x * ((whole + 127) << 23).view(F32)
+    half = whole >> 1
     return x * ((half + 127) << 23).view(F32) * ((whole - half + 127) << 23).view(F32)
 
 
@@ -47,22 +50,23 @@ def sigmoid(x: Reg) -> Reg:
 
 
 def erf(x: Reg) -> Reg:
-    above = [1.1283791, 0.1904069, 0.05274879, 0.0037656373, 0.00028488346, 2.0500875e-06]
-    below = [1, 0.50207645, 0.1141093, 0.014969257, 0.001162541, 3.8091755e-05]
-    return _saturating(x, above, below, 3.92)
+    """Away from 0 it is 1 - 2**p(x), so that GELU's 1 + erf(x) keeps what digits it can."""
+    size = smaller(abs(x), 4.0)
+    odd = [0.12837915, -0.37612507, 0.11281955, -0.026771288, 0.004999608, -0.00060218346]
+    near = fma(size, _polynomial(size * size, odd), size)
+    tail = [-0.0007614609, -1.6247939, -0.92300546, -0.14645664, 0.030286886, -0.003917942, 0.00023179343]
+    power = _polynomial(size, tail)
+    whole = power + _ROUNDER - _ROUNDER
+    series = _polynomial(power - whole, [1, 0.693147, 0.24022242, 0.055507347, 0.009671519, 0.0013264295])
+    return intrinsic("copysign", select(size < 0.92, near, 1.0 - _scale(series, whole, normal=True)), x)
 
 
 def tanh(x: Reg) -> Reg:
+    """An odd rational function. Beyond 9 it grows like x, and is cut off at 1 in size."""
     above = [1, 0.1337972, 0.0034940368, 2.0583517e-05, 1.33191165e-08]
     below = [1, 0.46713036, 0.025871081, 0.00032830963, 7.762039e-07]
-    return _saturating(x, above, below, 9.02)
-
-
-def _saturating(x: Reg, above: Sequence[float], below: Sequence[float], limit: float) -> Reg:
-    """An odd rational function up to `limit`. Beyond, it grows like x, and is cut off at 1 in size."""
-    square = smaller(x * x, limit * limit)
-    ratio = x * _polynomial(square, above) / _polynomial(square, below)
-    return larger(smaller(ratio, 1.0), -1.0)
+    square = smaller(x * x, 9.02**2)
+    return larger(smaller(x * _polynomial(square, above) / _polynomial(square, below), 1.0), -1.0)
 
 
 def log(x: Reg) -> Reg:
