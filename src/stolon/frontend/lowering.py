@@ -83,6 +83,7 @@ def _declare(
         name = f"{place}.{axis}"
         own = symbol(name)
         twin = aliases.get(name, named.setdefault(size, own) if isinstance(size, str) else own)
+        twin = aliases.get(str(twin), twin)  # the twin may itself have given way to an earlier size
         if isinstance(size, int):
             shape.append(size)
         elif assume.equal(own, twin, likely=True) and twin != own:  # a name is only a hint

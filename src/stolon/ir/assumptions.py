@@ -80,6 +80,10 @@ class Assumptions:
     def require_at_most(self, a: Dim, b: Dim, error: str) -> None:
         self._require(Guard(a, "<=", b, error))
 
+    def surely_equal(self, a: Dim, b: Dim) -> bool:
+        """Whether that follows from the guards so far. It adds none."""
+        return bool(self._settled(Guard(a, "==", b)))
+
     def known(self, *dims: Dim) -> bool:
         return symbols_in(*dims) <= self.facts.keys()
 
@@ -158,8 +162,14 @@ class Assumptions:
         return self._ranges[core]
 
     def _note_alias(self, difference: Dim) -> None:
-        names = sorted(symbols_in(difference), key=lambda name: (len(name), name))
+        names = list(symbols_in(difference))
         if not all(re.fullmatch(r"in\d+\.\d+", name) for name in names):  # only inputs' sizes are declared
             return
         if len(names) == 2 and symbol(names[0]) - symbol(names[1]) in (difference, -difference):
-            self.aliases.setdefault(names[1], symbol(names[0]))
+            first, *others = sorted(set(map(self._representative, names)), key=lambda name: (len(name), name))
+            self.aliases.update(dict.fromkeys(others, symbol(first)))
+
+    def _representative(self, name: str) -> str:
+        while name in self.aliases:
+            name = str(self.aliases[name])
+        return name

@@ -1,23 +1,35 @@
 """Recognises attention in primitives, however the exporter spelled it."""
 
+from typing import NamedTuple
+
 from stolon.core.dims import Shape
-from stolon.core.dtypes import F32
+from stolon.core.dtypes import F32, is_half
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Kind
 from stolon.passes.rewrite import Rewriter, scalar
-from stolon.passes.simplify import is_matrix_transpose
+from stolon.passes.simplify import is_matrix_transpose, reshaped
 
-MOST_STEPS = 8
+MOST_STEPS = 12
+# Half floats are not rounded between the two products, so their steps must not hang on the last digit.
+CONTINUOUS = frozenset({"add", "sub", "mul", "div", "neg", "max", "min", "tanh", "where"})
 
-# An elementwise primitive, the position of the scores among its operands, and the other operands.
-_Step = tuple[str, int, list[Value]]
+
+class _Step(NamedTuple):
+    """An elementwise primitive on the scores."""
+
+    op: str
+    position: int  # of the scores among its operands
+    others: list[Value]
+    shape: Shape  # of the scores here
 
 
 def fuse_attention(new: Rewriter, node: Node) -> Value | None:
     if node.op != "dot" or node.output.dtype != F32 or not new.is_private(node.inputs[0]):
         return None
-    weights = _without_nan_guard(new, node.inputs[0])
+    guarded = _origin(new, node.inputs[0])
+    unguarded = _without_nan_guard(new, guarded)
+    weights = _origin(new, unguarded)
     if weights.op != "softmax" or weights.node.attrs["axis"] != weights.rank - 1:
         return None
     found = _scores(new, weights.node.inputs[0], MOST_STEPS)
@@ -25,19 +37,45 @@ def fuse_attention(new: Rewriter, node: Node) -> Value | None:
         return None
     product, steps = found
     (queries, keys), values = new.operands(product), new[node.inputs[1]]
-    if keys.op == "mul" and (factor := scalar(keys.node.inputs[1])) is not None and 1e-4 < factor <= 1:
-        keys, steps = (
-            keys.node.inputs[0],
-            [("mul", 0, [keys.node.inputs[1]]), *steps],
-        )  # spares a copy of the keys
-    operands = [queries, keys, values, *(x for _, _, others in steps for x in others)]
+    if (scaled := _without_widening(keys)).op == "mul":
+        unscaled, factor = scaled.node.inputs
+        if (number := scalar(_widened(factor))) is not None and 1e-4 < number <= 1:  # spares a copy
+            keys, steps = unscaled, [_Step("mul", 0, [factor], product.output.shape), *steps]
+
+    # Each operand, with the shape that the scores have where it meets them.
+    placed = [(queries, product.output.shape), (keys, product.output.shape), (values, node.inputs[0].shape)]
+    placed += [(x, step.shape) for step in steps for x in step.others]
+    operands = _on_one_grid([(_widened(x), shape) for x, shape in placed])
+    if operands is None:
+        return None
     result = new.builder.emit(
         "attention",
         *(_share_heads(operands) or operands),
-        steps=tuple((op, position, len(others)) for op, position, others in steps),
-        nan_to_zero=weights is not node.inputs[0],
+        steps=tuple((step.op, step.position, len(step.others)) for step in steps),
+        nan_to_zero=unguarded is not guarded,
     )
     return ops.reshape(result, node.output.shape)
+
+
+def _origin(new: Rewriter, value: Value) -> Value:
+    """What `value` was before it changed only its precision or its batch axes."""
+    while _is_restatement(new, value) and new.is_private(value.node.inputs[0]):
+        (value,) = value.node.inputs
+    return value
+
+
+def _is_restatement(new: Rewriter, value: Value) -> bool:
+    if value.op not in ("cast", "reshape"):
+        return False
+    (source,) = value.node.inputs
+    if value.op == "cast":
+        return _is_narrow_float(source) and _is_narrow_float(value)
+    same = new.builder.assume.surely_equal
+    return min(value.rank, source.rank) >= 2 and all(map(same, value.shape[-2:], source.shape[-2:]))
+
+
+def _is_narrow_float(value: Value) -> bool:
+    return value.dtype == F32 or is_half(value.dtype)
 
 
 def _without_nan_guard(new: Rewriter, value: Value) -> Value:
@@ -47,24 +85,64 @@ def _without_nan_guard(new: Rewriter, value: Value) -> Value:
     test, zero, x = value.node.inputs
     is_nan = test.op == "not" and (same := test.node.inputs[0]).op == "eq" and same.node.inputs == (x, x)
     private = is_nan and new.is_private(test) and new.is_private(same) and new.is_private(x, 3)
-    return x if private and scalar(zero) == 0 else value
+    return x if private and scalar(_widened(new[zero])) == 0 else value
 
 
 def _scores(new: Rewriter, value: Value, depth: int) -> tuple[Node, list[_Step]] | None:
     """The product behind `value`, and the steps from one to the other."""
-    node = value.node
-    if not new.is_private(value) or value.dtype != F32:
+    if not new.is_private(value) or not _is_narrow_float(value):
         return None
+    value = _origin(new, value)
+    node = value.node
     if node.op == "dot":
-        return node, []
-    if depth and node.primitive.kind is Kind.ELEMENTWISE and not node.attrs:
+        return (node, []) if value.dtype == F32 else None
+    is_step = node.primitive.kind is Kind.ELEMENTWISE and not node.attrs
+    if depth and is_step and (value.dtype == F32 or node.op in CONTINUOUS):
         for position, operand in enumerate(node.inputs):
             if operand.shape == value.shape and (found := _scores(new, operand, depth - 1)):
-                op, others = node.op, [new[x] for x in node.inputs if x is not operand]
+                op, others = node.op, [_widened(new[x]) for x in node.inputs if x is not operand]
                 if op == "div" and position == 0 and (divisor := scalar(others[0])) and 1 <= divisor < 1e4:
                     op, others = "mul", [1 / others[0]]
-                return found[0], [*found[1], (op, position, others)]
+                return found[0], [*found[1], _Step(op, position, others, value.shape)]
     return None
+
+
+def _without_widening(x: Value) -> Value:
+    return x.node.inputs[0] if x.op == "cast" and is_half(x.node.inputs[0].dtype) and x.dtype == F32 else x
+
+
+def _widened(x: Value) -> Value:
+    """Half floats as float32, converted before any views so that those stay in sight and copy nothing."""
+    x, views = _without_widening(x), []
+    while is_half(x.dtype) and x.node.primitive.kind is Kind.VIEW:
+        views.append(x.node)
+        (x,) = x.node.inputs
+    x = ops.widen(x)
+    for view in reversed(views):
+        x = x.builder.emit(view.op, x, **view.attrs)
+    return x
+
+
+def _on_one_grid(placed: list[tuple[Value, Shape]]) -> list[Value] | None:
+    """The operands with the same batch axes, where the model has merged and split those on the way."""
+    batch = max((shape[:-2] for _, shape in placed), key=len)
+    (queries, _), (keys, _), (values, _), *others = placed
+    grid = queries.shape[-2], keys.shape[-1]
+    matrices = [queries.shape[-2:], keys.shape[-2:], (grid[1], values.shape[-1])]
+    for x, _ in others:
+        matrices.append(tuple(1 if own == 1 else size for own, size in zip(x.shape[-2:], grid, strict=True)))
+    operands = []
+    for (x, shape), matrix in zip(placed, matrices, strict=True):
+        if shape[:-2] == batch:
+            outer = x.shape[:-2]
+        elif all(size == 1 for size in x.shape[:-2]) and x not in (queries, keys):
+            outer = (1,) * len(batch)
+        elif x.shape[:-2] == shape[:-2]:
+            outer = batch
+        else:
+            return None
+        operands.append(x if x.shape == (*outer, *matrix) else reshaped(x, (*outer, *matrix)))
+    return operands
 
 
 def _share_heads(operands: list[Value]) -> list[Value] | None:

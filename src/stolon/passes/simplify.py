@@ -8,16 +8,17 @@ from stolon.passes.rewrite import Rewriter, scalar
 
 
 def merge_reshapes(new: Rewriter, node: Node) -> Value | None:
-    return _reshape(new[node.inputs[0]], node.output.shape) if node.op == "reshape" else None
+    return reshaped(new[node.inputs[0]], node.output.shape) if node.op == "reshape" else None
 
 
-def _reshape(x: Value, shape: Shape) -> Value:
+def reshaped(x: Value, shape: Shape) -> Value:
+    """With no reshape of a reshape. The shape must be known to fit."""
     while x.op == "reshape":
         (x,) = x.node.inputs
     if x.shape == shape:
         return x
     if is_matrix_transpose(x) and x.shape[-2:] == shape[-2:]:  # only batch axes change, so that can go first
-        return ops.move_axis(_reshape(x.node.inputs[0], (*shape[:-2], shape[-1], shape[-2])), -1, -2)
+        return ops.move_axis(reshaped(x.node.inputs[0], (*shape[:-2], shape[-1], shape[-2])), -1, -2)
     return x.builder.emit("reshape", x, shape=shape)
 
 
