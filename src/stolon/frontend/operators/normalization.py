@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from stolon.core.dims import Dim
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.operators.sliding import per_channel
 from stolon.frontend.registry import Context, operator
@@ -95,8 +96,22 @@ def batch_normalization(
 def instance_normalization(
     _: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
-    y = _standardized(ops.widen(x), range(2, x.rank), epsilon)
-    return ops.cast(_affine(y, per_channel(scale, x, "the scale"), per_channel(bias, x, "the bias")), x.dtype)
+    scale, bias = per_channel(scale, x, "the scale"), per_channel(bias, x, "the bias")
+    # PyTorch exports a group norm as this operator between two reshapes.
+    source = x.node.inputs[0] if x.op == "reshape" and x.rank > 2 else x
+    if source.rank > 2 and source.shape[0] == x.shape[0] and _holds_groups(source.shape[1], x.shape[1]):
+        scale, bias = (ops.reshape(p, (x.shape[1], 1)) for p in (scale, bias))
+        return ops.reshape(_group_norm(source, scale, bias, epsilon), x.shape)
+    return ops.cast(_affine(_standardized(ops.widen(x), range(2, x.rank), epsilon), scale, bias), x.dtype)
+
+
+def _holds_groups(channels: Dim, groups: Dim) -> bool:
+    return (
+        isinstance(channels, int)
+        and isinstance(groups, int)
+        and 0 < groups < channels
+        and channels % groups == 0
+    )
 
 
 @operator("GroupNormalization", since=18)
@@ -111,12 +126,28 @@ def group_normalization(
     stash_type: int = 1,
 ) -> Value:
     expect(x.rank > 1 and num_groups > 0, f"cannot split the channels of {x} into {num_groups} groups")
-    grouped = ops.reshape(ops.widen(x), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     # Opset 21 went from one scale and bias for each group to one for each channel.
-    shape = (num_groups, 1 if context.opset < 21 else grouped.shape[2], *(1,) * (x.rank - 2))
-    y = _standardized(grouped, range(2, grouped.rank), epsilon)
-    y = _affine(y, ops.reshape(scale, shape), ops.reshape(bias, shape))
-    return ops.reshape(ops.cast(y, x.dtype), x.shape)
+    shape = (num_groups, 1 if context.opset < 21 else x.shape[1] // num_groups)
+    return _group_norm(x, ops.reshape(scale, shape), ops.reshape(bias, shape), epsilon)
+
+
+def _group_norm(x: Value, scale: Value, bias: Value, epsilon: float) -> Value:
+    """The parameters have a row for each group. Channels are summed one by one, so any layout will do."""
+    wide, pixels = ops.widen(x), range(2, x.rank)
+    grouped = (x.shape[0], scale.shape[0], x.shape[1] // scale.shape[0])
+
+    def group_mean(value: Value) -> Value:
+        return ops.mean(ops.reshape(ops.mean(value, pixels), grouped), [2])
+
+    def by_channel(value: Value) -> Value:
+        spread = ops.broadcast_to(ops.cast(value, wide.dtype), grouped)
+        return ops.reshape(spread, (*x.shape[:2], *(1 for _ in pixels)))
+
+    mean = by_channel(group_mean(wide))
+    deviation = ops.sqrt(group_mean((wide - mean) * (wide - mean)) + epsilon)
+    # Negated, this difference is not the one above, so neither is stored for the other's sake.
+    y = by_channel(bias) - (mean - wide) * by_channel(ops.cast(scale, wide.dtype) / deviation)
+    return ops.cast(y, x.dtype)
 
 
 @operator("MeanVarianceNormalization", since=9)

@@ -8,6 +8,8 @@ from stolon.core.dtypes import F64, I64, Array, is_float
 from stolon.ir.primitive import Kind, Primitive
 from stolon.ir.primitives.reductions import widened
 
+BOX_BLOCK = 128
+
 
 def _nonzero(x: Array) -> Array:
     """A row of coordinates for each axis."""
@@ -49,23 +51,39 @@ def _suppress(low: Array, high: Array, scores: Array, most: Array, overlap: Arra
     """Rows of (image, class, box), for the boxes from corner `low` to corner `high` that survive."""
     kept = [
         (image, label, box)
-        for image, label in np.ndindex(scores.shape[:2])
+        for image, label in np.argwhere(~(scores <= least).all(-1)).tolist()
         for box in _survivors(low[image], high[image], scores[image, label], int(most), overlap, least)
     ]
     return np.array(kept, I64).reshape(-1, 3)
 
 
 def _survivors(low: Array, high: Array, scores: Array, most: int, overlap: Array, least: Array) -> list[int]:
+    """The best boxes come first, a block at a time: NumPy's calls cost more than the pairs that they test."""
     waiting = np.flatnonzero(~(scores <= least))
-    waiting = waiting[np.argsort(-scores[waiting], kind="stable")]
-    areas, kept = (high - low).prod(-1), list[int]()
-    while len(waiting) and len(kept) < most:
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(best)
-        sides = np.minimum(high[best], high[waiting]) - np.maximum(low[best], low[waiting])
-        shared = sides.clip(min=0).prod(-1)
-        waiting = waiting[~(shared / (areas[best] + areas[waiting] - shared) > overlap)]
+    waiting, kept = waiting[np.argsort(-scores[waiting], kind="stable")], list[int]()
+    start = 0
+    while start < len(waiting) and len(kept) < most:
+        block = waiting[start : start + min(BOX_BLOCK, 2 * most + start)]
+        start += len(block)
+        if kept:
+            block = block[~_clashes(low, high, np.array(kept), block, overlap).any(0)]
+        victims, gone = np.packbits(_clashes(low, high, block, block, overlap), 1, bitorder="little"), 0
+        for place, box in enumerate(block.tolist()):
+            if not gone >> place & 1 and len(kept) < most:
+                kept.append(box)
+                gone |= int.from_bytes(victims[place], "little")
     return kept
+
+
+def _clashes(low: Array, high: Array, rows: Array, columns: Array, overlap: Array) -> Array:
+    """For each pair of boxes, whether their intersection over their union is more than `overlap`."""
+    starts, ends, other_starts, other_ends = (x[i].T.copy() for i in (rows, columns) for x in (low, high))
+    sides = np.minimum(ends[..., None], other_ends[:, None]) - np.maximum(
+        starts[..., None], other_starts[:, None]
+    )
+    shared = np.multiply(*np.maximum(sides, 0))
+    areas = np.add.outer(np.multiply(*(ends - starts)), np.multiply(*(other_ends - other_starts)))
+    return np.asarray(shared / (areas - shared) > overlap)
 
 
 def _running_log_sum_exp(x: Array, *, axis: int) -> Array:
