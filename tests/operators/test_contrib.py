@@ -289,3 +289,35 @@ def test_group_query_attention_is_one_kernel():
 def test_unsupported_variants_are_named(run, attributes, inputs, cause):
     with pytest.raises((stolon.ModelError, stolon.InputError), match=cause):
         run(*decoding(attributes, inputs, 1, 6, [7]))
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        'activation="Relu"',
+        'activation="Tanh"',
+        'activation="Sigmoid"',
+        'activation="LeakyRelu", activation_params=[0.3]',
+        'activation="Clip", activation_params=[-1.0, 2.0]',
+        'activation="HardSigmoid", activation_params=[0.1, 0.4]',
+    ],
+)
+@pytest.mark.parametrize("operands", ["x, w", "x, w, b, z"])
+def test_fused_conv(run, activation, operands):
+    nodes = f"y = ms.FusedConv<{activation}, pads=[1,1,1,1], group=2>({operands})"
+    agree(run, nodes, {"x": normal(2, 4, 5, 5)}, w=normal(6, 2, 3, 3), b=normal(6), z=normal(2, 6, 5, 5))
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        'activation="Relu"',
+        'activation="Softplus"',
+        'activation="LeakyRelu", activation_alpha=0.3',
+        'activation="HardSigmoid", activation_alpha=0.1, activation_beta=0.4',
+        'activation="Selu", activation_alpha=1.5, activation_gamma=1.2',
+    ],
+)
+def test_fused_gemm(run, activation):
+    nodes = f"y = ms.FusedGemm<{activation}, transB=1, alpha=0.5>(x, w, b)"
+    agree(run, nodes, {"x": normal(3, 4)}, w=normal(6, 4), b=normal(6))
