@@ -94,3 +94,29 @@ def test_suppression_of_more_boxes_than_a_block(most):
     feeds = {"boxes": noise(2, 400, 4), "scores": noise(2, 3, 400)}
     feeds["scores"][0, 1] = -2
     np.testing.assert_array_equal(*run_compiled(model, feeds), *run_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_scales_that_follow_from_sizes_cost_no_compilation(mode):
+    text = f"""g (float[1,2,H,W] x, float[A,B] like) => (float[1,2,?,?] y) {{
+        shape = Shape(x) extents = Slice(shape, two, four) sizes = Shape(like)
+        have = Cast<to=1>(extents) want = Cast<to=1>(sizes) ratios = Div(want, have)
+        scales = Concat<axis=0>(ones, ratios) y = Resize<mode="{mode}">(x, scales) }}"""
+    model = parse(text, opset=10, two=[2], four=[4], ones=np.float32([1, 1]))
+    assert optimised(model).outputs is not None
+    for extents, sizes in [((3, 5), (7, 10)), ((4, 4), (4, 9)), ((8, 9), (3, 4)), ((1, 7), (5, 2))]:
+        check(model, {"x": noise(1, 2, *extents), "like": noise(*sizes)})
+
+
+@pytest.mark.parametrize("groups", [2, 4, 5])
+def test_a_channel_shuffle(groups):
+    text = """g (float[N,20,3,2] x) => (float[N,20,3,2] y) {
+        apart = Reshape(x, split) mixed = Transpose<perm=[0,2,1,3,4]>(apart) y = Reshape(mixed, merged) }"""
+    check(parse(text, split=[0, groups, -1, 3, 2], merged=[0, 20, 3, 2]), {"x": noise(2, 20, 3, 2)})
+
+
+@pytest.mark.parametrize(("size", "beta"), [(5, 0.75), (3, 0.6), (19, 0.75)])
+def test_narrow_and_wide_response_norms(size, beta):
+    text = f"""g (float[2,12,3,2] x) => (float[2,12,3,2] y) {{
+        y = LRN<size={size}, alpha=0.5, beta={beta}>(x) }}"""
+    check(parse(text), {"x": noise(2, 12, 3, 2)})

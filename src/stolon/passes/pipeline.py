@@ -13,6 +13,7 @@ PASSES: tuple[tuple[Rule, ...], ...] = (
     (quantization.dequantize_after_views, quantization.dequantize_after_gather, quantization.multiply_bytes),
     (
         quantization.decompose_dequantize,
+        simplify.gather_shuffled_channels,
         simplify.merge_reshapes,
         simplify.merge_transposes,
         simplify.drop_factors_of_one,

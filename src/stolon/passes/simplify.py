@@ -32,6 +32,22 @@ def merge_transposes(new: Rewriter, node: Node) -> Value | None:
     return ops.transpose(inner.inputs[0], [inner.attrs["order"][axis] for axis in node.attrs["order"]])
 
 
+def gather_shuffled_channels(new: Rewriter, node: Node) -> Value | None:
+    """As a transpose, a shuffle's innermost loop would run over its few groups."""
+    if node.op != "reshape" or (swapped := new[node.inputs[0]]).op != "transpose":
+        return None
+    (x,), shape = swapped.node.inputs, node.output.shape
+    if x.rank < 4 or swapped.node.attrs["order"] != (0, 2, 1, *range(3, x.rank)):
+        return None
+    batch, groups, members, *pixels = x.shape
+    if x.op != "reshape" or not shape == x.node.inputs[0].shape == (batch, groups * members, *pixels):
+        return None
+    if groups not in range(4, 8) or members not in range(4096):  # kernels do well on fewer, or more
+        return None
+    order = ops.transpose(ops.reshape(ops.iota(new.builder, shape[1]), (groups, members)), (1, 0))
+    return ops.gather(x.node.inputs[0], ops.reshape(order, shape[1:2]), axis=1)
+
+
 def drop_factors_of_one(new: Rewriter, node: Node) -> Value | None:
     if node.op not in ("mul", "div"):
         return None

@@ -1,6 +1,7 @@
 """Normalisations. Each is written plainly, which is the form that fuses into one kernel."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 from stolon.core.dims import Dim
 from stolon.frontend.model_file import dtype_of
@@ -10,6 +11,8 @@ from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.window import Window
+
+FEW_NEIGHBOURS = 16  # are added as slices. A pool over channels fills only one lane of each vector
 
 
 def moments(x: Value, axes: Iterable[int]) -> tuple[Value, Value]:
@@ -174,12 +177,20 @@ def local_response_normalization(
     _: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     expect(x.rank > 1, f"{x} has no channel axis")
-    wide, ones = ops.widen(x), (1,) * (x.rank - 1)
-    across_channels = Window(
-        (size, *ones[1:]), ones, ones, (((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2))
-    )
-    energy = ops.squeeze(ops.pool(ops.unsqueeze(wide * wide, 1), "add", across_channels), 1)
-    return ops.cast(wide * ops.apply("pow", energy * (alpha / size) + bias, -beta), x.dtype)
+    wide = ops.widen(x)
+    energy = _sum_across_channels(wide * wide, size) * (alpha / size) + bias
+    if beta == 0.75:  # nearly always, and two roots are far cheaper than a power
+        return ops.cast(wide / (ops.sqrt(energy) * ops.sqrt(ops.sqrt(energy))), x.dtype)
+    return ops.cast(wide * ops.apply("pow", energy, -beta), x.dtype)
+
+
+def _sum_across_channels(x: Value, size: int) -> Value:
+    pads = (((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2))
+    if 0 < size <= FEW_NEIGHBOURS:
+        padded = ops.pad(x, [(0, 0), *pads])
+        return reduce(Value.__add__, (ops.narrow(padded, 1, start, x.shape[1]) for start in range(size)))
+    ones = (1,) * (x.rank - 1)
+    return ops.squeeze(ops.pool(ops.unsqueeze(x, 1), "add", Window((size, *ones[1:]), ones, ones, pads)), 1)
 
 
 def _standardized(x: Value, axes: Iterable[int], epsilon: float) -> Value:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from stolon.core.dims import Dim
 from stolon.core.dtypes import F32, I64, DType
+from stolon.core.limits import MOST_AXES
 from stolon.ir import ops
 from stolon.ir.builder import Builder
 from stolon.ir.graph import Value
@@ -24,12 +25,15 @@ class Stretch:
     numerator: Dim
     denominator: Dim
     crop: tuple[Value, Value] | None = None  # the start and the end, as fractions of the axis
+    computed: Value | None = None  # the scale, if only a run knows it. The ratio is then a lower bound
 
     @property
     def is_identity(self) -> bool:
         return self.numerator == self.denominator and self.crop is None
 
     def scale(self, dtype: DType) -> Value:
+        if self.computed is not None:
+            return ops.cast(self.computed, dtype)
         return self.builder.value(self.numerator, dtype) / self.denominator
 
     def coordinates(self, transform: str, dtype: DType) -> Value:
@@ -58,11 +62,15 @@ class Stretch:
 
 
 def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch]:
-    factors = read_array(scales).ravel().tolist()
+    factors = _factors(scales)
     expect(len(factors) == len(axes), f"needs {len(axes)} scales, got {len(factors)}")
-    expect(all(2**-32 < factor < 2**32 for factor in factors), f"the scales {factors} are out of range")
     stretches = {}
     for axis, factor in zip(axes, factors, strict=True):
+        if isinstance(factor, Value):
+            (size,) = read_dims(ops.cast(x.builder.value(x.shape[axis], F32) * factor, I64))
+            stretches[axis] = Stretch(x.builder, x.shape[axis], size, size, x.shape[axis], computed=factor)
+            continue
+        expect(2**-32 < factor < 2**32, f"the scales {factors} are out of range")
         extent, (numerator, denominator) = x.shape[axis], factor.as_integer_ratio()
         if denominator <= LARGEST_DENOMINATOR:
             size = extent * numerator // denominator
@@ -70,6 +78,21 @@ def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch
             (size,) = read_dims(ops.cast(x.builder.value(extent, F32) * factor, I64))
         stretches[axis] = Stretch(x.builder, extent, size, numerator, denominator)
     return stretches
+
+
+def _factors(scales: Value) -> list[float | Value]:
+    """Before opset 11, exporters resize to a size by joining ones to ratios that vary with the input."""
+    if scales.op != "concat" or scales.rank != 1 or scales.dtype != F32:
+        return list(read_array(scales).ravel().tolist())
+    factors: list[float | Value] = []
+    for part in scales.node.inputs:
+        if part.array is not None:
+            factors += part.array.tolist()
+        else:
+            count = part.builder.assume.concrete(part.shape[0])
+            expect(count <= MOST_AXES, f"{part} has more scales than a tensor has axes")
+            factors += [ops.reshape(ops.narrow(part, 0, i, 1), ()) for i in range(count)]
+    return factors
 
 
 def by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> dict[int, Stretch]:
