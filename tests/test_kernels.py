@@ -258,7 +258,8 @@ def test_subnormal_weights_count_unless_others_dwarf_them(load):
 def test_projections_write_their_heads_apart_for_attention(load, heads):
     width = heads * 32
     projections = " ".join(
-        f"{n}0 = MatMul(x, {n}w) {n}1 = Add({n}0, b) {n}2 = Reshape({n}1, split) {n} = Transpose<perm={order}>({n}2)"
+        f"{n}0 = MatMul(x, {n}w) {n}1 = Add({n}0, b) {n}2 = Reshape({n}1, split) "
+        f"{n} = Transpose<perm={order}>({n}2)"
         for n, order in [("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])]
     )
     model = parse(

@@ -32,9 +32,8 @@ def stages(graph: Graph, without: Collection[str] = ()) -> Iterator[Graph]:
     for rules in PASSES:
         graph = rewrite(graph, [rule for rule in rules if rule.__name__ not in without])
         yield graph
-    yield rewrite(
-        graph, [simplify.decompose_softmax, simplify.merge_reshapes]
-    )  # softmax has no kernel of its own
+    # This cannot be left out: softmax has no kernel of its own.
+    yield rewrite(graph, [simplify.decompose_softmax, simplify.merge_reshapes])
 
 
 def optimise(graph: Graph, without: Collection[str] = ()) -> Graph:

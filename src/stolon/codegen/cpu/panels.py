@@ -42,7 +42,9 @@ def panel_vectors(columns: Dim, dtype: DType, target: Target) -> int:
     if not isinstance(columns, int):
         return widest(target)
     needed = -(-columns // lanes_for(dtype, target))
-    return min(range(widest(target), 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
+    best = min(range(widest(target), 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
+    # With few rows, panels are all that threads have to share, and an odd number leaves one waiting.
+    return 3 if best == 4 and needed % 24 == 12 else best
 
 
 def _pack(weights: Array, width: int, stored: DType) -> Array:
