@@ -120,3 +120,13 @@ def test_narrow_and_wide_response_norms(size, beta):
     text = f"""g (float[2,12,3,2] x) => (float[2,12,3,2] y) {{
         y = LRN<size={size}, alpha=0.5, beta={beta}>(x) }}"""
     check(parse(text), {"x": noise(2, 12, 3, 2)})
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("k", [5, 40])
+def test_a_sort_puts_ties_and_both_zeros_in_their_first_order(largest, k):
+    text = f"""g (float[40,3] x) => (float[?,3] values, int64[?,3] places) {{
+        values, places = TopK<axis=0, largest={largest}>(x, k) }}"""
+    x = rng.choice(np.float32([-np.inf, -2, -1e-30, -0.0, 0, 1e-30, 3, np.inf]), (40, 3))
+    _, places = run_compiled(parse(text, k=[k]), {"x": x})
+    np.testing.assert_array_equal(places, np.argsort(-x if largest else x, 0, kind="stable")[:k])

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from stolon.core.dtypes import F64, I64, Array, is_float
+from stolon.core.dtypes import F32, F64, I32, I64, Array, is_float
 from stolon.ir.primitive import Kind, Primitive
 from stolon.ir.primitives.reductions import widened
 
@@ -33,10 +33,25 @@ def _top_k(x: Array, *, k: int, axis: int, largest: int) -> tuple[Array, Array]:
         keys = np.where(np.isnan(keys), np.inf, keys)
     if largest:
         keys = -keys if is_float(x.dtype) else ~keys  # negating an integer may overflow
-    chosen = _smallest(keys, k) if k else np.empty((*keys.shape[:-1], 0), I64)
-    order = np.argsort(np.take_along_axis(keys, chosen, -1), axis=-1, kind="stable")
-    positions = np.moveaxis(np.take_along_axis(chosen, order, -1), -1, axis).astype(I64)
+    if not k:
+        ranked = np.empty((*keys.shape[:-1], 0), I64)
+    elif keys.dtype == F32 and keys.shape[-1] <= 1 << 32:
+        ranked = _ranked_singles(keys, k)
+    else:
+        chosen = _smallest(keys, k)
+        order = np.argsort(np.take_along_axis(keys, chosen, -1), axis=-1, kind="stable")
+        ranked = np.take_along_axis(chosen, order, -1)
+    positions = np.moveaxis(ranked, -1, axis).astype(I64)
     return np.take_along_axis(x, positions, axis), positions
+
+
+def _ranked_singles(keys: Array, k: int) -> Array:
+    """A key and its position fit in one integer, and NumPy sorts those many times faster than it ranks."""
+    bits = (keys + 0).view(I32)  # minus zero ties with zero
+    packed = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(I64) << 32 | np.arange(keys.shape[-1])
+    if k < keys.shape[-1]:
+        packed = np.partition(packed, k - 1)[..., :k]
+    return np.asarray(np.sort(packed) & 0xFFFFFFFF)
 
 
 def _smallest(keys: Array, k: int) -> Array:
