@@ -125,7 +125,8 @@ class Builder:
             for size, target in zip(padded, joint, strict=True)
         )
         for size, kept in zip(padded, shape, strict=True):
-            self.assume.require_equal(size, kept, f"{value} does not broadcast to {list(joint)}")
+            if size != kept:
+                self.assume.require_equal(size, kept, f"{value} does not broadcast to {list(joint)}")
         return value if shape == value.shape else self.emit("reshape", value, shape=shape)
 
     def _joint_size(self, a: Dim, b: Dim) -> Dim:
