@@ -143,12 +143,15 @@ def check_shapes(ports: Iterable[Port], shapes: Iterable[tuple[int, ...]]) -> No
     for port, shape in zip(ports, shapes, strict=True):
         if port.shape is None or port.containers:
             continue
-        problem = f"input {port.name!r} should be {port}, but has the shape {list(shape)}"
         if len(shape) != len(port.shape):
-            raise InputError(f"{problem}: rank {len(shape)} instead of {len(port.shape)}")
+            raise _wrong_shape(port, shape, f"rank {len(shape)} instead of {len(port.shape)}")
         for axis, (size, wanted) in enumerate(zip(shape, port.shape, strict=True)):
             if size < 0 or (isinstance(wanted, int) and size != wanted):
-                raise InputError(f"{problem}: axis {axis} has size {size} instead of {wanted}")
+                raise _wrong_shape(port, shape, f"axis {axis} has size {size} instead of {wanted}")
+
+
+def _wrong_shape(port: Port, shape: tuple[int, ...], detail: str) -> InputError:
+    return InputError(f"input {port.name!r} should be {port}, but has the shape {list(shape)}: {detail}")
 
 
 def _holds(port: Port, numbers: Array) -> bool:

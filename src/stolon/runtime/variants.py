@@ -47,7 +47,8 @@ class Variants:
             key = (key, *[array.dtype for array in inputs])
         if (chosen := self._chosen.get(key)) is None:
             self._check_shapes(inputs, overridden)
-            chosen = self._remember(key, self.choose(describe(inputs), overridden), inputs)
+            facts = describe(inputs)
+            chosen = self._remember(key, self.choose(facts, overridden), facts)
         failed: list[Executable] = []
         while len(failed) < MOST_ATTEMPTS:
             try:
@@ -56,7 +57,7 @@ class Variants:
                 raise MemoryLimitError(f"these inputs need more memory than there is: {error}") from error
             except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
                 failed.append(chosen[0])
-                chosen = self._remember(key, self.choose(failure.facts, overridden, failed), inputs)
+                chosen = self._remember(key, self.choose(failure.facts, overridden, failed), describe(inputs))
         raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
 
     def forget_shapes(self) -> None:
@@ -84,12 +85,10 @@ class Variants:
         check(chosen.program.guards, facts)
         return chosen
 
-    def _remember(
-        self, key: object, executable: Executable, inputs: Sequence[Array]
-    ) -> tuple[Executable, Prepared]:
+    def _remember(self, key: object, executable: Executable, facts: Facts) -> tuple[Executable, Prepared]:
         if len(self._chosen) >= KEPT_SHAPES:
             self.forget_shapes()
-        chosen = self._chosen[key] = executable, executable.prepare(describe(inputs))
+        chosen = self._chosen[key] = executable, executable.prepare(facts)
         return chosen
 
 
