@@ -48,7 +48,7 @@ class _Deferred:
 
 
 def holds_whole_vectors(size: Dim, target: Target) -> bool:
-    return isinstance(size, int) and size > 0 and size % (target.vector_bytes // 4) == 0
+    return isinstance(size, int) and size > 0 and size % target.lanes == 0
 
 
 class Schedule:

@@ -38,6 +38,11 @@ class Target:
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
 
     @property
+    def lanes(self) -> int:
+        """The 32-bit elements in a vector."""
+        return self.vector_bytes // 4
+
+    @property
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 

@@ -9,7 +9,7 @@ from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, least
 from stolon.codegen.terms import Buffer, Lookup
 from stolon.core.dims import Dim, ceil_div, maximum
-from stolon.core.dtypes import I32, I64, U8, DType
+from stolon.core.dtypes import I32, I64, U8, U64, DType
 from stolon.ir.graph import Origin
 
 CACHE_LINE = 64
@@ -27,7 +27,7 @@ class Kernel(Function):
     def __init__(self, target: Target, family: str) -> None:
         super().__init__(target, 4)
         self.family = family
-        self.lanes = target.vector_bytes // 4
+        self.lanes = target.lanes
         self.arguments: dict[Buffer | Dim, Reg] = {}
         self.helpers: dict[str, tuple[int, Callable[[Function], None]]] = {}
         self.units: Dim = 1
@@ -116,6 +116,10 @@ class Kernel(Function):
         elif isinstance(count, Reg) and not whole:
             with self.when(count > full):
                 body(full, self.first_lanes(count - full, lanes))
+
+    def within(self, index: Index, extent: Dim) -> Reg:
+        """0 <= index < extent, in one unsigned comparison."""
+        return self.index(index).view(U64) < self.index(self.size(extent)).view(U64)
 
     def first_lanes(self, count: Index, lanes: int) -> Reg:
         return self.vector(range(lanes), I32) < self.index(count).to(I32)

@@ -8,7 +8,7 @@ from stolon.codegen.llvm.pointer import register_dtype
 from stolon.codegen.llvm.registers import Index, Reg, select
 from stolon.codegen.terms import Access, Apply, Buffer, Literal, Term
 from stolon.core.dims import bounds
-from stolon.core.dtypes import I32, I64, U64
+from stolon.core.dtypes import I32, I64
 
 NEVER_ROUND = frozenset({"neg", "abs", "max", "min", "where", "floor", "ceil", "round"})
 
@@ -52,7 +52,7 @@ class Point:
         for lookup in access.lookups:
             position, extent = self.value(lookup.position), kernel.index(kernel.size(lookup.extent))
             position = select(position < 0, position + extent, position)
-            stray = position.view(U64) >= extent.view(U64)
+            stray = ~kernel.within(position, lookup.extent)
             if position.lanes == 1:
                 start = position * kernel.size(lookup.stride) + start
             else:

@@ -12,7 +12,7 @@ from stolon.codegen.lazy import Lazy
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, select
 from stolon.core.dims import Shape, bounds
-from stolon.core.dtypes import I64, U64
+from stolon.core.dtypes import I64
 from stolon.ir.window import Window
 
 
@@ -58,8 +58,7 @@ class Rows:
                 tap = loops.enter_context(k.loop(0, taps)) if taps > 1 else 0
                 corners, slot = corners + tap * k.size(gap * strides[axis]), slot * taps + tap
                 if pads != (0, 0):
-                    extent = k.index(k.size(data.shape[axis]))
-                    within = k.index(point[axis] + tap * gap).view(U64) < extent.view(U64)
+                    within = k.within(point[axis] + tap * gap, data.shape[axis])
                     inside = within if inside is None else inside & within
             if inside is not None:
                 zeros = Lazy.constant(np.zeros(bounds(data.shape[-1])[1], data.dtype))

@@ -15,7 +15,6 @@ from stolon.codegen.lazy import Lazy
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, fma, select
 from stolon.core.dims import ceil_div, product
-from stolon.core.dtypes import U64
 from stolon.ir.primitives.reductions import identity
 from stolon.ir.window import Window
 
@@ -43,9 +42,6 @@ def stencil(
     with k.share([batch, *outer, ceil_div(width, PIXELS)], cost) as (image, *position, run):
         left, count = k.block(run, PIXELS, width)
 
-        def within(index: Index, extent: Index) -> Reg:
-            return k.index(index).view(U64) < k.index(extent).view(U64)
-
         def slide(channel: Index, mask: Reg | None) -> None:
             totals = [k.variable(neutral) for _ in range(PIXELS)]
             with ExitStack() as loops:
@@ -58,7 +54,7 @@ def stencil(
                         + index * window.strides[axis]
                         - k.size(window.pads[axis][0])
                     )
-                    loops.enter_context(k.when(within(line[-1], k.size(spatial[axis]))))
+                    loops.enter_context(k.when(k.within(line[-1], spatial[axis])))
                     tap = tap * window.sizes[axis] + shift
                 first = loops.enter_context(k.loop(0, size)) if unrolled < size else 0
                 row = k.reads(data.buffer) + k.offset(line, strides[:-2], data.access.offset) + channel
@@ -80,9 +76,7 @@ def stencil(
                 for column, pixel, i in sorted(uses):
                     if column not in loaded:
                         address = (row + (start + column) * k.size(strides[-2])).address
-                        address = select(
-                            within(start + column, k.size(spatial[-1])), address, padding.address
-                        )
+                        address = select(k.within(start + column, spatial[-1]), address, padding.address)
                         loaded[column] = Pointer.at(address, dtype).load(lanes, mask)
                     value, total = loaded[column], totals[pixel].get()
                     totals[pixel].set(

@@ -19,7 +19,7 @@ def transpose(
 
 def _define(f: Function) -> None:
     source, stride, rows, columns, to, pitch = f.parameters
-    lanes = f.target.vector_bytes // 4
+    lanes = f.target.lanes
     with f.loop(0, rows, lanes) as top, f.loop(0, columns, lanes) as left:
         mask = f.vector(range(lanes), I32) < smaller(columns - left, lanes).to(I32)
         corner = Pointer.at(source, F32) + left

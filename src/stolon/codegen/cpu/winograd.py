@@ -19,7 +19,7 @@ from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, fma, least, select
 from stolon.core.dims import ceil_div, maximum, minimum, product
-from stolon.core.dtypes import F32, I64, U64
+from stolon.core.dtypes import F32, I64
 
 BLOCK_BYTES = 1100 << 10  # of transformed patches and their sums
 MOST_TILES = 10
@@ -176,7 +176,7 @@ class _Unit:
             k.reads(data.buffer) + k.offset([image, *point, 0], data.access.strides, data.access.offset)
         ).address
         for index, extent in zip(point, data.shape[1:-1], strict=True):
-            address = select(index.view(U64) < k.index(k.size(extent)).view(U64), address, self.zeros.address)
+            address = select(k.within(index, extent), address, self.zeros.address)
         return Pointer.at(address, F32)
 
 

@@ -55,7 +55,7 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
         return None
     # A free batch is often 1, where the weights' traffic matters most.
     extents = [_likely(size) for size in window.positions(shape[2:])]
-    batch, lanes = shape[0] if isinstance(shape[0], int) else 1, target.vector_bytes // 4
+    batch, lanes = shape[0] if isinstance(shape[0], int) else 1, target.lanes
 
     def cost(points: tuple[int, ...]) -> float:
         """In multiply-adds of one vector. Streaming weights overlaps with computing, but not wholly."""
