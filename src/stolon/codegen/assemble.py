@@ -104,6 +104,7 @@ class Assembler:
             step.origin,
             k.flops,
             tuple(k.checks),
+            tuple(dict.fromkeys(self._address(buffer).slot for buffer in k.written)),
         )
         return launch, k.scratch_bytes
 

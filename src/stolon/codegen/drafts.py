@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stolon.core.dims import Dim
-from stolon.program.program import Address, HostCall, Launch, Lifetime, Repeat
+from stolon.program.program import HostCall, Launch, Lifetime, Repeat, lifetimes
 
 
 @dataclass
@@ -14,14 +14,7 @@ class Draft:
     repeats: list[Repeat] = field(default_factory=list)
 
     def lifetimes(self) -> dict[int, Lifetime]:
-        """A slot that a repeat uses lives through all of it."""
-        spans = {i: (first, last) for first, last, _ in self.repeats for i in range(first, last + 1)}
-        lives: dict[int, Lifetime] = {}
-        for position, launch in enumerate(self.launches):
-            first, last = spans.get(position, (position, position))
-            for slot in (argument.slot for argument in launch.arguments if isinstance(argument, Address)):
-                lives[slot] = Lifetime(slot, lives[slot].first if slot in lives else first, last)
-        return lives
+        return lifetimes(self.launches, self.repeats)
 
     def between(self, start: int, end: int) -> "Draft":
         repeats = [Repeat(a - start, b - start, times) for a, b, times in self.repeats if start <= a < end]

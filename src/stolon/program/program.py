@@ -1,5 +1,6 @@
 """A compiled model. Tensors are numbered slots, and sizes are expressions of the symbolic dimensions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,6 +27,19 @@ class Address(NamedTuple):
     step: Dim = 0  # the bytes by which it moves each time that its launch is repeated
 
 
+class Pieces(NamedTuple):
+    """A launch that can be run on a few of its weight's `count` equal pieces at a time.
+
+    Its units are proportional to their number. Two of its arguments give the first piece and that number,
+    and the weight's address is then that of the first piece.
+    """
+
+    slot: int
+    count: int
+    first_argument: int
+    count_argument: int
+
+
 class Launch(NamedTuple):
     """A kernel over `units` independent pieces of work, which threads take `grain` at a time."""
 
@@ -37,6 +51,12 @@ class Launch(NamedTuple):
     origin: Origin
     flops: Dim
     checks: tuple[tuple[Origin, Dim], ...]  # each index that it checks: whose it is, and the axis's size
+    writes: tuple[int, ...] = ()  # slots. Several launches may each write a part of one
+    pieces: Pieces | None = None
+
+    @property
+    def slots(self) -> list[int]:
+        return [argument.slot for argument in self.arguments if isinstance(argument, Address)]
 
 
 class Lifetime(NamedTuple):
@@ -53,6 +73,17 @@ class Repeat(NamedTuple):
     first: int
     last: int
     times: Dim
+
+
+def lifetimes(launches: Sequence[Launch], repeats: Sequence[Repeat]) -> dict[int, Lifetime]:
+    """Of every slot, by first use. One that a repeat uses lives through all of it."""
+    spans = {i: (first, last) for first, last, _ in repeats for i in range(first, last + 1)}
+    lives: dict[int, Lifetime] = {}
+    for position, launch in enumerate(launches):
+        first, last = spans.get(position, (position, position))
+        for slot in launch.slots:
+            lives[slot] = Lifetime(slot, lives[slot].first if slot in lives else first, last)
+    return lives
 
 
 class Segment(NamedTuple):

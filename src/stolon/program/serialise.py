@@ -19,6 +19,7 @@ from stolon.program.program import (
     Launch,
     Lifetime,
     Operand,
+    Pieces,
     Program,
     Recipe,
     Repeat,
@@ -29,7 +30,7 @@ from stolon.program.program import (
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
-        *(Program, Recipe, Slot, Address, Launch, Lifetime, Repeat, Segment, Operand, HostCall),
+        *(Program, Recipe, Slot, Address, Pieces, Launch, Lifetime, Repeat, Segment, Operand, HostCall),
         *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window),
     )
 }

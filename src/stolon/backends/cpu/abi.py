@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 LINE = 16  # words that different threads write lie this far apart: neighbouring cache lines travel in pairs
+TRANSFER_BLOCK = 128 << 10  # the bytes in a unit of reading or writing a file
 
 
 class Pool(IntEnum):

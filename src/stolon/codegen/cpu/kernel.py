@@ -29,6 +29,7 @@ class Kernel(Function):
         self.family = family
         self.lanes = target.lanes
         self.arguments: dict[Buffer | Dim, Reg] = {}
+        self.written: dict[Buffer, None] = {}
         self.helpers: dict[str, tuple[int, Callable[[Function], None]]] = {}
         self.units: Dim = 1
         self.grain: Dim = 1
@@ -43,6 +44,7 @@ class Kernel(Function):
         return Pointer.at(self._argument(buffer), buffer.dtype, constant=True)
 
     def writes(self, buffer: Buffer) -> Pointer:
+        self.written[buffer] = None
         return Pointer.at(self._argument(buffer), buffer.dtype)
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
