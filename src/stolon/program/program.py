@@ -137,6 +137,17 @@ class Recipe(NamedTuple):
     parent: "Recipe | None" = None  # of a program that runs that body, whose lowering leads to it
 
 
+class Independent(NamedTuple):
+    """A dimension along which any range of the inputs gives the same range of the outputs.
+
+    Each input and output has it as the axis given here, or does not depend on it. An output's axis may be a
+    multiple of it, with the elements of each position side by side.
+    """
+
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+
+
 @dataclass(frozen=True)
 class Program:
     signature: Signature  # the whole model's
@@ -149,6 +160,7 @@ class Program:
     objects: tuple[bytes, ...]  # the kernels' machine code
     driver: bytes  # the thread pool's
     texts: dict[int, tuple[str, ...]]  # constant tensors of strings, by slot
+    independent: tuple[Independent, ...] = ()
 
     @property
     def bodies(self) -> list[str]:

@@ -16,6 +16,7 @@ from stolon.ir.window import Window
 from stolon.program.program import (
     Address,
     HostCall,
+    Independent,
     Launch,
     Lifetime,
     Operand,
@@ -31,7 +32,7 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *(Program, Recipe, Slot, Address, Pieces, Launch, Lifetime, Repeat, Segment, Operand, HostCall),
-        *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window),
+        *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window, Independent),
     )
 }
 
