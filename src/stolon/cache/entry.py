@@ -15,16 +15,15 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError
+from stolon.cache.packs import Pack, Place
 
 _FORMAT = 1
 
 
 class Span(NamedTuple):
-    """Where a weight's bytes lie."""
+    """A `Place` in a pack that is known only by its name."""
 
     pack: str
     offset: int
@@ -37,9 +36,9 @@ class Entry:
     The weights are read-only, aligned `uint8` views of mapped files, valid as long as they are referenced.
     """
 
-    def __init__(self, payload: bytes, weights: list[np.ndarray], locked: FileIO | None) -> None:
-        self.payload = payload
-        self.weights = weights
+    def __init__(self, payload: bytes, places: list[Place], locked: FileIO | None) -> None:
+        self.payload, self.places = payload, places
+        self.weights = [place.mapped() for place in places]
         # Closed and never unlocked: after a fork, the entry is in use until both processes let go.
         self._release = weakref.finalize(self, locked.close) if locked else None
 
@@ -55,7 +54,7 @@ def encode(family: str, spans: Sequence[Span], payload: bytes) -> bytes:
     return _checksum(family, body) + b"\n" + body
 
 
-def read(path: Path, family: str, mapped: Callable[[str], np.ndarray]) -> Entry:
+def read(path: Path, family: str, mapped: Callable[[str], Pack]) -> Entry:
     """Open an entry, given a way to map a pack by its name."""
     with ExitStack() as on_failure:
         file = on_failure.enter_context(locks.use(path))
@@ -64,10 +63,10 @@ def read(path: Path, family: str, mapped: Callable[[str], np.ndarray]) -> Entry:
             raise DamagedError(path)
         names, table, payload = body.split(b"\n", 2)
         packs = [mapped(name) for name in names.decode().split()]
-        weights = [packs[pack][offset : offset + size] for pack, offset, size in json.loads(table)]
+        places = [Place(packs[pack], offset, size) for pack, offset, size in json.loads(table)]
         mark_used(file)
         on_failure.pop_all()
-    return Entry(payload, weights, file)
+    return Entry(payload, places, file)
 
 
 def mark_used(file: FileIO) -> None:

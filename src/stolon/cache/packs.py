@@ -7,15 +7,18 @@ import hashlib
 import json
 import mmap
 import os
+import weakref
 from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from stolon.cache import digests, locks
 from stolon.cache.drafts import Draft
 from stolon.cache.folder import DamagedError, Folder
+from stolon.core.errors import DeviceError
 
 ALIGNMENT = 64
 _LENGTH_BYTES = 8
@@ -36,9 +39,36 @@ def open_pack(folder: Folder, name: str) -> FileIO:
     return file
 
 
-def map_pack(file: FileIO) -> np.ndarray:
-    """A pack's bytes, read-only. The mapping lives as long as any view of it."""
-    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+class Pack:
+    """A pack's bytes: mapped, for as long as any view of them lives, and to be read through `descriptor`."""
+
+    def __init__(self, name: str, file: FileIO) -> None:
+        self.name, self.descriptor = name, os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor)
+        self.memory = np.frombuffer(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+class Place(NamedTuple):
+    """Where a weight's bytes lie."""
+
+    pack: Pack
+    offset: int
+    size: int
+
+    def mapped(self) -> np.ndarray:
+        return self.pack.memory[self.offset : self.offset + self.size]
+
+    def read_into(self, buffer: np.ndarray) -> None:
+        """Unlike a look at the mapping, this makes no page of the file resident."""
+        done, target = 0, buffer.reshape(-1).view(np.uint8)[: self.size]
+        while done < self.size:
+            try:
+                count = os.preadv(self.pack.descriptor, [target[done:].data], self.offset + done)
+            except OSError as error:
+                raise DeviceError(f"cannot read weights from the compile cache: {error.strerror}") from error
+            if not count:
+                raise DeviceError("cannot read weights from the compile cache: a file was cut short")
+            done += count
 
 
 def read_index(path: Path) -> dict[str, int]:

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
-import numpy as np
-
 from stolon.cache import digests, entry, eviction, locks, packs
 from stolon.cache.entry import Entry
 from stolon.cache.folder import DamagedError, Folder
@@ -47,10 +45,10 @@ class Cache:
         """The family's sound entries, oldest first and all in use. Damaged ones are removed."""
 
         @functools.cache  # Variants mostly share their packs.
-        def mapped(name: str) -> np.ndarray:
+        def mapped(name: str) -> packs.Pack:
             file = packs.open_pack(self._files, name)
             try:
-                return packs.map_pack(file)
+                return packs.Pack(name, file)
             finally:
                 locks.release(file)  # From here on the entry's lock protects the pack.
 

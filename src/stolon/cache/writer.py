@@ -14,7 +14,9 @@ from stolon.cache import digests, entry, eviction, locks, packs
 from stolon.cache.drafts import Draft
 from stolon.cache.entry import Entry, Span
 from stolon.cache.folder import DamagedError, Folder
+from stolon.core import pieces
 from stolon.core.errors import StolonError
+from stolon.core.scratch import owner_of
 
 _CHUNK_BYTES = 16 << 20
 # Unrelated models share small constants. Borrowing one would keep the other model's whole pack alive.
@@ -43,8 +45,8 @@ class Writer:
     def add(self, array: np.ndarray) -> int:
         """Store an array's bytes in C order, unless already stored, and return its index in `weights`."""
         with self._writing():
-            if array.nbytes <= _CHUNK_BYTES:
-                array = np.ascontiguousarray(array)  # Copy it once, not once to hash and once to write.
+            if array.nbytes <= _CHUNK_BYTES or owner_of(array) is not None:
+                array = pieces.contiguous(array)  # Copy it once, not once to hash and once to write.
             sha256 = hashlib.sha256()
             for chunk in _chunks(array):
                 sha256.update(chunk)
@@ -60,11 +62,11 @@ class Writer:
                 new_pack = self._builder.finish()
                 self._open_packs[new_pack] = self._builder.draft.file
                 self._spans = [span._replace(pack=span.pack or new_pack) for span in self._spans]
-            mapped = {name: packs.map_pack(file) for name, file in self._open_packs.items()}
-            weights = [mapped[pack][offset : offset + size] for pack, offset, size in self._spans]
+            mapped = {name: packs.Pack(name, file) for name, file in self._open_packs.items()}
+            places = [packs.Place(mapped[pack], offset, size) for pack, offset, size in self._spans]
             locked = self._publish(payload, new_pack)
         self._close()
-        return Entry(payload, weights, locked)
+        return Entry(payload, places, locked)
 
     def _borrow(self, digest: str, size: int) -> Span | None:
         """Find a tensor in a pack of the cache, and keep that pack from eviction."""
@@ -143,9 +145,10 @@ class Writer:
 
 
 def _chunks(array: np.ndarray) -> Iterator[memoryview]:
-    """An array's bytes in C order, never copying more than a chunk at once."""
+    """An array's bytes in C order, never copying more than a chunk at once, nor leaving them mapped."""
     if array.flags.c_contiguous or array.nbytes <= _CHUNK_BYTES:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        for _, piece in pieces.pieces(np.ascontiguousarray(array).reshape(-1).view(np.uint8)):
+            yield piece.data
     elif len(array) == 1:
         yield from _chunks(array[0])
     else:

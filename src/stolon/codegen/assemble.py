@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.kernel import FIRST_PIECE, PIECE_COUNT, Kernel
 from stolon.codegen.drafts import Draft, untangled
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.library import Library
 from stolon.codegen.lowering import Lowered
 from stolon.codegen.schedule import HostStep, KernelStep, RepeatStep
 from stolon.codegen.terms import Buffer, Cursor
-from stolon.core.dims import Dim
+from stolon.core.dims import Dim, exact_quotient
 from stolon.core.dtypes import Array
 from stolon.core.guards import Guard
-from stolon.program.program import Address, HostCall, Launch, Operand, Repeat, Segment, Slot, Step
+from stolon.program.program import Address, HostCall, Launch, Operand, Pieces, Repeat, Segment, Slot, Step
 
 
 class Assembler:
@@ -105,8 +105,15 @@ class Assembler:
             k.flops,
             tuple(k.checks),
             tuple(dict.fromkeys(self._address(buffer).slot for buffer in k.written)),
+            in_place=tuple((self._slot(source), self._slot(result)) for source, result in k.in_place),
         )
-        return launch, k.scratch_bytes
+        return launch if k.divisible is None else self._divisible(launch, *k.divisible), k.scratch_bytes
+
+    def _divisible(self, launch: Launch, weight: Buffer, count: int) -> Launch:
+        pieces = Pieces(self._slot(weight), count, *map(launch.arguments.index, (FIRST_PIECE, PIECE_COUNT)))
+        units = exact_quotient(launch.units, PIECE_COUNT)
+        assert units is not None
+        return launch._replace(units=units * count, pieces=pieces).on_pieces(0, count)
 
     def _host_call(self, step: HostStep) -> HostCall:
         node = step.node

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.cpu import ordered
+from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Access, Apply, Buffer, Literal, Lookup, Reduce, Term, accesses, cost, walk
@@ -11,9 +12,11 @@ from stolon.core.dims import Dim, Shape, bounds, product
 from stolon.core.dtypes import BOOL, I64, Array, DType, is_float, is_native
 from stolon.ir.graph import Node
 from stolon.ir.primitive import joint_shape
+from stolon.program.program import LOOKUP
 
 LARGEST_TERM = 96  # bounds a kernel's size, and with it the time to compile
 CHEAP = 8  # work up to this many instructions is repeated rather than stored
+SMALLEST_TABLE, SHORTEST_ROW = 2 << 20, 64  # bytes
 
 
 def constant(array: Array) -> Lazy:
@@ -92,7 +95,27 @@ def reduce(schedule: Schedule, value: Lazy, *, combine: str, axes: tuple[int, ..
 
 
 def gather(schedule: Schedule, data: Lazy, *indices: Lazy, axis: int) -> Lazy:
-    return _bounded(schedule, _indexed(schedule, schedule.store(data), indices, axis))
+    data = schedule.store(data)
+    if axis == 0 and len(indices) == 1 and _is_large_table(data) and 0 not in indices[0].shape:
+        return _look_up(schedule, data, schedule.dense(indices[0]))
+    return _bounded(schedule, _indexed(schedule, data, indices, axis))
+
+
+def _is_large_table(data: Lazy) -> bool:
+    if not (data.is_constant and data.is_dense()):
+        return False
+    row, rows = typical(product(data.shape[1:])) * data.dtype.itemsize, typical(data.shape[0])
+    return row >= SHORTEST_ROW and row * rows >= SMALLEST_TABLE
+
+
+def _look_up(schedule: Schedule, table: Lazy, indices: Lazy) -> Lazy:
+    """In a launch of its own, which a memory limit replaces with reads of just those rows from disk."""
+    rows = _indexed(schedule, table, (indices,), 0)
+    if indices.is_constant:
+        return rows
+    result = Lazy.dense(Buffer(rows.dtype, product(rows.shape)), rows.shape)
+    schedule.launch(LOOKUP, lambda k: pointwise(k, Assignment.of(rows, result)))
+    return result
 
 
 def _indexed(schedule: Schedule, data: Lazy, indices: tuple[Lazy, ...], axis: int) -> Lazy:

@@ -10,6 +10,8 @@ from stolon.core.guards import Guard
 from stolon.core.ports import Signature
 from stolon.ir.graph import Origin
 
+LOOKUP = "lookup"  # the family of a launch that only copies a weight's rows, picked by a slot of indices
+
 
 class Slot(NamedTuple):
     """Memory for one dense tensor. Slot i of a program holds input i at the start."""
@@ -53,10 +55,19 @@ class Launch(NamedTuple):
     checks: tuple[tuple[Origin, Dim], ...]  # each index that it checks: whose it is, and the axis's size
     writes: tuple[int, ...] = ()  # slots. Several launches may each write a part of one
     pieces: Pieces | None = None
+    # Slots (source, result) that may be the same memory: each element is read just where it is written.
+    in_place: tuple[tuple[int, int], ...] = ()
 
     @property
     def slots(self) -> list[int]:
         return [argument.slot for argument in self.arguments if isinstance(argument, Address)]
+
+    def on_pieces(self, first: int, count: int) -> "Launch":
+        assert self.pieces is not None
+        arguments, whole = list(self.arguments), self.pieces.count
+        arguments[self.pieces.first_argument], arguments[self.pieces.count_argument] = first, count
+        units, flops = self.units // whole * count, self.flops * count // whole
+        return self._replace(units=units, flops=flops, arguments=tuple(arguments))
 
 
 class Lifetime(NamedTuple):

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 LINE = 16  # words that different threads write lie this far apart: neighbouring cache lines travel in pairs
 TRANSFER_BLOCK = 128 << 10  # the bytes in a unit of reading or writing a file
+TRANSFER_KERNELS = ("read_blocks", "write_blocks", "prefetch_blocks", "read_rows")
+TRANSFER_FAILED = 1 << 16  # in place of the number of a check
 
 
 class Pool(IntEnum):

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -11,9 +11,13 @@ import llvmlite.binding as llvm
 
 
 class Code:
-    """`code[name]` is a function's address, which is valid for as long as this object lives."""
+    """`code[name]` is a function's address, which is valid for as long as this object lives.
 
-    def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
+    `others` are functions that were linked elsewhere.
+    """
+
+    def __init__(self, objects: Iterable[bytes], names: Iterable[str], others: Mapping[str, int] = {}) -> None:
+        self._others = others
         library = llvm.JITLibraryBuilder().add_current_process()
         for image in objects:
             library.add_object_img(image)
@@ -24,7 +28,7 @@ class Code:
         _page_out_linker()
 
     def __getitem__(self, name: str) -> int:
-        return int(self._linked[name])
+        return self._others.get(name) or int(self._linked[name])
 
 
 @cache

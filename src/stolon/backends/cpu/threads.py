@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stolon.backends.cpu.abi import LINE, Pool
+from stolon.backends.cpu.abi import LINE, TRANSFER_KERNELS, Pool
 from stolon.backends.cpu.code import Code
 from stolon.core import forks
 from stolon.core.dtypes import Array
@@ -24,7 +24,8 @@ class ThreadPool:
 
     def __init__(self, threads: int, driver: bytes, precedence: int) -> None:
         self.threads, self._precedence = threads, precedence
-        self._code = Code([driver], ["run", "work"])
+        self._code = Code([driver], ["run", "work", *TRANSFER_KERNELS])
+        self.kernels = {name: self._code[name] for name in TRANSFER_KERNELS}
         self.run = _RUN(self._code["run"])
         spacious = np.zeros(Pool.QUEUES + (threads + 1) * LINE, np.int64)
         self._words = spacious[-spacious.ctypes.data // 8 % LINE :]

@@ -13,6 +13,7 @@ from functools import cache
 
 from stolon.backends.cpu.abi import LINE, Base, Jump, Plan, Pool, Record
 from stolon.backends.cpu.target import Target
+from stolon.codegen.cpu.transfers import transfer_kernels
 from stolon.codegen.llvm import machine
 from stolon.codegen.llvm.function import Function, Unit
 from stolon.codegen.llvm.pointer import Pointer
@@ -32,7 +33,8 @@ _ARRAY_DATA = object.__basicsize__ // 8
 
 @cache
 def driver_code(target: Target) -> bytes:
-    return machine.object_code([_run(target), _share(target), _drain(target), _work(target)], target)
+    threads = _run(target), _share(target), _drain(target), _work(target)
+    return machine.object_code([*threads, *transfer_kernels(target)], target)
 
 
 def _run(target: Target) -> Unit:

@@ -1,6 +1,6 @@
 """The frame of every kernel: its arguments, its share of the work, and loops over vectors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from stolon.backends.cpu.target import Target
@@ -8,13 +8,14 @@ from stolon.codegen.llvm.function import Function
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, least
 from stolon.codegen.terms import Buffer, Lookup
-from stolon.core.dims import Dim, ceil_div, maximum
+from stolon.core.dims import Dim, ceil_div, maximum, symbol
 from stolon.core.dtypes import I32, I64, U8, U64, DType
 from stolon.ir.graph import Origin
 
 CACHE_LINE = 64
 # Work is measured in vector instructions. Less than this is not worth handing to another thread.
 SMALLEST_SHARE = 8192
+FIRST_PIECE, PIECE_COUNT = symbol("first piece"), symbol("piece count")
 
 
 class Kernel(Function):
@@ -30,22 +31,48 @@ class Kernel(Function):
         self.lanes = target.lanes
         self.arguments: dict[Buffer | Dim, Reg] = {}
         self.written: dict[Buffer, None] = {}
+        self._in_step: Mapping[Buffer, Buffer] = {}
+        self._read_in_step: dict[Buffer, Buffer] = {}
+        self._read_freely: set[Buffer] = set()
         self.helpers: dict[str, tuple[int, Callable[[Function], None]]] = {}
         self.units: Dim = 1
         self.grain: Dim = 1
         self.scratch_bytes: Dim = 0
         self.flops: Dim = 0
         self.checks: dict[tuple[Origin, Dim], int] = {}
+        self.divisible: tuple[Buffer, int] | None = None
 
     def size(self, dim: Dim) -> Index:
         return dim if isinstance(dim, int) else self._argument(dim)
 
     def reads(self, buffer: Buffer) -> Pointer:
-        return Pointer.at(self._argument(buffer), buffer.dtype, constant=True)
+        if buffer in self._in_step:
+            self._read_in_step[buffer] = self._in_step[buffer]
+        else:
+            self._read_freely.add(buffer)
+        return Pointer.at(self._argument(buffer), buffer.dtype, constant=buffer not in self._in_step)
+
+    @contextmanager
+    def overwriting(self, results: Mapping[Buffer, Buffer]) -> Iterator[None]:
+        """Promises that code in here reads an element of a source only on the way to that of its result."""
+        self._in_step = results
+        yield
+        self._in_step = {}
+
+    @property
+    def in_place(self) -> list[tuple[Buffer, Buffer]]:
+        """Sources with the results that may overwrite them, which rules out a product's own operands."""
+        return [pair for pair in self._read_in_step.items() if pair[0] not in self._read_freely]
 
     def writes(self, buffer: Buffer) -> Pointer:
         self.written[buffer] = None
         return Pointer.at(self._argument(buffer), buffer.dtype)
+
+    def in_pieces(self, weight: Buffer, count: int) -> tuple[Index, Dim]:
+        """Let a launch cover only some of a weight's equal pieces. Gives the first one, and their number."""
+        self.divisible = weight, count
+        self.size(PIECE_COUNT)
+        return self.size(FIRST_PIECE), PIECE_COUNT
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
         """Memory that belongs to this thread for the length of the call."""

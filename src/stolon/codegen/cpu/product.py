@@ -11,8 +11,8 @@ from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.panels import Panels
 from stolon.codegen.cpu.rows import Rows
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
-from stolon.codegen.llvm.registers import least
-from stolon.core.dims import ceil_div, maximum, minimum
+from stolon.codegen.llvm.registers import Index, least
+from stolon.core.dims import Dim, ceil_div, maximum, minimum
 from stolon.core.dims import product as volume
 from stolon.core.dtypes import I64
 
@@ -21,6 +21,7 @@ BLOCK_TILES = 24  # the most tiles in a block of rows
 # one, since each thread then goes on with the rows that it has just written.
 STREAMING_ROWS = 60
 CHUNK_BYTES = 128 << 10  # of a panel: this chunk and the next share the L2 cache with the block's rows
+SMALLEST_DIVIDED = 2 << 20  # bytes of weights that a memory limit may take a few panels at a time
 
 
 def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: bool) -> None:
@@ -42,10 +43,11 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
     kept = 1 if chunks.single else BLOCK_TILES  # tiles whose addresses and sums last from chunk to chunk
     table, sums = k.scratch(I64, kept * left.taps * TABLE_WIDTH), k.scratch(dtype, kept * ROWS * width)
     cost = block_tiles * ROWS * tile.vectors * (depth * left.taps // 2 + epilogue.work.cost + 4)
+    first_panel, panels = _panels_of_this_launch(k, right, ceil_div(columns, width))
 
-    with k.share([*batch, blocks, ceil_div(columns, width)], cost) as (*group, block, panel):
+    with k.share([*batch, blocks, panels], cost) as (*group, block, panel):
         top, height = k.block(block, block_tiles * ROWS, rows)
-        first_column, count = k.block(panel, width, columns)
+        first_column, count = k.block(first_panel + panel, width, columns)
         number = k.offset(group, [volume(batch[axis + 1 :]) for axis in range(len(batch))])
         row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
         tiles = (k.index(height) + (ROWS - 1)) // ROWS
@@ -67,3 +69,11 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
                 with k.when(is_last), k.loop(0, filled) as row:
                     place = row_shift + first_row + row, column_shift + first_column
                     epilogue.write(k, *place, count, results + row * width, columns % lanes == 0)
+
+
+def _panels_of_this_launch(k: Kernel, right: Panels, count: Dim) -> tuple[Index, Dim]:
+    packed = right.packed
+    if packed is None or volume(right.matrix.shape[:-2]) != 1 or not isinstance(count, int):
+        return 0, count
+    is_large = isinstance(packed.count, int) and packed.count * packed.dtype.itemsize >= SMALLEST_DIVIDED
+    return k.in_pieces(packed, count) if is_large else (0, count)

@@ -1,0 +1,63 @@
+"""Kernels that move bytes between files and memory, on all threads.
+
+A thread reads the share of a weight that it then multiplies by, so the bytes are still in its cache.
+Every kernel's first argument is the address of a file descriptor.
+"""
+
+import os
+
+from stolon.backends.cpu.abi import TRANSFER_BLOCK, TRANSFER_FAILED
+from stolon.backends.cpu.target import Target
+from stolon.codegen.llvm.function import Function, Unit
+from stolon.codegen.llvm.pointer import Pointer
+from stolon.codegen.llvm.registers import Reg, select, smaller
+from stolon.core.dtypes import I32, I64
+
+
+def transfer_kernels(target: Target) -> list[Unit]:
+    blocks = (_blocks(target, "pread").finish("read_blocks"), _blocks(target, "pwrite").finish("write_blocks"))
+    return [*blocks, _prefetch(target).finish("prefetch_blocks"), _rows(target).finish("read_rows")]
+
+
+def _blocks(target: Target, call: str) -> Function:
+    f = Function(target, 4)
+    file, offset, size, memory = _arguments(f, 4)
+    start, end = f.parameters[1] * TRANSFER_BLOCK, smaller(f.parameters[2] * TRANSFER_BLOCK, size)
+    _move(f, call, file, memory + start, end - start, offset + start)
+    return f
+
+
+def _prefetch(target: Target) -> Function:
+    f = Function(target, 4)
+    if hasattr(os, "posix_fadvise"):
+        file, offset, size = _arguments(f, 3)
+        with f.when(size > 0):  # a length of 0 would mean the rest of the file
+            f.call("posix_fadvise", [file, offset, size, f"i32 {os.POSIX_FADV_WILLNEED}"], I32)
+    return f
+
+
+def _rows(target: Target) -> Function:
+    """A unit is one index. Its only check is that of the lookup which it stands in for."""
+    f = Function(target, 4)
+    file, offset, rows, row_bytes, indices, result = _arguments(f, 6)
+    with f.loop(f.parameters[1], f.parameters[2]) as unit:
+        index = (Pointer.at(indices, I64) + unit).load()
+        row = select(index < 0, index + rows, index)
+        f.return_if((row < 0) | (row >= rows), 1)
+        _move(f, "pread", file, result + unit * row_bytes, row_bytes, offset + row * row_bytes)
+    return f
+
+
+def _arguments(f: Function, count: int) -> list[Reg]:
+    file, *others = ((Pointer.at(f.parameters[0], I64) + i).load() for i in range(count))
+    return [Pointer.at(file, I64).load().to(I32), *others]
+
+
+def _move(f: Function, call: str, file: Reg, memory: Reg, size: Reg, offset: Reg) -> None:
+    """The system may move less than it was asked to."""
+    done = f.variable(0)
+    with f.repeat() as leave_if:
+        leave_if(done.get() >= size)
+        moved = f.call(call, [file, memory + done.get(), size - done.get(), offset + done.get()])
+        f.return_if(moved <= 0, TRANSFER_FAILED)
+        done.set(done.get() + moved)
