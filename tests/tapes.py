@@ -148,7 +148,7 @@ def random_tape(seed):
             elif kind < 0.08:
                 lasting.append(s.result(BATCH))
                 writes.append(lasting[-1])
-            elif kind < 0.25 and made:
+            elif kind < 0.25 and pool:
                 writes.append(rng.choice(pool))
             else:
                 made.append(
@@ -170,7 +170,7 @@ def random_tape(seed):
 def simulate(tape, facts):
     """What each kernel saw, and the last contents of the slots that outlive the tape.
 
-    A write is a hash of all the launch's slots, its own among them, since it may leave part of that as it was.
+    A write is a hash of all the launch's slots, its own among them, since it may leave part of that alone.
     """
     sizes = tape.sizes(facts)
     memory = {slot: ("given", slot) for slot in tape.original.reads}

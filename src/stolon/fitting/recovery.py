@@ -62,7 +62,7 @@ class RecomputeOrSwap:
 
 
 class RecomputeOnly:
-    """A value's price is that of the whole run of dropped ones that it would join, which spaces out those kept."""
+    """A value's price is that of the whole run of dropped ones that it would join."""
 
     def __init__(self, replay: Replay, flow: Dataflow) -> None:
         self._held, self._nodes = replay.held, flow.nodes
