@@ -1,7 +1,7 @@
 """Makes a kernel's stray reads and writes show.
 
-Inputs and outputs lie against a page that faults. Temporaries never share memory, start as NaN, and have
-guard bytes between them.
+Inputs and outputs lie against a page that faults. Temporaries start as NaN, have guard bytes between
+them, and share memory only where a kernel works in place.
 """
 
 import ctypes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from stolon.codegen.lazy import Lazy, typical
-from stolon.codegen.terms import Access, Apply, Buffer, Term, accesses, cost, map_accesses
+from stolon.codegen.terms import Access, Apply, Buffer, Cursor, Term, accesses, cost, map_accesses
 from stolon.core.dims import Dim, Shape, exact_quotient, product
 
 
@@ -40,6 +40,27 @@ class Assignment:
     @property
     def cost(self) -> int:
         return cost(self.value) + 1
+
+    def in_place(self) -> dict[Buffer, Buffer]:
+        """The buffers whose elements are read only where the same one is written, each with the result."""
+        destination, result = self.destination, self.destination.buffer
+        if result is None or isinstance(result, Cursor) or product(self.shape) != result.count:
+            return {}
+        if any(size != self.shape[axis] and destination.strides[axis] != 0 for axis, size in self.pair.sweep):
+            return {}  # a sweep may reach into another row
+
+        def is_in_step(access: Access) -> bool:
+            return not access.lookups and access.offset == 0 and access.strides == destination.strides
+
+        reads = list(accesses(self.value))
+        unfit = {result, *(access.buffer for access in reads if not is_in_step(access))}
+        return {
+            source: result
+            for source in (access.buffer for access in reads if is_in_step(destination))
+            if source is not None and source not in unfit and not isinstance(source, Cursor)
+            if source.contents is None
+            if (source.count, source.dtype.itemsize) == (result.count, result.dtype.itemsize)
+        }
 
     def in_loop_order(self, order: list[int]) -> Assignment:
         """With its axes in `order`, those of size 1 dropped, and neighbours merged where strides allow."""

@@ -94,5 +94,6 @@ def _renamed(launch: Launch, names: Mapping[int, int]) -> Launch:
             x._replace(slot=name(x.slot)) if isinstance(x, Address) else x for x in launch.arguments
         ),
         writes=tuple(map(name, launch.writes)),
+        in_place=tuple((name(source), name(result)) for source, result in launch.in_place),
         pieces=launch.pieces and launch.pieces._replace(slot=name(launch.pieces.slot)),
     )

@@ -1,103 +1,141 @@
 """Places buffers in one arena, so that those which are alive together never overlap."""
 
-from bisect import bisect_left, insort
-from collections.abc import Sequence
-from heapq import heappop, heappush
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import add
+from random import Random
+
+from stolon.memory.placing import from_the_floor, in_turn, into_gaps
 
 ALIGNMENT = 64
-MOST_RIVALS = 128  # alive at once, on average. The tighter plan takes time in proportion to that
+MOST_RIVALS = 128  # alive at once, on average. The tighter plans take time in proportion to that
+NEAR_ENOUGH = 1.01  # times the lower bound
+
+# Effort is counted in looks at a rival, each about a tenth of a microsecond, so that plans can be repeated.
+EFFORT_PER_BUFFER = 12
+MOST_DEFAULT_EFFORT = 2_000_000
+WASTE_PER_EFFORT = 16  # bytes that might be saved
+TRAFFIC_PER_EFFORT = 4096  # bytes that a run writes, so that it takes several times as long as its plan
+
+
+class Timeline:
+    """The births and deaths of buffers whose lifetimes are inclusive ranges of steps."""
+
+    def __init__(self, lifetimes: Sequence[tuple[int, int]]) -> None:
+        changes = [(first, True, buffer) for buffer, (first, _) in enumerate(lifetimes)]
+        changes += [(last + 1, False, buffer) for buffer, (_, last) in enumerate(lifetimes)]
+        self.events = [(buffer, is_born) for _, is_born, buffer in sorted(changes)]
+
+    def peak(self, sizes: Sequence[int]) -> int:
+        """The most that is alive at once."""
+        return max(accumulate([sizes[b] if is_born else -sizes[b] for b, is_born in self.events]), default=0)
+
+    def count_pairs(self) -> int:
+        """Of buffers that are alive together."""
+        crowds = accumulate(1 if is_born else -1 for _, is_born in self.events)
+        return sum(crowd - 1 for crowd, (_, is_born) in zip(crowds, self.events, strict=True) if is_born)
+
+    def rivals(self) -> list[list[int]]:
+        """For each buffer, those that are alive together with it."""
+        rivals: list[list[int]] = [[] for _ in range(len(self.events) // 2)]
+        alive: dict[int, None] = {}
+        for buffer, is_born in self.events:
+            if is_born:
+                for other in alive:
+                    rivals[other].append(buffer)
+                rivals[buffer] += alive
+                alive[buffer] = None
+            else:
+                del alive[buffer]
+        return rivals
+
+    def validate(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+        """An overlap would be a silent wrong answer, so no plan is taken on trust."""
+        starts: list[int] = []  # of the live buffers, in order
+        ends: list[int] = []
+        for buffer, is_born in self.events:
+            if not sizes[buffer]:
+                continue
+            start = offsets[buffer]
+            place = bisect_left(starts, start)
+            if not is_born:
+                del starts[place], ends[place]
+                continue
+            end = start + sizes[buffer]
+            if start < (ends[place - 1] if place else 0) or (place < len(starts) and starts[place] < end):
+                raise AssertionError(f"the planner put buffer {buffer} at {start}, where there is no room")
+            starts.insert(place, start)
+            ends.insert(place, end)
 
 
 class Planner:
     """Made once for the lifetimes, inclusive ranges of steps, and then asked about many sets of sizes."""
 
     def __init__(self, lifetimes: Sequence[tuple[int, int]]) -> None:
-        self._lifetimes = lifetimes
-        self._rivals: list[list[int]] = [[] for _ in lifetimes]
-        self._by_birth = sorted(range(len(lifetimes)), key=lifetimes.__getitem__)
-        deaths = sorted(last for _, last in lifetimes)
-        pairs = sum(i - bisect_left(deaths, lifetimes[buffer][0]) for i, buffer in enumerate(self._by_birth))
-        self._is_crowded = pairs > MOST_RIVALS * len(lifetimes)
-        alive: list[int] = []
-        for buffer in () if self._is_crowded else self._by_birth:
-            alive = [other for other in alive if lifetimes[other][1] >= lifetimes[buffer][0]]
-            for other in alive:
-                self._rivals[other].append(buffer)
-            self._rivals[buffer] += alive
-            alive.append(buffer)
+        self._timeline = Timeline(lifetimes)
+        self._lengths = [last + 1 - first for first, last in lifetimes]
+        pairs = self._timeline.count_pairs()
+        self._rivals = self._timeline.rivals() if pairs <= MOST_RIVALS * len(lifetimes) else []
+        self._effort_per_plan = EFFORT_PER_BUFFER * len(lifetimes) + 2 * pairs
 
-    def place(self, sizes: Sequence[int]) -> tuple[list[int], int]:
-        """An offset for each buffer, and the arena's size."""
-        return self._place_in_turn(sizes) if self._is_crowded else self._place_largest_first(sizes)
+    def place(self, sizes: Sequence[int], effort: int | None = None) -> tuple[list[int], int]:
+        """An offset for each buffer, and the arena's size.
 
-    def _place_in_turn(self, sizes: Sequence[int]) -> tuple[list[int], int]:
-        offsets, arena = [0] * len(sizes), _Arena()
-        alive: list[tuple[int, int]] = []
-        for buffer in filter(sizes.__getitem__, self._by_birth):
-            first, last = self._lifetimes[buffer]
-            while alive and alive[0][0] < first:
-                _, dead = heappop(alive)
-                arena.free(offsets[dead], offsets[dead] + sizes[dead])
-            offsets[buffer] = arena.take(sizes[buffer])
-            heappush(alive, (last, buffer))
-        return offsets, arena.height
-
-    def _place_largest_first(self, sizes: Sequence[int]) -> tuple[list[int], int]:
-        """Each goes into the lowest gap that its rivals leave."""
-        offsets, height = [-1] * len(sizes), 0
-        for buffer in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-            size, offset = sizes[buffer], 0
-            for start, length in sorted(
-                [(offsets[r], sizes[r]) for r in self._rivals[buffer] if offsets[r] >= 0]
-            ):
-                if start - offset >= size:
-                    break
-                offset = max(offset, start + length)
-            offsets[buffer], height = offset, max(height, offset + size)
-        return offsets, height
+        `effort` bounds the search for a better plan than the first. By default it follows what is at stake.
+        """
+        if self._rivals:
+            offsets = self._improve(into_gaps(_largest_first(sizes), self._rivals, sizes), sizes, effort)
+        else:
+            offsets = in_turn(self._timeline.events, sizes)
+        self._timeline.validate(offsets, sizes)
+        return offsets, _height(offsets, sizes)
 
     def lower_bound(self, sizes: Sequence[int]) -> int:
         """The most that is alive at once, which no plan can beat."""
-        changes = sorted(
-            change
-            for (first, last), size in zip(self._lifetimes, sizes, strict=True)
-            for change in ((first, size), (last + 1, -size))
-        )
-        return max(accumulate(size for _, size in changes), default=0)
+        return self._timeline.peak(sizes)
+
+    def _improve(self, best: list[int], sizes: Sequence[int], effort: int | None) -> list[int]:
+        lowest, bound = _height(best, sizes), self.lower_bound(sizes)
+        if effort is None:
+            waste, traffic = lowest - bound, sum(sizes)
+            effort = min(waste // WASTE_PER_EFFORT, traffic // TRAFFIC_PER_EFFORT, MOST_DEFAULT_EFFORT)
+        plans = self._plans(sizes, bound)
+        for _ in range(effort // self._effort_per_plan):
+            if lowest <= NEAR_ENOUGH * bound:
+                break
+            if (height := _height(offsets := next(plans), sizes)) < lowest:
+                best, lowest = offsets, height
+        return best
+
+    def _plans(self, sizes: Sequence[int], bound: int) -> Iterator[list[int]]:
+        """A few orderings, and then the best of them for ever, with what stuck out last moved forward."""
+        areas = [size * length for size, length in zip(sizes, self._lengths, strict=True)]
+        tried = []
+        for order in map(_largest_first, (areas, self._lengths, sizes)):
+            yield (offsets := from_the_floor(order, self._rivals, sizes))
+            tried.append((_height(offsets, sizes), order, offsets))
+        for _, order, _ in tried[:-1]:  # the last gave the first plan of all
+            yield into_gaps(order, self._rivals, sizes)
+        lowest, order, offsets = min(tried)
+        chance = Random(0).random
+        while True:
+            ceiling = (bound + lowest) // 2
+            ranks = {
+                buffer: rank * chance() if offsets[buffer] + sizes[buffer] > ceiling else rank
+                for rank, buffer in enumerate(order)
+            }
+            order = sorted(order, key=ranks.__getitem__)
+            yield (offsets := from_the_floor(order, self._rivals, sizes))
+            lowest = min(lowest, _height(offsets, sizes))
 
 
-class _Arena:
-    """Hands out the smallest gap that fits, or grows. Neighbouring gaps merge."""
+def _largest_first(values: Sequence[int]) -> list[int]:
+    return sorted(range(len(values)), key=values.__getitem__, reverse=True)
 
-    def __init__(self) -> None:
-        self.height = 0
-        self._by_size: list[tuple[int, int]] = []
-        self._ends: dict[int, int] = {}  # of the gaps, by their starts
-        self._starts: dict[int, int] = {}
 
-    def take(self, size: int) -> int:
-        fit = bisect_left(self._by_size, (size, 0))
-        start = (
-            self._by_size[fit][1] if fit < len(self._by_size) else self._starts.get(self.height, self.height)
-        )
-        if start + size < (end := self._claim(start)):
-            self.free(start + size, end)
-        self.height = max(self.height, start + size)
-        return start
-
-    def free(self, start: int, end: int) -> None:
-        start, end = self._starts.get(start, start), self._claim(end)
-        self._claim(start)
-        self._ends[start], self._starts[end] = end, start
-        insort(self._by_size, (end - start, start))
-
-    def _claim(self, start: int) -> int:
-        """Remove the gap that begins at `start`, if any, and return its end."""
-        end = self._ends.pop(start, start)
-        if end != start:
-            del self._starts[end], self._by_size[bisect_left(self._by_size, (end - start, start))]
-        return end
+def _height(offsets: Sequence[int], sizes: Sequence[int]) -> int:
+    return max(map(add, offsets, sizes), default=0)
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:

@@ -15,6 +15,7 @@ from stolon.core.dtypes import Array
 from stolon.core.limits import MOST_ELEMENTS
 from stolon.memory.planner import Planner, aligned, rounded
 from stolon.program.program import Address, Launch, Lifetime, Segment, Slot
+from stolon.program.sharing import share_in_place
 
 KEPT_PLANS = 256
 _T = TypeVar("_T")
@@ -45,17 +46,15 @@ class SegmentTable:
         self.segment, self.pool = segment, pool
         self._pointed_into = weights, code
         self._dims: dict[Dim, int] = {}  # the distinct expressions, numbered
-        self._planner = Planner([(life.first, life.last) for life in segment.temporaries])
-        self._sizes = [
-            self._number(slots[t.slot].size * slots[t.slot].dtype.itemsize) for t in segment.temporaries
-        ]
+        buffers, self._homes = share_in_place(segment, slots)
+        self._planner = Planner([(life.first, life.last) for life in buffers])
+        self._sizes = [self._number(slots[b.slot].size * slots[b.slot].dtype.itemsize) for b in buffers]
         self._distinct_sizes = sorted(set(self._sizes))
         self._counts = [self._number(slots[slot].size) for slot in segment.creates]
         self._scratch = [self._number(size) for size in segment.scratch]
         self.launches: dict[int, Launch] = {}  # by the position of their records
 
         arrays = {slot: Base.ARRAYS + i for i, slot in enumerate((*segment.reads, *segment.creates))}
-        temporaries = {life.slot: i for i, life in enumerate(segment.temporaries)}
         words: list[int] = []
         bases: dict[int, int] = {}
         dims: dict[int, int] = {}
@@ -71,8 +70,8 @@ class SegmentTable:
                 else:
                     dims[position] = self._number(number)
                 if isinstance(item, Address):
-                    if item.slot in temporaries:
-                        bases[position], offsets[position] = Base.WORKSPACE, temporaries[item.slot]
+                    if item.slot in self._homes:
+                        bases[position], offsets[position] = Base.WORKSPACE, self._homes[item.slot]
                     elif (weight := slots[item.slot].weight) is not None:
                         word += weights[weight].ctypes.data
                     else:
@@ -117,8 +116,16 @@ class SegmentTable:
         facts = dict(zip(self.symbols, max(met, key=lambda key: met[key].workspace_bytes), strict=True))
         values = [evaluate(dim, facts) for dim in self._dims]
         offsets, _ = self._place(tuple(rounded(values[number]) for number in self._distinct_sizes))
-        sizes = [values[number] for number in self._sizes]
-        return list(map(Placement, self.segment.temporaries, offsets.tolist(), sizes))
+        placements: list[Placement] = []
+        latest: dict[int, int] = {}
+        for life in sorted(self.segment.temporaries, key=lambda life: life.first):
+            home = self._homes[life.slot]
+            if home in latest:  # a launch that works in place is shown with its result alone
+                old = placements[latest[home]]
+                placements[latest[home]] = old._replace(life=old.life._replace(last=life.first - 1))
+            latest[home] = len(placements)
+            placements.append(Placement(life, int(offsets[home]), values[self._sizes[home]]))
+        return placements
 
     def flops(self, facts: Mapping[str, int]) -> list[int]:
         """For each launch. As with time, a repeat's first launch is charged with all turns but the last."""

@@ -1,6 +1,7 @@
 """The elementwise work that a product or a window does on its results before they leave the cache."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
@@ -26,10 +27,15 @@ class Epilogue:
             if is_large and access.buffer not in (None, self.result) and not access.lookups:
                 for line in range(0, count, CACHE_LINE // access.dtype.itemsize):
                     point = [*indices, *self._column(k, column + line)]
-                    (k.reads(access.buffer) + k.offset(point, access.strides, access.offset)).prefetch()
+                    with k.overwriting(self._in_place):
+                        start = k.reads(access.buffer)
+                    (start + k.offset(point, access.strides, access.offset)).prefetch()
 
     def write(self, k: Kernel, row: Index, column: Index, count: Index, values: Pointer, whole: bool) -> None:
-        """Finish `count` results of one row. `values` must be readable up to a whole vector."""
+        """Finish `count` results of one row. `values` must be readable up to a whole vector.
+
+        No result may be finished twice, since it may have overwritten what it was made from.
+        """
         indices = self._row(k, row)
         lanes = 1 if self.work.shape[-1] == 1 else lanes_for(values.dtype, k.target)
 
@@ -38,7 +44,12 @@ class Epilogue:
             point = Point(k, [*indices, *self._column(k, column + position)], -1, lanes, mask, given)
             point.write(self.work.destination, point.value(self.work.value))
 
-        k.each_vector(count, step, lanes, whole=whole or lanes == 1)
+        with k.overwriting(self._in_place):
+            k.each_vector(count, step, lanes, whole=whole or lanes == 1)
+
+    @cached_property
+    def _in_place(self) -> dict[Buffer, Buffer]:
+        return self.work.in_place()
 
     @property
     def _row_rank(self) -> int:

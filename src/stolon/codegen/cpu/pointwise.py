@@ -25,7 +25,7 @@ def pointwise(k: Kernel, assignment: Assignment) -> None:
     lanes = 1 if width == 1 else k.lanes
     cost = tile_height * ceil_div(tile_width, lanes) * (work.cost + 2 + 8 * transposes)
 
-    with k.share(grid, cost) as (*indices, row_block, column_block):
+    with k.overwriting(work.in_place()), k.share(grid, cost) as (*indices, row_block, column_block):
         top, rows = k.block(row_block, tile_height, height)
         left, columns = k.block(column_block, tile_width, width)
         with k.loop(top, top + rows) as row:

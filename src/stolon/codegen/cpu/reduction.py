@@ -30,7 +30,7 @@ def reduction(k: Kernel, assignment: Assignment) -> None:
     grid[inner] = 1 if along_rows else ceil_div(grid[inner], k.lanes)
     vectors = ceil_div(product(swept.values()), k.lanes if along_rows else 1)
 
-    with k.share(grid, vectors * (work.cost + 4) + 64) as indices:
+    with k.overwriting(work.in_place()), k.share(grid, vectors * (work.cost + 4) + 64) as indices:
         mask = None
         if not along_rows:
             indices[inner], count = k.block(indices[inner], k.lanes, work.shape[inner])
