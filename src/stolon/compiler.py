@@ -16,6 +16,7 @@ from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.walker import Findings
 from stolon.ir.graph import Graph, Value
+from stolon.passes.independence import independent_dimensions
 from stolon.passes.pipeline import optimise
 from stolon.program.program import Program, Recipe, Segment
 
@@ -52,6 +53,7 @@ class Compiler:
             objects=library.objects(lambda done: progress("compiling kernels", done)),
             driver=driver_code(target),
             texts=assembler.texts,
+            independent=() if recipe.body else independent_dimensions(graph),
         )
 
     def assembly(self, target: Target, pattern: str) -> str:

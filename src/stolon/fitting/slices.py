@@ -86,7 +86,7 @@ def _part(whole: Array, axis: int | None, start: int, length: int, total: int) -
 def _run_slice(inputs: list[Array], outputs: list[Array], run: RunSlice) -> None:
     """A function of its own, so that a slice's copies and results are gone before the next starts."""
     out = {position: x for position, x in enumerate(outputs) if x.flags.c_contiguous and x.flags.aligned}
-    results = run([np.require(x, requirements="CA") for x in inputs], out)
+    results = run([np.require(x, requirements=["C", "A"]) for x in inputs], out)
     for output, result in zip(outputs, results, strict=True):
         if not np.may_share_memory(output, result):
             output[...] = result.reshape(output.shape)
