@@ -32,6 +32,7 @@ def shed(tape: Tape, facts: Mapping[str, int], target: int, *, swap: bool = True
     flow = Dataflow(tape, facts)
     if fitted := _Player(flow, limit, swap).play():
         return fitted
+    # Recomputing alone cannot get that low, or only in quadratic time. Look for the lowest that it can.
     best, too_low = tape, limit
     for _ in range(BISECTIONS):
         limit = int((max(too_low, 1) * height) ** 0.5)

@@ -8,8 +8,8 @@ from stolon.fitting.costs import read_seconds, write_seconds
 from stolon.fitting.dataflow import Dataflow, Node, Value, total_size
 from stolon.fitting.replay import Replay
 
-DEPTHS = (6, 3, 1)  # of the recomputations that are tried before swapping
-NEIGHBOURHOOD = 256  # the most tasks that a price looks at, each way
+DEPTHS = (12, 6, 3, 1)  # of the recomputations that are tried before swapping
+NEIGHBOURHOOD = 48  # about the most tasks that a price looks at, each way
 
 
 class Recovery(Protocol):
@@ -80,7 +80,12 @@ class RecomputeOnly:
             return [x.producer for x in node.inputs if x not in held or x.last_use < when]
 
         def dependants(node: Node) -> list[Node]:
-            users = (self._nodes[use] for x in node.outputs if x is value or x not in held for use in x.uses)
+            users = (
+                self._nodes[use]
+                for x in node.outputs
+                if x is value or x not in held
+                for use in x.uses[:NEIGHBOURHOOD]
+            )
             return [x for x in users if x.position < now and not all(map(held.__contains__, x.outputs))]
 
         before = _reach(value.producer, sources, NEIGHBOURHOOD)

@@ -22,9 +22,7 @@ class Replay:
         self.swapped: dict[Value, Extent] = {}
         self._tape = tape
         self._tasks: list[Task] = []
-        self._after: defaultdict[int, list[Task]] = defaultdict(
-            list
-        )  # transfers that follow each task
+        self._after: defaultdict[int, list[Task]] = defaultdict(list)  # transfers that follow each task
         self._births: dict[Value, tuple[int, int]] = {}  # the task that first made each, and its slot then
         self._added: list[Slot] = []
         self._swap_bytes: Dim = tape.swap_bytes
