@@ -16,7 +16,6 @@ from stolon.backends.cpu import segment
 from stolon.memory.arrays import view
 from stolon.memory.planner import Planner, aligned
 from stolon.runtime import executable, segment_actor
-from stolon.runtime.segment_actor import SegmentActor
 
 POISON = 0xFF  # NaN in every float type
 GAP = 256
@@ -42,7 +41,7 @@ def fenced(array, at_start=False):
 
 @contextmanager
 def guarded_memory(at_start=False):
-    size, drive, gaps = segment.SegmentTable._size, SegmentActor._drive, {}
+    size, drive, gaps = segment.SegmentTable._size, segment_actor.drive, {}
 
     def place_apart(planner, sizes):
         offsets, height = [], GAP
@@ -60,10 +59,10 @@ def guarded_memory(at_start=False):
         gaps[sized.address] = table._planner.gaps
         return sized
 
-    def drive_poisoned(actor, sized, workspace, *others):
+    def drive_poisoned(table, sized, workspace, *others):
         memory, unused = view(workspace, np.dtype(np.uint8), [sized.workspace_bytes]), gaps[sized.address]
         memory[:] = POISON
-        drive(actor, sized, workspace, *others)
+        drive(table, sized, workspace, *others)
         assert (memory[-len(unused) :][unused] == POISON).all(), "a kernel wrote between buffers"
 
     def empty(shape, dtype):
@@ -73,7 +72,7 @@ def guarded_memory(at_start=False):
         patch.setattr(segment, "rounded", int)
         patch.setattr(segment.SegmentTable, "_size", note_gaps)
         patch.setattr(Planner, "place", place_apart)
-        patch.setattr(SegmentActor, "_drive", drive_poisoned)
+        patch.setattr(segment_actor, "drive", drive_poisoned)
         for module in (executable, segment_actor):
             patch.setattr(module, "np", SimpleNamespace(**vars(np) | {"empty": empty}))
         yield

@@ -9,7 +9,7 @@ from stolon.api.feeds import Fed
 from stolon.api.runner import Runner
 from stolon.core.errors import StolonError
 from stolon.runtime.data_queue import DataQueue
-from stolon.runtime.request import PLAIN
+from stolon.runtime.request import PLAIN, never
 from stolon.runtime.variants import Variants
 
 
@@ -20,11 +20,12 @@ def run_batches(
     prefetch: int,
     timeout: float | None,
 ) -> Iterator[dict[str, Any]]:
-    resources = runner.resources
+    resources, identity = runner.resources, object()
 
     def prepare(feeds: Mapping[str, Any]) -> tuple[int, Callable[[], Fed]]:
-        arrays, overridden = runner.feeder.take(feeds)
-        return sum(array.nbytes for array in arrays), lambda: (runner.upload(arrays), overridden)
+        arrays, overridden = fed = runner.feeder.take(feeds)
+        claim = runner.make_room(variants(), fed, arrays, never, identity)
+        return sum(array.nbytes for array in arrays), lambda: (runner.upload(arrays, claim), overridden)
 
     def run_next(queue: DataQueue[Fed]) -> dict[str, Any] | None:
         start, depth = time.monotonic_ns(), len(queue)

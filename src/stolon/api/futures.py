@@ -51,7 +51,7 @@ class RunFuture(Future[dict[str, Any]]):
     ) -> None:
         wanted = None if outputs is None else runner.selected(outputs)
         read = runner.feeder.tensors(feeds)
-        fed = _resident(runner, feeds, read)
+        fed = _resident(runner, variants, feeds, read, deadline)
         self._work = partial(_run, runner, variants, fed, wanted, destinations, stream.priority)
         for tensor in read.values():
             stream.wait(tensor._uses.write)
@@ -84,12 +84,15 @@ class RunFuture(Future[dict[str, Any]]):
                 self.set_result(result)
 
 
-def _resident(runner: Runner, feeds: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Fed:
+def _resident(
+    runner: Runner, variants: Variants, feeds: Mapping[str, Any], tensors: Mapping[str, Tensor], stop: Stop
+) -> Fed:
     """Tensors stay where they are, unread for now, and arrays are copied to the device."""
     memory = {name: tensor._memory for name, tensor in tensors.items()}
     arrays, overridden = runner.feeder.take({**feeds, **memory})
     leases = {lease_of(array) for array in memory.values()}
-    uploaded = iter(runner.upload([array for array in arrays if lease_of(array) not in leases]))
+    copied = [array for array in arrays if lease_of(array) not in leases]
+    uploaded = iter(runner.upload(copied, runner.make_room(variants, (arrays, overridden), copied, stop)))
     return [array if lease_of(array) in leases else next(uploaded) for array in arrays], overridden
 
 
@@ -108,4 +111,4 @@ def _run(
         runner.resources.explain(error, {"actors": ["none fired: the run was waiting for its stream"]})
         raise
     with runner.resources.shared.device.precedence.running(priority):
-        return runner.run(variants, fed, outputs, Request(stop, priority), destinations)
+        return runner.run(variants, fed, outputs, Request(stop, priority, queued=True), destinations)

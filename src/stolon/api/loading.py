@@ -70,9 +70,17 @@ class _Linker:
             )
             for name in program.bodies
         }
-        executable = Executable(program, stored.entry.weights, self._resources, bodies)
+        executable = _kind(shared)(program, stored.entry.places, self._resources, bodies)
         weakref.finalize(executable, stored.entry.close)
-        if not shared.owns_memory:
+        if not shared.owns_memory and not shared.limit:
             weights, owner = binding.distinct_weights([executable]), f"the weights of {self._resources.name}"
             binding.use_copies([executable], copies(shared.pool, [*weights.values()], owner, persistent=True))
         return executable
+
+
+def _kind(shared: Shared) -> type[Executable]:
+    if shared.limit is None:
+        return Executable
+    from stolon.runtime.limited import LimitedExecutable  # and with it all of fitting
+
+    return LimitedExecutable

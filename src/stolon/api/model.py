@@ -104,10 +104,13 @@ class Model:
         facts, variants = describe(stand_ins), self._open()
         executable = variants.choose(facts, overridden) if shapes else variants.latest
         self._binding.promise(executable, facts)
-        return summarise(executable, facts)
+        limit = self._resources.shared.limit
+        return summarise(executable, facts, limit.budget.limit if limit else None)
 
     def bind(self, *, weights: Any = None, workspace: Any = None) -> None:
         """Use the caller's memory, sized by `summary` and aligned to 64 bytes, until the next `bind`."""
+        if self._resources.shared.limit:
+            raise InputError("a model under a memory_limit places its own memory, so it cannot be bound")
         needs = summarise(self._open().latest, describe(self._feeder.stand_ins({})[0]))
         if workspace is not None:
             workspace = as_bytes(workspace, "workspace", needs.workspace_bytes)

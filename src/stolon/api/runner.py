@@ -14,7 +14,10 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 from stolon.core.ports import Signature
 from stolon.memory.arrays import copies
-from stolon.runtime.request import Request
+from stolon.memory.budget import Claim, Need, Use
+from stolon.memory.planner import aligned
+from stolon.memory.pool import paged
+from stolon.runtime.request import Request, Stop
 from stolon.runtime.resources import Resources
 from stolon.runtime.variants import Variants
 
@@ -55,9 +58,21 @@ class Runner:
             trace.span("run", name, int(start * 1e9), model=name)
         return results if wanted is None else {key: results[key] for key in wanted}
 
-    def upload(self, arrays: Sequence[Array]) -> list[Array]:
+    def make_room(
+        self, variants: Variants, fed: Fed, copied: Sequence[Array], stop: Stop, queue: object = None
+    ) -> Claim | None:
+        """Under a limit, wait until part of a batch may be uploaded, for a stream or for a `queue`."""
+        if self._shared.limit is None:
+            return None
+        nbytes = paged(sum(aligned(max(array.nbytes, 1)) for array in copied)) if copied else 0
+        use = Use.SUBMITTED if queue is None else Use.KEPT
+        return self._shared.limit.budget.admit_batch(
+            Need(nbytes, {}, use, variants.least_memory(*fed), queue), stop
+        )
+
+    def upload(self, arrays: Sequence[Array], claim: Claim | None) -> list[Array]:
         start, device = time.monotonic_ns(), self._shared.device
-        slots = copies(self._shared.pool, arrays, f"a batch for {self.resources.name}")
+        slots = copies(self._shared.pool, arrays, f"a batch for {self.resources.name}", claim=claim)
         if slots and (trace := device.trace):
             trace.span("copy", f"copy to {device}", start, bytes=sum(x.nbytes for x in arrays))
         return slots

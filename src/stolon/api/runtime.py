@@ -12,30 +12,39 @@ from stolon.api.programs import Programs
 from stolon.api.sources import ModelLike
 from stolon.backends.cpu.target import runnable_targets
 from stolon.backends.cpu.threads import available_cores
+from stolon.cache import Cache
 from stolon.core import forks
 from stolon.core.errors import InputError, StolonError
+from stolon.core.sizes import parse_size
 from stolon.memory.allocators import Allocator
 from stolon.memory.stats import MemoryStats
+from stolon.runtime.limit import Limit
 from stolon.runtime.resources import Shared
 
 MOST_THREADS = 1024
 
 
 def load(
-    model: ModelLike, *, device: devices.DeviceLike = "cpu", threads: int | None = None, fallback: bool = True
+    model: ModelLike,
+    *,
+    device: devices.DeviceLike = "cpu",
+    threads: int | None = None,
+    memory_limit: int | str | None = None,
+    fallback: bool = True,
 ) -> Model:
     """Compile a model, or take it from the cache.
 
     `model` is a path, bytes, an `onnx.ModelProto` or `"hf://owner/repository/file.onnx"`.
     `threads` defaults to the cores that the process may use, and never changes a result.
+    `memory_limit` is in bytes, or text such as `"256MiB"`.
     If the model needs ONNX's reference evaluator, `fallback=True` warns and `fallback=False` refuses.
     """
-    shared, programs = _shared(device, threads, None), open_programs(model, runnable_targets())
+    shared, programs = _shared(device, threads, memory_limit, None), open_programs(model, runnable_targets())
     return link_model(programs, programs.name, shared, fallback, on_close=shared.close)
 
 
 class Runtime:
-    """Models by name, which share one pool of threads and one of memory.
+    """Models by name, which share one pool of threads, one of memory, and any limit on that.
 
     With an `allocator`, their weights, workspaces and queue slots are all in its memory.
     """
@@ -45,9 +54,10 @@ class Runtime:
         *,
         device: devices.DeviceLike = "cpu",
         threads: int | None = None,
+        memory_limit: int | str | None = None,
         allocator: Allocator | None = None,
     ) -> None:
-        self._shared = _shared(device, threads, allocator)
+        self._shared = _shared(device, threads, memory_limit, allocator)
         self._models: dict[str, tuple[Model, Programs]] = {}
         self.after_fork()
         forks.watch(self)
@@ -102,9 +112,17 @@ class _UnknownName(InputError, KeyError):
     __str__ = InputError.__str__
 
 
-def _shared(device: devices.DeviceLike, threads: int | None, allocator: Allocator | None) -> Shared:
+def _shared(
+    device: devices.DeviceLike,
+    threads: int | None,
+    memory_limit: int | str | None,
+    allocator: Allocator | None,
+) -> Shared:
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
         raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     if allocator is not None and not (hasattr(allocator, "allocate") and hasattr(allocator, "free")):
         raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
-    return Shared(devices.device(device), threads or available_cores(), allocator)
+    shared = Shared(devices.device(device), threads or available_cores(), allocator)
+    if memory_limit is not None:
+        shared.limit = Limit(parse_size(memory_limit, "memory_limit"), shared.pool, Cache().folder)
+    return shared

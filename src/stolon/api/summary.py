@@ -1,11 +1,12 @@
 """What a model needs for given input shapes, worked out without running it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stolon.api.binding import weight_bytes
 from stolon.core.dims import Dim, evaluate
 from stolon.core.guards import Facts
+from stolon.core.sizes import format_size
 from stolon.program.program import HostCall
 from stolon.runtime.executable import Executable
 
@@ -24,15 +25,17 @@ class Summary:
     fallback_ops: list[str]
     stages: list[str]
     output_shapes: dict[str, tuple[int | None, ...] | None]
+    fitting: list[str] = field(default_factory=list)  # what a run does to keep the memory limit
 
     def __str__(self) -> str:
         rows = [
-            ("weights", _bytes(self.weight_bytes)),
+            ("weights", format_size(self.weight_bytes)),
             (
                 "workspace",
-                f"{_bytes(self.workspace_bytes)} (lower bound {_bytes(self.workspace_lower_bound)})",
+                f"{format_size(self.workspace_bytes)} (lower bound {format_size(self.workspace_lower_bound)})",
             ),
-            ("least memory", _bytes(self.min_memory_bytes)),
+            ("least memory", f"{format_size(self.min_memory_bytes)} ({self.min_memory_bytes} bytes)"),
+            *([("under the limit", ", ".join(self.fitting))] if self.fitting else ()),
             ("kernels", str(self.kernels)),
             ("host operators", ", ".join(self.host_ops) or "none"),
             ("fallback operators", ", ".join(self.fallback_ops) or "none"),
@@ -42,13 +45,21 @@ class Summary:
         return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
 
-def summarise(executable: Executable, facts: Facts) -> Summary:
+def summarise(executable: Executable, facts: Facts, limit: int | None = None) -> Summary:
     program = executable.program
     workspace = lower_bound = 0
     for table, sizes in executable.tables_with_facts(facts):
         with suppress(KeyError):
             workspace = max(workspace, table.sized(sizes).workspace_bytes)
             lower_bound = max(lower_bound, table.lower_bound(sizes))
+    fitting = []
+    if limit is not None and (plan := executable.plan(facts, limit)):
+        fitting, tables = plan.measures(), [fit.arrangement.table for fit in plan.fits.values()]
+        if plan.is_complete:
+            workspace = max((table.sized(plan.facts).workspace_bytes for table in tables), default=0)
+            lower_bound = max((table.lower_bound(plan.facts) for table in tables), default=0)
+    elif limit is not None:
+        fitting = ["does not fit"]
 
     def size(dim: Dim) -> int | None:
         with suppress(KeyError):
@@ -58,10 +69,8 @@ def summarise(executable: Executable, facts: Facts) -> Summary:
     shapes: dict[str, tuple[int | None, ...] | None] = dict.fromkeys(
         port.name for port in program.signature.outputs
     )
-    output_bytes = 0
     for port, output in zip(program.signature.outputs, program.outputs or (), strict=False):
         shapes[port.name] = None if port.is_boxed else tuple(map(size, output.shape))
-        output_bytes += (size(program.slots[output.slot].size) or 0) * port.dtype.itemsize
     parts = executable.with_bodies()
     weights, steps = weight_bytes(parts), [step for part in parts for step in part.program.steps]
     calls = [step for step in steps if isinstance(step, HostCall) and step.op != "bind"]
@@ -69,18 +78,15 @@ def summarise(executable: Executable, facts: Facts) -> Summary:
         weight_bytes=weights,
         workspace_bytes=workspace,
         workspace_lower_bound=lower_bound,
-        min_memory_bytes=weights + workspace + output_bytes,
+        min_memory_bytes=executable.fitter.least(facts),
         kernels=sum(len(table.launches) for part in parts for table in part.tables),
         copies=0,
         host_ops=sorted({call.origin.op_type for call in calls}),
         fallback_ops=sorted({name for part in parts for name in part.program.fallback_ops}),
         stages=["cpu"],
         output_shapes=shapes,
+        fitting=fitting,
     )
-
-
-def _bytes(count: int) -> str:
-    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
 
 
 def _shape(shape: tuple[int | None, ...] | None) -> str:

@@ -63,7 +63,7 @@ def memory_plans(model: Model) -> list[Arena]:
     """The arena of each segment that has run, bodies included. Only a run knows sizes that depend on data."""
     arenas = []
     for part in model._open().latest.with_bodies():
-        for table in part.tables:
+        for table in part.tables_in_use:
             if (placements := table.placements()) is None:
                 continue
             launches = table.segment.launches

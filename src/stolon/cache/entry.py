@@ -15,6 +15,8 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError
 from stolon.cache.packs import Pack, Place
@@ -38,9 +40,12 @@ class Entry:
 
     def __init__(self, payload: bytes, places: list[Place], locked: FileIO | None) -> None:
         self.payload, self.places = payload, places
-        self.weights = [place.mapped() for place in places]
         # Closed and never unlocked: after a fork, the entry is in use until both processes let go.
         self._release = weakref.finalize(self, locked.close) if locked else None
+
+    @property
+    def weights(self) -> list[np.ndarray]:
+        return [place.mapped() for place in self.places]
 
     def close(self) -> None:
         if self._release:

@@ -28,6 +28,7 @@ class LoadOptions:
 
     device: Annotated[str, typer.Option(help="Where the model runs.")] = "cpu"
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.", show_default="all cores")] = None
+    memory_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 256MiB.")] = None
     fallback: Annotated[bool, typer.Option(help="Allow ONNX's slow reference evaluator.")] = True
 
     def load(self, source: str) -> stolon.Model:

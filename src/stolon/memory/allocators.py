@@ -24,15 +24,17 @@ class Pages:
         self._mappings: dict[int, tuple[mmap.mmap, int]] = {}
 
     def allocate(self, nbytes: int, alignment: int) -> int:
+        slack = HUGE_PAGE if nbytes >= HUGE_PAGE else 0
         try:
-            mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            mapping = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError) as error:
             raise MemoryError from error
         start = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-        if nbytes > HUGE_PAGE:
+        address = aligned(start, slack or 1)
+        if slack:
             with suppress(AttributeError, OSError):  # only a hint, and only on Linux
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-        address = aligned(start, HUGE_PAGE)
+                mapping.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page at the end would pass what was asked for
+                mapping.madvise(mmap.MADV_HUGEPAGE, address - start, nbytes - nbytes % HUGE_PAGE)
         self._mappings[address] = mapping, start
         return address
 

@@ -16,6 +16,7 @@ class Lease:
     def __init__(self, pool: Pool, block: Block) -> None:
         self.pool, self.block = pool, block
         self.last_use: Pending | None = None
+        self.claim: object = None  # on a memory limit, which lasts as long as this
 
     def array(self, dtype: DType, shape: Sequence[int]) -> Array:
         return view(self.block.address, dtype, shape, self)
@@ -41,19 +42,27 @@ def view(address: int, dtype: DType, shape: Sequence[int], owner: object = None)
     return np.asarray(memory).view(dtype).reshape(shape)
 
 
+def root_of(array: Array) -> Array:
+    """The array that this one is a view of, or itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
 def lease_of(array: Array) -> Lease | None:
-    base: object = array
-    while isinstance(base, np.ndarray):
-        base = base.base
+    base = root_of(array).base
     return base.owner if isinstance(base, _Memory) and isinstance(base.owner, Lease) else None
 
 
-def copies(pool: Pool, arrays: Sequence[Array], owner: object, *, persistent: bool = False) -> list[Array]:
+def copies(
+    pool: Pool, arrays: Sequence[Array], owner: object, *, persistent: bool = False, claim: object = None
+) -> list[Array]:
     """The arrays in the pool, one after another. Those of Python objects are copied outside it."""
     blocks = pool.allocate_together([array.nbytes for array in arrays], owner, persistent=persistent)
     leases = [Lease(pool, block) for block in blocks]
     results = []
     for array, lease in zip(arrays, leases, strict=True):
+        lease.claim = claim
         if array.dtype.hasobject:
             results.append(copy.deepcopy(array))  # with the arrays of a sequence
         else:

@@ -16,6 +16,9 @@ from stolon.memory.free_list import FreeList, Span
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.memory.stats import MemoryStats
 
+ELSEWHERE = 0  # the region of a charge
+MOST_IDLE_REGIONS = 32
+
 
 class Pending(Protocol):
     def query(self) -> bool: ...
@@ -52,6 +55,9 @@ class Pool:
         self._waiting: deque[tuple[Block, Pending | None]] = deque()
         self._closed = self._untidy = False
         self._spares: list[Block] = []
+        self._limit: int | None = None
+        self._reclaim: Callable[[], bool] = lambda: False
+        self._charged = 0
         self._lock = threading.Lock()
         forks.watch(self)
 
@@ -59,6 +65,21 @@ class Pool:
         if self._lock.locked():
             self._lock = threading.Lock()
             self._repair()
+
+    def limit_to(self, nbytes: int, reclaim: Callable[[], bool]) -> None:
+        """From now on every allocation has a region to itself, so that no gap holds memory that is needed.
+
+        `reclaim` lets go of something that can be had again, or returns False.
+        """
+        self._limit, self._reclaim = nbytes, reclaim
+
+    def charge(self, nbytes: int, owner: object) -> Block:
+        """Count memory that lies elsewhere, until the block is freed."""
+        with self._settled():
+            self._make_room(nbytes, owner)
+            self._charged += nbytes
+            self._peak_reserved = max(self._peak_reserved, self._reserved())
+            return self._claim(0, nbytes, ELSEWHERE)
 
     def allocate(self, nbytes: int, owner: object, *, persistent: bool = False) -> Block:
         return self.allocate_together([nbytes], owner, persistent=persistent)[0]
@@ -72,7 +93,10 @@ class Pool:
             return []
         with self._settled():
             free, total = self._persistent if persistent else self._common, sum(sizes)
-            span = free.take(total) or self._grow(free, total, owner)
+            if self._limit is None:
+                span = free.take(total) or self._grow(free, total, owner)
+            else:
+                span = self._whole_region(free, total, owner)
             region, end = self._regions[span.region], span.address + total
             first, last = _page_of(span.address), aligned(end, mmap.PAGESIZE)
             cut = (part for a, b in region.released for part in ((a, min(b, first)), (max(a, last), b)))
@@ -187,6 +211,7 @@ class Pool:
             taken = sorted((x.address - address, x.size) for x in self._live if x.region == address)
             self._free_around(Block(address, region.size, address), taken)
         self.used = sum(block.size for block in self._live)
+        self._charged = sum(block.size for block in self._live if block.region == ELSEWHERE)
 
     def _claim(self, address: int, size: int, region: int) -> Block:
         block = Block(address, size, region)
@@ -201,7 +226,10 @@ class Pool:
             raise DeviceError(f"the block at {block.address:#x} was freed already, or is not this pool's")
         self._live.remove(block)
         self.used -= block.size
-        self._free_around(block, keep)
+        if block.region == ELSEWHERE:
+            self._charged -= block.size
+        else:
+            self._free_around(block, keep)
         self._on_change()
         return [self._claim(block.address + offset, size, block.region) for offset, size in keep]
 
@@ -217,7 +245,35 @@ class Pool:
         self._drop_idle_regions()
         # Room to grow costs nothing in the system's pages.
         is_roomy = free is self._common and isinstance(self._allocator, Pages)
-        for size in dict.fromkeys([aligned(2 * nbytes, HUGE_PAGE) if is_roomy else nbytes, nbytes]):
+        return self._new_region(
+            free, nbytes, [aligned(2 * nbytes, HUGE_PAGE) if is_roomy else nbytes, nbytes], owner
+        )
+
+    def _whole_region(self, free: FreeList, nbytes: int, owner: object) -> Span:
+        idle = [span for span in free if span.size == self._regions[span.region].size]
+        if span := next((span for span in idle if span.size == paged(nbytes)), None):
+            free.remove(span)
+            if span.size > nbytes:
+                free.add(Span(span.size - nbytes, span.address + nbytes, span.region))
+            return span._replace(size=nbytes)
+        if len(idle) > MOST_IDLE_REGIONS:
+            self._drop_idle_regions()
+        self._make_room(paged(nbytes), owner)
+        return self._new_region(free, nbytes, [paged(nbytes)], owner)
+
+    def _make_room(self, nbytes: int, owner: object) -> None:
+        def is_short() -> bool:
+            return self._limit is not None and self._reserved() + nbytes > self._limit
+
+        while is_short():
+            self._settle()
+            self._drop_idle_regions()
+            if is_short() and not self._reclaim():
+                raise self._refusal(nbytes, owner)
+
+    def _new_region(self, free: FreeList, nbytes: int, sizes: Sequence[int], owner: object) -> Span:
+        """Of the first of `sizes` that can be had."""
+        for size in dict.fromkeys(sizes):
             try:
                 address = self._allocator.allocate(size, ALIGNMENT)
             except MemoryError:
@@ -232,8 +288,11 @@ class Pool:
             if size > nbytes:
                 free.add(Span(size - nbytes, address + nbytes, address))
             return Span(nbytes, address, address)
+        raise self._refusal(nbytes, owner)
+
+    def _refusal(self, nbytes: int, owner: object) -> MemoryLimitError:
         problem = f"out of memory: {nbytes:,} bytes are needed for {owner}, and the pool has {self._stats()}"
-        raise MemoryLimitError(problem, needed_bytes=self._reserved() + nbytes)
+        return MemoryLimitError(problem, needed_bytes=self._reserved() + nbytes)
 
     def _drop_idle_regions(self) -> None:
         for free in (self._common, self._persistent):
@@ -244,7 +303,7 @@ class Pool:
                     self._allocator.free(span.region)
 
     def _reserved(self) -> int:
-        return sum(region.size for region in self._regions.values())
+        return self._charged + sum(region.size for region in self._regions.values())
 
     def _stats(self) -> MemoryStats:
         reserved = self._reserved()
@@ -253,6 +312,11 @@ class Pool:
         return MemoryStats(
             self.used, idle, released, reserved, self._peak_used, self._peak_reserved, len(self._live)
         )
+
+
+def paged(nbytes: int) -> int:
+    """What that many bytes count for under a limit."""
+    return aligned(max(nbytes, 1), mmap.PAGESIZE)
 
 
 def _page_of(address: int) -> int:

@@ -30,14 +30,14 @@ class Address(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """A launch that can be run on a few of its weight's `count` equal pieces at a time.
+    """A launch that can be run on a few of its weight's `total` equal pieces at a time.
 
     Its units are proportional to their number. Two of its arguments give the first piece and that number,
     and the weight's address is then that of the first piece.
     """
 
     slot: int
-    count: int
+    total: int
     first_argument: int
     count_argument: int
 
@@ -64,7 +64,7 @@ class Launch(NamedTuple):
 
     def on_pieces(self, first: int, count: int) -> "Launch":
         assert self.pieces is not None
-        arguments, whole = list(self.arguments), self.pieces.count
+        arguments, whole = list(self.arguments), self.pieces.total
         arguments[self.pieces.first_argument], arguments[self.pieces.count_argument] = first, count
         units, flops = self.units // whole * count, self.flops * count // whole
         return self._replace(units=units, flops=flops, arguments=tuple(arguments))

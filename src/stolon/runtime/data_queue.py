@@ -97,6 +97,7 @@ class DataQueue(Generic[_Slot]):
             with self._uploading:
                 if not self._closed:
                     self._push(upload(), nbytes)
+            del upload  # and whatever it has claimed
 
     def _wait_for_room(self, nbytes: int) -> bool:
         def has_room() -> bool:

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from stolon.backends.cpu.code import Code
 from stolon.backends.cpu.segment import SegmentTable
+from stolon.cache.packs import Place
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
@@ -16,12 +18,13 @@ from stolon.core.guards import Facts, Guard, GuardFailed
 from stolon.program.program import HostCall, Operand, Program, Segment, Step
 from stolon.runtime.actors import connect
 from stolon.runtime.host_actor import HostActor, first_facts, shaped
-from stolon.runtime.request import Request
+from stolon.runtime.request import PLAIN, Request
 from stolon.runtime.resources import Resources
 from stolon.runtime.scheduler import Run
 from stolon.runtime.segment_actor import SegmentActor
 
 if TYPE_CHECKING:
+    from stolon.fitting.plans import Fitter, Plan
     from stolon.runtime.variants import Variants
 
 KEPT_VALUES = 64
@@ -33,22 +36,22 @@ class Executable:
     def __init__(
         self,
         program: Program,
-        weights: Sequence[Array],
+        places: Sequence[Place],
         resources: Resources,
         bodies: Mapping[str, "Variants"],
     ) -> None:
-        self.program, self.stored_weights, self.bodies, self._resources = program, weights, bodies, resources
+        self.program, self._places, self.bodies, self._resources = program, places, bodies, resources
+        self.stored_weights = [place.mapped() for place in places]
         segments = [step for step in program.steps if isinstance(step, Segment)]
         self._threads = resources.shared.threads(program.driver)
-        self._code = Code(
-            program.objects, {launch.kernel for segment in segments for launch in segment.launches}
-        )
+        kernels = {launch.kernel for segment in segments for launch in segment.launches}
+        self._code = Code(program.objects, kernels, self._threads.kernels)
         # An output is handed over only if a kernel made it; others may share memory with something else.
         made, outputs = {slot for segment in segments for slot in segment.creates}, program.outputs or ()
         self._handed_over = {x.slot: i for i, x in reversed(list(enumerate(outputs))) if x.slot in made}
         reads = [slot for step in program.steps for slot in step.reads]
         self._readers = dict(Counter([*reads, *(output.slot for output in outputs)]))
-        self.use_weights(weights)
+        self.use_weights(self.stored_weights)
 
     def use_weights(self, weights: Sequence[Array]) -> None:
         """Read the weights from these copies. Runs in flight keep the ones that they started with."""
@@ -58,11 +61,41 @@ class Executable:
         self._constants = texts | {
             s: weights[n].view(slots[s].dtype) for s, n in numbers.items() if n is not None
         }
-        self._actors = connect([self._behaviour(step, weights) for step in self.program.steps])
+        self._steps = [self._behaviour(step, weights) for step in self.program.steps]
+        self._actors = connect(self._steps)
 
     @property
     def tables(self) -> list[SegmentTable]:
-        return [actor.behaviour.table for actor in self._actors if isinstance(actor.behaviour, SegmentActor)]
+        return [step.table for step in self._steps if isinstance(step, SegmentActor)]
+
+    @property
+    def tables_in_use(self) -> list[SegmentTable]:
+        return self.tables
+
+    @cached_property
+    def fitter(self) -> "Fitter":
+        from stolon.fitting.plans import Fitter  # a run with no limit never needs it
+        from stolon.fitting.segments import SegmentFitter
+
+        link = partial(SegmentTable, weights=(), code=self._code, pool=self._threads)
+        segments = {
+            position: SegmentFitter(step.table, self.program.slots, self._places, link)
+            for position, step in enumerate(self._steps)
+            if isinstance(step, SegmentActor)
+        }
+        return Fitter(self.program, segments, self._handed_over, partial(_least_of_bodies, self.bodies))
+
+    def plan(self, facts: Facts, room: int) -> "Plan | None":
+        inner = self.with_bodies()[1:] if self.bodies else ()
+        weights = sum(x.weight_bytes for part in inner for x in part.fitter.segments.values())
+        return self.fitter.plan(facts, room, weights)
+
+    def revealed_by(self, inputs: Sequence[Array], facts: Facts) -> Facts:
+        """With the values of the inputs that the first steps read as sizes."""
+        revealed = dict(facts)
+        for bind in takewhile(lambda x: self._binds_an_input(x.step), self._steps):
+            bind.fire(dict(enumerate(inputs)), revealed, PLAIN)
+        return revealed
 
     @property
     def guards(self) -> list[Guard]:
@@ -86,7 +119,7 @@ class Executable:
 
         Most models are one segment, perhaps after a look at some inputs' values. They need no scheduler.
         """
-        outputs, steps = self.program.outputs, [actor.behaviour for actor in self._actors]
+        outputs, steps = self.program.outputs, self._steps
         if outputs is None or not steps or len(self._handed_over) != len(outputs):
             return partial(self._run, facts)
         *binds, segment = steps
@@ -100,9 +133,7 @@ class Executable:
         def run(inputs: Sequence[Array], request: Request) -> list[Array]:
             values = tuple([inputs[slot].tobytes() for slot in slots])
             if (direct := by_values.get(values)) is None:
-                revealed = dict(facts)
-                for bind in binds:
-                    bind.fire(dict(enumerate(inputs)), revealed, request)
+                revealed = self.revealed_by(inputs, facts)
                 if len(by_values) >= KEPT_VALUES:
                     by_values.clear()
                 direct = by_values[values] = self._direct(segment, outputs, facts, revealed)
@@ -153,7 +184,10 @@ class Executable:
             raise
         if self.program.outputs is None:
             raise GuardFailed(facts)
-        results = [shaped(output, arrays, facts) for output in self.program.outputs]
+        return self._results(arrays, facts, request)
+
+    def _results(self, arrays: dict[int, Array], facts: Facts, request: Request) -> list[Array]:
+        results = [shaped(output, arrays, facts) for output in self.program.outputs or ()]
         if self.program.recipe.body:  # nothing is ever written in place, so only the user needs copies
             return results
         own = set(self._handed_over.values())
@@ -164,3 +198,8 @@ class Executable:
             return HostActor(step, self._resources, {name: self.bodies[name].run for name in step.bodies})
         table = SegmentTable(step, self.program.slots, weights, self._code, self._threads)
         return SegmentActor(table, self.program.slots, self._handed_over, self._resources)
+
+
+def _least_of_bodies(bodies: Mapping[str, "Variants"], step: HostCall, facts: Facts) -> int:
+    inner = zip(step.bodies, first_facts(step, facts), strict=True)
+    return max(bodies[name].latest.fitter.least(known) for name, known in inner)

@@ -3,10 +3,16 @@
 import time
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, Timeout
+
+if TYPE_CHECKING:
+    from stolon.fitting.segments import Fit, SegmentFitter
+    from stolon.memory.account import Account
+
+NEVER_GIVES_WAY = 2**62  # a priority
 
 # Polled between kernels, host calls and a loop's iterations. It ends the run by raising.
 Stop: TypeAlias = Callable[[], None]
@@ -34,11 +40,21 @@ def after(seconds: float | None) -> Stop:
     return stop
 
 
+class Allowance(NamedTuple):
+    """A run's part of a memory limit."""
+
+    account: "Account"
+    fits: "Mapping[SegmentFitter, Fit]"  # for the segments that were planned ahead
+    share: float  # of the weights that the others may keep in memory
+
+
 class Request(NamedTuple):
     stop: Stop = never
     priority: int = 0
     out: Mapping[int, Array] = {}  # where outputs should go, by position; kernels write there if they can
     on_device: bool = False  # outputs should lie in the pool
+    queued: bool = False  # it is on a stream, and so must not wait for what is behind it
+    allowance: Allowance | None = None
 
 
 PLAIN = Request()

@@ -12,6 +12,7 @@ from stolon.core import forks
 from stolon.core.errors import StolonError
 from stolon.memory.allocators import Allocator
 from stolon.observe.recorder import FlightRecorder
+from stolon.runtime.limit import Limit
 from stolon.runtime.workspaces import BoundWorkspace, PooledWorkspaces
 
 MOST_HELPERS = 4
@@ -21,6 +22,7 @@ class Shared:
     def __init__(self, device: Device, threads: int, allocator: Allocator | None = None) -> None:
         self.device, self.recorder = device, FlightRecorder()
         self.pool, self.owns_memory = device.new_pool(allocator), allocator is None
+        self.limit: Limit | None = None
         self._thread_count = threads
         self._threads: Callable[[], ThreadPool | None] = lambda: None
         self.closed = False

@@ -1,7 +1,8 @@
 """Fires the actors of one run, each as soon as its edges allow.
 
 The caller's thread fires them, so a chain pays no hop. Before a thread starts on a slow actor, it calls
-a helper for the others that are ready. Every run has its own tensors and facts, so runs never mix.
+a helper for the others that are ready, unless a memory limit was planned for one actor at a time.
+Every run has its own tensors and facts, so runs never mix.
 """
 
 import heapq
@@ -88,7 +89,7 @@ class Run:
                 index = heapq.heappop(self._ready)
                 actor = self._actors[index]
                 self._firing += 1
-                if self._ready and actor.seconds > WORTH_A_THREAD:
+                if self._ready and actor.seconds > WORTH_A_THREAD and not self._request.allowance:
                     with suppress(RuntimeError):  # no thread is to be had, so this one does it all
                         self._helpers.append(self._shared.helpers.submit(_help, weakref.ref(self)))
                 request = self._overlapping(index) if self._helpers else self._request

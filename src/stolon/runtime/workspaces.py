@@ -2,10 +2,10 @@
 
 import threading
 
-from stolon.backends.cpu.priority import POLL_SECONDS
 from stolon.core import forks
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError
+from stolon.core.limits import POLL_SECONDS
 from stolon.memory.pool import Block, Pool
 from stolon.runtime.request import Stop
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from stolon.core import forks
-
-POLL_SECONDS = 0.02
+from stolon.core.limits import POLL_SECONDS
 
 
 class Precedence:

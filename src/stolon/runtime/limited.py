@@ -1,0 +1,125 @@
+"""A program that runs inside a memory limit."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from stolon.backends.cpu.segment import SegmentTable
+from stolon.cache.packs import Place
+from stolon.core.dims import evaluate
+from stolon.core.dtypes import Array
+from stolon.core.guards import Facts
+from stolon.fitting.plans import Plan
+from stolon.fitting.slices import Slicing, run_in_slices
+from stolon.memory.account import Account
+from stolon.memory.budget import Need, Use
+from stolon.program.program import Program
+from stolon.runtime.actors import connect
+from stolon.runtime.executable import Executable, Prepared
+from stolon.runtime.host_actor import HostActor, shaped
+from stolon.runtime.limited_actors import LimitedHostActor, LimitedSegmentActor, ReadWeight
+from stolon.runtime.request import NEVER_GIVES_WAY, Allowance, Request
+from stolon.runtime.resources import Resources
+
+if TYPE_CHECKING:
+    from stolon.runtime.variants import Variants
+
+
+class LimitedExecutable(Executable):
+    """A run waits until all that its plan needs is free, and then takes its steps one by one."""
+
+    def __init__(
+        self,
+        program: Program,
+        places: Sequence[Place],
+        resources: Resources,
+        bodies: Mapping[str, "Variants"],
+    ) -> None:
+        super().__init__(program, places, resources, bodies)
+        assert resources.shared.limit is not None
+        self._limit, self._read_weight = resources.shared.limit, ReadWeight(program.slots, places)
+        segments = self.fitter.segments
+        self._actors = connect(
+            [
+                LimitedHostActor(step, self._read_weight)
+                if isinstance(step, HostActor)
+                else LimitedSegmentActor(step, segments[position], resources)
+                for position, step in enumerate(self._steps)
+            ]
+        )
+        shelves = [shelf.key for segment in segments.values() for shelf in segment.shelves]
+        weakref.finalize(self, self._limit.shelves.drop, shelves)
+
+    @property
+    def tables_in_use(self) -> list[SegmentTable]:
+        actors = (actor.behaviour for actor in self._actors)
+        return [x.latest for x in actors if isinstance(x, LimitedSegmentActor) and x.latest]
+
+    def prepare(self, facts: Facts) -> Prepared:
+        return partial(self._run if self.program.recipe.body else self._admit, facts)
+
+    def _admit(self, facts: Facts, inputs: Sequence[Array], request: Request) -> list[Array]:
+        budget, known = self._limit.budget, self.revealed_by(inputs, facts)
+        plan: Plan | None = None
+        room = 0
+
+        def need() -> Need | None:
+            nonlocal plan, room
+            if plan := self.plan(known, room := budget.room(Use.KEPT, Use.SUBMITTED)):
+                is_exact = plan.is_complete and plan.working + sum(plan.shelves.values()) <= room
+                return Need(plan.working, plan.shelves) if is_exact else Need(room)
+            least = self.fitter.least(known)
+            if request.queued or budget.room(Use.KEPT) < least:
+                raise budget.refusal(f"{self._resources.name} on these inputs", least)
+            return None
+
+        claim = budget.admit_run(need, request.priority, request.stop)
+        assert plan is not None
+        account, results = Account(budget, self._resources.shared.pool, room, inputs), []
+        try:
+            # To pause while holding room might keep the more urgent run waiting for ever.
+            allowance = Allowance(account, plan.fits if plan.is_complete else {}, plan.share)
+            request = request._replace(priority=NEVER_GIVES_WAY, allowance=allowance)
+            if plan.slicing:
+                results = self._run_in_slices(plan.slicing, known, inputs, request)
+            else:
+                results = self._run(facts, inputs, request)
+            return results
+        finally:
+            account.close(results)
+            claim.release()
+
+    def _run_in_slices(
+        self, slicing: Slicing, facts: Facts, inputs: Sequence[Array], request: Request
+    ) -> list[Array]:
+        assert request.allowance is not None
+        account, name, wholes = request.allowance.account, self._resources.name, []
+        for position, output in enumerate(self.program.outputs or ()):
+            shape, given = tuple(evaluate(size, facts) for size in output.shape), request.out.get(position)
+            if given is None or given.shape != shape:
+                given = account.empty(
+                    shape, self.program.slots[output.slot].dtype, name, pooled=request.on_device
+                )
+            wholes.append(given)
+
+        def run(parts: list[Array], out: dict[int, Array]) -> list[Array]:
+            for part in parts:
+                account.hold(part, name)
+            return self._run(slicing.facts, parts, request._replace(out=out, on_device=False))
+
+        run_in_slices(slicing, inputs, wholes, run)
+        return wholes
+
+    def _results(self, arrays: dict[int, Array], facts: Facts, request: Request) -> list[Array]:
+        assert request.allowance is not None
+        account, own, results = request.allowance.account, set(self._handed_over.values()), []
+        for position, output in enumerate(self.program.outputs or ()):
+            result = shaped(output, arrays, facts)
+            if (weight := self._read_weight(output.slot, account, pooled=request.on_device)) is not None:
+                result = weight.reshape(result.shape)
+            elif position not in own and not self.program.recipe.body:
+                copy = account.empty(result.shape, result.dtype, "an output", pooled=request.on_device)
+                copy[...], result = result, copy
+            results.append(result)
+        return results
