@@ -11,6 +11,7 @@ from stolon.codegen.library import Library
 from stolon.codegen.lowering import lower as schedule
 from stolon.core.dtypes import ABSENT, BOX, Array
 from stolon.core.ports import Port, Signature
+from stolon.core.scratch import Scratch
 from stolon.core.source import Source
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
@@ -26,8 +27,9 @@ Progress = Callable[[str, float], None]  # a stage, and the fraction of it that 
 class Compiler:
     """Holds the parsed model, so that a program and its bodies are compiled on one reading of it."""
 
-    def __init__(self, source: Source, without: Collection[str] = ()) -> None:
-        self._model, self._findings = ModelFile(source), Findings()
+    def __init__(self, source: Source, without: Collection[str] = (), scratch: Scratch | None = None) -> None:
+        self.scratch = scratch or Scratch()
+        self._model, self._findings = ModelFile(source, self.scratch), Findings()
         self._without = without  # rewrites to leave out
 
     def graph(self, recipe: Recipe) -> Graph:

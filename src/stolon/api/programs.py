@@ -18,6 +18,7 @@ from stolon.backends.cpu.target import Target
 from stolon.cache import Cache, Entry
 from stolon.core.errors import ModelError
 from stolon.core.guards import Facts
+from stolon.core.scratch import Scratch
 from stolon.core.source import Source
 from stolon.program import serialise
 from stolon.program.program import Program, Recipe
@@ -67,7 +68,7 @@ class Programs:
         """The cached variants that were not yielded before, and then a new one, made with `facts`."""
         for target in self._targets:
             yield from self._cached(target)
-        target = self._targets[0]
+        target, is_shared = self._targets[0], compiler is not None
         with self._cache.compiling(self._family(target)):
             if not (latecomers := list(self._cached(target))):  # another process may have got here first
                 compiler = compiler or self._new_compiler()
@@ -78,7 +79,11 @@ class Programs:
             return
         for name in stored.program.bodies:
             next(self.of_body(name, stored.program).candidates({}, (), compiler)).entry.close()
+        assert compiler is not None
+        scratch = compiler.scratch
         del compiler  # and the parsed model with it, however long this generator lives
+        if not is_shared:
+            scratch.sweep()
         yield stored
 
     def _cached(self, target: Target) -> Iterator[Stored]:
@@ -96,7 +101,7 @@ class Programs:
         from stolon.compiler import Compiler  # and with it onnx, which a warm start does without
 
         self._check_unchanged()
-        return Compiler(self._source, self._without)
+        return Compiler(self._source, self._without, Scratch(self._cache.folder))
 
     def _compile(self, compiler: "Compiler", recipe: Recipe) -> Stored:
         source, target = self._source, self._targets[0]

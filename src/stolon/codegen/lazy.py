@@ -12,6 +12,7 @@ import numpy as np
 from stolon.codegen.terms import Access, Buffer, Term, accesses, map_accesses, varies_along
 from stolon.core.dims import Dim, Shape, evaluate, exact_quotient, product
 from stolon.core.dtypes import U8, Array, DType
+from stolon.core.pieces import contiguous
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,11 +68,12 @@ class Lazy:
         """The elements of a constant."""
         assert self.buffer.contents is not None
         whole, start = self.buffer.contents(), typical(self.access.offset)
-        if whole.shape == self.shape and self.is_dense():
-            return whole
-        strides = [typical(stride) * whole.itemsize for stride in self.access.strides]
         shape = [typical(size) for size in self.shape]
-        return np.ndarray(shape, whole.dtype, np.ravel(whole).view(U8), start * whole.itemsize, strides)
+        if self.is_dense() and whole.squeeze().shape == tuple(size for size in shape if size != 1):
+            return whole.reshape(shape)
+        strides = [typical(stride) * whole.itemsize for stride in self.access.strides]
+        memory = contiguous(whole).reshape(-1).view(U8)
+        return np.ndarray(shape, whole.dtype, memory, start * whole.itemsize, strides)
 
     def is_dense(self) -> bool:
         """Whether this is the whole of a buffer, in C order."""

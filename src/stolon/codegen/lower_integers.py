@@ -8,6 +8,7 @@ from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Apply, Literal, Term
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import I16, I32, DType
+from stolon.core.pieces import derive, elementwise, pieces, set_aside
 
 
 def left_operand(schedule: Schedule, x: Lazy, axis: int, factors: int) -> Lazy:
@@ -24,7 +25,8 @@ def right_operand(schedule: Schedule, x: Lazy, factors: int) -> Lazy:
     if x.is_constant:
         array = x.array()
         parts = array.reshape(*array.shape[:-2], array.shape[-2] // factors, factors, array.shape[-1])
-        words = np.ascontiguousarray(parts.swapaxes(-1, -2), f"i{bits // 8}").view(I32)
+        fields, field_type = parts.swapaxes(-1, -2), np.dtype(f"i{bits // 8}")
+        words = derive([array], fields.shape, field_type, pieces(fields, factors)).view(I32)
         return Lazy.constant(words[..., 0])
     word: Term = Literal(I32, 0)
     for row in range(factors):
@@ -36,7 +38,7 @@ def right_operand(schedule: Schedule, x: Lazy, factors: int) -> Lazy:
 
 def cast(schedule: Schedule, x: Lazy, dtype: DType) -> Lazy:
     if x.is_constant:
-        return Lazy.constant(x.array().astype(dtype))
+        return Lazy.constant(elementwise(lambda piece: piece.astype(dtype), x.array()))
     return lower_maps.elementwise(schedule, "cast", [x], dtype)
 
 
@@ -47,5 +49,6 @@ def _padded(schedule: Schedule, x: Lazy, axis: int, multiple: int) -> Lazy:
         return x
     pads = tuple((0, extra if i == axis else 0) for i in range(len(x.shape)))
     if x.is_constant:
-        return Lazy.constant(np.pad(x.array(), np.array(pads)))
+        array = x.array()
+        return Lazy.constant(set_aside(np.pad(array, np.array(pads)), [array]))
     return lower_maps.pad(schedule, x, Lazy((), Literal(x.dtype, 0)), pads=pads)

@@ -1,12 +1,12 @@
 """Where a model comes from."""
 
-import mmap
 import os
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 
 from stolon.core.errors import ModelError
+from stolon.core.scratch import Scratch
 
 MOST_LINKS = 40  # as many as Linux follows
 
@@ -25,11 +25,11 @@ class Source:
     def __str__(self) -> str:
         return str(self._path or "the model")
 
-    def read(self) -> memoryview:
-        return memoryview(self.content) if isinstance(self.content, bytes) else _map(self.content)
+    def read(self, scratch: Scratch) -> memoryview:
+        return memoryview(self.content) if isinstance(self.content, bytes) else scratch.map(self.content)
 
-    def read_weights(self, location: str) -> memoryview:
-        return _map(self.weights_file(location))
+    def read_weights(self, location: str, scratch: Scratch) -> memoryview:
+        return scratch.map(self.weights_file(location))
 
     def weights_file(self, location: str) -> FileIO:
         if location not in self.weight_files:
@@ -84,8 +84,3 @@ def _open(path: Path) -> FileIO:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise ModelError(f"cannot read {str(path)!r}: {error}") from error
-
-
-def _map(file: FileIO) -> memoryview:
-    size = os.fstat(file.fileno()).st_size
-    return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b"")

@@ -1,6 +1,8 @@
 """Reading a model: its protobuf, its tensors and its signature."""
 
 import math
+import mmap
+from collections import Counter
 from typing import Any
 
 import ml_dtypes
@@ -11,17 +13,22 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
+from stolon.core.pieces import release, set_aside
 from stolon.core.ports import Metadata, Port, Signature
+from stolon.core.scratch import Scratch
 from stolon.core.source import Source
+from stolon.frontend import embedded
 from stolon.frontend.validation import validate
 
 LFS_POINTER = b"version https://git-lfs"
+_EMBEDDED = "stolon.embedded"  # a key of `external_data`: the bytes were left in the model's own file
 
 
 class ModelFile:
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.proto = _parse(source)
+    def __init__(self, source: Source, scratch: Scratch | None = None) -> None:
+        self.source, self._scratch = source, scratch or Scratch()
+        self.proto, weights = _parse(source, self._scratch)
+        self._embedded = _leave_in_place(self.proto.graph, weights)
         validate(self.proto)
         self._mapped: dict[str, Array] = {}
 
@@ -63,13 +70,16 @@ class ModelFile:
     def _external_array(self, tensor: onnx.TensorProto) -> Array:
         """A view of the mapped file, so that a weight is read only when it is used."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
+        if _EMBEDDED in entries:
+            return self._embedded[entries[_EMBEDDED]]
         location, dtype = entries["location"], dtype_of(tensor.data_type)
         if location not in self._mapped:
-            self._mapped[location] = np.frombuffer(self.source.read_weights(location), np.uint8)
+            mapping = self.source.read_weights(location, self._scratch)
+            self._mapped[location] = np.frombuffer(mapping, np.uint8)
         data, start = self._mapped[location], int(entries.get("offset", 0))
         if bytes(data[: len(LFS_POINTER)]) == LFS_POINTER:
             raise ModelError(f"the weights file {location!r} is a Git LFS pointer: run `git lfs pull`")
-        bits = 8 * dtype.itemsize if dtype.kind in "bcO" or dtype.itemsize > 1 else format_of(dtype).bits
+        bits = _bits(dtype)
         length = int(entries.get("length", -(-math.prod(tensor.dims) * bits // 8)))
         if not 0 <= start <= start + length <= len(data):
             raise ModelError(
@@ -77,10 +87,13 @@ class ModelFile:
                 f"and the tensor {tensor.name!r} ends at {start + length}"
             )
         raw = np.asarray(data[start : start + length])
+        if length < mmap.PAGESIZE:  # these are read in many places, and each read would map far more
+            raw = raw.copy()
+            release(data[start : start + length])
         if bits % 8 == 0:
             return raw.view(dtype).reshape(tuple(tensor.dims))
         packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
-        return onnx.numpy_helper.to_array(packed)
+        return set_aside(onnx.numpy_helper.to_array(packed), [raw])
 
 
 def dtype_of(code: int) -> DType:
@@ -97,8 +110,37 @@ def format_of(dtype: DType) -> Any:
     return describe(dtype)
 
 
-def _parse(source: Source) -> onnx.ModelProto:
-    data = source.read()
+def _bits(dtype: DType) -> int:
+    return 8 * dtype.itemsize if dtype.kind in "bcO" or dtype.itemsize > 1 else int(format_of(dtype).bits)
+
+
+def _leave_in_place(graph: onnx.GraphProto, weights: dict[int, Array]) -> dict[str, Array]:
+    """Plain tensors become views of the file. Any other gets its bytes back, and is judged as usual."""
+    names, views = Counter(tensor.name for tensor in graph.initializer), {}
+    for position, raw in weights.items():
+        tensor = graph.initializer[position]
+        if names[tensor.name] == 1 and (view := _plain_view(tensor, raw)) is not None:
+            tensor.data_location, views[str(position)] = tensor.EXTERNAL, view
+            tensor.external_data.add(key=_EMBEDDED, value=str(position))
+        else:
+            tensor.raw_data = raw.tobytes()
+            release(raw)
+    return views
+
+
+def _plain_view(tensor: onnx.TensorProto, raw: Array) -> Array | None:
+    if tensor.data_location == tensor.EXTERNAL or tensor.HasField("segment"):
+        return None
+    try:
+        dtype = dtype_of(tensor.data_type)
+        return None if _bits(dtype) % 8 else raw.view(dtype).reshape(tuple(tensor.dims))
+    except (ModelError, ValueError, TypeError):
+        return None
+
+
+def _parse(source: Source, scratch: Scratch) -> tuple[onnx.ModelProto, dict[int, Array]]:
+    """The model, and the bytes that were left out of its initializers, by position."""
+    data = source.read(scratch)
     start = bytes(data[:256])
     if not start:
         raise ModelError(f"{source} is empty")
@@ -106,15 +148,17 @@ def _parse(source: Source) -> onnx.ModelProto:
         raise ModelError(f"{source} is an HTML or XML page, not a model: download the raw file")
     if start.startswith(LFS_POINTER):
         raise ModelError(f"{source} is a Git LFS pointer, not the model itself: run `git lfs pull`")
+    rest, weights = embedded.split(data)
     try:
-        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(rest)
     except DecodeError as error:
         if "depth" in str(error).lower():  # protobuf's own limit, which comes at about the same place
             raise ModelError(f"subgraphs or types are nested about {MOST_NESTING} deep, or more") from error
         raise ModelError(f"{source} is truncated, or is not an ONNX model") from error
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError(f"{source} is truncated, or is not an ONNX model: it lacks a graph or an opset")
-    return proto
+    release(np.frombuffer(data, np.uint8))
+    return proto, weights
 
 
 def _metadata(model: onnx.ModelProto) -> Metadata:

@@ -11,6 +11,7 @@ import onnx
 
 from stolon.core.dims import symbols_in
 from stolon.core.dtypes import Array
+from stolon.core.pieces import contiguous, pieces
 from stolon.frontend.containers import Datum, Guess, declared, from_value, guess_of
 from stolon.frontend.structure import sort_nodes, subgraphs
 from stolon.ir.assumptions import Undecided
@@ -53,10 +54,10 @@ class Closure:
         digest.update(repr((self.frame, self.captured, len(self.inputs))).encode())
         for name, array in self.constants.items():
             digest.update(repr((name, array.dtype.name, array.shape)).encode())
-            dense = np.ascontiguousarray(array).reshape(-1)
-            digest.update(
-                repr(dense.tolist()).encode() if array.dtype.hasobject else dense.view(np.uint8).data
-            )
+            for _, dense in pieces(contiguous(array).reshape(-1)):
+                digest.update(
+                    repr(dense.tolist()).encode() if array.dtype.hasobject else dense.view(np.uint8).data
+                )
         return digest.hexdigest()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stolon.core import dims
+from stolon.core import dims, pieces
 from stolon.core.dims import Dim, Expr
 from stolon.core.dtypes import BOOL, I32, I64, Array, DType
 from stolon.core.errors import ModelError
@@ -74,7 +74,9 @@ def fold(
 
 def evaluate_now(primitive: Primitive, arrays: Sequence[Array], attrs: dict[str, Any]) -> list[Array]:
     try:
-        return primitive.run(arrays, attrs)
+        if primitive.kind is Kind.ELEMENTWISE:
+            return [pieces.elementwise(lambda *parts: primitive.run(parts, attrs)[0], *arrays)]
+        return [pieces.set_aside(result, arrays) for result in primitive.run(arrays, attrs)]
     except (IndexError, ValueError) as error:
         raise Mismatch(str(error)) from error
 

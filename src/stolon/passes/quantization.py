@@ -2,8 +2,8 @@
 
 from stolon.core.dims import Shape, product
 from stolon.core.dtypes import F32
+from stolon.core.pieces import elementwise
 from stolon.ir import ops, quantized
-from stolon.ir.folding import evaluate_now
 from stolon.ir.graph import Node, Value
 from stolon.passes.rewrite import Rewriter
 
@@ -79,5 +79,5 @@ def decompose_dequantize(new: Rewriter, node: Node) -> Value | None:
     x, scale, zero = operands = new.operands(node)
     arrays = [operand.array for operand in operands if operand.array is not None]
     if len(arrays) == len(operands):  # in one step, since the builder keeps every constant on the way
-        return new.builder.constant(evaluate_now(node.primitive, arrays, {})[0])
+        return new.builder.constant(elementwise(lambda *parts: node.primitive.run(parts, {})[0], *arrays))
     return ops.cast(quantized.centred(x, zero), F32) * scale

@@ -1,6 +1,8 @@
 """The right side of a product, cut into panels of columns: [batch][panel][depth][width]."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +13,8 @@ from stolon.codegen.lazy import Lazy
 from stolon.codegen.terms import Buffer
 from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import F16, F32, U32, Array, DType
+from stolon.core.pieces import derive, every_piece, pieces
+from stolon.core.scratch import Box
 
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
 SMALLEST_NARROWED = 1 << 14  # fewer weights stay in the cache whatever their type
@@ -49,16 +53,33 @@ def panel_vectors(columns: Dim, dtype: DType, target: Target) -> int:
 
 def _pack(weights: Array, width: int, stored: DType) -> Array:
     *batch, depth, columns = weights.shape
-    packed = np.zeros((*batch, -(-columns // width), depth, width), stored)
-    for panel, start in enumerate(range(0, columns, width)):
-        part = weights[..., start : start + width]
-        packed[..., panel, :, : part.shape[-1]] = part
-    if stored == F32:
-        _lift_subnormals(packed)
+
+    @cache
+    def has_ordinary_weights() -> bool:
+        return bool(np.max([np.abs(piece).max() for _, piece in pieces(weights)]) > 2.0**-30)
+
+    def parts() -> Iterator[tuple[Box, Array]]:
+        for (*outer, rows, span), piece in pieces(weights, width):
+            packed = _as_panels(piece, width, stored)
+            if stored == F32:
+                _lift_subnormals(packed, has_ordinary_weights)
+            yield (*outer, slice(span.start // width, -(-span.stop // width)), rows, slice(0, width)), packed
+
+    return derive([weights], (*batch, -(-columns // width), depth, width), stored, parts())
+
+
+def _as_panels(weights: Array, width: int, stored: DType) -> Array:
+    *batch, depth, columns = weights.shape
+    whole, rest = divmod(columns, width)
+    packed = np.empty((*batch, whole + bool(rest), depth, width), stored)
+    cut = weights[..., : whole * width].reshape(*batch, depth, whole, width)
+    packed[..., :whole, :, :] = cut.swapaxes(-2, -3)
+    if rest:
+        packed[..., whole, :, :rest], packed[..., whole, :, rest:] = weights[..., -rest:], 0
     return packed
 
 
-def _lift_subnormals(weights: Array) -> None:
+def _lift_subnormals(weights: Array, has_ordinary_weights: Callable[[], bool]) -> None:
     """Weight decay leaves dead channels subnormal, and x86 multiplies those a hundred times slower.
 
     Beside weights of ordinary size they become the smallest normal number. That moves a product by
@@ -66,7 +87,7 @@ def _lift_subnormals(weights: Array) -> None:
     """
     magnitudes = weights.view(U32) & 0x7FFFFFFF
     subnormal = magnitudes - np.uint32(1) < 0x7FFFFF
-    if subnormal.any() and np.abs(weights).max() > 2.0**-30:
+    if subnormal.any() and has_ordinary_weights():
         weights[subnormal] = np.copysign(np.float32(2.0**-126), weights[subnormal])
 
 
@@ -74,11 +95,15 @@ def _narrowest_exact(weights: Array, target: Target) -> DType:
     """Many float32 files hold weights trained in 16 bits: the same results from half the traffic."""
     if weights.dtype != F32 or weights.size < SMALLEST_NARROWED:
         return weights.dtype
-    bits = np.bitwise_or.reduce(weights.view(U32), axis=None)
-    if not bits & 0xFFFF:
+    if every_piece(weights, lambda piece: not _bits_in_use(piece) & 0xFFFF):
         return BF16
-    if not bits & 0x1FFF and (target.has("f16c") or not target.is_x86):
-        with np.errstate(over="ignore"):
-            if np.array_equal(weights.astype(F16), weights):
-                return F16
-    return F32
+    return F16 if (target.has("f16c") or not target.is_x86) and every_piece(weights, _is_half) else F32
+
+
+def _bits_in_use(weights: Array) -> int:
+    return int(np.bitwise_or.reduce(weights.view(U32), axis=None))
+
+
+def _is_half(weights: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return not _bits_in_use(weights) & 0x1FFF and np.array_equal(weights.astype(F16), weights)

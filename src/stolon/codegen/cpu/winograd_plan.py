@@ -19,6 +19,7 @@ from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.terms import Buffer
 from stolon.core.dims import Dim, Shape, evaluate
 from stolon.core.dtypes import F32, Array
+from stolon.core.pieces import every_piece
 from stolon.ir.window import Window
 
 Matrix: TypeAlias = list[list[float]]
@@ -75,7 +76,7 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
     if not long_axes or best is None or cost(best) >= WORTHWHILE * cost(window.sizes):
         return None
     array = weights.array()
-    if not np.isfinite(array).all():
+    if not every_piece(array, lambda piece: np.isfinite(piece).all()):
         return None
     transforms = tuple(_toom_cook(n, size) for n, size in zip(best, window.sizes, strict=True))
     depth = math.prod(best) * channels
