@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.planner", description=__doc__)
     parser.add_argument("problems", nargs="*", type=Path, metavar="CSV", help="in minimalloc's format")
     parser.add_argument("--capacity", type=int, default=1 << 20, help="the height that the problems fit in")
-    parser.add_argument("--effort", type=int, default=25_000_000, help="for each problem")
+    parser.add_argument("--effort", type=int, default=20_000_000, help="for each problem")
     parser.add_argument("--cases", nargs="*", type=case_name, default=list(CASES), metavar="CASE")
     arguments = parser.parse_args()
 
