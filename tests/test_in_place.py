@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import random_steps as steps
 from fences import guarded_memory
+from random_graphs import Sketch
 from support import assert_close, parse, run_interpreter
 from test_ordering import launch, tape_of
+from test_random_graphs import GRAPHS, assert_agree
 
 from stolon.api.loading import load_for
 from stolon.backends.cpu.target import runnable_targets
@@ -57,6 +60,26 @@ def test_a_convolution_overwrites_its_residual_but_never_its_input(operand, expe
         a = {conv}(x, w)  p = {conv}(a, w)  q = {conv}({operand}, v)  b = Add(q, a)  y = {conv}(b, w) }}"""
     model = parse(text, w=noise(68, 68 // group, 3, 3) / 4, v=noise(68, 68 // group, 3, 3) / 4)
     assert overwrites(model, {"x": noise(1, 68, 21, 19)}, target) == expected
+
+
+def residual(g, x):
+    """`x` is stored, read by other kernels, and at last added to their result, perhaps in another order."""
+    y = x = steps.as_float(g, x)
+    for step in g.random.choices((steps.normalise, steps.cumulate, steps.transpose, steps.unary), k=3):
+        if (result := step(g, y)) is not None and result.shape == x.shape:
+            y = result
+    return g.node("Add", x, y, rounds=True)
+
+
+@pytest.mark.parametrize("seed", range(GRAPHS // 3))
+def test_random_graphs_that_invite_it(seed):
+    others = (steps.binary, steps.matmul, steps.conv, steps.transpose, steps.gather, steps.reduce)
+    sketch = Sketch(seed, (*others, *(residual, steps.normalise) * 4))
+    sketch.outputs = sketch.outputs[-1:]
+    model, target = sketch.model(), sketch.pick(runnable_targets())
+    with guarded_memory(), load_for(model, [target], sketch.pick((1, 3))) as compiled:
+        for feeds in sketch.feeds if sketch.symbols else sketch.feeds[:1]:
+            assert_agree(sketch, compiled.run(feeds).values(), run_interpreter(model, feeds), "compiled")
 
 
 def buffers(launches, sizes=(1, 8, 8, 8, 1), repeats=()):
