@@ -32,21 +32,20 @@ def pieces(array: Array, columns: int = 1) -> Iterator[tuple[Box, Array]]:
     The last axis is cut only at multiples of `columns`.
     """
     units = (*(1,) * (array.ndim - 1), columns)
-
-    def within(box: Box) -> Iterator[tuple[Box, Array]]:
+    pending = [tuple(slice(0, size) for size in array.shape)]
+    while pending:
+        box = pending.pop()
         piece = array[box] if box else array
         long_axes = [axis for axis, size in enumerate(piece.shape) if size > units[axis]]
         if piece.size <= PIECE_ELEMENTS or not long_axes:
             yield box, piece
             release(piece)
-            return
+            continue
         axis = max(long_axes, key=lambda axis: abs(array.strides[axis]))
         side, unit = box[axis], units[axis]
         middle = side.start + -(-piece.shape[axis] // unit) // 2 * unit
-        for half in (slice(side.start, middle), slice(middle, side.stop)):
-            yield from within((*box[:axis], half, *box[axis + 1 :]))
-
-    return within(tuple(slice(0, size) for size in array.shape))
+        for half in (slice(middle, side.stop), slice(side.start, middle)):
+            pending.append((*box[:axis], half, *box[axis + 1 :]))
 
 
 def every_piece(array: Array, holds: Callable[[Array], object]) -> bool:
