@@ -137,8 +137,8 @@ def test_random_graphs_keep_random_limits(seed):
             run_within(model, feeds, limit, threads=2)
             break
         except stolon.MemoryLimitError as error:
-            assert error.needed_bytes > limit
-            limit = error.needed_bytes
+            refused, limit = limit, error.needed_bytes
+        assert limit > refused
     for factor in (1, *random.uniform(1, 3, 2)):
         assert_close(run_within(model, feeds, int(limit * factor), threads=2)[0], expected)
 
@@ -175,7 +175,6 @@ def test_models_and_threads_share_one_limit():
     with stolon.load(models[0]) as first, stolon.load(models[1]) as second:
         for (which, feeds), result in zip(jobs, results, strict=True):
             assert_close(result.values(), (first, second)[which].run(feeds).values(), 0)
-    del loaded
     eventually(lambda: not ledger)
 
 

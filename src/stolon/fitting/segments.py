@@ -82,9 +82,7 @@ class SegmentFitter:
 
     def _candidates(self, facts: Facts, room: int, share: float, evict: bool) -> Iterator[Fit]:
         """Those that fit, the cheapest first."""
-        if share >= 1 and self.weight_bytes <= room:
-            if (whole := self._measure(self._original, self.shelves, facts)).nbytes <= room:
-                yield whole
+        yield from self._resident(self._original, facts, room, share)
         lightest = self._lightest(facts)
         yield from self._filled(lightest, facts, room, share)
         if not evict:
@@ -98,11 +96,14 @@ class SegmentFitter:
         if (tightest := self.tightest(facts)).nbytes <= room:
             yield tightest
 
+    def _resident(self, schedule: _Schedule, facts: Facts, room: int, share: float) -> list[Fit]:
+        if share < 1 or self.weight_bytes > room:
+            return []
+        return [whole] if (whole := self._measure(schedule, self.shelves, facts)).nbytes <= room else []
+
     def _filled(self, schedule: _Schedule, facts: Facts, room: int, share: float) -> Iterator[Fit]:
         """With as many weights in memory as there is room for."""
-        if share >= 1 and self.weight_bytes <= room:
-            if (whole := self._measure(schedule, self.shelves, facts)).nbytes <= room:
-                yield whole
+        yield from self._resident(schedule, facts, room, share)
         if (bare := self._measure(schedule, (), facts)).nbytes > room:
             return
         spare, shelves = min(room - bare.nbytes, share * self.weight_bytes), []

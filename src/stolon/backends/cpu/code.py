@@ -16,7 +16,9 @@ class Code:
     `others` are functions that were linked elsewhere.
     """
 
-    def __init__(self, objects: Iterable[bytes], names: Iterable[str], others: Mapping[str, int] = {}) -> None:
+    def __init__(
+        self, objects: Iterable[bytes], names: Iterable[str], others: Mapping[str, int] = {}
+    ) -> None:
         self._others = others
         library = llvm.JITLibraryBuilder().add_current_process()
         for image in objects:

@@ -15,7 +15,10 @@ from stolon.core.dtypes import I32, I64
 
 
 def transfer_kernels(target: Target) -> list[Unit]:
-    blocks = (_blocks(target, "pread").finish("read_blocks"), _blocks(target, "pwrite").finish("write_blocks"))
+    blocks = (
+        _blocks(target, "pread").finish("read_blocks"),
+        _blocks(target, "pwrite").finish("write_blocks"),
+    )
     return [*blocks, _prefetch(target).finish("prefetch_blocks"), _rows(target).finish("read_rows")]
 
 
