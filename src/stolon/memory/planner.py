@@ -16,7 +16,7 @@ NEAR_ENOUGH = 1.01  # times the lower bound
 EFFORT_PER_BUFFER = 12
 MOST_DEFAULT_EFFORT = 2_000_000
 WASTE_PER_EFFORT = 2  # bytes that might be saved
-TRAFFIC_PER_EFFORT = 4096  # bytes that a run writes, so that it takes several times as long as its plan
+TRAFFIC_PER_EFFORT = 2048  # bytes that a run writes, so that it takes several times as long as its plan
 
 
 class Timeline:
