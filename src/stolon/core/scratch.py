@@ -4,6 +4,7 @@ An array knows its scratch through the buffer that it is a view of. So whatever 
 weight, by however many steps, draws on the same allowance.
 """
 
+import ctypes
 import errno
 import gc
 import math
@@ -84,6 +85,8 @@ class Scratch:
         if self._held_bytes() > MOST_HELD_BYTES // 16 or self._latest:
             self._latest = None
             gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory resident
+            trim(0)
 
     def _held_bytes(self) -> int:
         return sum(array.nbytes for array in self._held.values())
