@@ -3,12 +3,14 @@
 A pack is its tensors, each aligned; then a JSON index, `{tensor's digest: offset}`; then the index's length.
 """
 
+import ctypes
 import hashlib
 import json
 import mmap
 import os
 import weakref
 from contextlib import ExitStack
+from ctypes import c_size_t, c_void_p
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
@@ -44,8 +46,26 @@ class Pack:
 
     def __init__(self, name: str, file: FileIO) -> None:
         self.name, self.descriptor = name, os.dup(file.fileno())
-        weakref.finalize(self, os.close, self.descriptor)
-        self.memory = np.frombuffer(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.memory = np.asarray(_Mapping(self.descriptor))
+
+
+class _Mapping:
+    """Python's own `mmap` would hold a second descriptor, and not lend it out."""
+
+    def __init__(self, descriptor: int) -> None:
+        libc, size = ctypes.CDLL(None, use_errno=True), c_size_t(os.fstat(descriptor).st_size)
+        libc.mmap.restype = c_void_p
+        address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, c_size_t(0))
+        if address == c_void_p(-1).value:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        weakref.finalize(self, libc.munmap, c_void_p(address), size).atexit = False
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size.value,),
+            "data": (address, True),
+        }
 
 
 class Place(NamedTuple):
