@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from sketches import assert_agrees, assert_gives, outputs, words
@@ -23,6 +25,14 @@ def test_split(run, options):
 def test_normalizer(run, x, expected):
     nodes = 'y = StringNormalizer<stopwords=["the"], case_change_action="UPPER">(x)'
     assert_gives(run, nodes, {"x": x}, expected)
+
+
+def test_a_run_takes_no_reference_from_strings_whose_shape_needs_a_guard(run):
+    word = str(2**70)
+    holders, x = [word] * 10, words([word, "b"])
+    before = sys.getrefcount(word)
+    outputs(run, 'y = StringNormalizer<stopwords=["b"]>(x)', {"x": x})
+    assert sys.getrefcount(word) == before > len(holders)
 
 
 def test_digits_in_a_pattern_are_ascii(run):

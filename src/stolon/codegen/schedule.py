@@ -14,7 +14,7 @@ from stolon.codegen.cpu.reduction import reduction
 from stolon.codegen.lazy import Lazy, reshape_groups
 from stolon.codegen.terms import Buffer, Term, accesses, varies_along
 from stolon.core.dims import Dim, Shape, minimum, product
-from stolon.core.dtypes import DType
+from stolon.core.dtypes import DType, is_native
 from stolon.ir.graph import Node, Origin
 
 
@@ -124,6 +124,8 @@ class Schedule:
 
     def dense(self, value: Lazy) -> Lazy:
         """`value` as the whole of a buffer, in C order."""
+        if not is_native(value.dtype):  # it is, though only a guard may say so, and no kernel may copy it
+            return value
         return self.settled(value) if value.is_dense() else self.arrange(value, range(len(value.shape)))
 
     def arrange(self, value: Lazy, order: Sequence[int]) -> Lazy:
