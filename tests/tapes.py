@@ -5,9 +5,8 @@ import random
 from stolon.core.dims import evaluate, symbol
 from stolon.core.dtypes import F32
 from stolon.fitting.tape import Tape
-from stolon.fitting.transfers import TRANSFER
 from stolon.ir.graph import Origin
-from stolon.program.program import Address, Launch, Repeat, Segment, Slot
+from stolon.program.program import TRANSFER, Address, Launch, Repeat, Segment, Slot
 
 BATCH = symbol("batch")
 

@@ -1,12 +1,15 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from random_graphs import Sketch
 from random_steps import STEPS
@@ -15,7 +18,11 @@ from support import assert_close, parse, run_compiled
 
 import stolon
 from stolon.api.devices import tracing
+from stolon.cache.packs import Place
 from stolon.core.sizes import parse_size
+from stolon.fitting import segments
+from stolon.memory.budget import Claim
+from stolon.runtime import limited_actors
 
 MIB = 1 << 20
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "30"))
@@ -260,3 +267,143 @@ def test_a_full_disk_while_swapping_is_a_clear_error_and_leaves_nothing():
             signal.signal(signal.SIGXFSZ, handler)
         assert set(folder.iterdir()) == before
         assert_close(model.run(feeds).values(), expected.values(), 0)
+
+
+def test_a_tensor_that_is_given_as_out_is_not_charged():
+    feeds = {"h0": noise(4001, 256)}
+    with stolon.load(DEEP, memory_limit=least_for(DEEP, feeds)) as model:
+        tensor = stolon.tensor(np.zeros((4001, 256), np.float32))
+        model.run(feeds, out={"h16": tensor})
+        assert_close([tensor.numpy()], model.run(feeds).values(), 0)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_outputs_may_be_constants_inputs_and_repeats_and_initializers_overridden(on_device):
+    model = parse(
+        "g (float[N,64] x, float[64,64] w) => (float[N,64] x, float[64,64] k, float[N,64] y, float[N,64] z)"
+        "{ y = MatMul(x, w)  z = Identity(y) }",
+        w=noise(64, 64),
+        k=noise(64, 64, seed=1),
+    )
+    for feeds in ({"x": noise(50, 64)}, {"x": noise(50, 64), "w": noise(64, 64, seed=2)}):
+        with stolon.load(model, memory_limit=least_for(model, feeds)) as loaded:
+            outputs = [np.asarray(x) for x in loaded.run(feeds, on_device=on_device).values()]
+        assert_close(outputs, run_compiled(model, feeds), 0)
+        assert not any(np.shares_memory(a, b) for a, b in combinations([*outputs, *feeds.values()], 2))
+
+
+@pytest.mark.parametrize("picks", ["j = Identity(i)", "j = Slice(i, one, three)", "j = Add(i, i)"])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_rows_are_read_for_any_kind_of_indices(picks, dtype):
+    model = parse(
+        f"g ({dtype}[N] i) => (float[?,64] y) {{ {picks}  y = Gather(table, j) }}",
+        table=noise(20_000, 64),
+        one=np.array([1]),
+        three=np.array([3]),
+    )
+    feeds = {"i": np.array([5, -7, 9_000, 3], dtype)}
+    assert_close(run_within(model, feeds, MIB // 16)[0], run_compiled(model, feeds), 0)
+
+
+def test_a_loop_is_not_charged_a_page_for_each_small_result():
+    model = parse("""g (float[N,2] x) => (float[N,2] y) {
+        y = Scan<num_scan_inputs=1, body=b (float[2] row) => (float[2] out) { out = Neg(row) }>(x) }""")
+    x = noise(1000, 2)
+    assert_close(run_within(model, {"x": x}, 2 * MIB)[0], [-x], 0)
+
+
+def test_a_result_that_the_system_refuses_leaves_no_charge():
+    model = parse("g (float[1] x, int64[1] n) => (float[?] y) { y = Expand(x, n) }")
+    with stolon.Runtime(memory_limit=1 << 50) as runtime:
+        loaded, limits = runtime.load(model), resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 39, limits[1]))
+        try:
+            with pytest.raises(stolon.MemoryLimitError):
+                loaded.run({"x": noise(1), "n": np.array([1 << 38])})
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert runtime.memory_stats().used == 0
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, stolon.Timeout])
+def test_a_failed_run_has_let_go_of_its_weights_when_the_next_may_start(monkeypatch, error):
+    def fail(*_):
+        raise error("stopped")
+
+    def release_and_run_another(claim, budget, need):
+        claim.release = lambda: (budget._release(need), monkeypatch.undo(), results.append(other.run(feeds)))
+
+    feeds, results = {"h0": noise(3, 256)}, []
+    with stolon.Runtime(memory_limit=3 * MIB) as runtime:
+        model, other = runtime.load(DEEP, name="a"), runtime.load(chain([256] * 17, seed=50), name="b")
+        monkeypatch.setattr(limited_actors, "drive", fail)
+        monkeypatch.setattr(Claim, "__init__", release_and_run_another)
+        with pytest.raises(error):
+            model.run(feeds)
+        assert_close(results[0].values(), other.run(feeds).values(), 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_run_has_the_whole_limit(monkeypatch):
+    def pause(*_):
+        started.set()
+        forked.wait(HANG)
+
+    feeds, started, forked = {"h0": noise(500, 256)}, threading.Event(), threading.Event()
+    with stolon.load(DEEP, memory_limit=least_for(DEEP, feeds)) as model, ThreadPoolExecutor(1) as thread:
+        expected = model.run(feeds)["h16"]
+        with monkeypatch.context() as patch:
+            patch.setattr(limited_actors, "drive", pause)
+            thread.submit(model.run, feeds)
+            started.wait(HANG)
+        if not (child := os.fork()):
+            try:
+                os._exit(not np.array_equal(model.run(feeds, timeout=HANG)["h16"], expected))
+            finally:
+                os._exit(2)
+        forked.set()
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_least_memory_does_not_depend_on_earlier_shapes():
+    with stolon.load(U_SHAPED) as model:
+        for rows in (70, 64, 100, 127, 3, 2):
+            feeds = {"h0": noise(rows, 64)}
+            assert model.summary(shapes_of(feeds)).min_memory_bytes == least_for(U_SHAPED, feeds)
+
+
+def test_new_shapes_in_ample_room_need_no_search_and_no_reloading(monkeypatch):
+    with stolon.load(DEEP, memory_limit=3 * MIB) as model:
+        model.submit({"h0": noise(2, 256)}).result(HANG)
+        monkeypatch.delattr(segments, "shed")
+        monkeypatch.delattr(Place, "read_into")
+        for rows in (3, 4, 5):
+            assert model.submit({"h0": noise(rows, 256)}).result(HANG)["h16"].shape == (rows, 256)
+
+
+def test_abandoned_maps_and_cancelled_futures_leave_the_whole_limit():
+    feeds, large = {"h0": noise(20, 256)}, {"h0": noise(2000, 256)}
+    expected, limit = run_compiled(DEEP, feeds), least_for(DEEP, large)
+    with stolon.load(DEEP, memory_limit=limit) as model, ThreadPoolExecutor(4) as threads:
+
+        def work(number):
+            if number % 2:
+                return next(model.map([feeds] * 9, prefetch=3, timeout=HANG))
+            *cancelled, last = (model.submit(feeds, timeout=HANG) for _ in range(4))
+            for future in cancelled:
+                future.cancel()
+            return last.result(HANG)
+
+        for result in threads.map(work, range(40)):
+            assert_close(result.values(), expected, 0)
+        eventually(lambda: "stolon-data" not in [thread.name for thread in threading.enumerate()])
+        assert_close(model.run(large).values(), run_compiled(DEEP, large), 0)
+
+
+def test_a_warm_start_with_no_limit_imports_nothing_for_one(tmp_path):
+    onnx.save(DEEP, path := tmp_path / "deep.onnx")
+    stolon.load(path).close()
+    script = f"""import sys, numpy, stolon
+stolon.load({str(path)!r}).run({{"h0": numpy.ones((2, 256), "f")}})
+print(*(name for name in sys.modules if "fitting" in name or name.endswith((".budget", ".limit"))))"""
+    assert not subprocess.check_output([sys.executable, "-c", script]).strip()

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from stolon.api.batches import run_batches
-from stolon.api.binding import Binding, as_bytes
+from stolon.api.binding import Binding, as_bytes, weight_bytes
 from stolon.api.destinations import Destinations
 from stolon.api.futures import RunFuture
 from stolon.api.runner import Runner
-from stolon.api.summary import Summary, summarise
+from stolon.api.summary import Summary, summarise, workspace_sizes
 from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import InputError, StolonError
 from stolon.core.ports import Port, Signature
@@ -111,11 +111,12 @@ class Model:
         """Use the caller's memory, sized by `summary` and aligned to 64 bytes, until the next `bind`."""
         if self._resources.shared.limit:
             raise InputError("a model under a memory_limit places its own memory, so it cannot be bound")
-        needs = summarise(self._open().latest, describe(self._feeder.stand_ins({})[0]))
+        executable = self._open().latest
         if workspace is not None:
-            workspace = as_bytes(workspace, "workspace", needs.workspace_bytes)
+            least, _ = workspace_sizes(executable, describe(self._feeder.stand_ins({})[0]))
+            workspace = as_bytes(workspace, "workspace", least)
         if weights is not None:
-            weights = as_bytes(weights, "buffer for weights", needs.weight_bytes)
+            weights = as_bytes(weights, "buffer for weights", weight_bytes(executable.with_bodies()))
         self._binding.bind(self._open(), weights, workspace)
 
     def close(self) -> None:

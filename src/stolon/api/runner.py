@@ -5,7 +5,8 @@ import time
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from stolon.api.destinations import Destinations, position_of
 from stolon.api.feeds import Fed, Feeder
@@ -14,12 +15,12 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 from stolon.core.ports import Signature
 from stolon.memory.arrays import copies
-from stolon.memory.budget import Claim, Need, Use
-from stolon.memory.planner import aligned
-from stolon.memory.pool import paged
 from stolon.runtime.request import Request, Stop
 from stolon.runtime.resources import Resources
 from stolon.runtime.variants import Variants
+
+if TYPE_CHECKING:
+    from stolon.memory.budget import Claim
 
 
 class Runner:
@@ -60,17 +61,13 @@ class Runner:
 
     def make_room(
         self, variants: Variants, fed: Fed, copied: Sequence[Array], stop: Stop, queue: object = None
-    ) -> Claim | None:
+    ) -> "Claim | None":
         """Under a limit, wait until part of a batch may be uploaded, for a stream or for a `queue`."""
         if self._shared.limit is None:
             return None
-        nbytes = paged(sum(aligned(max(array.nbytes, 1)) for array in copied)) if copied else 0
-        use = Use.SUBMITTED if queue is None else Use.KEPT
-        return self._shared.limit.budget.admit_batch(
-            Need(nbytes, {}, use, variants.least_memory(*fed), queue), stop
-        )
+        return self._shared.limit.admit_batch(copied, partial(variants.sufficient_memory, *fed), queue, stop)
 
-    def upload(self, arrays: Sequence[Array], claim: Claim | None) -> list[Array]:
+    def upload(self, arrays: Sequence[Array], claim: "Claim | None") -> list[Array]:
         start, device = time.monotonic_ns(), self._shared.device
         slots = copies(self._shared.pool, arrays, f"a batch for {self.resources.name}", claim=claim)
         if slots and (trace := device.trace):

@@ -18,7 +18,6 @@ from stolon.core.errors import InputError, StolonError
 from stolon.core.sizes import parse_size
 from stolon.memory.allocators import Allocator
 from stolon.memory.stats import MemoryStats
-from stolon.runtime.limit import Limit
 from stolon.runtime.resources import Shared
 
 MOST_THREADS = 1024
@@ -124,5 +123,7 @@ def _shared(
         raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
     shared = Shared(devices.device(device), threads or available_cores(), allocator)
     if memory_limit is not None:
+        from stolon.runtime.limit import Limit  # a runtime with no limit starts without it
+
         shared.limit = Limit(parse_size(memory_limit, "memory_limit"), shared.pool, Cache().folder)
     return shared

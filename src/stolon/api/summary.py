@@ -28,12 +28,10 @@ class Summary:
     fitting: list[str] = field(default_factory=list)  # what a run does to keep the memory limit
 
     def __str__(self) -> str:
+        lower_bound = format_size(self.workspace_lower_bound)
         rows = [
             ("weights", format_size(self.weight_bytes)),
-            (
-                "workspace",
-                f"{format_size(self.workspace_bytes)} (lower bound {format_size(self.workspace_lower_bound)})",
-            ),
+            ("workspace", f"{format_size(self.workspace_bytes)} (lower bound {lower_bound})"),
             ("least memory", f"{format_size(self.min_memory_bytes)} ({self.min_memory_bytes} bytes)"),
             *([("under the limit", ", ".join(self.fitting))] if self.fitting else ()),
             ("kernels", str(self.kernels)),
@@ -45,13 +43,19 @@ class Summary:
         return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
 
-def summarise(executable: Executable, facts: Facts, limit: int | None = None) -> Summary:
-    program = executable.program
+def workspace_sizes(executable: Executable, facts: Facts) -> tuple[int, int]:
+    """The bytes that a run with no limit takes, and their lower bound."""
     workspace = lower_bound = 0
     for table, sizes in executable.tables_with_facts(facts):
         with suppress(KeyError):
             workspace = max(workspace, table.sized(sizes).workspace_bytes)
             lower_bound = max(lower_bound, table.lower_bound(sizes))
+    return workspace, lower_bound
+
+
+def summarise(executable: Executable, facts: Facts, limit: int | None = None) -> Summary:
+    program = executable.program
+    workspace, lower_bound = workspace_sizes(executable, facts)
     fitting = []
     if limit is not None and (plan := executable.plan(facts, limit)):
         fitting, tables = plan.measures(), [fit.arrangement.table for fit in plan.fits.values()]

@@ -5,8 +5,7 @@ from functools import cache
 
 from stolon.core.dims import Dim, evaluate
 from stolon.fitting.tape import Tape, Task
-from stolon.fitting.transfers import TRANSFER
-from stolon.program.program import Address, Launch
+from stolon.program.program import TRANSFER, Address, Launch
 
 FLOP_RATE = 250e9  # all rates are for a second, and the others are in bytes
 MEMORY_RATE = 20e9

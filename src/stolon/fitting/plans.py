@@ -97,6 +97,12 @@ class Fitter:
 
         return self._least.get((*facts.items(),), lambda: min(map(need, self._extremes(facts))))
 
+    def sufficient(self, facts: Facts, ample: int) -> int:
+        """A room for which there is a plan. The search for the least is spared if `ample` plainly does."""
+        whole = self._outline(facts, None)
+        rough = max(whole.peak, *(x.tensors + x.fitter.bare(facts).nbytes for x in whole.stages), 1)
+        return rough if rough <= ample else self.least(facts)
+
     def plan(self, facts: Facts, room: int, other_weights: int = 0) -> Plan | None:
         """`other_weights` are those of its bodies, which compete for the room."""
         return self._plans.get((room, *facts.items()), lambda: self._choose(facts, room, other_weights))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from stolon.backends.cpu.segment import SegmentTable
@@ -12,10 +13,9 @@ from stolon.fitting.eviction import shed
 from stolon.fitting.ordering import lighter_order
 from stolon.fitting.streaming import Shelf, Streamer, shelve
 from stolon.fitting.tape import Tape
-from stolon.fitting.transfers import TRANSFER
 from stolon.memory.planner import rounded
 from stolon.memory.pool import paged
-from stolon.program.program import Segment, Slot
+from stolon.program.program import TRANSFER, Segment, Slot
 
 KEPT_TABLES = 24
 SHEDDING_ATTEMPTS = 6
@@ -68,17 +68,27 @@ class SegmentFitter:
         self._shed: Memo[tuple[int, int], _Schedule] = Memo(KEPT_TABLES)
         self._arrangements: Memo[object, Arrangement] = Memo(KEPT_TABLES)
         self._fits: Memo[object, Fit | None] = Memo(KEPT_TABLES)
+        self._tightest: Memo[object, Fit] = Memo(KEPT_TABLES)
 
     def fit(self, facts: Facts, room: int, share: float = 1, *, evict: bool = True) -> Fit | None:
-        """At most `share` of the weights stay in memory. With `evict`, any room from `tightest` up will do."""
+        """At most `share` of the weights stay in memory. With `evict`, any room from `tightest` up does."""
         key = (room, share, evict, *[facts[name] for name in self.plain.symbols])
         return self._fits.get(key, lambda: next(self._candidates(facts, room, share, evict), None))
 
+    def bare(self, facts: Facts) -> Fit:
+        """In the compiler's order, with every weight streamed. It takes no search."""
+        return self._measure(self._original, (), facts)
+
     def tightest(self, facts: Facts) -> Fit:
-        lightest = self._lightest(facts)
-        schedules = lightest, self._shedding(lightest, facts, 0)
-        fits = (self._measure(x, (), facts, smallest) for smallest in (False, True) for x in schedules)
-        return min(fits, key=lambda fit: fit.nbytes)
+        """It borrows nothing from other sizes, or a limit that one process names might not do in another."""
+
+        def search() -> Fit:
+            lightest = self._if_lighter(self._reordered(facts), facts)
+            schedules = lightest, _shedding(lightest, facts, 0)
+            fits = (self._measure(x, (), facts, smallest) for smallest in (False, True) for x in schedules)
+            return min(fits, key=lambda fit: fit.nbytes)
+
+        return self._tightest.get(tuple(facts[name] for name in self.plain.symbols), search)
 
     def _candidates(self, facts: Facts, room: int, share: float, evict: bool) -> Iterator[Fit]:
         """Those that fit, the cheapest first."""
@@ -89,7 +99,8 @@ class SegmentFitter:
             return
         target = room
         for _ in range(SHEDDING_ATTEMPTS):  # gaps, scratch and streamed weights come on top of the target
-            schedule = self._shedding(lightest, facts, target)
+            key = self.plain.sized(facts).workspace_bytes, rounded(target)
+            schedule = self._shed.get(key, partial(_shedding, lightest, facts, target))
             yield from self._filled(schedule, facts, room, share)
             if (target := target - max(self._measure(schedule, (), facts).nbytes - room, target // 16)) <= 0:
                 break
@@ -117,20 +128,15 @@ class SegmentFitter:
 
     def _lightest(self, facts: Facts) -> _Schedule:
         """An order that is found for one size serves those of its magnitude."""
+        magnitude = self.plain.sized(facts).workspace_bytes.bit_length()
+        return self._if_lighter(self._orders.get(magnitude, partial(self._reordered, facts)), facts)
 
-        def reorder() -> _Schedule:
-            tape = lighter_order(self._original.tape, facts)
-            return self._original if tape is self._original.tape else _Schedule(tape, object(), True)
+    def _reordered(self, facts: Facts) -> _Schedule:
+        tape = lighter_order(self._original.tape, facts)
+        return self._original if tape is self._original.tape else _Schedule(tape, object(), True)
 
-        other = self._orders.get(self.plain.sized(facts).workspace_bytes.bit_length(), reorder)
+    def _if_lighter(self, other: _Schedule, facts: Facts) -> _Schedule:
         return min(self._original, other, key=lambda schedule: self._measure(schedule, (), facts).nbytes)
-
-    def _shedding(self, schedule: _Schedule, facts: Facts, target: int) -> _Schedule:
-        def evict() -> _Schedule:
-            tape = shed(schedule.tape, facts, target)
-            return schedule if tape is schedule.tape else schedule._replace(tape=tape, identity=object())
-
-        return self._shed.get((self.plain.sized(facts).workspace_bytes, rounded(target)), evict)
 
     def _measure(
         self, schedule: _Schedule, shelves: Sequence[Shelf], facts: Facts, smallest_pieces: bool = False
@@ -152,6 +158,11 @@ class SegmentFitter:
         arrangement = self._arrangements.get(key, arrange)
         workspace = paged(arrangement.table.sized(facts).workspace_bytes)
         return Fit(arrangement, workspace, sum(shelf.nbytes for shelf in shelves))
+
+
+def _shedding(schedule: _Schedule, facts: Facts, target: int) -> _Schedule:
+    tape = shed(schedule.tape, facts, target)
+    return schedule if tape is schedule.tape else schedule._replace(tape=tape, identity=object())
 
 
 def _kernels(tape: Tape) -> int:

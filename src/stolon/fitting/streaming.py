@@ -9,10 +9,10 @@ from stolon.core.dims import ceil_div
 from stolon.core.dtypes import I64, U8
 from stolon.fitting import transfers
 from stolon.fitting.tape import Tape, Task
-from stolon.fitting.transfers import TRANSFER, Extent
+from stolon.fitting.transfers import Extent
 from stolon.memory.planner import aligned
 from stolon.memory.pool import paged
-from stolon.program.program import LOOKUP, Address, Launch, Slot
+from stolon.program.program import LOOKUP, TRANSFER, Address, Launch, Slot
 
 SMALL_WEIGHT = 64 << 10  # to stream one costs more in the call than in the bytes
 SHELVES, LARGEST_SHELF = 16, 4 << 20

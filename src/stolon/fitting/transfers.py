@@ -6,9 +6,7 @@ from stolon.backends.cpu.abi import TRANSFER_BLOCK
 from stolon.core.dims import Dim, ceil_div
 from stolon.fitting.tape import Task
 from stolon.ir.graph import Origin
-from stolon.program.program import Address, Launch
-
-TRANSFER = "transfer"  # the family of these launches
+from stolon.program.program import TRANSFER, Address, Launch
 
 
 class Extent(NamedTuple):

@@ -11,6 +11,8 @@ from stolon.memory.arrays import Lease, lease_of, root_of
 from stolon.memory.budget import Budget
 from stolon.memory.pool import Block, Pool, paged
 
+ARRAY_OVERHEAD = 1 << 10  # of Python's objects for one array, which is charged for them if it is small
+
 
 class Account:
     """Charges each array to the pool for as long as it lives, or until the run hands it to the caller.
@@ -21,29 +23,25 @@ class Account:
     def __init__(self, budget: Budget, pool: Pool, room: int, fed: Sequence[Array]) -> None:
         self.budget, self._pool, self._room = budget, pool, room
         self._fed = {id(root_of(array)) for given in fed for array in _within(given)}
-        self._held: dict[int, tuple[int, weakref.finalize[..., Array]]] = {}
+        self._held: dict[int, weakref.finalize[..., Array]] = {}
+        self.used = 0
 
     @property
     def left(self) -> int:
         return self._room - self.used
-
-    @property
-    def used(self) -> int:
-        return sum(nbytes for nbytes, _ in self._held.copy().values())
 
     def require(self, nbytes: int, owner: object) -> None:
         if nbytes > self.left:
             raise self.budget.refusal(f"the run as far as {owner}", self.used + nbytes)
 
     def empty(self, shape: Sequence[int], dtype: DType, owner: object, *, pooled: bool = False) -> Array:
-        nbytes = paged(math.prod(shape) * dtype.itemsize)
-        self.require(nbytes, owner)
+        nbytes = math.prod(shape) * dtype.itemsize
         if pooled and not dtype.hasobject:
-            return self._track(
-                Lease(self._pool, self._pool.allocate(nbytes, owner)).array(dtype, shape), nbytes
-            )
-        charge = self._pool.charge(nbytes, owner)
-        return self._track(np.empty(shape, dtype), nbytes, charge)
+            self.require(nbytes := paged(nbytes), owner)
+            array = Lease(self._pool, self._pool.allocate(nbytes, owner)).array(dtype, shape)
+            return self._track(array, nbytes)
+        self.require(nbytes := _on_heap(nbytes), owner)
+        return self._track(np.empty(shape, dtype), nbytes, self._pool.charge(nbytes, owner))
 
     def adopt(self, result: Array, owner: object) -> Array:
         """Charge what NumPy has made. A part of an array is copied, or it would keep the whole alive."""
@@ -56,25 +54,33 @@ class Account:
         """Charge the memory under an array, unless it is the caller's or is charged already."""
         for root in map(root_of, _within(array)):
             if id(root) not in self._held and id(root) not in self._fed:
-                self.require(nbytes := paged(root.nbytes), owner)
+                self.require(nbytes := _on_heap(root.nbytes), owner)
                 self._track(root, nbytes, self._pool.charge(nbytes, owner))
 
     def close(self, results: Sequence[Array]) -> None:
         """Results in the pool stay within the limit, and the others are now the caller's."""
         for lease in filter(None, map(lease_of, results)):
-            lease.claim = lease.claim or self.budget.keep(lease.block.size)
-        for _, settle in self._held.copy().values():
+            if lease.pool is self._pool and lease.claim is None:  # or it is a tensor that was given as `out`
+                lease.claim = self.budget.keep(lease.block.size)
+        for settle in self._held.copy().values():
             settle()
 
     def _track(self, array: Array, nbytes: int, charge: Block | None = None) -> Array:
         root = root_of(array)
-        self._held[id(root)] = nbytes, weakref.finalize(root, self._settle, id(root), charge)
+        self._held[id(root)] = weakref.finalize(root, self._settle, id(root), nbytes, charge)
+        self.used += nbytes
         return array
 
-    def _settle(self, key: int, charge: Block | None) -> None:
+    def _settle(self, key: int, nbytes: int, charge: Block | None) -> None:
         del self._held[key]
+        self.used -= nbytes
         if charge is not None:
             self._pool.free_after(charge)
+
+
+def _on_heap(nbytes: int) -> int:
+    """Small arrays share pages. It matters to a loop, which may keep thousands."""
+    return min(paged(nbytes), nbytes + ARRAY_OVERHEAD)
 
 
 def _within(array: Array) -> Iterator[Array]:

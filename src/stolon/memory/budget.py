@@ -12,7 +12,6 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from stolon.core import forks
 from stolon.core.errors import MemoryLimitError
 from stolon.core.limits import POLL_SECONDS
 from stolon.core.sizes import format_size
@@ -50,13 +49,15 @@ class Budget:
         self.limit = limit
         self._needs: set[Need] = set()
         self._tickets = itertools.count()
-        self.after_fork()
-        forks.watch(self)
+        self.restart()
 
-    def after_fork(self) -> None:
+    def restart(self) -> bool:
+        """With no run and nobody waiting, as in a forked child. Returns whether that ended any claim."""
         self._changed = threading.Condition()  # re-entrant, since a finaliser may release a claim
         self._line: list[tuple[int, int]] = []
-        self._needs = {need for need in self._needs if need.use is Use.KEPT}
+        ended = {need for need in self._needs.copy() if need.use is not Use.KEPT}
+        self._needs -= ended
+        return bool(ended)
 
     def room(self, *uses: Use) -> int:
         """What those uses leave of the limit."""

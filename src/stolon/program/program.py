@@ -11,6 +11,7 @@ from stolon.core.ports import Signature
 from stolon.ir.graph import Origin
 
 LOOKUP = "lookup"  # the family of a launch that only copies a weight's rows, picked by a slot of indices
+TRANSFER = "transfer"  # that of the launches which fitting adds, to move bytes from or to a file
 
 
 class Slot(NamedTuple):

@@ -8,10 +8,9 @@ from stolon.core.dims import evaluate
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import DeviceError, InputError, StolonError
 from stolon.core.guards import Facts
-from stolon.fitting.transfers import TRANSFER
 from stolon.memory.arrays import view
 from stolon.observe.trace import Trace
-from stolon.program.program import Launch
+from stolon.program.program import TRANSFER, Launch
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
 

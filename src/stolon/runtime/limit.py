@@ -2,22 +2,47 @@
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from stolon.core import forks
+from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
 from stolon.core.sizes import format_size
-from stolon.memory.budget import Budget
-from stolon.memory.pool import Pool
+from stolon.memory.budget import Budget, Claim, Need, Use
+from stolon.memory.planner import aligned
+from stolon.memory.pool import Pool, paged
+from stolon.runtime.request import Stop
 from stolon.runtime.shelves import Shelves
+
+AMPLE_SHARE = 4  # to promise a run this fraction of the room, though less would do, is in nobody's way
 
 
 class Limit:
     def __init__(self, nbytes: int, pool: Pool, swap_folder: Path) -> None:
         self.budget, self.shelves, self._swap_folder = Budget(nbytes), Shelves(pool), swap_folder
-        drop_oldest = weakref.WeakMethod(self.shelves.drop_oldest)
-        pool.limit_to(nbytes, lambda: bool((drop := drop_oldest()) and drop()))
+        self._pool = pool
+        self._cap_pool(nbytes)
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        """What the parent's runs had in the pool is never freed here. Its pages are the parent's."""
+        if not self.budget.restart():
+            return
+        self._pool.after_fork()  # its own turn may come later
+        while self.shelves.drop_oldest():
+            pass
+        self._cap_pool(self._pool.stats().used + self.budget.room(Use.KEPT))
+
+    def admit_batch(
+        self, arrays: Sequence[Array], sufficient: Callable[[int], int], queue: object, stop: Stop
+    ) -> Claim:
+        """Waits for room to copy the arrays, for a stream or a `queue`, and then to run on them."""
+        nbytes = paged(sum(aligned(max(array.nbytes, 1)) for array in arrays)) if arrays else 0
+        promised = sufficient((self.budget.room(Use.KEPT, Use.SUBMITTED) - nbytes) // AMPLE_SHARE)
+        use = Use.SUBMITTED if queue is None else Use.KEPT
+        return self.budget.admit_batch(Need(nbytes, {}, use, promised, queue), stop)
 
     @contextmanager
     def swap_file(self, nbytes: int) -> Iterator[int]:
@@ -39,3 +64,7 @@ class Limit:
                     "set STOLON_CACHE_DIR to another folder, or raise memory_limit"
                 ) from error
             yield file.fileno()
+
+    def _cap_pool(self, nbytes: int) -> None:
+        drop_oldest = weakref.WeakMethod(self.shelves.drop_oldest)
+        self._pool.limit_to(nbytes, lambda: bool((drop := drop_oldest()) and drop()))

@@ -1,5 +1,6 @@
 """A program that runs inside a memory limit."""
 
+import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -70,7 +71,7 @@ class LimitedExecutable(Executable):
                 is_exact = plan.is_complete and plan.working + sum(plan.shelves.values()) <= room
                 return Need(plan.working, plan.shelves) if is_exact else Need(room)
             least = self.fitter.least(known)
-            if request.queued or budget.room(Use.KEPT) < least:
+            if request.queued or not room < least <= budget.room(Use.KEPT):  # waiting would not help
                 raise budget.refusal(f"{self._resources.name} on these inputs", least)
             return None
 
@@ -86,6 +87,9 @@ class LimitedExecutable(Executable):
             else:
                 results = self._run(facts, inputs, request)
             return results
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold weights, and the next run needs the room
+            raise
         finally:
             account.close(results)
             claim.release()

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from stolon.backends.cpu.device import Device
 from stolon.backends.cpu.threads import ThreadPool
@@ -12,8 +13,10 @@ from stolon.core import forks
 from stolon.core.errors import StolonError
 from stolon.memory.allocators import Allocator
 from stolon.observe.recorder import FlightRecorder
-from stolon.runtime.limit import Limit
 from stolon.runtime.workspaces import BoundWorkspace, PooledWorkspaces
+
+if TYPE_CHECKING:
+    from stolon.runtime.limit import Limit
 
 MOST_HELPERS = 4
 

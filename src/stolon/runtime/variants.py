@@ -60,10 +60,10 @@ class Variants:
                 chosen = self._remember(key, self.choose(failure.facts, overridden, failed), describe(inputs))
         raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
 
-    def least_memory(self, inputs: Sequence[Array], overridden: tuple[str, ...]) -> int:
+    def sufficient_memory(self, inputs: Sequence[Array], overridden: tuple[str, ...], ample: int) -> int:
         """As far as the inputs' shapes tell."""
         self._check_shapes(inputs, overridden)
-        return self.choose(facts := describe(inputs), overridden).fitter.least(facts)
+        return self.choose(facts := describe(inputs), overridden).fitter.sufficient(facts, ample)
 
     def forget_shapes(self) -> None:
         self._chosen.clear()
