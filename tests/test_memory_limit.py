@@ -366,10 +366,17 @@ def test_a_child_that_is_forked_during_a_run_has_the_whole_limit(monkeypatch):
 
 
 def test_the_least_memory_does_not_depend_on_earlier_shapes():
-    with stolon.load(U_SHAPED) as model:
-        for rows in (70, 64, 100, 127, 3, 2):
-            feeds = {"h0": noise(rows, 64)}
-            assert model.summary(shapes_of(feeds)).min_memory_bytes == least_for(U_SHAPED, feeds)
+    model = parse(  # the branch with more rows should go first
+        """g (float[N,64] a, float[M,64] b) => (float[N,M] y) {
+        p = MatMul(a, up)  q = MatMul(p, down)  r = MatMul(b, up)  s = MatMul(r, down)
+        t = Transpose(s)  u = MatMul(q, t)  v = Softmax<axis=0>(u)  y = Softmax(v) }""",
+        up=noise(64, 2048),
+        down=noise(2048, 512),
+    )
+    with stolon.load(model) as loaded:
+        for n, m in ((100, 90), (100, 40), (40, 100), (90, 100), (60, 110), (110, 60)):
+            feeds = {"a": noise(n, 64), "b": noise(m, 64)}
+            assert loaded.summary(shapes_of(feeds)).min_memory_bytes == least_for(model, feeds)
 
 
 def test_new_shapes_in_ample_room_need_no_search_and_no_reloading(monkeypatch):
