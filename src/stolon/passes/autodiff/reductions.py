@@ -1,0 +1,49 @@
+"""Gradients of reductions, running reductions and softmax."""
+
+from stolon.core.dtypes import I64
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.passes.autodiff.rule import Rule, by_operand, flipped
+
+
+def without_zeros(x: Value) -> Value:
+    return ops.where(ops.equal(x, 0), 1, x)
+
+
+def product_of_others(x: Value, rest: Value, zeros: Value) -> Value:
+    """A product without its factor `x`, from the count of its `zeros` and the product of the `rest`."""
+    return ops.where(ops.equal(zeros, ops.cast(ops.equal(x, 0), I64)), rest / without_zeros(x), 0)
+
+
+def _reduce(g: Value, y: Value, x: Value, *, combine: str, axes: tuple[int, ...]) -> Value:
+    if combine == "add":
+        return ops.broadcast_to(g, x.shape)
+    if combine == "mul":
+        zeros = ops.reduce(ops.cast(ops.equal(x, 0), I64), "add", axes)
+        return g * product_of_others(x, ops.reduce(without_zeros(x), "mul", axes), zeros)
+    wins = ops.cast(ops.equal(x, y), g.dtype)
+    return wins * (g / ops.reduce(wins, "add", axes))  # LogSoftmax relies on ties sharing evenly
+
+
+def _sums_to_the_end(x: Value, axis: int) -> Value:
+    return flipped(ops.cumulate(flipped(x, axis), "add", axis), axis)
+
+
+def _cumulate(g: Value, y: Value, x: Value, *, combine: str, axis: int) -> Value:
+    if combine == "add":
+        return _sums_to_the_end(g, axis)
+    if combine != "mul":
+        raise NotImplementedError(f"no operator has a running {combine}")
+    # Dividing by the element is right before the first zero and, as 0 / 1, after it.
+    is_zero = ops.equal(x, 0)
+    is_first_zero = is_zero & ops.equal(ops.cumulate(ops.cast(is_zero, I64), "add", axis), 1)
+    bridged = ops.cumulate(ops.where(is_first_zero, 1, x), "mul", axis)
+    elsewhere = _sums_to_the_end(g * y, axis) / without_zeros(x)
+    return ops.where(is_first_zero, _sums_to_the_end(g * bridged, axis), elsewhere)
+
+
+RULES: dict[str, Rule] = {
+    "reduce": by_operand(_reduce),
+    "cumulate": by_operand(_cumulate),
+    "softmax": by_operand(lambda g, y, x, axis: y * (g - ops.reduce(g * y, "add", [axis]))),
+}

@@ -1,0 +1,92 @@
+"""What a gradient rule is, and the few operations that many rules share.
+
+A rule must not ask `Assumptions` about sizes: the backward pass holds wherever the forward pass does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from stolon.core.dims import Dim, Shape
+from stolon.ir import ops
+from stolon.ir.graph import Node, Value
+
+
+class Part(NamedTuple):
+    """A gradient that is zero but for one stretch of an axis."""
+
+    value: Value
+    axis: int
+    start: Dim
+
+
+class Scattered(NamedTuple):
+    """A gradient that is zero but at the indices."""
+
+    value: Value
+    axis: int
+    indices: tuple[Value, ...]
+
+
+Gradient: TypeAlias = Value | Part | Scattered
+
+# Takes a node, the gradient of its first result, and which operands want one. Returns one for each of those.
+# The gradient of a half float is float32.
+Rule: TypeAlias = Callable[[Node, Value, Sequence[bool]], Sequence[Gradient | None]]
+
+
+def by_operand(*formulas: Callable[..., Gradient] | None) -> Rule:
+    """A rule from a formula `(g, result, *operands, **attributes)` for each operand that has a gradient.
+
+    Half floats come widened, and the builder merges whatever the formulas compute twice.
+    """
+
+    def rule(node: Node, g: Value, wanted: Sequence[bool]) -> list[Gradient | None]:
+        values = [ops.widen(value) for value in (node.outputs[0], *node.inputs)]
+        found: list[Gradient | None] = [None] * len(wanted)
+        for position, formula in enumerate(formulas):
+            if formula and wanted[position]:
+                found[position] = formula(g, *values, **node.attrs)
+        return found
+
+    return rule
+
+
+def zeros_like(g: Value, shape: Shape | None = None) -> Value:
+    return ops.full(g.builder, g.shape if shape is None else shape, 0, g.dtype)
+
+
+def summed_to(g: Value, shape: Shape) -> Value:
+    """Undoes a broadcast from `shape`."""
+    return ops.reduce(g, "add", [axis for axis, size in enumerate(shape) if size == 1])
+
+
+def resized(shape: Shape, axis: int, size: Dim) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def sliced(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
+    """`ops.narrow` of a range that is known to be inside."""
+    if (start, size, step) == (0, x.shape[axis], 1):
+        return x
+    steps = tuple(step if i == axis else 1 for i in range(x.rank))
+    starts = resized((0,) * x.rank, axis, start)
+    return x.builder.emit("slice", x, starts=starts, sizes=resized(x.shape, axis, size), steps=steps)
+
+
+def flipped(x: Value, axis: int) -> Value:
+    return x if x.shape[axis] == 1 else sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def padded(x: Value, pads: Sequence[tuple[Dim, Dim]], fill: float = 0) -> Value:
+    """`ops.pad` of the last axes, by amounts that are known not to be negative."""
+    if all(pair == (0, 0) for pair in pads):
+        return x
+    every = ((0, 0),) * (x.rank - len(pads)) + tuple(pads)
+    return x.builder.emit("pad", x, x.builder.value(fill, x.dtype), pads=every)
+
+
+def permuted(x: Value, order: Sequence[int]) -> Value:
+    """`ops.transpose`, with no transpose of a transpose."""
+    if x.op == "transpose":
+        x, order = x.node.inputs[0], [x.node.attrs["order"][axis] for axis in order]
+    return ops.transpose(x, order)

@@ -1,0 +1,79 @@
+"""The walk from results back to the values that they depend on."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from stolon.core.dtypes import BOX, is_float, is_native
+from stolon.core.errors import ModelError
+from stolon.ir.graph import Node, Origin, Value
+from stolon.passes.autodiff.rule import Gradient, Rule
+from stolon.passes.autodiff.sums import total
+
+STEPS = frozenset({"floor", "ceil", "round"})  # flat wherever they are continuous
+_MARK = " (gradient)"
+
+
+def pull_back(
+    rules: Mapping[str, Rule], seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]
+) -> list[Value | None]:
+    """From pairs of a result and its gradient, the gradient of each of `wrt`, or None where it is zero."""
+    builder = seeds[0][0].builder
+    nodes = builder.finish([result for result, _ in seeds]).nodes
+    varying, asked = _varying(nodes, wrt), set(wrt)
+    terms: defaultdict[Value, list[Gradient]] = defaultdict(list)
+    for result, g in seeds:
+        if result in varying:
+            terms[result].append(g)
+    found: dict[Value, Value] = {}
+    callers_origin = builder.origin
+    for node in reversed(nodes):
+        reached = [value for value in node.outputs if value in terms]
+        if not reached:
+            continue
+        wanted = [value in varying for value in node.inputs]
+        # A weight has no node of the model to its name, so its sum goes to the last reader that was visited.
+        if node.inputs:
+            builder.origin = Origin(node.origin.name.removesuffix(_MARK) + _MARK, node.origin.op_type)
+        sums = {value: total(terms.pop(value), value.shape) for value in reached}
+        found.update((value, g) for value, g in sums.items() if value in asked)
+        if not any(wanted) or node.op in STEPS:
+            continue
+        if node.op not in rules:
+            raise _no_gradient(node, "has no gradient")
+        gradients = rules[node.op](node, sums[node.outputs[0]], wanted)
+        for value, gradient in zip(node.inputs, gradients, strict=True):
+            if gradient is not None:
+                terms[value].append(gradient)
+    builder.origin = callers_origin
+    return [found.get(value) for value in wrt]
+
+
+def _varying(nodes: Sequence[Node], wrt: Sequence[Value]) -> set[Value]:
+    """The values that a small change in `wrt` moves."""
+    varying = set(wrt)
+    for node in nodes:
+        if varying.isdisjoint(node.inputs):
+            continue
+        if _quantises(node):
+            raise _no_gradient(node, "quantises its input, so its gradient is zero almost everywhere")
+        if node.op not in STEPS:
+            varying.update(
+                x for x in node.outputs if is_float(x.dtype) or x.dtype.kind == "c" or x.dtype == BOX
+            )
+    return varying
+
+
+def _quantises(node: Node) -> bool:
+    """A model's own Round or Cast may be meant to stop the gradient. A quantiser never is."""
+    if node.op == "cast" and is_float(node.output.dtype):
+        return not is_native(node.output.dtype)
+    operator = node.origin.op_type
+    is_quantiser = operator.startswith(("DynamicQuantize", "Q"))  # QuantizeLinear, QLinearAdd, QGemm...
+    return is_quantiser and (node.op == "round" or (node.op == "cast" and node.output.dtype.kind in "iu"))
+
+
+def _no_gradient(node: Node, reason: str) -> ModelError:
+    return ModelError(
+        f"{node.origin} lies between the trainable weights and the loss, and {reason}. "
+        "Freezing the weights before it avoids this"
+    )

@@ -1,0 +1,27 @@
+"""Every gradient rule, by the name of its primitive."""
+
+from collections.abc import Sequence
+
+from stolon.core.dtypes import is_float
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
+from stolon.passes.autodiff import elementwise, indexing, products, reductions
+from stolon.passes.autodiff.rule import Rule, zeros_like
+from stolon.passes.autodiff.sweep import pull_back
+
+RULES: dict[str, Rule] = {
+    **elementwise.RULES,
+    **indexing.RULES,
+    **reductions.RULES,
+    **products.RULES,
+}
+
+
+def gradients(loss: Value, wrt: Sequence[Value]) -> list[Value]:
+    """Appends the backward pass to `loss.builder`, and returns the gradient of each value, of its type."""
+    expect(is_float(loss.dtype) and loss.shape == (), f"the loss must be a float scalar, not {loss}")
+    expect(all(is_float(x.dtype) for x in wrt), "only floats have gradients")
+    one = ops.widen(loss.builder.value(1, loss.dtype))
+    found = pull_back(RULES, [(loss, one)], wrt)
+    return [zeros_like(x) if g is None else ops.cast(g, x.dtype) for x, g in zip(wrt, found, strict=True)]
