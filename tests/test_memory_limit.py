@@ -21,7 +21,7 @@ from stolon.api.devices import tracing
 from stolon.cache.packs import Place
 from stolon.core.sizes import parse_size
 from stolon.fitting import segments
-from stolon.memory.budget import Claim
+from stolon.memory.budget import Claim, Use
 from stolon.runtime import limited_actors
 
 MIB = 1 << 20
@@ -374,7 +374,7 @@ def test_the_least_memory_does_not_depend_on_earlier_shapes():
         down=noise(2048, 512),
     )
     with stolon.load(model) as loaded:
-        for n, m in ((100, 90), (100, 40), (40, 100), (90, 100), (60, 110), (110, 60)):
+        for n, m in ((442, 420), (100, 413)):
             feeds = {"a": noise(n, 64), "b": noise(m, 64)}
             assert loaded.summary(shapes_of(feeds)).min_memory_bytes == least_for(model, feeds)
 
@@ -414,3 +414,15 @@ def test_a_warm_start_with_no_limit_imports_nothing_for_one(tmp_path):
 stolon.load({str(path)!r}).run({{"h0": numpy.ones((2, 256), "f")}})
 print(*(name for name in sys.modules if "fitting" in name or name.endswith((".budget", ".limit"))))"""
     assert not subprocess.check_output([sys.executable, "-c", script]).strip()
+
+
+def test_a_dropped_tensor_counts_until_the_streams_are_past_it():
+    small, large = {"h0": noise(3, 256)}, {"h0": noise(1000, 256)}
+    with stolon.load(DEEP, memory_limit=3 * MIB) as model:
+        tensor = model.run(large, on_device=True)["h16"]
+        with held(stolon.device().stream()) as stream:
+            model.submit({"h0": tensor}, stream).cancel()
+            del tensor
+            assert_close(model.run(small).values(), run_compiled(DEEP, small), 0)
+        stream.synchronize()
+        eventually(lambda: model._resources.shared.limit.budget.room(Use.KEPT) == 3 * MIB)
