@@ -1,5 +1,8 @@
 """Stolon compiles ONNX models to native code and runs them."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from stolon.api.devices import device, devices, profile
 from stolon.api.model import Model
 from stolon.api.runtime import Runtime, load
@@ -7,7 +10,39 @@ from stolon.api.summary import Summary
 from stolon.api.tensor import Tensor, tensor
 from stolon.core.errors import DeviceError, InputError, MemoryLimitError, ModelError, StolonError, Timeout
 
+if TYPE_CHECKING:
+    from stolon.train.callbacks import Callback
+    from stolon.train.checkpoints import Checkpoint
+    from stolon.train.optimizers import SGD, Adam, AdamW
+    from stolon.train.tensorboard import TensorBoard
+    from stolon.train.trainer import Trainer
+
+# Training needs `onnx`, which a warm start does without.
+_TRAINING = {
+    "Callback": "callbacks",
+    "Checkpoint": "checkpoints",
+    **dict.fromkeys(("SGD", "Adam", "AdamW"), "optimizers"),
+    "TensorBoard": "tensorboard",
+    "Trainer": "trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TRAINING:
+        raise AttributeError(f"module 'stolon' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"stolon.train.{_TRAINING[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
 __all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Callback",
+    "Checkpoint",
     "DeviceError",
     "InputError",
     "MemoryLimitError",
@@ -17,7 +52,9 @@ __all__ = [
     "StolonError",
     "Summary",
     "Tensor",
+    "TensorBoard",
     "Timeout",
+    "Trainer",
     "device",
     "devices",
     "load",

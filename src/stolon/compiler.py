@@ -10,6 +10,7 @@ from stolon.codegen.cpu.driver import driver_code
 from stolon.codegen.library import Library
 from stolon.codegen.lowering import lower as schedule
 from stolon.core.dtypes import ABSENT, BOX, Array
+from stolon.core.objective import Objective
 from stolon.core.ports import Port, Signature
 from stolon.core.scratch import Scratch
 from stolon.core.source import Source
@@ -19,6 +20,7 @@ from stolon.frontend.walker import Findings
 from stolon.ir.graph import Graph, Value
 from stolon.passes.independence import independent_dimensions
 from stolon.passes.pipeline import optimise
+from stolon.passes.training import differentiate
 from stolon.program.program import Program, Recipe, Segment
 
 Progress = Callable[[str, float], None]  # a stage, and the fraction of it that is done
@@ -27,14 +29,24 @@ Progress = Callable[[str, float], None]  # a stage, and the fraction of it that 
 class Compiler:
     """Holds the parsed model, so that a program and its bodies are compiled on one reading of it."""
 
-    def __init__(self, source: Source, without: Collection[str] = (), scratch: Scratch | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        without: Collection[str] = (),
+        scratch: Scratch | None = None,
+        objective: Objective | None = None,
+    ) -> None:
         self.scratch = scratch or Scratch()
         self._model, self._findings = ModelFile(source, self.scratch), Findings()
         self._without = without  # rewrites to leave out
+        self._objective = objective  # makes the program a training step
 
     def graph(self, recipe: Recipe) -> Graph:
         """The IR after all passes."""
-        return optimise(self._lower(recipe), self._without)
+        graph = self._lower(recipe)
+        if self._objective and not recipe.body:
+            graph = differentiate(graph, self._objective, self._without)
+        return optimise(graph, self._without)
 
     def compile(
         self, recipe: Recipe, target: Target, keep: Callable[[Array], int], progress: Progress
@@ -45,7 +57,7 @@ class Compiler:
         assembler = Assembler(library, keep, graph.guards, lambda done: progress("packing weights", done))
         steps, outputs = assembler.assemble(schedule(graph, target))
         return Program(
-            signature=_completed(self._model.signature(), None if recipe.body else graph.outputs),
+            signature=self._signature(None if recipe.body else graph.outputs),
             recipe=recipe,
             fallback_ops=tuple(sorted(self._findings.fallback_ops)),
             guards=tuple(graph.guards[""]),
@@ -55,7 +67,7 @@ class Compiler:
             objects=library.objects(lambda done: progress("compiling kernels", done)),
             driver=driver_code(target),
             texts=assembler.texts,
-            independent=() if recipe.body else independent_dimensions(graph),
+            independent=() if recipe.body or self._objective else independent_dimensions(graph),
         )
 
     def assembly(self, target: Target, pattern: str) -> str:
@@ -69,11 +81,16 @@ class Compiler:
             launch.kernel for launch in launches if fnmatchcase(launch.origin.name, pattern)
         )
 
+    def _signature(self, results: Sequence[Value] | None) -> Signature:
+        declared = self._model.signature()
+        return self._objective.signature(declared) if self._objective else _completed(declared, results)
+
     def _lower(self, recipe: Recipe) -> Graph:
         if recipe.parent is None:
             signature = self._model.signature()
             overridden = [port for port in signature.overridable if port.name in recipe.overridden]
-            return lower(self._model, [*signature.inputs, *overridden], recipe.facts, self._findings)
+            inputs = [*signature.inputs, *overridden]
+            return lower(self._model, inputs, recipe.facts, self._findings, self._objective)
         if recipe.body not in self._findings.closures:
             self._lower(recipe.parent)
         return lower_body(self._model, recipe.body, recipe.facts, self._findings)

@@ -1,16 +1,20 @@
 """Runs over a stream of batches."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
 from stolon.api.feeds import Fed
-from stolon.api.runner import Runner
+from stolon.api.runner import Runner, unburden
 from stolon.core.errors import StolonError
-from stolon.runtime.data_queue import DataQueue
+from stolon.runtime.data_queue import DataQueue, Prepare
 from stolon.runtime.request import PLAIN, never
+from stolon.runtime.resources import Resources
 from stolon.runtime.variants import Variants
+
+_Slot = TypeVar("_Slot")
+_Result = TypeVar("_Result")
 
 
 def run_batches(
@@ -27,21 +31,36 @@ def run_batches(
         claim = runner.make_room(variants(), fed, arrays, never, identity)
         return sum(array.nbytes for array in arrays), lambda: (runner.upload(arrays, claim), overridden)
 
-    def run_next(queue: DataQueue[Fed]) -> dict[str, Any] | None:
+    def run(fed: Fed) -> dict[str, Any]:
+        return runner.run(variants(), fed, None, PLAIN, None)
+
+    return queued(batches, prepare, run, resources, prefetch, timeout)
+
+
+def queued(
+    batches: Iterable[Any],
+    prepare: Prepare[_Slot],
+    run: Callable[[_Slot], _Result],
+    resources: Resources,
+    prefetch: int,
+    timeout: float | None,
+) -> Generator[_Result, None, None]:
+    def run_next(queue: DataQueue[_Slot]) -> _Result | None:
         start, depth = time.monotonic_ns(), len(queue)
         try:
-            if (fed := queue.get(timeout)) is None:
+            if (slot := queue.get(timeout)) is None:
                 return None
             if trace := resources.shared.device.trace:
                 trace.span("wait", "wait for data", start, depth=depth, model=resources.name)
-            return runner.run(variants(), fed, None, PLAIN, None)
+            return run(slot)
         except StolonError as error:
             if error is not queue.failure:
                 resources.explain(error, {"queue": queue.history()})
+                unburden(error)
             raise
         finally:
-            fed = None  # or an error's traceback would keep the slot
+            slot = None  # or an error's traceback would keep it
 
     with closing(DataQueue(batches, prepare, prefetch)) as queue:
-        while (results := run_next(queue)) is not None:
-            yield results
+        while (result := run_next(queue)) is not None:
+            yield result

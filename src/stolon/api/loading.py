@@ -1,7 +1,7 @@
 """From stored programs to a model."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from stolon.api import binding
@@ -37,8 +37,18 @@ def open_programs(model: ModelLike, targets: list[Target], without: tuple[str, .
 def link_model(
     programs: Programs, name: str, shared: Shared, fallback: bool, on_close: Callable[[], object]
 ) -> Model:
+    variants, resources = link_variants(programs, name, shared, fallback)
+    return Model(variants.latest.program.signature, variants, resources, on_close)
+
+
+def link_variants(
+    programs: Programs, name: str, shared: Shared, fallback: bool = True, supplied: Collection[int] = ()
+) -> tuple[Variants, Resources]:
     first = next(programs.candidates({}, ()))
-    resources, signature = Resources(name, shared, PooledWorkspaces(shared.pool)), first.program.signature
+    resources, signature = (
+        Resources(name, shared, PooledWorkspaces(shared.pool), supplied),
+        first.program.signature,
+    )
     linker = _Linker(resources, FallbackPolicy(fallback))
     variants = Variants(
         partial(linker.specialise, programs),
@@ -46,7 +56,7 @@ def link_model(
         fixed_types=not any(port.containers for port in signature.inputs),
         check_shapes=partial(check_fed_shapes, signature),
     )
-    return Model(signature, variants, resources, on_close)
+    return variants, resources
 
 
 class _Linker:

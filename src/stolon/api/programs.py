@@ -18,6 +18,7 @@ from stolon.backends.cpu.target import Target
 from stolon.cache import Cache, Entry
 from stolon.core.errors import ModelError
 from stolon.core.guards import Facts
+from stolon.core.objective import Objective
 from stolon.core.scratch import Scratch
 from stolon.core.source import Source
 from stolon.program import serialise
@@ -39,15 +40,16 @@ class Programs:
     def __init__(
         self, source: Source, cache: Cache, targets: list[Target], without: tuple[str, ...] = ()
     ) -> None:
-        self._source, self._cache, self._targets, self._without = source, cache, targets, without
+        self.source, self._cache, self._targets, self._without = source, cache, targets, without
         self._digest = self._digest_of(source.content)
         self._weight_digests: dict[str, str] = {}
         self._seen: set[bytes] = set()
         self._recipe = Recipe({})
+        self.objective: Objective | None = None  # set before any is asked for, it makes them training steps
 
     @property
     def name(self) -> str:
-        content = self._source.content
+        content = self.source.content
         return Path(str(content.name)).stem if isinstance(content, FileIO) else f"model-{self._digest[:8]}"
 
     def has_the_model_of(self, other: "Programs") -> bool:
@@ -55,6 +57,11 @@ class Programs:
         return self._digest == other._digest and all(
             other._weights_digest(at) == digest for at, digest in weights
         )
+
+    def model_digest(self) -> str:
+        """Of the model's file, and of all the files of weights that have been opened."""
+        digests = [self._digest, *map(self._weights_digest, sorted(self.source.weight_files))]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def of_body(self, name: str, parent: Program) -> "Programs":
         """The variants of a branch's or a loop's body."""
@@ -101,10 +108,10 @@ class Programs:
         from stolon.compiler import Compiler  # and with it onnx, which a warm start does without
 
         self._check_unchanged()
-        return Compiler(self._source, self._without, Scratch(self._cache.folder))
+        return Compiler(self.source, self._without, Scratch(self._cache.folder), self.objective)
 
     def _compile(self, compiler: "Compiler", recipe: Recipe) -> Stored:
-        source, target = self._source, self._targets[0]
+        source, target = self.source, self._targets[0]
         with self._cache.writer(self._family(target)) as writer, compile_progress(str(source)) as progress:
             program = compiler.compile(recipe, target, writer.add, progress)
             self._check_unchanged()
@@ -115,20 +122,19 @@ class Programs:
 
     def _check_unchanged(self) -> None:
         files = [
-            (self._source.weights_file(location), digest) for location, digest in self._weight_digests.items()
+            (self.source.weights_file(location), digest) for location, digest in self._weight_digests.items()
         ]
-        for content, digest in [(self._source.content, self._digest), *files]:
+        for content, digest in [(self.source.content, self._digest), *files]:
             if isinstance(content, FileIO) and self._cache.digest(content) != digest:
                 raise ModelError(f"{content.name} was overwritten while the model was in use; load it again")
 
     def _family(self, target: Target) -> str:
-        return hashlib.sha256(
-            repr((self._digest, _compiler_digest(), target, self._without, self._recipe.body)).encode()
-        ).hexdigest()
+        key = self._digest, _compiler_digest(), target, self._without, self._recipe.body, self.objective
+        return hashlib.sha256(repr(key).encode()).hexdigest()
 
     def _weights_digest(self, location: str) -> str:
         if location not in self._weight_digests:
-            self._weight_digests[location] = self._digest_of(self._source.weights_file(location))
+            self._weight_digests[location] = self._digest_of(self.source.weights_file(location))
         return self._weight_digests[location]
 
     def _digest_of(self, content: FileIO | bytes) -> str:

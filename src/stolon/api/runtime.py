@@ -38,7 +38,10 @@ def load(
     `memory_limit` is in bytes, or text such as `"256MiB"`.
     If the model needs ONNX's reference evaluator, `fallback=True` warns and `fallback=False` refuses.
     """
-    shared, programs = _shared(device, threads, memory_limit, None), open_programs(model, runnable_targets())
+    shared, programs = (
+        new_shared(device, threads, memory_limit, None),
+        open_programs(model, runnable_targets()),
+    )
     return link_model(programs, programs.name, shared, fallback, on_close=shared.close)
 
 
@@ -56,7 +59,7 @@ class Runtime:
         memory_limit: int | str | None = None,
         allocator: Allocator | None = None,
     ) -> None:
-        self._shared = _shared(device, threads, memory_limit, allocator)
+        self._shared = new_shared(device, threads, memory_limit, allocator)
         self._models: dict[str, tuple[Model, Programs]] = {}
         self.after_fork()
         forks.watch(self)
@@ -111,7 +114,7 @@ class _UnknownName(InputError, KeyError):
     __str__ = InputError.__str__
 
 
-def _shared(
+def new_shared(
     device: devices.DeviceLike,
     threads: int | None,
     memory_limit: int | str | None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stolon.codegen.lazy import Lazy, typical
@@ -21,6 +22,20 @@ class Assignment:
             Lazy(destination.shape, Apply(value.dtype, "assign", (destination.term, value.term)), value.sweep)
         )
 
+    @staticmethod
+    def of_several(values: Sequence[Lazy], destinations: Sequence[Lazy]) -> Assignment:
+        """Elementwise values of one shape. The first decides the order of the loops."""
+        first, *others = (Assignment.of(*pair).pair.term for pair in zip(values, destinations, strict=True))
+        assert isinstance(first, Apply)
+        return Assignment(Lazy(values[0].shape, replace(first, operands=(*first.operands, *others))))
+
+    @property
+    def stores(self) -> list[tuple[Access, Term]]:
+        """Each destination with its value."""
+        assert isinstance(self.pair.term, Apply)
+        parts = (self, *(Assignment(Lazy(self.shape, term)) for term in self.pair.term.operands[2:]))
+        return [(part.destination, part.value) for part in parts]
+
     @property
     def shape(self) -> Shape:
         return self.pair.shape
@@ -39,7 +54,7 @@ class Assignment:
 
     @property
     def cost(self) -> int:
-        return cost(self.value) + 1
+        return sum(cost(value) + 1 for _, value in self.stores)
 
     def in_place(self) -> dict[Buffer, Buffer]:
         """The buffers whose elements are read only where the same one is written, each with the result."""

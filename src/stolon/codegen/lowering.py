@@ -7,6 +7,7 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen import lower_maps, lower_products, lower_recurrence
 from stolon.codegen.fusion import Fusion, plan_fusion
 from stolon.codegen.lazy import Lazy
+from stolon.codegen.lower_jointly import is_elementwise, store_jointly
 from stolon.codegen.schedule import HostStep, KernelStep, RepeatStep, Schedule
 from stolon.codegen.terms import Buffer, accesses
 from stolon.core.dims import product
@@ -36,7 +37,10 @@ class Lowered(NamedTuple):
 
 def lower(graph: Graph, target: Target) -> Lowered:
     schedule, inputs = Schedule(target), [_fresh(value) for value in graph.inputs]
-    results = [schedule.dense(result) for result in _walk(schedule, graph, inputs, {})]
+    if is_elementwise(graph):
+        results = store_jointly(schedule, _inlined(schedule, graph, inputs))
+    else:
+        results = [schedule.dense(result) for result in _walk(schedule, graph, inputs, {})]
     return Lowered([x.buffer for x in inputs], schedule.steps, results)
 
 
@@ -69,6 +73,15 @@ def _walk(
         elif _is_worth_storing(schedule, fusion, value, result):
             result = schedule.store(result)
         values[value] = result
+    return [values[value] for value in graph.outputs or ()]
+
+
+def _inlined(schedule: Schedule, graph: Graph, inputs: Sequence[Lazy]) -> list[Lazy]:
+    """The outputs of an elementwise graph, none of them computed yet."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    for node in (node for node in graph.nodes if node.op != "input"):
+        schedule.origin = node.origin
+        values[node.output] = _lower(schedule, node, [values[x] for x in node.inputs], is_output=False)
     return [values[value] for value in graph.outputs or ()]
 
 

@@ -95,7 +95,11 @@ class Schedule:
                 self._run(buffer, fused)
                 return
         self.settled(value)
-        if value.sweep:
+        self.compute(work)
+
+    def compute(self, work: Assignment) -> None:
+        """Launch work that awaits nothing."""
+        if work.pair.sweep:
             self.launch("reduction", lambda k: reduction(k, work))
         else:
             self.launch("pointwise", lambda k: pointwise(k, work))

@@ -1,7 +1,7 @@
 """The cheapest way to run a whole program in a given room."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -73,7 +73,10 @@ class Plan:
 
 
 class Fitter:
-    """`segments` are by position among the steps. `body_need` gives the least that a step's bodies take."""
+    """`segments` are by position among the steps. `body_need` gives the least that a step's bodies take.
+
+    The `supplied` outputs take no room. They may be inputs too, so such a program is never run in slices.
+    """
 
     def __init__(
         self,
@@ -81,8 +84,10 @@ class Fitter:
         segments: Mapping[int, SegmentFitter],
         handed_over: Mapping[int, int],
         body_need: Callable[[HostCall, Facts], int],
+        supplied: Collection[int] = (),
     ) -> None:
         self._program, self.segments, self._body_need = program, segments, body_need
+        self._supplied = {slot for slot, position in handed_over.items() if position in supplied}
         own = set(handed_over.values())
         self._copied = [x.slot for position, x in enumerate(program.outputs or ()) if position not in own]
         self._plans: Memo[object, Plan | None] = Memo(KEPT_PLANS)
@@ -115,17 +120,21 @@ class Fitter:
         best = self._plan(whole, room, other_weights, evict=False)
         if best and not any(fit.arrangement.streamed_bytes for fit in best.fits.values()):
             return best
-        ways = slicings(self._program, facts) if whole.is_complete else []
-        for plan in planned((self._outline(facts, slicing) for slicing in ways), evict=False):
+        for plan in planned(
+            (self._outline(facts, slicing) for slicing in self._slicings(whole)), evict=False
+        ):
             if best and best.seconds() <= plan.seconds():
                 break  # shorter slices only read the weights more often
             best = plan
         return best or min(planned(self._extremes(facts), evict=True), key=Plan.seconds, default=None)
 
+    def _slicings(self, whole: _Outline) -> list[Slicing]:
+        return slicings(self._program, whole.facts) if whole.is_complete and not self._supplied else []
+
     def _extremes(self, facts: Facts) -> list[_Outline]:
         """The whole, and the shortest slices of each dimension."""
         whole = self._outline(facts, None)
-        shortest = {x.along: x for x in (slicings(self._program, facts) if whole.is_complete else ())}
+        shortest = {x.along: x for x in self._slicings(whole)}
         return [whole, *(self._outline(facts, slicing) for slicing in shortest.values())]
 
     def _plan(self, outline: _Outline, room: int, other_weights: int, evict: bool) -> Plan | None:
@@ -154,6 +163,7 @@ class Fitter:
         outputs = [output.slot for output in program.outputs or ()]
         readers = Counter([*(slot for step in program.steps for slot in step.reads), *outputs])
         sizes = {slot: self._bytes(slot, facts) for step in program.steps for slot in step.creates}
+        sizes |= dict.fromkeys(self._supplied, 0)
         complete, stages = program.outputs is not None and None not in sizes.values(), []
         alive = peak = 0
         if slicing:

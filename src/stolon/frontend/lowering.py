@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from stolon.core.dims import Dim, Expr, symbol
 from stolon.core.dtypes import ABSENT, BOX
 from stolon.core.guards import dtype_code
+from stolon.core.objective import Objective
 from stolon.core.ports import Port
 from stolon.frontend.containers import Boxed, Datum, Guess, from_value, to_value
 from stolon.frontend.fallback import survey
@@ -12,9 +13,10 @@ from stolon.frontend.functions import opsets_of
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.subgraph import Frame
 from stolon.frontend.walker import Findings, Walker
+from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.builder import Builder
-from stolon.ir.graph import Graph, Origin
+from stolon.ir.graph import Graph, Origin, Value
 
 
 def lower(
@@ -22,16 +24,22 @@ def lower(
     inputs: Sequence[Port],
     facts: Mapping[str, int] | None = None,
     findings: Findings | None = None,
+    objective: Objective | None = None,
 ) -> Graph:
-    """The model's IR when it is fed `inputs`. `facts` come from a run that no earlier variant served."""
+    """The model's IR when it is fed `inputs`. `facts` come from a run that no earlier variant served.
+
+    With an `objective` the graph has its inputs as well, and only the output that is trained.
+    """
     findings = findings or Findings()
     findings.fallback_ops |= survey(model.proto)
     assume = Assumptions(facts)
     used: dict[str, Dim] = {}
-    graph = _lower_main(Walker(model, assume, findings), inputs, used)
+    graph = _lower_main(Walker(model, assume, findings), inputs, used, objective)
     # Sizes that proved equal on the way are one symbol from the start the second time round.
     aliases = {name: dim for name, dim in assume.aliases.items() if name not in used}
-    return _lower_main(Walker(model, Assumptions(facts), findings), inputs, aliases) if aliases else graph
+    if not aliases:
+        return graph
+    return _lower_main(Walker(model, Assumptions(facts), findings), inputs, aliases, objective)
 
 
 def lower_body(model: ModelFile, key: str, facts: Mapping[str, int], findings: Findings) -> Graph:
@@ -45,15 +53,25 @@ def lower_body(model: ModelFile, key: str, facts: Mapping[str, int], findings: F
     return _finish(walker.builder, results)
 
 
-def _lower_main(walker: Walker, inputs: Sequence[Port], aliases: dict[str, Dim]) -> Graph:
+def _lower_main(
+    walker: Walker, inputs: Sequence[Port], aliases: dict[str, Dim], objective: Objective | None
+) -> Graph:
     graph, builder = walker.model.proto.graph, walker.builder
     frame = walker.enter(graph, Frame(opsets_of(walker.model.proto)))
     named: dict[str, Dim] = {}
     try:
         for index, port in enumerate(inputs):
             frame.names[port.name] = _declare(builder, port, f"in{index}", named, aliases)
+        for index, port in enumerate(objective.inputs if objective else (), len(inputs)):
+            given = _declare(builder, port, f"in{index}", named, aliases)
+            if objective and port not in (objective.target, objective.entropy):
+                initializer = frame.names[port.name]
+                assert isinstance(given, Value)
+                assert isinstance(initializer, Value)
+                frame.names[port.name] = ops.cast(given, initializer.dtype)
+        outputs = [objective.output] if objective else [output.name for output in graph.output]
         builder.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
-        results = walker.nodes(graph.node, [output.name for output in graph.output], frame, "")
+        results = walker.nodes(graph.node, outputs, frame, "")
     except Undecided:
         return builder.finish(None)
     return _finish(builder, results)

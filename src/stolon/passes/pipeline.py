@@ -1,6 +1,7 @@
 """The passes, in order."""
 
 from collections.abc import Collection, Iterator
+from itertools import islice
 
 from stolon.ir.graph import Graph
 from stolon.passes import quantization, simplify
@@ -34,6 +35,12 @@ def stages(graph: Graph, without: Collection[str] = ()) -> Iterator[Graph]:
         yield graph
     # This cannot be left out: softmax has no kernel of its own.
     yield rewrite(graph, [simplify.decompose_softmax, simplify.merge_reshapes])
+
+
+def simplified(graph: Graph, without: Collection[str] = ()) -> Graph:
+    """With softmax still whole."""
+    *_, last = islice(stages(graph, without), len(PASSES))
+    return last
 
 
 def optimise(graph: Graph, without: Collection[str] = ()) -> Graph:

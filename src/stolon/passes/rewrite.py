@@ -41,7 +41,12 @@ Rule: TypeAlias = Callable[[Rewriter, Node], Value | None]
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    """The first rule that has a replacement for a node decides."""
+    new = rebuild(graph, rules)
+    return new.builder.finish(None if graph.outputs is None else [new[value] for value in graph.outputs])
+
+
+def rebuild(graph: Graph, rules: Sequence[Rule]) -> Rewriter:
+    """The first rule that has a replacement for a node decides. More nodes may then be added."""
     rewriter = Rewriter(graph)
     builder = rewriter.builder
     builder.assume.adopt("", graph.guards[""])
@@ -54,7 +59,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
         rewriter.values.update(zip(node.outputs, results, strict=True))
         if node.label is not None:
             builder.assume.adopt(node.label, graph.guards[node.label])
-    return builder.finish(None if graph.outputs is None else [rewriter[value] for value in graph.outputs])
+    return rewriter
 
 
 def scalar(value: Value) -> float | None:

@@ -83,7 +83,10 @@ class Executable:
             for position, step in enumerate(self._steps)
             if isinstance(step, SegmentActor)
         }
-        return Fitter(self.program, segments, self._handed_over, partial(_least_of_bodies, self.bodies))
+        supplied = () if self.program.recipe.body else self._resources.supplied
+        return Fitter(
+            self.program, segments, self._handed_over, partial(_least_of_bodies, self.bodies), supplied
+        )
 
     def plan(self, facts: Facts, room: int) -> "Plan | None":
         inner = self.with_bodies()[1:] if self.bodies else ()
@@ -155,10 +158,18 @@ class Executable:
         ]
 
         def run(inputs: Sequence[Array], request: Request) -> list[Array]:
-            if request.out or request.on_device:
+            if request.on_device:
                 return self._run(facts, inputs, request)
             try:
-                results = [np.empty(shape, dtype) for shape, dtype in types]
+                if out := request.out:
+                    results = [
+                        given
+                        if (given := out.get(i)) is not None and given.shape == shape
+                        else np.empty(shape, dtype)
+                        for i, (shape, dtype) in enumerate(types)
+                    ]
+                else:
+                    results = [np.empty(shape, dtype) for shape, dtype in types]
             except (MemoryError, ValueError):  # the long way names the result that is too large
                 return self._run(facts, inputs, request)
             arrays = (*map(inputs.__getitem__, reads), *map(results.__getitem__, made))

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -57,6 +57,7 @@ class Resources:
     name: str
     shared: Shared
     workspaces: PooledWorkspaces | BoundWorkspace
+    supplied: Collection[int] = ()  # the outputs for which every run brings its own memory
 
     def explain(self, error: StolonError, sections: Mapping[str, list[str]]) -> None:
         self.shared.recorder.explain(error, {**sections, "pool": [str(self.shared.pool.stats())]})

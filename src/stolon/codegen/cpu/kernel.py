@@ -31,6 +31,7 @@ class Kernel(Function):
         self.lanes = target.lanes
         self.arguments: dict[Buffer | Dim, Reg] = {}
         self.written: dict[Buffer, None] = {}
+        self.may_alias = False  # its caller may give the same memory for an input and an output
         self._in_step: Mapping[Buffer, Buffer] = {}
         self._read_in_step: dict[Buffer, Buffer] = {}
         self._read_freely: set[Buffer] = set()
@@ -50,7 +51,8 @@ class Kernel(Function):
             self._read_in_step[buffer] = self._in_step[buffer]
         else:
             self._read_freely.add(buffer)
-        return Pointer.at(self._argument(buffer), buffer.dtype, constant=buffer not in self._in_step)
+        constant = not self.may_alias and buffer not in self._in_step
+        return Pointer.at(self._argument(buffer), buffer.dtype, constant=constant)
 
     @contextmanager
     def overwriting(self, results: Mapping[Buffer, Buffer]) -> Iterator[None]:

@@ -24,15 +24,20 @@ def pointwise(k: Kernel, assignment: Assignment) -> None:
     grid = [*outer, ceil_div(height, tile_height), ceil_div(width, maximum(tile_width, 1))]
     lanes = 1 if width == 1 else k.lanes
     cost = tile_height * ceil_div(tile_width, lanes) * (work.cost + 2 + 8 * transposes)
+    k.may_alias = len(work.stores) > 1
 
-    with k.overwriting(work.in_place()), k.share(grid, cost) as (*indices, row_block, column_block):
+    with (
+        k.overwriting({} if k.may_alias else work.in_place()),
+        k.share(grid, cost) as (*indices, row_block, column_block),
+    ):
         top, rows = k.block(row_block, tile_height, height)
         left, columns = k.block(column_block, tile_width, width)
         with k.loop(top, top + rows) as row:
 
             def step(column: Index, mask: Reg | None) -> None:
                 point = Point(k, [*indices, row, left + column], -1, lanes, mask)
-                point.write(work.destination, point.value(work.value))
+                for destination, value in [(place, point.value(term)) for place, term in work.stores]:
+                    point.write(destination, value)
 
             k.each_vector(columns, step, lanes, whole=width % lanes == 0)
 

@@ -25,15 +25,14 @@ def pull_back(
         if result in varying:
             terms[result].append(g)
     found: dict[Value, Value] = {}
+    origins: dict[Value, Origin] = {}  # of each value's first reader, which is credited with the sum
     callers_origin = builder.origin
-    for node in reversed(nodes):
+    for node in [*reversed(nodes), *(value.node for value in wrt if value.op == "input")]:
         reached = [value for value in node.outputs if value in terms]
         if not reached:
             continue
         wanted = [value in varying for value in node.inputs]
-        # A weight has no node of the model to its name, so its sum goes to the last reader that was visited.
-        if node.inputs:
-            builder.origin = Origin(node.origin.name.removesuffix(_MARK) + _MARK, node.origin.op_type)
+        builder.origin = Origin(node.origin.name.removesuffix(_MARK) + _MARK, node.origin.op_type)
         sums = {value: total(terms.pop(value), value.shape) for value in reached}
         found.update((value, g) for value, g in sums.items() if value in asked)
         if not any(wanted) or node.op in STEPS:
@@ -44,6 +43,10 @@ def pull_back(
         for value, gradient in zip(node.inputs, gradients, strict=True):
             if gradient is not None:
                 terms[value].append(gradient)
+                origins[value] = builder.origin
+    for value, remaining in terms.items():  # the graph's inputs
+        builder.origin = origins.get(value, callers_origin)
+        found[value] = total(remaining, value.shape)
     builder.origin = callers_origin
     return [found.get(value) for value in wrt]
 

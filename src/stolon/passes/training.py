@@ -1,0 +1,46 @@
+"""Turns a model's graph into that of a training step: its loss, and the loss's gradients."""
+
+from collections.abc import Collection
+
+from stolon.core.dtypes import is_float
+from stolon.core.errors import InputError, ModelError
+from stolon.core.objective import Objective
+from stolon.ir import ops
+from stolon.ir.graph import Graph, Node, Origin, Value
+from stolon.ir.primitive import Mismatch, Type
+from stolon.passes import losses
+from stolon.passes.autodiff import gradients
+from stolon.passes.pipeline import simplified
+from stolon.passes.rewrite import Rewriter, rebuild
+
+
+def differentiate(graph: Graph, objective: Objective, without: Collection[str] = ()) -> Graph:
+    """`graph` has the objective's inputs, and only the output that is trained."""
+    graph, count = simplified(graph, without), len(objective.parameters)
+    entropy = graph.inputs[-count - 1]
+
+    def seed_random_numbers(new: Rewriter, node: Node) -> Value | None:
+        """From the trainer's seed and step, so that a resumed run draws what an unbroken one would."""
+        if not node.primitive.random or node.inputs or "seed" not in node.attrs:
+            return None
+        attrs = node.attrs | {"seed": (*node.attrs["seed"], *(node.label or "").encode())}
+        types = [Type(node.output.dtype, node.output.shape)]
+        return new.builder.append(node.op, [new[entropy]], attrs, types, node.label)[0]
+
+    new = rebuild(graph, [seed_random_numbers])
+    if graph.outputs is None:
+        return new.builder.finish(None)
+    (output,), parameters = (new[x] for x in graph.outputs), [new[x] for x in graph.inputs[-count:]]
+    if not is_float(output.dtype):
+        raise ModelError(
+            f"the output {objective.output!r} is {output.dtype}; choose a float one with output="
+        )
+    new.builder.enter(Origin("loss", objective.loss or "mean"), "loss")
+    try:
+        if objective.loss is None:
+            loss = losses.mean(ops.widen(output))
+        else:
+            loss = losses.LOSSES[objective.loss](ops.widen(output), new[graph.inputs[-count - 2]])
+    except Mismatch as error:
+        raise InputError(f"{objective.loss} on the output {objective.output!r}: {error}") from error
+    return new.builder.finish([loss, *gradients(loss, parameters)])

@@ -1,0 +1,38 @@
+"""What `fit` calls between steps."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from stolon.core.errors import InputError
+
+if TYPE_CHECKING:
+    from stolon.train.trainer import Trainer
+
+
+class Callback:
+    """Override any of these. Another object with some of them does too, and a function is an `on_steps`."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """Before the first step, and after any checkpoint was restored."""
+
+    def on_steps(self, trainer: "Trainer", losses: Sequence[float]) -> bool | None:
+        """With the losses since the last call. Returning True ends the training."""
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """After the last step, unless an error ended the training."""
+
+
+HOOKS = ("on_start", "on_steps", "on_end")
+
+
+def hooks_of(callbacks: Sequence[object]) -> dict[str, list[Callable[..., Any]]]:
+    hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in HOOKS}
+    for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        found = {name: getattr(callback, name) for name in HOOKS if hasattr(callback, name)}
+        if isinstance(callback, type) or not (found or callable(callback)):
+            raise InputError(
+                f"a callback is a function or an object with any of {', '.join(HOOKS)}, not {callback!r}"
+            )
+        for name, hook in (found or {"on_steps": callback}).items():
+            hooks[name].append(hook)
+    return hooks

@@ -1,0 +1,56 @@
+"""The order in which `fit` reads its data, and the bar that shows how far it is."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from stolon.core.errors import InputError
+
+
+def over_epochs(batches: Iterable[Any], epochs: int, skip: int) -> Iterator[Any]:
+    """Skipped batches are still drawn, so that a source which shuffles goes through the same orders."""
+    if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")) or isinstance(batches, dict):
+        raise InputError(f"batches must be an iterable of feeds, not {type(batches).__name__}")
+    if epochs > 1 and isinstance(batches, Iterator):
+        raise InputError(
+            f"{epochs} epochs need batches that can be read again, such as a list or a DataLoader; "
+            f"a {type(batches).__name__} is used up by the first"
+        )
+    return islice(_repeated(batches, epochs), skip, None)
+
+
+def _repeated(batches: Iterable[Any], epochs: int) -> Iterator[Any]:
+    had_any = False
+    for epoch in range(epochs):
+        has_any = False
+        for batch in batches:
+            has_any = True
+            yield batch
+        if had_any and not has_any:
+            raise InputError(f"the batches were used up: epoch {epoch + 1} has none")
+        had_any = has_any
+
+
+@contextmanager
+def progress_bar(batches: object, epochs: int, done: int, shown: bool) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes each step's loss."""
+    if not (shown and sys.stderr):
+        yield lambda loss: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    try:
+        total = len(batches) * epochs if isinstance(batches, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        total = None
+    loss, remaining = (
+        TextColumn("loss {task.fields[loss]:.4g}"),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), loss, remaining
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total, completed=done, loss=float("nan"))
+        yield lambda latest: bar.update(task, advance=1, loss=latest)

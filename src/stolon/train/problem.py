@@ -1,0 +1,99 @@
+"""What is trained, read from a model's file and the trainer's arguments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stolon.api.destinations import position_of
+from stolon.api.feeds import Feeder
+from stolon.core.dtypes import F32, F64, I64, Array
+from stolon.core.errors import InputError
+from stolon.core.objective import LOSSES, Objective
+from stolon.core.pieces import pieces
+from stolon.core.ports import Port
+from stolon.core.source import Source
+from stolon.frontend.model_file import ModelFile, dtype_of
+from stolon.frontend.parameters import select_parameters
+
+ENTROPY = Port("the seed and the step", I64, (2,))
+
+
+class Problem:
+    def __init__(
+        self,
+        source: Source,
+        loss: str | None,
+        output: str | None,
+        target: str,
+        trainable: str | Sequence[str],
+    ) -> None:
+        globs = [trainable] if isinstance(trainable, str) else trainable
+        if not isinstance(globs, Sequence) or not globs or not all(isinstance(x, str) for x in globs):
+            raise InputError(f"trainable is a list of one or more globs, not {trainable!r}")
+        if loss is not None and loss not in LOSSES:
+            raise InputError(f"loss must be one of {', '.join(map(repr, LOSSES))} or None, not {loss!r}")
+        self.source, file = source, ModelFile(source)
+        declared = file.signature()
+        trained = declared.outputs[0 if output is None else position_of(output, declared.outputs)]
+        if loss and target in (port.name for port in declared.inputs):
+            raise InputError(f"the model has an input {target!r}; give the loss's another name with target=")
+        for (
+            tensor
+        ) in file.proto.graph.initializer:  # opens the files of weights, which identify the model too
+            file.array(tensor)
+        tensors = select_parameters(file.proto.graph, trained.name, globs)
+        self.dtypes = {tensor.name: dtype_of(tensor.data_type) for tensor in tensors}
+        dtype = F64 if F64 in self.dtypes.values() else F32  # small updates would vanish in a half float
+        self.objective = Objective(
+            loss,
+            trained.name,
+            _target_port(target, loss, trained) if loss else None,
+            ENTROPY,
+            tuple(Port(tensor.name, dtype, tuple(tensor.dims)) for tensor in tensors),
+        )
+        port = self.objective.target
+        self.batch = (*declared.inputs, port) if port else declared.inputs
+        self.feeder = Feeder(replace(declared, inputs=self.batch, overridable=()))
+
+    def read_weights(self, destinations: Mapping[str, Array]) -> None:
+        file = ModelFile(self.source)
+        for tensor in file.proto.graph.initializer:
+            if tensor.name in destinations:
+                for box, piece in pieces(file.array(tensor)):
+                    destinations[tensor.name][box] = piece
+
+    def take(self, batch: Mapping[str, Any]) -> list[Array]:
+        """The model's inputs and the target, checked and dense."""
+        port = self.objective.target
+        if port and isinstance(batch, Mapping) and port.name in batch:
+            batch = {**batch, port.name: _as_target(port, batch[port.name])}
+        return self.feeder.take(batch)[0]
+
+
+def _target_port(name: str, loss: str, output: Port) -> Port:
+    """Its sizes are left free, so that the loss reports a mismatch in its own words."""
+    free = None if output.shape is None else (None,) * len(output.shape)
+    if loss == "cross_entropy":
+        return Port(name, I64, free and free[:-1])
+    return Port(name, F64 if output.dtype == F64 else F32, free)
+
+
+def _as_target(port: Port, given: Any) -> Any:
+    """Labels come in every type, and with or without a last axis of 1."""
+    try:
+        target = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError):
+        return given  # the feeder says what is wrong with it
+    if target.dtype != port.dtype and target.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore"):
+            converted = target.astype(port.dtype)
+        if port.dtype == I64 and not np.array_equal(converted, target):
+            raise InputError(f"{port.name!r} must hold the numbers of classes, but has fractions")
+        target = converted
+    if port.shape is not None and target.ndim == len(port.shape) - 1:
+        return target[..., None]
+    if port.shape is not None and target.shape[len(port.shape) :] == (1,):
+        return target[..., 0]
+    return target

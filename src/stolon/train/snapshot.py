@@ -1,0 +1,19 @@
+"""All that a training run needs in order to go on."""
+
+from dataclasses import dataclass
+
+from stolon.core.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`arrays` are views of the trainer's own memory, by buffer and then by initializer."""
+
+    model: str  # a digest of its files
+    optimizer: str  # its class
+    arrays: dict[str, dict[str, Array]]
+    steps: int
+    updates: int
+    pending: int  # steps whose gradients are accumulated, and not applied yet
+    seed: int
+    place: int  # the batches that `fit` has taken, over all its epochs

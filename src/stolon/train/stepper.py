@@ -1,0 +1,108 @@
+"""One training step: the compiled backward pass, the checks on its result, and the update."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stolon.api.loading import link_variants
+from stolon.api.programs import Programs
+from stolon.api.runner import Runner
+from stolon.core.dtypes import I64, Array
+from stolon.core.errors import StolonError
+from stolon.runtime.request import Request
+from stolon.runtime.resources import Shared
+from stolon.train.optimizers import Optimizer
+from stolon.train.problem import Problem
+from stolon.train.state import ACCUMULATED, GRADIENTS, WEIGHTS, Layout, allocate
+from stolon.train.updates import Updates
+
+
+class Stepper:
+    """The weights change only after the loss and every gradient are known to be finite."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        programs: Programs,
+        shared: Shared,
+        optimizer: Optimizer,
+        *,
+        clip_norm: float | None,
+        accumulate: int,
+        seed: int,
+        fallback: bool,
+    ) -> None:
+        self._problem, self._shared, self.optimizer = problem, shared, optimizer
+        self._clip_norm, self._accumulate, self.seed = clip_norm, accumulate, seed
+        self.steps = self.updates = self.pending = 0
+        self.gradient_norm = math.nan
+        self.layout = layout = Layout(problem.objective.parameters)
+        gradients = range(1, 1 + len(layout.shapes))
+        self.variants, resources = link_variants(programs, programs.name, shared, fallback, gradients)
+        self.runner = Runner(self.variants.latest.program.signature, resources)
+        self._updates = Updates(optimizer, layout.dtype, shared)
+        self.lasting = (WEIGHTS, *optimizer.states, *[ACCUMULATED] * (accumulate > 1))
+        self.state_bytes = (len(self.lasting) + 1) * layout.nbytes
+        self._buffers: dict[str, Array] = {}
+        # Until a batch comes, a limit that is too small could not be told what would do.
+        self._weights = [np.broadcast_to(layout.dtype.type(), shape) for shape in layout.shapes.values()]
+        if not shared.limit or self.state_bytes <= shared.limit.budget.limit:
+            self._buffers = allocate(layout, (GRADIENTS, *self.lasting), shared)
+            problem.read_weights(weights := layout.parts(self._buffers[WEIGHTS]))
+            self._weights = list(weights.values())
+            self._request = Request(out=dict(enumerate(layout.parts(self._buffers[GRADIENTS]).values(), 1)))
+
+    def buffer(self, name: str, run_bytes: Callable[[], int] = int) -> Array:
+        if not self._buffers:
+            assert self._shared.limit is not None
+            raise self._shared.limit.budget.refusal("training", self.state_bytes + run_bytes())
+        return self._buffers[name]
+
+    def inputs(self, batch: Sequence[Array]) -> list[Array]:
+        return [*batch, np.array([self.seed, self.steps], I64), *self._weights]
+
+    def differentiate(self, batch: Sequence[Array]) -> float:
+        """Fill the buffer of gradients, and return the loss."""
+        inputs = self.inputs(batch)
+        self.buffer(GRADIENTS, lambda: self.variants.sufficient_memory(inputs, (), ample=0))
+        loss, *results = self.runner.run(self.variants, (inputs, ()), None, self._request, None).values()
+        for result, place in zip(results, self._request.out.values(), strict=True):
+            if result is not place and not np.may_share_memory(
+                result, place
+            ):  # a constant, or another's twin
+                place[...] = result
+        return float(loss)
+
+    def step(self, batch: Sequence[Array]) -> float:
+        loss, gradients = self.differentiate(batch), self._buffers[GRADIENTS]
+        if not (math.isfinite(loss) and math.isfinite(norm := self._updates.norm(gradients))):
+            raise self._not_finite(loss)
+        pending = self.pending + 1
+        if self._accumulate > 1:
+            if pending < self._accumulate:
+                self._updates.add(self._buffers[ACCUMULATED], gradients)
+                self.steps, self.pending = self.steps + 1, pending
+                return loss
+            self._updates.add(gradients, self._buffers[ACCUMULATED])
+            if not math.isfinite(norm := self._updates.norm(gradients) / pending):
+                raise self._not_finite(loss)
+        clipping = 1 if self._clip_norm is None else min(1, self._clip_norm / (norm + 1e-6))
+        coefficients = self.optimizer.coefficients(self.updates, clipping / pending)
+        states = [self._buffers[name] for name in (WEIGHTS, *self.optimizer.states)]
+        self._updates.update(states, gradients, coefficients)
+        self.steps, self.updates, self.pending, self.gradient_norm = self.steps + 1, self.updates + 1, 0, norm
+        if self._accumulate > 1:
+            self._buffers[ACCUMULATED].fill(0)
+        return loss
+
+    def _not_finite(self, loss: float) -> StolonError:
+        problem = f"the loss is {loss}"
+        if math.isfinite(loss):
+            gradients = self.layout.parts(self._buffers[GRADIENTS]).items()
+            name = next(name for name, gradient in gradients if not np.isfinite(gradient).all())
+            problem = f"the gradient of {name!r} is not finite"
+        return StolonError(
+            f"step {self.steps + 1}: {problem}, so the weights were left as they were. "
+            "Look for NaN or infinity in the batch, or lower the learning rate"
+        )

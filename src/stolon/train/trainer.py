@@ -1,0 +1,231 @@
+"""Trains an ONNX model's own weights."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
+
+from stolon.api import devices
+from stolon.api.batches import queued
+from stolon.api.loading import open_programs
+from stolon.api.runtime import new_shared
+from stolon.api.sources import ModelLike
+from stolon.api.summary import Summary, summarise
+from stolon.backends.cpu.target import runnable_targets
+from stolon.core.dtypes import Array
+from stolon.core.errors import InputError, StolonError
+from stolon.core.ports import Port
+from stolon.memory.stats import MemoryStats
+from stolon.runtime.request import check_timeout, never
+from stolon.runtime.variants import describe
+from stolon.train.callbacks import hooks_of
+from stolon.train.epochs import over_epochs, progress_bar
+from stolon.train.optimizers import AdamW, Optimizer, check_range
+from stolon.train.problem import Problem
+from stolon.train.snapshot import Snapshot
+from stolon.train.state import GRADIENTS, WEIGHTS
+from stolon.train.stepper import Stepper
+
+Batch = Mapping[str, Any]
+
+PREFETCH = 2
+
+
+class Trainer:
+    """A batch holds the model's inputs, and the loss's target. Use a trainer from one thread at a time.
+
+    `trainable` are globs over the names of initializers, or of the nodes that use them. `clip_norm` bounds
+    the norm of all gradients together. With `accumulate`, that many steps make one update, by their mean.
+    `seed` is for the model's random operators. The other options are those of `stolon.load`.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        loss: str | None = "cross_entropy",
+        optimizer: Optimizer | None = None,
+        *,
+        trainable: str | Sequence[str] = ("*",),
+        output: str | None = None,
+        target: str = "target",
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        seed: int = 0,
+        distributed: bool = False,
+        device: devices.DeviceLike = "cpu",
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        fallback: bool = True,
+    ) -> None:
+        if not isinstance(optimizer := AdamW() if optimizer is None else optimizer, Optimizer):
+            raise InputError(
+                f"optimizer must be a stolon.SGD, stolon.Adam or stolon.AdamW, not {optimizer!r}"
+            )
+        if distributed:
+            raise InputError("training on several processes is not supported")
+        self._shared = new_shared(device, threads, memory_limit, None)
+        self._programs, self._place = open_programs(model, runnable_targets()), 0
+        self._problem = Problem(self._programs.source, loss, output, target, trainable)
+        self._programs.objective = self._problem.objective
+        self._stepper: Stepper | None = Stepper(
+            self._problem,
+            self._programs,
+            self._shared,
+            optimizer,
+            clip_norm=None if clip_norm is None else check_range("clip_norm", clip_norm),
+            accumulate=_whole("accumulate", accumulate, 1),
+            seed=_whole("seed", seed, 0),
+            fallback=fallback,
+        )
+
+    @property
+    def inputs(self) -> list[Port]:
+        """What a batch holds."""
+        return list(self._problem.batch)
+
+    @property
+    def steps(self) -> int:
+        """How many have been taken, those before a restored checkpoint included."""
+        return self._open().steps
+
+    @property
+    def learning_rate(self) -> float:
+        """That of the last update, or of the first if there has been none."""
+        return self._open().optimizer.learning_rate(max(self._open().updates - 1, 0))
+
+    @property
+    def gradient_norm(self) -> float:
+        """That of the last update, before clipping."""
+        return self._open().gradient_norm
+
+    def gradients(self, batch: Batch) -> dict[str, Array]:
+        """By initializer. It changes nothing."""
+        self._open().differentiate(self._problem.take(batch))
+        return self._copy_of(GRADIENTS)
+
+    def step(self, batch: Batch) -> float:
+        """Returns the loss before the update."""
+        return self._open().step(self._problem.take(batch))
+
+    def fit(
+        self,
+        batches: Iterable[Batch],
+        epochs: int = 1,
+        *,
+        sink_size: int | None = None,
+        resume: str | os.PathLike[str] | None = None,
+        callbacks: Sequence[object] = (),
+        timeout: float | None = 300,
+        progress: bool = True,
+    ) -> list[float]:
+        """Returns the losses of the steps that it ran. Callbacks are called after every `sink_size` of them.
+
+        `resume` is a folder of checkpoints: the latest is restored, and the batches before it are skipped.
+        """
+        epochs, sink_size = (
+            _whole("epochs", epochs, 0),
+            1 if sink_size is None else _whole("sink_size", sink_size, 1),
+        )
+        stepper, hooks, self._place = self._open(), hooks_of(callbacks), 0
+        check_timeout(timeout)
+        over_epochs(batches, epochs, 0)  # refuses a wrong source before anything is restored
+        if resume is not None:
+            from stolon.train.checkpoints import restore_latest
+
+            self._resume(restore_latest(resume, self._snapshot()))
+        losses: list[float] = []
+
+        def report(count: int) -> bool:
+            return True in [hook(self, losses[-count:]) is True for hook in hooks["on_steps"]]
+
+        for hook in hooks["on_start"]:
+            hook(self)
+        remaining = over_epochs(batches, epochs, self._place)
+        with (
+            progress_bar(batches, epochs, self._place, progress) as show,
+            closing(
+                queued(remaining, self._prepare, stepper.step, stepper.runner.resources, PREFETCH, timeout)
+            ) as steps,
+        ):
+            for loss in steps:
+                self._place += 1
+                losses.append(loss)
+                show(loss)
+                if len(losses) % sink_size == 0 and report(sink_size):
+                    break
+            if len(losses) % sink_size:
+                report(len(losses) % sink_size)
+        for hook in hooks["on_end"]:
+            hook(self)
+        return losses
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of those that are trained, by initializer and in the model's own types."""
+        return self._copy_of(WEIGHTS)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the original model with the new weights."""
+        from stolon.train.export import export
+
+        export(self._problem.source, self._open().layout.parts(self._open().buffer(WEIGHTS)), path)
+
+    def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Summary:
+        """What a step on a batch of these shapes needs. Its weights include gradients and optimizer state."""
+        stepper, limit = self._open(), self._shared.limit
+        facts = describe(stepper.inputs(self._problem.feeder.stand_ins(shapes or {})[0]))
+        room = None if limit is None else max(limit.budget.limit - stepper.state_bytes, 0)
+        step = summarise(stepper.variants.choose(facts, ()), facts, room)
+        return replace(
+            step,
+            weight_bytes=step.weight_bytes + stepper.state_bytes,
+            min_memory_bytes=step.min_memory_bytes + stepper.state_bytes,
+            output_shapes={},
+        )
+
+    def memory_stats(self) -> MemoryStats:
+        return self._shared.pool.stats()
+
+    def close(self) -> None:
+        self._stepper = None
+        self._shared.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prepare(self, batch: Batch) -> tuple[int, Callable[[], list[Array]]]:
+        stepper, arrays = self._open(), self._problem.take(batch)
+        inputs = stepper.inputs(arrays)
+        nbytes = sum(array.nbytes for array in arrays)
+        claim = stepper.runner.make_room(stepper.variants, (inputs, ()), arrays, never, self._problem)
+        return nbytes, lambda: stepper.runner.upload(arrays, claim)
+
+    def _copy_of(self, buffer: str) -> dict[str, Array]:
+        parts = self._open().layout.parts(self._open().buffer(buffer))
+        return {name: part.astype(self._problem.dtypes[name]) for name, part in parts.items()}
+
+    def _snapshot(self) -> Snapshot:
+        stepper = self._open()
+        arrays = {name: stepper.layout.parts(stepper.buffer(name)) for name in stepper.lasting}
+        counts = stepper.steps, stepper.updates, stepper.pending, stepper.seed, self._place
+        return Snapshot(self._programs.model_digest(), type(stepper.optimizer).__name__, arrays, *counts)
+
+    def _resume(self, saved: Snapshot) -> None:
+        stepper, self._place = self._open(), saved.place
+        stepper.steps, stepper.updates, stepper.pending = saved.steps, saved.updates, saved.pending
+        stepper.seed = saved.seed
+
+    def _open(self) -> Stepper:
+        if self._stepper is None:
+            raise StolonError("the trainer is closed")
+        return self._stepper
+
+
+def _whole(name: str, value: object, least: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) < 2**63:
+        raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return int(value)

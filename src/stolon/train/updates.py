@@ -1,0 +1,64 @@
+"""The arithmetic on whole buffers that follows a backward pass."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import onnx.parser
+
+from stolon.api.loading import link_variants, open_programs
+from stolon.backends.cpu.target import runnable_targets
+from stolon.core.dtypes import F64, Array, DType
+from stolon.runtime.request import Request
+from stolon.runtime.resources import Shared
+from stolon.train.optimizers import Optimizer
+from stolon.train.state import ROW
+
+_Kernel = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
+
+
+class Updates:
+    """Three small models, which write their results over their own inputs."""
+
+    def __init__(self, optimizer: Optimizer, dtype: DType, shared: Shared) -> None:
+        self._optimizer, self._dtype, self._shared = optimizer, dtype, shared
+        self._type = "double" if dtype == F64 else "float"
+        self._squares = self._compile(
+            f"({self._matrices('g')}) => ({self._type}[N,1] sums)",
+            "last = Constant<value_ints = [1]>()  sums = ReduceSumSquare(g, last)",
+        )
+        self._sum = self._compile(
+            f"({self._matrices('a', 'b')}) => ({self._matrices('c')})", "c = Add(a, b)", 1
+        )
+        names, states = list(optimizer.coefficients(0, 1)), ("w", *optimizer.states)
+        self._update = self._compile(
+            f"({self._type}[{len(names)}] coefficients, {self._matrices('g', *states)}) "
+            f"=> ({self._matrices(*(f'new_{name}' for name in states))})",
+            f"""{", ".join(names)} = Split<num_outputs = {len(names)}>(coefficients)
+            zero = Constant<value = {self._type} {{0}}>()  tiny = Constant<value = {self._type} {{1e-36}}>()
+            {optimizer.nodes}""",
+            len(states),
+        )
+
+    def norm(self, buffer: Array) -> float:
+        """Not finite only if an element is not."""
+        squared = float(self._squares([buffer], [])[0].sum(dtype=F64))
+        if squared == math.inf:  # perhaps only a square overflowed
+            return math.hypot(*(math.hypot(*row.tolist()) for row in buffer))
+        return math.sqrt(squared)
+
+    def add(self, total: Array, gradients: Array) -> None:
+        self._sum([total, gradients], [total])
+
+    def update(self, states: Sequence[Array], gradients: Array, coefficients: Mapping[str, float]) -> None:
+        """`states` are the weights, and then the optimizer's own."""
+        self._update([np.array([*coefficients.values()], self._dtype), gradients, *states], states)
+
+    def _matrices(self, *names: str) -> str:
+        return ", ".join(f"{self._type}[N,{ROW}] {name}" for name in names)
+
+    def _compile(self, signature: str, nodes: str, supplied: int = 0) -> _Kernel:
+        text = f'<ir_version: 10, opset_import: ["" : 21]> update {signature} {{ {nodes} }}'
+        programs = open_programs(onnx.parser.parse_model(text), runnable_targets())
+        variants, _ = link_variants(programs, "the optimizer", self._shared, supplied=range(supplied))
+        return lambda inputs, outputs: variants.run(inputs, (), Request(out=dict(enumerate(outputs))))
