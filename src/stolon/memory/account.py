@@ -32,7 +32,8 @@ class Account:
 
     def require(self, nbytes: int, owner: object) -> None:
         if nbytes > self.left:
-            raise self.budget.refusal(f"the run as far as {owner}", self.used + nbytes)
+            needed = 2 * self.used + nbytes  # what has grown so far, as in a loop, may well go on growing
+            raise self.budget.refusal(f"the run as far as {owner}", needed)
 
     def empty(self, shape: Sequence[int], dtype: DType, owner: object, *, pooled: bool = False) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
