@@ -22,11 +22,10 @@ def _unary(formula: Callable[[Value, Value, Value], Value]) -> Rule:
 def _extreme(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]:
     y, a, b = map(ops.widen, (node.output, *node.inputs))
     share = _SHARE_AT_A_TIE.get(node.origin.op_type, 0 if b.op == "constant" else 0.5)
-    low, high = (a, b) if node.op == "max" else (b, a)  # `a` loses where low < high
-    if share == 0:
-        loses = y <= b if node.op == "max" else y >= b
+    if node.op == "max":
+        loses = a < b if share else y <= b
     else:
-        loses = low < high
+        loses = a > b if share else y >= b
     first, second = ops.where(loses, 0, g), ops.where(loses, g, 0)
     if share == 0.5:
         first, second = (ops.where(ops.equal(a, b), g * 0.5, side) for side in (first, second))
