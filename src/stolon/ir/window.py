@@ -25,5 +25,10 @@ class Window(NamedTuple):
         axes = zip(extents, self.pads, self.spans, self.strides, strict=True)
         return tuple((low + size + high - span) // stride + 1 for size, (low, high), span, stride in axes)
 
+    def unfolded(self, steps: Shape) -> Shape:
+        """From the strides of `[N, C, ...]`, those of a view of it as `[N, C, *positions, *taps]`."""
+        factors = zip(steps[2:] * 2, self.strides + self.dilations, strict=True)
+        return (*steps[:2], *(step * factor for step, factor in factors))
+
     def taps(self) -> Iterator[tuple[int, ...]]:
         return product(*map(range, self.sizes))

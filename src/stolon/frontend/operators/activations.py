@@ -35,7 +35,7 @@ def relu(_: Context, x: Value) -> Value:
 
 @activation("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: Operand = 0.01) -> Value:
-    return ops.where(x < 0, x * alpha, x)
+    return ops.where(x <= 0, x * alpha, x)
 
 
 @activation("PRelu")
@@ -50,7 +50,7 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @activation("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(x < 0, _scaled(ops.apply("expm1", x), alpha), x)
+    return ops.where(x <= 0, _scaled(ops.apply("expm1", x), alpha), x)
 
 
 @activation("Selu")
@@ -80,8 +80,8 @@ def softsign(x: Value) -> Value:
 
 @activation("Softplus")
 def softplus(x: Value) -> Value:
-    """log(1 + exp(x)), arranged so that the exponential cannot overflow."""
-    return ops.maximum(x, 0) + ops.apply("log1p", ops.exp(-abs(x)))
+    """log(1 + exp(x)), arranged so that the exponential cannot overflow. `abs` would have no slope at 0."""
+    return ops.maximum(x, 0) + ops.apply("log1p", ops.exp(ops.where(x > 0, -x, x)))
 
 
 @activation("Mish")

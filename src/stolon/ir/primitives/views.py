@@ -1,10 +1,13 @@
 """Views. Kernels read through strides, so these launch nothing."""
 
+from typing import Any
+
 import numpy as np
 
 from stolon.core.dims import Shape
 from stolon.core.dtypes import Array
 from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect, joint_shape
+from stolon.ir.window import Window
 
 
 def _infer_transpose(x: Typed, *, order: tuple[int, ...]) -> Type:
@@ -27,6 +30,17 @@ def _infer_broadcast(x: Typed, *, shape: Shape) -> Type:
     return Type(x.dtype, shape)
 
 
+def _infer_windows(x: Typed, *, window: Window) -> Type:
+    expect(set(window.pads) == {(0, 0)}, "a view cannot pad")
+    return Type(x.dtype, (*x.shape[:2], *window.positions(x.shape[2:]), *window.sizes))
+
+
+def _windows(x: Array, *, window: Window) -> Array:
+    shape: Any = _infer_windows(x, window=window).shape
+    strides: Any = window.unfolded(x.strides)
+    return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
+
+
 PRIMITIVES = (
     Primitive(
         "reshape", Kind.VIEW, lambda x, *, shape: Type(x.dtype, shape), lambda x, *, shape: x.reshape(shape)
@@ -34,4 +48,5 @@ PRIMITIVES = (
     Primitive("transpose", Kind.VIEW, _infer_transpose, lambda x, *, order: x.transpose(order)),
     Primitive("slice", Kind.VIEW, _infer_slice, _slice),
     Primitive("broadcast", Kind.VIEW, _infer_broadcast, lambda x, *, shape: np.broadcast_to(x, shape)),
+    Primitive("windows", Kind.VIEW, _infer_windows, _windows),  # [N, C, ...] as [N, C, *positions, *taps]
 )

@@ -4,6 +4,7 @@ Where either would do, a formula reads the result rather than the operand, which
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from stolon.ir import ops
@@ -22,10 +23,8 @@ def _unary(formula: Callable[[Value, Value, Value], Value]) -> Rule:
 def _extreme(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]:
     y, a, b = map(ops.widen, (node.output, *node.inputs))
     share = _SHARE_AT_A_TIE.get(node.origin.op_type, 0 if b.op == "constant" else 0.5)
-    if node.op == "max":
-        loses = a < b if share else y <= b
-    else:
-        loses = a > b if share else y >= b
+    beyond, reaches = (operator.gt, operator.ge) if node.op == "max" else (operator.lt, operator.le)
+    loses = beyond(b, a) if share else reaches(b, y)
     first, second = ops.where(loses, 0, g), ops.where(loses, g, 0)
     if share == 0.5:
         first, second = (ops.where(ops.equal(a, b), g * 0.5, side) for side in (first, second))

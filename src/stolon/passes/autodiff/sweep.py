@@ -38,7 +38,7 @@ def pull_back(
         if not any(wanted) or node.op in STEPS:
             continue
         if node.op not in rules:
-            raise _no_gradient(node, "has no gradient")
+            raise no_gradient(node, "has no gradient")
         gradients = rules[node.op](node, sums[node.outputs[0]], wanted)
         for value, gradient in zip(node.inputs, gradients, strict=True):
             if gradient is not None:
@@ -58,7 +58,7 @@ def _varying(nodes: Sequence[Node], wrt: Sequence[Value]) -> set[Value]:
         if varying.isdisjoint(node.inputs):
             continue
         if _quantises(node):
-            raise _no_gradient(node, "quantises its input, so its gradient is zero almost everywhere")
+            raise no_gradient(node, "quantises its input, so its gradient is zero almost everywhere")
         if node.op not in STEPS:
             varying.update(
                 x for x in node.outputs if is_float(x.dtype) or x.dtype.kind == "c" or x.dtype == BOX
@@ -75,7 +75,7 @@ def _quantises(node: Node) -> bool:
     return is_quantiser and (node.op == "round" or (node.op == "cast" and node.output.dtype.kind in "iu"))
 
 
-def _no_gradient(node: Node, reason: str) -> ModelError:
+def no_gradient(node: Node, reason: str) -> ModelError:
     return ModelError(
         f"{node.origin} lies between the trainable weights and the loss, and {reason}. "
         "Freezing the weights before it avoids this"
