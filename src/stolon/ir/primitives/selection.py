@@ -101,6 +101,15 @@ def _clashes(low: Array, high: Array, rows: Array, columns: Array, overlap: Arra
     return np.asarray(shared / (areas - shared) > overlap)
 
 
+def _cofactors(x: Array) -> Array:
+    """From the singular values, since a matrix may have no inverse. One that is not finite gives NaN."""
+    is_finite = np.isfinite(x).all((-2, -1), keepdims=True)
+    left, values, right = np.linalg.svd(np.where(is_finite, x, 0).astype(F64))
+    others = np.where(np.eye(x.shape[-1], dtype=bool), 1, values[..., None, :]).prod(-1)
+    signs = np.linalg.det(left @ right)[..., None, None]
+    return np.where(is_finite, signs * (left * others[..., None, :]) @ right, np.nan).astype(x.dtype)
+
+
 def _running_log_sum_exp(x: Array, *, axis: int) -> Array:
     return np.logaddexp.accumulate(x.astype(F64), axis).astype(x.dtype)
 
@@ -111,5 +120,6 @@ PRIMITIVES = (
     Primitive("top_k", Kind.HOST, None, _top_k),
     Primitive("suppress_boxes", Kind.HOST, None, _suppress),
     Primitive("determinant", Kind.HOST, None, lambda x: np.linalg.det(x.astype(F64)).astype(x.dtype)),
+    Primitive("cofactors", Kind.HOST, None, _cofactors),
     Primitive("running_log_sum_exp", Kind.HOST, None, _running_log_sum_exp),
 )

@@ -1,4 +1,4 @@
-"""Gradients of matrix products and of attention."""
+"""Gradients of matrix products, attention and determinants."""
 
 from collections.abc import Sequence
 
@@ -89,7 +89,13 @@ def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> list[Gradient | 
     return found
 
 
+def _determinant(g: Value, _: Value, x: Value) -> Value:
+    (cofactors,) = g.builder.append("cofactors", [x], {}, [Type(x.dtype, x.shape)])
+    return reshaped(g, (*x.shape[:-2], 1, 1)) * cofactors
+
+
 RULES: dict[str, Rule] = {
     "dot": by_operand(lambda g, y, a, b: _by_left(g, a, b), lambda g, y, a, b: _by_right(g, a, b)),
     "attention": _attention,
+    "determinant": by_operand(_determinant),
 }

@@ -42,8 +42,17 @@ def _cumulate(g: Value, y: Value, x: Value, *, combine: str, axis: int) -> Value
     return ops.where(is_first_zero, _sums_to_the_end(g * bridged, axis), elsewhere)
 
 
+def _running_log_sum_exp(g: Value, y: Value, x: Value, *, axis: int) -> Value:
+    """With weights exp(x[i] - y[j]) for i <= j, none of which can overflow."""
+    earlier, later = (ops.iota(g.builder, x.shape[axis], i, x.rank + 1) for i in (axis, axis + 1))
+    weights = ops.exp(ops.unsqueeze(x, axis + 1) - ops.unsqueeze(y, axis))
+    terms = ops.where(earlier <= later, weights * ops.unsqueeze(g, axis), 0)
+    return ops.reduce(terms, "add", [axis + 1], keepdims=False)
+
+
 RULES: dict[str, Rule] = {
     "reduce": by_operand(_reduce),
     "cumulate": by_operand(_cumulate),
     "softmax": by_operand(lambda g, y, x, axis: y * (g - ops.reduce(g * y, "add", [axis]))),
+    "running_log_sum_exp": by_operand(_running_log_sum_exp),
 }
