@@ -106,7 +106,7 @@ class Budget:
 
     def refusal(self, what: str, nbytes: int) -> MemoryLimitError:
         held = self.limit - self.room(Use.SUBMITTED, Use.KEPT)
-        beside = f", beside {format_size(held)} in tensors and queued batches" if held else ""
+        beside = f", beside {format_size(held)} in tensors, queued batches or training state" if held else ""
         return MemoryLimitError(
             f"the memory limit of {format_size(self.limit)} is too small for {what}: that takes "
             f"{format_size(nbytes)}{beside}. Set memory_limit to {held + nbytes} or more",

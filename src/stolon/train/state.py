@@ -35,13 +35,12 @@ class Layout:
 
 
 def allocate(layout: Layout, names: Sequence[str], shared: Shared) -> dict[str, Array]:
-    """Buffers of zeros in the pool, which count against a limit for as long as they live."""
+    """Buffers of zeros in the pool."""
     buffers = {}
     for name in names:
         lease = Lease(
             shared.pool, shared.pool.allocate(layout.nbytes, f"the trainer's {name}", persistent=True)
         )
-        lease.claim = shared.limit and shared.limit.budget.keep(layout.nbytes)
         buffers[name] = lease.array(layout.dtype, (layout.rows, ROW))
         buffers[name].fill(0)
     return buffers

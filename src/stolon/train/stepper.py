@@ -1,7 +1,7 @@
 """One training step: the compiled backward pass, the checks on its result, and the update."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -45,7 +45,9 @@ class Stepper:
         self.lasting = (WEIGHTS, *optimizer.states, *[ACCUMULATED] * (accumulate > 1))
         self.state_bytes = (len(self.lasting) + 1) * layout.nbytes
         self._buffers: dict[str, Array] = {}
-        # Until a batch comes, a limit that is too small could not be told what would do.
+        # A limit that is too small is refused at the first batch, which tells what would do.
+        self._claim = shared.limit and shared.limit.budget.keep(self.state_bytes)
+        self._request = Request()
         self._weights = [np.broadcast_to(layout.dtype.type(), shape) for shape in layout.shapes.values()]
         if not shared.limit or self.state_bytes <= shared.limit.budget.limit:
             self._buffers = allocate(layout, (GRADIENTS, *self.lasting), shared)
@@ -53,10 +55,10 @@ class Stepper:
             self._weights = list(weights.values())
             self._request = Request(out=dict(enumerate(layout.parts(self._buffers[GRADIENTS]).values(), 1)))
 
-    def buffer(self, name: str, run_bytes: Callable[[], int] = int) -> Array:
+    def buffer(self, name: str) -> Array:
         if not self._buffers:
             assert self._shared.limit is not None
-            raise self._shared.limit.budget.refusal("training", self.state_bytes + run_bytes())
+            raise self._shared.limit.budget.refusal("training", 0)
         return self._buffers[name]
 
     def inputs(self, batch: Sequence[Array]) -> list[Array]:
@@ -65,7 +67,6 @@ class Stepper:
     def differentiate(self, batch: Sequence[Array]) -> float:
         """Fill the buffer of gradients, and return the loss."""
         inputs = self.inputs(batch)
-        self.buffer(GRADIENTS, lambda: self.variants.sufficient_memory(inputs, (), ample=0))
         loss, *results = self.runner.run(self.variants, (inputs, ()), None, self._request, None).values()
         for result, place in zip(results, self._request.out.values(), strict=True):
             if result is not place and not np.may_share_memory(
