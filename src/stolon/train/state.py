@@ -34,13 +34,14 @@ class Layout:
         }
 
 
-def allocate(layout: Layout, names: Sequence[str], shared: Shared) -> dict[str, Array]:
+def allocate(layout: Layout, names: Sequence[str], shared: Shared, claim: object) -> dict[str, Array]:
     """Buffers of zeros in the pool."""
     buffers = {}
     for name in names:
         lease = Lease(
             shared.pool, shared.pool.allocate(layout.nbytes, f"the trainer's {name}", persistent=True)
         )
+        lease.claim = claim
         buffers[name] = lease.array(layout.dtype, (layout.rows, ROW))
         buffers[name].fill(0)
     return buffers

@@ -50,7 +50,7 @@ class Stepper:
         self._request = Request()
         self._weights = [np.broadcast_to(layout.dtype.type(), shape) for shape in layout.shapes.values()]
         if not shared.limit or self.state_bytes <= shared.limit.budget.limit:
-            self._buffers = allocate(layout, (GRADIENTS, *self.lasting), shared)
+            self._buffers = allocate(layout, (GRADIENTS, *self.lasting), shared, self._claim)
             problem.read_weights(weights := layout.parts(self._buffers[WEIGHTS]))
             self._weights = list(weights.values())
             self._request = Request(out=dict(enumerate(layout.parts(self._buffers[GRADIENTS]).values(), 1)))
