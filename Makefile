@@ -1,12 +1,13 @@
 # Each target installs what it needs into .venv. ARGS goes to pytest or to the benchmark.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTORCH := .venv/pytorch/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench conformance docs
+.PHONY: demo test lint bench bench-training conformance docs
 
 demo: .venv/.base
 	$(BIN)/stolon demo
@@ -22,6 +23,10 @@ lint: .venv/.dev
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-training: .venv/.pytorch
+	$(PYTORCH) -m benchmarks.gradients
+	$(PYTORCH) -m benchmarks.training $(ARGS)
 
 conformance: .venv/.dev
 	$(BIN)/python -m benchmarks.conformance $(ARGS)
@@ -44,4 +49,11 @@ $(BIN)/python:
 .venv/.peers: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[bench]'
 	$(INSTALL) --no-deps openvino
+	@touch $@
+
+# PyTorch gets an environment of its own. Transformers takes an older `tokenizers`, which only the demo minds.
+.venv/.pytorch: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv .venv/pytorch
+	$(PYTORCH) -m pip install --quiet --editable .
+	$(PYTORCH) -m pip install --quiet --no-warn-conflicts torch==2.13.0 transformers==5.27.1
 	@touch $@

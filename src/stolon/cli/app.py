@@ -14,10 +14,11 @@ from stolon.cli.devices import list_devices
 from stolon.cli.models import compile_model, inspect_model
 from stolon.cli.run import run_model
 from stolon.cli.terminal import note
+from stolon.cli.train import train_model
 from stolon.core.errors import StolonError
 
 app = typer.Typer(
-    help="Compile, run, inspect and time ONNX models.",
+    help="Compile, run, inspect, time and train ONNX models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -27,6 +28,7 @@ app.command("run")(run_model)
 app.command("compile")(compile_model)
 app.command("inspect")(inspect_model)
 app.command("bench")(bench)
+app.command("train")(train_model)
 app.command("devices")(list_devices)
 app.add_typer(cache.app, name="cache")
 

@@ -21,6 +21,7 @@ class Job:
     feeds: Mapping[str, Array]
     options: Mapping[str, Any]  # for `stolon.load`; the peers take `threads` from them
     environment: Mapping[str, str] = field(default_factory=dict)
+    script: str = worker.__file__  # or another that calls `worker.main`, with engines of its own
 
 
 class Engine:
@@ -55,7 +56,7 @@ class Engine:
 def start(name: str, job: Job) -> Iterator[Engine]:
     """Start an engine, and wait for its first result."""
     with subprocess.Popen(
-        [sys.executable, "-P", worker.__file__],
+        [sys.executable, "-P", job.script],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={**os.environ, **job.environment},

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 Run = Callable[[Mapping[str, Any]], list[Any]]
+Loader = Callable[[str, Mapping[str, Any]], Run]
 
 
 def load_stolon(model: str, options: Mapping[str, Any]) -> Run:
@@ -75,11 +76,11 @@ def send(message: object, pipe: IO[bytes]) -> None:
     pipe.flush()
 
 
-def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+def serve(requests: IO[bytes], replies: IO[bytes], loaders: Mapping[str, Loader]) -> None:
     """Answer a job with its outputs, and then each duration with a latency and the peak memory."""
     try:
         engine, model, feeds, options = pickle.load(requests)
-        run = LOADERS[engine](model, options)
+        run = loaders[engine](model, options)
         send(run(feeds), replies)
         while True:
             seconds = pickle.load(requests)
@@ -88,7 +89,11 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         send(RuntimeError(str(error).strip() or type(error).__name__), replies)
 
 
-if __name__ == "__main__":
+def main(loaders: Mapping[str, Loader]) -> None:
     private_stdout = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an engine prints must not land among the replies
-    serve(sys.stdin.buffer, private_stdout)
+    serve(sys.stdin.buffer, private_stdout, loaders)
+
+
+if __name__ == "__main__":
+    main(LOADERS)
