@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from fences import fenced, guarded_memory
 from support import assert_close, parse, run_interpreter, run_onnxruntime
 
 from stolon import compiler
@@ -66,6 +67,75 @@ def test_product_of_two_inputs(load):
     loaded = load(model)
     for m, k, n in [(1, 1, 1), (7, 33, 65), (150, 2100, 17)]:
         check(loaded, model, a=noise(2, 1, m, k), b=noise(3, n, k))
+
+
+def between_fences(load, model, feeds):
+    """The results, which are the same bits on one thread as on three."""
+    results = []
+    for at_start, threads in [(True, 1), (False, 3)]:
+        with guarded_memory(at_start), load(model, threads) as loaded:
+            outputs = loaded.run({name: fenced(array, at_start) for name, array in feeds.items()})
+            results.append([array.copy() for array in outputs.values()])
+    for first, second in zip(*results, strict=True):
+        np.testing.assert_array_equal(first, second)
+    return results[0]
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 448), (790, 70), (33, 1100), (256, 10), ("K", "N")])
+def test_the_three_products_of_a_trained_layer(load, inputs, outputs):
+    x, w, g = f"M,{inputs}", f"{inputs},{outputs}", f"M,{outputs}"
+    model = parse(f"""g (float[{x}] x, float[{w}] w, float[{g}] g)
+        => (float[{g}] y, float[{x}] dx, float[{w}] dw) {{
+        xt = Transpose(x) wt = Transpose(w) y = MatMul(x, w) dx = MatMul(g, wt) dw = MatMul(xt, g) }}""")
+    inputs, outputs = (401, 531) if inputs == "K" else (inputs, outputs)
+    for rows in (0, 1, 7, 72, 73, 700):
+        x, w, g = (np.rint(noise(*s) * 3) for s in [(rows, inputs), (inputs, outputs), (rows, outputs)])
+        results = between_fences(load, model, {"x": x, "w": w, "g": g})
+        for result, exact in zip(results, (x @ w, g @ w.T, x.T @ g), strict=True):
+            np.testing.assert_array_equal(result, exact)
+
+
+def test_a_narrow_product_is_shared_out_whatever_its_height(load):
+    model = parse("g (float[M,5] x, float[5,3] w) => (float[M,3] y) { y = MatMul(x, w) }")
+    with guarded_memory(), load(model) as loaded:
+        for rows in range(100):
+            x, w = np.rint(noise(rows, 5) * 3), np.rint(noise(5, 3) * 3)
+            np.testing.assert_array_equal(loaded.run({"x": fenced(x), "w": fenced(w)})["y"], x @ w)
+
+
+@pytest.mark.parametrize("columns", [10, 128, 384, 400])
+def test_column_sums(load, columns):
+    model = parse(
+        f"""g (float[B,S,{columns}] g, float[B,S,{columns}] x, float[B,S,1] r) => (float[{columns}] y) {{
+            h = Mul(x, r) p = Mul(g, h) y = ReduceSum<keepdims=0>(p, axes) }}""",
+        axes=[0, 1],
+    )
+    for length in (0, 1, 9, 1500):
+        g, x, r = (np.rint(noise(3, length, size) * 3) for size in (columns, columns, 1))
+        (result,) = between_fences(load, model, {"g": g, "x": x, "r": r})
+        np.testing.assert_array_equal(result, (g * x * r).sum((0, 1)))
+
+
+def test_cheap_values_are_computed_again_rather_than_kept_through_a_product(load):
+    model = parse(
+        """g (float[N,32] x) => (float[N,32] y) { h = MatMul(x, w) u = Neg(h) e = Erf(u) a = Mul(h, e)
+            b = MatMul(a, w) c = Mul(b, e) d = Mul(c, u) y = Add(d, h) }""",
+        w=noise(32, 32) / 6,
+    )
+    assert families(model) == ["dot", "pointwise", "dot"]
+    check(load(model), model, x=noise(9, 32))
+
+
+def test_a_result_with_several_readers_is_stored_as_a_reshape_needs_it(load):
+    model = parse(
+        """g (float[B,3,S,8] p, float[B,3,8,16] v) => (float[B,S,5] y, float[B,3,S,16] z) {
+            c = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(c) r = Reshape(t, merged) y = MatMul(r, w)
+            z = Abs(c) }""",
+        w=noise(48, 5),
+        merged=[0, 0, 48],
+    )
+    assert families(model) == ["dot", "dot", "pointwise"]
+    check(load(model), model, p=noise(2, 3, 7, 8), v=noise(2, 3, 8, 16))
 
 
 @pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])

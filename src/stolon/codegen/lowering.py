@@ -71,7 +71,7 @@ def _walk(
         elif value in outputs and not result.is_stored:
             result = schedule.dense(result)
         elif _is_worth_storing(schedule, fusion, value, result):
-            result = schedule.store(result)
+            result = schedule.store_for(result, fusion.layouts.get(value))
         values[value] = result
     return [values[value] for value in graph.outputs or ()]
 

@@ -126,6 +126,13 @@ class Schedule:
             stored = stored.narrow(axis, 0, 1)
         return stored.broadcast(value.shape)
 
+    def store_for(self, value: Lazy, order: Sequence[int] | None) -> Lazy:
+        """`value` in memory, with its axes in `order` if an epilogue can put them so at no cost."""
+        varies = all(size == 1 or varies_along(value.term, axis) for axis, size in enumerate(value.shape))
+        if order and varies and self.awaited(value) and order[-1] == value.natural_order()[-1]:
+            return self.arrange(value, order)
+        return self.store(value)
+
     def dense(self, value: Lazy) -> Lazy:
         """`value` as the whole of a buffer, in C order."""
         if not is_native(value.dtype):  # it is, though only a guard may say so, and no kernel may copy it

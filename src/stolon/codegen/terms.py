@@ -111,8 +111,11 @@ def accesses(*roots: Term) -> Iterator[Access]:
 
 def cost(root: Term) -> int:
     """Roughly, the instructions for one vector."""
-    costly = ("exp", "log", "erf", "tanh", "sigmoid", "sin", "cos", "pow", "div", "sqrt")
-    return sum(12 if isinstance(term, Apply) and term.op in costly else 1 for term in walk(root))
+    return sum(operation_cost(term.op) if isinstance(term, Apply) else 1 for term in walk(root))
+
+
+def operation_cost(op: str) -> int:
+    return 12 if op in ("exp", "log", "erf", "tanh", "sigmoid", "sin", "cos", "pow", "div", "sqrt") else 1
 
 
 def varies_along(term: Term, axis: int) -> bool:

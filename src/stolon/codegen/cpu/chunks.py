@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.panels import Panels
-from stolon.codegen.cpu.point import Point
 from stolon.codegen.cpu.tile import Operands, Tile
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.llvm.registers import Index, Reg, select
@@ -31,36 +30,26 @@ class Chunks:
         return *k.block(group, self.group, self.taps), *k.block(part, self.length, self.depth)
 
 
-class Chunk:
-    """`steps` rows of one panel, and the way in which `tiles` tiles read them."""
+class Streamer:
+    """Feeds `tiles` tiles from panels that were packed when compiling. They prefetch the next chunk."""
 
     def __init__(
-        self,
-        k: Kernel,
-        panels: Panels,
-        tile: Tile,
-        indices: list[Index],
-        first: Index,
-        steps: Index,
-        tiles: Reg,
+        self, k: Kernel, panels: Panels, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
     ) -> None:
-        self.k, self.panels, self.tile, self.indices = k, panels, tile, indices
-        self.first, self.steps, self.tiles = first, steps, tiles
+        assert panels.packed is not None
+        self.k, self.panels, self.tile, self.group, self.tiles = k, panels, tile, group, tiles
+        self.packed, self.longest = panels.packed, longest
         self.lanes = tile.lanes(k.target)
         self.width = tile.vectors * self.lanes
 
-    def prepare(self, longest: Dim, first_column: Index, count: Index) -> None:
-        k, packed = self.k, self.panels.packed
-        if packed is None:
-            self.source = self.ready = k.scratch(self.tile.dtype, longest * self.width)
-            self._pack(first_column, count)
-            return
+    def prepare(self, panel: Index, first: Index, steps: Index) -> None:
+        k, packed, self.steps = self.k, self.packed, steps
         *batch, depth, columns = self.panels.matrix.shape
         layout = Lazy.dense(packed, (*batch, ceil_div(columns, self.width), depth, self.width))
-        self.source = k.reads(packed) + k.offset([*self.indices, self.first, 0], layout.access.strides)
+        self.source = k.reads(packed) + k.offset([*self.group, panel, first, 0], layout.access.strides)
         self.ready = self.source
         if packed.dtype != self.tile.dtype:  # widened once for many tiles; a single one does it in registers
-            self.ready = k.scratch(self.tile.dtype, longest * self.width)
+            self.ready = k.scratch(self.tile.dtype, self.longest * self.width)
             with k.when(self.tiles > 1), k.loop(0, self.steps * self.width, self.width) as row:
                 for lane in range(0, self.width, self.lanes):
                     (self.ready + row + lane).store((self.source + row + lane).load(self.lanes))
@@ -82,14 +71,3 @@ class Chunk:
             self.tile.call(k, operands)
         with k.when(self.tiles <= 1):
             replace(self.tile, stored=source.dtype).call(k, operands._replace(panel=source.address))
-
-    def _pack(self, first_column: Index, count: Index) -> None:
-        k = self.k
-        with k.loop(0, self.steps) as row, k.loop(0, self.width, self.lanes) as lane:
-            mask = k.first_lanes(count - lane, self.lanes)
-            point = Point(
-                k, [*self.indices[:-1], self.first + row, first_column + lane], -1, self.lanes, mask
-            )
-            (self.ready + row * self.width + lane).store(
-                point.value(self.panels.matrix.term).splat(self.lanes)
-            )

@@ -1,26 +1,23 @@
 """Dot and convolution, which are one kernel: a convolution's rows are its output pixels, read in place.
 
-A unit is a block of rows by one panel of columns. It runs register tiles down the block, a chunk of
+A unit is a block of rows by a few panels of columns. It runs register tiles down the block, a chunk of
 the depth at a time, and prefetches the next chunk of weights meanwhile. The depth is never split
 between threads, so every sum has one order.
 """
 
-from stolon.codegen.cpu.chunks import Chunk, Chunks
+from stolon.codegen.cpu import blocking
+from stolon.codegen.cpu.chunks import Streamer
 from stolon.codegen.cpu.epilogue import Epilogue
 from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.packing import Packer
 from stolon.codegen.cpu.panels import Panels
 from stolon.codegen.cpu.rows import Rows
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
-from stolon.codegen.llvm.registers import Index, least
-from stolon.core.dims import Dim, ceil_div, maximum, minimum
+from stolon.codegen.llvm.registers import Index, least, select
+from stolon.core.dims import Dim, ceil_div
 from stolon.core.dims import product as volume
 from stolon.core.dtypes import I64
 
-BLOCK_TILES = 24  # the most tiles in a block of rows
-# This many rows take long enough to hide the arrival of their weights. Two such blocks are better than
-# one, since each thread then goes on with the rows that it has just written.
-STREAMING_ROWS = 60
-CHUNK_BYTES = 128 << 10  # of a panel: this chunk and the next share the L2 cache with the block's rows
 SMALLEST_DIVIDED = 2 << 20  # bytes of weights that a memory limit may take a few panels at a time
 
 
@@ -30,37 +27,53 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
     depth, step, dtype = left.data.shape[-1] // left.factors, left.data.access.strides[-1], right.matrix.dtype
     short = depth if isinstance(depth, int) and 0 < depth < 8 else None
     known_step = step if isinstance(step, int) else None
-    tile = Tile(
-        dtype, right.vectors, dtype, known_step, short, left.factors, streams=right.packed is not None
-    )
+    tile = Tile(dtype, right.vectors, dtype, known_step, short, left.factors, crosswise=left.is_crosswise)
     lanes = tile.lanes(k.target)
     width = tile.vectors * lanes
     k.flops = 2 * volume(batch) * rows * columns * left.data.shape[-1] * left.taps
 
-    blocks = maximum(ceil_div(rows, ROWS * BLOCK_TILES), minimum(rows // STREAMING_ROWS, 2))
-    block_tiles = minimum(ceil_div(ceil_div(rows, ROWS), maximum(blocks, 1)), BLOCK_TILES)
-    chunks = Chunks(left.taps, depth, CHUNK_BYTES // (width * dtype.itemsize))
-    kept = 1 if chunks.single else BLOCK_TILES  # tiles whose addresses and sums last from chunk to chunk
-    table, sums = k.scratch(I64, kept * left.taps * TABLE_WIDTH), k.scratch(dtype, kept * ROWS * width)
-    cost = block_tiles * ROWS * tile.vectors * (depth * left.taps // 2 + epilogue.work.cost + 4)
     first_panel, panels = _panels_of_this_launch(k, right, ceil_div(columns, width))
+    walk = left.taps, depth, width * dtype.itemsize
+    if right.packed:
+        cut = blocking.over_constants(rows, *walk)
+    else:
+        cut = blocking.while_packing(volume(batch), rows, panels, *walk, crosswise=left.is_crosswise)
+    chunks, blocks, block_tiles, tallest, span = cut
+    kept = 1 if chunks.single else tallest  # tiles whose addresses and sums last from chunk to chunk
+    table = k.scratch(I64, kept * left.taps * TABLE_WIDTH)
+    sums = k.scratch(dtype, span * kept * ROWS * width)
+    cost = span * block_tiles * ROWS * tile.vectors * (depth * left.taps // 2 + epilogue.work.cost + 4)
 
-    with k.share([*batch, blocks, panels], cost) as (*group, block, panel):
+    with k.share([*batch, blocks, ceil_div(panels, span)], cost) as (*group, block, strip):
         top, height = k.block(block, block_tiles * ROWS, rows)
-        first_column, count = k.block(first_panel + panel, width, columns)
         number = k.offset(group, [volume(batch[axis + 1 :]) for axis in range(len(batch))])
         row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
         tiles = (k.index(height) + (ROWS - 1)) // ROWS
-        with k.loop(0, k.size(chunks.count)) as chunk:
+        leftmost, spanned = k.block(strip, span, panels)
+        weights = (
+            Streamer(k, right, tile, group, chunks.longest, tiles)
+            if right.packed
+            else Packer(k, right.matrix, tile, group, chunks.longest, tiles)
+        )
+        with k.loop(0, k.size(chunks.count)) as chunk, k.loop(0, spanned) as panel:
+            first_column, count = k.block(first_panel + leftmost + panel, width, columns)
             tap, taps, start, length = chunks.bounds(k, chunk)
             first_step, is_last = tap * k.size(depth) + start, chunk.equals(k.size(chunks.count - 1))
-            weights = Chunk(k, right, tile, [*group, panel], first_step, taps * length, tiles)
-            weights.prepare(chunks.longest, first_column, count)
+            if isinstance(weights, Streamer):
+                weights.prepare(leftmost + panel, first_step, taps * length)
+            else:
+                # Along the unit's panels, then down to its next chunk, and then on to the next unit.
+                goes_right = panel + 1 < spanned
+                below = select(is_last, 0, k.index(first_step + taps * length))
+                onward = select(goes_right | is_last, leftmost + panel + 1, k.index(leftmost))
+                following = select(goes_right, k.index(first_step), below), onward * width
+                weights.prepare((first_step, first_column), taps * length, count, following)
             with k.loop(0, tiles) as index:
                 first_row, filled = top + index * ROWS, least(height - index * ROWS, ROWS)
                 slot = 0 if chunks.single else index
-                addresses, results = table + slot * left.taps * TABLE_WIDTH, sums + slot * ROWS * width
-                with k.when(chunk.equals(0)):
+                addresses = table + slot * left.taps * TABLE_WIDTH
+                results = sums + (panel * kept + slot) * ROWS * width
+                with k.when((chunk + panel).equals(0)):
                     left.address(k, group, first_row, addresses)
                 with k.when(is_last), k.loop(0, filled) as row:
                     epilogue.prefetch(k, row_shift + first_row + row, column_shift + first_column, width)

@@ -1,7 +1,7 @@
 """Reductions with the elementwise work around them: sums, softmax and every kind of norm.
 
 A unit is one row: it is swept once for each reduction, while it stays in the cache, and a last time
-to write the result. If the swept axes are not the contiguous ones, a unit is a vector of rows instead.
+to write the result. If the swept axes are not the contiguous ones, a unit is a strip of rows instead.
 The order of a sum depends on the shape alone.
 """
 
@@ -9,16 +9,20 @@ from collections.abc import Callable
 
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.cpu import arithmetic
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
 from stolon.codegen.cpu.point import Point
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.llvm.pointer import register_dtype
 from stolon.codegen.llvm.registers import Index, Reg, select
-from stolon.codegen.terms import Buffer, Reduce, Term, walk
+from stolon.codegen.terms import Apply, Buffer, Reduce, Term, accesses, walk
 from stolon.core.dims import bounds, ceil_div, product
+from stolon.core.dtypes import F32
 from stolon.ir.primitives.reductions import identity
 
 BLOCK = 4096  # a longer axis is summed in blocks, which keeps the rounding error of a long sum small
+ROWS_AHEAD = 16
+FEWEST_STRIPS = 4
+PLAIN = frozenset({"add", "sub", "mul", "div", "neg"})  # LLVM splits these at any width
 
 
 def reduction(k: Kernel, assignment: Assignment) -> None:
@@ -27,24 +31,38 @@ def reduction(k: Kernel, assignment: Assignment) -> None:
     swept, inner = dict(work.pair.sweep), len(work.shape) - 1
     grid = [1 if axis in swept else size for axis, size in enumerate(work.shape)]
     along_rows = inner in swept
-    grid[inner] = 1 if along_rows else ceil_div(grid[inner], k.lanes)
-    vectors = ceil_div(product(swept.values()), k.lanes if along_rows else 1)
+    lanes = k.lanes * (1 if along_rows else _strip_vectors(work, k.lanes))
+    grid[inner] = 1 if along_rows else ceil_div(grid[inner], lanes)
+    vectors = ceil_div(product(swept.values()) * (1 if along_rows else lanes), k.lanes)
 
     with k.overwriting(work.in_place()), k.share(grid, vectors * (work.cost + 4) + 64) as indices:
         mask = None
         if not along_rows:
-            indices[inner], count = k.block(indices[inner], k.lanes, work.shape[inner])
-            mask = None if work.shape[inner] % k.lanes == 0 else k.first_lanes(count, k.lanes)
-        row = _Row(k, work, indices, mask)
+            indices[inner], count = k.block(indices[inner], lanes, work.shape[inner])
+            mask = None if work.shape[inner] % lanes == 0 else k.first_lanes(count, lanes)
+        row = _Row(k, work, indices, lanes, mask)
         for term in walk(work.value):
             if isinstance(term, Reduce):
                 row.reduce(term)
         row.write()
 
 
+def _strip_vectors(work: Assignment, lanes: int) -> int:
+    """Memory delivers neighbouring lines faster than single ones, and their sums run side by side."""
+    is_plain = all(
+        term.op in PLAIN if isinstance(term, Apply) else term.dtype == F32 for term in walk(work.value)
+    ) and all(x.strides[-1] in (0, 1) for x in (work.destination, *accesses(work.value)))
+    columns = work.shape[-1]
+    if not (is_plain and isinstance(columns, int)):
+        return 1
+    return next((n for n in (4, 2) if columns % (n * lanes) == 0 and columns >= FEWEST_STRIPS * n * lanes), 1)
+
+
 class _Row:
-    def __init__(self, k: Kernel, work: Assignment, indices: list[Index], mask: Reg | None) -> None:
-        self.k, self.work, self.indices, self.mask = k, work, indices, mask
+    def __init__(
+        self, k: Kernel, work: Assignment, indices: list[Index], lanes: int, mask: Reg | None
+    ) -> None:
+        self.k, self.work, self.indices, self.lanes, self.mask = k, work, indices, lanes, mask
         self.swept, self.inner = dict(work.pair.sweep), len(work.shape) - 1
         self.results: dict[Term | Buffer, Reg] = {}
 
@@ -61,7 +79,7 @@ class _Row:
 
         def visit(axes: list[int], indices: list[Index], mask: Reg | None) -> None:
             if not axes:
-                finish(indices, mask, 1 if self.work.shape[self.inner] == 1 else self.k.lanes)
+                finish(indices, mask, 1 if self.work.shape[self.inner] == 1 else self.lanes)
                 return
             extent = self.work.shape[axes[0]]
             self._along(axes[0], 0, self.k.size(extent), indices, lambda i, m: visit(axes[1:], i, m))
@@ -71,9 +89,13 @@ class _Row:
     def _total(self, term: Reduce, axes: list[int], indices: list[Index], mask: Reg | None = None) -> Reg:
         """A partial result for each loop, so that no single sum grows long."""
         k = self.k
-        neutral = k.constant(identity(term.combine, term.dtype), register_dtype(term.dtype), k.lanes)
+        neutral = k.constant(identity(term.combine, term.dtype), register_dtype(term.dtype), self.lanes)
         if not axes:
-            value = Point(k, indices, -1, k.lanes, mask, self.results).value(term.operand).splat(k.lanes)
+            if self.inner not in self.swept:
+                self._prefetch(term, indices)
+            value = (
+                Point(k, indices, -1, self.lanes, mask, self.results).value(term.operand).splat(self.lanes)
+            )
             return select(mask, value, neutral) if mask is not None and self.inner in self.swept else value
 
         def run(start: Index, count: Index) -> Reg:
@@ -94,6 +116,16 @@ class _Row:
         with k.loop(0, k.size(ceil_div(extent, BLOCK))) as block:
             total.set(run(*k.block(block, BLOCK, extent)) + total.get())
         return total.get()
+
+    def _prefetch(self, term: Reduce, indices: list[Index]) -> None:
+        """Down a column, the hardware does not see the next lines coming."""
+        k, axis = self.k, max(self.swept)
+        ahead = [*indices[:axis], indices[axis] + ROWS_AHEAD, *indices[axis + 1 :]]
+        for access in accesses(term.operand):
+            if access.buffer and not access.lookups and access.strides[-1] == 1 and access.strides[axis] != 0:
+                start = k.reads(access.buffer) + k.offset(ahead, access.strides, access.offset)
+                for line in range(0, self.lanes, CACHE_LINE // access.dtype.itemsize):
+                    (start + line).prefetch()
 
     def _along(
         self,

@@ -40,6 +40,12 @@ class Rows:
     def taps(self) -> int:
         return math.prod(self.window.sizes) if self.window else 1
 
+    @property
+    def is_crosswise(self) -> bool:
+        """Whether this is a transposed matrix: neighbours in memory belong to neighbouring rows."""
+        is_matrix = self.window is None and self.factors == 1 and len(self.extents) == 1
+        return is_matrix and self.data.access.strides[-2] == 1 and self.data.access.strides[-1] not in (0, 1)
+
     def address(self, k: Kernel, group: list[Index], first: Reg, table: Pointer) -> None:
         """Fill [taps][TABLE_WIDTH] with the addresses of rows from `first` on. Padding is a row of zeros."""
         data, window, size = self.data, self.window, self.data.dtype.itemsize

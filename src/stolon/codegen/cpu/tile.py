@@ -19,6 +19,7 @@ from stolon.core.dtypes import I64, U8, DType
 ROWS = 6
 TABLE_WIDTH = 8  # addresses in the table for each tap: ROWS, rounded up to a vector
 UNROLL = 4
+STEPS_AHEAD, ROWS_AHEAD = 5, 32
 
 
 def widest(target: Target) -> int:
@@ -53,6 +54,9 @@ class Tile:
     depth: int | None = None  # a short depth is unrolled whole
     factors: int = 1  # small integers in each 32-bit word; see `integers.py`
     streams: bool = True  # whether the panel comes from memory, so that the next is worth prefetching
+    prefetch_gap: int | None = None  # if given, one prefetch a step, in turn from UNROLL runs this far apart
+    pitch: int | None = None  # between the panel's rows, if it is read where it lies
+    crosswise: bool = False  # whether the rows are neighbours in memory, as a transposed matrix's are
 
     def lanes(self, target: Target) -> int:
         return lanes_for(self.dtype, target)
@@ -80,19 +84,25 @@ class Tile:
         depth, step = self.depth or given.depth, given.step if self.step is None else self.step
         lines = -(-width * self.stored.itemsize // CACHE_LINE)
         prefetches = lines if rows < ROWS - 1 else -(-lines // 2)
+        prefetches = prefetches if self.prefetch_gap is None else 1
+        pitch = width if self.pitch is None else self.pitch
         level = 1 if rows <= 2 else 2  # so few rows are a stream, and need each line soon
         ahead, gap = f.variable(given.ahead), given.pace // prefetches
         with f.loop(0, given.taps) as tap:
             table = Pointer.at(f.index(given.table), I64) + tap * TABLE_WIDTH
             left = [Pointer.at((table + row).load(), self.dtype) + given.start * step for row in range(rows)]
-            panel = Pointer.at(f.index(given.panel), self.stored) + tap * depth * width
+            left = [left[0] + row for row in range(rows)] if self.crosswise else left
+            panel = Pointer.at(f.index(given.panel), self.stored) + tap * depth * pitch
 
             def advance(first: Index, count: int) -> None:
                 for position in range(count):
+                    run = Pointer.at(ahead.get(), U8) + position % UNROLL * (self.prefetch_gap or 0)
                     for line in range(prefetches * self.streams):
-                        (Pointer.at(ahead.get(), U8) + gap * line).prefetch(level)
+                        (run + gap * line).prefetch(level)
+                    if self.crosswise:
+                        _prefetch_crosswise(left[0], first + position, step, far=position % 2 == 0)
                     ahead.set(ahead.get() + given.pace)
-                    across = panel + first * width + position * width
+                    across = panel + first * pitch + position * pitch
                     right = [(across + vector * lanes).load(lanes) for vector in range(self.vectors)]
                     for row in range(rows):
                         element: Reg = (left[row] + (first + position) * step).load().splat(lanes)
@@ -114,6 +124,17 @@ class Tile:
 
         for row, vector in cells:
             (out + (row * width + vector * lanes)).store(sums[row, vector].get())
+
+
+def _prefetch_crosswise(row: Pointer, position: Index, step: Index, *, far: bool) -> None:
+    """No hardware prefetcher follows so long a stride: fetch for this tile soon, and for later ones too.
+
+    Tiles that start in the two halves of a cache line take the even and the odd steps, which halves the rate.
+    """
+    (row + (position + STEPS_AHEAD) * step + ROWS // 2).prefetch(1)
+    if far:
+        half = (row.address // (CACHE_LINE // 2)) & 1
+        (row + (position + half) * step + ROWS_AHEAD).prefetch()
 
 
 def _pinned(value: Reg) -> Reg:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import product as grid
 
-from stolon.codegen.cpu.chunks import Chunk
+from stolon.codegen.cpu.chunks import Streamer
 from stolon.codegen.cpu.epilogue import Epilogue
 from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
@@ -99,10 +99,8 @@ class _Unit:
         k, tile = self.k, Tile(F32, self.plan.panels.vectors, F32, step=1)
         tiles = (k.index(count) + (ROWS - 1)) // ROWS
         with k.loop(0, self.points) as point:
-            weights = Chunk(
-                k, self.plan.panels, tile, [column // self.width], point * self.channels, self.channels, tiles
-            )
-            weights.prepare(self.channels, column, self.width)
+            weights = Streamer(k, self.plan.panels, tile, [], self.channels, tiles)
+            weights.prepare(column // self.width, point * self.channels, self.channels)
             with k.loop(0, tiles) as index:
                 rows = self.patches + point * self.patch_plane + index * (ROWS * self.pitch)
                 self.table.store(
