@@ -238,6 +238,9 @@ KERNELS = {
     "mean pool": pool(
         "AveragePool", 'kernel_shape=[3, 2], strides=[2, 2], auto_pad="SAME_UPPER"', (2, 3, 7, 6)
     ),
+    "patches": conv("strides=[3, 2], pads=[1, 0, 0, 1]", (2, 3, 7, 5), (4, 3, 3, 2)),
+    "max tiles": pool("MaxPool", "kernel_shape=[2, 3], strides=[2, 3], ceil_mode=1", (2, 3, 5, 6)),
+    "mean tiles": pool("AveragePool", "kernel_shape=[2, 3], strides=[2, 3], pads=[1, 0, 0, 0]", (2, 3, 6, 7)),
     "rnn": recurrent("RNN", 1, 'direction="reverse", activations=["Relu"]'),
     "gru": recurrent("GRU", 3, "linear_before_reset=0"),
     "gru, reset after": recurrent("GRU", 3, "linear_before_reset=1", "a, b, c, d, k", k=np.int32([3, 1])),

@@ -5,7 +5,7 @@ Where either would do, a formula reads the result rather than the operand, which
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
@@ -14,10 +14,6 @@ from stolon.passes.autodiff.rule import Rule, by_operand, summed_to
 # What `x` gets of the gradient of max(x, bound) or min(x, bound) where they are equal, as in PyTorch.
 # In any other operator a constant bound is an activation's, such as Relu's, and `x` gets nothing.
 _SHARE_AT_A_TIE = {"Max": 0.5, "Min": 0.5, "Clip": 1.0}
-
-
-def _unary(formula: Callable[[Value, Value, Value], Value]) -> Rule:
-    return by_operand(formula)
 
 
 def _extreme(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]:
@@ -62,27 +58,27 @@ def _cast(node: Node, g: Value, _: Sequence[bool]) -> list[Value]:
 
 
 RULES: dict[str, Rule] = {
-    "neg": _unary(lambda g, y, x: -g),
-    "abs": _unary(lambda g, y, x: ops.where(x > 0, g, ops.where(x < 0, -g, 0))),
-    "exp": _unary(lambda g, y, x: g * y),
-    "expm1": _unary(_expm1),
-    "log": _unary(lambda g, y, x: g / x),
-    "log1p": _unary(lambda g, y, x: g / (x + 1)),
+    "neg": by_operand(lambda g, y, x: -g),
+    "abs": by_operand(lambda g, y, x: ops.where(x > 0, g, ops.where(x < 0, -g, 0))),
+    "exp": by_operand(lambda g, y, x: g * y),
+    "expm1": by_operand(_expm1),
+    "log": by_operand(lambda g, y, x: g / x),
+    "log1p": by_operand(lambda g, y, x: g / (x + 1)),
     "sqrt": _sqrt,
-    "erf": _unary(lambda g, y, x: g * (ops.exp(-(x * x)) * (2 / math.sqrt(math.pi)))),
-    "sigmoid": _unary(lambda g, y, x: g * (y * (1 - y))),
-    "sin": _unary(lambda g, y, x: g * ops.apply("cos", x)),
-    "cos": _unary(lambda g, y, x: -g * ops.apply("sin", x)),
-    "tan": _unary(lambda g, y, x: g * (1 + y * y)),
-    "asin": _unary(lambda g, y, x: g / ops.sqrt((1 - x) * (1 + x))),
-    "acos": _unary(lambda g, y, x: -g / ops.sqrt((1 - x) * (1 + x))),
-    "atan": _unary(lambda g, y, x: g / (1 + x * x)),
-    "sinh": _unary(lambda g, y, x: g * ops.apply("cosh", x)),
-    "cosh": _unary(lambda g, y, x: g * ops.apply("sinh", x)),
-    "tanh": _unary(lambda g, y, x: g * (1 - y * y)),
-    "asinh": _unary(lambda g, y, x: g / ops.sqrt(x * x + 1)),
-    "acosh": _unary(lambda g, y, x: g / ops.sqrt((x - 1) * (x + 1))),
-    "atanh": _unary(lambda g, y, x: g / ((1 - x) * (1 + x))),
+    "erf": by_operand(lambda g, y, x: g * (ops.exp(-(x * x)) * (2 / math.sqrt(math.pi)))),
+    "sigmoid": by_operand(lambda g, y, x: g * (y * (1 - y))),
+    "sin": by_operand(lambda g, y, x: g * ops.apply("cos", x)),
+    "cos": by_operand(lambda g, y, x: -g * ops.apply("sin", x)),
+    "tan": by_operand(lambda g, y, x: g * (1 + y * y)),
+    "asin": by_operand(lambda g, y, x: g / ops.sqrt((1 - x) * (1 + x))),
+    "acos": by_operand(lambda g, y, x: -g / ops.sqrt((1 - x) * (1 + x))),
+    "atan": by_operand(lambda g, y, x: g / (1 + x * x)),
+    "sinh": by_operand(lambda g, y, x: g * ops.apply("cosh", x)),
+    "cosh": by_operand(lambda g, y, x: g * ops.apply("sinh", x)),
+    "tanh": by_operand(lambda g, y, x: g * (1 - y * y)),
+    "asinh": by_operand(lambda g, y, x: g / ops.sqrt(x * x + 1)),
+    "acosh": by_operand(lambda g, y, x: g / ops.sqrt((x - 1) * (x + 1))),
+    "atanh": by_operand(lambda g, y, x: g / ((1 - x) * (1 + x))),
     "add": by_operand(lambda g, y, a, b: summed_to(g, a.shape), lambda g, y, a, b: summed_to(g, b.shape)),
     "sub": by_operand(lambda g, y, a, b: summed_to(g, a.shape), lambda g, y, a, b: -summed_to(g, b.shape)),
     "mul": by_operand(

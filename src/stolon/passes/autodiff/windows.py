@@ -1,88 +1,15 @@
-"""Gradients of convolution and pooling.
+"""Gradients of convolution and pooling."""
 
-Along an axis of stride s, the inputs r, r + s, r + 2s... are a *phase*. All of one phase meet the same taps,
-so its gradient is a window of stride 1 over the result's. No work is spent on zeros between strides.
-"""
-
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from stolon.core import dims
-from stolon.core.dims import Dim, Shape, ceil_div, product
+from stolon.core.dims import Shape, product
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.window import Window
-from stolon.passes.autodiff.rule import Rule, by_operand, padded, permuted, resized, sliced, zeros_like
+from stolon.passes.autodiff.overlaps import by_phases, from_tiles, is_tiling
+from stolon.passes.autodiff.rule import Rule, by_operand, padded, permuted, sliced
 from stolon.passes.simplify import reshaped
-
-
-class _Phase(NamedTuple):
-    """Along one axis. Tap i of the phase's window stands for `taps[i]` of the forward one."""
-
-    taps: range
-    dilation: int
-    pads: tuple[Dim, Dim]
-    start: int  # the first of the window's positions that belongs to the phase
-
-
-# Takes the taps of a phase along each axis, and its window over the result. Returns the phase's gradient.
-_Slide = Callable[[Sequence[range], Window], Value]
-
-
-def _phases(window: Window, axis: int, low: int, length: Dim, results: Dim) -> list[_Phase | None]:
-    """Each is `length` long. One that no tap meets is None."""
-    size, stride, gap = window.sizes[axis], window.strides[axis], window.dilations[axis]
-    common = math.gcd(stride, gap)
-    phases: list[_Phase | None] = []
-    for rest in range(stride):
-        meeting = [tap for tap in range(size) if (rest + low - tap * gap) % stride == 0]
-        if not meeting:
-            phases.append(None)
-            continue
-        first, last = ((rest + low - tap * gap) // stride for tap in (meeting[-1], meeting[0]))
-        pads = max(-first, 0), dims.maximum(length + last - results, 0)
-        taps = range(meeting[-1], meeting[0] - 1, -stride // common)
-        phases.append(_Phase(taps, gap // common, pads, max(first, 0)))
-    return phases
-
-
-def _by_phases(g: Value, x: Value, window: Window, slide: _Slide) -> Value:
-    """The gradient of `x`. It is put together channels last, as the kernels write it."""
-    # Padding of unknown size would leave the phases unknown, so it counts as input and is cut off at the end.
-    skipped = [0 if isinstance(low, int) else low for low, _ in window.pads]
-    lengths = [ceil_div(a + n, s) for a, n, s in zip(skipped, x.shape[2:], window.strides, strict=True)]
-    by_axis = [
-        _phases(window, axis, low if isinstance(low, int) else 0, lengths[axis], g.shape[2 + axis])
-        for axis, (low, _) in enumerate(window.pads)
-    ]
-
-    def gradient_of(choice: Sequence[_Phase | None]) -> Value:
-        phases = [phase for phase in choice if phase]
-        if len(phases) < len(choice):
-            return zeros_like(g, (x.shape[0], *lengths, x.shape[1]))
-        taps, dilations, pads, starts = zip(*phases, strict=True)
-        found = slide(taps, Window(tuple(map(len, taps)), (1,) * len(taps), dilations, pads))
-        for axis, (start, length) in enumerate(zip(starts, lengths, strict=True), 2):
-            found = sliced(found, axis, start, length)
-        return ops.move_axis(found, 1, -1)
-
-    parts = [gradient_of(choice) for choice in itertools.product(*by_axis)]
-    for axis, stride in reversed(list(enumerate(window.strides, 1))):
-        parts = [_interleaved(parts[i : i + stride], axis) for i in range(0, len(parts), stride)]
-    found = permuted(parts[0], [0, x.rank - 1, *range(1, x.rank - 1)])
-    for axis, start in enumerate(skipped, 2):
-        found = sliced(found, axis, start, x.shape[axis])
-    return found
-
-
-def _interleaved(parts: Sequence[Value], axis: int) -> Value:
-    if len(parts) == 1:
-        return parts[0]
-    shape = parts[0].shape
-    joined = parts[0].builder.emit("concat", *parts, axis=axis + 1)
-    return reshaped(joined, resized(shape, axis, shape[axis] * len(parts)))
 
 
 def _taps_of(x: Value, taps: Sequence[range]) -> Value:
@@ -105,13 +32,18 @@ def _before_taps(x: Value) -> Value:
 
 def _conv_by_input(g: Value, _: Value, x: Value, weights: Value, *, window: Window, groups: int) -> Value:
     filters, depth = weights.shape[0] // groups, weights.shape[1]
+    if is_tiling(window) and groups == 1:
+        by_filter = reshaped(ops.move_axis(weights, 1, -1), (filters, product(weights.shape[1:])))
+        tiles = ops.matmul(ops.move_axis(g, 1, -1), by_filter)
+        tiles = reshaped(tiles, (*tiles.shape[:-1], *window.sizes, depth))
+        return from_tiles(ops.move_axis(tiles, -1, 1), x, window)
     swapped = ops.move_axis(reshaped(weights, (groups, filters, depth, *window.sizes)), 1, 2)
 
     def slide(taps: Sequence[range], reverse: Window) -> Value:
         filters_of_phase = reshaped(_taps_of(swapped, taps), (groups * depth, filters, *reverse.sizes))
         return g.builder.emit("conv", g, filters_of_phase, window=reverse, groups=groups)
 
-    return _by_phases(g, x, window, slide)
+    return by_phases(g, x, window, slide)
 
 
 def _conv_by_weights(g: Value, _: Value, x: Value, weights: Value, *, window: Window, groups: int) -> Value:
@@ -137,18 +69,22 @@ def _by_depthwise_filters(g: Value, covered: Value) -> Value:
 
 def _pool(g: Value, y: Value, x: Value, *, window: Window, combine: str) -> Value:
     if combine == "add":
-        return _by_phases(g, x, window, lambda _, w: g.builder.emit("pool", g, window=w, combine="add"))
+        if is_tiling(window):
+            return from_tiles(ops.broadcast_to(_before_taps(g), (*g.shape, *window.sizes)), x, window)
+        return by_phases(g, x, window, lambda _, w: g.builder.emit("pool", g, window=w, combine="add"))
     # The first of a window's maxima takes all of its gradient. NaN, as padding, equals none.
     count, tap_axes = math.prod(window.sizes), range(x.rank, 2 * x.rank - 2)
     numbers = reshaped(ops.cast(ops.iota(g.builder, count), g.dtype), window.sizes)
     is_maximum = ops.equal(_covered(x, window, math.nan), _before_taps(y))
     winners = ops.reduce(ops.where(is_maximum, numbers, count), "min", tap_axes, keepdims=False)
+    if is_tiling(window):
+        return from_tiles(ops.where(ops.equal(_before_taps(winners), numbers), _before_taps(g), 0), x, window)
 
     def slide(taps: Sequence[range], reverse: Window) -> Value:
         wins = ops.equal(_covered(winners, reverse), _taps_of(numbers, taps))
         return ops.reduce(ops.where(wins, _covered(g, reverse), 0), "add", tap_axes, keepdims=False)
 
-    return _by_phases(g, x, window, slide)
+    return by_phases(g, x, window, slide)
 
 
 RULES: dict[str, Rule] = {"conv": by_operand(_conv_by_input, _conv_by_weights), "pool": by_operand(_pool)}
