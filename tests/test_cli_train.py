@@ -114,7 +114,7 @@ def test_the_seed_decides_the_result(train):
 def test_every_epoch_has_each_row_once_in_another_order():
     rows = np.arange(22)
     data = {"x": rows, "target": -rows, "rate": np.array(8), "scales": np.arange(3)}
-    batches = ShuffledBatches(data, [Port("scales", rows.dtype, (3,))], 8, seed=0)
+    batches = ShuffledBatches(data, [Port("scales", rows.dtype, (3,))], "target", 8, seed=0)
     first, second = list(batches), list(batches)
     assert [len(batch["x"]) for batch in first] == [8, 8, 6]
     for batch in first + second:
@@ -131,6 +131,8 @@ def test_a_fixed_batch_size_is_the_default_and_the_only_choice(train):
     assert "each epoch leaves out 2" in printed
     assert "5/5" in printed
     assert "takes exactly 4 rows at a time" in train("--batch-size 8", status=1).err
+    np.savez("data.npz", x=X[:4], target=LABELS)
+    assert "22 rows, but none of the inputs" in train("--batch-size 4", status=1).err
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(train):

@@ -39,11 +39,20 @@ def read_dataset(path: Path, ports: Sequence[Port], target: str | None) -> dict[
 class ShuffledBatches:
     """Each pass has another order, which depends only on the seed and the number of passes before it."""
 
-    def __init__(self, data: Mapping[str, Array], ports: Sequence[Port], size: int | None, seed: int) -> None:
+    def __init__(
+        self,
+        data: Mapping[str, Array],
+        ports: Sequence[Port],
+        target: str | None,
+        size: int | None,
+        seed: int,
+    ) -> None:
         fixed = {x.name: x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)}
         self.rows = _count_rows(data, fixed)
         self._split = {name: x for name, x in data.items() if x.shape[:1] == (self.rows,)}
         self._whole = {name: x for name, x in data.items() if name not in self._split}
+        if list(self._split) == [target] and self._whole:
+            raise InputError(f"{target!r} has {self.rows} rows, but none of the inputs has")
         for name in self._whole:
             note(f"{name!r} goes whole into every batch")
         fixed = {name: n for name, n in fixed.items() if name in self._split}

@@ -81,8 +81,8 @@ def train_model(
         seed=seed,
         **asdict(options),
     ) as trainer:
-        arrays = read_dataset(data, trainer.inputs, None if loss == "none" else target)
-        batches = ShuffledBatches(arrays, trainer.inputs, batch_size, seed)
+        ports, labels = trainer.inputs, None if loss == "none" else target
+        batches = ShuffledBatches(read_dataset(data, ports, labels), ports, labels, batch_size, seed)
         if (steps := len(batches) * epochs) < accumulate:
             raise InputError(f"--accumulate {accumulate} needs more steps than the {steps} that this makes")
         losses = trainer.fit(batches, epochs, resume=checkpoints, callbacks=callbacks, timeout=None)
