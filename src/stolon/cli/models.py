@@ -13,10 +13,10 @@ from stolon.cli.arrays import Array
 from stolon.cli.devices import describe_cpu
 from stolon.cli.feeds import gather_feeds
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
-from stolon.cli.saving import replacing
 from stolon.cli.shapes import complete_shapes, parse_shapes
 from stolon.cli.terminal import note, print_json, tensor_type
 from stolon.core.errors import InputError
+from stolon.core.files import replacing
 from stolon.observe import report
 
 REPORT_RUNS = 7

@@ -15,6 +15,7 @@ from stolon.cli.feeds import gather_feeds, open_inputs
 from stolon.cli.options import Archive, Files, LoadOptions, Shapes, Source, with_load_options
 from stolon.cli.terminal import note, tensor_type
 from stolon.core.errors import InputError
+from stolon.core.files import replacing
 
 
 @with_load_options
@@ -42,7 +43,7 @@ def run_model(
         raise InputError("--whole needs --batch-size")
     results: Mapping[str, Any]
     with ExitStack() as stack:
-        draft = stack.enter_context(saving.replacing(output)) if output else None
+        draft = stack.enter_context(replacing(output)) if output else None
         model = stack.enter_context(options.load(source))
         if draft and (port := next((port for port in model.outputs if port.containers), None)):
             raise InputError(f"a .npz file holds only tensors, but output {port.name!r} is {port}")

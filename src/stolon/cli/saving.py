@@ -1,4 +1,4 @@
-"""Writes files that appear whole or not at all, and archives that may be larger than memory."""
+"""Writes archives, which may be larger than memory."""
 
 import tempfile
 import zipfile
@@ -12,26 +12,6 @@ from numpy.lib import format as npy
 
 from stolon.cli.arrays import Array
 from stolon.core.errors import InputError
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft, which takes the place of `path` if nothing fails. A bad path is refused at once."""
-    target = path.expanduser()
-    if target.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if target.exists() and not target.is_file():  # a pipe or a device is written to, never replaced
-        yield target
-        return
-    target = target.resolve()
-    try:
-        staging = tempfile.TemporaryDirectory(prefix=".stolon-", dir=target.parent)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    with staging as folder:
-        draft = Path(folder, target.name)
-        yield draft
-        draft.replace(target)
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -1,30 +1,10 @@
 """Finds the weights inside a model's file, so that they are mapped: protobuf would copy them all."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
-import onnx
 
 from stolon.core.dtypes import U8, Array
 from stolon.core.pieces import SMALL_BYTES, release
-
-_VARINT, _SIZED = 0, 2  # wire types
-_FIXED_BYTES = {1: 8, 5: 4}
-_GRAPH, _INITIALIZER, _RAW_DATA = (
-    number << 3 | _SIZED
-    for number in (
-        onnx.ModelProto.GRAPH_FIELD_NUMBER,
-        onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
-        onnx.TensorProto.RAW_DATA_FIELD_NUMBER,
-    )
-)
-
-
-class _Field(NamedTuple):
-    tag: int
-    whole: memoryview
-    content: memoryview
+from stolon.frontend.wire import GRAPH, INITIALIZER, RAW_DATA, fields, header
 
 
 def split(model: memoryview) -> tuple[bytes | memoryview, dict[int, Array]]:
@@ -38,53 +18,24 @@ def split(model: memoryview) -> tuple[bytes | memoryview, dict[int, Array]]:
     def lighter_graph(graph: memoryview) -> bytes:
         nonlocal count
         kept = bytearray()
-        for field in _fields(graph):
-            if field.tag == _INITIALIZER and len(field.content) >= SMALL_BYTES:
-                parts = list(_fields(field.content))
-                if raw := [part.content for part in parts if part.tag == _RAW_DATA]:
+        for field in fields(graph):
+            if field.tag == INITIALIZER and len(field.content) >= SMALL_BYTES:
+                parts = list(fields(field.content))
+                if raw := [part.content for part in parts if part.tag == RAW_DATA]:
                     weights[count] = np.frombuffer(raw[-1], U8)  # of a repeated field, the last counts
-                kept += _sized(_INITIALIZER, b"".join(part.whole for part in parts if part.tag != _RAW_DATA))
+                kept += _sized(INITIALIZER, b"".join(part.whole for part in parts if part.tag != RAW_DATA))
                 release(np.frombuffer(field.whole, U8))
             else:
                 kept += field.whole
-            count += field.tag == _INITIALIZER
-        return _sized(_GRAPH, kept)
+            count += field.tag == INITIALIZER
+        return _sized(GRAPH, kept)
 
     try:
-        rest = b"".join(lighter_graph(x.content) if x.tag == _GRAPH else x.whole for x in _fields(model))
+        rest = b"".join(lighter_graph(x.content) if x.tag == GRAPH else x.whole for x in fields(model))
     except (LookupError, ValueError):
         return model, {}
     return rest, weights
 
 
-def _fields(message: memoryview) -> Iterator[_Field]:
-    end = 0
-    while (start := end) < len(message):
-        tag, at = _varint(message, start)
-        if tag & 7 == _SIZED:
-            length, at = _varint(message, at)
-            end = at + length
-        else:
-            end = _varint(message, at)[1] if tag & 7 == _VARINT else at + _FIXED_BYTES[tag & 7]
-        if end > len(message) or tag < 8:
-            raise ValueError("a field is cut off, or has no number")
-        yield _Field(tag, message[start:end], message[at:end])
-
-
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    """A number, and where it ends."""
-    number = 0
-    for index in range(10):
-        byte = data[at + index]
-        number |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return number, at + index + 1
-    raise ValueError("a number is too long")
-
-
 def _sized(tag: int, content: bytes | bytearray) -> bytes:
-    head, length = [tag], len(content)
-    while length >= 0x80:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*head, length]) + content
+    return header(tag, len(content)) + content

@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
@@ -50,6 +51,12 @@ class ModelFile:
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
 
+    def open_weights(self) -> None:
+        """Make the source open every file of weights that the model names."""
+        for tensor in tensors_in(self.proto):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                self.array(tensor)
+
     def dense_array(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
         if math.prod(sparse.dims) * values.itemsize > MOST_FOLDED_BYTES:
@@ -72,6 +79,17 @@ class ModelFile:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         if _EMBEDDED in entries:
             return self._embedded[entries[_EMBEDDED]]
+        raw, dtype = self.external_bytes(tensor), dtype_of(tensor.data_type)
+        if _bits(dtype) % 8 == 0:
+            return raw.view(dtype).reshape(tuple(tensor.dims))
+        packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
+        return set_aside(onnx.numpy_helper.to_array(packed), [raw])
+
+    def external_bytes(self, tensor: onnx.TensorProto) -> Array:
+        """Those of a tensor that `proto` marks as external, as they are stored."""
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        if _EMBEDDED in entries:
+            return self._embedded[entries[_EMBEDDED]].reshape(-1).view(np.uint8)
         location, dtype = entries["location"], dtype_of(tensor.data_type)
         if location not in self._mapped:
             mapping = self.source.read_weights(location, self._scratch)
@@ -90,10 +108,18 @@ class ModelFile:
         if length < mmap.PAGESIZE:  # these are read in many places, and each read would map far more
             raw = raw.copy()
             release(data[start : start + length])
-        if bits % 8 == 0:
-            return raw.view(dtype).reshape(tuple(tensor.dims))
-        packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
-        return set_aside(onnx.numpy_helper.to_array(packed), [raw])
+        return raw
+
+
+def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
+    """Those of attributes, subgraphs and functions too."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            if field.message_type:
+                for inner in [value] if hasattr(value, "ListFields") else value:
+                    yield from tensors_in(inner)
 
 
 def dtype_of(code: int) -> DType:

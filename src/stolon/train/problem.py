@@ -39,10 +39,7 @@ class Problem:
         trained = declared.outputs[0 if output is None else position_of(output, declared.outputs)]
         if loss and target in (port.name for port in declared.inputs):
             raise InputError(f"the model has an input {target!r}; give the loss's another name with target=")
-        for (
-            tensor
-        ) in file.proto.graph.initializer:  # opens the files of weights, which identify the model too
-            file.array(tensor)
+        file.open_weights()  # they identify the model too
         tensors = select_parameters(file.proto.graph, trained.name, globs)
         self.dtypes = {tensor.name: dtype_of(tensor.data_type) for tensor in tensors}
         dtype = F64 if F64 in self.dtypes.values() else F32  # small updates would vanish in a half float

@@ -11,6 +11,8 @@ class Snapshot:
 
     model: str  # a digest of its files
     optimizer: str  # its class
+    accumulate: int
+    run: str  # drawn at random, and inherited on a resume
     arrays: dict[str, dict[str, Array]]
     steps: int
     updates: int

@@ -1,10 +1,10 @@
 """Trains an ONNX model's own weights."""
 
 import os
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Self
 
 from stolon.api import devices
@@ -21,6 +21,7 @@ from stolon.memory.stats import MemoryStats
 from stolon.runtime.request import check_timeout, never
 from stolon.runtime.variants import describe
 from stolon.train.callbacks import hooks_of
+from stolon.train.checks import check_whole
 from stolon.train.epochs import over_epochs, progress_bar
 from stolon.train.optimizers import AdamW, Optimizer, check_range
 from stolon.train.problem import Problem
@@ -68,6 +69,7 @@ class Trainer:
         self._shared = new_shared(device, threads, memory_limit, None)
         self._programs, self._place = open_programs(model, runnable_targets()), 0
         self._problem = Problem(self._programs.source, loss, output, target, trainable)
+        self._run, self._accumulate = uuid.uuid4().hex, check_whole("accumulate", accumulate, 1)
         self._programs.objective = self._problem.objective
         self._stepper: Stepper | None = Stepper(
             self._problem,
@@ -75,8 +77,8 @@ class Trainer:
             self._shared,
             optimizer,
             clip_norm=None if clip_norm is None else check_range("clip_norm", clip_norm),
-            accumulate=_whole("accumulate", accumulate, 1),
-            seed=_whole("seed", seed, 0),
+            accumulate=self._accumulate,
+            seed=check_whole("seed", seed, 0),
             fallback=fallback,
         )
 
@@ -125,8 +127,8 @@ class Trainer:
         `resume` is a folder of checkpoints: the latest is restored, and the batches before it are skipped.
         """
         epochs, sink_size = (
-            _whole("epochs", epochs, 0),
-            1 if sink_size is None else _whole("sink_size", sink_size, 1),
+            check_whole("epochs", epochs, 0),
+            1 if sink_size is None else check_whole("sink_size", sink_size, 1),
         )
         stepper, hooks, self._place = self._open(), hooks_of(callbacks), 0
         check_timeout(timeout)
@@ -212,20 +214,15 @@ class Trainer:
         stepper = self._open()
         arrays = {name: stepper.layout.parts(stepper.buffer(name)) for name in stepper.lasting}
         counts = stepper.steps, stepper.updates, stepper.pending, stepper.seed, self._place
-        return Snapshot(self._programs.model_digest(), type(stepper.optimizer).__name__, arrays, *counts)
+        model, optimizer = self._programs.model_digest(), type(stepper.optimizer).__name__
+        return Snapshot(model, optimizer, self._accumulate, self._run, arrays, *counts)
 
     def _resume(self, saved: Snapshot) -> None:
         stepper, self._place = self._open(), saved.place
         stepper.steps, stepper.updates, stepper.pending = saved.steps, saved.updates, saved.pending
-        stepper.seed = saved.seed
+        stepper.seed, self._run = saved.seed, saved.run
 
     def _open(self) -> Stepper:
         if self._stepper is None:
             raise StolonError("the trainer is closed")
         return self._stepper
-
-
-def _whole(name: str, value: object, least: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) < 2**63:
-        raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
-    return int(value)

@@ -1,0 +1,66 @@
+"""Writes files that appear whole or not at all, even if the power fails."""
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stolon.core.errors import InputError, StolonError
+
+
+@contextmanager
+def replacing(path: Path, prefix: str = ".stolon-", *, through_link: bool = True) -> Iterator[Path]:
+    """Yield a draft, which takes the place of `path` if nothing fails. A bad path is refused at once.
+
+    The draft lies in a folder of its own, whose name starts with `prefix`.
+    """
+    target = path.expanduser()
+    if target.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if target.exists() and not target.is_file():  # a pipe or a device is written to, never replaced
+        yield target
+        return
+    target = target.resolve() if through_link else target.absolute()
+    try:
+        staging = tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    with staging as folder:
+        draft = Path(folder, target.name)
+        yield draft
+        with suppress(OSError):  # there may be no such file, or no modes where it lies
+            shutil.copymode(target, draft)
+        sync(draft)
+        draft.replace(target)
+        with suppress(PermissionError):  # a folder may be writable and not readable
+            sync(target.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path, *failures: type[Exception]) -> Iterator[None]:
+    """Name the file in an error of the system's, such as a full disk, or in one of `failures`."""
+    try:
+        yield
+    except (OSError, *failures) as error:
+        raise StolonError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def as_path(name: str, given: object) -> Path:
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InputError(f"{name} must be a path, not {given!r}")
+    return Path(text).expanduser().absolute()

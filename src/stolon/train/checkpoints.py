@@ -1,0 +1,92 @@
+"""A folder of checkpoints, which belongs to one run."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError
+
+from stolon.core.errors import InputError
+from stolon.core.files import as_path, replacing, sync, writing
+from stolon.train import checkpoint_file
+from stolon.train.cadence import Cadence
+from stolon.train.callbacks import Callback
+from stolon.train.checks import check_whole
+from stolon.train.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from stolon.train.trainer import Trainer
+
+DRAFT_PREFIX = ".stolon-checkpoint-"
+_NAME = re.compile(r"step-([0-9]{9,})\.safetensors")
+
+
+class Checkpoint(Callback):
+    """Saves the run every so many steps and at its end, for `fit(resume=folder)`. `keep=None` keeps all."""
+
+    def __init__(self, folder: str | os.PathLike[str], every: int = 100, keep: int | None = 3) -> None:
+        self._folder, self._cadence = as_path("folder", folder), Cadence("every", every)
+        self._keep = None if keep is None else check_whole("keep", keep, 1)
+
+    def on_start(self, trainer: "Trainer") -> None:
+        self._cadence.start(trainer.steps)
+        self._saved_steps(trainer._snapshot())
+        with writing(self._folder):  # better to fail now than after hours
+            if not self._folder.exists():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                sync(self._folder.parent)
+            for litter in self._folder.glob(f"{DRAFT_PREFIX}*"):
+                shutil.rmtree(litter, ignore_errors=True)
+            tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=self._folder).cleanup()
+
+    def on_steps(self, trainer: "Trainer", losses: Sequence[float]) -> None:
+        if self._cadence.is_due(trainer.steps):
+            self._save(trainer._snapshot())
+
+    def on_end(self, trainer: "Trainer") -> None:
+        self._save(trainer._snapshot())
+
+    def _save(self, snapshot: Snapshot) -> None:
+        if self._saved_steps(snapshot) < snapshot.steps:
+            path = self._folder / f"step-{snapshot.steps:09}.safetensors"
+            with writing(path, SafetensorError), replacing(path, DRAFT_PREFIX) as draft:
+                checkpoint_file.write(draft, snapshot)
+        for old in _checkpoints(self._folder)[: -self._keep] if self._keep else ():
+            with suppress(InputError, OSError):  # what cannot be shown to be this run's stays
+                if checkpoint_file.describe(old).run == snapshot.run:
+                    old.unlink()
+
+    def _saved_steps(self, current: Snapshot) -> int:
+        """Those of the latest checkpoint. If it is not from this run's past, a resume would go astray."""
+        if not (paths := _checkpoints(self._folder)):
+            return 0
+        latest = checkpoint_file.describe(paths[-1])
+        if latest.run == current.run and latest.steps <= current.steps:
+            return latest.steps
+        found, advice = "another model", "Save"
+        if latest.model == current.model:
+            found = "another run" if latest.run != current.run else "a later step"
+            advice = f"Go on from it with resume={str(self._folder)!r}, or save"
+        raise InputError(f"{paths[-1]} is a checkpoint of {found}. {advice} to another folder, or delete it")
+
+
+def restore_latest(folder: str | os.PathLike[str], current: Snapshot) -> Snapshot:
+    """Fill `current.arrays` from the folder's latest checkpoint, if it has any."""
+    paths = _checkpoints(as_path("resume", folder))
+    return checkpoint_file.restore(paths[-1], current) if paths else current
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    """The oldest first."""
+    try:
+        steps = {path: int(match[1]) for path in folder.iterdir() if (match := _NAME.fullmatch(path.name))}
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as a folder of checkpoints: {error.strerror}") from error
+    return sorted(steps, key=steps.__getitem__)

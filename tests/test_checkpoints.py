@@ -1,0 +1,192 @@
+import hashlib
+import json
+import struct
+import zlib
+
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import load_file
+from small_run import batches, contents, files_limited_to, fit, model, trainer
+
+from benchmarks import resume
+from stolon import SGD, Adam, AdamW, Checkpoint, InputError, StolonError
+
+
+def saved_steps(folder):
+    return [int(path.stem[5:]) for path in sorted(folder.glob("step-*.safetensors"))]
+
+
+def assert_same_weights(one, other):
+    np.testing.assert_equal(one.weights(), other.weights())
+
+
+@pytest.mark.parametrize(("sink_size", "steps"), [(1, [4, 8, 12, 13]), (3, [6, 9, 12, 13]), (20, [13])])
+def test_it_saves_when_a_multiple_was_crossed_and_at_the_end(tmp_path, sink_size, steps):
+    fit(trainer(), 13, Checkpoint(tmp_path / "a/b", every=4, keep=None), sink_size=sink_size)
+    assert saved_steps(tmp_path / "a/b") == steps
+
+
+@pytest.mark.parametrize("optimizer", [SGD(0.1), SGD(0.1, momentum=0.9), Adam(amsgrad=True), AdamW()])
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, optimizer, accumulate):
+    unbroken, first, second = (trainer(optimizer=optimizer, accumulate=accumulate) for _ in range(3))
+    losses = fit(unbroken, 4, epochs=3)
+    fit(first, 4, Checkpoint(tmp_path), lambda x, _: x.steps == 5, epochs=3, resume=tmp_path / "none")
+    assert fit(second, 4, Checkpoint(tmp_path), epochs=3, resume=tmp_path) == losses[5:]
+    assert_same_weights(second, unbroken)
+    before = contents(tmp_path)
+    assert fit(second, 4, Checkpoint(tmp_path), epochs=3, resume=tmp_path) == []
+    assert contents(tmp_path) == before
+
+
+def test_a_run_that_is_killed_ends_with_the_same_weights(tmp_path):
+    outcome = resume.compare(tmp_path, kills=3)
+    assert (outcome.kills, outcome.is_identical) == (3, True)
+    assert outcome.kills_in_a_save
+    assert outcome.resumed_at[-1]
+    assert not list(tmp_path.glob("broken/.*"))
+
+
+def test_only_its_own_old_files_are_removed(tmp_path):
+    run = trainer()
+    fit(run, 2, Checkpoint(tmp_path))
+    theirs = {"best.safetensors": contents(tmp_path).popitem()[1], "step-000000001.safetensors": b"mine"}
+    for name, content in theirs.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / ".stolon-checkpoint-litter").mkdir()
+    fit(run, 6, Checkpoint(tmp_path, every=1, keep=2))
+    assert contents(tmp_path).keys() == {*theirs, "step-000000007.safetensors", "step-000000008.safetensors"}
+    assert theirs.items() <= contents(tmp_path).items()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("seed", "steps", "found"), [(0, 0, "another run"), (0, 9, "another run"), (1, 0, "another model")]
+)
+def test_the_folder_of_another_run_is_refused(tmp_path, seed, steps, found):
+    fit(trainer(), 5, Checkpoint(tmp_path))
+    before, other = contents(tmp_path), trainer(model(seed))
+    fit(other, steps)
+    with pytest.raises(InputError, match=found):
+        fit(other, 9, Checkpoint(tmp_path, every=1))
+    assert (other.steps, contents(tmp_path)) == (steps, before)
+
+
+def test_a_folder_that_is_further_on_is_refused(tmp_path):
+    fit(trainer(), 2, Checkpoint(tmp_path / "early"))
+    fit(trainer(), 5, Checkpoint(tmp_path / "late"), resume=tmp_path / "early")
+    with pytest.raises(InputError, match="a later step"):
+        fit(trainer(), 9, Checkpoint(tmp_path / "late"), resume=tmp_path / "early")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"source": model(1)}, "another model"),
+        ({"trainable": "w"}, "'b' is trained there and not here"),
+        ({"optimizer": Adam()}, "optimizer AdamW, and this trainer has Adam"),
+        ({"optimizer": AdamW(amsgrad=True)}, "lacks 'peak/b'"),
+        ({"accumulate": 2}, "accumulate=1"),
+    ],
+)
+def test_another_setup_is_refused(tmp_path, options, cause):
+    fit(trainer(), 2, Checkpoint(tmp_path))
+    with pytest.raises(InputError, match=cause):
+        fit(other := trainer(**options), 4, resume=tmp_path)
+    assert_same_weights(other, trainer(**options))
+
+
+def test_external_weights_identify_the_model(tmp_path):
+    for seed in (0, 1):
+        (tmp_path / str(seed)).mkdir()
+        onnx.save(
+            model(seed),
+            tmp_path / f"{seed}/m.onnx",
+            save_as_external_data=True,
+            size_threshold=0,
+            location="d",
+        )
+    fit(trainer(tmp_path / "0/m.onnx"), 2, Checkpoint(tmp_path))
+    assert len(fit(trainer(tmp_path / "0/m.onnx"), 3, resume=tmp_path)) == 1
+    with pytest.raises(InputError, match="another model"):
+        fit(trainer(tmp_path / "1/m.onnx"), 3, resume=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-4],
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+        lambda data: data.replace(b'"place":"2"', b'"place":"3"'),
+        lambda data: data.replace(b'"place"', b'"plaice'),
+        lambda data: data.replace(b'"steps"', b'"stops"'),
+        lambda data: data.replace(b"[4,3]", b"[3,4]"),
+    ],
+    ids=["empty", "short", "value", "count", "header", "field", "shape"],
+)
+def test_a_damaged_file_is_refused_and_changes_nothing(tmp_path, damage):
+    fit(trainer(), 2, Checkpoint(tmp_path))
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match=f"{path.name} is damaged"):
+        fit(other := trainer(), 4, resume=tmp_path)
+    assert_same_weights(other, trainer())
+
+
+def test_a_full_disk_leaves_the_older_ones_and_nothing_else(tmp_path):
+    fit(run := trainer(), 2, saver := Checkpoint(tmp_path, keep=1))
+    before = contents(tmp_path)
+    run.step(batches(1)[0])
+    with files_limited_to(100), pytest.raises(StolonError, match=r"cannot write .*step-0+3.*too large"):
+        saver.on_end(run)
+    assert contents(tmp_path) == before
+
+
+def test_bad_arguments(tmp_path):
+    for options in ({"every": 0}, {"keep": 0}, {"every": 1.5}, {"folder": None}, {"folder": ""}):
+        with pytest.raises(InputError, match=next(iter(options))):
+            Checkpoint(**{"folder": tmp_path, **options})
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="Not a directory"):
+        fit(trainer(), 1, Checkpoint(tmp_path / "file"))
+
+
+def write_as_documented(folder, version):
+    """Never change this: it stands for the files that users have."""
+    values = {"weights": 1, "velocity": 2, "accumulated": 3}
+    tensors = {
+        f"{kind}/{name}": (shape, x)
+        for kind, x in values.items()
+        for name, shape in (("w", [4, 3]), ("b", [3]))
+    }
+    digest = hashlib.sha256(hashlib.sha256(model().SerializeToString()).hexdigest().encode()).hexdigest()
+    metadata = {"model": digest, "optimizer": "SGD", "run": "a" * 32, "accumulate": "2"}
+    metadata |= {"steps": "7", "updates": "3", "pending": "1", "seed": "5", "place": "2"}
+    header, data = {}, b""
+    for key, (shape, value) in sorted(tensors.items()):
+        raw = struct.pack("<f", value) * int(np.prod(shape))
+        header[key] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + len(raw)]}
+        data += raw
+    crc = zlib.crc32(" ".join(metadata.values()).encode() + data)
+    metadata |= {"format": "stolon.checkpoint", "version": version, "crc32": f"{crc:08x}"}
+    text = json.dumps({"__metadata__": metadata, **header}).encode()
+    (folder / "step-000000007.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def test_version_1_opens(tmp_path):
+    write_as_documented(tmp_path, "1")
+    run = trainer(optimizer=SGD(0.1, momentum=0.5), accumulate=2)
+    assert (fit(run, 2, resume=tmp_path), run.steps) == ([], 7)
+    gradient = run.gradients(batches(3)[2])["w"]
+    assert len(fit(run, 3, Checkpoint(tmp_path), resume=tmp_path)) == 1
+    velocity, saved = 0.5 * 2 + (3 + gradient) / 2, load_file(tmp_path / "step-000000008.safetensors")
+    np.testing.assert_allclose(saved["velocity/w"], velocity, rtol=1e-6)
+    np.testing.assert_allclose(saved["weights/w"], 1 - 0.1 * velocity, rtol=1e-6)
+
+
+def test_a_newer_version_is_refused(tmp_path):
+    write_as_documented(tmp_path, "2")
+    with pytest.raises(InputError, match=r"format version 2.*upgrade"):
+        fit(trainer(), 1, resume=tmp_path)
