@@ -86,7 +86,7 @@ def assert_slopes(graph, inputs):
         assert np.sum(gradient * direction) == expected, f"input {index}"
 
 
-def compiled_gradients(model, runs):
+def compiled_gradients(model, runs, load=stolon.load):
     """The model gets an output for each result, and the compiler gets its graph differentiated."""
     twin = onnx.ModelProto.FromString(model.SerializeToString())
     outputs = [output.name for output in model.graph.output]
@@ -99,7 +99,7 @@ def compiled_gradients(model, runs):
     file = ModelFile(Source(model.SerializeToString()))
     with pytest.MonkeyPatch.context() as patch, guarded_memory():
         patch.setattr(stolon.compiler, "lower", lambda _, *rest: differentiated(lower(file, *rest)))
-        with stolon.load(twin, threads=1) as loaded:
+        with load(twin, threads=1) as loaded:
             return [list(loaded.run(feeds).values()) for feeds in runs]
 
 
@@ -259,6 +259,13 @@ def test_compiled(name):
     assert_close(*compiled_gradients(model, [feeds]), interpret(*settled(model, feeds)), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["gemm", "strided conv", "max pool", "lstm"])
+def test_compiled_in_half_floats(name):
+    model, feeds = KERNELS[name](dtype="float16")
+    _, *exact = interpret(*settled(KERNELS[name]()[0], {key: x.astype(F64) for key, x in feeds.items()}))
+    assert_close(compiled_gradients(model, [feeds])[0][1:], map(np.float16, exact), 1e-2)
+
+
 def attention(b, q, k, v, bias, scale, *, nan_to_zero):
     hidden = np.zeros((1, 1, 3, 5), bool)
     hidden[..., 0, 1:], hidden[..., 2, :] = True, nan_to_zero
@@ -303,7 +310,7 @@ WITHOUT_A_RULE = {
     "gives positions": ["nonzero", "unique", "suppress_boxes"],
     "is flat": STEPS,
     "reads bits or text": ["bitcast", *(x.name for x in text.PRIMITIVES)],
-    "only the backward pass has it": ["windows", "cofactors"],
+    "only the backward pass has it": ["windows", "cofactors", "attention_gradient"],
     "is refused": ["if", "loop", "scan", "fallback", *(x.name for x in sequences.PRIMITIVES)],
 }
 
