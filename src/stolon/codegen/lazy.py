@@ -13,6 +13,7 @@ from stolon.codegen.terms import Access, Buffer, Term, accesses, map_accesses, v
 from stolon.core.dims import Dim, Shape, evaluate, exact_quotient, product
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.pieces import contiguous
+from stolon.ir.window import Window
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,15 @@ class Lazy:
     def narrow(self, axis: int, start: Dim, size: Dim) -> Lazy:
         starts = tuple(start if i == axis else 0 for i in range(len(self.shape)))
         return self.slice(starts, (*self.shape[:axis], size, *self.shape[axis + 1 :]), [1] * len(starts))
+
+    def windows(self, window: Window) -> Lazy:
+        shape = (*self.shape[:2], *window.positions(self.shape[2:]), *window.sizes)
+
+        def unfold(strides: Shape) -> Shape:
+            axes = zip(shape, window.unfolded(strides), strict=True)
+            return tuple(0 if size == 1 else stride for size, stride in axes)
+
+        return self._restrided(shape, unfold)
 
     def reshape(self, shape: Shape) -> Lazy | None:
         """None if strides cannot express it."""

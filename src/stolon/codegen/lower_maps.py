@@ -81,6 +81,8 @@ def view(schedule: Schedule, node: Node, value: Lazy) -> Lazy:
         return value.transpose(node.attrs["order"])
     if node.op == "broadcast":
         return broadcast(schedule, value, node.attrs["shape"])
+    if node.op == "windows":  # they overlap, so work on each element would be repeated
+        return schedule.store(value).windows(**node.attrs)
     if value.sweep or schedule.awaited(value):
         value = schedule.store(value)
     return value.slice(**node.attrs)
