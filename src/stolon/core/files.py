@@ -53,9 +53,10 @@ def sync(path: Path) -> None:
 @contextmanager
 def writing(path: Path, *failures: type[Exception]) -> Iterator[None]:
     """Name the file in an error of the system's, such as a full disk, or in one of `failures`."""
+    caught: tuple[type[Exception], ...] = (OSError, *failures)
     try:
         yield
-    except (OSError, *failures) as error:
+    except caught as error:
         raise StolonError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
 
 

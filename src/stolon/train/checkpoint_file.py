@@ -63,7 +63,7 @@ def restore(path: Path, current: Snapshot) -> Snapshot:
 def _opened(path: Path) -> Iterator[Any]:
     try:
         path.open("rb").close()  # the library reports every failure to open as a missing file
-        with safe_open(path, "numpy", backend="pread") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "numpy", backend="pread") as file:
             yield file
     except SafetensorError as error:
         raise _damaged(path, str(error)) from error
@@ -78,7 +78,8 @@ def _header(path: Path, file: Any) -> Snapshot:
     try:
         if (version := int(metadata["version"])) == VERSION:
             texts: dict[str, Any] = {name: metadata[name] for name in _TEXTS}
-            return Snapshot(arrays={}, **texts, **{name: int(metadata[name]) for name in _COUNTS})
+            counts: dict[str, Any] = {name: int(metadata[name]) for name in _COUNTS}
+            return Snapshot(arrays={}, **texts, **counts)
     except (KeyError, ValueError) as error:
         raise _damaged(path, f"its metadata is incomplete ({error})") from error
     if version < VERSION:
