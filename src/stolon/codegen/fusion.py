@@ -8,7 +8,7 @@ from stolon.codegen.terms import operation_cost
 from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.primitive import Kind
 
-PRODUCTS = frozenset({"dot", "conv", "attention"})
+PRODUCTS = frozenset({"dot", "conv", "attention", "attention_gradient"})
 MOST_REPEATED = 40  # instructions for a vector; fetching one from memory takes about as long
 
 

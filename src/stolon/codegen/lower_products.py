@@ -1,11 +1,14 @@
 """Lowers dot, convolution, pooling and attention. Each is deferred, to take in the work that follows it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from stolon.codegen import lower_integers, lower_maps
 from stolon.codegen.cpu.attention import attention as attention_kernel
+from stolon.codegen.cpu.attention_gradient import AttentionGradient
+from stolon.codegen.cpu.attention_gradient import attention_gradient as attention_gradient_kernel
 from stolon.codegen.cpu.attention_operands import Attention
 from stolon.codegen.cpu.integers import factors_per_word
 from stolon.codegen.cpu.panels import cut_into_panels
@@ -16,10 +19,11 @@ from stolon.codegen.cpu.winograd import winograd
 from stolon.codegen.cpu.winograd_plan import plan_winograd
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.schedule import Schedule, holds_whole_vectors
-from stolon.codegen.terms import Apply, Buffer, Literal, varies_along
+from stolon.codegen.terms import Apply, Buffer, Literal, Term, varies_along
 from stolon.core.dims import Dim, Shape, product
 from stolon.core.dtypes import F32, I32
 from stolon.ir.primitive import joint_shape
+from stolon.ir.primitives.products import Steps, heads_inside
 from stolon.ir.window import Window
 
 LONG_SEQUENCE = 512
@@ -94,7 +98,7 @@ def attention(
     keys: Lazy,
     values: Lazy,
     *others: Lazy,
-    steps: tuple[tuple[str, int, int], ...],
+    steps: Steps,
     nan_to_zero: bool,
 ) -> Lazy:
     batch = joint_shape([x.shape[:-2] for x in (queries, keys, values)])
@@ -105,16 +109,51 @@ def attention(
     queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (queries, keys, values))
     grid = (*batch, queries.shape[-2], keys.shape[-2])
     raw = Buffer(F32, product(grid))
-    scores, unused = Lazy.dense(raw, grid).term, [_score_operand(schedule, x).term for x in others]
-    for op, position, count in steps:
-        operands, unused = unused[:count], unused[count:]
-        scores = Apply(F32, op, (*operands[:position], scores, *operands[position:]))
-    work = Attention(queries, keys, values, raw, scores, nan_to_zero)
+    work = Attention(queries, keys, values, raw, _stepped(schedule, raw, grid, steps, others), nan_to_zero)
     shape = (*grid[:-1], values.shape[-1])
     result = schedule.defer(
         "attention", lambda k, then: attention_kernel(k, then, work), F32, product(shape[:-1]), shape[-1]
     )
     return Lazy.dense(result, shape)
+
+
+def attention_gradient(
+    schedule: Schedule,
+    queries: Lazy,
+    keys: Lazy,
+    values: Lazy,
+    incoming: Lazy,
+    *others: Lazy,
+    steps: Steps,
+    back: Steps,
+    nan_to_zero: bool,
+) -> Lazy:
+    rank = len(queries.shape)
+    keys = keys.transpose([*range(rank - 2), rank - 1, rank - 2])
+    queries, keys, values, incoming = map(schedule.store, (queries, keys, values, incoming))
+    grid = (*queries.shape[:-1], keys.shape[-2])
+    raw, used = Buffer(F32, product(grid)), sum(count for *_, count in steps)
+    scores = _stepped(schedule, raw, grid, steps, others[:used])
+    whole = Buffer(F32, sum(product(x.shape) for x in (queries, keys, values)))
+    results: list[Lazy] = []
+    for x in (queries, keys, values):
+        start = sum(product(earlier.shape) for earlier in results)
+        results.append(
+            Lazy(x.shape, replace(Lazy.dense(whole, x.shape, heads_inside(rank)).access, offset=start))
+        )
+    forward = Attention(queries, keys, values, raw, scores, nan_to_zero)
+    work = AttentionGradient(forward, incoming, _stepped(schedule, raw, grid, back, others[used:]), results)
+    if whole.count != 0:
+        schedule.launch("attention_gradient", lambda k: attention_gradient_kernel(k, work))
+    return Lazy.dense(whole, (whole.count,))
+
+
+def _stepped(schedule: Schedule, raw: Buffer, grid: Shape, steps: Steps, others: Sequence[Lazy]) -> Term:
+    scores, unused = Lazy.dense(raw, grid).term, [_score_operand(schedule, x).term for x in others]
+    for op, position, count in steps:
+        operands, unused = unused[:count], unused[count:]
+        scores = Apply(F32, op, (*operands[:position], scores, *operands[position:]))
+    return scores
 
 
 def _by_head(schedule: Schedule, x: Lazy) -> Lazy:

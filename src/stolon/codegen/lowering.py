@@ -26,6 +26,7 @@ _RULES: dict[str, Callable[..., Lazy]] = {
     "conv": lower_products.conv,
     "pool": lower_products.pool,
     "attention": lower_products.attention,
+    "attention_gradient": lower_products.attention_gradient,
 }
 
 

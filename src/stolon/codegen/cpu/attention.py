@@ -7,19 +7,19 @@ a block at a time, and what has been summed so far is rescaled whenever the maxi
 
 import math
 
-from stolon.codegen.cpu.attention_operands import Attention
+from stolon.codegen.cpu.attention_operands import Attention, Matrix, multiply_into_lanes
 from stolon.codegen.cpu.epilogue import Epilogue
 from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
 from stolon.codegen.cpu.point import Point
 from stolon.codegen.cpu.single_query import single_query, suits_single_queries
-from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile, widest
+from stolon.codegen.cpu.tile import widest
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, fma, larger, least, select
 from stolon.core.dims import Dim, ceil_div, product
-from stolon.core.dtypes import F32, I64
+from stolon.core.dtypes import F32
 
 KEY_BLOCK = 96
 
@@ -56,7 +56,6 @@ class _QueryBlock:
         self.weights = k.scratch(F32, KEY_BLOCK * width)
         self.sums = k.scratch(F32, self.columns * width)
         self.maxima, self.totals = k.scratch(F32, width), k.scratch(F32, width)
-        self.table = k.scratch(I64, TABLE_WIDTH)
         with k.loop(0, least(k.size(work.keys.shape[-2]), KEY_BLOCK)) as key:
             self._prefetch(work.keys, key)
         stride = k.size(work.queries.access.strides[-2])
@@ -69,16 +68,14 @@ class _QueryBlock:
 
     def attend(self, key: Reg, count: Index) -> None:
         k, keys, values = self.k, self.work.keys, self.work.values
-        across, along = keys.access.strides[-2:]
-        self._multiply(
-            self._row(keys, key), count, across, k.size(self.depth), along, self.queries, self.weights, 0
-        )
+        across, along = map(k.size, keys.access.strides[-2:])
+        left = Matrix(self._row(keys, key), count, across, k.size(self.depth), along)
+        multiply_into_lanes(k, left, self.queries, self.pitch, self.weights, 0)
         with k.loop(0, self.pitch, k.lanes) as lane:
             self._softmax(key, count, lane)
-        along, across = values.access.strides[-2:]
-        self._multiply(
-            self._row(values, key), k.size(self.columns), across, count, along, self.weights, self.sums, key
-        )
+        along, across = map(k.size, values.access.strides[-2:])
+        left = Matrix(self._row(values, key), k.size(self.columns), across, count, along)
+        multiply_into_lanes(k, left, self.weights, self.pitch, self.sums, key)
 
     def finish(self, epilogue: Epilogue, first_row: Index) -> None:
         k, columns, pitch = self.k, self.k.size(self.columns), self._padded(self.columns)
@@ -126,29 +123,6 @@ class _QueryBlock:
         with k.when((key > 0) & (decay < 1.0).any()), k.loop(0, k.size(self.columns)) as column:
             cell = self.sums + column * self.pitch + lane
             cell.store(cell.load(k.lanes) * decay)
-
-    def _multiply(
-        self,
-        left: Pointer,
-        rows: Index,
-        across: Dim,
-        depth: Index,
-        along: Dim,
-        panel: Pointer,
-        out: Pointer,
-        resume: Index,
-    ) -> None:
-        k, pitch, step = self.k, self.k.index(self.pitch), along if isinstance(along, int) else None
-        with k.loop(0, rows, ROWS) as top:
-            self.table.store((k.vector(range(TABLE_WIDTH), I64) + top) * k.size(across * 4) + left.address)
-            operands = Operands(
-                *(least(rows - top, ROWS), self.table.address, 1, 0, depth, k.size(along)),
-                *(panel.address, (out + top * pitch).address, resume, panel.address, 0),
-            )
-            for vectors in range(1, widest(k.target) + 1):
-                if isinstance(self.pitch, Reg) or self.pitch == vectors * k.lanes:
-                    with k.when(pitch.equals(vectors * k.lanes)):
-                        Tile(F32, vectors, F32, step, streams=False).call(k, operands)
 
     def _row(self, tensor: Lazy, row: Index) -> Pointer:
         return self.work.row(self.k, tensor, self.head, row)

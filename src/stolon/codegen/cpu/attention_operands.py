@@ -1,12 +1,15 @@
-"""What the attention kernels work on."""
+"""What the attention kernels work on, and how they multiply it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile, widest
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg
+from stolon.codegen.llvm.registers import Index, Reg, least
 from stolon.codegen.terms import Buffer, Term
+from stolon.core.dtypes import F32, I64
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,34 @@ class Attention:
     def is_defined(self, k: Kernel, total: Reg) -> Reg:
         """False where the result is 0 rather than a quotient by `total`, the sum of the weights."""
         return total > 0.0 if self.nan_to_zero else k.index(k.size(self.keys.shape[-2])) > 0
+
+
+class Matrix(NamedTuple):
+    """The left side of a product, read where it lies."""
+
+    start: Pointer
+    rows: Index
+    across: Index  # the distance between rows
+    depth: Index
+    along: Index  # the distance between a row's elements
+
+
+def multiply(k: Kernel, tile: Tile, left: Matrix, panel: Pointer, out: Pointer, resume: Index) -> None:
+    table = k.scratch(I64, TABLE_WIDTH)
+    with k.loop(0, left.rows, ROWS) as top:
+        rows = k.vector(range(TABLE_WIDTH), I64) + top
+        table.store(rows * (left.across * F32.itemsize) + left.start.address)
+        sums = out + top * (tile.vectors * k.lanes)
+        shared = (least(left.rows - top, ROWS), table.address, 1, 0, left.depth, left.along)
+        tile.call(k, Operands(*shared, panel.address, sums.address, resume, panel.address, 0))
+
+
+def multiply_into_lanes(
+    k: Kernel, left: Matrix, panel: Pointer, pitch: Index, out: Pointer, resume: Index
+) -> None:
+    """`panel` and `out` have rows of `pitch` lanes, one for each query."""
+    step = left.along if isinstance(left.along, int) else None
+    for vectors in range(1, widest(k.target) + 1):
+        if isinstance(pitch, Reg) or pitch == vectors * k.lanes:
+            with k.when(k.index(pitch).equals(vectors * k.lanes)):
+                multiply(k, Tile(F32, vectors, F32, step, streams=False), left, panel, out, resume)

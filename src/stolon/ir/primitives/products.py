@@ -1,11 +1,12 @@
 """The primitives that carry a model's compute: products, sliding windows and attention."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from stolon.core.dims import product
 from stolon.core.dtypes import F64, I8, I32, U8, Array, DType, is_float
 from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect, joint_shape, same_dtype
 from stolon.ir.primitives import elementwise
@@ -81,16 +82,48 @@ def _infer_attention(q: Typed, k: Typed, v: Typed, *others: Typed, **_: Any) -> 
     return _infer_dot(_infer_dot(q, k), v)
 
 
-def _attention(
-    q: Array, k: Array, v: Array, *others: Array, steps: tuple[tuple[str, int, int], ...], nan_to_zero: bool
-) -> Array:
+Steps = tuple[tuple[str, int, int], ...]
+
+
+def _weights(q: Array, k: Array, others: Sequence[Array], steps: Steps, nan_to_zero: bool) -> Array:
+    weights = softmax(_stepped(_dot(q, k), others, steps), axis=-1)
+    return np.where(np.isnan(weights), 0, weights) if nan_to_zero else weights
+
+
+def _stepped(scores: Array, others: Sequence[Array], steps: Steps) -> Array:
     meanings = {primitive.name: primitive.evaluate for primitive in elementwise.PRIMITIVES}
-    scores, unused = _dot(q, k), list(others)
     for name, position, count in steps:
-        operands, unused = unused[:count], unused[count:]
+        operands, others = others[:count], others[count:]
         scores = meanings[name](*operands[:position], scores, *operands[position:])
-    weights = softmax(scores, axis=-1)
-    return _dot(np.where(np.isnan(weights), 0, weights) if nan_to_zero else weights, v)
+    return scores
+
+
+def _attention(q: Array, k: Array, v: Array, *others: Array, steps: Steps, nan_to_zero: bool) -> Array:
+    return _dot(_weights(q, k, others, steps, nan_to_zero), v)
+
+
+def heads_inside(rank: int) -> list[int]:
+    """The order of [batch, *heads, rows, columns] in which a model merges its heads again."""
+    return [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 2 else [0, 1]
+
+
+def _infer_attention_gradient(q: Typed, k: Typed, v: Typed, g: Typed, *others: Typed, **_: Any) -> Type:
+    expect(
+        q.shape[:-2] == k.shape[:-2] == v.shape[:-2], "the heads of an attention's gradient are not shared"
+    )
+    expect(g.shape == _infer_attention(q, k, v).shape, "a gradient has the shape of its value")
+    return Type(same_dtype(q, k, v, g), (product(q.shape) + product(k.shape) + product(v.shape),))
+
+
+def _attention_gradient(
+    q: Array, k: Array, v: Array, g: Array, *others: Array, steps: Steps, back: Steps, nan_to_zero: bool
+) -> Array:
+    weights = _weights(q, k, others, steps, nan_to_zero)
+    slopes = _dot(g, v.swapaxes(-1, -2))
+    slopes = weights * (slopes - (weights * slopes).sum(-1, keepdims=True))
+    slopes = _stepped(slopes, others[sum(count for *_, count in steps) :], back)
+    pairs = (slopes, k.swapaxes(-1, -2)), (slopes.swapaxes(-1, -2), q), (weights.swapaxes(-1, -2), g)
+    return np.concatenate([_dot(*pair).transpose(heads_inside(q.ndim)).ravel() for pair in pairs])
 
 
 PRIMITIVES = (
@@ -100,4 +133,7 @@ PRIMITIVES = (
     # softmax(f(q @ k)) @ v, where f scales and masks. Each of f's `steps` is an elementwise primitive,
     # the position of the scores among its operands, and how many of the other operands it takes.
     Primitive("attention", Kind.KERNEL, _infer_attention, _attention),
+    # The gradients of q, of k's transpose and of v, each with its `heads_inside`, flat and end to end.
+    # The steps `back` take a gradient through f, with the other operands that `steps` leave over.
+    Primitive("attention_gradient", Kind.KERNEL, _infer_attention_gradient, _attention_gradient),
 )

@@ -7,6 +7,7 @@ from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Type, joint_shape
 from stolon.passes.autodiff import elementwise
+from stolon.passes.autodiff.attention import fused_gradients
 from stolon.passes.autodiff.rule import Gradient, Rule, by_operand, permuted, summed_to
 from stolon.passes.autodiff.sums import total
 from stolon.passes.simplify import reshaped
@@ -51,6 +52,8 @@ def _lies_transposed(x: Value) -> bool:
 
 def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> list[Gradient | None]:
     """The weights are computed again, so that the forward pass stays one kernel and stores none."""
+    if fused := fused_gradients(node, g, wanted):
+        return [fused[place] if is_wanted else None for place, is_wanted in enumerate(wanted)]
     queries, keys, values, *others = node.inputs
     # Appended as it is: an equal product that the forward pass once had would be computed back there.
     grid = (*joint_shape([queries.shape[:-2], keys.shape[:-2]]), queries.shape[-2], keys.shape[-1])
