@@ -5,6 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from stolon.backends.cpu.target import Target
+from stolon.backends.gpu.target import Placement
 from stolon.codegen.assemble import Assembler
 from stolon.codegen.cpu.driver import driver_code
 from stolon.codegen.library import Library
@@ -35,11 +36,13 @@ class Compiler:
         without: Collection[str] = (),
         scratch: Scratch | None = None,
         objective: Objective | None = None,
+        placement: Placement | None = None,
     ) -> None:
         self.scratch = scratch or Scratch()
         self._model, self._findings = ModelFile(source, self.scratch), Findings()
         self._without = without  # rewrites to leave out
         self._objective = objective  # makes the program a training step
+        self._placement = placement or Placement()
 
     def graph(self, recipe: Recipe) -> Graph:
         """The IR after all passes."""

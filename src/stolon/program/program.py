@@ -1,7 +1,7 @@
 """A compiled model. Tensors are numbered slots, and sizes are expressions of the symbolic dimensions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from stolon.core.dims import Dim, Shape
@@ -10,6 +10,7 @@ from stolon.core.guards import Guard
 from stolon.core.ports import Signature
 from stolon.ir.graph import Origin
 
+CPU = "cpu"
 LOOKUP = "lookup"  # the family of a launch that only copies a weight's rows, picked by a slot of indices
 TRANSFER = "transfer"  # that of the launches which fitting adds, to move bytes from or to a file
 
@@ -20,6 +21,7 @@ class Slot(NamedTuple):
     dtype: DType
     size: Dim  # in elements
     weight: int | None = None  # its place among the stored weights, if it is one
+    device: str = CPU  # an input's is the CPU, wherever it is fed
 
 
 class Address(NamedTuple):
@@ -107,6 +109,7 @@ class Segment(NamedTuple):
     reads: tuple[int, ...]  # slots that exist before it
     creates: tuple[int, ...]  # slots that outlive it
     repeats: tuple[Repeat, ...] = ()
+    device: str = CPU  # of its kernels, and of all their slots
 
 
 class Operand(NamedTuple):
@@ -137,7 +140,23 @@ class HostCall(NamedTuple):
         return tuple(self.attrs.get("bodies", ()))
 
 
-Step: TypeAlias = Segment | HostCall
+class Copy(NamedTuple):
+    """Carries a slot to another device, for all its readers there. `origin` is the first of those."""
+
+    source: int
+    destination: int
+    origin: Origin
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (self.source,)
+
+    @property
+    def creates(self) -> tuple[int, ...]:
+        return (self.destination,)
+
+
+Step: TypeAlias = Segment | HostCall | Copy
 
 
 class Recipe(NamedTuple):
@@ -173,6 +192,7 @@ class Program:
     driver: bytes  # the thread pool's
     texts: dict[int, tuple[str, ...]]  # constant tensors of strings, by slot
     independent: tuple[Independent, ...] = ()
+    gpu_code: dict[str, bytes] = field(default_factory=dict)  # by device
 
     @property
     def bodies(self) -> list[str]:

@@ -15,6 +15,7 @@ from stolon.ir.graph import Origin
 from stolon.ir.window import Window
 from stolon.program.program import (
     Address,
+    Copy,
     HostCall,
     Independent,
     Launch,
@@ -31,7 +32,7 @@ from stolon.program.program import (
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
-        *(Program, Recipe, Slot, Address, Pieces, Launch, Lifetime, Repeat, Segment, Operand, HostCall),
+        *(Program, Recipe, Slot, Address, Pieces, Launch, Lifetime, Repeat, Segment, Operand, HostCall, Copy),
         *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window, Independent),
     )
 }

@@ -86,7 +86,7 @@ class ReadWeight:
         self._slots, self._places = slots, places
 
     def __call__(self, number: int, account: Account, *, pooled: bool = False) -> Array | None:
-        dtype, _, weight = self._slots[number]
+        dtype, _, weight, _ = self._slots[number]
         if weight is None:
             return None
         place = self._places[weight]

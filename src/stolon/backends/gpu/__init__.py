@@ -1,0 +1,1 @@
+"""What OpenCL and CUDA devices share. Each brings only a `Driver`."""

@@ -1,0 +1,23 @@
+"""The GPUs that code is made for, and which nodes go to which."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    dialect: Literal["opencl", "cuda"]
+    architecture: str = ""  # CUDA's, such as sm_80. OpenCL's driver compiles the source itself
+    largest_group: int = 256  # threads; kernels use no more than 256, and no more than 32 KiB of local memory
+    has_float64: bool = True
+    has_blas: bool = False  # large products may be launches of `BLAS_PRODUCT`
+    allows_tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Devices go by their full names, such as `opencl:0`. `gpus` has all those that are named."""
+
+    device: str = "cpu"
+    overrides: tuple[tuple[str, str], ...] = ()  # a glob over node names, and a device; the first match wins
+    gpus: tuple[tuple[str, GpuTarget], ...] = ()
