@@ -1,0 +1,1 @@
+"""OpenCL devices, through pyopencl. Only `driver` can be imported without it."""
