@@ -1,0 +1,1 @@
+"""Kernels for GPUs, as one C text that OpenCL and CUDA both compile."""

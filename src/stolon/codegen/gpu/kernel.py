@@ -1,0 +1,173 @@
+"""The frame of every GPU kernel: its arguments, its grid of work-groups, and their local memory."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from stolon.backends.gpu.abi import CHECK_BITS
+from stolon.backends.gpu.target import GpuTarget
+from stolon.codegen.gpu.function import Function
+from stolon.codegen.gpu.memory import Pointer, stored_type
+from stolon.codegen.gpu.values import INDEX, Condition, Index, Value
+from stolon.codegen.terms import Buffer, Lookup
+from stolon.core.dims import Dim, bounds, ceil_div, product
+from stolon.core.dtypes import BOOL, DType
+from stolon.ir.graph import Origin
+
+LARGEST_GROUP = 256
+WARP = 32
+LOCAL_BYTES = 32 << 10
+NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room for a sum of two, and for the overhang of a tile
+
+
+class Kernel(Function):
+    """`units` work-groups of `grain` threads; see `backends.gpu.abi`.
+
+    Buffers and symbolic sizes become arguments as they are first used, so the kernels of two layers that
+    differ only in those have the same text. No thread returns early, since others may wait at a barrier.
+    """
+
+    scratch_bytes: Dim = 0
+    divisible: tuple[Buffer, int] | None = None
+
+    def __init__(self, target: GpuTarget, family: str) -> None:
+        super().__init__()
+        self.target, self.family = target, family
+        self.largest_group = 1 << min(target.largest_group, LARGEST_GROUP).bit_length() - 1
+        self.thread = Value(self, "thread", INDEX)  # within its group
+        self.arguments: list[Buffer | Dim] = []
+        self.written: dict[Buffer, None] = {}
+        self.may_alias = False  # its caller may give the same memory for an input and an output
+        self.units: Dim = 1
+        self.grain = 1
+        self.flops: Dim = 0
+        self.checks: dict[tuple[Origin, Dim], int] = {}
+        self.provided: str | None = None
+        self.local_bytes = 0
+        self._locals: list[str] = []
+        self._in_step: Mapping[Buffer, Buffer] = {}
+        self._read_in_step: dict[Buffer, Buffer] = {}
+        self._read_freely: set[Buffer] = set()
+
+    def size(self, dim: Dim) -> Index:
+        return dim if isinstance(dim, int) else Value(self, self._argument(dim), INDEX)
+
+    def reads(self, buffer: Buffer) -> Pointer:
+        if buffer in self._in_step:
+            self._read_in_step[buffer] = self._in_step[buffer]
+        else:
+            self._read_freely.add(buffer)
+        return Pointer(self, self._argument(buffer), buffer.dtype)
+
+    def writes(self, buffer: Buffer) -> Pointer:
+        self.written[buffer] = None
+        return Pointer(self, self._argument(buffer), buffer.dtype)
+
+    @contextmanager
+    def overwriting(self, results: Mapping[Buffer, Buffer]) -> Iterator[None]:
+        """Promises that code in here reads an element of a source only on the way to that of its result."""
+        self._in_step = results
+        yield
+        self._in_step = {}
+
+    @property
+    def in_place(self) -> list[tuple[Buffer, Buffer]]:
+        """Sources with the results that may overwrite them, which rules out a product's own operands."""
+        return [pair for pair in self._read_in_step.items() if pair[0] not in self._read_freely]
+
+    def delegate(self, name: str, arguments: Iterable[Buffer | Dim], result: Buffer) -> None:
+        """Stand for a kernel that the driver provides."""
+        self.provided, self.arguments, self.written = name, list(arguments), {result: None}
+
+    def groups(self, extents: Sequence[Dim], threads: int) -> list[Index]:
+        """Run a work-group for each point of a grid. Gives this group's point."""
+        assert threads <= self.largest_group
+        self.units, self.grain = product(extents), threads
+        return self.unravel(Value(self, "group", INDEX), extents)
+
+    @contextmanager
+    def threads(self, extents: Sequence[Dim]) -> Iterator[list[Index]]:
+        """Run a thread for each point of a grid, neighbours along its last axis. No barrier may be in here."""
+        count = product(extents)
+        threads = min(self.largest_group, -(-max(bounds(count)[1], 1) // WARP) * WARP)
+        [group] = self.groups([ceil_div(count, threads)], threads)
+        flat = group * threads + self.thread
+        with self.when(count % threads == 0 or flat < self.size(count)):
+            yield self.unravel(flat, extents)
+
+    def local(self, dtype: DType, count: int) -> Pointer:
+        """An array that the work-group shares."""
+        name = self.name("shared")
+        self.local_bytes += -(-count * dtype.itemsize // 16) * 16
+        assert self.local_bytes <= LOCAL_BYTES
+        self._locals.append(f"  LOCAL({stored_type(dtype)}, {name}, {max(count, 1)});")
+        return Pointer(self, name, dtype)
+
+    def barrier(self) -> None:
+        """Every thread of the group must come here. It then sees what the others wrote to local memory."""
+        self.emit("BARRIER();")
+
+    def fail_if(self, stray: Value, lookup: Lookup) -> None:
+        check = self.checks.setdefault((lookup.origin, lookup.extent), len(self.checks) + 1)
+        self.emit(f"if ({stray} && *status == 0) *status = number << {CHECK_BITS} | {check};")
+
+    def unravel(self, flat: Index, extents: Sequence[Dim]) -> list[Index]:
+        point: list[Index] = [0] * len(extents)
+        long = [axis for axis, extent in enumerate(extents) if extent not in (0, 1)]
+        for axis in reversed(long[1:]):
+            extent = self.size(extents[axis])
+            outer = flat // extent
+            point[axis], flat = flat - outer * extent, outer
+        if long:
+            point[long[0]] = flat
+        return point
+
+    def offset(self, point: Sequence[Index], strides: Sequence[Dim], start: Dim = 0) -> Index:
+        total = self.size(start)
+        for index, stride in zip(point, strides, strict=True):
+            if stride != 0 and not (isinstance(index, int) and index == 0):
+                total = index * self.size(stride) + total
+        return total
+
+    def within(self, index: Index, extent: Dim) -> Condition:
+        """0 <= index < extent, in one unsigned comparison."""
+        if isinstance(index, int) and isinstance(extent, int):
+            return 0 <= index < extent
+        return self.let(BOOL, f"(uidx){self.index(index)} < (uidx){self.index(self.size(extent))}")
+
+    def definition(self, name: str) -> str:
+        """The kernel's text, in terms of the macros of `dialects`."""
+        parameters, opening = [], []
+        overlapping = {buffer for pair in self.in_place for buffer in pair}
+        for number, argument in enumerate(self.arguments):
+            if isinstance(argument, Buffer):
+                element = ("" if argument in self.written else "const ") + stored_type(argument.dtype)
+                alone = "" if self.may_alias or argument in overlapping else "RESTRICT "
+                parameters.append(f"BUFFER({element}, {alone}raw{number}, start{number})")
+                opening.append(f"  GLOBAL {element} *a{number} = AT({element}, raw{number}, start{number});")
+            else:
+                parameters.append(f"i64 size{number}")
+                opening.append(f"  idx a{number} = size{number};")
+        parameters += ["BUFFER(i64, raw_status, start_status)", "i64 number"]
+        width = 32 if self._is_narrow() else 64
+        return "\n".join(
+            [
+                f"KERNEL({self.grain}) {name}({', '.join(parameters)}) {{",
+                f"  typedef i{width} idx; typedef u{width} uidx;",
+                *self._locals,
+                "  idx group = GROUP, thread = THREAD;",
+                "  GLOBAL i64 *status = AT(i64, raw_status, start_status);",
+                *opening,
+                *self.lines,
+                "}\n",
+            ]
+        )
+
+    def _is_narrow(self) -> bool:
+        sizes = (x.count if isinstance(x, Buffer) else x for x in self.arguments)
+        dims = (self.largest_index, self.units * self.grain, *sizes)
+        return all(abs(bound) < NARROW_LIMIT for dim in dims for bound in bounds(dim))
+
+    def _argument(self, key: Buffer | Dim) -> str:
+        if key not in self.arguments:
+            self.arguments.append(key)
+        return f"a{self.arguments.index(key)}"
