@@ -19,6 +19,11 @@ LOCAL_BYTES = 32 << 10
 NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room for a sum of two, and for the overhang of a tile
 
 
+def group_limit(target: GpuTarget) -> int:
+    """The most threads that a work-group may have. It is a power of two."""
+    return 1 << (min(target.largest_group, LARGEST_GROUP).bit_length() - 1)
+
+
 class Kernel(Function):
     """`units` work-groups of `grain` threads; see `backends.gpu.abi`.
 
@@ -32,7 +37,7 @@ class Kernel(Function):
     def __init__(self, target: GpuTarget, family: str) -> None:
         super().__init__()
         self.target, self.family = target, family
-        self.largest_group = 1 << min(target.largest_group, LARGEST_GROUP).bit_length() - 1
+        self.largest_group = group_limit(target)
         self.thread = Value(self, "thread", INDEX)  # within its group
         self.arguments: list[Buffer | Dim] = []
         self.written: dict[Buffer, None] = {}
@@ -86,7 +91,7 @@ class Kernel(Function):
 
     @contextmanager
     def threads(self, extents: Sequence[Dim]) -> Iterator[list[Index]]:
-        """Run a thread for each point of a grid, neighbours along its last axis. No barrier may be in here."""
+        """Run a thread for each point of a grid, neighbours along its last axis. It allows no barrier."""
         count = product(extents)
         threads = min(self.largest_group, -(-max(bounds(count)[1], 1) // WARP) * WARP)
         [group] = self.groups([ceil_div(count, threads)], threads)

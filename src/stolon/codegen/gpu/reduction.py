@@ -1,0 +1,177 @@
+"""Reductions with the elementwise work around them: sums, softmax and every kind of norm.
+
+A team of threads sweeps a row once for each reduction, and a last time to write the result. A few long rows
+would leave most of a GPU idle, so those are reduced in parts first. No order of a sum depends on timing.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+from stolon.codegen.assignment import Assignment
+from stolon.codegen.gpu import arithmetic
+from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.gpu.point import Point
+from stolon.codegen.gpu.pointwise import pointwise
+from stolon.codegen.gpu.teams import Layout, Team
+from stolon.codegen.gpu.values import Index, Value, least, register_dtype
+from stolon.codegen.lazy import Lazy
+from stolon.codegen.terms import Access, Apply, Buffer, Reduce, Term, walk
+from stolon.core.dims import Dim, Shape, bounds, ceil_div, maximum, minimum, product
+from stolon.ir.primitives.reductions import identity
+
+Launcher: TypeAlias = Callable[[str, Callable[[Kernel], None]], None]
+
+SHARE = 4  # elements for a thread, while its team can still grow
+LONG_SHARE = 64  # with more than this for each thread, another launch pays
+PART_SHARE = 16
+BLOCK = 256  # a thread sums in blocks, which keeps the rounding error of a long sum small
+BUSY_GROUPS, MOST_GROUPS = 256, 1024
+
+
+def reduction(launch: Launcher, assignment: Assignment, largest_group: int) -> None:
+    first = _reductions(assignment.value)[0]
+    work = assignment.in_loop_order(Lazy(assignment.shape, first.operand).natural_order())
+    if not _is_worth_parting(work, _layout(work, largest_group)):
+        launch("reduction", partial(_whole_rows, work=work))
+    elif _is_one_total(work):
+        [term] = _reductions(work.value)
+        partials = _in_parts(launch, work, term, largest_group)
+        _finish(launch, Lazy(work.shape, _replaced(work.pair.term, {term: partials.term}), partials.sweep))
+    else:
+        while pending := _reductions(work.value):
+            term = pending[0]
+            partials = _in_parts(launch, work, term, largest_group)
+            totals = Lazy.dense(Buffer(term.dtype, product(partials.shape)), partials.shape)
+            _finish(launch, Assignment.of(partials, totals).pair)
+            work = Assignment(
+                Lazy(work.shape, _replaced(work.pair.term, {term: totals.term}), work.pair.sweep)
+            )
+        launch("pointwise", partial(pointwise, assignment=Assignment(Lazy(work.shape, work.pair.term))))
+
+
+def _reductions(root: Term) -> list[Reduce]:
+    """Each after those that it depends on."""
+    return [term for term in walk(root) if isinstance(term, Reduce)]
+
+
+def _row_shape(work: Assignment) -> Shape:
+    swept = dict(work.pair.sweep)
+    return tuple(1 if axis in swept else size for axis, size in enumerate(work.shape))
+
+
+def _length(work: Assignment) -> Dim:
+    return product(size for _, size in work.pair.sweep)
+
+
+def _layout(work: Assignment, largest_group: int) -> Layout:
+    along_rows = len(work.shape) - 1 in dict(work.pair.sweep)
+    written = product(work.shape[axis] for axis, _ in work.pair.sweep)
+    longest = _length(work) if bounds(written)[1] <= bounds(_length(work))[1] else written
+    return Layout.of(product(_row_shape(work)), longest, SHARE, along_rows, largest_group)
+
+
+def _is_one_total(work: Assignment) -> bool:
+    return work.shape == _row_shape(work) and len(_reductions(work.value)) == 1
+
+
+def _is_worth_parting(work: Assignment, layout: Layout) -> bool:
+    """A length that is not known is parted only if that takes just one more launch."""
+    length = _length(work)
+    if bounds(layout.groups)[0] >= BUSY_GROUPS or bounds(length)[1] <= layout.size * LONG_SHARE:
+        return False
+    return _is_one_total(work) or (isinstance(length, int) and length > 4 * layout.size * LONG_SHARE)
+
+
+def _in_parts(launch: Launcher, work: Assignment, term: Reduce, largest_group: int) -> Lazy:
+    """Launch what reduces parts of each row. Gives the reduction that remains."""
+    layout, shape, dtype = _layout(work, largest_group), _row_shape(work), register_dtype(term.dtype)
+    wanted = ceil_div(_length(work), layout.size * PART_SHARE)
+    parts = maximum(minimum(wanted, MOST_GROUPS // maximum(layout.groups, 1)), 1)
+    axis = work.pair.sweep[-1][0]
+    spread = tuple(parts if other == axis else size for other, size in enumerate(shape))
+    partials = Lazy.dense(Buffer(dtype, product(spread)), spread).access
+
+    def write(k: Kernel) -> None:
+        row = _Row(k, work, parts)
+        total, indices = row.total(term), list(row.indices)
+        indices[axis] = row.team.part
+        with k.when(row.team.has_row & k.index(row.team.member).equals(0)):
+            Point(k, indices).write(partials, total)
+
+    launch("reduction", write)
+    return Lazy(shape, Apply(term.dtype, "cast", (Reduce(dtype, term.combine, partials),)), ((axis, parts),))
+
+
+def _finish(launch: Launcher, pair: Lazy) -> None:
+    work = Assignment(pair).in_loop_order(list(range(len(pair.shape))))
+    launch("reduction", partial(_whole_rows, work=work))
+
+
+def _replaced(root: Term, replacements: Mapping[Term, Term]) -> Term:
+    new = dict(replacements)
+    for term in (term for term in walk(root) if term not in replacements):
+        if isinstance(term, Access):
+            new[term] = replace(
+                term, lookups=tuple(x._replace(position=new[x.position]) for x in term.lookups)
+            )
+        elif isinstance(term, Apply):
+            new[term] = replace(term, operands=tuple(new[operand] for operand in term.operands))
+        else:
+            new[term] = replace(term, operand=new[term.operand]) if isinstance(term, Reduce) else term
+    return new[root]
+
+
+def _whole_rows(k: Kernel, work: Assignment) -> None:
+    with k.overwriting(work.in_place()):
+        row = _Row(k, work)
+        for term in _reductions(work.value):
+            row.results[term] = arithmetic.rounded(row.total(term), term.dtype)
+        row.write()
+
+
+class _Row:
+    def __init__(self, k: Kernel, work: Assignment, parts: Dim = 1) -> None:
+        self.k, self.work, self.parts = k, work, parts
+        self.team = Team(k, _layout(work, k.largest_group), parts)
+        self.indices = k.unravel(self.team.row, _row_shape(work))
+        self.results: dict[Term | Buffer, Value] = {}
+
+    def total(self, term: Reduce) -> Value:
+        """Over this team's part of the row."""
+        k, team, swept, length = self.k, self.team, dict(self.work.pair.sweep), _length(self.work)
+        neutral = k.constant(identity(term.combine, term.dtype), register_dtype(term.dtype))
+        first, step = team.part * team.size + team.member, k.size(self.parts) * team.size
+
+        def run(start: Index, stop: Index) -> Value:
+            so_far = k.variable(neutral)
+            with k.loop(start, stop, step) as position:
+                value = self._point(position, swept).value(term.operand)
+                so_far.set(arithmetic.apply(term.combine, so_far.get(), value))
+            return so_far.get()
+
+        total = k.variable(neutral)
+        with k.when(team.has_row):
+            if term.combine == "add" and neutral.is_float and bounds(length)[1] > team.size * BLOCK:
+                with k.loop(first, k.size(length), step * BLOCK) as start:
+                    total.set(total.get() + run(start, least(start + step * BLOCK, k.size(length))))
+            else:
+                total.set(run(first, k.size(length)))
+        return team.total(term.combine, total.get())
+
+    def write(self) -> None:
+        k, team, work = self.k, self.team, self.work
+        extents = {axis: work.shape[axis] for axis, _ in work.pair.sweep}
+        with (
+            k.when(team.has_row),
+            k.loop(team.member, k.size(product(extents.values())), team.size) as position,
+        ):
+            point = self._point(position, extents)
+            point.write(work.destination, point.value(work.value))
+
+    def _point(self, position: Index, extents: Mapping[int, Dim]) -> Point:
+        along = dict(zip(extents, self.k.unravel(position, list(extents.values())), strict=True))
+        return Point(
+            self.k, [along.get(axis, index) for axis, index in enumerate(self.indices)], self.results
+        )

@@ -1,0 +1,91 @@
+"""Deals rows out to teams of threads. A work-group holds one team or several."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stolon.codegen.gpu import arithmetic
+from stolon.codegen.gpu.kernel import WARP, Kernel
+from stolon.codegen.gpu.memory import Pointer
+from stolon.codegen.gpu.values import Index, Value
+from stolon.core.dims import Dim, bounds, ceil_div
+from stolon.core.dtypes import DType
+
+FAN_IN = 16  # values that one thread combines between two barriers
+USUAL_TEAM = 64  # when neither the rows nor their length are known
+
+
+class Layout(NamedTuple):
+    """`along_rows` makes a team's members neighbours. Otherwise neighbours work on neighbouring rows."""
+
+    rows: Dim
+    size: int
+    teams: int
+    along_rows: bool
+
+    @staticmethod
+    def of(rows: Dim, length: Dim, share: int, along_rows: bool, largest_group: int) -> "Layout":
+        """Each member gets `share` elements of its row, or more if the team can grow no further."""
+        most_rows = _power_of_two(bounds(rows)[1])
+        if not along_rows:
+            limit = max(largest_group // min(most_rows, WARP), 1)
+        elif isinstance(length, int) or most_rows <= largest_group:
+            limit = largest_group
+        else:
+            limit = min(largest_group, USUAL_TEAM)
+        size = min(limit, _power_of_two(-(-bounds(length)[1] // share)))
+        return Layout(rows, size, min(largest_group // size, most_rows), along_rows)
+
+    @property
+    def groups(self) -> Dim:
+        return ceil_div(self.rows, self.teams)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (max(at_least, 1) - 1).bit_length()
+
+
+class Team:
+    """This thread's. With several `parts`, each row has that many teams, in different work-groups."""
+
+    def __init__(self, k: Kernel, layout: Layout, parts: Dim = 1) -> None:
+        self.k, self.size = k, layout.size
+        self.part, group = k.groups([parts, layout.groups], layout.size * layout.teams)
+        if layout.along_rows:
+            team, self.member = k.unravel(k.thread, [layout.teams, layout.size])
+        else:
+            self.member, team = k.unravel(k.thread, [layout.size, layout.teams])
+        self.row = group * layout.teams + team
+        self.has_row = layout.rows % layout.teams == 0 or k.within(self.row, layout.rows)
+        self._first, self._step = (team * layout.size, 1) if layout.along_rows else (team, layout.teams)
+        self._boards: dict[tuple[DType, int], Pointer] = {}
+
+    def total(self, combine: str, value: Value) -> Value:
+        """The members' values combined, for each of them. Every thread of the group must come here."""
+        if self.size == 1:
+            return value
+        k, posted = self.k, self.post(value)
+        if self.size > FAN_IN:
+            partial = k.variable(value)
+            with k.when(self.member < FAN_IN):
+                own = [posted(self.member + start) for start in range(0, self.size, FAN_IN)]
+                partial.set(_pairwise(combine, own))
+            posted = self.post(partial.get(), board=1)
+        return _pairwise(combine, [posted(member) for member in range(min(self.size, FAN_IN))])
+
+    def post(self, value: Value, board: int = 0) -> Callable[[Index], Value]:
+        """Show `value` to the team. Gives a way to read any member's. It is a barrier."""
+        key = value.dtype, board
+        if key not in self._boards:
+            self._boards[key] = self.k.local(value.dtype, self.k.grain)
+        elif next(reversed(self._boards)) == key:  # no barrier has come since it was last read
+            self.k.barrier()
+        shared = self._boards[key] = self._boards.pop(key)
+        shared[self.k.thread] = value
+        self.k.barrier()
+        return lambda member: shared[self._first + member * self._step]
+
+
+def _pairwise(combine: str, values: list[Value]) -> Value:
+    while len(values) > 1:
+        values = [arithmetic.apply(combine, a, b) for a, b in zip(values[::2], values[1::2], strict=True)]
+    return values[0]
