@@ -1,5 +1,6 @@
 """The compile half, end to end: from a model's file to a program."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -7,22 +8,26 @@ from fnmatch import fnmatchcase
 from stolon.backends.cpu.target import Target
 from stolon.backends.gpu.target import Placement
 from stolon.codegen.assemble import Assembler
+from stolon.codegen.backend import Backend
+from stolon.codegen.cpu.backend import CpuBackend
 from stolon.codegen.cpu.driver import driver_code
-from stolon.codegen.library import Library
+from stolon.codegen.gpu.backend import GpuBackend
 from stolon.codegen.lowering import lower as schedule
 from stolon.core.dtypes import ABSENT, BOX, Array
+from stolon.core.errors import InputError
 from stolon.core.objective import Objective
 from stolon.core.ports import Port, Signature
 from stolon.core.scratch import Scratch
 from stolon.core.source import Source
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
+from stolon.frontend.node_names import node_names
 from stolon.frontend.walker import Findings
 from stolon.ir.graph import Graph, Value
 from stolon.passes.independence import independent_dimensions
 from stolon.passes.pipeline import optimise
 from stolon.passes.training import differentiate
-from stolon.program.program import Program, Recipe, Segment
+from stolon.program.program import CPU, Program, Recipe, Segment
 
 Progress = Callable[[str, float], None]  # a stage, and the fraction of it that is done
 
@@ -43,6 +48,9 @@ class Compiler:
         self._without = without  # rewrites to leave out
         self._objective = objective  # makes the program a training step
         self._placement = placement or Placement()
+        for glob, _ in self._placement.overrides:
+            if not any(fnmatchcase(name, glob) for name in node_names(self._model.proto)):
+                raise InputError(f"the placement {glob!r} matches no node of the model")
 
     def graph(self, recipe: Recipe) -> Graph:
         """The IR after all passes."""
@@ -56,9 +64,10 @@ class Compiler:
     ) -> Program:
         """`keep` stores a packed weight and returns its number."""
         progress("reading", 0)
-        graph, library = self.graph(recipe), Library(target)
-        assembler = Assembler(library, keep, graph.guards, lambda done: progress("packing weights", done))
-        steps, outputs = assembler.assemble(schedule(graph, target))
+        graph, cpu, gpus = self.graph(recipe), CpuBackend(target), self._gpus()
+        assembler = Assembler(keep, graph.guards, lambda done: progress("packing weights", done))
+        steps, outputs = assembler.assemble(schedule(graph, self._placement, {CPU: cpu, **gpus}))
+        used = {step.device for step in steps if isinstance(step, Segment)}
         return Program(
             signature=self._signature(None if recipe.body else graph.outputs),
             recipe=recipe,
@@ -67,22 +76,28 @@ class Compiler:
             slots=tuple(assembler.slots),
             steps=steps,
             outputs=None if graph.outputs is None else outputs,
-            objects=library.objects(lambda done: progress("compiling kernels", done)),
+            objects=cpu.library.objects(lambda done: progress("compiling kernels", done)),
             driver=driver_code(target),
             texts=assembler.texts,
             independent=() if recipe.body or self._objective else independent_dimensions(graph),
+            gpu_code={name: gpu.library.code() for name, gpu in gpus.items() if name in used},
         )
 
     def assembly(self, target: Target, pattern: str) -> str:
         """The code of the kernels whose ONNX nodes match a glob, and of what they call."""
-        graph, library = self.graph(Recipe({})), Library(target)
-        steps, _ = Assembler(library, lambda _: 0, graph.guards, lambda _: None).assemble(
-            schedule(graph, target)
-        )
-        launches = (launch for step in steps if isinstance(step, Segment) for launch in step.launches)
-        return library.assembly(
-            launch.kernel for launch in launches if fnmatchcase(launch.origin.name, pattern)
-        )
+        graph = self.graph(Recipe({}))
+        backends: dict[str, Backend] = {CPU: CpuBackend(target), **self._gpus()}
+        assembler = Assembler(lambda _: 0, graph.guards, lambda _: None)
+        steps, _ = assembler.assemble(schedule(graph, self._placement, backends))
+        names: defaultdict[str, list[str]] = defaultdict(list)
+        for segment in (step for step in steps if isinstance(step, Segment)):
+            names[segment.device] += (
+                x.kernel for x in segment.launches if fnmatchcase(x.origin.name, pattern)
+            )
+        return "\n".join(backends[device].listing(kernels) for device, kernels in names.items())
+
+    def _gpus(self) -> dict[str, GpuBackend]:
+        return {name: GpuBackend(name, target) for name, target in self._placement.gpus}
 
     def _signature(self, results: Sequence[Value] | None) -> Signature:
         declared = self._model.signature()

@@ -14,7 +14,7 @@ from stolon.ir.graph import Origin
 if TYPE_CHECKING:
     from stolon.codegen.schedule import Schedule
 
-# `rule(schedule, *operands, **attributes)`. A back end binds whatever else its rules need, such as the target.
+# `rule(schedule, *operands, **attributes)`. A back end binds what else its rules need, such as the target.
 Rule = Callable[..., Lazy]
 
 

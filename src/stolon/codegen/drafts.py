@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stolon.core.dims import Dim
-from stolon.program.program import HostCall, Launch, Lifetime, Repeat, lifetimes
+from stolon.program.program import Copy, HostCall, Launch, Lifetime, Repeat, lifetimes
 
 
 @dataclass
 class Draft:
+    device: str
     launches: list[Launch] = field(default_factory=list)
     scratch: list[Dim] = field(default_factory=list)
     repeats: list[Repeat] = field(default_factory=list)
@@ -18,18 +19,22 @@ class Draft:
 
     def between(self, start: int, end: int) -> "Draft":
         repeats = [Repeat(a - start, b - start, times) for a, b, times in self.repeats if start <= a < end]
-        return Draft(self.launches[start:end], self.scratch[start:end], repeats)
+        return Draft(self.device, self.launches[start:end], self.scratch[start:end], repeats)
 
 
-def untangled(parts: Sequence[HostCall | Draft], given: Iterable[int]) -> Iterator[HostCall | Draft]:
+Part = HostCall | Copy | Draft
+
+
+def untangled(parts: Sequence[Part], given: Iterable[int]) -> Iterator[Part]:
     """The kernels between two loops may be one's aftermath and then the other's preparation.
 
     As one segment, they would make the second loop wait for the first. `given` are the inputs and weights.
     """
     behind: dict[int, frozenset[int]] = dict.fromkeys(given, frozenset())  # the loops that each slot needs
     for index, (part, following) in enumerate(zip(parts, [*parts[1:], None], strict=False)):
-        if isinstance(part, HostCall):
-            loops = _loops(part.reads, behind) | ({index} if part.bodies else set())
+        if not isinstance(part, Draft):
+            is_loop = isinstance(part, HostCall) and part.bodies
+            loops = _loops(part.reads, behind) | ({index} if is_loop else set())
             behind |= dict.fromkeys(part.creates, loops)
             yield part
             continue

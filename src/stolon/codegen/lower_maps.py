@@ -3,8 +3,6 @@
 from dataclasses import replace
 
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.cpu import ordered
-from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Access, Apply, Buffer, Literal, Lookup, Reduce, Term, accesses, cost, walk
@@ -116,7 +114,7 @@ def _look_up(schedule: Schedule, table: Lazy, indices: Lazy) -> Lazy:
     if indices.is_constant:
         return rows
     result = Lazy.dense(Buffer(rows.dtype, product(rows.shape)), rows.shape)
-    schedule.launch(LOOKUP, lambda k: pointwise(k, Assignment.of(rows, result)))
+    schedule.backend.pointwise(schedule, Assignment.of(rows, result), LOOKUP)
     return result
 
 
@@ -159,14 +157,14 @@ def scatter(
     result = Lazy.dense(Buffer(data.dtype, product(data.shape)), data.shape)
     schedule.assign(data, result)
     work = Assignment.of(_flat(schedule, updates), _indexed(schedule, result, indices, axis))
-    schedule.launch("scatter", lambda k: ordered.scatter(k, work, combine))
+    schedule.backend.scatter(schedule, work, combine)
     return result
 
 
 def cumulate(schedule: Schedule, value: Lazy, *, combine: str, axis: int) -> Lazy:
     result = Lazy.dense(Buffer(value.dtype, product(value.shape)), value.shape)
     work = Assignment.of(_flat(schedule, value), result)
-    schedule.launch("cumulate", lambda k: ordered.cumulate(k, work, combine, axis))
+    schedule.backend.cumulate(schedule, work, combine, axis)
     return result
 
 

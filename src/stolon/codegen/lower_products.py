@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from stolon.backends.cpu.target import Target
 from stolon.codegen import lower_integers, lower_maps
 from stolon.codegen.cpu.attention import attention as attention_kernel
 from stolon.codegen.cpu.attention_gradient import AttentionGradient
@@ -18,7 +19,7 @@ from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.cpu.winograd import winograd
 from stolon.codegen.cpu.winograd_plan import plan_winograd
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.schedule import Schedule, holds_whole_vectors
+from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Apply, Buffer, Literal, Term, varies_along
 from stolon.core.dims import Dim, Shape, product
 from stolon.core.dtypes import F32, I32
@@ -29,34 +30,36 @@ from stolon.ir.window import Window
 LONG_SEQUENCE = 512
 FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
 
+Masks = dict[Term, Lazy]  # as attention reads them; every layer has the same
 
-def dot(schedule: Schedule, a: Lazy, b: Lazy) -> Lazy:
+
+def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     batch = joint_shape([a.shape[:-2], b.shape[:-2]])
     shape = (*batch, a.shape[-2], b.shape[-1])
-    if (factors := factors_per_word(a.dtype, b.dtype, schedule.target)) > 1:
+    if (factors := factors_per_word(a.dtype, b.dtype, target)) > 1:
         a = lower_integers.left_operand(schedule, a, -1, factors)
         b = lower_integers.right_operand(schedule, b, factors)
     a, b = schedule.store(a).broadcast((*batch, *a.shape[-2:])), schedule.store(b)
     # The inner batch axes along which `b` repeats are just more rows.
     rank = max((axis + 1 for axis in range(len(batch)) if b.shape[axis] != 1), default=0)
     a = a.reshape((*batch[:rank], product(shape[rank:-1]), a.shape[-1])) or a
-    panels = cut_into_panels(schedule.reshape(b, (*b.shape[:rank], *b.shape[-2:])), schedule.target)
+    panels = cut_into_panels(schedule.reshape(b, (*b.shape[:rank], *b.shape[-2:])), target)
     panels = replace(panels, warm=schedule.repeated)
     write = partial(product_kernel, left=Rows(a, rank, None, factors), right=panels, grouped=False)
     return Lazy.dense(schedule.defer("dot", write, b.dtype, product(shape[:-1]), shape[-1]), shape)
 
 
-def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int) -> Lazy:
+def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: Target) -> Lazy:
     filters, depth, taps = weights.shape[0], weights.shape[1], math.prod(window.sizes)
     shape = (x.shape[0], filters, *window.positions(x.shape[2:]))
-    factors = factors_per_word(x.dtype, weights.dtype, schedule.target)
+    factors = factors_per_word(x.dtype, weights.dtype, target)
     by_tap = schedule.reshape(weights, (groups, filters // groups, depth, taps)).transpose([0, 3, 2, 1])
     if groups == filters and depth == 1 and groups > 1:
         if factors > 1:
             x, by_tap = lower_integers.cast(schedule, x, I32), lower_integers.cast(schedule, by_tap, I32)
         by_channel = schedule.dense(schedule.reshape(by_tap, (groups, taps)).transpose([1, 0]))
         return _stencil(schedule, "depthwise", x, window, "add", by_channel)
-    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, schedule.target)):
+    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
         data = schedule.store(x, inner=1).transpose([0, *range(2, len(shape)), 1])
         result = schedule.defer(
             "winograd", partial(winograd, data=data, plan=plan), F32, _pixels(shape), filters
@@ -77,7 +80,7 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     flat = data.reshape((groups, product(data.shape[1:-1]), data.shape[-1])) if is_plain else None
     rows = Rows(flat, 1, None, factors) if flat else Rows(data, 1, window, factors)
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
-    write = partial(product_kernel, left=rows, right=cut_into_panels(matrix, schedule.target), grouped=True)
+    write = partial(product_kernel, left=rows, right=cut_into_panels(matrix, target), grouped=True)
     return _channels_last(schedule.defer("conv", write, matrix.dtype, _pixels(shape), filters), shape)
 
 
@@ -100,16 +103,20 @@ def attention(
     *others: Lazy,
     steps: Steps,
     nan_to_zero: bool,
+    target: Target,
+    masks: Masks,
 ) -> Lazy:
     batch = joint_shape([x.shape[:-2] for x in (queries, keys, values)])
     rank = len(batch)
     by_row = queries, keys.transpose([*range(rank), rank + 1, rank]), values
-    queries, keys, values = (_by_head(schedule, x) for x in by_row)
+    queries, keys, values = (_by_head(schedule, x, target) for x in by_row)
     queries = schedule.store(queries, inner=-1)
     queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (queries, keys, values))
     grid = (*batch, queries.shape[-2], keys.shape[-2])
     raw = Buffer(F32, product(grid))
-    work = Attention(queries, keys, values, raw, _stepped(schedule, raw, grid, steps, others), nan_to_zero)
+    work = Attention(
+        queries, keys, values, raw, _stepped(schedule, masks, raw, grid, steps, others), nan_to_zero
+    )
     shape = (*grid[:-1], values.shape[-1])
     result = schedule.defer(
         "attention", lambda k, then: attention_kernel(k, then, work), F32, product(shape[:-1]), shape[-1]
@@ -127,13 +134,14 @@ def attention_gradient(
     steps: Steps,
     back: Steps,
     nan_to_zero: bool,
+    masks: Masks,
 ) -> Lazy:
     rank = len(queries.shape)
     keys = keys.transpose([*range(rank - 2), rank - 1, rank - 2])
     queries, keys, values, incoming = map(schedule.store, (queries, keys, values, incoming))
     grid = (*queries.shape[:-1], keys.shape[-2])
     raw, used = Buffer(F32, product(grid)), sum(count for *_, count in steps)
-    scores = _stepped(schedule, raw, grid, steps, others[:used])
+    scores = _stepped(schedule, masks, raw, grid, steps, others[:used])
     whole = Buffer(F32, sum(product(x.shape) for x in (queries, keys, values)))
     results: list[Lazy] = []
     for x in (queries, keys, values):
@@ -142,21 +150,29 @@ def attention_gradient(
             Lazy(x.shape, replace(Lazy.dense(whole, x.shape, heads_inside(rank)).access, offset=start))
         )
     forward = Attention(queries, keys, values, raw, scores, nan_to_zero)
-    work = AttentionGradient(forward, incoming, _stepped(schedule, raw, grid, back, others[used:]), results)
+    work = AttentionGradient(
+        forward, incoming, _stepped(schedule, masks, raw, grid, back, others[used:]), results
+    )
     if whole.count != 0:
         schedule.launch("attention_gradient", lambda k: attention_gradient_kernel(k, work))
     return Lazy.dense(whole, (whole.count,))
 
 
-def _stepped(schedule: Schedule, raw: Buffer, grid: Shape, steps: Steps, others: Sequence[Lazy]) -> Term:
-    scores, unused = Lazy.dense(raw, grid).term, [_score_operand(schedule, x).term for x in others]
+def _stepped(
+    schedule: Schedule, masks: Masks, raw: Buffer, grid: Shape, steps: Steps, others: Sequence[Lazy]
+) -> Term:
+    scores, unused = Lazy.dense(raw, grid).term, [_score_operand(schedule, masks, x).term for x in others]
     for op, position, count in steps:
         operands, unused = unused[:count], unused[count:]
         scores = Apply(F32, op, (*operands[:position], scores, *operands[position:]))
     return scores
 
 
-def _by_head(schedule: Schedule, x: Lazy) -> Lazy:
+def holds_whole_vectors(size: Dim, target: Target) -> bool:
+    return isinstance(size, int) and size > 0 and size % target.lanes == 0
+
+
+def _by_head(schedule: Schedule, x: Lazy, target: Target) -> Lazy:
     """Each head's rows together, where that is free or the rows are many.
 
     Rows that lie a whole layer's width apart fall into a few of the cache's sets, and push each other out.
@@ -164,18 +180,18 @@ def _by_head(schedule: Schedule, x: Lazy) -> Lazy:
     is_free = not x.is_stored or bool(schedule.awaited(x))
     is_long = isinstance(x.shape[-2], int) and x.shape[-2] >= LONG_SEQUENCE
     repeats = any(size != 1 and not varies_along(x.term, axis) for axis, size in enumerate(x.shape))
-    suits = holds_whole_vectors(x.shape[-1], schedule.target) and x.natural_order()[-1] == len(x.shape) - 1
+    suits = holds_whole_vectors(x.shape[-1], target) and x.natural_order()[-1] == len(x.shape) - 1
     return schedule.dense(x) if (is_free or is_long) and suits and not repeats else schedule.store(x)
 
 
-def _score_operand(schedule: Schedule, operand: Lazy) -> Lazy:
+def _score_operand(schedule: Schedule, masks: Masks, operand: Lazy) -> Lazy:
     """The kernel's lanes are queries, so a mask should be contiguous along them."""
     if isinstance(operand.term, Literal):
         return operand
-    if operand.term not in schedule.masks:
+    if operand.term not in masks:
         inner = -2 if varies_along(operand.term, -2) else None
-        schedule.masks[operand.term] = schedule.store(operand, inner=inner)
-    return schedule.masks[operand.term]
+        masks[operand.term] = schedule.store(operand, inner=inner)
+    return masks[operand.term]
 
 
 def _stencil(

@@ -30,7 +30,7 @@ def recur(schedule: Schedule, node: Node, operands: list[Lazy], walk: Walk) -> L
     stepped, fixed = others[: node.attrs["sequences"]], others[node.attrs["sequences"] :]
     inputs = [*map(_current_row, (*histories, *stepped)), *fixed]
     following = [_current_row(history, ahead=1) for history in histories]
-    inner = Schedule(schedule.target, repeated=True)
+    inner = Schedule(schedule.backend, repeated=True)
     outputs = walk(inner, body, inputs, dict(zip(body.outputs, following, strict=True)))
     for output, place in zip(outputs, following, strict=True):
         if output is not place:  # an input passed through, or one value for two states

@@ -3,16 +3,12 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stolon.backends.cpu.target import Target
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.cpu.epilogue import Epilogue
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.cpu.pointwise import pointwise
-from stolon.codegen.cpu.reduction import reduction
-from stolon.codegen.lazy import Lazy, reshape_groups
-from stolon.codegen.terms import Buffer, Term, accesses, varies_along
+from stolon.codegen.backend import Backend
+from stolon.codegen.lazy import Lazy, reshape_groups, typical
+from stolon.codegen.terms import Buffer, accesses, varies_along
 from stolon.core.dims import Dim, Shape, minimum, product
 from stolon.core.dtypes import DType, is_native
 from stolon.ir.graph import Node, Origin
@@ -20,8 +16,9 @@ from stolon.ir.graph import Node, Origin
 
 class KernelStep(NamedTuple):
     family: str
-    write: Callable[[Kernel], None]
+    write: Callable[[Any], None]  # takes the back end's builder
     origin: Origin
+    backend: Backend
 
 
 class HostStep(NamedTuple):
@@ -40,35 +37,38 @@ class _Deferred:
     """A kernel that makes a matrix. It waits to see what is done with that, and then does it too."""
 
     family: str
-    write: Callable[[Kernel, Epilogue], None]
+    write: Callable[[Any, Any], None]  # takes the back end's builder and epilogue
     origin: Origin
+    backend: Backend
     rows: Dim
     columns: Dim
     position: int
 
 
-def holds_whole_vectors(size: Dim, target: Target) -> bool:
-    return isinstance(size, int) and size > 0 and size % target.lanes == 0
-
-
 class Schedule:
-    def __init__(self, target: Target, *, repeated: bool = False) -> None:
-        self.target, self.repeated = target, repeated
+    """`backend` and `origin` are those of the node that is being lowered.
+
+    A buffer belongs to no device here. The assembler copies one that is read away from where it was written.
+    """
+
+    def __init__(self, backend: Backend, *, repeated: bool = False) -> None:
+        self.backend, self.repeated = backend, repeated
         self.steps: list[KernelStep | HostStep | RepeatStep] = []
         self.origin = Origin("", "")
         self._deferred: dict[Buffer, _Deferred] = {}
         self._fused: set[Buffer] = set()  # deferred, but run once already: the next reader stores them
         self._positions = itertools.count()
-        self.masks: dict[Term, Lazy] = {}  # as attention reads them; every layer has the same
 
-    def launch(self, family: str, write: Callable[[Kernel], None]) -> None:
-        self.steps.append(KernelStep(family, write, self.origin))
+    def launch(self, family: str, write: Callable[[Any], None]) -> None:
+        self.steps.append(KernelStep(family, write, self.origin, self.backend))
 
     def defer(
-        self, family: str, write: Callable[[Kernel, Epilogue], None], dtype: DType, rows: Dim, columns: Dim
+        self, family: str, write: Callable[[Any, Any], None], dtype: DType, rows: Dim, columns: Dim
     ) -> Buffer:
         buffer = Buffer(dtype, rows * columns)
-        self._deferred[buffer] = _Deferred(family, write, self.origin, rows, columns, next(self._positions))
+        self._deferred[buffer] = _Deferred(
+            family, write, self.origin, self.backend, rows, columns, next(self._positions)
+        )
         return buffer
 
     def awaited(self, value: Lazy) -> list[Buffer]:
@@ -100,9 +100,9 @@ class Schedule:
     def compute(self, work: Assignment) -> None:
         """Launch work that awaits nothing."""
         if work.pair.sweep:
-            self.launch("reduction", lambda k: reduction(k, work))
+            self.backend.reduction(self, work)
         else:
-            self.launch("pointwise", lambda k: pointwise(k, work))
+            self.backend.pointwise(self, work, "pointwise")
 
     def store(self, value: Lazy, *, inner: int | None = None) -> Lazy:
         """`value` in memory, contiguous along `inner` if that is given. A broadcast stays one."""
@@ -110,21 +110,16 @@ class Schedule:
             inner = None
         if value.is_stored and (inner is None or value.access.strides[inner] == 1):
             return self.settled(value)
-        order = value.natural_order()
-        if inner is not None:
-            order.append(order.pop(order.index(inner % len(order))))
-        kept = [
-            size == 1 or bool(value.sweep) or varies_along(value.term, axis)
-            for axis, size in enumerate(value.shape)
-        ]
-        if inner is not None:
-            kept[inner] = True
-        # One copy along a repeated axis, or none if that is empty: the other sizes then promise nothing.
-        once = tuple(size if keep else minimum(size, 1) for size, keep in zip(value.shape, kept, strict=True))
-        stored = self.arrange(value.broadcast(once), sorted(order, key=kept.__getitem__))
-        for axis in (axis for axis, keep in enumerate(kept) if not keep):
-            stored = stored.narrow(axis, 0, 1)
-        return stored.broadcast(value.shape)
+        return self._copy(value, inner)
+
+    def store_for_export(self, value: Lazy) -> Lazy:
+        """`value` in a buffer that holds nothing more, since buffers go to other devices whole."""
+        value = self.store(value)
+        used = product(
+            size for size, step in zip(value.shape, value.access.strides, strict=True) if step != 0
+        )
+        is_part = value.buffer.contents is None and typical(used) < typical(value.buffer.count)
+        return self._copy(value, None) if is_part else value
 
     def store_for(self, value: Lazy, order: Sequence[int] | None) -> Lazy:
         """`value` in memory, with its axes in `order` if an epilogue can put them so at no cost."""
@@ -164,6 +159,23 @@ class Schedule:
         assert viewed is not None
         return viewed
 
+    def _copy(self, value: Lazy, inner: int | None) -> Lazy:
+        order = value.natural_order()
+        if inner is not None:
+            order.append(order.pop(order.index(inner % len(order))))
+        kept = [
+            size == 1 or bool(value.sweep) or varies_along(value.term, axis)
+            for axis, size in enumerate(value.shape)
+        ]
+        if inner is not None:
+            kept[inner] = True
+        # One copy along a repeated axis, or none if that is empty: the other sizes then promise nothing.
+        once = tuple(size if keep else minimum(size, 1) for size, keep in zip(value.shape, kept, strict=True))
+        stored = self.arrange(value.broadcast(once), sorted(order, key=kept.__getitem__))
+        for axis in (axis for axis, keep in enumerate(kept) if not keep):
+            stored = stored.narrow(axis, 0, 1)
+        return stored.broadcast(value.shape)
+
     def _ready_for(self, value: Lazy, order: Sequence[int]) -> Lazy:
         """Reductions and epilogues are best done along their own contiguous axis, and then transposed."""
         if value.is_stored or not (value.sweep or self.awaited(value)):
@@ -174,14 +186,8 @@ class Schedule:
         return value if natural[-1:] == wanted[-1:] else self.store(value)
 
     def _as_epilogue(self, work: Assignment, buffer: Buffer) -> Assignment | None:
-        """A dot can also deal its columns out to heads, if no vector then spans two."""
         waiting = self._deferred[buffer]
-        if (fused := work.over_matrix(buffer, waiting.rows, (waiting.columns,))) or waiting.family != "dot":
-            return fused
-        head = next((n for n, step in zip(work.shape, work.destination.strides, strict=True) if step == 1), 1)
-        if not holds_whole_vectors(head, self.target) or waiting.columns % head != 0:
-            return None
-        return work.over_matrix(buffer, waiting.rows, (waiting.columns // head, head))
+        return waiting.backend.over_result(work, waiting.family, buffer, waiting.rows, waiting.columns)
 
     def _flush(self, buffer: Buffer) -> None:
         waiting = self._deferred[buffer]
@@ -191,5 +197,7 @@ class Schedule:
 
     def _run(self, buffer: Buffer, work: Assignment) -> None:
         waiting = self._deferred[buffer]
-        epilogue = Epilogue(work, buffer, waiting.columns)
-        self.steps.append(KernelStep(waiting.family, lambda k: waiting.write(k, epilogue), waiting.origin))
+        epilogue = waiting.backend.epilogue(work, buffer, waiting.columns)
+        self.steps.append(
+            KernelStep(waiting.family, lambda k: waiting.write(k, epilogue), waiting.origin, waiting.backend)
+        )

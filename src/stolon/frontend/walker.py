@@ -13,6 +13,7 @@ from stolon.core.errors import InputError, ModelError, StolonError
 from stolon.frontend import fallback, functions, registry
 from stolon.frontend.containers import Datum
 from stolon.frontend.model_file import ModelFile
+from stolon.frontend.node_names import name_of
 from stolon.frontend.subgraph import Closure, Frame, Subgraph
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.builder import Builder
@@ -88,7 +89,7 @@ class Walker:
         self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], frame: Frame, scope: str
     ) -> list[Datum]:
         for index, node in enumerate(nodes):
-            name = frame.prefix + (node.name or next(iter(node.output), ""))
+            name = frame.prefix + name_of(node)
             origin = frame.credit or Origin(name, node.op_type)
             self.builder.enter(origin, f"{scope}{index}")
             try:

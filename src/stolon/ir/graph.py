@@ -15,12 +15,21 @@ from stolon.ir.primitive import Primitive
 if TYPE_CHECKING:
     from stolon.ir.builder import Builder
 
+_GRADIENT = " (gradient)"
+
 
 class Origin(NamedTuple):
     """The ONNX node that something came from, for errors and profiles."""
 
     name: str
     op_type: str
+
+    @property
+    def forward_name(self) -> str:
+        return self.name.removesuffix(_GRADIENT)
+
+    def of_gradient(self) -> Origin:
+        return Origin(self.forward_name + _GRADIENT, self.op_type)
 
     def __str__(self) -> str:
         return f"{self.op_type} node {self.name!r}"

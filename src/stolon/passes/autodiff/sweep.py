@@ -10,7 +10,6 @@ from stolon.passes.autodiff.rule import Gradient, Rule
 from stolon.passes.autodiff.sums import total
 
 STEPS = frozenset({"floor", "ceil", "round"})  # flat wherever they are continuous
-_MARK = " (gradient)"
 
 
 def pull_back(
@@ -32,7 +31,7 @@ def pull_back(
         if not reached:
             continue
         wanted = [value in varying for value in node.inputs]
-        builder.origin = Origin(node.origin.name.removesuffix(_MARK) + _MARK, node.origin.op_type)
+        builder.origin = node.origin.of_gradient()
         sums = {value: total(terms.pop(value), value.shape) for value in reached}
         found.update((value, g) for value, g in sums.items() if value in asked)
         if not any(wanted) or node.op in STEPS:
