@@ -19,12 +19,13 @@ from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.cpu.winograd import winograd
 from stolon.codegen.cpu.winograd_plan import plan_winograd
 from stolon.codegen.lazy import Lazy
+from stolon.codegen.product_forms import channels_last, gradient_places, pixels, stepped, with_fewest_batches
 from stolon.codegen.schedule import Schedule
-from stolon.codegen.terms import Apply, Buffer, Literal, Term, varies_along
+from stolon.codegen.terms import Buffer, Literal, Term, varies_along
 from stolon.core.dims import Dim, Shape, product
 from stolon.core.dtypes import F32, I32
 from stolon.ir.primitive import joint_shape
-from stolon.ir.primitives.products import Steps, heads_inside
+from stolon.ir.primitives.products import Steps
 from stolon.ir.window import Window
 
 LONG_SEQUENCE = 512
@@ -39,11 +40,8 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     if (factors := factors_per_word(a.dtype, b.dtype, target)) > 1:
         a = lower_integers.left_operand(schedule, a, -1, factors)
         b = lower_integers.right_operand(schedule, b, factors)
-    a, b = schedule.store(a).broadcast((*batch, *a.shape[-2:])), schedule.store(b)
-    # The inner batch axes along which `b` repeats are just more rows.
-    rank = max((axis + 1 for axis in range(len(batch)) if b.shape[axis] != 1), default=0)
-    a = a.reshape((*batch[:rank], product(shape[rank:-1]), a.shape[-1])) or a
-    panels = cut_into_panels(schedule.reshape(b, (*b.shape[:rank], *b.shape[-2:])), target)
+    a, b = with_fewest_batches(schedule, schedule.store(a), schedule.store(b))
+    rank, panels = len(b.shape) - 2, cut_into_panels(b, target)
     panels = replace(panels, warm=schedule.repeated)
     write = partial(product_kernel, left=Rows(a, rank, None, factors), right=panels, grouped=False)
     return Lazy.dense(schedule.defer("dot", write, b.dtype, product(shape[:-1]), shape[-1]), shape)
@@ -62,9 +60,9 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
         data = schedule.store(x, inner=1).transpose([0, *range(2, len(shape)), 1])
         result = schedule.defer(
-            "winograd", partial(winograd, data=data, plan=plan), F32, _pixels(shape), filters
+            "winograd", partial(winograd, data=data, plan=plan), F32, pixels(shape), filters
         )
-        return _channels_last(result, shape)
+        return channels_last(result, shape)
 
     by_group = (x.shape[0], groups, depth, *x.shape[2:])
     if factors > 1:
@@ -81,7 +79,7 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     rows = Rows(flat, 1, None, factors) if flat else Rows(data, 1, window, factors)
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
     write = partial(product_kernel, left=rows, right=cut_into_panels(matrix, target), grouped=True)
-    return _channels_last(schedule.defer("conv", write, matrix.dtype, _pixels(shape), filters), shape)
+    return channels_last(schedule.defer("conv", write, matrix.dtype, pixels(shape), filters), shape)
 
 
 def _without_padding(schedule: Schedule, x: Lazy, window: Window) -> tuple[Lazy, Window]:
@@ -142,13 +140,7 @@ def attention_gradient(
     grid = (*queries.shape[:-1], keys.shape[-2])
     raw, used = Buffer(F32, product(grid)), sum(count for *_, count in steps)
     scores = _stepped(schedule, masks, raw, grid, steps, others[:used])
-    whole = Buffer(F32, sum(product(x.shape) for x in (queries, keys, values)))
-    results: list[Lazy] = []
-    for x in (queries, keys, values):
-        start = sum(product(earlier.shape) for earlier in results)
-        results.append(
-            Lazy(x.shape, replace(Lazy.dense(whole, x.shape, heads_inside(rank)).access, offset=start))
-        )
+    whole, results = gradient_places(queries, keys, values)
     forward = Attention(queries, keys, values, raw, scores, nan_to_zero)
     work = AttentionGradient(
         forward, incoming, _stepped(schedule, masks, raw, grid, back, others[used:]), results
@@ -161,11 +153,7 @@ def attention_gradient(
 def _stepped(
     schedule: Schedule, masks: Masks, raw: Buffer, grid: Shape, steps: Steps, others: Sequence[Lazy]
 ) -> Term:
-    scores, unused = Lazy.dense(raw, grid).term, [_score_operand(schedule, masks, x).term for x in others]
-    for op, position, count in steps:
-        operands, unused = unused[:count], unused[count:]
-        scores = Apply(F32, op, (*operands[:position], scores, *operands[position:]))
-    return scores
+    return stepped(Lazy.dense(raw, grid).term, steps, [_score_operand(schedule, masks, x) for x in others])
 
 
 def holds_whole_vectors(size: Dim, target: Target) -> bool:
@@ -203,15 +191,7 @@ def _stencil(
         family,
         lambda k, then: stencil(k, then, data, window, combine, weights),
         x.dtype,
-        _pixels(shape),
+        pixels(shape),
         shape[1],
     )
-    return _channels_last(result, shape)
-
-
-def _pixels(shape: Shape) -> Dim:
-    return shape[0] * product(shape[2:])
-
-
-def _channels_last(buffer: Buffer, shape: Shape) -> Lazy:
-    return Lazy.dense(buffer, shape, [0, *range(2, len(shape)), 1])
+    return channels_last(result, shape)

@@ -14,11 +14,10 @@ from stolon.codegen.cpu.panels import Panels
 from stolon.codegen.cpu.rows import Rows
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
 from stolon.codegen.llvm.registers import Index, least, select
+from stolon.codegen.weights import is_worth_dividing
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dims import product as volume
 from stolon.core.dtypes import I64
-
-SMALLEST_DIVIDED = 2 << 20  # bytes of weights that a memory limit may take a few panels at a time
 
 
 def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: bool) -> None:
@@ -88,5 +87,4 @@ def _panels_of_this_launch(k: Kernel, right: Panels, count: Dim) -> tuple[Index,
     packed = right.packed
     if packed is None or volume(right.matrix.shape[:-2]) != 1 or not isinstance(count, int):
         return 0, count
-    is_large = isinstance(packed.count, int) and packed.count * packed.dtype.itemsize >= SMALLEST_DIVIDED
-    return k.in_pieces(packed, count) if is_large else (0, count)
+    return k.in_pieces(packed, count) if is_worth_dividing(packed) else (0, count)

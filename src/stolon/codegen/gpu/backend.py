@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.gpu import ordered
+from stolon.codegen.gpu import lower_products, ordered
 from stolon.codegen.gpu.epilogue import Epilogue
 from stolon.codegen.gpu.kernel import Kernel, group_limit
 from stolon.codegen.gpu.library import Library
@@ -18,6 +18,7 @@ from stolon.core.dims import Dim
 class GpuBackend:
     def __init__(self, device: str, target: GpuTarget) -> None:
         self.device, self.target, self.library = device, target, Library(target)
+        self.products = lower_products.rules(target)
 
     def pointwise(self, schedule: Schedule, work: Assignment, family: str) -> None:
         schedule.launch(family, lambda k: pointwise(k, work))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from stolon.backends.gpu.abi import CHECK_BITS
 from stolon.backends.gpu.target import GpuTarget
+from stolon.codegen.cpu.kernel import FIRST_PIECE, PIECE_COUNT
 from stolon.codegen.gpu.function import Function
 from stolon.codegen.gpu.memory import Pointer, stored_type
 from stolon.codegen.gpu.values import INDEX, Condition, Index, Value
@@ -78,6 +79,12 @@ class Kernel(Function):
     def in_place(self) -> list[tuple[Buffer, Buffer]]:
         """Sources with the results that may overwrite them, which rules out a product's own operands."""
         return [pair for pair in self._read_in_step.items() if pair[0] not in self._read_freely]
+
+    def in_pieces(self, weight: Buffer, count: int) -> tuple[Index, Dim]:
+        """Let a launch cover only some of a weight's equal pieces. Gives the first one, and their number."""
+        self.divisible = weight, count
+        self.size(PIECE_COUNT)
+        return self.size(FIRST_PIECE), PIECE_COUNT
 
     def delegate(self, name: str, arguments: Iterable[Buffer | Dim], result: Buffer) -> None:
         """Stand for a kernel that the driver provides."""

@@ -1,0 +1,53 @@
+"""How a work-group's threads cover a product. One kernel serves every choice, even one made at run time."""
+
+import math
+from dataclasses import dataclass
+
+from stolon.codegen.gpu.kernel import Kernel
+from stolon.core.dims import Dim, ceil_div, maximum, minimum
+from stolon.core.errors import DeviceError
+
+HELD = 4  # a thread sums this many rows by this many columns, and fetches as many of each operand in a step
+ENOUGH_GROUPS = 128  # to occupy a large GPU
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile of `height` by `side` results. Threads that it has no use for take shares of the depth."""
+
+    threads: int
+    narrowest: int
+    doublings: Dim  # of the narrowest side: 0, 1 or 2
+    side: Dim
+    height: Dim
+    across: Dim  # tiles in the width of the widest
+
+    @property
+    def widest(self) -> int:
+        return self.narrowest * 4
+
+    @staticmethod
+    def choose(k: Kernel, batch: Dim, rows: Dim, columns: Dim) -> "Tiling":
+        """The largest tile that is more than half full and leaves enough groups."""
+        edge = square_edge(k)
+
+        def suits(side: int) -> Dim:
+            groups = batch * ceil_div(rows, side) * ceil_div(columns, side)
+            return minimum(reaches(minimum(rows, columns), side // 2 + 1), reaches(groups, ENOUGH_GROUPS))
+
+        medium, large = suits(2 * edge), suits(4 * edge)
+        side = edge * (1 + medium + 2 * large)
+        height = side - (edge - HELD) * (1 - reaches(rows, HELD + 1))
+        return Tiling(edge * edge, edge, medium + large, side, height, 4 - 2 * medium - large)
+
+
+def square_edge(k: Kernel) -> int:
+    """Of the largest square of threads that a work-group can be."""
+    if k.largest_group < HELD * HELD:
+        raise DeviceError(f"products need work-groups of {HELD * HELD} threads, not {k.target.largest_group}")
+    return 1 << math.isqrt(k.largest_group).bit_length() - 1
+
+
+def reaches(size: Dim, threshold: int) -> Dim:
+    """1 if `size` is at least `threshold`, and otherwise 0."""
+    return minimum(maximum(size - threshold + 1, 0), 1)
