@@ -1,4 +1,4 @@
-# Each target installs what it needs into .venv. ARGS goes to pytest or to the benchmark.
+# Each target but gpu-check installs what it needs into .venv. ARGS goes to pytest or to the benchmark.
 PYTHON ?= python3
 BIN := .venv/bin
 PYTORCH := .venv/pytorch/bin/python
@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-training conformance docs
+.PHONY: demo test lint bench bench-training conformance docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/stolon demo
@@ -28,6 +28,12 @@ bench-training: .venv/.pytorch
 	$(PYTORCH) -m benchmarks.gradients
 	$(PYTORCH) -m benchmarks.training $(ARGS)
 
+# It installs nothing and needs no network. PYTHON must have the `cuda` extra, pytest, PyTorch and onnxscript.
+gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	STOLON_REQUIRE_CUDA=1 $(PYTHON) -m pytest -k cuda
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
 conformance: .venv/.dev
 	$(BIN)/python -m benchmarks.conformance $(ARGS)
 
@@ -42,7 +48,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable '.[all,dev]'
+	$(INSTALL) --editable '.[dev]'
 	@touch $@
 
 # OpenVINO's dependencies are NumPy, which is there already, and a telemetry package.

@@ -24,7 +24,7 @@ class OpenClMark:
     def query(self) -> bool:
         with self._calls:
             if has_ended := _has_ended(self._event):
-                self._event.wait()  # raises if it failed, and makes downloads visible, which a status does not
+                self._event.wait()  # raises if it failed; and only a wait makes downloads visible
             return has_ended
 
     def synchronize(self) -> None:

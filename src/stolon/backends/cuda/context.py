@@ -1,0 +1,69 @@
+"""A device's primary context, which other libraries in the process share, and the lives of its objects."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from stolon.backends.cuda.calls import call
+from stolon.core.errors import DeviceError
+
+
+class Context:
+    """Current within `with`, on any thread. Afterwards the thread has the context that it had before."""
+
+    def __init__(self, name: str, device: Any) -> None:
+        self._name = name
+        self._device = device
+        self._process = os.getpid()
+        self._handle: Any = None
+        self._capturing: set[int] = set()  # threads
+        self._releases: deque[Callable[[], object]] = deque()
+        self._releasing = threading.Lock()
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self._name} cannot be used in a process that was forked after CUDA had started. "
+                "Start processes with multiprocessing's 'spawn' method"
+            )
+        if self._handle is None:  # a context takes time and memory, so a device that is only listed gets none
+            self._handle = call(cu.cuDevicePrimaryCtxRetain, self._device)
+        call(cu.cuCtxPushCurrent, self._handle)
+
+    def __exit__(self, *_: object) -> None:
+        call(cu.cuCtxPopCurrent)
+
+    def release(self, destroy: Callable[[], object]) -> None:
+        """Calls `destroy`, now or soon. Releases keep their order, and a finaliser may ask for one."""
+        self._releases.append(destroy)
+        self._release_pending()
+
+    def release_with(self, owner: object, destroy: Callable[[], object]) -> None:
+        weakref.finalize(owner, self.release, destroy).atexit = False
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Puts off releases, which may wait for the whole device and so spoil a capture."""
+        self._capturing.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._capturing.remove(threading.get_ident())
+            self._release_pending()
+
+    def _release_pending(self) -> None:
+        while self._releases and not self._capturing and self._releasing.acquire(blocking=False):
+            try:
+                # It fails in a forked child, or once the context is lost, which any other call will report.
+                with suppress(DeviceError, IndexError):
+                    destroy = self._releases.popleft()
+                    with self:
+                        destroy()
+            finally:
+                self._releasing.release()

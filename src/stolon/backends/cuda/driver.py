@@ -1,0 +1,13 @@
+"""Finds the CUDA devices."""
+
+from stolon.backends.gpu.driver import Driver
+from stolon.core.errors import DeviceError
+
+
+def drivers() -> list[Driver]:
+    """In CUDA's order."""
+    try:
+        from stolon.backends.cuda.devices import find_devices
+    except ImportError as error:
+        raise DeviceError(f"CUDA needs cuda-bindings ({error}): pip install 'stolon[cuda]'") from error
+    return list(find_devices())

@@ -1,0 +1,70 @@
+"""A driver with a queue and one kernel, and arrays to and from its device."""
+
+import os
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+from stolon import DeviceError
+from stolon.backends.gpu.driver import Pointer
+
+OPENCL = b"""
+kernel void add(global char *y, long y_offset, global char *x, long x_offset, long amount) {
+    1 == 2;  // for a warning
+    size_t i = get_global_id(0);
+    ((global long *)(y + y_offset))[i] = ((global long *)(x + x_offset))[i] + amount;
+}"""
+CUDA = """
+extern "C" __global__ void add(long long *y, const long long *x, long long amount) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    y[i] = x[i] + amount;
+}"""
+
+
+def first_driver(kind):
+    try:
+        return import_module(f"stolon.backends.{kind}.driver").drivers()[0]
+    except DeviceError as error:
+        if os.environ.get(f"STOLON_REQUIRE_{kind.upper()}"):
+            raise
+        pytest.skip(str(error))
+
+
+def code_for(driver):
+    if driver.target.dialect == "opencl":
+        return OPENCL
+    from cuda.core import Program, ProgramOptions
+
+    return Program(CUDA, "c++", ProgramOptions(arch=driver.target.architecture)).compile("cubin").code
+
+
+class Rig:
+    def __init__(self, kind):
+        self.driver = first_driver(kind)
+        self.queue = self.driver.queue(0)
+        self.module = self.driver.load(code_for(self.driver))
+        self._addresses = []
+
+    def close(self):
+        self.queue.mark().synchronize()
+        for address in self._addresses:
+            self.driver.free(address)
+
+    def put(self, array):
+        address = self.driver.allocate(array.nbytes, 64)
+        self._addresses.append(address)
+        host = self.driver.pinned(array.nbytes)
+        host.view(array.dtype)[:] = array.ravel()
+        self.queue.upload(address, host)
+        self.queue.mark().synchronize()
+        return address
+
+    def get(self, address, count, dtype=np.int64):
+        host = self.driver.pinned(count * np.dtype(dtype).itemsize)
+        self.queue.download(host, address)
+        self.queue.mark().synchronize()
+        return host.view(dtype).tolist()
+
+    def add(self, y, x, amount, groups=1, threads=1):
+        self.queue.launch(self.module, "add", groups, threads, [Pointer(y), Pointer(x), amount])
