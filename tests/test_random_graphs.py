@@ -1,6 +1,7 @@
 """Random graphs, compiled, against the interpreter and ONNX Runtime. Faults of fusion live in combinations.
 
-`STOLON_RANDOM_GRAPHS=5000 pytest tests/test_random_graphs.py` runs more of them.
+`STOLON_RANDOM_GRAPHS=5000 pytest tests/test_random_graphs.py` runs more of them, and
+`STOLON_RANDOM_GPU_GRAPHS` does the same for GPUs.
 """
 
 import os
@@ -11,8 +12,9 @@ from fences import fenced, guarded_memory
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 from random_graphs import Sketch
 from random_steps import STEPS
-from support import run_onnxruntime
+from support import run_interpreter, run_onnxruntime
 
+import stolon
 from stolon.api.loading import load_for
 from stolon.backends.cpu.target import runnable_targets
 from stolon.core.guards import GuardFailed
@@ -24,6 +26,7 @@ from stolon.ir.verifier import verify
 from stolon.passes.pipeline import stages
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "60"))
+GPU_GRAPHS = int(os.environ.get("STOLON_RANDOM_GPU_GRAPHS", "4"))  # a driver is slow to compile each
 
 
 def interpret_stages(model, feeds):
@@ -71,3 +74,23 @@ def test_random_graph(seed):
                 except NoKernel:
                     continue
                 assert_agree(sketch, outputs.values(), reference, f"run {run}, ONNX Runtime")
+
+
+def check_against_interpreter(sketch, model, **options):
+    with stolon.load(model, threads=1, **options) as compiled:
+        for run, feeds in enumerate(sketch.feeds if sketch.symbols else sketch.feeds[:1]):
+            assert_agree(sketch, compiled.run(feeds).values(), run_interpreter(model, feeds), f"run {run}")
+
+
+@pytest.mark.parametrize("seed", range(GPU_GRAPHS))
+def test_random_graph_on_a_gpu(gpu, seed):
+    sketch = Sketch(seed, STEPS)
+    check_against_interpreter(sketch, sketch.model(), device=gpu)
+
+
+@pytest.mark.parametrize("seed", range(GPU_GRAPHS, 2 * GPU_GRAPHS))
+def test_random_graph_with_random_placement(gpu, seed):
+    sketch = Sketch(seed, STEPS)
+    model, devices = sketch.model(), ("cpu", gpu)
+    placement = {node.name: sketch.pick(devices) for node in model.graph.node}
+    check_against_interpreter(sketch, model, device=sketch.pick(devices), placement=placement)
