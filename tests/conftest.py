@@ -5,6 +5,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "
 import pytest
 from support import run_compiled, run_interpreter
 
+import stolon
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
@@ -16,4 +18,15 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(params=[run_interpreter, run_compiled], ids=["interpreted", "compiled"])
 def run(request):
     """`run(model, feeds)` gives a model's outputs in order."""
+    return request.param
+
+
+@pytest.fixture(params=["opencl", "cuda"])
+def gpu(request):
+    """The name of each kind of GPU. One that is absent skips, or fails under STOLON_REQUIRE_<KIND>=1."""
+    try:
+        stolon.device(request.param)
+    except stolon.DeviceError as error:
+        is_required = os.environ.get(f"STOLON_REQUIRE_{request.param.upper()}")
+        (pytest.fail if is_required else pytest.skip)(str(error))
     return request.param

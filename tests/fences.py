@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from stolon.backends import layout
 from stolon.backends.cpu import segment
 from stolon.memory.arrays import view
 from stolon.memory.planner import Planner, aligned
@@ -54,7 +55,7 @@ def guarded_memory(at_start=False):
         return offsets, height
 
     def note_gaps(table, symbols):
-        table._arenas.clear()  # so that the planner is asked
+        table._forget_sizes()  # so that the planner is asked
         sized = size(table, symbols)
         gaps[sized.address] = table._planner.gaps
         return sized
@@ -69,7 +70,7 @@ def guarded_memory(at_start=False):
         return fenced_empty(int(np.prod(shape)), dtype, at_start).reshape(shape)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(segment, "rounded", int)
+        patch.setattr(layout, "rounded", int)
         patch.setattr(segment.SegmentTable, "_size", note_gaps)
         patch.setattr(Planner, "place", place_apart)
         patch.setattr(segment_actor, "drive", drive_poisoned)

@@ -301,7 +301,10 @@ def test_run_writes_a_profile(stolon):
 
 
 def test_devices(stolon):
-    assert re.fullmatch(r"cpu  .+, (128|256|512)-bit vectors, \d+ cores?\n", stolon("devices").out)
+    cpu, *others = stolon("devices").out.splitlines()
+    assert re.fullmatch(r"cpu  .+, (128|256|512)-bit vectors, \d+ cores?", cpu)
+    assert all(re.fullmatch(r"(cuda|opencl)(:\d+  .+|  not available: .+)", line) for line in others)
+    assert {line[:4] for line in others} == {"cuda", "open"}
 
 
 CHAIN = """(float[n, n] x) => (float[n, n] y) {

@@ -29,7 +29,10 @@ def run_batches(
     def prepare(feeds: Mapping[str, Any]) -> tuple[int, Callable[[], Fed]]:
         arrays, overridden = fed = runner.feeder.take(feeds)
         claim = runner.make_room(variants(), fed, arrays, never, identity)
-        return sum(array.nbytes for array in arrays), lambda: (runner.upload(arrays, claim), overridden)
+        return sum(array.nbytes for array in arrays), lambda: (
+            runner.upload(variants(), dict(enumerate(arrays)), claim),
+            overridden,
+        )
 
     def run(fed: Fed) -> dict[str, Any]:
         return runner.run(variants(), fed, None, PLAIN, None)
@@ -50,7 +53,7 @@ def queued(
         try:
             if (slot := queue.get(timeout)) is None:
                 return None
-            if trace := resources.shared.device.trace:
+            if trace := resources.shared.host.trace:
                 trace.span("wait", "wait for data", start, depth=depth, model=resources.name)
             return run(slot)
         except StolonError as error:

@@ -7,10 +7,13 @@ import numpy as np
 
 from stolon.api.feeds import suggestion
 from stolon.api.tensor import Tensor
+from stolon.backends.arrays import assign, copies, device_of, overlap
+from stolon.backends.gpu.device import GpuArray
 from stolon.core.dtypes import BOX, Array
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
-from stolon.memory.arrays import copies, lease_of
+from stolon.memory.arrays import lease_of
+from stolon.memory.pool import paged
 from stolon.runtime.resources import Shared
 
 
@@ -31,11 +34,14 @@ class Destinations:
         for name, buffer in self._out.items():
             position = position_of(name, ports)
             port, array = ports[position], buffer._memory if isinstance(buffer, Tensor) else buffer
-            if not isinstance(array, np.ndarray) or not array.flags.writeable or port.containers:
+            is_writable = isinstance(array, GpuArray) or (
+                isinstance(array, np.ndarray) and array.flags.writeable
+            )
+            if not is_writable or port.containers:
                 raise InputError(f"out[{name!r}] must be a writable array or a Tensor, for a tensor output")
             if array.dtype != port.dtype:
                 raise InputError(f"out[{name!r}] should be {port}, but is {array.dtype}")
-            if any(np.shares_memory(array, other) for other in self._arrays.values()):
+            if any(_share_memory(array, other) for other in self._arrays.values()):
                 raise InputError(f"out[{name!r}] overlaps another buffer")
             self._arrays[position] = array
 
@@ -46,7 +52,8 @@ class Destinations:
         return {
             position: array
             for position, array in self._arrays.items()
-            if array.flags.carray and not any(np.may_share_memory(array, feed) for feed in inputs)
+            if (isinstance(array, GpuArray) or array.flags.carray)
+            and not any(overlap(array, feed) for feed in inputs)
         }
 
     def deliver(self, results: list[Any], shared: Shared) -> None:
@@ -56,11 +63,21 @@ class Destinations:
                 raise InputError(f"out[{name!r}] should have the shape {shape}, but has {list(array.shape)}")
         for position, (port, result) in enumerate(zip(self._ports, results, strict=True)):
             if position in self._arrays:
-                if not np.may_share_memory(result, self._arrays[position]):
-                    np.copyto(self._arrays[position], result)
+                if not overlap(result, self._arrays[position]):
+                    assign(self._arrays[position], result)
                 results[position] = self._out[port.name]
             elif self.on_device and not port.containers and not result.dtype.hasobject:
-                (pooled,) = (
-                    [result] if lease_of(result) else copies(shared.pool, [result], f"output {port.name!r}")
-                )
-                results[position] = Tensor(pooled, shared.device)
+                results[position] = Tensor(_pooled(result, f"output {port.name!r}", shared), shared.device)
+
+
+def _pooled(result: Array, owner: str, shared: Shared) -> Array:
+    if lease_of(result) and device_of(result) is shared.device:
+        return result
+    claim = shared.limit and shared.limit.budget.keep(paged(result.nbytes))
+    pooled: Array = copies(shared.device, shared.pool_on(shared.device), [result], owner, claim=claim)[0]
+    return pooled
+
+
+def _share_memory(a: Array, b: Array) -> bool:
+    """Exactly, so that two strided arrays may interleave."""
+    return overlap(a, b) and (isinstance(a, GpuArray) or np.shares_memory(a, b))

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stolon.api.tensor import Tensor
+from stolon.backends.gpu.device import GpuArray
 from stolon.core.boxes import box
 from stolon.core.dtypes import OBJECT, Array, is_float
 from stolon.core.errors import InputError
@@ -20,8 +21,8 @@ Fed: TypeAlias = tuple[list[Array], tuple[str, ...]]
 
 
 class Feeder:
-    def __init__(self, signature: Signature) -> None:
-        self._signature = signature
+    def __init__(self, signature: Signature, uses_gpus: bool = False) -> None:
+        self._signature, self._uses_gpus = signature, uses_gpus
         self._required = {port.name for port in signature.inputs}
 
     def take(self, feeds: Mapping[str, Any]) -> Fed:
@@ -40,9 +41,15 @@ class Feeder:
                 or feed.dtype is not port.dtype
                 or feed.flags.num & _DENSE != _DENSE
             ):
-                feed = dense_array(port, feed)
+                feed = self._dense(port, feed)
             arrays.append(feed)
         return arrays, overridden
+
+    def _dense(self, port: Port, feed: Any) -> Any:
+        """What lies on a GPU stays there, if the model can read it."""
+        memory = feed._settled() if isinstance(feed, Tensor) else feed
+        stays = self._uses_gpus and isinstance(memory, GpuArray) and memory.dtype == port.dtype
+        return memory if stays else dense_array(port, memory)
 
     def tensors(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
         return {name: feed for name, feed in _mapping(feeds).items() if isinstance(feed, Tensor)}

@@ -12,6 +12,7 @@ from stolon.api.tensor import Tensor
 from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import Timeout
 from stolon.memory.arrays import lease_of
+from stolon.program.program import CPU
 from stolon.runtime.request import Request, Stop
 from stolon.runtime.variants import Variants
 
@@ -89,10 +90,13 @@ def _resident(
 ) -> Fed:
     """Tensors stay where they are, unread for now, and arrays are copied to the device."""
     memory = {name: tensor._memory for name, tensor in tensors.items()}
+    for name in () if runner.resources.uses_gpus else [x for x in tensors if tensors[x].device.name != CPU]:
+        del memory[name]  # it has to be downloaded, which waits for it
     arrays, overridden = runner.feeder.take({**feeds, **memory})
     leases = {lease_of(array) for array in memory.values()}
-    copied = [array for array in arrays if lease_of(array) not in leases]
-    uploaded = iter(runner.upload(copied, runner.make_room(variants, (arrays, overridden), copied, stop)))
+    copied = {position: array for position, array in enumerate(arrays) if lease_of(array) not in leases}
+    claim = runner.make_room(variants, (arrays, overridden), [*copied.values()], stop)
+    uploaded = iter(runner.upload(variants, copied, claim))
     return [array if lease_of(array) in leases else next(uploaded) for array in arrays], overridden
 
 
@@ -110,5 +114,5 @@ def _run(
     except Timeout as error:
         runner.resources.explain(error, {"actors": ["none fired: the run was waiting for its stream"]})
         raise
-    with runner.resources.shared.device.precedence.running(priority):
+    with runner.resources.shared.host.precedence.running(priority):
         return runner.run(variants, fed, outputs, Request(stop, priority, queued=True), destinations)

@@ -11,10 +11,12 @@ from stolon.api.feeds import check_fed_shapes
 from stolon.api.model import Model
 from stolon.api.programs import Programs, Stored
 from stolon.api.sources import ModelLike, open_source
+from stolon.backends.arrays import copies
 from stolon.backends.cpu.target import Target
+from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
 from stolon.core.guards import Facts
-from stolon.memory.arrays import copies
+from stolon.program.program import CPU
 from stolon.runtime.executable import Executable
 from stolon.runtime.resources import Resources, Shared
 from stolon.runtime.variants import Variants
@@ -27,9 +29,11 @@ def load_for(model: ModelLike, targets: list[Target], threads: int, without: tup
     return link_model(programs, programs.name, shared, fallback=True, on_close=shared.close)
 
 
-def open_programs(model: ModelLike, targets: list[Target], without: tuple[str, ...] = ()) -> Programs:
+def open_programs(
+    model: ModelLike, targets: list[Target], without: tuple[str, ...] = (), placement: Placement | None = None
+) -> Programs:
     source = open_source(model)
-    programs = Programs(source, Cache(), targets, without)
+    programs = Programs(source, Cache(), targets, without, placement)
     weakref.finalize(programs, source.close)
     return programs
 
@@ -45,8 +49,9 @@ def link_variants(
     programs: Programs, name: str, shared: Shared, fallback: bool = True, supplied: Collection[int] = ()
 ) -> tuple[Variants, Resources]:
     first = next(programs.candidates({}, ()))
+    devices = {name: device(name) for name in (CPU, *dict(programs.placement.gpus))}
     resources, signature = (
-        Resources(name, shared, PooledWorkspaces(shared.pool), supplied),
+        Resources(name, shared, PooledWorkspaces(shared.pool), supplied, devices),
         first.program.signature,
     )
     linker = _Linker(resources, FallbackPolicy(fallback))
@@ -84,7 +89,9 @@ class _Linker:
         weakref.finalize(executable, stored.entry.close)
         if not shared.owns_memory and not shared.limit:
             weights, owner = binding.distinct_weights([executable]), f"the weights of {self._resources.name}"
-            binding.use_copies([executable], copies(shared.pool, [*weights.values()], owner, persistent=True))
+            binding.use_copies(
+                [executable], copies(shared.host, shared.pool, [*weights.values()], owner, persistent=True)
+            )
         return executable
 
 

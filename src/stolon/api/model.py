@@ -111,6 +111,8 @@ class Model:
         """Use the caller's memory, sized by `summary` and aligned to 64 bytes, until the next `bind`."""
         if self._resources.shared.limit:
             raise InputError("a model under a memory_limit places its own memory, so it cannot be bound")
+        if self._resources.uses_gpus:
+            raise InputError("only a model that runs on the CPU alone can be bound to the caller's memory")
         executable = self._open().latest
         if workspace is not None:
             least, _ = workspace_sizes(executable, describe(self._feeder.stand_ins({})[0]))

@@ -15,6 +15,7 @@ import numpy as np
 
 from stolon.api.progress import compile_progress
 from stolon.backends.cpu.target import Target
+from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache, Entry
 from stolon.core.errors import ModelError
 from stolon.core.guards import Facts
@@ -38,8 +39,14 @@ class Programs:
     """Code for any of `targets` is used, and new code is made for the first."""
 
     def __init__(
-        self, source: Source, cache: Cache, targets: list[Target], without: tuple[str, ...] = ()
+        self,
+        source: Source,
+        cache: Cache,
+        targets: list[Target],
+        without: tuple[str, ...] = (),
+        placement: Placement | None = None,
     ) -> None:
+        self.placement = placement or Placement()
         self.source, self._cache, self._targets, self._without = source, cache, targets, without
         self._digest = self._digest_of(source.content)
         self._weight_digests: dict[str, str] = {}
@@ -54,7 +61,7 @@ class Programs:
 
     def has_the_model_of(self, other: "Programs") -> bool:
         weights = self._weight_digests.items()
-        return self._digest == other._digest and all(
+        return (self._digest, self.placement) == (other._digest, other.placement) and all(
             other._weights_digest(at) == digest for at, digest in weights
         )
 
@@ -108,7 +115,9 @@ class Programs:
         from stolon.compiler import Compiler  # and with it onnx, which a warm start does without
 
         self._check_unchanged()
-        return Compiler(self.source, self._without, Scratch(self._cache.folder), self.objective)
+        return Compiler(
+            self.source, self._without, Scratch(self._cache.folder), self.objective, self.placement
+        )
 
     def _compile(self, compiler: "Compiler", recipe: Recipe) -> Stored:
         source, target = self.source, self._targets[0]
@@ -129,7 +138,15 @@ class Programs:
                 raise ModelError(f"{content.name} was overwritten while the model was in use; load it again")
 
     def _family(self, target: Target) -> str:
-        key = self._digest, _compiler_digest(), target, self._without, self._recipe.body, self.objective
+        key = (
+            self._digest,
+            _compiler_digest(),
+            target,
+            self._without,
+            self._recipe.body,
+            self.objective,
+            self.placement,
+        )
         return hashlib.sha256(repr(key).encode()).hexdigest()
 
     def _weights_digest(self, location: str) -> str:

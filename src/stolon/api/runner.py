@@ -3,18 +3,18 @@
 import copy
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stolon.api.destinations import Destinations, position_of
 from stolon.api.feeds import Fed, Feeder
+from stolon.backends.arrays import copies
 from stolon.core.boxes import unbox
 from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 from stolon.core.ports import Signature
-from stolon.memory.arrays import copies
 from stolon.runtime.request import Request, Stop
 from stolon.runtime.resources import Resources
 from stolon.runtime.variants import Variants
@@ -25,7 +25,11 @@ if TYPE_CHECKING:
 
 class Runner:
     def __init__(self, signature: Signature, resources: Resources) -> None:
-        self.ports, self.feeder, self.resources = signature.outputs, Feeder(signature), resources
+        self.ports, self.feeder, self.resources = (
+            signature.outputs,
+            Feeder(signature, resources.uses_gpus),
+            resources,
+        )
         self._shared, self._names = resources.shared, [port.name for port in self.ports]
         self._contained = [position for position, port in enumerate(self.ports) if port.containers]
 
@@ -37,7 +41,7 @@ class Runner:
         request: Request,
         destinations: Destinations | None,
     ) -> dict[str, Any]:
-        start, trace, name = time.monotonic(), self._shared.device.trace, self.resources.name
+        start, trace, name = time.monotonic(), self._shared.host.trace, self.resources.name
         self._shared.recorder.events.append((start, name, "began a run"))
         values: list[Any] = []
         try:
@@ -67,12 +71,18 @@ class Runner:
             return None
         return self._shared.limit.admit_batch(copied, partial(variants.sufficient_memory, *fed), queue, stop)
 
-    def upload(self, arrays: Sequence[Array], claim: "Claim | None") -> list[Array]:
-        start, device = time.monotonic_ns(), self._shared.device
-        slots = copies(self._shared.pool, arrays, f"a batch for {self.resources.name}", claim=claim)
-        if slots and (trace := device.trace):
-            trace.span("copy", f"copy to {device}", start, bytes=sum(x.nbytes for x in arrays))
-        return slots
+    def upload(self, variants: Variants, arrays: Mapping[int, Array], claim: "Claim | None") -> list[Array]:
+        """Copy feeds, given by their positions, to the devices that read them."""
+        start, shared, slots = time.monotonic_ns(), self._shared, dict(arrays)
+        homes = {position: variants.latest.home_of(position) for position in arrays}
+        for device in set(homes.values()):
+            group = {position: array for position, array in arrays.items() if homes[position] is device}
+            owner = f"a batch for {self.resources.name}"
+            made = copies(device, shared.pool_on(device), [*group.values()], owner, claim=claim)
+            slots.update(zip(group, made, strict=True))
+            if device is shared.host and (trace := device.trace):
+                trace.span("copy", f"copy to {device}", start, bytes=sum(x.nbytes for x in made))
+        return list(slots.values())
 
     def selected(self, outputs: Sequence[str]) -> list[str]:
         names = [outputs] if isinstance(outputs, str) else outputs

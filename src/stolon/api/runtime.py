@@ -1,7 +1,7 @@
 """Several models in one process, and `stolon.load`, which is a runtime with one."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Self
 
@@ -28,20 +28,22 @@ def load(
     *,
     device: devices.DeviceLike = "cpu",
     threads: int | None = None,
+    precision: str = "exact",
     memory_limit: int | str | None = None,
     fallback: bool = True,
+    placement: Mapping[str, devices.DeviceLike] | None = None,
 ) -> Model:
     """Compile a model, or take it from the cache.
 
     `model` is a path, bytes, an `onnx.ModelProto` or `"hf://owner/repository/file.onnx"`.
     `threads` defaults to the cores that the process may use, and never changes a result.
     `memory_limit` is in bytes, or text such as `"256MiB"`.
+    `placement` sends the nodes whose names match a glob to another device than `device`.
+    `precision="tf32"` allows products of reduced precision on GPUs that have them.
     If the model needs ONNX's reference evaluator, `fallback=True` warns and `fallback=False` refuses.
     """
-    shared, programs = (
-        new_shared(device, threads, memory_limit, None),
-        open_programs(model, runnable_targets()),
-    )
+    shared = new_shared(device, threads, memory_limit, None)
+    programs = programs_for(model, shared, placement, precision)
     return link_model(programs, programs.name, shared, fallback, on_close=shared.close)
 
 
@@ -67,9 +69,17 @@ class Runtime:
     def after_fork(self) -> None:
         self._loading = threading.Lock()
 
-    def load(self, model: ModelLike, *, name: str | None = None, fallback: bool = True) -> Model:
+    def load(
+        self,
+        model: ModelLike,
+        *,
+        name: str | None = None,
+        precision: str = "exact",
+        fallback: bool = True,
+        placement: Mapping[str, devices.DeviceLike] | None = None,
+    ) -> Model:
         """`name` defaults to the file's. Loading the same model under it again returns the first."""
-        programs = open_programs(model, runnable_targets())
+        programs = programs_for(model, self._shared, placement, precision)
         name = programs.name if name is None else name
         with self._loading:
             models = self._models
@@ -94,7 +104,8 @@ class Runtime:
         return iter(list(self._models))
 
     def memory_stats(self) -> MemoryStats:
-        return self._shared.pool.stats()
+        """Of its pool on its own device."""
+        return self._shared.pool_on(self._shared.device).stats()
 
     def close(self) -> None:
         """Closes every model. Memory that runs or tensors still use goes back when they are done."""
@@ -114,6 +125,12 @@ class _UnknownName(InputError, KeyError):
     __str__ = InputError.__str__
 
 
+def programs_for(
+    model: ModelLike, shared: Shared, placement: Mapping[str, devices.DeviceLike] | None, precision: str
+) -> Programs:
+    return open_programs(model, runnable_targets(), (), devices.placed(shared.device, placement, precision))
+
+
 def new_shared(
     device: devices.DeviceLike,
     threads: int | None,
@@ -124,6 +141,8 @@ def new_shared(
         raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     if allocator is not None and not (hasattr(allocator, "allocate") and hasattr(allocator, "free")):
         raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
+    if allocator is not None and devices.device(device).name != "cpu":
+        raise InputError("an allocator serves only the cpu device")
     shared = Shared(devices.device(device), threads or available_cores(), allocator)
     if memory_limit is not None:
         from stolon.runtime.limit import Limit  # a runtime with no limit starts without it

@@ -7,7 +7,7 @@ from stolon.api.binding import weight_bytes
 from stolon.core.dims import Dim, evaluate
 from stolon.core.guards import Facts
 from stolon.core.sizes import format_size
-from stolon.program.program import HostCall
+from stolon.program.program import CPU, Copy, HostCall, Program
 from stolon.runtime.executable import Executable
 
 
@@ -35,6 +35,7 @@ class Summary:
             ("least memory", f"{format_size(self.min_memory_bytes)} ({self.min_memory_bytes} bytes)"),
             *([("under the limit", ", ".join(self.fitting))] if self.fitting else ()),
             ("kernels", str(self.kernels)),
+            *([("copies between devices", str(self.copies))] if self.copies else ()),
             ("host operators", ", ".join(self.host_ops) or "none"),
             ("fallback operators", ", ".join(self.fallback_ops) or "none"),
             *((f"output {name}", _shape(shape)) for name, shape in self.output_shapes.items()),
@@ -83,14 +84,20 @@ def summarise(executable: Executable, facts: Facts, limit: int | None = None) ->
         workspace_bytes=workspace,
         workspace_lower_bound=lower_bound,
         min_memory_bytes=executable.fitter.least(facts),
-        kernels=sum(len(table.launches) for part in parts for table in part.tables),
-        copies=0,
+        kernels=sum(len(table.segment.launches) for part in parts for table in part.tables),
+        copies=sum(_copies(part.program) for part in parts),
         host_ops=sorted({call.origin.op_type for call in calls}),
         fallback_ops=sorted({name for part in parts for name in part.program.fallback_ops}),
-        stages=["cpu"],
+        stages=[executable.device.name],
         output_shapes=shapes,
         fitting=fitting,
     )
+
+
+def _copies(program: Program) -> int:
+    """Between devices, in a run that is fed from the host and returns its outputs there."""
+    downloads = sum(program.slots[output.slot].device != CPU for output in program.outputs or ())
+    return downloads + sum(isinstance(step, Copy) for step in program.steps)
 
 
 def _shape(shape: tuple[int | None, ...] | None) -> str:

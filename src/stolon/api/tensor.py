@@ -1,6 +1,5 @@
 """Arrays that live on a device."""
 
-import ctypes
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +9,13 @@ import numpy as np
 
 from stolon.api.devices import DeviceLike
 from stolon.api.devices import device as find_device
-from stolon.backends.cpu.device import Device
+from stolon.backends.arrays import Anywhere, assign, copies
+from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.cpu.streams import Event
+from stolon.backends.gpu.device import GpuArray
 from stolon.core.dtypes import Array, DType
 from stolon.core.errors import InputError
-from stolon.memory.arrays import Lease, copies, lease_of
+from stolon.memory.arrays import lease_of, view
 
 
 class Uses:
@@ -44,7 +45,7 @@ class Uses:
 class Tensor:
     """Made by `stolon.tensor`, or by a run with `on_device=True`. Reading it waits until it is written."""
 
-    def __init__(self, memory: Array, home: Device) -> None:
+    def __init__(self, memory: Anywhere, home: Device) -> None:
         self.device = home
         self._memory, self._uses = memory, Uses()
         if lease := lease_of(memory):
@@ -56,26 +57,27 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        return self._memory.dtype
+        dtype: DType = self._memory.dtype
+        return dtype
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}{list(self.shape)} on {self.device})"
 
     def numpy(self) -> Array:
         """A copy on the host."""
-        return self._settled().copy()
+        return np.array(self._settled())
 
     def to(self, device: DeviceLike, blocking: bool = True) -> "Tensor":
         """A copy on that device. If not `blocking`, its default stream makes the copy."""
         target, source = find_device(device), self._memory
-        lease = Lease(target.pool, target.pool.allocate(source.nbytes, "a tensor"))
-        result = Tensor(lease.array(self.dtype, self.shape), target)
-        addresses, nbytes = (lease.block.address, source.ctypes.data), source.nbytes
+        result = Tensor(target.empty(target.pool, self.shape, self.dtype, "a tensor"), target)
+        places, nbytes = (_unowned(result._memory), _unowned(source)), source.nbytes
+        is_local = target is self.device
 
         def copy() -> None:
             start = time.monotonic_ns()
-            ctypes.memmove(*addresses, nbytes)
-            if trace := target.trace:
+            assign(*places)
+            if is_local and (trace := cpu().trace):
                 trace.span("copy", f"copy to {target}", start, bytes=nbytes)
 
         if blocking:
@@ -92,18 +94,30 @@ class Tensor:
         return np.array(self._settled(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._settled().__dlpack__(**options)
+        """A tensor on a GPU gives a copy on the host."""
+        if isinstance(self._memory, GpuArray) and options.get("copy") is False:
+            raise BufferError(f"a tensor on {self.device} is exported only as a copy")
+        return np.asarray(self._settled()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._memory.__dlpack_device__()
+        return np.empty(0).__dlpack_device__()
 
-    def _settled(self) -> Array:
+    def _settled(self) -> Anywhere:
         self._uses.write.synchronize()
         return self._memory
 
 
+def _unowned(array: Anywhere) -> Anywhere:
+    """The same memory, which this does not keep from going back to its pool."""
+    if isinstance(array, GpuArray):
+        return GpuArray(array.gpu, None, array.address, array.dtype, array.shape)
+    return view(array.ctypes.data, array.dtype, array.shape)
+
+
 def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:
     """A copy, on the device, of an array or of anything that speaks DLPack."""
+    if isinstance(array, Tensor):
+        return array.to(device)
     foreign = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
     try:
         host = np.from_dlpack(array) if foreign else np.asarray(array)
@@ -113,7 +127,7 @@ def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:
         raise InputError(f"a tensor holds numbers, not {host.dtype}")
     home = find_device(device)
     native = host.astype(host.dtype.newbyteorder("="), copy=False)
-    start, (memory,) = time.monotonic_ns(), copies(home.pool, [native], "a tensor")
-    if trace := home.trace:
+    start, (memory,) = time.monotonic_ns(), copies(home, home.pool, [native], "a tensor")
+    if trace := home.trace:  # a GPU has none, and a copy to one shows by itself
         trace.span("copy", f"copy to {home}", start, bytes=memory.nbytes)
     return Tensor(memory, home)

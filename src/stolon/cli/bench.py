@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -38,7 +37,7 @@ def bench(
 
     # Engines count cores differently, so each is told.
     threads = options.threads or len(os.sched_getaffinity(0))
-    job = Job(str(local_file(source)) if peers else source, feeds, asdict(options) | {"threads": threads})
+    job = Job(str(local_file(source)) if peers else source, feeds, options.keywords() | {"threads": threads})
     with started(["stolon", *peers], job) as engines:
         errors = {peer: relative_error(engines["stolon"].outputs, engines[peer].outputs) for peer in peers}
         for peer, error in errors.items():

@@ -7,13 +7,20 @@ from pathlib import Path
 import typer
 
 import stolon
+from stolon.api.devices import GPU_KINDS, gpus
 from stolon.backends.cpu.target import host_target
 from stolon.backends.cpu.threads import available_cores
 
 
 def list_devices() -> None:
-    """List the devices that --device can name."""
+    """List the devices that --device can name, and say why the others are missing."""
     typer.echo(f"{stolon.device('cpu')}  {describe_cpu()}")
+    for kind in GPU_KINDS:
+        try:
+            for gpu in gpus(kind):
+                typer.echo(f"{gpu}  {gpu.driver.description}")
+        except stolon.DeviceError as error:
+            typer.echo(f"{kind}  not available: {error}")
 
 
 def describe_cpu() -> str:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import stolon
+from stolon.core.errors import InputError
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
 Archive = Annotated[Path | None, typer.Option("--inputs", metavar="FILE.npz", help="The inputs, by name.")]
@@ -28,11 +29,21 @@ class LoadOptions:
 
     device: Annotated[str, typer.Option(help="Where the model runs.")] = "cpu"
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.", show_default="all cores")] = None
+    precision: Annotated[str, typer.Option(help="exact, or tf32 on GPUs that have it.")] = "exact"
     memory_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 256MiB.")] = None
     fallback: Annotated[bool, typer.Option(help="Allow ONNX's slow reference evaluator.")] = True
+    placement: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB=DEVICE", help="Where some nodes run. May be repeated.")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        pairs = [text.rpartition("=") for text in self.placement or ()]
+        if not all(glob for glob, _, _ in pairs):
+            raise InputError("--placement takes GLOB=DEVICE, such as '/encoder/*=cpu'")
+        return asdict(self) | {"placement": {glob: device for glob, _, device in pairs}}
 
     def load(self, source: str) -> stolon.Model:
-        return stolon.load(source, **asdict(self))
+        return stolon.load(source, **self.keywords())
 
 
 def with_load_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,7 +1,6 @@
 """`stolon train`."""
 
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Literal
@@ -79,7 +78,7 @@ def train_model(
         clip_norm=clip_norm,
         accumulate=accumulate,
         seed=seed,
-        **asdict(options),
+        **options.keywords(),
     ) as trainer:
         ports, labels = trainer.inputs, None if loss == "none" else target
         batches = ShuffledBatches(read_dataset(data, ports, labels), ports, labels, batch_size, seed)

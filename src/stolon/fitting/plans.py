@@ -15,7 +15,7 @@ from stolon.fitting import costs
 from stolon.fitting.segments import Fit, SegmentFitter
 from stolon.fitting.slices import Slicing, copied_bytes, slicings
 from stolon.memory.pool import paged
-from stolon.program.program import HostCall, Program
+from stolon.program.program import CPU, Copy, HostCall, Program
 
 KEPT_PLANS = 256
 SLICE_SECONDS = 1e-4  # of Python
@@ -89,7 +89,11 @@ class Fitter:
         self._program, self.segments, self._body_need = program, segments, body_need
         self._supplied = {slot for slot, position in handed_over.items() if position in supplied}
         own = set(handed_over.values())
-        self._copied = [x.slot for position, x in enumerate(program.outputs or ()) if position not in own]
+        self._copied = [
+            x.slot
+            for position, x in enumerate(program.outputs or ())
+            if position not in own or (program.slots[x.slot].device != CPU and position not in supplied)
+        ]
         self._plans: Memo[object, Plan | None] = Memo(KEPT_PLANS)
         self._least: Memo[object, int] = Memo(KEPT_PLANS)
 
@@ -177,6 +181,8 @@ class Fitter:
                 passing = sum(self._bytes(slot, facts) or 0 for slot in weights)
                 peak = max(peak, alive + passing + (self._body_need(step, facts) if step.bodies else 0))
                 complete &= not step.bodies
+            elif isinstance(step, Copy):
+                pass
             elif facts.keys() >= set(self.segments[position].plain.symbols):
                 stages.append(_Stage(self.segments[position], alive))
             else:

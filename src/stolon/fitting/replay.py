@@ -45,7 +45,7 @@ class Replay:
         origin = value.producer.task.launches[-1].origin
         birth, first_slot = self._births[value]
         if value not in self.swapped:
-            dtype, count, _ = self._tape.slots[value.slot]
+            dtype, count, _, _ = self._tape.slots[value.slot]
             extent = Extent(Address(self._tape.swap_file), self._swap_bytes, count * dtype.itemsize)
             self.swapped[value] = extent
             self._swap_bytes += extent.size

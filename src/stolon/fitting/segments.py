@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stolon.backends.cpu.segment import SegmentTable
+from stolon.backends.layout import Layout
 from stolon.cache.packs import Pack, Place
 from stolon.core.guards import Facts
 from stolon.core.memo import Memo
@@ -20,7 +20,7 @@ from stolon.program.program import TRANSFER, Segment, Slot
 KEPT_TABLES = 24
 SHEDDING_ATTEMPTS = 6
 
-Link = Callable[[Segment, Sequence[Slot]], SegmentTable]
+Link = Callable[[Segment, Sequence[Slot]], Layout[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Arrangement:
     """Launches that serve any sizes. A run supplies the swap file, `packs` and `shelves`, in that order."""
 
     tape: Tape
-    table: SegmentTable
+    table: Layout[Any]
     packs: Sequence[Pack]
     shelves: Sequence[Shelf]
     streamed_bytes: int
@@ -58,7 +58,7 @@ class SegmentFitter:
     """Results are not counted here. A size that `facts` lack is a `KeyError`."""
 
     def __init__(
-        self, table: SegmentTable, slots: Sequence[Slot], places: Sequence[Place], link: Link
+        self, table: Layout[Any], slots: Sequence[Slot], places: Sequence[Place], link: Link
     ) -> None:
         self.plain, self._places, self._link = table, places, link
         self._original = _Schedule(Tape.of(table.segment, slots), object())
@@ -142,7 +142,7 @@ class SegmentFitter:
         self, schedule: _Schedule, shelves: Sequence[Shelf], facts: Facts, smallest_pieces: bool = False
     ) -> Fit:
         def arrange() -> Arrangement:
-            streamer = Streamer(schedule.tape, self._places, shelves, self.plain.pool.threads)
+            streamer = Streamer(schedule.tape, self._places, shelves, self.plain.threads)
             tape = streamer.tape(smallest_pieces=smallest_pieces)
             return Arrangement(
                 tape,

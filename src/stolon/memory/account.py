@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +13,10 @@ from stolon.memory.budget import Budget
 from stolon.memory.pool import Block, Pool, paged
 
 ARRAY_OVERHEAD = 1 << 10  # of Python's objects for one array, which is charged for them if it is small
+
+Home: TypeAlias = tuple[
+    Pool, Callable[[Lease, DType, Sequence[int]], Any]
+]  # a pool, and how to see its blocks
 
 
 class Account:
@@ -24,7 +29,9 @@ class Account:
         self.budget, self._pool, self._room = budget, pool, room
         self._fed = {id(root_of(array)) for given in fed for array in _within(given)}
         self._held: dict[int, weakref.finalize[..., Array]] = {}
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self.used = 0
+        self.host: Home = pool, Lease.array
 
     @property
     def left(self) -> int:
@@ -35,12 +42,15 @@ class Account:
             needed = 2 * self.used + nbytes  # what has grown so far, as in a loop, may well go on growing
             raise self.budget.refusal(f"the run as far as {owner}", needed)
 
-    def empty(self, shape: Sequence[int], dtype: DType, owner: object, *, pooled: bool = False) -> Array:
+    def empty(self, shape: Sequence[int], dtype: DType, owner: object, home: Home | None = None) -> Any:
+        """In NumPy's own memory, unless it is given a `home`."""
         nbytes = math.prod(shape) * dtype.itemsize
-        if pooled and not dtype.hasobject:
+        if home and not dtype.hasobject:
             self.require(nbytes := paged(nbytes), owner)
-            array = Lease(self._pool, self._pool.allocate(nbytes, owner)).array(dtype, shape)
-            return self._track(array, nbytes)
+            pool, make = home
+            lease = Lease(pool, pool.allocate(nbytes, owner))
+            self._leases.add(lease)
+            return self._track(make(lease, dtype, shape), nbytes)
         self.require(nbytes := _on_heap(nbytes), owner)
         return self._track(np.empty(shape, dtype), nbytes, self._pool.charge(nbytes, owner))
 
@@ -61,7 +71,7 @@ class Account:
     def close(self, results: Sequence[Array]) -> None:
         """Results in the pool stay within the limit, and the others are now the caller's."""
         for lease in filter(None, map(lease_of, results)):
-            if lease.pool is self._pool and lease.claim is None:  # or it is a tensor that was given as `out`
+            if lease in self._leases:  # or it is a tensor that was given as `out`
                 lease.claim = self.budget.keep(lease.block.size)
         for settle in self._held.copy().values():
             settle()

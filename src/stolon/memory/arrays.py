@@ -1,8 +1,8 @@
 """NumPy arrays over a pool's blocks."""
 
-import copy
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -52,30 +52,14 @@ def view(address: int, dtype: DType, shape: Sequence[int], owner: object = None)
     return np.asarray(memory).view(dtype).reshape(shape)
 
 
-def root_of(array: Array) -> Array:
-    """The array that this one is a view of, or itself."""
-    while isinstance(array.base, np.ndarray):
+def root_of(array: Any) -> Any:
+    """The array that this one is a view of, or itself. A GPU's arrays have a `base` too."""
+    while isinstance(array.base, np.ndarray | type(array)):
         array = array.base
     return array
 
 
-def lease_of(array: Array) -> Lease | None:
+def lease_of(array: Any) -> Lease | None:
     base = root_of(array).base
-    return base.owner if isinstance(base, _Memory) and isinstance(base.owner, Lease) else None
-
-
-def copies(
-    pool: Pool, arrays: Sequence[Array], owner: object, *, persistent: bool = False, claim: object = None
-) -> list[Array]:
-    """The arrays in the pool, one after another. Those of Python objects are copied outside it."""
-    blocks = pool.allocate_together([array.nbytes for array in arrays], owner, persistent=persistent)
-    leases = [Lease(pool, block) for block in blocks]
-    results = []
-    for array, lease in zip(arrays, leases, strict=True):
-        lease.claim = claim
-        if array.dtype.hasobject:
-            results.append(copy.deepcopy(array))  # with the arrays of a sequence
-        else:
-            results.append(lease.array(array.dtype, array.shape))
-            np.copyto(results[-1], array)
-    return results
+    owner = base.owner if isinstance(base, _Memory) else base
+    return owner if isinstance(owner, Lease) else None

@@ -45,9 +45,15 @@ class Pool:
     """
 
     def __init__(
-        self, allocator: Allocator | None = None, on_change: Callable[[], None] = lambda: None
+        self,
+        allocator: Allocator | None = None,
+        on_change: Callable[[], None] = lambda: None,
+        headroom: float = 1,
     ) -> None:
         self._allocator, self._on_change = Pages() if allocator is None else allocator, on_change
+        self._headroom = (
+            2 if allocator is None else headroom
+        )  # room to grow costs nothing in the system's pages
         self._regions: dict[int, _Region] = {}
         self._common, self._persistent = FreeList(), FreeList()
         self._live: set[Block] = set()
@@ -243,11 +249,9 @@ class Pool:
     def _grow(self, free: FreeList, nbytes: int, owner: object) -> Span:
         """An idle region that was too small goes first, so that growing shapes do not pile them up."""
         self._drop_idle_regions()
-        # Room to grow costs nothing in the system's pages.
-        is_roomy = free is self._common and isinstance(self._allocator, Pages)
-        return self._new_region(
-            free, nbytes, [aligned(2 * nbytes, HUGE_PAGE) if is_roomy else nbytes, nbytes], owner
-        )
+        is_roomy = free is self._common and self._headroom > 1
+        roomy = aligned(int(self._headroom * nbytes), HUGE_PAGE) if is_roomy else nbytes
+        return self._new_region(free, nbytes, [roomy, nbytes], owner)
 
     def _whole_region(self, free: FreeList, nbytes: int, owner: object) -> Span:
         idle = [span for span in free if span.size == self._regions[span.region].size]

@@ -4,19 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from stolon.backends.cpu.code import Code
+from stolon.backends.cpu.device import Device
 from stolon.backends.cpu.segment import SegmentTable
+from stolon.backends.cpu.threads import ThreadPool
+from stolon.backends.layout import Layout
 from stolon.cache.packs import Place
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Facts, Guard, GuardFailed
-from stolon.program.program import HostCall, Operand, Program, Segment, Step
-from stolon.runtime.actors import connect
+from stolon.program.program import CPU, HostCall, Operand, Program, Segment, Slot, Step
+from stolon.runtime.actors import Behaviour, connect
 from stolon.runtime.host_actor import HostActor, first_facts, shaped
 from stolon.runtime.request import PLAIN, Request
 from stolon.runtime.resources import Resources
@@ -25,6 +28,7 @@ from stolon.runtime.segment_actor import SegmentActor
 
 if TYPE_CHECKING:
     from stolon.fitting.plans import Fitter, Plan
+    from stolon.runtime.gpu_parts import GpuParts
     from stolon.runtime.variants import Variants
 
 KEPT_VALUES = 64
@@ -41,11 +45,17 @@ class Executable:
         bodies: Mapping[str, "Variants"],
     ) -> None:
         self.program, self._places, self.bodies, self._resources = program, places, bodies, resources
+        self.device = resources.shared.device
         self.stored_weights = [place.mapped() for place in places]
         segments = [step for step in program.steps if isinstance(step, Segment)]
         self._threads = resources.shared.threads(program.driver)
-        kernels = {launch.kernel for segment in segments for launch in segment.launches}
+        kernels = {launch.kernel for x in segments if x.device == CPU for launch in x.launches}
         self._code = Code(program.objects, kernels, self._threads.kernels)
+        self._gpus: GpuParts | None = None
+        if resources.uses_gpus:
+            from stolon.runtime import gpu_parts  # a model on the CPU starts without it
+
+            self._gpus = gpu_parts.GpuParts(program, places, resources)
         # An output is handed over only if a kernel made it; others may share memory with something else.
         made, outputs = {slot for segment in segments for slot in segment.creates}, program.outputs or ()
         self._handed_over = {x.slot: i for i, x in reversed(list(enumerate(outputs))) if x.slot in made}
@@ -65,11 +75,11 @@ class Executable:
         self._actors = connect(self._steps)
 
     @property
-    def tables(self) -> list[SegmentTable]:
+    def tables(self) -> list[Layout[Any]]:
         return [step.table for step in self._steps if isinstance(step, SegmentActor)]
 
     @property
-    def tables_in_use(self) -> list[SegmentTable]:
+    def tables_in_use(self) -> list[Layout[Any]]:
         return self.tables
 
     @cached_property
@@ -77,13 +87,18 @@ class Executable:
         from stolon.fitting.plans import Fitter  # a run with no limit never needs it
         from stolon.fitting.segments import SegmentFitter
 
-        link = partial(SegmentTable, weights=(), code=self._code, pool=self._threads)
+        link = partial(_link, self._code, self._threads, self._gpus)
         segments = {
             position: SegmentFitter(step.table, self.program.slots, self._places, link)
             for position, step in enumerate(self._steps)
             if isinstance(step, SegmentActor)
         }
-        supplied = () if self.program.recipe.body else self._resources.supplied
+        outputs, home = self.program.outputs or (), self.device.name
+        supplied = [
+            position
+            for position in (self._resources.supplied if outputs and not self.program.recipe.body else ())
+            if self.program.slots[outputs[position].slot].device == home
+        ]
         return Fitter(
             self.program, segments, self._handed_over, partial(_least_of_bodies, self.bodies), supplied
         )
@@ -109,7 +124,7 @@ class Executable:
         nested = (part for body in self.bodies.values() for part in body.latest.with_bodies())
         return [*dict.fromkeys([self, *nested])]
 
-    def tables_with_facts(self, facts: Facts) -> Iterator[tuple[SegmentTable, Facts]]:
+    def tables_with_facts(self, facts: Facts) -> Iterator[tuple[Layout[Any], Facts]]:
         """Its own segments and its bodies', each with what is known of its sizes before a run."""
         yield from ((table, facts) for table in self.tables)
         for step in self.program.steps:
@@ -118,12 +133,18 @@ class Executable:
                     yield from self.bodies[name].latest.tables_with_facts(inner)
 
     def prepare(self, facts: Facts) -> Prepared:
-        """A function for the inputs that `facts` describe. Guards after the first may raise `GuardFailed`.
+        """A function for the inputs that `facts` describe. Guards after the first may raise `GuardFailed`."""
+        run, gpus = self._prepare(facts), self._gpus
+        return run if gpus is None else lambda inputs, request: run(gpus.within_reach(inputs), request)
 
-        Most models are one segment, perhaps after a look at some inputs' values. They need no scheduler.
-        """
+    def home_of(self, position: int) -> Device:
+        """Where a feed is best put ahead of a run."""
+        return self._gpus.home_of(position) if self._gpus else self._resources.shared.host
+
+    def _prepare(self, facts: Facts) -> Prepared:
+        """Most models are one segment, perhaps after a look at some inputs, and need no scheduler."""
         outputs, steps = self.program.outputs, self._steps
-        if outputs is None or not steps or len(self._handed_over) != len(outputs):
+        if outputs is None or not steps or self._gpus or len(self._handed_over) != len(outputs):
             return partial(self._run, facts)
         *binds, segment = steps
         if not isinstance(segment, SegmentActor) or not all(self._binds_an_input(x.step) for x in binds):
@@ -199,16 +220,36 @@ class Executable:
 
     def _results(self, arrays: dict[int, Array], facts: Facts, request: Request) -> list[Array]:
         results = [shaped(output, arrays, facts) for output in self.program.outputs or ()]
-        if self.program.recipe.body:  # nothing is ever written in place, so only the user needs copies
-            return results
         own = set(self._handed_over.values())
-        return [array if position in own else array.copy() for position, array in enumerate(results)]
+        for position, result in enumerate(results):
+            if not isinstance(result, np.ndarray):
+                results[position] = self._from_gpu(result, position, request)
+            elif position not in own and not self.program.recipe.body:  # only the user writes in place
+                results[position] = result.copy()
+        return results
 
-    def _behaviour(self, step: Step, weights: Sequence[Array]) -> HostActor | SegmentActor:
+    def _from_gpu(self, result: Any, position: int, request: Request) -> Any:
+        assert self._gpus is not None
+        is_own = self._handed_over.get((self.program.outputs or ())[position].slot) == position
+        return self._gpus.deliver(result, request.out.get(position), is_own, request)
+
+    def _behaviour(self, step: Step, weights: Sequence[Array]) -> Behaviour:
         if isinstance(step, HostCall):
             return HostActor(step, self._resources, {name: self.bodies[name].run for name in step.bodies})
+        if not isinstance(step, Segment) or step.device != CPU:
+            assert self._gpus is not None
+            return self._gpus.actor(step, self._handed_over)
         table = SegmentTable(step, self.program.slots, weights, self._code, self._threads)
         return SegmentActor(table, self.program.slots, self._handed_over, self._resources)
+
+
+def _link(
+    code: Code, threads: ThreadPool, gpus: "GpuParts | None", segment: Segment, slots: Sequence[Slot]
+) -> Layout[Any]:
+    """A segment that fitting has rearranged, and that names no weight any more."""
+    if gpus and segment.device != CPU:
+        return gpus.table(segment, slots, {})
+    return SegmentTable(segment, slots, (), code, threads)
 
 
 def _least_of_bodies(bodies: Mapping[str, "Variants"], step: HostCall, facts: Facts) -> int:

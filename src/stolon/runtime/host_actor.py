@@ -20,7 +20,7 @@ RunBody = Callable[[Sequence[Array], tuple[str, ...], Request], list[Array]]
 class HostActor:
     def __init__(self, step: HostCall, resources: Resources, bodies: dict[str, RunBody]) -> None:
         self.step, self.name = step, str(step.origin)
-        self._device, self._bodies = resources.shared.device, bodies
+        self._device, self._bodies = resources.shared.host, bodies
 
     def symbols(self) -> set[str]:
         guarded = tuple((guard.left, guard.right) for guard in self.step.guards)

@@ -2,10 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from stolon.backends.cpu.device import Device, cpu
 from stolon.core import forks
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
@@ -20,20 +21,30 @@ AMPLE_SHARE = 4  # to promise a run this fraction of the room, though less would
 
 
 class Limit:
+    """One budget covers all devices together, so no run holds room on one while it waits for another."""
+
     def __init__(self, nbytes: int, pool: Pool, swap_folder: Path) -> None:
-        self.budget, self.shelves, self._swap_folder = Budget(nbytes), Shelves(pool), swap_folder
-        self._pool = pool
-        self._cap_pool(nbytes)
+        self.budget, self._pool, self._swap_folder = Budget(nbytes), pool, swap_folder
+        self.shelves: dict[Device, Shelves] = {}
+        self.cover(cpu(), pool)
         forks.watch(self)
+
+    def cover(self, device: Device, pool: Pool) -> None:
+        self.shelves[device] = Shelves(device, pool)
+        _cap(pool, self.budget.limit, self.shelves[device])
+
+    def drop_shelves(self, keys: Collection[str]) -> None:
+        for shelves in list(self.shelves.values()):
+            shelves.drop(keys)
 
     def after_fork(self) -> None:
         """What the parent's runs had in the pool is never freed here. Its pages are the parent's."""
         if not self.budget.restart():
             return
         self._pool.after_fork()  # its own turn may come later
-        while self.shelves.drop_oldest():
+        while self.shelves[cpu()].drop_oldest():
             pass
-        self._cap_pool(self._pool.stats().used + self.budget.room(Use.KEPT))
+        _cap(self._pool, self._pool.stats().used + self.budget.room(Use.KEPT), self.shelves[cpu()])
 
     def admit_batch(
         self, arrays: Sequence[Array], sufficient: Callable[[int], int], queue: object, stop: Stop
@@ -65,6 +76,7 @@ class Limit:
                 ) from error
             yield file.fileno()
 
-    def _cap_pool(self, nbytes: int) -> None:
-        drop_oldest = weakref.WeakMethod(self.shelves.drop_oldest)
-        self._pool.limit_to(nbytes, lambda: bool((drop := drop_oldest()) and drop()))
+
+def _cap(pool: Pool, nbytes: int, shelves: Shelves) -> None:
+    drop_oldest = weakref.WeakMethod(shelves.drop_oldest)
+    pool.limit_to(nbytes, lambda: bool((drop := drop_oldest()) and drop()))

@@ -4,9 +4,11 @@ import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from stolon.backends.cpu.segment import SegmentTable
+import numpy as np
+
+from stolon.backends.layout import Layout
 from stolon.cache.packs import Place
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import Array
@@ -16,12 +18,13 @@ from stolon.fitting.slices import Slicing, run_in_slices
 from stolon.memory.account import Account
 from stolon.memory.budget import Need, Use
 from stolon.program.program import Program
-from stolon.runtime.actors import connect
+from stolon.runtime.actors import Behaviour, connect
 from stolon.runtime.executable import Executable, Prepared
 from stolon.runtime.host_actor import HostActor, shaped
 from stolon.runtime.limited_actors import LimitedHostActor, LimitedSegmentActor, ReadWeight
 from stolon.runtime.request import NEVER_GIVES_WAY, Allowance, Request
 from stolon.runtime.resources import Resources
+from stolon.runtime.segment_actor import SegmentActor
 
 if TYPE_CHECKING:
     from stolon.runtime.variants import Variants
@@ -41,23 +44,22 @@ class LimitedExecutable(Executable):
         assert resources.shared.limit is not None
         self._limit, self._read_weight = resources.shared.limit, ReadWeight(program.slots, places)
         segments = self.fitter.segments
-        self._actors = connect(
-            [
-                LimitedHostActor(step, self._read_weight)
-                if isinstance(step, HostActor)
-                else LimitedSegmentActor(step, segments[position], resources)
-                for position, step in enumerate(self._steps)
-            ]
-        )
+        actors: list[Behaviour] = list(self._steps)
+        for position, step in enumerate(self._steps):
+            if isinstance(step, HostActor):
+                actors[position] = LimitedHostActor(step, self._read_weight)
+            elif isinstance(step, SegmentActor):
+                actors[position] = LimitedSegmentActor(step, segments[position], resources)
+        self._actors = connect(actors)
         shelves = [shelf.key for segment in segments.values() for shelf in segment.shelves]
-        weakref.finalize(self, self._limit.shelves.drop, shelves)
+        weakref.finalize(self, self._limit.drop_shelves, shelves)
 
     @property
-    def tables_in_use(self) -> list[SegmentTable]:
+    def tables_in_use(self) -> list[Layout[Any]]:
         actors = (actor.behaviour for actor in self._actors)
         return [x.latest for x in actors if isinstance(x, LimitedSegmentActor) and x.latest]
 
-    def prepare(self, facts: Facts) -> Prepared:
+    def _prepare(self, facts: Facts) -> Prepared:
         return partial(self._run if self.program.recipe.body else self._admit, facts)
 
     def _admit(self, facts: Facts, inputs: Sequence[Array], request: Request) -> list[Array]:
@@ -101,10 +103,9 @@ class LimitedExecutable(Executable):
         account, name, wholes = request.allowance.account, self._resources.name, []
         for position, output in enumerate(self.program.outputs or ()):
             shape, given = tuple(evaluate(size, facts) for size in output.shape), request.out.get(position)
-            if given is None or given.shape != shape:
-                given = account.empty(
-                    shape, self.program.slots[output.slot].dtype, name, pooled=request.on_device
-                )
+            if not isinstance(given, np.ndarray) or given.shape != shape:
+                home = account.host if request.on_device else None
+                given = account.empty(shape, self.program.slots[output.slot].dtype, name, home)
             wholes.append(given)
 
         def run(parts: list[Array], out: dict[int, Array]) -> list[Array]:
@@ -112,7 +113,7 @@ class LimitedExecutable(Executable):
                 account.hold(part, name)
             return self._run(slicing.facts, parts, request._replace(out=out, on_device=False))
 
-        run_in_slices(slicing, inputs, wholes, run)
+        run_in_slices(slicing, [np.asarray(x) for x in inputs], wholes, run)
         return wholes
 
     def _results(self, arrays: dict[int, Array], facts: Facts, request: Request) -> list[Array]:
@@ -122,8 +123,11 @@ class LimitedExecutable(Executable):
             result = shaped(output, arrays, facts)
             if (weight := self._read_weight(output.slot, account, pooled=request.on_device)) is not None:
                 result = weight.reshape(result.shape)
+            elif not isinstance(result, np.ndarray):
+                result = self._from_gpu(result, position, request)
             elif position not in own and not self.program.recipe.body:
-                copy = account.empty(result.shape, result.dtype, "an output", pooled=request.on_device)
+                home = account.host if request.on_device else None
+                copy = account.empty(result.shape, result.dtype, "an output", home)
                 copy[...], result = result, copy
             results.append(result)
         return results

@@ -1,10 +1,11 @@
 """Actors that take their memory from a run's account."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from stolon.backends.cpu.segment import SegmentTable
+from stolon.backends.layout import Layout
 from stolon.cache.packs import Place
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import I64, Array
@@ -13,6 +14,7 @@ from stolon.fitting.segments import Fit, SegmentFitter
 from stolon.memory.account import Account
 from stolon.program.program import Slot
 from stolon.runtime.driving import drive
+from stolon.runtime.gpu_actors import empty
 from stolon.runtime.host_actor import HostActor
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Resources
@@ -23,17 +25,23 @@ class LimitedSegmentActor:
     def __init__(self, plain: SegmentActor, fitter: SegmentFitter, resources: Resources) -> None:
         self.step, self.name, self.symbols = plain.step, plain.name, plain.symbols
         self._plain, self._fitter, self._shared = plain, fitter, resources.shared
-        self.latest: SegmentTable | None = None
+        self.latest: Layout[Any] | None = None
 
     def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
         assert request.allowance is not None
-        step, account = self.step, request.allowance.account
+        step, account, device = self.step, request.allowance.account, self._plain.device
         results = []
         for slot, count in zip(step.creates, self._plain.sized(facts).counts, strict=True):
             given, dtype = self._plain.destination(slot, count, request), self._plain.slots[slot].dtype
-            pooled = request.on_device and slot in self._plain.outputs
+            if (
+                given is None
+                and device is self._shared.host
+                and request.on_device
+                and slot in self._plain.outputs
+            ):
+                given = account.empty([count], dtype, self.name, account.host)
             results.append(
-                account.empty([count], dtype, self.name, pooled=pooled) if given is None else given
+                empty(device, [count], dtype, self.name, request, self._shared) if given is None else given
             )
         fit = request.allowance.fits.get(self._fitter) or self._fit_now(
             facts, account, request.allowance.share
@@ -49,12 +57,12 @@ class LimitedSegmentActor:
     def _launch(
         self, fit: Fit, reads: list[Array], results: list[Array], facts: Facts, request: Request
     ) -> None:
-        chosen, pool, limit = fit.arrangement, self._shared.pool, self._shared.limit
+        chosen, pool, limit = fit.arrangement, self._shared.pool_on(self._plain.device), self._shared.limit
         assert limit is not None
         self.latest = chosen.table
         with limit.swap_file(evaluate(chosen.tape.swap_bytes, facts)) as swap_file:
             files = np.array([swap_file], I64), np.array([pack.descriptor for pack in chosen.packs], I64)
-            arrays = (*reads, *files, *limit.shelves.take(chosen.shelves), *results)
+            arrays = (*reads, *files, *limit.shelves[self._plain.device].take(chosen.shelves), *results)
             workspace = pool.allocate(fit.workspace, self.name)
             try:
                 sized = chosen.table.sized(facts)
@@ -90,6 +98,8 @@ class ReadWeight:
         if weight is None:
             return None
         place = self._places[weight]
-        array = account.empty([place.size // dtype.itemsize], dtype, "a weight", pooled=pooled)
+        array: Array = account.empty(
+            [place.size // dtype.itemsize], dtype, "a weight", account.host if pooled else None
+        )
         place.read_into(array)
         return array

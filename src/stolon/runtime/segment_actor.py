@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from stolon.backends.cpu.segment import SegmentTable, SizedSegment
+from stolon.backends.arrays import device_of
+from stolon.backends.layout import Layout, Sized
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import MemoryLimitError
@@ -22,10 +24,11 @@ class SegmentActor:
     """`outputs` gives the position among the model's outputs of those slots that are handed to the caller."""
 
     def __init__(
-        self, table: SegmentTable, slots: Sequence[Slot], outputs: dict[int, int], resources: Resources
+        self, table: Layout[Any], slots: Sequence[Slot], outputs: dict[int, int], resources: Resources
     ) -> None:
         self.table, self.step, self.slots, self.outputs = table, table.segment, slots, outputs
         self._resources, self._shared = resources, resources.shared
+        self.device = resources.devices[self.step.device]
         first, last = (self.step.launches[end].origin for end in (0, -1))
         self.name = f"the kernels of {first}" if first == last else f"the kernels from {first} to {last}"
 
@@ -45,15 +48,16 @@ class SegmentActor:
             self.launch(sized, (*reads, *results), facts, request)
         arrays.update(zip(step.creates, results, strict=True))
 
-    def sized(self, facts: Facts) -> SizedSegment:
+    def sized(self, facts: Facts) -> Sized:
         try:
-            return self.table.sized(facts)
+            sized: Sized = self.table.sized(facts)
         except (MemoryError, OverflowError) as error:
             raise MemoryLimitError(
                 f"the run needs more memory than there is: {self._largest(facts)}"
             ) from error
+        return sized
 
-    def launch(self, sized: SizedSegment, arrays: tuple[Array, ...], facts: Facts, request: Request) -> None:
+    def launch(self, sized: Sized, arrays: tuple[Array, ...], facts: Facts, request: Request) -> None:
         workspaces = self._resources.workspaces
         workspace = workspaces.take(sized.workspace_bytes, self.name, request.stop)
         try:
@@ -62,13 +66,15 @@ class SegmentActor:
             drive(self.table, sized, workspace.address, arrays, facts, request, self._shared, self.name)
         finally:
             workspaces.give_back(workspace)
-        if self._shared.device.trace:
+        if self._shared.host.trace:
             self._shared.pool.stats()  # counts the workspace as free, as the trace should show it
 
     def destination(self, slot: int, count: int, request: Request) -> Array | None:
         """The caller's buffer for a result, if there is one that it fits."""
         given = request.out.get(self.outputs.get(slot, -1))
-        return given if given is not None and given.size == count else None
+        return (
+            given if given is not None and given.size == count and device_of(given) is self.device else None
+        )
 
     def _result(self, slot: int, count: int, request: Request) -> Array:
         if (given := self.destination(slot, count, request)) is not None:
@@ -82,7 +88,7 @@ class SegmentActor:
             ) from error
 
     def _launch_into_pool(
-        self, sized: SizedSegment, reads: list[Array], facts: Facts, request: Request
+        self, sized: Sized, reads: list[Array], facts: Facts, request: Request
     ) -> list[Array]:
         """Results and workspace are one allocation, of which the results are kept."""
         pool, dtypes = self._shared.pool, [self.slots[slot].dtype for slot in self.step.creates]

@@ -4,18 +4,19 @@ import threading
 import weakref
 from collections.abc import Collection
 
+from stolon.backends.cpu.device import Device
 from stolon.core import forks
 from stolon.core.dtypes import U8, Array
 from stolon.fitting.streaming import Shelf
-from stolon.memory.arrays import Lease, root_of
+from stolon.memory.arrays import root_of
 from stolon.memory.pool import Pool
 
 
 class Shelves:
     """They are read and not mapped: a mapping makes far more resident than is touched."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, device: Device, pool: Pool) -> None:
+        self._device, self._pool = device, pool
         self._alive: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
         self._kept: dict[str, Array] = {}  # the least recently used first
         self.after_fork()
@@ -46,9 +47,8 @@ class Shelves:
             self._kept.pop(key, None)
 
     def _load(self, shelf: Shelf) -> Array:
-        block = self._pool.allocate(shelf.nbytes, "weights", persistent=True)
-        array = root_of(Lease(self._pool, block).array(U8, [shelf.nbytes]))
+        array: Array = root_of(self._device.empty(self._pool, [shelf.nbytes], U8, "weights", persistent=True))
         for place, offset in zip(shelf.places, shelf.offsets, strict=False):
-            place.read_into(array[offset:])
+            self._device.read(place, array[offset:])
         self._alive[shelf.key] = array
         return array

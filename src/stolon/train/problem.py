@@ -11,7 +11,7 @@ from stolon.api.feeds import Feeder
 from stolon.core.dtypes import F32, F64, I64, Array
 from stolon.core.errors import InputError
 from stolon.core.objective import LOSSES, Objective
-from stolon.core.pieces import pieces
+from stolon.core.pieces import release
 from stolon.core.ports import Port
 from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile, dtype_of
@@ -57,9 +57,9 @@ class Problem:
     def read_weights(self, destinations: Mapping[str, Array]) -> None:
         file = ModelFile(self.source)
         for tensor in file.proto.graph.initializer:
-            if tensor.name in destinations:
-                for box, piece in pieces(file.array(tensor)):
-                    destinations[tensor.name][box] = piece
+            if (place := destinations.get(tensor.name)) is not None:
+                place[...] = weight = file.array(tensor)
+                release(weight)
 
     def take(self, batch: Mapping[str, Any]) -> list[Array]:
         """The model's inputs and the target, checked and dense."""

@@ -7,7 +7,7 @@ from stolon.core.dtypes import Array
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`arrays` are views of the trainer's own memory, by buffer and then by initializer."""
+    """`arrays` are by buffer and then by initializer: the trainer's own memory, or copies of a GPU's."""
 
     model: str  # a digest of its files
     optimizer: str  # its class

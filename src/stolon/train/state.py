@@ -35,13 +35,11 @@ class Layout:
 
 
 def allocate(layout: Layout, names: Sequence[str], shared: Shared, claim: object) -> dict[str, Array]:
-    """Buffers of zeros in the pool."""
-    buffers = {}
+    """Buffers of zeros on the trainer's device."""
+    buffers, pool = {}, shared.pool_on(shared.device)
     for name in names:
-        lease = Lease(
-            shared.pool, shared.pool.allocate(layout.nbytes, f"the trainer's {name}", persistent=True)
-        )
+        lease = Lease(pool, pool.allocate(layout.nbytes, f"the trainer's {name}", persistent=True))
         lease.claim = claim
-        buffers[name] = lease.array(layout.dtype, (layout.rows, ROW))
+        buffers[name] = shared.device.array(lease, layout.dtype, (layout.rows, ROW))
         buffers[name].fill(0)
     return buffers

@@ -1,13 +1,14 @@
 """One training step: the compiled backward pass, the checks on its result, and the update."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from stolon.api.loading import link_variants
 from stolon.api.programs import Programs
 from stolon.api.runner import Runner
+from stolon.backends.arrays import assign, overlap
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import StolonError
 from stolon.runtime.request import Request
@@ -61,6 +62,19 @@ class Stepper:
             raise self._shared.limit.budget.refusal("training", 0)
         return self._buffers[name]
 
+    def on_host(self, name: str) -> dict[str, Array]:
+        """A buffer by initializer: views of it on the CPU, and otherwise of a copy."""
+        return self.layout.parts(np.asarray(self.buffer(name)))
+
+    def restore(self, arrays: Mapping[str, Mapping[str, Array]]) -> None:
+        """Take over what was written into the results of `on_host`."""
+        for name, parts in arrays.items():
+            for place, part in zip(
+                self.layout.parts(self.buffer(name)).values(), parts.values(), strict=True
+            ):
+                if not overlap(place, part):
+                    assign(place, part)
+
     def inputs(self, batch: Sequence[Array]) -> list[Array]:
         return [*batch, np.array([self.seed, self.steps], I64), *self._weights]
 
@@ -69,10 +83,8 @@ class Stepper:
         inputs = self.inputs(batch)
         loss, *results = self.runner.run(self.variants, (inputs, ()), None, self._request, None).values()
         for result, place in zip(results, self._request.out.values(), strict=True):
-            if result is not place and not np.may_share_memory(
-                result, place
-            ):  # a constant, or another's twin
-                place[...] = result
+            if result is not place and not overlap(result, place):  # a constant, a twin, or made elsewhere
+                assign(place, result)
         return float(loss)
 
     def step(self, batch: Sequence[Array]) -> float:
@@ -100,7 +112,7 @@ class Stepper:
     def _not_finite(self, loss: float) -> StolonError:
         problem = f"the loss is {loss}"
         if math.isfinite(loss):
-            gradients = self.layout.parts(self._buffers[GRADIENTS]).items()
+            gradients = self.on_host(GRADIENTS).items()
             name = next(name for name, gradient in gradients if not np.isfinite(gradient).all())
             problem = f"the gradient of {name!r} is not finite"
         return StolonError(

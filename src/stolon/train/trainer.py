@@ -9,11 +9,9 @@ from typing import Any, Self
 
 from stolon.api import devices
 from stolon.api.batches import queued
-from stolon.api.loading import open_programs
-from stolon.api.runtime import new_shared
+from stolon.api.runtime import new_shared, programs_for
 from stolon.api.sources import ModelLike
 from stolon.api.summary import Summary, summarise
-from stolon.backends.cpu.target import runnable_targets
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
 from stolon.core.ports import Port
@@ -57,8 +55,10 @@ class Trainer:
         distributed: bool = False,
         device: devices.DeviceLike = "cpu",
         threads: int | None = None,
+        precision: str = "exact",
         memory_limit: int | str | None = None,
         fallback: bool = True,
+        placement: Mapping[str, devices.DeviceLike] | None = None,
     ) -> None:
         if not isinstance(optimizer := AdamW() if optimizer is None else optimizer, Optimizer):
             raise InputError(
@@ -67,7 +67,7 @@ class Trainer:
         if distributed:
             raise InputError("training on several processes is not supported")
         self._shared = new_shared(device, threads, memory_limit, None)
-        self._programs, self._place = open_programs(model, runnable_targets()), 0
+        self._programs, self._place = programs_for(model, self._shared, placement, precision), 0
         self._problem = Problem(self._programs.source, loss, output, target, trainable)
         self._run, self._accumulate = uuid.uuid4().hex, check_whole("accumulate", accumulate, 1)
         self._programs.objective = self._problem.objective
@@ -171,7 +171,7 @@ class Trainer:
         """Write the original model with the new weights."""
         from stolon.train.export import export
 
-        export(self._problem.source, self._open().layout.parts(self._open().buffer(WEIGHTS)), path)
+        export(self._problem.source, self._open().on_host(WEIGHTS), path)
 
     def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Summary:
         """What a step on a batch of these shapes needs. Its weights include gradients and optimizer state."""
@@ -187,7 +187,7 @@ class Trainer:
         )
 
     def memory_stats(self) -> MemoryStats:
-        return self._shared.pool.stats()
+        return self._shared.pool_on(self._shared.device).stats()
 
     def close(self) -> None:
         self._stepper = None
@@ -204,15 +204,15 @@ class Trainer:
         inputs = stepper.inputs(arrays)
         nbytes = sum(array.nbytes for array in arrays)
         claim = stepper.runner.make_room(stepper.variants, (inputs, ()), arrays, never, self._problem)
-        return nbytes, lambda: stepper.runner.upload(arrays, claim)
+        return nbytes, lambda: stepper.runner.upload(stepper.variants, dict(enumerate(arrays)), claim)
 
     def _copy_of(self, buffer: str) -> dict[str, Array]:
-        parts = self._open().layout.parts(self._open().buffer(buffer))
+        parts = self._open().on_host(buffer)
         return {name: part.astype(self._problem.dtypes[name]) for name, part in parts.items()}
 
     def _snapshot(self) -> Snapshot:
         stepper = self._open()
-        arrays = {name: stepper.layout.parts(stepper.buffer(name)) for name in stepper.lasting}
+        arrays = {name: stepper.on_host(name) for name in stepper.lasting}
         counts = stepper.steps, stepper.updates, stepper.pending, stepper.seed, self._place
         model, optimizer = self._programs.model_digest(), type(stepper.optimizer).__name__
         return Snapshot(model, optimizer, self._accumulate, self._run, arrays, *counts)
@@ -220,6 +220,7 @@ class Trainer:
     def _resume(self, saved: Snapshot) -> None:
         stepper, self._place = self._open(), saved.place
         stepper.steps, stepper.updates, stepper.pending = saved.steps, saved.updates, saved.pending
+        stepper.restore(saved.arrays)
         stepper.seed, self._run = saved.seed, saved.run
 
     def _open(self) -> Stepper:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx.parser
 
-from stolon.api.loading import link_variants, open_programs
-from stolon.backends.cpu.target import runnable_targets
+from stolon.api.loading import link_variants
+from stolon.api.runtime import programs_for
 from stolon.core.dtypes import F64, Array, DType
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
@@ -44,7 +44,7 @@ class Updates:
         """Not finite only if an element is not."""
         squared = float(self._squares([buffer], [])[0].sum(dtype=F64))
         if squared == math.inf:  # perhaps only a square overflowed
-            return math.hypot(*(math.hypot(*row.tolist()) for row in buffer))
+            return math.hypot(*(math.hypot(*row.tolist()) for row in np.asarray(buffer)))
         return math.sqrt(squared)
 
     def add(self, total: Array, gradients: Array) -> None:
@@ -59,6 +59,6 @@ class Updates:
 
     def _compile(self, signature: str, nodes: str, supplied: int = 0) -> _Kernel:
         text = f'<ir_version: 10, opset_import: ["" : 21]> update {signature} {{ {nodes} }}'
-        programs = open_programs(onnx.parser.parse_model(text), runnable_targets())
+        programs = programs_for(onnx.parser.parse_model(text), self._shared, None, "exact")
         variants, _ = link_variants(programs, "the optimizer", self._shared, supplied=range(supplied))
         return lambda inputs, outputs: variants.run(inputs, (), Request(out=dict(enumerate(outputs))))

@@ -1,11 +1,17 @@
 """The CPU as a device: what all the runtimes of a process share."""
 
+import math
 import weakref
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from stolon.backends.cpu.priority import Precedence
 from stolon.backends.cpu.streams import Event, Stream
+from stolon.cache.packs import Place
+from stolon.core.dtypes import DType
 from stolon.memory.allocators import Allocator
+from stolon.memory.arrays import Lease
 from stolon.memory.pool import Pool
 from stolon.memory.stats import MemoryStats
 from stolon.observe.trace import Trace
@@ -15,7 +21,7 @@ class Device:
     name = "cpu"
 
     def __init__(self) -> None:
-        self.precedence = Precedence()
+        self.precedence = Precedence()  # the CPU's serves all devices, and so does its trace
         self.trace: Trace | None = None  # while a profile is taken
         self._pools: list[weakref.ref[Pool]] = []  # unlike a WeakSet, a list can be copied while others add
         self._streams: list[weakref.ref[Stream]] = []
@@ -54,7 +60,22 @@ class Device:
             pool.trim()
 
     def new_pool(self, allocator: Allocator | None = None) -> Pool:
-        pool = Pool(allocator, self._count_memory)
+        return self._adopt(Pool(allocator, self._count_memory))
+
+    def array(self, lease: Lease, dtype: DType, shape: Sequence[int]) -> Any:
+        return lease.array(dtype, shape)
+
+    def empty(
+        self, pool: Pool, shape: Sequence[int], dtype: DType, owner: object, *, persistent: bool = False
+    ) -> Any:
+        block = pool.allocate(math.prod(shape) * dtype.itemsize, owner, persistent=persistent)
+        return self.array(Lease(pool, block), dtype, shape)
+
+    def read(self, place: Place, into: Any) -> None:
+        """A stored weight, into the start of an array."""
+        place.read_into(into)
+
+    def _adopt(self, pool: Pool) -> Pool:
         self._pools.append(weakref.ref(pool, self._pools.remove))
         return pool
 

@@ -3,8 +3,8 @@
 It runs `units` work-groups of `grain` threads, along one axis, and is skipped if there are none. An `Address`
 becomes a pointer, which in OpenCL is two parameters: a `global char *` and a `long` offset in bytes. A size
 becomes a 64-bit integer. Two more arguments follow the launch's own: a pointer to the status, which is one
-64-bit integer, and the launch's number. A kernel whose check fails stores `number << CHECK_BITS | check` there,
-if the status is still 0, and goes on without touching the memory in question.
+64-bit integer, and the launch's number. A kernel whose check fails stores `number << CHECK_BITS | check`
+there, if the status is still 0, and goes on without touching the memory in question.
 """
 
 from typing import NamedTuple

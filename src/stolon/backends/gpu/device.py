@@ -1,0 +1,127 @@
+"""A GPU as a device, and arrays in its memory."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import EllipsisType
+from typing import Any
+
+import numpy as np
+
+from stolon.backends.cpu.device import Device, cpu
+from stolon.backends.gpu.driver import Driver
+from stolon.backends.gpu.lane import Lane
+from stolon.cache.packs import Place
+from stolon.core.dtypes import U8, Array, DType
+from stolon.core.errors import DeviceError
+from stolon.memory.allocators import Allocator
+from stolon.memory.arrays import Lease
+from stolon.memory.pool import Pool
+
+HEADROOM = 1.25  # a region is this much larger than was asked for, so that growing shapes seldom need another
+
+
+class Gpu(Device):
+    """Its streams are threads like the CPU's. Whoever has work borrows a queue, and waits for it to end."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.name, self.driver = driver.name, driver
+        self._idle: defaultdict[int, list[Lane]] = defaultdict(list)
+        super().__init__()
+
+    def new_pool(self, allocator: Allocator | None = None) -> Pool:
+        return self._adopt(Pool(self.driver, self._count_memory, HEADROOM))
+
+    def array(self, lease: Lease, dtype: DType, shape: Sequence[int]) -> Any:
+        return GpuArray(self, lease, lease.block.address, dtype, tuple(shape))
+
+    def read(self, place: Place, into: Any) -> None:
+        def fill(piece: Array, start: int) -> None:
+            Place(place.pack, place.offset + start, piece.nbytes).read_into(piece)
+
+        with self.lane() as lane:
+            lane.upload(into.address, place.size, fill)
+
+    @contextmanager
+    def lane(self, priority: int = 0) -> Iterator[Lane]:
+        """Nobody else has it meanwhile, so a copy never waits behind another thread's kernels."""
+        idle = self._idle[priority]
+        try:
+            lane = idle.pop()
+        except IndexError:
+            lane = Lane(self.driver, priority)
+        try:
+            yield lane
+        finally:
+            lane.finish()  # even after an error, since the memory that it works on is freed next
+        idle.append(lane)
+
+    def _count_memory(self) -> None:
+        if trace := cpu().trace:
+            trace.count(f"memory in use on {self}", bytes=sum(pool.used for pool in self._live_pools()))
+
+
+class GpuArray:
+    """Dense, with the little of NumPy's interface that the runtime uses. Its copies block."""
+
+    def __init__(
+        self, gpu: Gpu, base: "Lease | GpuArray | None", address: int, dtype: DType, shape: tuple[int, ...]
+    ) -> None:
+        self.gpu, self.base, self.address, self.dtype, self.shape = gpu, base, address, dtype, shape
+        self.ndim, self.size = len(shape), math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+
+    def reshape(self, shape: int | Sequence[int]) -> "GpuArray":
+        return self._view(
+            0, (self.size,) if shape == -1 else tuple(np.atleast_1d(shape).astype(int).tolist())
+        )
+
+    def __getitem__(self, elements: slice) -> "GpuArray":
+        """A run of a flat array."""
+        start, stop, _ = elements.indices(self.size)
+        return self._view(start, (stop - start,))
+
+    def __setitem__(self, _: EllipsisType, source: Any) -> None:
+        if not isinstance(source, GpuArray) or source.gpu is not self.gpu:
+            source = np.asarray(source, self.dtype, order="C")
+        self._require_like(source)
+        with self.gpu.lane() as lane:
+            if not isinstance(source, GpuArray):
+                raw = source.reshape(-1).view(U8)
+                lane.upload(
+                    self.address, self.nbytes, lambda piece, at: np.copyto(piece, raw[at:][: len(piece)])
+                )
+            elif self.nbytes:
+                lane.queue.copy(self.address, source.address, self.nbytes)
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError(f"an array on {self.gpu} cannot be shared with the host")
+        self.download(host := np.empty(self.shape, self.dtype))
+        return np.asarray(host, dtype)
+
+    def download(self, into: Array) -> None:
+        """`into` is contiguous."""
+        self._require_like(into)
+        raw = into.reshape(-1).view(U8)
+        with self.gpu.lane() as lane:
+            lane.download(
+                self.address, self.nbytes, lambda piece, at: np.copyto(raw[at:][: len(piece)], piece)
+            )
+
+    def fill(self, zero: int) -> None:
+        assert zero == 0
+        with self.gpu.lane() as lane:
+            lane.queue.zero(self.address, self.nbytes)
+
+    def _view(self, start: int, shape: tuple[int, ...]) -> "GpuArray":
+        root = self.base if isinstance(self.base, GpuArray) else self
+        return GpuArray(self.gpu, root, self.address + start * self.dtype.itemsize, self.dtype, shape)
+
+    def _require_like(self, other: Any) -> None:
+        if (other.dtype, other.size) != (self.dtype, self.size):
+            raise DeviceError(
+                f"cannot copy between {self.dtype}{list(self.shape)} on {self.gpu} "
+                f"and {other.dtype}{list(other.shape)}"
+            )

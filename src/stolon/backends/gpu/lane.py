@@ -1,0 +1,59 @@
+"""A queue of a GPU, with the pinned buffers through which the host's memory passes."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+from stolon.backends.gpu.driver import Driver, Mark
+from stolon.core.dtypes import Array
+
+STAGING_BYTES = 2 << 20
+
+# Fills or empties a piece of staging memory, which is that many bytes into the whole.
+Stage = Callable[[Array, int], object]
+
+
+class Lane:
+    """There are two buffers, so that the host works on one while the device copies the other."""
+
+    def __init__(self, driver: Driver, priority: int) -> None:
+        self._driver, self.queue = driver, driver.queue(priority)
+        self._busy: list[Mark | None] = [None, None]
+        self._turn = 0
+
+    def upload(self, destination: int, nbytes: int, fill: Stage) -> None:
+        """The source is done with on return, while the copy may still be in the queue."""
+        for start, piece in self._pieces(nbytes):
+            fill(piece, start)
+            self.queue.upload(destination + start, piece)
+            self._busy[self._turn] = self.queue.mark()
+
+    def download(self, source: int, nbytes: int, empty: Stage) -> None:
+        arriving: list[tuple[Mark, Array, int]] = []
+
+        def receive() -> None:
+            mark, piece, start = arriving.pop(0)
+            mark.synchronize()
+            empty(piece, start)
+
+        for start, piece in self._pieces(nbytes):
+            self.queue.download(piece, source + start)
+            arriving.append((self.queue.mark(), piece, start))
+            if len(arriving) > 1:
+                receive()
+        if arriving:
+            receive()
+
+    def finish(self) -> None:
+        self.queue.mark().synchronize()
+
+    @cached_property
+    def _staging(self) -> Array:
+        return self._driver.pinned(2 * STAGING_BYTES).reshape(2, STAGING_BYTES)
+
+    def _pieces(self, nbytes: int) -> Iterator[tuple[int, Array]]:
+        for start in range(0, nbytes, STAGING_BYTES):
+            self._turn = 1 - self._turn
+            if mark := self._busy[self._turn]:
+                mark.synchronize()
+                self._busy[self._turn] = None
+            yield start, self._staging[self._turn, : nbytes - start]

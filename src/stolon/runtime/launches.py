@@ -1,0 +1,24 @@
+"""What a launch means to the user: as an error, and in a profile."""
+
+from stolon.backends.cpu.abi import TRANSFER_FAILED
+from stolon.core.dims import evaluate
+from stolon.core.errors import DeviceError, InputError, StolonError
+from stolon.core.guards import Facts
+from stolon.observe.trace import Trace
+from stolon.program.program import TRANSFER, Launch
+
+
+def failure(launch: Launch, check: int, facts: Facts) -> StolonError:
+    if check == TRANSFER_FAILED:
+        action = "read from the cache's folder" if launch.writes else "write the swap file; is the disk full?"
+        return DeviceError(f"{launch.origin}: cannot {action}")
+    origin, extent = launch.checks[check - 1]
+    return InputError(f"{origin}: an index is out of range for an axis of size {evaluate(extent, facts)}")
+
+
+def show(trace: Trace, launch: Launch, start: int, end: int, flops: int, **details: object) -> None:
+    if launch.family == TRANSFER:
+        trace.span("copy", launch.kernel.replace("_", " "), start, end, node=launch.origin.name, **details)
+    else:
+        details |= {"operator": launch.origin.op_type, "kernel": launch.kernel, "flops": flops}
+        trace.span("kernel", launch.origin.name, start, end, **details)
