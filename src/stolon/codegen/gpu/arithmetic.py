@@ -28,8 +28,7 @@ def cast(x: Value, dtype: DType) -> Value:
     return _saturate(x, dtype) if x.is_float and is_integer(dtype) else x.to(dtype)
 
 
-def bitcast(x: Value, source: DType, dtype: DType) -> Value:
-    x = narrow(x, source) if is_half(source) else x
+def from_bits(x: Value, dtype: DType) -> Value:
     return widen(x.view(U16), dtype) if is_half(dtype) else x.view(dtype)
 
 

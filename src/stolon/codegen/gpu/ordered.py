@@ -53,7 +53,7 @@ def scatter(k: Kernel, assignment: Assignment, combine: str | None) -> None:
     work = assignment.in_loop_order(list(range(len(assignment.shape))))
     destination, shape = work.destination, work.shape
     assert destination.buffer is not None
-    memory, apart = k.writes(destination.buffer), _axes_apart(destination, shape)
+    memory, apart = k.writes(destination.buffer), axes_apart(destination, shape)
     serial = [axis for axis in range(len(shape)) if axis not in apart]
     grid = [size if axis in apart else 1 for axis, size in enumerate(shape)]
     wanted = minimum(product(shape[axis] for axis in serial) // UPDATES_PER_OWNER, MOST_OWNERS)
@@ -75,7 +75,7 @@ def scatter(k: Kernel, assignment: Assignment, combine: str | None) -> None:
             memory[offset] = value if combine is None else arithmetic.apply(combine, memory[offset], value)
 
 
-def _axes_apart(destination: Access, shape: Shape) -> list[int]:
+def axes_apart(destination: Access, shape: Shape) -> list[int]:
     """The axes whose position can be read back from an offset, like a digit, whatever the indices are."""
     digits: list[tuple[Dim, Dim, int | None]] = [
         *((stride, shape[axis], axis) for axis, stride in enumerate(destination.strides)),

@@ -1,12 +1,14 @@
 """Evaluates terms at one point of an index space."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from stolon.codegen.gpu import arithmetic
 from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.gpu.memory import narrow
 from stolon.codegen.gpu.values import INDEX, Condition, Index, Value, register_dtype, select
 from stolon.codegen.terms import Access, Apply, Buffer, Literal, Term
-from stolon.core.dtypes import I64
+from stolon.core.dtypes import I64, U16, is_half
 
 NEVER_ROUND = frozenset({"neg", "abs", "max", "min", "where", "floor", "ceil", "round"})
 
@@ -56,13 +58,22 @@ class Point:
         if isinstance(term, Access):
             return self._values[term.buffer] if term.buffer in self._values else self._read(term)
         assert isinstance(term, Apply), "a reduction must be given"
+        if term.op == "bitcast":
+            return arithmetic.from_bits(self._bits(term.operands[0]), term.dtype)
         operands = [self.value(operand) for operand in term.operands]
         if term.op == "cast":
             return arithmetic.cast(operands[0], term.dtype)
-        if term.op == "bitcast":
-            return arithmetic.bitcast(operands[0], term.operands[0].dtype, term.dtype)
         result = arithmetic.apply(term.op, *operands)
         return result if term.op in NEVER_ROUND else arithmetic.rounded(result, term.dtype)
+
+    def _bits(self, term: Term) -> Value:
+        """A stored 16-bit float is not widened on the way, which would lose a NaN's payload."""
+        if not is_half(term.dtype):
+            return self.value(term)
+        if not isinstance(term, Access) or term.buffer is None or term.buffer in self._values:
+            return narrow(self.value(term), term.dtype)
+        offset, exists = self.locate(term)
+        return replace(self.kernel.reads(term.buffer) + offset, dtype=U16).load(exists)
 
     def _read(self, access: Access) -> Value:
         k = self.kernel
