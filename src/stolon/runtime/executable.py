@@ -185,7 +185,7 @@ class Executable:
                 if out := request.out:
                     results = [
                         given
-                        if (given := out.get(i)) is not None and given.shape == shape
+                        if isinstance(given := out.get(i), np.ndarray) and given.shape == shape
                         else np.empty(shape, dtype)
                         for i, (shape, dtype) in enumerate(types)
                     ]
