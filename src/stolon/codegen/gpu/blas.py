@@ -29,7 +29,7 @@ def blas_product(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
     is_large = min(sides) >= SHORTEST_SIDE and typical(count * rows * columns * depth) >= FEWEST_PRODUCTS
     if not is_large or (a.dtype, b.dtype) != (F32, F32) or len(a.shape) != len(b.shape):
         return None
-    left, right = (_operand(schedule, x, tuple(batch)) for x in (a, b))
+    left, right = (_operand(x, tuple(batch)) for x in (a, b))
     if left is None or right is None:
         return None
     result = Buffer(F32, count * rows * columns)
@@ -57,9 +57,7 @@ def blas_product(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
     return result
 
 
-def _operand(schedule: Schedule, x: Lazy, batch: tuple[Dim, ...]) -> _Operand | None:
-    if x.is_constant:  # its buffer may hold it in any order, or hold much else
-        x = schedule.arrange(x, x.natural_order())
+def _operand(x: Lazy, batch: tuple[Dim, ...]) -> _Operand | None:
     flat = x.broadcast((*batch, *x.shape[-2:])).reshape((product(batch), *x.shape[-2:]))
     if flat is None or isinstance(x.buffer, Cursor):
         return None

@@ -26,7 +26,7 @@ def product(k: Kernel, epilogue: Epilogue, batch: Shape, left: Matrix, right: Ma
     k.flops = 2 * volume(batch) * rows * columns * left.depth
     tiling = Tiling.choose(k, volume(batch), rows, columns)
     first_column, strips = _columns_of_this_launch(k, batch, right, tiling)
-    *matrix, block, strip = k.groups([*batch, ceil_div(rows, tiling.height), strips], tiling.threads)
+    strip, *matrix, block = k.groups([strips, *batch, ceil_div(rows, tiling.height)], tiling.threads)
     tile = _Tile(k, tiling, matrix)
     top, leftmost = block * tile.height, strip * tile.side + first_column
 
