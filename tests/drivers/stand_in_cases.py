@@ -63,30 +63,33 @@ def test_a_spoiled_capture_runs_directly(rig):
     x = rig.put(np.array([0]))
     variable("spoils_next_capture").value = 1
     for _ in range(4):
-        rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1))
+        once = iter([1])
+        rig.queue.replay("key", rig.module, lambda once=once: [rig.add(x, x, amount) for amount in once])
     assert (rig.get(x, 1), variable("spoils_next_capture").value) == ([4], 0)
 
 
-@pytest.mark.parametrize("failure", [DeviceError, KeyboardInterrupt])
-def test_a_failure_ends_the_capture(rig, failure):
-    def fail():
-        raise failure
-
+@pytest.mark.parametrize(("threads", "failure"), [(1 << 20, DeviceError), ("many", TypeError)])
+def test_a_failure_ends_the_capture(rig, threads, failure):
     x, before = rig.put(np.array([7])), live()
     rig.queue.replay("key", rig.module, lambda: None)
     with pytest.raises(failure):
-        rig.queue.replay("key", rig.module, fail)
+        rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1, threads=threads))
     assert (rig.get(x, 1), live()) == ([7], before)
 
 
-def test_releases_wait_for_the_end_of_a_capture(rig):
-    before = live()
-    address, garbage = (
-        rig.driver.allocate(8, 8),
-        [rig.driver.pinned(8), rig.driver.load(code_for(rig.driver))],
-    )
-    rig.queue.replay("key", rig.module, lambda: None)
-    rig.queue.replay("key", rig.module, lambda: (rig.driver.free(address), garbage.clear()))
+def test_releases_wait_for_the_end_of_a_capture(rig, monkeypatch):
+    x, before = rig.put(np.array([0])), live()
+    address = rig.driver.allocate(8, 8)
+    garbage = [rig.driver.pinned(8), rig.driver.load(code_for(rig.driver))]
+
+    def collect_and_find(name, find=rig.module.function):
+        rig.driver.free(address)
+        garbage.clear()
+        return find(name)
+
+    rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1))
+    monkeypatch.setattr(rig.module, "function", collect_and_find)
+    rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1))
     assert live() == before | {"exec": before["exec"] + 1}
 
 

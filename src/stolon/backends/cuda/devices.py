@@ -57,7 +57,7 @@ class CudaDriver:
         address = self._obtain(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE)
         memory = (ctypes.c_uint8 * size).from_address(address)
         self._context.release_with(memory, partial(call, cu.cuMemFreeHost, address))
-        return np.frombuffer(memory, np.uint8)[:nbytes]
+        return np.frombuffer(memoryview(memory), np.uint8)[:nbytes]
 
     def load(self, code: bytes) -> Module:
         with self._context:

@@ -3,7 +3,6 @@
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -63,10 +62,11 @@ class CudaQueue:
         context.release_with(self, partial(call, cu.cuStreamDestroy, self._stream))
         # A launch takes a table of pointers to its arguments, and has copied them when it returns.
         self._arguments = np.zeros(MOST_ARGUMENTS, np.int64)
-        self._table = self._arguments.ctypes.data + np.arange(0, self._arguments.nbytes, 8, np.int64)
+        self._table = self._arguments.ctypes.data + np.arange(MOST_ARGUMENTS) * self._arguments.itemsize
         self._table_address = self._table.ctypes.data
         # Least recently used first. A key that has been seen only once has no graph.
         self._graphs: WeakKeyDictionary[Module, OrderedDict[Hashable, Graph | None]] = WeakKeyDictionary()
+        self._recording: list[Callable[[], None]] | None = None
 
     def upload(self, destination: int, source: Array) -> None:
         if source.nbytes:
@@ -89,6 +89,9 @@ class CudaQueue:
     ) -> None:
         if not groups:
             return
+        if self._recording is not None:
+            self._recording.append(partial(self.launch, module, kernel, groups, threads, tuple(arguments)))
+            return
         with self._context:
             if kernel == BLAS_PRODUCT:
                 self._blas.multiply(BlasProduct(*map(int, arguments[: len(BlasProduct._fields)])))
@@ -107,14 +110,19 @@ class CudaQueue:
                 graphs.popitem(last=False)
             return
         graphs.move_to_end(key)
-        if graphs[key] is None:
-            # Another library spoils a capture by waiting for the device. A real fault will recur below.
-            with suppress(DeviceError), self._context:
-                graphs[key] = Graph(self._context, self._stream, cast(CudaModule, module).code, enqueue)
         if graph := graphs[key]:
             self._enqueue(cu.cuGraphLaunch, graph.handle)
+            return
+        launch_all = self._record(enqueue)
+        try:
+            with self._context:
+                graphs[key] = graph = Graph(
+                    self._context, self._stream, cast(CudaModule, module).code, launch_all
+                )
+        except DeviceError:  # another library spoils a capture by waiting for the device; a real fault recurs
+            launch_all()
         else:
-            enqueue()
+            self._enqueue(cu.cuGraphLaunch, graph.handle)
 
     def mark(self) -> Mark:
         with self._context:
@@ -123,6 +131,20 @@ class CudaQueue:
     @cached_property
     def _blas(self) -> Blas:
         return Blas(self._context, self._stream)
+
+    def _record(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """The same launches, as a function that may be called twice, which `enqueue` may not."""
+        launches = self._recording = []
+        try:
+            enqueue()
+        finally:
+            self._recording = None
+
+        def launch_all() -> None:
+            for launch in launches:
+                launch()
+
+        return launch_all
 
     def _enqueue(self, function: Callable[..., Any], *arguments: object) -> None:
         with self._context:

@@ -7,6 +7,7 @@ import pyopencl as cl
 from stolon.core.errors import DeviceError
 
 OFFSET_BITS = 40
+HALF_SPAN = 1 << OFFSET_BITS - 1
 
 
 class Buffers:
@@ -31,7 +32,8 @@ class Buffers:
         self._spare_numbers.append(number)
 
     def locate(self, address: int) -> tuple[cl.Buffer, int]:
+        number = (address + HALF_SPAN) >> OFFSET_BITS  # the nearest, since a kernel's offset may be negative
         try:
-            return self._by_number[address >> OFFSET_BITS], address & (1 << OFFSET_BITS) - 1
+            return self._by_number[number], address - (number << OFFSET_BITS)
         except KeyError:
             raise DeviceError(f"{address:#x} is not an address in the device's memory") from None

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -77,9 +78,9 @@ class OpenClDriver:
         with self._room_for(nbytes):
             queue = self._open()
             buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-            access = cl.map_flags.READ | cl.map_flags.WRITE
+            access: Any = cl.map_flags.READ | cl.map_flags.WRITE
             mapped, _ = cl.enqueue_map_buffer(queue, buffer, access, 0, (size,), np.dtype(np.uint8))
-        return mapped[:nbytes]
+        return np.asarray(mapped)[:nbytes]
 
     def load(self, code: bytes) -> Module:
         with self._calls:

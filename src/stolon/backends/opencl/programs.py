@@ -1,17 +1,16 @@
 """Builds OpenCL C, and calls its kernels."""
 
-import struct
 import threading
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from stolon.backends.gpu.driver import Pointer
 from stolon.backends.opencl.buffers import Buffers
 from stolon.core.errors import DeviceError
-
-_as_long = struct.Struct("q").pack
 
 
 class Program:
@@ -25,31 +24,36 @@ class Program:
             self._program = cl.Program(context, source.decode()).build(options)
         self._kernels: dict[str, Kernel] = {}
 
-    def kernel(self, name: str) -> "Kernel":
-        return self._kernels.get(name) or self._kernels.setdefault(name, Kernel(self._program, name))
+    def kernel(self, name: str, arguments: Sequence[int]) -> "Kernel":
+        """The first launch's arguments show which parameters are pointers."""
+        if name not in self._kernels:
+            self._kernels[name] = Kernel(self._program, name, arguments)
+        return self._kernels[name]
 
 
 class Kernel:
-    def __init__(self, program: cl.Program, name: str) -> None:
+    def __init__(self, program: cl.Program, name: str, arguments: Sequence[int]) -> None:
         self._name = name
         self._kernel = cl.Kernel(program, name)
         self._parameter_count = self._kernel.num_args
         self._lock = threading.Lock()  # arguments are state of the kernel until it is enqueued
+        types: list[type[np.int64] | None] = []
+        for argument in arguments:
+            types += (None, np.int64) if isinstance(argument, Pointer) else (np.int64,)
+        self._check_count(types)
+        self._kernel.set_scalar_arg_dtypes(types)  # or pyopencl guesses, which takes longer than a launch
 
     def enqueue(
         self, queue: cl.CommandQueue, groups: int, threads: int, arguments: Sequence[int], buffers: Buffers
     ) -> None:
-        values: list[cl.Buffer | bytes] = []
+        values: list[Any] = []
         for argument in arguments:
-            if isinstance(argument, Pointer):
-                buffer, offset = buffers.locate(argument)
-                values += buffer, _as_long(offset)
-            else:
-                values.append(_as_long(argument))
-        if len(values) != self._parameter_count:  # or it would run with the last launch's
-            raise DeviceError(f"{self._name} has {self._parameter_count} parameters, and got {len(values)}")
+            values += buffers.locate(argument) if isinstance(argument, Pointer) else (argument,)
+        self._check_count(values)
         with self._lock:
-            set_argument = self._kernel.set_arg
-            for index, value in enumerate(values):
-                set_argument(index, value)
+            self._kernel.set_args(*values)
             cl.enqueue_nd_range_kernel(queue, self._kernel, (groups * threads,), (threads,))
+
+    def _check_count(self, values: Sequence[object]) -> None:
+        if len(values) != self._parameter_count:
+            raise DeviceError(f"{self._name} has {self._parameter_count} parameters, and got {len(values)}")

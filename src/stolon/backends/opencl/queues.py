@@ -77,7 +77,7 @@ class OpenClQueue:
     ) -> None:
         if groups:
             with self._calls:
-                function = cast("Program", module).kernel(kernel)
+                function = cast(Program, module).kernel(kernel, arguments)
                 function.enqueue(self._queue, groups, threads, arguments, self._buffers)
 
     def replay(self, key: Hashable, module: Module, enqueue: Callable[[], None]) -> None:
