@@ -10,6 +10,7 @@ from stolon.api.model import Feeds, Model
 from stolon.api.programs import Programs
 from stolon.api.sources import ModelLike, open_source
 from stolon.backends.cpu.target import host_target, named_target
+from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
 from stolon.observe.report_data import Arena, Buffer, KernelTime
 from stolon.program.program import Address, Recipe
@@ -17,10 +18,14 @@ from stolon.program.program import Address, Recipe
 _seconds = attrgetter("seconds")
 
 
-def precompile(model: ModelLike, *, target: str | None = None, fallback: bool = True) -> None:
+def precompile(
+    model: ModelLike, *, placement: Placement | None = None, target: str | None = None, fallback: bool = True
+) -> None:
     """Fill the cache, for this processor or for every one of a level such as `x86-64-v3`."""
     with closing(open_source(model)) as source:
-        programs = Programs(source, Cache(), [named_target(target) if target else host_target()])
+        programs = Programs(
+            source, Cache(), [named_target(target) if target else host_target()], (), placement
+        )
         stored = next(programs.candidates({}, ()))
         stored.entry.close()
     FallbackPolicy(fallback).review(stored.program.fallback_ops)
@@ -34,11 +39,11 @@ def show_ir(model: ModelLike) -> str:
         return render(Compiler(source).graph(Recipe({})))
 
 
-def show_assembly(model: ModelLike, pattern: str) -> str:
+def show_assembly(model: ModelLike, pattern: str, placement: Placement | None = None) -> str:
     from stolon.compiler import Compiler
 
     with closing(open_source(model)) as source:
-        return Compiler(source).assembly(host_target(), pattern)
+        return Compiler(source, placement=placement).assembly(host_target(), pattern)
 
 
 def time_kernels(model: Model, feeds: Feeds, runs: int) -> list[KernelTime]:

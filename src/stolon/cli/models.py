@@ -31,10 +31,10 @@ def compile_model(
     ] = None,
 ) -> None:
     """Fill the compile cache ahead of time, as in an image build."""
-    if options.device != "cpu":
-        raise InputError(f"only the cpu device compiles ahead of time, not {options.device!r}")
-    tools.precompile(source, target=target, fallback=options.fallback)
-    typer.echo(f"compiled {source} for {target or 'this CPU'}")
+    tools.precompile(source, placement=options.placed(), target=target, fallback=options.fallback)
+    typer.echo(
+        f"compiled {source} for {target or 'this CPU'}" + f" and {options.device}" * (options.device != "cpu")
+    )
 
 
 @with_load_options
@@ -61,7 +61,7 @@ def inspect_model(
     if ir:
         typer.echo(tools.show_ir(source))
     elif assembly is not None:
-        typer.echo(tools.show_assembly(source, assembly))
+        typer.echo(tools.show_assembly(source, assembly, options.placed()))
     elif html is not None:
         with replacing(html) as draft, options.load(source) as model:
             page = _report(model, Path(source).name, gather_feeds(model, archive, files, shapes), options)

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 import typer
 
 import stolon
+from stolon.api.devices import placed
+from stolon.backends.gpu.target import Placement
 from stolon.core.errors import InputError
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
@@ -41,6 +43,9 @@ class LoadOptions:
         if not all(glob for glob, _, _ in pairs):
             raise InputError("--placement takes GLOB=DEVICE, such as '/encoder/*=cpu'")
         return asdict(self) | {"placement": {glob: device for glob, _, device in pairs}}
+
+    def placed(self) -> Placement:
+        return placed(stolon.device(self.device), self.keywords()["placement"], self.precision)
 
     def load(self, source: str) -> stolon.Model:
         return stolon.load(source, **self.keywords())

@@ -47,15 +47,18 @@ class Shelf:
 def shelve(tape: Tape, places: Sequence[Place]) -> list[Shelf]:
     """The most deserving first: small weights, and then the largest, which would not stream through a cache.
 
-    Tables that are only looked up are on none, since a run needs just a few of their rows.
+    Tables that are only looked up come last, since a run needs just a few of their rows.
     """
-    slots = dict.fromkeys(slot for task in tape.tasks if not _is_lookup(task) for slot in task.slots)
+    slots = dict.fromkeys(slot for task in tape.tasks for slot in task.slots)
+    tables = slots.keys() - {slot for task in tape.tasks if not _is_lookup(task) for slot in task.slots}
     weights = {slot: places[number] for slot in slots if (number := tape.slots[slot].weight) is not None}
     capacity = min(max(sum(place.size for place in weights.values()) // SHELVES, SMALL_WEIGHT), LARGEST_SHELF)
     groups: list[list[int]] = []
     room = 0
-    for slot in sorted(weights, key=lambda slot: (weights[slot].size >= SMALL_WEIGHT, -weights[slot].size)):
-        if not groups or weights[slot].size > room:
+    for slot in sorted(
+        weights, key=lambda x: (x in tables, weights[x].size >= SMALL_WEIGHT, -weights[x].size)
+    ):
+        if not groups or slot in tables or weights[slot].size > room:
             groups.append([])
             room = capacity
         groups[-1].append(slot)
