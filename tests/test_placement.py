@@ -5,6 +5,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from random_graphs import Sketch
+from random_steps import STEPS
 from support import parse
 
 from stolon import InputError
@@ -25,8 +27,8 @@ def compiler(model, device=GPU, overrides=None, has_float64=True, objective=None
     return Compiler(Source(model.SerializeToString()), objective=objective, placement=placement)
 
 
-def compiled(model, *args, facts=None, **options):
-    recipe = Recipe(facts or {})
+def compiled(model, *args, **options):
+    recipe = Recipe({})
     program = compiler(model, *args, **options).compile(
         recipe, runnable_targets()[0], np.size, lambda *_: None
     )
@@ -251,3 +253,13 @@ def test_a_gradient_follows_its_forward_node():
 def test_the_listing_of_a_gpu_kernel_is_its_source():
     listing = compiler(LAYERS).assembly(runnable_targets()[0], "a")
     assert re.findall(r"^KERNEL\(\d+\) ([a-z]+)_", listing, re.MULTILINE) == ["dot"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_placements_give_sound_programs(seed):
+    sketch = Sketch(seed, STEPS)
+    model, devices = sketch.model(), ("cpu", GPU, OTHER)
+    overrides = {node.name: sketch.pick(devices) for node in model.graph.node}
+    program = compiled(model, sketch.pick(devices), overrides, has_float64=sketch.chance())
+    read = {slot for step in program.steps for slot in step.reads}
+    assert read.issuperset(copy.destination for copy in copies(program))

@@ -59,8 +59,8 @@ def _walk(
     backends: Mapping[str, Backend],
 ) -> list[Lazy]:
     """The graph's outputs. A computed value that has a place is written there."""
-    outputs = set(graph.outputs or ())
-    fusion = plan_fusion(replace(graph, outputs=(*outputs, *sites.crossing)))
+    fusion = plan_fusion(replace(graph, outputs=(*(graph.outputs or ()), *sites.crossing)))
+    homes = {value: sites.home(value) for value in graph.outputs or ()}
     seen_from = {device: dict(zip(graph.inputs, inputs, strict=True)) for device in backends}
     for node in graph.nodes:
         for device in sites.devices[node]:
@@ -70,23 +70,15 @@ def _walk(
             operands = [values[value] for value in node.inputs]
             if runs_on_host(node):
                 values.update(zip(node.outputs, _call_host(schedule, node, operands), strict=True))
-                continue
-            value = node.output
-            is_output = value in outputs and device == sites.home(value)
-            result = _lower(schedule, node, operands, is_output)
-            if value in places:
-                schedule.assign(result, places[value])
-                result = places[value]
-            elif is_output and not result.is_stored:
-                result = schedule.dense(result)
-            elif _is_worth_storing(schedule, fusion, value, result):
-                result = schedule.store_for(result, fusion.layouts.get(value))
-            values[value] = result
+            else:
+                value, is_output = node.output, homes.get(node.output) == device
+                result = _lower(schedule, node, operands, is_output)
+                values[value] = _kept(schedule, fusion, value, result, places.get(value), is_output)
         for value in sites.crossing.intersection(node.outputs):
             exported = schedule.store_for_export(values[value])
-            for view in seen_from.values():
-                view[value] = exported
-    return [seen_from[sites.home(value)][value] for value in graph.outputs or ()]
+            for seen in seen_from.values():
+                seen[value] = exported
+    return [seen_from[homes[value]][value] for value in graph.outputs or ()]
 
 
 def _walk_body(
@@ -136,6 +128,20 @@ def _lower(schedule: Schedule, node: Node, operands: list[Lazy], is_output: bool
 
 def _fresh(value: Value) -> Lazy:
     return Lazy.dense(Buffer(value.dtype, product(value.shape)), value.shape)
+
+
+def _kept(
+    schedule: Schedule, fusion: Fusion, value: Value, result: Lazy, destination: Lazy | None, is_output: bool
+) -> Lazy:
+    """`result` as its readers get it: in memory, or still to be computed."""
+    if destination is not None:
+        schedule.assign(result, destination)
+        return destination
+    if is_output and not result.is_stored:
+        return schedule.dense(result)
+    if _is_worth_storing(schedule, fusion, value, result):
+        return schedule.store_for(result, fusion.layouts.get(value))
+    return result
 
 
 def _is_worth_storing(schedule: Schedule, fusion: Fusion, value: Value, result: Lazy) -> bool:

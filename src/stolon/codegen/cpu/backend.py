@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen import lower_products
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.backend import Rule
-from stolon.codegen.cpu import ordered
+from stolon.codegen.cpu import lower_products, ordered
 from stolon.codegen.cpu.epilogue import Epilogue
 from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.library import Library
 from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.cpu.reduction import reduction
-from stolon.codegen.library import Library
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Buffer
 from stolon.core.dims import Dim

@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen import lower_integers, lower_maps
+from stolon.codegen import lower_maps
+from stolon.codegen.cpu import lower_integers
 from stolon.codegen.cpu.attention import attention as attention_kernel
 from stolon.codegen.cpu.attention_gradient import AttentionGradient
 from stolon.codegen.cpu.attention_gradient import attention_gradient as attention_gradient_kernel
