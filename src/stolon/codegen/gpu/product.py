@@ -36,8 +36,8 @@ def product(k: Kernel, epilogue: Epilogue, batch: Shape, left: Matrix, right: Ma
         _Stage(tile, left, top, shared), _Stage(tile, right, strip * tile.side, shared + stage), left.depth
     )
     for i, j, cell in sums:
-        row = tile.share * tile.height + tile.row + i
-        shared[row * tile.side + tile.column + j] = cell.get()
+        row = tile.share * tile.height + tile.row * HELD + i
+        shared[row * tile.side + tile.column * HELD + j] = cell.get()
     k.barrier()
 
     number = k.offset(matrix, [volume(batch[axis + 1 :]) for axis in range(len(batch))])
@@ -64,20 +64,24 @@ class _Tile:
 
         across_bits = self.side_bits - _log2(HELD)
         down_bits = select(self.height.equals(HELD), 0, across_bits)
-        self.column = (k.thread & (self.side >> _log2(HELD)) - 1) * HELD
-        self.row = (k.thread >> across_bits & (self.height >> _log2(HELD)) - 1) * HELD
+        across, down = (k.index(1) << bits for bits in (across_bits, down_bits))
+        self.column, self.row = k.thread & across - 1, k.thread >> across_bits & down - 1  # in runs of HELD
         self.share = k.thread >> across_bits + down_bits
         self.shares = k.index(tiling.threads) >> across_bits + down_bits
-        self.turns = self.height >> _log2(HELD)  # the step over the shares
-        self.pitch = ((self.side >> _log2(HELD)) + 1) * HELD  # aligned, and spread over the banks
+        self.turns = down  # which is the step over the shares
+        self.runs = across + 1  # at one depth of a stage; the spare one spreads them over the banks
 
     def multiply(self, left: "_Stage", right: "_Stage", depth: Dim) -> Sums:
         k, sums = self.k, Sums(self.k, left.memory.dtype, HELD, HELD)
+        # In whole runs, so that a compiler sees that they are aligned.
+        level, hop = self.share * self.runs, self.shares * self.runs
+        row, column = level + self.row, level + self.column
         with k.loop(-self.step, k.size(depth), self.step) as start:
             following = [*left.fetch(start + self.step), *right.fetch(start + self.step)]
             with k.when(start >= 0), k.loop(0, self.turns, unroll=4) as turn:
-                level = (turn * self.shares + self.share) * self.pitch
-                sums.add_outer_product(left.memory + level + self.row, right.memory + level + self.column)
+                sums.add_outer_product(
+                    left.memory + (turn * hop + row) * HELD, right.memory + (turn * hop + column) * HELD
+                )
             k.barrier()
             for place, value in following:
                 place.store(value)
@@ -98,7 +102,9 @@ class _Stage:
         else:
             only = matrix.line(k, tile.matrix, near + first)
             lines = [(only, near, level) for level in others]
-        self._elements = [(read, level, memory + (level * tile.pitch + line)) for read, line, level in lines]
+        self._elements = [
+            (read, level, memory + (level * tile.runs * HELD + line)) for read, line, level in lines
+        ]
 
     def fetch(self, start: Value) -> list[tuple[Pointer, Value]]:
         """This thread's elements, each with its place."""
