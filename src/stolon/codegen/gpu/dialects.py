@@ -30,11 +30,12 @@ _OPENCL_FLOAT64 = """\
 typedef double f64;
 """
 
+# Told that two blocks on a multiprocessor are enough, the assembler does not spill to make room for four.
 _CUDA = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
 typedef float f32; typedef double f64;
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 2)
 #define HELPER static __device__ __forceinline__
 #define GLOBAL
 #define RESTRICT __restrict__

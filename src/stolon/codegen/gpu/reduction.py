@@ -23,7 +23,7 @@ from stolon.ir.primitives.reductions import identity
 
 Launcher: TypeAlias = Callable[[str, Callable[[Kernel], None]], None]
 
-SHARE = 4  # elements for a thread, while its team can still grow
+SHARE = 8  # elements for a thread, while its team can still grow
 LONG_SHARE = 64  # with more than this for each thread, another launch pays
 PART_SHARE = 16
 BLOCK = 256  # a thread sums in blocks, which keeps the rounding error of a long sum small
