@@ -55,7 +55,7 @@ class Function:
         self, start: Index, stop: Index, step: Index = 1, *, unroll: bool | int = False
     ) -> Iterator[Value]:
         """`unroll` is a factor, or True for all of a loop with constant bounds."""
-        i = self.name("i")
+        i = self.name("j")  # `i8` and its like are types
         if unroll:
             self.emit("#pragma unroll" if unroll is True else f"#pragma unroll {unroll}")
         first, end, stride = map(self.index, (start, stop, step))
