@@ -143,6 +143,26 @@ def test_opencl_builds_in_silence(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_opencl_addresses_are_reused_and_may_point_before_their_buffer():
+    driver = first_driver("opencl")
+    driver.free(address := driver.allocate(8, 8))
+    assert driver.allocate(8, 8) == address
+    buffer, _ = driver._buffers.locate(address)
+    assert driver._buffers.locate(address - 8) == (buffer, -8)
+    driver.free(address)
+
+
+def test_opencl_names_an_unwritable_cache(monkeypatch):
+    def refuse(*_):
+        raise PermissionError("read-only")
+
+    with closing(Rig("opencl")) as rig:
+        monkeypatch.setattr("pyopencl.Kernel", refuse)
+        x = rig.put(np.array([0]))
+        with pytest.raises(DeviceError, match=r"read-only.*PYOPENCL_NO_CACHE"):
+            rig.add(x, x, 1)
+
+
 def test_opencl_refuses_too_few_arguments_and_freed_memory():
     with closing(Rig("opencl")) as rig:
         x = rig.driver.allocate(8, 8)

@@ -29,3 +29,8 @@ class Calls:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, cl.Error):
             raise DeviceError(f"{self._device}: {error}") from error
+        if isinstance(error, OSError):
+            raise DeviceError(
+                f"pyopencl cannot use its cache ({error}): point XDG_CACHE_HOME at a writable folder, "
+                "or set PYOPENCL_NO_CACHE=1"
+            ) from error
