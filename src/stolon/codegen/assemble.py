@@ -8,12 +8,12 @@ from itertools import takewhile
 
 import numpy as np
 
-from stolon.codegen.cpu.kernel import FIRST_PIECE, PIECE_COUNT
 from stolon.codegen.drafts import Draft, Part, untangled
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.lowering import Lowered
 from stolon.codegen.schedule import HostStep, KernelStep, RepeatStep
 from stolon.codegen.terms import Buffer, Cursor
+from stolon.codegen.weights import FIRST_PIECE, PIECE_COUNT
 from stolon.core.dims import Dim, exact_quotient
 from stolon.core.dtypes import Array
 from stolon.core.guards import Guard

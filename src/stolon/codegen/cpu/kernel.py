@@ -8,14 +8,14 @@ from stolon.codegen.llvm.function import Function
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, least
 from stolon.codegen.terms import Buffer, Lookup
-from stolon.core.dims import Dim, ceil_div, maximum, symbol
+from stolon.codegen.weights import FIRST_PIECE, PIECE_COUNT
+from stolon.core.dims import Dim, ceil_div, maximum
 from stolon.core.dtypes import I32, I64, U8, U64, DType
 from stolon.ir.graph import Origin
 
 CACHE_LINE = 64
 # Work is measured in vector instructions. Less than this is not worth handing to another thread.
 SMALLEST_SHARE = 8192
-FIRST_PIECE, PIECE_COUNT = symbol("first piece"), symbol("piece count")
 
 
 class Kernel(Function):

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from stolon.backends.gpu.abi import CHECK_BITS
 from stolon.backends.gpu.target import GpuTarget
-from stolon.codegen.cpu.kernel import FIRST_PIECE, PIECE_COUNT
 from stolon.codegen.gpu.function import Function
 from stolon.codegen.gpu.memory import Pointer, stored_type
 from stolon.codegen.gpu.values import INDEX, Condition, Index, Value
 from stolon.codegen.terms import Buffer, Lookup
+from stolon.codegen.weights import FIRST_PIECE, PIECE_COUNT
 from stolon.core.dims import Dim, bounds, ceil_div, product
 from stolon.core.dtypes import BOOL, DType
 from stolon.ir.graph import Origin
