@@ -1,0 +1,48 @@
+"""A model that is split into stages: one self-contained ONNX model for each, and the edges between them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from stolon.core.ports import Port, Signature
+
+OWNER = -1  # the process that loaded the model, as the source of its inputs and the reader of its outputs
+
+# A file's name, and its content in pieces. A piece may be dropped from memory once the next is taken.
+File: TypeAlias = tuple[str, Iterator[memoryview]]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """One tensor's way to one destination. Both ends know it by `name`, as an output and as an input."""
+
+    number: int  # its position in `Split.edges`
+    name: str
+    source: int  # a stage's index, or `OWNER`
+    destination: int
+    port: Port  # only what holds in every run
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Times and traffic are estimates, for the shapes that the split was made for."""
+
+    index: int
+    nodes: int  # how many of the model's it runs, less those that only compute constants or sizes
+    first_node: str
+    last_node: str
+    weight_bytes: int
+    seconds: float  # of one run on one typical core
+    bytes_in: int
+    bytes_out: int
+    # The model's file, and then its external data. It reads the source, which must still be open.
+    files: Callable[[], Iterator[File]] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Edges lead from the owner or a stage to a later stage or the owner. An unread input has none."""
+
+    signature: Signature
+    stages: tuple[Stage, ...]
+    edges: tuple[Edge, ...]
