@@ -8,7 +8,15 @@ from stolon.api.model import Model
 from stolon.api.runtime import Runtime, load
 from stolon.api.summary import Summary
 from stolon.api.tensor import Tensor, tensor
-from stolon.core.errors import DeviceError, InputError, MemoryLimitError, ModelError, StolonError, Timeout
+from stolon.core.errors import (
+    DeviceError,
+    InputError,
+    MemoryLimitError,
+    ModelError,
+    StolonError,
+    Timeout,
+    WorkerError,
+)
 
 if TYPE_CHECKING:
     from stolon.train.callbacks import Callback
@@ -55,6 +63,7 @@ __all__ = [
     "TensorBoard",
     "Timeout",
     "Trainer",
+    "WorkerError",
     "device",
     "devices",
     "load",

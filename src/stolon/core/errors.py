@@ -29,3 +29,7 @@ class Timeout(StolonError, TimeoutError):
 
 class DeviceError(StolonError):
     """A device is absent or has failed."""
+
+
+class WorkerError(StolonError):
+    """A stage's worker has died, hangs or is cut off."""
