@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from stolon.api.devices import device, devices, profile
 from stolon.api.model import Model
-from stolon.api.runtime import Runtime, load
+from stolon.api.runtime import Runtime
 from stolon.api.summary import Summary
 from stolon.api.tensor import Tensor, tensor
 from stolon.core.errors import (
@@ -17,6 +17,7 @@ from stolon.core.errors import (
     Timeout,
     WorkerError,
 )
+from stolon.loader import load
 
 if TYPE_CHECKING:
     from stolon.train.callbacks import Callback

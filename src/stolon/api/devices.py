@@ -58,10 +58,7 @@ def device(name: DeviceLike = "cpu") -> Device:
 
 def placed(main: Device, overrides: Mapping[str, DeviceLike] | None, precision: str) -> Placement:
     """The options of `load` as the compiler takes them."""
-    if precision not in ("exact", "tf32"):
-        raise InputError(f"precision must be 'exact' or 'tf32', not {precision!r}")
-    if overrides is not None and not (isinstance(overrides, Mapping) and all(map(_is_text, overrides))):
-        raise InputError(f"placement is a dict from globs over node names to devices, not {overrides!r}")
+    check_placing(overrides, precision)
     chosen = {glob: device(name) for glob, name in (overrides or {}).items()}
     targets = {x.name: x.driver.target for x in (main, *chosen.values()) if isinstance(x, Gpu)}
     return Placement(
@@ -72,6 +69,13 @@ def placed(main: Device, overrides: Mapping[str, DeviceLike] | None, precision: 
             for name, x in sorted(targets.items())
         ),
     )
+
+
+def check_placing(overrides: Mapping[str, DeviceLike] | None, precision: str) -> None:
+    if precision not in ("exact", "tf32"):
+        raise InputError(f"precision must be 'exact' or 'tf32', not {precision!r}")
+    if overrides is not None and not (isinstance(overrides, Mapping) and all(map(_is_text, overrides))):
+        raise InputError(f"placement is a dict from globs over node names to devices, not {overrides!r}")
 
 
 def _is_text(glob: object) -> bool:

@@ -1,4 +1,4 @@
-"""Several models in one process, and `stolon.load`, which is a runtime with one."""
+"""Several models in one process."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -21,30 +21,6 @@ from stolon.memory.stats import MemoryStats
 from stolon.runtime.resources import Shared
 
 MOST_THREADS = 1024
-
-
-def load(
-    model: ModelLike,
-    *,
-    device: devices.DeviceLike = "cpu",
-    threads: int | None = None,
-    precision: str = "exact",
-    memory_limit: int | str | None = None,
-    fallback: bool = True,
-    placement: Mapping[str, devices.DeviceLike] | None = None,
-) -> Model:
-    """Compile a model, or take it from the cache.
-
-    `model` is a path, bytes, an `onnx.ModelProto` or `"hf://owner/repository/file.onnx"`.
-    `threads` defaults to the cores that the process may use, and never changes a result.
-    `memory_limit` is in bytes, or text such as `"256MiB"`.
-    `placement` sends the nodes whose names match a glob to another device than `device`.
-    `precision="tf32"` allows products of reduced precision on GPUs that have them.
-    If the model needs ONNX's reference evaluator, `fallback=True` warns and `fallback=False` refuses.
-    """
-    shared = new_shared(device, threads, memory_limit, None)
-    programs = programs_for(model, shared, placement, precision)
-    return link_model(programs, programs.name, shared, fallback, on_close=shared.close)
 
 
 class Runtime:
@@ -77,8 +53,12 @@ class Runtime:
         precision: str = "exact",
         fallback: bool = True,
         placement: Mapping[str, devices.DeviceLike] | None = None,
+        stages: int = 1,
+        cluster: str | None = None,
     ) -> Model:
         """`name` defaults to the file's. Loading the same model under it again returns the first."""
+        if stages != 1 or cluster is not None:
+            raise InputError("a runtime's models share one process; load one in stages with stolon.load")
         programs = programs_for(model, self._shared, placement, precision)
         name = programs.name if name is None else name
         with self._loading:
@@ -131,14 +111,18 @@ def programs_for(
     return open_programs(model, runnable_targets(), (), devices.placed(shared.device, placement, precision))
 
 
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+
+
 def new_shared(
     device: devices.DeviceLike,
     threads: int | None,
     memory_limit: int | str | None,
     allocator: Allocator | None,
 ) -> Shared:
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
-        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+    check_threads(threads)
     if allocator is not None and not (hasattr(allocator, "allocate") and hasattr(allocator, "free")):
         raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
     if allocator is not None and devices.device(device).name != "cpu":

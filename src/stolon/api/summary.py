@@ -38,6 +38,7 @@ class Summary:
             *([("copies between devices", str(self.copies))] if self.copies else ()),
             ("host operators", ", ".join(self.host_ops) or "none"),
             ("fallback operators", ", ".join(self.fallback_ops) or "none"),
+            *((f"stage {index}", text) for index, text in enumerate(self.stages) if len(self.stages) > 1),
             *((f"output {name}", _shape(shape)) for name, shape in self.output_shapes.items()),
         ]
         width = max(len(label) for label, _ in rows)

@@ -32,12 +32,17 @@ def bench(
     peers = parse_peers(against)
     if peers and options.device != "cpu":
         raise InputError(f"--against compares engines on the cpu device, not on {options.device!r}")
+    if peers and options.uses_workers:
+        raise InputError("--against compares engines in one process each, so it takes no stages")
     with options.load(source) as model:
         feeds = gather_feeds(model, archive, files, shapes)
 
     # Engines count cores differently, so each is told.
     threads = options.threads or len(os.sched_getaffinity(0))
-    job = Job(str(local_file(source)) if peers else source, feeds, options.keywords() | {"threads": threads})
+    keywords = options.keywords() | ({} if options.uses_workers else {"threads": threads})
+    job = Job(str(local_file(source)) if peers else source, feeds, keywords)
+    if options.uses_workers:
+        note("the latency is that of one run through all stages, and the peak memory leaves out the workers")
     with started(["stolon", *peers], job) as engines:
         errors = {peer: relative_error(engines["stolon"].outputs, engines[peer].outputs) for peer in peers}
         for peer, error in errors.items():

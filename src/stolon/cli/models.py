@@ -31,7 +31,12 @@ def compile_model(
     ] = None,
 ) -> None:
     """Fill the compile cache ahead of time, as in an image build."""
-    tools.precompile(source, placement=options.placed(), target=target, fallback=options.fallback)
+    if not options.uses_workers:
+        tools.precompile(source, placement=options.placed(), target=target, fallback=options.fallback)
+    elif target is None:
+        options.load(source).close()
+    else:
+        raise InputError("each stage's worker compiles for its own processor, so give no --target")
     typer.echo(
         f"compiled {source} for {target or 'this CPU'}" + f" and {options.device}" * (options.device != "cpu")
     )

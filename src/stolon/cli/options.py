@@ -29,7 +29,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 class LoadOptions:
     """The keywords of `stolon.load`. A field here is a flag of every command that loads a model."""
 
-    device: Annotated[str, typer.Option(help="Where the model runs.")] = "cpu"
+    device: Annotated[str, typer.Option(help="Where the model runs, or with commas each stage.")] = "cpu"
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.", show_default="all cores")] = None
     precision: Annotated[str, typer.Option(help="exact, or tf32 on GPUs that have it.")] = "exact"
     memory_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 256MiB.")] = None
@@ -37,12 +37,19 @@ class LoadOptions:
     placement: Annotated[
         list[str] | None, typer.Option(metavar="GLOB=DEVICE", help="Where some nodes run. May be repeated.")
     ] = None
+    stages: Annotated[int, typer.Option(min=1, help="Split the model among this many processes.")] = 1
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the stages on Ray.")] = None
+
+    @property
+    def uses_workers(self) -> bool:
+        return self.stages > 1 or self.cluster is not None
 
     def keywords(self) -> dict[str, Any]:
         pairs = [text.rpartition("=") for text in self.placement or ()]
         if not all(glob for glob, _, _ in pairs):
             raise InputError("--placement takes GLOB=DEVICE, such as '/encoder/*=cpu'")
-        return asdict(self) | {"placement": {glob: device for glob, _, device in pairs}}
+        devices = self.device.split(",") if "," in self.device and self.stages > 1 else self.device
+        return asdict(self) | {"device": devices, "placement": {glob: device for glob, _, device in pairs}}
 
     def placed(self) -> Placement:
         return placed(stolon.device(self.device), self.keywords()["placement"], self.precision)

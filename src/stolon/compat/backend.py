@@ -8,8 +8,8 @@ import onnx
 from onnx.backend import base
 
 from stolon.api.model import Model
-from stolon.api.runtime import load
 from stolon.core.errors import DeviceError, InputError
+from stolon.loader import load
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from stolon.api.runtime import load
 from stolon.compat.ort.options import RunOptions, SessionOptions
 from stolon.core.dtypes import DType
 from stolon.core.errors import StolonError
 from stolon.core.ports import Metadata, Port
+from stolon.loader import load
 
 PROVIDER = "CPUExecutionProvider"
 

@@ -1,0 +1,87 @@
+"""Workers as processes on this machine. Run as a module, it is one of them."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from stolon.core import forks
+from stolon.core.errors import WorkerError
+
+_PR_SET_PDEATHSIG = 1
+
+
+class LocalLauncher:
+    host: str | None = None
+
+    def start(self, stage: int, bootstrap: str) -> "LocalProcess":
+        try:
+            return LocalProcess(stage, bootstrap)
+        except OSError as error:
+            raise WorkerError(f"cannot start the worker of stage {stage}: {error}") from error
+
+    def close(self) -> None:
+        pass
+
+
+class LocalProcess:
+    """Its standard input is a lifeline: the bootstrap comes through it, and it ends when the owner does."""
+
+    def __init__(self, stage: int, bootstrap: str) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, f"stage-{stage}"],  # the last is for whoever reads `ps`
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": _search_path(), "TERM": "dumb"},  # progress bars would collide
+            start_new_session=True,  # out of Ctrl-C's reach
+        )
+        assert self._process.stdin
+        self._lifeline = self._process.stdin
+        forks.watch(self)
+        with suppress(BrokenPipeError):  # `ending` tells
+            self._lifeline.write(f"{bootstrap}\n".encode())
+
+    def after_fork(self) -> None:
+        self._lifeline.close()
+        self._process.returncode = 0  # it is not this process's to kill or to wait for
+
+    def ending(self) -> str | None:
+        if (status := self._process.poll()) is None:
+            return None
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"was killed by {next((x.name for x in signal.Signals if x == -status), f'signal {-status}')}"
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._lifeline.close()
+
+
+def _search_path() -> str:
+    """The owner's own, less what depends on the working directory, which may have changed."""
+    folders, home = [x for x in sys.path if Path(x).is_absolute()], str(Path(__file__).parents[2])
+    return os.pathsep.join(folders if home in folders else [home, *folders])
+
+
+def main() -> None:
+    from stolon.cluster.worker import abandon, serve
+
+    def outlive_nobody() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        abandon(bootstrap)
+        os._exit(0)
+
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))  # a stopped worker wakes, and tidies up
+    if bootstrap := sys.stdin.readline():
+        threading.Thread(target=outlive_nobody, name="stolon-lifeline", daemon=True).start()
+        serve(bootstrap)
+
+
+if __name__ == "__main__":
+    main()
