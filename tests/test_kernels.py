@@ -205,6 +205,30 @@ def test_a_long_sum_stays_accurate(load):
     assert loaded.run({"x": np.full(5_000_000, 0.1, np.float32)})["y"] == pytest.approx(500_000, rel=2e-5)
 
 
+def rounding_error(result, exact):
+    """Relative, in units of 2^-24. One float32 sum of n random terms has about 0.3 times the root of n."""
+    return np.linalg.norm(result - exact) / np.linalg.norm(exact) * 2**24
+
+
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize("depth", [577, 4096])
+def test_a_deep_product_stays_accurate_and_has_the_same_bits_at_any_height(load, depth, constant):
+    x, weights = noise(80, depth), {"w": noise(depth, 192)}
+    fed = "" if constant else f", float[{depth},192] w"
+    text = f"g (float[N,{depth}] x {fed}) => (float[N,192] y) {{ y = MatMul(x, w) }}"
+    loaded, feeds = (load(parse(text, **weights)), {}) if constant else (load(parse(text)), weights)
+    whole = loaded.run({"x": x, **feeds})["y"]
+    assert rounding_error(whole, x.astype(np.float64) @ weights["w"]) < 4.5
+    for rows in range(1, 8):
+        np.testing.assert_array_equal(loaded.run({"x": x[-rows:], **feeds})["y"], whole[-rows:])
+
+
+def test_a_convolution_with_many_taps_stays_accurate(load):
+    text = "g (float[1,40,H,W] x) => (float[1,64,A,B] y) { y = Conv<strides=[2,2]>(x, w) }"
+    model, feeds = parse(text, w=noise(64, 40, 7, 7)), {"x": noise(1, 40, 19, 19)}
+    assert rounding_error(load(model).run(feeds)["y"], *run_interpreter(model, feeds)) < 4.5
+
+
 FUNCTIONS = {
     "Exp": np.exp,
     "Log": np.log,

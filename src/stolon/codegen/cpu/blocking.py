@@ -1,4 +1,4 @@
-"""How a product is cut into units of work. No choice here changes the order of a sum."""
+"""How a product is cut into units of work. A sum's order follows the chunks, which ignore the rows."""
 
 from typing import NamedTuple
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.integers import multiply_add
 from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
+from stolon.codegen.cpu.sums import Sums, run_length
 from stolon.codegen.llvm.function import Function
 from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg
-from stolon.core.dtypes import I64, U8, DType
+from stolon.codegen.llvm.registers import Index, Reg, least
+from stolon.core.dtypes import I64, U8, DType, is_float
 
 ROWS = 6
 TABLE_WIDTH = 8  # addresses in the table for each tap: ROWS, rounded up to a vector
@@ -74,13 +75,7 @@ class Tile:
     def _multiply(self, f: Function, given: Operands, rows: int) -> None:
         lanes = self.lanes(f.target)
         width = self.vectors * lanes
-        out = Pointer.at(f.index(given.sums), self.dtype)
-        cells = [(row, vector) for row in range(rows) for vector in range(self.vectors)]
-        sums = {cell: f.variable(f.constant(0, self.dtype, lanes)) for cell in cells}
-        with f.when(~f.index(given.resume).equals(0)):
-            for row, vector in cells:
-                sums[row, vector].set((out + (row * width + vector * lanes)).load(lanes))
-
+        sums = Sums(f, Pointer.at(f.index(given.sums), self.dtype), rows, self.vectors, lanes, given.resume)
         depth, step = self.depth or given.depth, given.step if self.step is None else self.step
         lines = -(-width * self.stored.itemsize // CACHE_LINE)
         prefetches = lines if rows < ROWS - 1 else -(-lines // 2)
@@ -88,6 +83,7 @@ class Tile:
         pitch = width if self.pitch is None else self.pitch
         level = 1 if rows <= 2 else 2  # so few rows are a stream, and need each line soon
         ahead, gap = f.variable(given.ahead), given.pace // prefetches
+        length = run_length(f, f.index(depth), UNROLL)
         with f.loop(0, given.taps) as tap:
             table = Pointer.at(f.index(given.table), I64) + tap * TABLE_WIDTH
             left = [Pointer.at((table + row).load(), self.dtype) + given.start * step for row in range(rows)]
@@ -107,23 +103,29 @@ class Tile:
                     for row in range(rows):
                         element: Reg = (left[row] + (first + position) * step).load().splat(lanes)
                         for vector in range(self.vectors):
-                            total = sums[row, vector]
+                            total = sums.registers[row, vector]
                             total.set(
                                 _pinned(multiply_add(element, right[vector], total.get(), self.factors))
                             )
 
-            if self.depth:
-                advance(0, self.depth)
-            else:
-                unrolled = depth & -UNROLL if rows == ROWS else 0
+            def walk(start: Index, stop: Index) -> None:
+                unrolled = stop & -UNROLL if rows == ROWS else start
                 if rows == ROWS:
-                    with f.loop(0, unrolled, UNROLL) as first:
+                    with f.loop(start, unrolled, UNROLL) as first:
                         advance(first, UNROLL)
-                with f.loop(unrolled, depth) as first:
+                with f.loop(unrolled, stop) as first:
                     advance(first, 1)
 
-        for row, vector in cells:
-            (out + (row * width + vector * lanes)).store(sums[row, vector].get())
+            if self.depth:
+                advance(0, self.depth)
+            elif is_float(self.dtype):
+                with f.loop(0, depth, length) as start:
+                    stop = least(start + length, depth)
+                    sums.make_room(stop - start)
+                    walk(start, stop)
+            else:
+                walk(0, depth)
+        sums.save()
 
 
 def _prefetch_crosswise(row: Pointer, position: Index, step: Index, *, far: bool) -> None:
