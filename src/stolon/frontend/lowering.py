@@ -1,6 +1,7 @@
 """Builds the IR of a model's graph, or of a body that its control flow names."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from stolon.core.dims import Dim, Expr, symbol
 from stolon.core.dtypes import ABSENT, BOX
@@ -59,18 +60,23 @@ def _lower_main(
     graph, builder = walker.model.proto.graph, walker.builder
     frame = walker.enter(graph, Frame(opsets_of(walker.model.proto)))
     named: dict[str, Dim] = {}
+    guessed = walker.model.guessed_inputs()
     try:
         for index, port in enumerate(inputs):
-            frame.names[port.name] = _declare(builder, port, f"in{index}", named, aliases)
+            likely = (
+                _likely(builder.assume, guessed[port.name], f"in{index}") if port.name in guessed else port
+            )
+            frame.names[port.name] = declare(builder, likely, f"in{index}", named, aliases)
         for index, port in enumerate(objective.inputs if objective else (), len(inputs)):
-            given = _declare(builder, port, f"in{index}", named, aliases)
-            if objective and port not in (objective.target, objective.entropy):
+            given = declare(builder, port, f"in{index}", named, aliases)
+            if objective and port not in objective.extras:
                 initializer = frame.names[port.name]
                 assert isinstance(given, Value)
                 assert isinstance(initializer, Value)
                 frame.names[port.name] = ops.cast(given, initializer.dtype)
         outputs = [objective.output] if objective else [output.name for output in graph.output]
-        builder.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
+        if not guessed:
+            builder.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
         results = walker.nodes(graph.node, outputs, frame, "")
     except Undecided:
         return builder.finish(None)
@@ -82,7 +88,20 @@ def _finish(builder: Builder, results: Sequence[Datum]) -> Graph:
     return builder.finish([to_value(builder, result) for result in results])
 
 
-def _declare(
+def _likely(assume: Assumptions, guess: Port, place: str) -> Port:
+    """As much of a guessed shape as the facts leave standing, under guards."""
+    if guess.shape is None or not assume.equal(symbol(f"{place}.rank"), len(guess.shape), likely=True):
+        return replace(guess, shape=None)
+    sizes = (
+        None
+        if isinstance(size, int) and not assume.equal(symbol(f"{place}.{axis}"), size, likely=True)
+        else size
+        for axis, size in enumerate(guess.shape)
+    )
+    return replace(guess, shape=tuple(sizes))
+
+
+def declare(
     builder: Builder, port: Port, place: str, named: dict[str, Dim], aliases: dict[str, Dim]
 ) -> Datum:
     """Adds to `named` the sizes by their declared names, and to `aliases` those that equal another."""

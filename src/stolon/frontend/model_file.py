@@ -4,6 +4,7 @@ import math
 import mmap
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -22,6 +23,7 @@ from stolon.frontend import embedded
 from stolon.frontend.validation import validate
 
 LFS_POINTER = b"version https://git-lfs"
+GUESSED = "stolon.guessed"  # the denotation of an input whose shape is likely, and not required
 _EMBEDDED = "stolon.embedded"  # a key of `external_data`: the bytes were left in the model's own file
 
 
@@ -37,11 +39,15 @@ class ModelFile:
         graph = self.proto.graph
         initialized = {tensor.name for tensor in graph.initializer}
         return Signature(
-            inputs=tuple(_port(info) for info in graph.input if info.name not in initialized),
+            inputs=tuple(_input_port(info) for info in graph.input if info.name not in initialized),
             overridable=tuple(_port(info) for info in graph.input if info.name in initialized),
             outputs=tuple(map(_output_port, graph.output)),
             metadata=_metadata(self.proto),
         )
+
+    def guessed_inputs(self) -> dict[str, Port]:
+        """Those of a stage that come from other stages. The signature leaves their shapes open."""
+        return {info.name: _port(info) for info in self.proto.graph.input if info.type.denotation == GUESSED}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         try:
@@ -200,6 +206,10 @@ def _metadata(model: onnx.ModelProto) -> Metadata:
         graph_description=text(model.graph.doc_string),
         custom_metadata_map={text(entry.key): text(entry.value) for entry in model.metadata_props},
     )
+
+
+def _input_port(info: onnx.ValueInfoProto) -> Port:
+    return replace(_port(info), shape=None) if info.type.denotation == GUESSED else _port(info)
 
 
 def _output_port(info: onnx.ValueInfoProto) -> Port:

@@ -1,0 +1,153 @@
+"""From a model to its stages and the edges between them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import onnx
+
+from stolon.core.dtypes import ABSENT, OBJECT
+from stolon.core.errors import InputError, ModelError
+from stolon.core.ports import Port, Signature
+from stolon.core.source import Source
+from stolon.frontend import fallback
+from stolon.frontend.model_file import GUESSED, ModelFile
+from stolon.frontend.node_names import name_of
+from stolon.partition import carriers
+from stolon.partition.cuts import choose_cuts
+from stolon.partition.files import files_of
+from stolon.partition.flow import Flow
+from stolon.partition.line import line_of
+from stolon.partition.survey import Survey
+from stolon.program.stages import OWNER, Edge, File, Split, Stage
+
+
+def partition(
+    source: Source,
+    count: int,
+    memory_limit: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Split:
+    """`memory_limit` is for each stage. The inputs' `shapes` only steer the cuts: the stages serve any."""
+    if count < 1:
+        raise InputError(f"a model has at least one stage, not {count}")
+    model = ModelFile(source)
+    model.open_weights()
+    fallback.survey(model.proto)  # refuses unknown operators, all at once
+    declared = model.signature()
+    _refuse_containers([*declared.inputs, *(port for port in declared.outputs if port.dtype != ABSENT)])
+    survey = Survey(model, shapes or {})
+    flow = Flow(model.proto, survey)
+    for name in flow.outputs:
+        if not survey.can_cross(name):
+            raise ModelError(
+                f"a model in stages gives only numeric tensors, and {name!r} is not known as one"
+            )
+    cuts = choose_cuts(line_of(flow, survey), count, memory_limit)
+    plan = _Plan(model, survey, flow, [flow.steps[start:end] for start, end in pairwise(cuts)])
+    return Split(_signature(declared, survey), tuple(map(plan.stage, range(count))), tuple(plan.edges))
+
+
+def _refuse_containers(ports: Sequence[Port]) -> None:
+    for port in ports:
+        if port.containers or port.dtype == OBJECT:
+            raise ModelError(
+                f"a model in stages takes and gives only numeric tensors, but {port.name!r} is {port}: "
+                "load it with stages=1"
+            )
+
+
+def _signature(declared: Signature, survey: Survey) -> Signature:
+    outputs = (
+        replace(survey.port(port.name), shape=None) if port.dtype == ABSENT else port
+        for port in declared.outputs
+    )
+    return replace(declared, overridable=(), outputs=tuple(outputs))
+
+
+class _Plan:
+    def __init__(self, model: ModelFile, survey: Survey, flow: Flow, shares: Sequence[list[int]]) -> None:
+        self._model, self._survey, self._flow, self._shares = model, survey, flow, shares
+        self._inputs = {port.name: port for port in model.signature().inputs}
+        self._carried: dict[str, str] = {}  # for each carrier, the tensor whose shape it has
+        self.edges: list[Edge] = []
+
+        makers = {
+            name: stage for stage, steps in enumerate(shares) for i in steps for name in flow.nodes[i].output
+        }
+        last, leftovers = len(shares) - 1, [name for name in flow.outputs if name not in makers]
+        self._needs = [flow.needs(x, leftovers if i == last else ()) for i, x in enumerate(shares)]
+        holders = dict(makers)
+        for stage, needs in enumerate(self._needs):
+            for name in sorted(needs.tensors | needs.shapes):
+                # The owner makes no carriers, so the first stage to measure an input gets all of it.
+                if name in needs.tensors or name not in holders:
+                    self._connect(self._inputs.get(name) or survey.port(name), makers.get(name, OWNER), stage)
+                    holders.setdefault(name, stage)
+                else:
+                    self._connect(Port(self._carrier_for(name), carriers.DTYPE, None), holders[name], stage)
+        for name in flow.outputs:
+            self._connect(survey.port(name), makers.get(name, last), OWNER)
+
+    def stage(self, index: int) -> Stage:
+        flow, steps, needs = self._flow, self._shares[index], self._needs[index]
+        names = [name_of(flow.nodes[step]) for step in steps] or [""]
+        tensors = [edge for edge in self.edges if edge.name not in self._carried]
+        return Stage(
+            index=index,
+            nodes=len(steps),
+            first_node=names[0],
+            last_node=names[-1],
+            weight_bytes=flow.weight_bytes(needs),
+            seconds=sum(self._survey.work[node].seconds for node in needs.nodes),
+            bytes_in=sum(self._survey.nbytes(edge.name) for edge in tensors if edge.destination == index),
+            bytes_out=sum(self._survey.nbytes(edge.name) for edge in tensors if edge.source == index),
+            files=partial(self._files, index),
+        )
+
+    def _connect(self, port: Port, source: int, destination: int) -> None:
+        self.edges.append(Edge(len(self.edges), port.name, source, destination, port))
+
+    def _carrier_for(self, tensor: str) -> str:
+        name = f"shape of {tensor}"
+        while name in self._survey.types or self._carried.setdefault(name, tensor) != tensor:
+            name += "'"
+        return name
+
+    def _files(self, index: int) -> Iterator[File]:
+        return files_of(self._stage_model(index), self._model)
+
+    def _stage_model(self, index: int) -> onnx.ModelProto:
+        whole, needs, carried = self._model.proto, self._needs[index], self._carried
+        inputs = [edge.port for edge in self.edges if edge.destination == index]
+        outputs = {edge.name: edge.port for edge in self.edges if edge.source == index}.values()
+        unpacking = [carriers.unpack(x.name, carried[x.name]) for x in inputs if x.name in carried]
+        packing = [carriers.pack(carried[x.name], x.name) for x in outputs if x.name in carried]
+        declared = {info.name: info for info in whole.graph.input}
+        graph = onnx.GraphProto(
+            name=whole.graph.name,
+            node=[*unpacking, *(self._flow.nodes[node] for node in sorted(needs.nodes)), *packing],
+            input=[declared[port.name] if port.name in declared else self._guessed(port) for port in inputs],
+            output=[_value_info(port, None) for port in outputs],
+            initializer=[x for x in whole.graph.initializer if x.name in needs.initializers],
+            sparse_initializer=[
+                x for x in whole.graph.sparse_initializer if x.values.name in needs.initializers
+            ],
+        )
+        rest = {x.name: value for x, value in whole.ListFields() if x.name not in ("graph", "training_info")}
+        stage = onnx.ModelProto(graph=graph, **rest)
+        if packing or unpacking:
+            carriers.define_in(stage)
+        return stage
+
+    def _guessed(self, port: Port) -> onnx.ValueInfoProto:
+        shape = self._survey.likely_shape(self._carried.get(port.name, port.name))
+        info = _value_info(port, (0, *shape) if shape is not None and port.name in self._carried else shape)
+        info.type.denotation = GUESSED
+        return info
+
+
+def _value_info(port: Port, shape: Sequence[int | str | None] | None) -> onnx.ValueInfoProto:
+    code = onnx.helper.np_dtype_to_tensor_dtype(port.dtype)
+    return onnx.helper.make_tensor_value_info(port.name, code, shape)
