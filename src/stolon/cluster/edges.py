@@ -101,7 +101,7 @@ class Edges:
     def send(
         self, step: int, tensors: Mapping[str, Array | None], stop: Stop = never, *, copy: bool = False
     ) -> None:
-        """Takes a tensor for each outgoing edge, by name. The receiver's step goes on without one that is None.
+        """Takes a tensor for each outgoing edge, by name. A receiver goes on without one that is None.
 
         Unless they are copied, the arrays must not change afterwards. It waits only if more than `credits`
         steps are waiting for credit; if `stop` ends that wait, the step is still sent. An `InputError` means

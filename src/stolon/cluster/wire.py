@@ -129,15 +129,15 @@ def parse(frames: Sequence[memoryview], formats: Mapping[int, Format]) -> list[P
     """Checks a whole message against the edges, by their numbers. It copies no tensor."""
     size = len(frames[0]) if frames else 0
     if size >= len(MAGIC) + 1:  # another version's header may have another size
-        _check_version(bytes(frames[0][: len(MAGIC)]), frames[0][len(MAGIC)])
+        _check_version(bytes(frames[0][: len(MAGIC)]), frames[0][len(MAGIC)], formats)
     if not size or size % HEADER.size:
-        raise EdgeError(f"a message has {size} bytes of headers, where each takes {HEADER.size}")
+        raise _unreadable(f"{size} bytes of headers, where each takes {HEADER.size}", formats)
     parts: list[Part] = []
     payloads = iter(frames[1:])
     for magic, version, kind, code, rank, number, step, nbytes, sizes in _FIELDS.iter_unpack(frames[0]):
-        _check_version(magic, version)
+        _check_version(magic, version, formats)
         if (form := formats.get(number)) is None:
-            raise EdgeError(f"a message is for edge {number}, which does not touch this node")
+            raise _unreadable(f"a message for edge {number}, which is not this node's", formats)
         if parts and step != parts[0].step:
             raise form.refusal(f"step {step} in a message for step {parts[0].step}")
         if kind == Kind.TENSOR:
@@ -157,8 +157,16 @@ def parse(frames: Sequence[memoryview], formats: Mapping[int, Format]) -> list[P
     return parts
 
 
-def _check_version(magic: bytes, version: int) -> None:
+def _check_version(magic: bytes, version: int, formats: Mapping[int, Format]) -> None:
     if magic != MAGIC:
-        raise EdgeError(f"a header starts with {magic!r}, not {MAGIC!r}")
+        raise _unreadable(f"a header that starts with {magic!r}, not {MAGIC!r}", formats)
     if version != VERSION:
-        raise EdgeError(f"a header has version {version}, not {VERSION}: install one Stolon on every machine")
+        remedy = "install the same Stolon on every machine"
+        raise _unreadable(f"a header of version {version}, not {VERSION}: {remedy}", formats)
+
+
+def _unreadable(what: str, formats: Mapping[int, Format]) -> EdgeError:
+    """Such a message does not tell which of the node's edges it came by."""
+    names = [edge_name(form.edge) for form in formats.values()] or ["a node with no edges"]
+    others = f", or one of {len(names) - 1} more at the same socket," if len(names) > 1 else ""
+    return EdgeError(f"{names[0]}{others} was sent {what}")

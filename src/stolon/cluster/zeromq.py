@@ -4,7 +4,9 @@ import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 from stolon.cluster.transport import Frames, LinkLost, Mailbox, Sending
@@ -25,7 +27,7 @@ MOST_CONTROL_BYTES = 64 << 20
 SILENCE_SECONDS = 30  # after which TCP gives up on a peer that acknowledges nothing
 _NAME_BYTES = 12
 _FRAMING_BYTES = 1024  # ZeroMQ's limit on a frame also covers its handshake, and what CURVE adds
-_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 def new_key() -> str:
@@ -40,7 +42,7 @@ def private_folder() -> str:
             folder = tempfile.mkdtemp(prefix="stolon-", dir=parent)
             if len(os.fsencode(folder)) + 1 + _NAME_BYTES <= MOST_PATH_BYTES:
                 return folder
-            os.rmdir(folder)
+            Path(folder).rmdir()
     raise StolonError("cannot make a folder for sockets: set TMPDIR to a writable folder with a short path")
 
 
@@ -72,7 +74,10 @@ class ZeroMq:
         return cls(None, interface, key)
 
     def bind(self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES) -> tuple[Socket, str]:
-        """A socket of a kind such as `zmq.ROUTER`, and the free address at which it listens."""
+        """A socket of a kind such as `zmq.ROUTER`, and the free address at which it listens.
+
+        Read with `zmq.DONTWAIT` even after a poll: a peer that ends in mid-message can make it look ready.
+        """
         socket = self.socket(kind, most_frame_bytes, is_server=True)
         if self._interface is None:
             wanted = f"ipc://{self._folder}/{secrets.token_hex(_NAME_BYTES // 2)}"
@@ -160,30 +165,28 @@ class _Mailbox:
 
     def send(self, address: str, frames: Frames, *, track: bool = False) -> Sending | None:
         """pyzmq copies small frames, for which that is faster, and lends ZeroMQ the others."""
-        send, last = self._links[address].send, len(frames) - 1
+        send: Callable[..., zmq.MessageTracker] = self._links[address].send  # type: ignore[assignment]
         try:
-            trackers = [
-                send(frame, _LAST if index == last else _MORE, copy=False, track=track)  # type: ignore[call-overload]
-                for index, frame in enumerate(frames)
-            ]
+            trackers = [send(frame, _MORE, copy=False, track=track) for frame in frames[:-1]]
+            trackers.append(send(frames[-1], _NOW, copy=False, track=track))
         except zmq.Again as error:
             raise LinkLost(address) from error
         return _Sending(zmq.MessageTracker(*trackers)) if track else None
 
     def receive(self) -> list[memoryview] | None:
-        ready = dict(self._poller.poll())
-        if self._bell in ready:
-            return None
-        if self._inbox not in ready:
-            raise LinkLost(self._monitors[next(iter(ready))])
-        # Not `recv_into`, which makes the same one copy but tells a frame's length only afterwards.
-        frames = [self._inbox.recv(copy=False)]
-        while frames[-1].more:
-            frames.append(self._inbox.recv(copy=False))
-        return [frame.buffer for frame in frames]
+        while self._bell not in (ready := dict(self._poller.poll())):
+            if self._inbox not in ready:
+                raise LinkLost(self._monitors[next(iter(ready))])
+            with suppress(zmq.Again):  # a connection that ends in mid-message can make the inbox look ready
+                # Not `recv_into`, which makes the same one copy but tells a frame's length only afterwards.
+                frames = [self._inbox.recv(_NOW, copy=False)]
+                while frames[-1].more:
+                    frames.append(self._inbox.recv(_NOW, copy=False))
+                return [frame.buffer for frame in frames]
+        return None
 
     def interrupt(self) -> None:
-        self._button.send(b"", _LAST)
+        self._button.send(b"", _NOW)
 
     def close(self) -> None:
         for link in self._links.values():
@@ -192,7 +195,7 @@ class _Mailbox:
             socket.close()
         if self.address.startswith("ipc://"):
             with suppress(OSError):
-                os.unlink(self.address.removeprefix("ipc://"))
+                Path(self.address.removeprefix("ipc://")).unlink()
 
 
 class _Sending:
