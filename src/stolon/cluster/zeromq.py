@@ -165,7 +165,7 @@ class _Mailbox:
 
     def send(self, address: str, frames: Frames, *, track: bool = False) -> Sending | None:
         """pyzmq copies small frames, for which that is faster, and lends ZeroMQ the others."""
-        send: Callable[..., zmq.MessageTracker] = self._links[address].send  # type: ignore[assignment]
+        send: Callable[..., zmq.MessageTracker] = self._links[address].send
         try:
             trackers = [send(frame, _MORE, copy=False, track=track) for frame in frames[:-1]]
             trackers.append(send(frames[-1], _NOW, copy=False, track=track))
