@@ -34,9 +34,9 @@ def gather_feeds(
 ) -> dict[str, Array]:
     """Without files, every input is generated. Beside files, only those that `shapes` asks for are."""
     dtypes = {spec.name: spec.dtype for spec in model.inputs}
-    asked = parse_shapes(model, shapes)
+    asked = parse_shapes(model.inputs, shapes)
     if archive is None and not files:
-        feeds, asked = {}, complete_shapes(model, asked)
+        feeds, asked = {}, complete_shapes(model.inputs, asked)
     else:
         with open_inputs(model, archive, files) as inputs:
             feeds = {name: each.read() for name, each in inputs.items()}

@@ -13,7 +13,8 @@ from stolon.cli.arrays import Array
 from stolon.cli.devices import describe_cpu
 from stolon.cli.feeds import gather_feeds
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
-from stolon.cli.shapes import complete_shapes, parse_shapes
+from stolon.cli.shapes import assumed_shapes
+from stolon.cli.stages import print_split
 from stolon.cli.terminal import note, print_json, tensor_type
 from stolon.core.errors import InputError
 from stolon.core.files import replacing
@@ -58,12 +59,16 @@ def inspect_model(
     archive: Archive = None,
     files: Files = None,
 ) -> None:
-    """Show a model's inputs, outputs, memory and kernels. Only --html runs it."""
+    """Show a model's inputs, outputs, memory and kernels, or its --stages. Only --html runs it."""
     if as_json + ir + (assembly is not None) + (html is not None) > 1:
         raise InputError("give only one of --json, --ir, --assembly and --html")
     if html is None and (archive or files):
         raise InputError("only --html reads inputs; give their shapes with --shape")
-    if ir:
+    if options.uses_workers:
+        if ir or assembly is not None or html is not None:
+            raise InputError("--ir, --assembly and --html show the whole model, so they take no stages")
+        print_split(source, options, shapes, as_json)
+    elif ir:
         typer.echo(tools.show_ir(source))
     elif assembly is not None:
         typer.echo(tools.show_assembly(source, assembly, options.placed()))
@@ -90,12 +95,7 @@ def _report(model: stolon.Model, title: str, feeds: dict[str, Array], options: L
 
 
 def _print_summary(model: stolon.Model, flags: Shapes, as_json: bool) -> None:
-    given = parse_shapes(model, flags)
-    shapes = complete_shapes(model, given) if given else {}
-    for name, shape in shapes.items():
-        if name not in given:
-            note(f"assumed the shape {shape} for input {name!r}")
-    summary = model.summary(shapes or None)
+    summary = model.summary(assumed_shapes(model.inputs, flags) or None)
 
     sides = {"input": model.inputs, "output": model.outputs}
     if as_json:

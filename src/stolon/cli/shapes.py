@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-import stolon
+from stolon.cli.terminal import note
 from stolon.core.errors import InputError
+from stolon.core.ports import Port
 
 Shape = tuple[int, ...]
 
@@ -12,9 +13,19 @@ Shape = tuple[int, ...]
 FREE_SIZE = 64
 
 
-def parse_shapes(model: stolon.Model, flags: Sequence[str] | None) -> dict[str, Shape]:
+def assumed_shapes(inputs: Sequence[Port], flags: Sequence[str] | None) -> dict[str, Shape]:
+    """Empty if none was typed. Otherwise those of all inputs, with a note on each that was guessed."""
+    given = parse_shapes(inputs, flags)
+    shapes = complete_shapes(inputs, given) if given else {}
+    for name, shape in shapes.items():
+        if name not in given:
+            note(f"assumed the shape {shape} for input {name!r}")
+    return shapes
+
+
+def parse_shapes(inputs: Sequence[Port], flags: Sequence[str] | None) -> dict[str, Shape]:
     """Read `NAME=1x128`, `NAME=1,128` or `NAME=(1, 128)`. A scalar is `NAME=`."""
-    names = [spec.name for spec in model.inputs]
+    names = [spec.name for spec in inputs]
     shapes = {}
     for flag in flags or ():
         name, equals, text = flag.rpartition("=")
@@ -27,14 +38,14 @@ def parse_shapes(model: stolon.Model, flags: Sequence[str] | None) -> dict[str, 
     return shapes
 
 
-def complete_shapes(model: stolon.Model, given: Mapping[str, Shape]) -> dict[str, Shape]:
+def complete_shapes(inputs: Sequence[Port], given: Mapping[str, Shape]) -> dict[str, Shape]:
     """Give every input a shape.
 
     A named dimension takes its size from a given shape that has it. Failing that, one that leads
     some input is taken for a batch, of one, and any other is `FREE_SIZE`.
     """
-    named = {spec.shape[0]: 1 for spec in model.inputs if spec.shape}
-    for spec in model.inputs:
+    named = {spec.shape[0]: 1 for spec in inputs if spec.shape}
+    for spec in inputs:
         named.update(zip(spec.shape or (), given.get(spec.name, ()), strict=False))
 
     def size_of(axis: int, dimension: int | str | None) -> int:
@@ -45,7 +56,7 @@ def complete_shapes(model: stolon.Model, given: Mapping[str, Shape]) -> dict[str
         return named.get(dimension, FREE_SIZE)
 
     shapes = {}
-    for spec in model.inputs:
+    for spec in inputs:
         if spec.name in given:
             shapes[spec.name] = given[spec.name]
         elif spec.shape is None:

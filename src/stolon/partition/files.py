@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 
 def files_of(stage: onnx.ModelProto, whole: ModelFile) -> Iterator[File]:
-    """`stage` has copies of the whole model's tensors. Those that are external are pointed at the new file."""
+    """`stage` has copies of the whole model's tensors. The external ones are pointed at the new file."""
     arrays, offset = [], 0
     for tensor in tensors_in(stage):
         if tensor.data_location == tensor.EXTERNAL:

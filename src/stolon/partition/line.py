@@ -82,8 +82,7 @@ def _awaiting_products(flow: Flow, survey: Survey) -> set[str]:
 
 def _weights(flow: Flow) -> list[tuple[int, list[int]]]:
     """A weight is an initializer, known by its name, or all that a node holds, known by its position."""
-    sizes: dict[str | int, int] = {name: size for name, size in flow.initializer_bytes.items()}  # noqa: C416
-    sizes |= enumerate(flow.held_bytes)
+    sizes: dict[str | int, int] = dict([*flow.initializer_bytes.items(), *enumerate(flow.held_bytes)])
     behind: dict[str, set[str | int]] = {
         x: {x} for x in flow.initializer_bytes if sizes[x] >= LEAST_WEIGHT_BYTES
     }

@@ -29,7 +29,7 @@ def partition(
     memory_limit: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Split:
-    """`memory_limit` is for each stage. The inputs' `shapes` only steer the cuts: the stages serve any."""
+    """`memory_limit` is for each stage. The inputs' `shapes` are for the estimates, and move no cut."""
     if count < 1:
         raise InputError(f"a model has at least one stage, not {count}")
     model = ModelFile(source)
@@ -37,7 +37,7 @@ def partition(
     fallback.survey(model.proto)  # refuses unknown operators, all at once
     declared = model.signature()
     _refuse_containers([*declared.inputs, *(port for port in declared.outputs if port.dtype != ABSENT)])
-    survey = Survey(model, shapes or {})
+    survey = Survey(model, {})
     flow = Flow(model.proto, survey)
     for name in flow.outputs:
         if not survey.can_cross(name):
@@ -46,7 +46,9 @@ def partition(
             )
     cuts = choose_cuts(line_of(flow, survey), count, memory_limit)
     plan = _Plan(model, survey, flow, [flow.steps[start:end] for start, end in pairwise(cuts)])
-    return Split(_signature(declared, survey), tuple(map(plan.stage, range(count))), tuple(plan.edges))
+    estimates = Survey(model, shapes) if shapes else survey
+    stages = tuple(plan.stage(index, estimates) for index in range(count))
+    return Split(_signature(declared, survey), stages, tuple(plan.edges))
 
 
 def _refuse_containers(ports: Sequence[Port]) -> None:
@@ -90,7 +92,7 @@ class _Plan:
         for name in flow.outputs:
             self._connect(survey.port(name), makers.get(name, last), OWNER)
 
-    def stage(self, index: int) -> Stage:
+    def stage(self, index: int, estimates: Survey) -> Stage:
         flow, steps, needs = self._flow, self._shares[index], self._needs[index]
         names = [name_of(flow.nodes[step]) for step in steps] or [""]
         tensors = [edge for edge in self.edges if edge.name not in self._carried]
@@ -100,9 +102,9 @@ class _Plan:
             first_node=names[0],
             last_node=names[-1],
             weight_bytes=flow.weight_bytes(needs),
-            seconds=sum(self._survey.work[node].seconds for node in needs.nodes),
-            bytes_in=sum(self._survey.nbytes(edge.name) for edge in tensors if edge.destination == index),
-            bytes_out=sum(self._survey.nbytes(edge.name) for edge in tensors if edge.source == index),
+            seconds=sum(estimates.work[node].seconds for node in needs.nodes),
+            bytes_in=sum(estimates.nbytes(edge.name) for edge in tensors if edge.destination == index),
+            bytes_out=sum(estimates.nbytes(edge.name) for edge in tensors if edge.source == index),
             files=partial(self._files, index),
         )
 

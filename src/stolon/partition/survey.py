@@ -141,7 +141,7 @@ def _sizes(inputs: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> dict[
     named: dict[int | str | None, int] = {port.shape[0]: 1 for port in inputs if port.shape}
     for port in inputs:
         named.update(zip(port.shape or (), shapes.get(port.name, ()), strict=False))
-    sizes = {}
+    sizes: dict[str, int] = {}
     for index, port in enumerate(inputs):
         likely = (
             (TYPICAL_SIZE if axis else 1) if name in (None, "?") else named.get(name, TYPICAL_SIZE)

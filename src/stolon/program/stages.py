@@ -25,7 +25,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class Stage:
-    """Times and traffic are estimates, for the shapes that the split was made for."""
+    """Times and traffic are estimates, for given or typical shapes of the inputs."""
 
     index: int
     nodes: int  # how many of the model's it runs, less those that only compute constants or sizes
