@@ -68,6 +68,10 @@ class ShuffledBatches:
         self._starts = range(0, self.rows - spare, self.size)
         self._random = np.random.default_rng(seed)
 
+    def keep_share(self, rank: int, ranks: int) -> None:
+        """All ranks shuffle alike, and take the batches in turns."""
+        self._starts = self._starts[rank::ranks]
+
     def __len__(self) -> int:
         return len(self._starts)
 

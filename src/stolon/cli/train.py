@@ -1,5 +1,6 @@
 """`stolon train`."""
 
+import math
 import tempfile
 from pathlib import Path
 from statistics import fmean
@@ -60,11 +61,13 @@ def train_model(
     ] = None,
     checkpoint_every: Annotated[int, typer.Option(min=1, metavar="N", help="Steps between them.")] = 100,
     tensorboard: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Log for TensorBoard.")] = None,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Under mpiexec: the ranks take the batches in turns.")
+    ] = False,
 ) -> None:
     """Train a model's weights on the arrays of a file, and save the result."""
     if momentum and optimizer != "sgd":
         raise InputError("--momentum needs --optimizer sgd")
-    _check_writable(tuned.expanduser())
     callbacks: list[object] = [stolon.Checkpoint(checkpoints, checkpoint_every)] if checkpoints else []
     if tensorboard:
         callbacks.append(stolon.TensorBoard(tensorboard))
@@ -78,17 +81,24 @@ def train_model(
         clip_norm=clip_norm,
         accumulate=accumulate,
         seed=seed,
+        distributed=distributed,
         **options.keywords(),
     ) as trainer:
+        if trainer.rank == 0:
+            _check_writable(tuned.expanduser())
         ports, labels = trainer.inputs, None if loss == "none" else target
         batches = ShuffledBatches(read_dataset(data, ports, labels), ports, labels, batch_size, seed)
-        if (steps := len(batches) * epochs) < accumulate:
+        steps_per_epoch = math.ceil(len(batches) / trainer.ranks)
+        batches.keep_share(trainer.rank, trainer.ranks)
+        if (steps := steps_per_epoch * epochs) < accumulate:
             raise InputError(f"--accumulate {accumulate} needs more steps than the {steps} that this makes")
         losses = trainer.fit(batches, epochs, resume=checkpoints, callbacks=callbacks, timeout=None)
+        if trainer.rank:
+            return
         if resumed := trainer.steps - len(losses):
             note(f"resumed after step {resumed}")
         trainer.export(tuned)
-    _print_epochs(losses, resumed, len(batches))
+    _print_epochs(losses, resumed, steps_per_epoch)
     note(f"wrote {tuned}")
 
 

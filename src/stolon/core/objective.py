@@ -10,10 +10,13 @@ IGNORED = -100  # a target that the cross-entropies leave out
 
 
 class Objective(NamedTuple):
-    """A program for it takes the model's inputs, and then `target`, `entropy` and `parameters`.
+    """A program for it takes the model's inputs, and then `target`, `entropy`, any `share`, and `parameters`.
 
     It gives the loss, and then each parameter's gradient. The parameters' ports have the type in which they
     are trained, which may be wider than the model's.
+
+    With a `share`, the batch is part of a larger one. The loss is then the sum of its terms times the share,
+    and comes with their number times the share.
     """
 
     loss: str | None  # None if the output is the loss, and then there is no target
@@ -21,12 +24,17 @@ class Objective(NamedTuple):
     target: Port | None
     entropy: Port  # seeds the random operators
     parameters: tuple[Port, ...]
+    share: Port | None = None
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        return (*([self.target] if self.target else ()), self.entropy, *self.parameters)
+        return (*self.extras, *self.parameters)
+
+    @property
+    def extras(self) -> tuple[Port, ...]:
+        return tuple(port for port in (self.target, self.entropy, self.share) if port)
 
     def signature(self, model: Signature) -> Signature:
-        loss = Port("the loss", self.parameters[0].dtype, ())
+        loss = Port("the loss", self.parameters[0].dtype, (2,) if self.share else ())
         inputs = (*model.inputs, *self.inputs)
         return replace(model, inputs=inputs, overridable=(), outputs=(loss, *self.parameters))

@@ -1,14 +1,21 @@
-"""The losses. Each is a mean, and takes the model's output and the target."""
+"""The losses. Each takes the model's output and the target, and gives the terms of a mean."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+from stolon.core.dims import Dim, product
 from stolon.core.objective import IGNORED
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
 
-def cross_entropy(logits: Value, labels: Value) -> Value:
+class Mean(NamedTuple):
+    total: Value
+    terms: Value | Dim
+
+
+def cross_entropy(logits: Value, labels: Value) -> Mean:
     expect(logits.rank > 0, "the output is a scalar, and so has no classes")
     *samples, classes = logits.shape
     labels = ops.with_shape(labels, samples, "the target needs one class for each row of the output")
@@ -23,7 +30,7 @@ def cross_entropy(logits: Value, labels: Value) -> Value:
     return _mean(losses, ops.unsqueeze(ignored, -1))
 
 
-def binary_cross_entropy(logits: Value, target: Value) -> Value:
+def binary_cross_entropy(logits: Value, target: Value) -> Mean:
     target = _like(target, logits)
     ignored, is_positive = ops.equal(target, IGNORED), logits > 0
     # Each side of 0 has a form that cannot overflow. `max` and `abs` would have the wrong slope at 0 itself.
@@ -32,25 +39,25 @@ def binary_cross_entropy(logits: Value, target: Value) -> Value:
     return _mean(softplus - logits * target, ignored)
 
 
-def mse(output: Value, target: Value) -> Value:
+def mse(output: Value, target: Value) -> Mean:
     error = output - _like(target, output)
     return mean(error * error)
 
 
-def mean(x: Value) -> Value:
-    return ops.mean(x, range(x.rank), keepdims=False)
+def mean(x: Value) -> Mean:
+    return Mean(ops.reduce(x, "add", range(x.rank), keepdims=False), product(x.shape))
 
 
 def _like(target: Value, output: Value) -> Value:
     return ops.cast(ops.with_shape(target, output.shape, "the target needs the output's shape"), output.dtype)
 
 
-def _mean(losses: Value, ignored: Value) -> Value:
+def _mean(losses: Value, ignored: Value) -> Mean:
     terms = ops.where(ignored, 0, losses), ops.cast(~ignored, losses.dtype)
     total, count = (ops.reduce(x, "add", range(x.rank), keepdims=False) for x in terms)
-    return total / count
+    return Mean(total, count)
 
 
-LOSSES: dict[str, Callable[[Value, Value], Value]] = {
+LOSSES: dict[str, Callable[[Value, Value], Mean]] = {
     loss.__name__: loss for loss in (cross_entropy, binary_cross_entropy, mse)
 }

@@ -17,7 +17,8 @@ from stolon.passes.rewrite import Rewriter, rebuild
 def differentiate(graph: Graph, objective: Objective, without: Collection[str] = ()) -> Graph:
     """`graph` has the objective's inputs, and only the output that is trained."""
     graph, count = simplified(graph, without), len(objective.parameters)
-    entropy = graph.inputs[-count - 1]
+    extras = dict(zip(objective.extras, graph.inputs[-len(objective.inputs) : -count], strict=True))
+    entropy = extras[objective.entropy]
 
     def seed_random_numbers(new: Rewriter, node: Node) -> Value | None:
         """From the trainer's seed and step, so that a resumed run draws what an unbroken one would."""
@@ -37,10 +38,16 @@ def differentiate(graph: Graph, objective: Objective, without: Collection[str] =
         )
     new.builder.enter(Origin("loss", objective.loss or "mean"), "loss")
     try:
-        if objective.loss is None:
-            loss = losses.mean(ops.widen(output))
+        if objective.loss is None or objective.target is None:
+            total, terms = losses.mean(ops.widen(output))
         else:
-            loss = losses.LOSSES[objective.loss](ops.widen(output), new[graph.inputs[-count - 2]])
+            total, terms = losses.LOSSES[objective.loss](ops.widen(output), new[extras[objective.target]])
     except Mismatch as error:
         raise InputError(f"{objective.loss} on the output {objective.output!r}: {error}") from error
-    return new.builder.finish([loss, *gradients(loss, parameters)])
+    if objective.share is None:
+        reported = loss = total / terms
+    else:
+        share = ops.cast(new[extras[objective.share]], total.dtype)
+        loss = total * share
+        reported = ops.stack([loss, share * terms], 0)
+    return new.builder.finish([reported, *gradients(loss, parameters)])

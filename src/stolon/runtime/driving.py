@@ -1,6 +1,7 @@
 """Hands a segment's table to the native driver, and attends to it each time that it comes back."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from stolon.backends.cpu.abi import Record
@@ -10,6 +11,7 @@ from stolon.core.dtypes import I64, Array
 from stolon.core.guards import Facts
 from stolon.memory.arrays import view
 from stolon.observe.trace import Trace
+from stolon.runtime.early_outputs import EarlyOutputs
 from stolon.runtime.launches import failure, show
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
@@ -24,6 +26,7 @@ def drive(
     request: Request,
     shared: Shared,
     name: str,
+    early: Mapping[int, int] = {},
 ) -> None:
     if not isinstance(table, SegmentTable):
         from stolon.runtime.gpu_driving import drive_gpu  # a model on the CPU starts without it
@@ -33,15 +36,20 @@ def drive(
     if not threads.started:
         threads.start()
     position, started = 0, time.monotonic_ns() if trace else 0
+    outputs = EarlyOutputs(table, arrays, early, request) if request.on_finished else None
     while (position := threads.run(sized.address, workspace, arrays, position, priority)) > 0:
         if launch := table.launches.get(position):
             shared.recorder.record(name, f"reached {launch.origin}")
+        if outputs:
+            outputs.reach(position)
         shared.host.precedence.give_way(priority, request.stop)
     if position < 0:
         check, position = divmod(~position, 1 << 32)
         raise failure(table.launches[position], check, facts)
     if trace:
         _trace_kernels(table, trace, workspace, started, facts)
+    if outputs:
+        outputs.reach(0)
     return None
 
 

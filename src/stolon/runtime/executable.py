@@ -20,6 +20,7 @@ from stolon.core.errors import StolonError
 from stolon.core.guards import Facts, Guard, GuardFailed
 from stolon.program.program import CPU, HostCall, Operand, Program, Segment, Slot, Step
 from stolon.runtime.actors import Behaviour, connect
+from stolon.runtime.early_outputs import past_all_guards
 from stolon.runtime.host_actor import HostActor, first_facts, shaped
 from stolon.runtime.request import PLAIN, Request
 from stolon.runtime.resources import Resources
@@ -73,6 +74,11 @@ class Executable:
         }
         self._steps = [self._behaviour(step, weights) for step in self.program.steps]
         self._actors = connect(self._steps)
+        if self._resources.supplied:
+            early = {slot: i for slot, i in self._handed_over.items() if self._readers[slot] == 1}
+            for actor in past_all_guards(self._actors):
+                if isinstance(actor.behaviour, SegmentActor):
+                    actor.behaviour.early = early
 
     @property
     def tables(self) -> list[Layout[Any]]:

@@ -65,8 +65,18 @@ class LimitedSegmentActor:
             arrays = (*reads, *files, *limit.shelves[self._plain.device].take(chosen.shelves), *results)
             workspace = pool.allocate(fit.workspace, self.name)
             try:
-                sized = chosen.table.sized(facts)
-                drive(chosen.table, sized, workspace.address, arrays, facts, request, self._shared, self.name)
+                table, shared, early = chosen.table, self._shared, self._plain.early
+                drive(
+                    table,
+                    table.sized(facts),
+                    workspace.address,
+                    arrays,
+                    facts,
+                    request,
+                    shared,
+                    self.name,
+                    early,
+                )
             finally:
                 pool.free(workspace)
 

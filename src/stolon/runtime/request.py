@@ -1,7 +1,7 @@
 """What a caller asks of one run, beyond its feeds."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -55,6 +55,9 @@ class Request(NamedTuple):
     on_device: bool = False  # outputs should lie in the pool
     queued: bool = False  # it is on a stream, and so must not wait for what is behind it
     allowance: Allowance | None = None
+    # Called between kernels with the positions of those of `out` that the run has newly done with, if any.
+    # It is for a model's `supplied` outputs, and need not hear of them all.
+    on_finished: Callable[[Sequence[int]], None] | None = None
 
 
 PLAIN = Request()

@@ -29,6 +29,7 @@ class SegmentActor:
         self.table, self.step, self.slots, self.outputs = table, table.segment, slots, outputs
         self._resources, self._shared = resources, resources.shared
         self.device = resources.devices[self.step.device]
+        self.early: dict[int, int] = {}  # those of `outputs` that no later step needs or could make again
         first, last = (self.step.launches[end].origin for end in (0, -1))
         self.name = f"the kernels of {first}" if first == last else f"the kernels from {first} to {last}"
 
@@ -63,7 +64,8 @@ class SegmentActor:
         try:
             if workspaces.exclusive:  # to pause with it would keep the more urgent run waiting for ever
                 request = request._replace(priority=NEVER_GIVES_WAY)
-            drive(self.table, sized, workspace.address, arrays, facts, request, self._shared, self.name)
+            address, shared = workspace.address, self._shared
+            drive(self.table, sized, address, arrays, facts, request, shared, self.name, self.early)
         finally:
             workspaces.give_back(workspace)
         if self._shared.host.trace:

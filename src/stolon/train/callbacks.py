@@ -1,7 +1,7 @@
 """What `fit` calls between steps."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from stolon.core.errors import InputError
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 class Callback:
     """Override any of these. Another object with some of them does too, and a function is an `on_steps`."""
+
+    _writes_files: ClassVar[bool] = False  # and so is left to rank 0
 
     def on_start(self, trainer: "Trainer") -> None:
         """Before the first step, and after any checkpoint was restored."""
@@ -25,7 +27,7 @@ class Callback:
 HOOKS = ("on_start", "on_steps", "on_end")
 
 
-def hooks_of(callbacks: Sequence[object]) -> dict[str, list[Callable[..., Any]]]:
+def hooks_of(callbacks: Sequence[object], rank: int = 0) -> dict[str, list[Callable[..., Any]]]:
     hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in HOOKS}
     for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
         found = {name: getattr(callback, name) for name in HOOKS if hasattr(callback, name)}
@@ -33,6 +35,8 @@ def hooks_of(callbacks: Sequence[object]) -> dict[str, list[Callable[..., Any]]]
             raise InputError(
                 f"a callback is a function or an object with any of {', '.join(HOOKS)}, not {callback!r}"
             )
+        if rank and isinstance(callback, Callback) and callback._writes_files:
+            continue
         for name, hook in (found or {"on_steps": callback}).items():
             hooks[name].append(hook)
     return hooks

@@ -24,6 +24,8 @@ _COUNTS = ("accumulate", "steps", "updates", "pending", "seed", "place")
 def write(path: Path, snapshot: Snapshot) -> None:
     tensors = _by_key(snapshot)
     metadata = {name: str(getattr(snapshot, name)) for name in (*_TEXTS, *_COUNTS)}
+    if snapshot.places:
+        metadata["places"] = snapshot.places
     metadata["crc32"] = _checksum(metadata, tensors, tensors.__getitem__)
     path.touch()
     usual_mode = stat.S_IMODE(path.stat().st_mode)
@@ -79,7 +81,7 @@ def _header(path: Path, file: Any) -> Snapshot:
         if (version := int(metadata["version"])) == VERSION:
             texts: dict[str, Any] = {name: metadata[name] for name in _TEXTS}
             counts: dict[str, Any] = {name: int(metadata[name]) for name in _COUNTS}
-            return Snapshot(arrays={}, **texts, **counts)
+            return Snapshot(arrays={}, places=metadata.get("places", ""), **texts, **counts)
     except (KeyError, ValueError) as error:
         raise _damaged(path, f"its metadata is incomplete ({error})") from error
     if version < VERSION:
@@ -94,6 +96,8 @@ def _difference(saved: Snapshot, keys: list[str], current: Snapshot) -> str | No
         return f"it was saved with the optimizer {saved.optimizer}, and this trainer has {current.optimizer}"
     if saved.accumulate != current.accumulate:
         return f"it was saved with accumulate={saved.accumulate}, and this trainer has {current.accumulate}"
+    if (then := len(saved.places.split()) or 1) != (now := len(current.places.split()) or 1):
+        return f"the number of ranks was {then} when it was saved, and is {now} now"
     weights = {key.removeprefix(f"{WEIGHTS}/") for key in keys if key.startswith(f"{WEIGHTS}/")}
     if odd := sorted(weights ^ current.arrays[WEIGHTS].keys()):
         side = "there and not here" if odd[0] in weights else "here and not there"
@@ -109,7 +113,8 @@ def _by_key(snapshot: Snapshot) -> dict[str, Array]:
 
 
 def _checksum(metadata: Mapping[str, str], keys: Iterable[str], tensor: Callable[[str], Array]) -> str:
-    crc = zlib.crc32(" ".join(metadata[name] for name in (*_TEXTS, *_COUNTS)).encode())
+    names = (name for name in (*_TEXTS, *_COUNTS, "places") if name in metadata)
+    crc = zlib.crc32(" ".join(metadata[name] for name in names).encode())
     for key in sorted(keys):
         crc = zlib.crc32(tensor(key).data, crc)
     return f"{crc:08x}"

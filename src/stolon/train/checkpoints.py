@@ -29,6 +29,8 @@ _NAME = re.compile(r"step-([0-9]{9,})\.safetensors")
 class Checkpoint(Callback):
     """Saves the run every so many steps and at its end, for `fit(resume=folder)`. `keep=None` keeps all."""
 
+    _writes_files = True
+
     def __init__(self, folder: str | os.PathLike[str], every: int = 100, keep: int | None = 3) -> None:
         self._folder, self._cadence = as_path("folder", folder), Cadence("every", every)
         self._keep = None if keep is None else check_whole("keep", keep, 1)

@@ -1,5 +1,6 @@
 """The order in which `fit` reads its data, and the bar that shows how far it is."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
@@ -8,9 +9,14 @@ from typing import Any
 
 from stolon.core.errors import InputError
 
+END_OF_EPOCH: Any = object()
 
-def over_epochs(batches: Iterable[Any], epochs: int, skip: int) -> Iterator[Any]:
-    """Skipped batches are still drawn, so that a source which shuffles goes through the same orders."""
+
+def over_epochs(batches: Iterable[Any], epochs: int, skip: int, marked: bool = False) -> Iterator[Any]:
+    """Skipped batches are still drawn, so that a source which shuffles goes through the same orders.
+
+    If `marked`, each epoch is followed by `END_OF_EPOCH`, which counts as a batch for `skip`.
+    """
     if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")) or isinstance(batches, dict):
         raise InputError(f"batches must be an iterable of feeds, not {type(batches).__name__}")
     if epochs > 1 and isinstance(batches, Iterator):
@@ -18,10 +24,10 @@ def over_epochs(batches: Iterable[Any], epochs: int, skip: int) -> Iterator[Any]
             f"{epochs} epochs need batches that can be read again, such as a list or a DataLoader; "
             f"a {type(batches).__name__} is used up by the first"
         )
-    return islice(_repeated(batches, epochs), skip, None)
+    return islice(_repeated(batches, epochs, marked), skip, None)
 
 
-def _repeated(batches: Iterable[Any], epochs: int) -> Iterator[Any]:
+def _repeated(batches: Iterable[Any], epochs: int, marked: bool) -> Iterator[Any]:
     had_any = False
     for epoch in range(epochs):
         has_any = False
@@ -31,10 +37,20 @@ def _repeated(batches: Iterable[Any], epochs: int) -> Iterator[Any]:
         if had_any and not has_any:
             raise InputError(f"the batches were used up: epoch {epoch + 1} has none")
         had_any = has_any
+        if marked:
+            yield END_OF_EPOCH
+
+
+def length_of(batches: object) -> float:
+    """Infinite if it is not known."""
+    try:
+        return len(batches) if isinstance(batches, Sized) else math.inf
+    except TypeError:  # a DataLoader over a stream
+        return math.inf
 
 
 @contextmanager
-def progress_bar(batches: object, epochs: int, done: int, shown: bool) -> Iterator[Callable[[float], None]]:
+def progress_bar(steps: float, done: int, shown: bool) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes each step's loss."""
     if not (shown and sys.stderr):
         yield lambda loss: None
@@ -42,10 +58,7 @@ def progress_bar(batches: object, epochs: int, done: int, shown: bool) -> Iterat
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-    try:
-        total = len(batches) * epochs if isinstance(batches, Sized) else None
-    except TypeError:  # a DataLoader over a stream
-        total = None
+    total = steps if math.isfinite(steps) else None
     loss, remaining = (
         TextColumn("loss {task.fields[loss]:.4g}"),
         TimeRemainingColumn(elapsed_when_finished=True),

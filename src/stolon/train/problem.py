@@ -1,5 +1,6 @@
 """What is trained, read from a model's file and the trainer's arguments."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from stolon.api.destinations import position_of
 from stolon.api.feeds import Feeder
 from stolon.core.dtypes import F32, F64, I64, Array
 from stolon.core.errors import InputError
-from stolon.core.objective import LOSSES, Objective
+from stolon.core.objective import IGNORED, LOSSES, Objective
 from stolon.core.pieces import release
 from stolon.core.ports import Port
 from stolon.core.source import Source
@@ -18,6 +19,7 @@ from stolon.frontend.model_file import ModelFile, dtype_of
 from stolon.frontend.parameters import select_parameters
 
 ENTROPY = Port("the seed and the step", I64, (2,))
+SHARE = "the share of the joined batch"
 
 
 class Problem:
@@ -28,6 +30,7 @@ class Problem:
         output: str | None,
         target: str,
         trainable: str | Sequence[str],
+        is_part: bool = False,
     ) -> None:
         globs = [trainable] if isinstance(trainable, str) else trainable
         if not isinstance(globs, Sequence) or not globs or not all(isinstance(x, str) for x in globs):
@@ -49,7 +52,11 @@ class Problem:
             _target_port(target, loss, trained) if loss else None,
             ENTROPY,
             tuple(Port(tensor.name, dtype, tuple(tensor.dims)) for tensor in tensors),
+            Port(SHARE, dtype, ()) if is_part else None,
         )
+        self.order = _backward_order(file, list(self.dtypes)) if is_part else []
+        sizes = trained.shape
+        self._is_per_batch = loss is None and sizes is not None and all(isinstance(n, int) for n in sizes)
         port = self.objective.target
         self.batch = (*declared.inputs, port) if port else declared.inputs
         self.feeder = Feeder(replace(declared, inputs=self.batch, overridable=()))
@@ -67,6 +74,39 @@ class Problem:
         if port and isinstance(batch, Mapping) and port.name in batch:
             batch = {**batch, port.name: _as_target(port, batch[port.name])}
         return self.feeder.take(batch)[0]
+
+    def count(self, batch: Sequence[Array]) -> int:
+        """The terms of the loss's mean. For a model's own loss, the batch's rows stand in."""
+        if self.objective.loss is None:
+            return next((array.shape[0] for array in batch if array.shape), 1)
+        target = np.asarray(batch[-1])
+        return target.size if self.objective.loss == "mse" else int(np.count_nonzero(target != IGNORED))
+
+    def share(self, batch: Sequence[Array], total: float) -> float:
+        """What a term weighs in a joined batch of that count. A loss of a fixed size counts by rows."""
+        return (self.count(batch) if self._is_per_batch else 1) / max(total, 1)
+
+    def fingerprint(self) -> str:
+        """Of all that the model computes with, but for the values of the trained weights."""
+        file, digest = ModelFile(self.source), hashlib.sha256()
+        proto, graph = file.proto, file.proto.graph
+        for part in (*proto.opset_import, *proto.functions, *graph.node, *graph.input, *graph.output):
+            digest.update(part.SerializeToString())
+        for tensor in graph.initializer:
+            digest.update(
+                repr((tensor.name, tensor.data_type, [*tensor.dims], [*tensor.string_data])).encode()
+            )
+            if tensor.name not in self.dtypes and not (array := file.array(tensor)).dtype.hasobject:
+                digest.update(array.reshape(-1).view(np.uint8).data)
+                release(array)
+        return digest.hexdigest()
+
+
+def _backward_order(file: ModelFile, names: Sequence[str]) -> list[str]:
+    """A gradient is whole when the backward pass has come back to its weight's first use."""
+    nodes = reversed(list(enumerate(file.proto.graph.node)))
+    first_uses = {name: index for index, node in nodes for name in node.input}
+    return sorted(names, key=lambda name: -first_uses.get(name, 0))
 
 
 def _target_port(name: str, loss: str, output: Port) -> Port:

@@ -19,3 +19,4 @@ class Snapshot:
     pending: int  # steps whose gradients are accumulated, and not applied yet
     seed: int
     place: int  # the batches that `fit` has taken, over all its epochs
+    places: str = ""  # with several ranks, the batches and ends of epochs that each has passed

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
+import numpy as np
+
 from stolon.core.dtypes import Array
 from stolon.core.ports import Port
 from stolon.memory.arrays import Lease
@@ -17,18 +19,24 @@ WEIGHTS, GRADIENTS, ACCUMULATED = "weights", "gradients", "accumulated"
 
 
 class Layout:
-    """Where each parameter lies in a buffer. The gaps hold zeros, which no update changes."""
+    """Where each parameter lies in a buffer. The gaps hold zeros, which no update changes.
 
-    def __init__(self, parameters: Sequence[Port]) -> None:
+    `order` lists their names from the buffer's start on, if that is not their own order.
+    """
+
+    def __init__(self, parameters: Sequence[Port], order: Sequence[str] = ()) -> None:
         self.dtype = parameters[0].dtype
         self.shapes = {x.name: tuple(n for n in x.shape or () if isinstance(n, int)) for x in parameters}
-        sizes = (aligned(math.prod(x), ALIGNMENT // self.dtype.itemsize) for x in self.shapes.values())
-        *self._starts, end = accumulate(sizes, initial=0)
+        order = order or list(self.shapes)
+        sizes = (aligned(math.prod(self.shapes[name]), ALIGNMENT // self.dtype.itemsize) for name in order)
+        *starts, end = accumulate(sizes, initial=0)
+        by_name = dict(zip(order, starts, strict=True))
+        self.starts = np.array([by_name[name] for name in self.shapes])
         self.rows = -(-end // ROW)
         self.nbytes = paged(self.rows * ROW * self.dtype.itemsize)
 
     def parts(self, buffer: Array) -> dict[str, Array]:
-        flat, places = buffer.reshape(-1), zip(self.shapes.items(), self._starts, strict=True)
+        flat, places = buffer.reshape(-1), zip(self.shapes.items(), self.starts.tolist(), strict=True)
         return {
             name: flat[start : start + math.prod(shape)].reshape(shape) for (name, shape), start in places
         }

@@ -1,7 +1,8 @@
 """One training step: the compiled backward pass, the checks on its result, and the update."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,10 @@ from stolon.train.problem import Problem
 from stolon.train.state import ACCUMULATED, GRADIENTS, WEIGHTS, Layout, allocate
 from stolon.train.updates import Updates
 
+SEED_STRIDE = (
+    0x1E3779B97F4A7C15  # sets the ranks' seeds far from one another, and from any that people choose
+)
+
 
 class Stepper:
     """The weights change only after the loss and every gradient are known to be finite."""
@@ -33,12 +38,14 @@ class Stepper:
         accumulate: int,
         seed: int,
         fallback: bool,
+        rank: int = 0,
     ) -> None:
         self._problem, self._shared, self.optimizer = problem, shared, optimizer
         self._clip_norm, self._accumulate, self.seed = clip_norm, accumulate, seed
+        self._rank = rank
         self.steps = self.updates = self.pending = 0
         self.gradient_norm = math.nan
-        self.layout = layout = Layout(problem.objective.parameters)
+        self.layout = layout = Layout(problem.objective.parameters, problem.order)
         gradients = range(1, 1 + len(layout.shapes))
         self.variants, resources = link_variants(programs, programs.name, shared, fallback, gradients)
         self.runner = Runner(self.variants.latest.program.signature, resources)
@@ -75,20 +82,32 @@ class Stepper:
                 if not overlap(place, part):
                     assign(place, part)
 
-    def inputs(self, batch: Sequence[Array]) -> list[Array]:
-        return [*batch, np.array([self.seed, self.steps], I64), *self._weights]
+    def inputs(self, batch: Sequence[Array], share: float = 1) -> list[Array]:
+        seed = (self.seed + self._rank * SEED_STRIDE) % 2**63
+        shares = [np.array(share, self.layout.dtype)] if self._problem.objective.share else []
+        return [*batch, np.array([seed, self.steps], I64), *shares, *self._weights]
 
-    def differentiate(self, batch: Sequence[Array]) -> float:
-        """Fill the buffer of gradients, and return the loss."""
-        inputs = self.inputs(batch)
-        loss, *results = self.runner.run(self.variants, (inputs, ()), None, self._request, None).values()
+    def differentiate(
+        self,
+        batch: Sequence[Array],
+        share: float = 1,
+        on_finished: Callable[[Sequence[int]], None] | None = None,
+    ) -> Any:
+        """Fill the buffer of gradients, and return the loss as the objective gives it."""
+        inputs = self.inputs(batch, share)
+        request = self._request._replace(on_finished=on_finished) if on_finished else self._request
+        loss, *results = self.runner.run(self.variants, (inputs, ()), None, request, None).values()
         for result, place in zip(results, self._request.out.values(), strict=True):
             if result is not place and not overlap(result, place):  # a constant, a twin, or made elsewhere
                 assign(place, result)
-        return float(loss)
+        return loss
 
     def step(self, batch: Sequence[Array]) -> float:
-        loss, gradients = self.differentiate(batch), self._buffers[GRADIENTS]
+        return self.apply(float(self.differentiate(batch)))
+
+    def apply(self, loss: float) -> float:
+        """The rest of a step, once the gradients are in their buffer."""
+        gradients = self._buffers[GRADIENTS]
         if not (math.isfinite(loss) and math.isfinite(norm := self._updates.norm(gradients))):
             raise self._not_finite(loss)
         pending = self.pending + 1

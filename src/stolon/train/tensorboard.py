@@ -22,6 +22,8 @@ class TensorBoard(Callback):
     `images` takes the trainer and returns arrays by tag: HW or HWC, and uint8 or from 0 to 1.
     """
 
+    _writes_files = True
+
     def __init__(
         self,
         folder: str | os.PathLike[str],

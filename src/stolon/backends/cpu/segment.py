@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from stolon.backends.layout import Layout
 from stolon.core.dims import Dim, evaluate, minimum
 from stolon.core.dtypes import Array
 from stolon.memory.planner import aligned
-from stolon.program.program import Address, Launch, Segment, Slot
+from stolon.program.program import Address, Launch, Segment, Slot, lifetimes
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,13 @@ class SegmentTable(Layout[SizedSegment]):
         )
         self._dim_words, self._offset_words = _patches(dims), _patches(offsets)
         self.header_bytes = aligned(8 * (len(words) + Base.ARRAYS + len(arrays)))
+
+    @cached_property
+    def ends(self) -> dict[int, int]:
+        """For each slot that it creates, a position from which the driver no longer touches it."""
+        following = [*self.launches, len(self._template)][1:]
+        lives = lifetimes(self.segment.launches, self.segment.repeats)
+        return {slot: following[lives[slot].last if slot in lives else -1] for slot in self.segment.creates}
 
     def flops(self, facts: Mapping[str, int]) -> list[int]:
         """As with time, a repeat's first launch is charged with all turns but the last."""

@@ -1,0 +1,126 @@
+"""One rank's part in data-parallel training."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from stolon.backends.arrays import assign
+from stolon.core.dtypes import Array
+from stolon.core.errors import InputError
+from stolon.train.buckets import Reduction
+from stolon.train.problem import Problem
+from stolon.train.ranks import Ranks
+from stolon.train.snapshot import Snapshot
+from stolon.train.state import GRADIENTS, WEIGHTS
+from stolon.train.stepper import Stepper
+
+
+class Team:
+    """Each rank differentiates its part of the joined loss, so the gradients only need to be added.
+
+    What is collective must be called inside `Ranks.failing_together`.
+    """
+
+    def __init__(
+        self, ranks: Ranks, problem: Problem, stepper: Stepper, options: Mapping[str, object]
+    ) -> None:
+        self._ranks, self._problem, self._stepper = ranks, problem, stepper
+        gradients = stepper.buffer(GRADIENTS)
+        self._on_host = (
+            gradients if isinstance(gradients, np.ndarray) else np.empty(gradients.shape, gradients.dtype)
+        )
+        self.places = np.zeros(ranks.count, int)  # the batches and ends of epochs that each has passed
+        self.agree("creating a trainer", {"model": problem.fingerprint(), **options})
+        self._broadcast(WEIGHTS)
+
+    def agree(self, activity: str, options: Mapping[str, object]) -> None:
+        own = {name: repr(value) for name, value in options.items()}
+        self._ranks.meet(activity)
+        first = self._ranks.broadcast_json(own)
+        for name, value in own.items():
+            if (other := first.get(name)) != value:
+                detail = "more than its trained weights differs"
+                if name != "model":
+                    detail = f"rank 0 has {other}, and rank {self._ranks.rank} has {value}"
+                raise InputError(f"the ranks must have the same {name}, but {detail}")
+        self._ranks.meet(activity)
+
+    def step(self, batch: Sequence[Array] | None) -> float | None:
+        """A rank with no batch adds nothing. If none has one there is no step, and no loss."""
+        stepper, ranks = self._stepper, self._ranks
+        count = 0 if batch is None else self._problem.count(batch)
+        rate = stepper.optimizer.learning_rate(stepper.updates)
+        activity = f"at step {stepper.steps + 1}"
+        takers, counts, rates = ranks.meet(activity, batch is not None, count, rate).T
+        if (rates != rate).any():
+            raise InputError(f"the ranks must have the same learning rate, but have {rates.tolist()}")
+        if not takers.any():
+            self.places += 1
+            return None
+        self.places += takers.astype(int)
+        part = self._sum_gradients(batch, counts.sum())
+        loss, weight = ranks.meet(activity, *part).sum(axis=0).tolist()
+        loss = loss / weight if weight else math.nan
+        if _is_off(weight):
+            self._on_host /= weight
+        if self._on_host is not (gradients := stepper.buffer(GRADIENTS)):
+            assign(gradients, self._on_host)
+        return stepper.apply(loss)
+
+    def differentiate_alone(self, batch: Sequence[Array]) -> None:
+        problem, stepper = self._problem, self._stepper
+        share = problem.share(batch, problem.count(batch))
+        if _is_off(weight := float(stepper.differentiate(batch, share)[1])):
+            stepper.differentiate(batch, share / weight)
+
+    def end_epoch(self) -> Iterator[float]:
+        """Apply the updates of the ranks that still have batches."""
+        return iter(lambda: self.step(None), None)
+
+    def most(self, activity: str, figure: float) -> float:
+        return float(self._ranks.meet(activity, figure).max())
+
+    def resume(self, restore: Callable[[], Snapshot]) -> Snapshot:
+        """Only rank 0 calls `restore`, which leaves the arrays in its buffers. The result has none."""
+        facts: Any = None
+        if self._ranks.rank == 0:
+            saved = replace(restore(), arrays={})
+            facts = {field.name: getattr(saved, field.name) for field in fields(saved)}
+        self._ranks.meet("resuming")
+        saved = Snapshot(**self._ranks.broadcast_json(facts))
+        for name in self._stepper.lasting:
+            self._broadcast(name)
+        self.places[:] = [int(place) for place in saved.places.split()]
+        return saved
+
+    def _sum_gradients(self, batch: Sequence[Array] | None, total: float) -> list[float]:
+        """Returns this rank's parts of the loss and of its count."""
+        stepper = self._stepper
+        reduction = Reduction(self._ranks, stepper.layout, self._on_host)
+        try:
+            if batch is None:
+                self._on_host.fill(0)
+                return [0, 0]
+            gradients, share = stepper.buffer(GRADIENTS), self._problem.share(batch, total)
+            is_direct = gradients is self._on_host
+            part = stepper.differentiate(batch, share, reduction.advance if is_direct else None)
+            if not is_direct:
+                assign(self._on_host, gradients)
+            return [float(x) for x in part]
+        finally:
+            reduction.finish()  # after a failure too: the others hear of it only at the next meeting
+
+    def _broadcast(self, name: str) -> None:
+        host = np.asarray(buffer := self._stepper.buffer(name))
+        self._ranks.meet(f"sharing the {name}")
+        self._ranks.broadcast(host)
+        if host is not buffer:
+            assign(buffer, host)
+
+
+def _is_off(weight: float) -> bool:
+    """Whether the terms' shares fail to add up to 1, as when only the run could count a model's own loss."""
+    return weight > 0 and not math.isclose(weight, 1, rel_tol=1e-6)
