@@ -93,6 +93,7 @@ def profile(path: str | os.PathLike[str]) -> Iterator[Trace]:
         try:
             yield trace
         finally:
+            _end(trace)
             trace.write(file)
             print(trace, file=sys.stderr)
 
@@ -105,4 +106,11 @@ def tracing() -> Iterator[Trace]:
     try:
         yield trace
     finally:
+        _end(trace)
+
+
+def _end(trace: Trace) -> None:
+    if cpu().trace is trace:
         cpu().trace = None
+    while trace.before_end:
+        trace.before_end.pop(0)()

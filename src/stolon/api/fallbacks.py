@@ -23,10 +23,10 @@ class FallbackPolicy:
         if not self._allowed:
             raise ModelError(f"{need}, and fallback=False forbids that")
         self._reported.update(new)
-        warnings.warn(f"{need}; it is slow, and not always right", UserWarning, stacklevel=_callers_level())
+        warnings.warn(f"{need}; it is slow, and not always right", UserWarning, stacklevel=callers_level())
 
 
-def _callers_level() -> int:
+def callers_level() -> int:
     """A variant may be loaded by `load` or by a run, so the user's frame is at no fixed depth."""
     package = Path(__file__).parents[1]
     outside = (not Path(frame.filename).is_relative_to(package) for frame in stack(0))

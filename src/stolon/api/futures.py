@@ -1,6 +1,6 @@
 """A run on a stream."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import Timeout
 from stolon.memory.arrays import lease_of
 from stolon.program.program import CPU
-from stolon.runtime.request import Request, Stop
+from stolon.runtime.request import Request, Stop, never
 from stolon.runtime.variants import Variants
 
 
@@ -53,16 +53,27 @@ class RunFuture(Future[dict[str, Any]]):
         wanted = None if outputs is None else runner.selected(outputs)
         read = runner.feeder.tensors(feeds)
         fed = _resident(runner, variants, feeds, read, deadline)
-        self._work = partial(_run, runner, variants, fed, wanted, destinations, stream.priority)
-        for tensor in read.values():
+        work = partial(_run, runner, variants, fed, wanted, destinations, stream.priority)
+        self.enqueue(work, stream, read.values(), destinations.tensors, deadline)
+
+    def enqueue(
+        self,
+        work: Callable[[Stop], dict[str, Any]],
+        stream: Stream,
+        read: Collection[Tensor],
+        written: Collection[Tensor],
+        deadline: Stop = never,
+    ) -> None:
+        self._work = work
+        for tensor in read:
             stream.wait(tensor._uses.write)
-        for tensor in destinations.tensors:
+        for tensor in written:
             for event in tensor._uses.pending():
                 stream.wait(event)
         done = stream.enqueue(partial(self._fulfil, deadline))
-        for tensor in read.values():
+        for tensor in read:
             tensor._uses.add(done, writes=False)
-        for tensor in destinations.tensors:
+        for tensor in written:
             tensor._uses.add(done, writes=True)
 
     def _fulfil(self, deadline: Stop) -> None:

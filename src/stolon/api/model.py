@@ -77,10 +77,7 @@ class Model:
             RunFuture(),
         )
         try:
-            if not isinstance(stream, Stream):
-                raise InputError(
-                    f"a stream is made by a device's stream(), and is no {type(stream).__name__}"
-                )
+            check_stream(stream)
             destinations = Destinations(self._signature.outputs, out, on_device)
             future.start(self._runner, self._open(), feeds, outputs, destinations, stream, after(timeout))
         except StolonError as error:
@@ -96,7 +93,7 @@ class Model:
         if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
             raise InputError(f"batches must be an iterable of feeds, not {type(batches).__name__}")
         check_timeout(timeout)
-        return run_batches(self._runner, self._open, batches, prefetch, timeout)
+        return self._map(batches, prefetch, timeout)
 
     def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Summary:
         """What a run on inputs of these shapes needs. A free size that is not given is taken as 1."""
@@ -134,6 +131,11 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _map(
+        self, batches: Iterable[Feeds], prefetch: int, timeout: float | None
+    ) -> Iterator[dict[str, Any]]:
+        return run_batches(self._runner, self._open, batches, prefetch, timeout)
+
     def _run_until(self, feeds: Feeds, outputs: Sequence[str] | None, stop: Stop) -> dict[str, Any]:
         return self._runner.run(self._open(), self._feeder.take(feeds), outputs, Request(stop), None)
 
@@ -141,3 +143,9 @@ class Model:
         if self._variants is None:
             raise StolonError("the model is closed")
         return self._variants
+
+
+def check_stream(stream: object) -> Stream:
+    if not isinstance(stream, Stream):
+        raise InputError(f"a stream is made by a device's stream(), and is no {type(stream).__name__}")
+    return stream

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,12 +32,12 @@ class LocalLauncher:
 class LocalProcess:
     """Its standard input is a lifeline: the bootstrap comes through it, and it ends when the owner does."""
 
-    def __init__(self, stage: int, bootstrap: str) -> None:
+    def __init__(self, stage: int, bootstrap: str, host: str | None = None) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, f"stage-{stage}"],  # the last is for whoever reads `ps`
+            [sys.executable, "-P", "-m", __name__, f"stage-{stage}", host or ""],  # the stage is for `ps`
             bufsize=0,
             stdin=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": _search_path(), "TERM": "dumb"},  # progress bars would collide
+            env=os.environ | {"PYTHONPATH": search_path(), "TERM": "dumb"},  # progress bars would collide
             start_new_session=True,  # out of Ctrl-C's reach
         )
         assert self._process.stdin
@@ -62,7 +63,7 @@ class LocalProcess:
         self._lifeline.close()
 
 
-def _search_path() -> str:
+def search_path() -> str:
     """The owner's own, less what depends on the working directory, which may have changed."""
     folders, home = [x for x in sys.path if Path(x).is_absolute()], str(Path(__file__).parents[2])
     return os.pathsep.join(folders if home in folders else [home, *folders])
@@ -79,8 +80,14 @@ def main() -> None:
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))  # a stopped worker wakes, and tidies up
     if bootstrap := sys.stdin.readline():
-        threading.Thread(target=outlive_nobody, name="stolon-lifeline", daemon=True).start()
-        serve(bootstrap)
+        lifeline = threading.Thread(target=outlive_nobody, name="stolon-lifeline", daemon=True)
+        lifeline.start()
+        try:
+            serve(bootstrap, sys.argv[2] or None)
+        except Exception:
+            lifeline.join(1)  # if the owner has gone, that was the cause
+            traceback.print_exc()
+        os._exit(1)  # whatever its other threads are doing
 
 
 if __name__ == "__main__":

@@ -24,3 +24,6 @@ class RouteTable:
 
     def look_up(self, routes: Sequence[str]) -> dict[str, str]:
         return {route: self._addresses[route] for route in routes if route in self._addresses}
+
+    def all(self) -> dict[str, str]:
+        return dict(self._addresses)

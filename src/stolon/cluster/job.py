@@ -1,0 +1,131 @@
+"""Brings a split model's workers up, at first and after each failure."""
+
+import copy
+import itertools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import asdict
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from stolon.cluster.control import PIECE_BYTES, encode_edges
+from stolon.cluster.crew import Crew
+from stolon.cluster.edges import CREDITS, MOST_CREDITS, Edges
+from stolon.cluster.pipeline import Pipeline
+from stolon.cluster.remote import Remote, result_of
+from stolon.cluster.routes import RouteTable
+from stolon.cluster.stage import Settings
+from stolon.core.errors import InputError, ModelError, StolonError
+from stolon.core.limits import POLL_SECONDS
+from stolon.core.source import Source
+from stolon.program.stages import OWNER, Split
+from stolon.runtime.request import Stop
+
+PIECES_IN_FLIGHT = 4
+
+
+class Job:
+    def __init__(self, source: Source, split: Split, settings: Sequence[Settings], crew: Crew) -> None:
+        self.split, self.crew, self._source, self._settings = split, crew, source, settings
+        self.name = "the model" if isinstance(source.content, bytes) else Path(str(source)).name
+        self._stamps: dict[FileIO, tuple[int, int]] = {}
+        self._check_unchanged()
+        self._epochs, self._lock = itertools.count(), threading.Lock()
+        self._pipeline: Future[Pipeline] | None = None
+
+    def pipeline(self, stop: Stop) -> Pipeline:
+        """Restarts what was lost. That goes on in a thread, even if `stop` ends the wait for it."""
+        self.crew.check()
+        while (running := self.running()) and any(worker.process.ending() for worker in running.workers):
+            time.sleep(
+                POLL_SECONDS
+            )  # a death before this call is not its failure, and is about to be noticed
+        with self._lock:
+            coming = self._pipeline
+            if coming is None or (coming.done() and (coming.exception() or coming.result().error)):
+                coming = self._pipeline = Future()
+                threading.Thread(target=self._build, args=[coming], name="stolon-start", daemon=True).start()
+        try:
+            return result_of(coming, stop)
+        except StolonError as error:  # which other callers may have too
+            raise copy.copy(error) from None
+
+    def running(self) -> Pipeline | None:
+        traffic = self.crew.traffic
+        return traffic if isinstance(traffic, Pipeline) and traffic.error is None else None
+
+    def _build(self, coming: Future[Pipeline]) -> None:
+        try:
+            coming.set_result(self._connect(self._staff()))
+        except BaseException as error:
+            coming.set_exception(error)
+
+    def _staff(self) -> list[Remote]:
+        workers = [self.crew.workers.get(x.index) or self.crew.hire(x.index) for x in self.split.stages]
+        loads = {worker: self._load(worker) for worker in workers if not worker.is_loaded}
+        matched = {glob for load in loads.values() for glob in load.result()}
+        if len(loads) == len(workers):
+            for glob in self._settings[0].placement.keys() - matched:
+                raise InputError(f"the placement {glob!r} matches no node of the model")
+        for worker in loads:
+            worker.is_loaded = True
+        return workers
+
+    def _load(self, worker: Remote) -> Future[Any]:
+        """The worker compiles while the next one's files are sent."""
+        self._check_unchanged()
+        worker.started.result()
+        unanswered = deque([worker.ask("begin", label=f"stage {worker.stage} of {self.name}")])
+        for name, pieces in self.split.stages[worker.stage].files():
+            for piece in itertools.chain([memoryview(b"")], pieces):  # even an empty file exists
+                data = piece.cast("B") if piece.nbytes else memoryview(b"")
+                for start in range(0, len(data) or 1, PIECE_BYTES):
+                    unanswered.append(worker.ask("piece", data[start : start + PIECE_BYTES], name=name))
+                    if len(unanswered) > PIECES_IN_FLIGHT:
+                        unanswered.popleft().result()
+        for answer in unanswered:
+            answer.result()
+        self._check_unchanged()
+        return worker.ask("load", settings=asdict(self._settings[worker.stage]))
+
+    def _connect(self, workers: list[Remote]) -> Pipeline:
+        epoch, edges, routes = next(self._epochs), self.split.edges, RouteTable()
+        credits = min(max(CREDITS, len(workers) + 1), MOST_CREDITS)  # an edge may skip all other stages
+        depth = min(2 * len(workers) + 2, MOST_CREDITS)
+        text = encode_edges(edges)
+        listening = [
+            x.ask("listen", epoch=epoch, stage=x.stage, edges=text, credits=credits) for x in workers
+        ]
+        for answer in listening:
+            routes.register(answer.result())
+        with self.crew.connecting:
+            self.crew.check()
+            ends = Edges(OWNER, edges, self.crew.network, credits=depth)
+            try:
+                ends.connect(routes, timeout=0)
+            except BaseException:
+                ends.close()
+                raise
+            self.crew.traffic = pipeline = Pipeline(epoch, ends, workers, depth)
+        try:
+            for answer in [worker.ask("connect", addresses=routes.all()) for worker in workers]:
+                answer.result()
+        except StolonError as error:
+            with self.crew.connecting:
+                pipeline.end(error)
+            raise
+        return pipeline
+
+    def _check_unchanged(self) -> None:
+        """Or a restarted stage would mix another model's weights with its neighbours'."""
+        for file in (self._source.content, *self._source.weight_files.values()):
+            if isinstance(file, FileIO):
+                status = os.fstat(file.fileno())
+                stamp = status.st_size, status.st_mtime_ns
+                if self._stamps.setdefault(file, stamp) != stamp:
+                    raise ModelError(f"{file.name} was overwritten while the model was in use; load it again")

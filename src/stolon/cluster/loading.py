@@ -1,0 +1,56 @@
+"""`stolon.load`, for a model in stages."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from stolon.api.devices import DeviceLike, check_placing
+from stolon.api.runtime import check_threads
+from stolon.api.sources import ModelLike, open_source
+from stolon.backends.cpu.device import Device
+from stolon.backends.cpu.threads import available_cores
+from stolon.cluster.crew import Crew
+from stolon.cluster.job import Job
+from stolon.cluster.launcher import new_launcher
+from stolon.cluster.model import StagedModel
+from stolon.cluster.stage import Settings
+from stolon.cluster.wire import Format
+from stolon.core.errors import DeviceError
+from stolon.core.sizes import parse_size
+from stolon.partition import partition
+
+
+def load_in_stages(
+    model: ModelLike,
+    devices: Sequence[DeviceLike],
+    threads: int | None,
+    precision: str,
+    memory_limit: int | str | None,
+    fallback: bool,
+    placement: Mapping[str, DeviceLike] | None,
+    cluster: str | None,
+) -> StagedModel:
+    check_threads(threads)
+    check_placing(placement, precision)
+    limit = None if memory_limit is None else parse_size(memory_limit, "memory_limit")
+    if threads is None and cluster is None:
+        threads = max(1, available_cores() // len(devices))
+    names, overrides = [*map(_name, devices)], {glob: _name(x) for glob, x in (placement or {}).items()}
+    settings = [Settings(name, threads, precision, limit, bool(fallback), overrides) for name in names]
+    with ExitStack() as on_failure:
+        source = open_source(model)
+        on_failure.callback(source.close)
+        split = partition(source, len(devices), limit)
+        for edge in split.edges:
+            Format(edge)  # which refuses what no edge can carry, before any worker starts
+        crew = Crew(new_launcher(cluster, names, threads), on_close=source.close)
+        on_failure.callback(crew.close)
+        staged = StagedModel(Job(source, split, settings, crew))
+        on_failure.pop_all()
+    return staged
+
+
+def _name(device: DeviceLike) -> str:
+    """Only the worker can tell whether its machine has the device."""
+    if not isinstance(device, str | Device):
+        raise DeviceError(f"there is no device {device!r}; a name is 'cpu', 'opencl[:N]' or 'cuda[:N]'")
+    return device if isinstance(device, str) else device.name

@@ -1,0 +1,174 @@
+"""The owner's end of the steps in flight, from when the workers are connected until one is lost."""
+
+import copy
+import math
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import suppress
+from typing import TypeAlias
+
+from stolon.backends.cpu.device import cpu
+from stolon.cluster.control import Message, decode_error
+from stolon.cluster.edges import Edges
+from stolon.cluster.remote import Remote
+from stolon.cluster.wire import EdgeError
+from stolon.core.dtypes import Array
+from stolon.core.errors import StolonError, Timeout
+from stolon.core.limits import POLL_SECONDS
+from stolon.program.stages import OWNER
+from stolon.runtime.request import after
+
+Tensors: TypeAlias = Mapping[str, Array]
+
+_URGENT_SECONDS = (-1, 0.2)  # to a deadline. A step that has just missed one may be stuck all the same
+_INQUEST_SECONDS = 0.6  # for a launcher to tell how the worker behind a lost connection ended
+
+
+class Call(Future[Tensors]):
+    """Once it is done, for whatever reason, the workers spend no more time on its step."""
+
+    def __init__(self, timeout: float | None) -> None:
+        super().__init__()
+        self.stop = after(timeout)
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+
+    def fail(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):
+            self.set_exception(error)
+
+
+class Pipeline:
+    """At most `depth` steps are in flight. A thread collects their results, in order."""
+
+    def __init__(self, epoch: int, edges: Edges, workers: Sequence[Remote], depth: int) -> None:
+        self.workers = workers
+        self.error: StolonError | None = None
+        self._epoch, self._edges, self._depth = epoch, edges, depth
+        self._calls: dict[int, Call] = {}  # by step, even if they were given up
+        self._failures: dict[int, StolonError] = {}
+        self._next_step = 0
+        self._suspicion: tuple[float, int, str] | None = None
+        self._changed = threading.Condition()
+        threading.Thread(target=self._collect, name="stolon-collect", daemon=True).start()
+
+    def start(self, call: Call, feeds: Tensors, *, copy: bool) -> None:
+        with self._changed:
+            while self.error is None and len(self._calls) >= self._depth:
+                self._changed.wait(None if call.deadline == math.inf else POLL_SECONDS)
+                call.stop()
+            if self.error is not None:
+                raise _own(self.error)
+            step, start = self._next_step, time.monotonic_ns()
+            try:
+                self._calls[step], self._next_step = call, step + 1
+                self._changed.notify_all()
+                self._edges.send(step, feeds, copy=copy)  # which has room for `depth` steps
+            except EdgeError as error:
+                self._suspect(OWNER, error.peer, str(error))
+            except BaseException:
+                call.cancel()
+                with suppress(StolonError):
+                    self._edges.skip(step)
+                raise
+        call.add_done_callback(lambda _: self._give_up(step))
+        _record("send", start, step, feeds)
+
+    def calls(self) -> list[Call]:
+        return list(self._calls.copy().values())
+
+    def is_busy(self) -> bool:
+        return bool(self._calls)
+
+    def is_urgent(self) -> bool:
+        least, most = _URGENT_SECONDS
+        return any(least < call.deadline - time.monotonic() < most for call in self.calls())
+
+    def hear(self, stage: int, message: Message) -> None:
+        if message["epoch"] != self._epoch:
+            return
+        if message["kind"] == "broken":
+            self._suspect(stage, message["peer"], message["text"])
+        elif (step := message["step"]) in self._calls or step >= self._next_step:
+            with self._changed:
+                self._failures.setdefault(step, decode_error(message["error"], stage))
+                self._changed.notify_all()
+
+    def culprit(self) -> tuple[int, str] | None:
+        """The stage to blame for an edge that has failed, and why."""
+        if self.error or not self._suspicion or time.monotonic() < self._suspicion[0] + _INQUEST_SECONDS:
+            return None
+        return self._suspicion[1:]
+
+    def end(self, error: StolonError) -> None:
+        with self._changed:
+            if self.error is not None:
+                return
+            self.error, calls, self._calls = error, self.calls(), {}
+            self._changed.notify_all()
+        for worker in self.workers:
+            worker.ask("disconnect", epoch=self._epoch)
+        self._edges.close()
+        for call in calls:
+            call.fail(_own(error))
+
+    def _suspect(self, witness: int, peer: int | None, text: str) -> None:
+        stage = max(witness, 0) if peer is None or peer == OWNER else peer
+        self._suspicion = self._suspicion or (time.monotonic(), stage, f"is cut off: {text}")
+
+    def _give_up(self, step: int) -> None:
+        if step in self._calls:
+            for worker in self.workers:
+                worker.tell("cancel", epoch=self._epoch, step=step)
+
+    def _collect(self) -> None:
+        step = 0
+        try:
+            while self._wait_for(step):
+                self._finish(step)
+                step += 1
+        except Exception as error:
+            self._suspect(OWNER, error.peer if isinstance(error, EdgeError) else None, str(error))
+
+    def _wait_for(self, step: int) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self.error or step in self._calls)
+            return self.error is None
+
+    def _finish(self, step: int) -> None:
+        call, start = self._calls[step], time.monotonic_ns()
+        self._expire()
+        results = self._edges.receive(step, self._expire)
+        with self._changed:
+            # A skipped step's error comes by another socket, and may be a little later.
+            while results is None and not (call.done() or step in self._failures):
+                self._changed.wait(POLL_SECONDS)
+                self._expire()
+            self._calls.pop(step, None)
+            failure = self._failures.pop(step, None)
+            self._changed.notify_all()
+        if failure is not None or results is None:
+            call.fail(failure or CancelledError())
+            return
+        _record("receive", start, step, results)
+        with suppress(InvalidStateError):
+            call.set_result(results)
+
+    def _expire(self) -> None:
+        for call in self.calls():
+            try:
+                call.stop()
+            except Timeout as error:
+                call.fail(error.with_traceback(None))
+
+
+def _own(error: StolonError) -> StolonError:
+    """Each caller adds its own traceback."""
+    return copy.copy(error)
+
+
+def _record(what: str, start: int, step: int, tensors: Tensors) -> None:
+    if trace := cpu().trace:
+        nbytes = sum(x.nbytes for x in tensors.values())
+        trace.span(what, what, max(start, trace.origin), step=step, bytes=nbytes)

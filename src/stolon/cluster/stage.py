@@ -1,0 +1,69 @@
+"""One stage's model, as its worker has loaded it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+
+from stolon.api.devices import placed
+from stolon.api.loading import link_variants
+from stolon.api.programs import Programs
+from stolon.api.runner import Runner
+from stolon.api.runtime import new_shared
+from stolon.api.summary import summarise
+from stolon.backends.cpu.target import runnable_targets
+from stolon.cache import Cache
+from stolon.cluster.control import Message
+from stolon.core.dtypes import Array
+from stolon.core.scratch import Scratch
+from stolon.core.source import Source
+from stolon.memory.planner import aligned
+from stolon.memory.pool import paged
+from stolon.runtime.request import Request, Stop
+from stolon.runtime.variants import describe
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `load`, for one stage."""
+
+    device: str
+    threads: int | None
+    precision: str
+    memory_limit: int | None
+    fallback: bool
+    placement: dict[str, str]
+
+
+class LoadedStage:
+    def __init__(self, source: Source, settings: Settings) -> None:
+        shared = new_shared(settings.device, settings.threads, settings.memory_limit, None)
+        self.pool, self.budget = shared.pool, shared.limit.budget if shared.limit else None
+        self.placement = _matching(settings.placement, source)
+        placement = placed(shared.device, self.placement, settings.precision)
+        programs = Programs(source, Cache(), runnable_targets(), (), placement)
+        self._variants, resources = link_variants(programs, str(source), shared, settings.fallback)
+        self._runner = Runner(self._variants.latest.program.signature, resources)
+
+    def run(self, feeds: Mapping[str, Array], stop: Stop) -> dict[str, Array]:
+        return self._runner.run(self._variants, self._runner.feeder.take(feeds), None, Request(stop), None)
+
+    def summary(self, shapes: Mapping[str, Sequence[int]], specialise: bool) -> Message:
+        """Unlike a caller's arrays, the tensors that a stage receives count towards its limit."""
+        stand_ins, overridden = self._runner.feeder.stand_ins(shapes)
+        facts = describe(stand_ins)
+        executable = self._variants.choose(facts, overridden) if specialise else self._variants.latest
+        received = paged(sum(aligned(math.prod(x.shape) * x.itemsize) for x in stand_ins))
+        summary = summarise(executable, facts, self.budget and max(0, self.budget.limit - received))
+        return asdict(replace(summary, min_memory_bytes=summary.min_memory_bytes + received))
+
+
+def _matching(placement: Mapping[str, str], source: Source) -> dict[str, str]:
+    """The other globs may be for other stages."""
+    if not placement:
+        return {}
+    from stolon.frontend.model_file import ModelFile  # and with it onnx, which a warm start does without
+    from stolon.frontend.node_names import node_names
+
+    names = list(node_names(ModelFile(source, Scratch()).proto))
+    return {glob: to for glob, to in placement.items() if any(fnmatchcase(name, glob) for name in names)}

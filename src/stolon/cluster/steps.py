@@ -1,0 +1,69 @@
+"""A worker's loop: receive a step's tensors, run the stage, and send its results on."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from functools import partial
+
+from stolon.backends.cpu.device import cpu
+from stolon.cluster.control import encode_error
+from stolon.cluster.edges import Edges
+from stolon.cluster.stage import LoadedStage
+from stolon.cluster.wire import EdgeError
+
+
+class Steps:
+    """It lasts as long as its edges do. `tell` sends a message to the owner."""
+
+    def __init__(self, stage: LoadedStage, edges: Edges, tell: Callable[..., None]) -> None:
+        self._stage, self.edges, self._tell = stage, edges, tell
+        self._cancelled: set[int] = set()
+        self._current = 0
+        self.sending = threading.Lock()
+
+    def start(self) -> None:
+        threading.Thread(target=self._loop, name="stolon-steps", daemon=True).start()
+
+    def cancel(self, step: int) -> None:
+        self._cancelled = {x for x in (*self._cancelled, step) if x >= self._current}
+
+    def _loop(self) -> None:
+        try:
+            for self._current in itertools.count():
+                if not self._step(self._current):
+                    self.edges.skip(self._current)
+        except Exception as error:
+            self._tell("broken", text=str(error), peer=error.peer if isinstance(error, EdgeError) else None)
+
+    def _step(self, step: int) -> bool:
+        """Whether its results were sent."""
+        try:
+            start = time.monotonic_ns()
+            if (feeds := self.edges.receive(step)) is None:
+                return False
+            if trace := cpu().trace:
+                nbytes = sum(x.nbytes for x in feeds.values())
+                trace.span("receive", "receive", max(start, trace.origin), step=step, bytes=nbytes)
+            self._stop(step)
+            results = self._stage.run(feeds, partial(self._stop, step))
+            del feeds
+            with self.sending:
+                start = time.monotonic_ns()
+                self.edges.send(step, results)
+                if trace := cpu().trace:
+                    nbytes = sum(results[edge.name].nbytes for edge in self.edges.outgoing)
+                    trace.span("send", "send", start, step=step, bytes=nbytes)
+        except CancelledError:
+            return False
+        except Exception as error:
+            self.edges.check()  # their failure is not the step's alone
+            self._tell("failed", step=step, error=encode_error(error))
+            return False
+        return True
+
+    def _stop(self, step: int) -> None:
+        self.edges.check()
+        if step in self._cancelled:
+            raise CancelledError
