@@ -50,7 +50,7 @@ def length_of(batches: object) -> float:
 
 
 @contextmanager
-def progress_bar(steps: float, done: int, shown: bool) -> Iterator[Callable[[float], None]]:
+def progress_bar(steps: float, done: int, shown: bool, ranks: int) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes each step's loss."""
     if not (shown and sys.stderr):
         yield lambda loss: None
@@ -63,7 +63,8 @@ def progress_bar(steps: float, done: int, shown: bool) -> Iterator[Callable[[flo
         TextColumn("loss {task.fields[loss]:.4g}"),
         TimeRemainingColumn(elapsed_when_finished=True),
     )
-    columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), loss, remaining
+    bars = [BarColumn()] * (ranks == 1)  # MPICH's gforker closes a stream at the first byte that is not ASCII
+    columns = TextColumn("step"), MofNCompleteColumn(), *bars, loss, remaining
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total, completed=done, loss=float("nan"))
         yield lambda latest: bar.update(task, advance=1, loss=latest)

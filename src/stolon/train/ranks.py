@@ -5,6 +5,7 @@ that has failed, or is about to exit, can say so at whichever meeting the others
 """
 
 import atexit
+import faulthandler
 import json
 import os
 import sys
@@ -22,11 +23,13 @@ from stolon.core.errors import StolonError
 
 FIGURES = 3  # that each rank may bring to a meeting
 LAST_WORDS_SECONDS = 3  # a failed script waits this long for the others to hear of it, and then kills them
+JOIN_SECONDS = 600
 SPIN_SECONDS = 0.1
 PIECE_BYTES = 1 << 28  # older MPIs count in 32 bits
 
 _NOTE = np.dtype([("figures", F64, FIGURES), ("activity", "S104"), ("failure", "S896")])
 _EXIT = "exiting"
+_STDERR = 2
 
 
 class Ranks:
@@ -157,12 +160,21 @@ def _trouble(notes: Array, own: int) -> str | None:
 @cache
 def world() -> Ranks | None:
     """None if this process is the only one."""
-    launched = max(int(os.environ.get(name, "1")) for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
     is_alone = not any(name.startswith(("PMI", "OMPI_", "PALS_", "SLURM_")) for name in os.environ)
     if is_alone and "mpi4py.MPI" not in sys.modules:
         return None  # starting MPI would only open ports
     if _is_on_one_machine():  # or UCX, under MPICH, listens on every network
         os.environ.setdefault("UCX_TLS", "self,sm")
+    # Launchers overlook a rank that ends before it has started MPI, and MPI waits for it with the GIL held.
+    faulthandler.dump_traceback_later(JOIN_SECONDS, exit=True, file=_STDERR)
+    try:
+        return _wait_for_all_ranks_to_create_a_trainer()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _wait_for_all_ranks_to_create_a_trainer() -> Ranks | None:
+    launched = max(int(os.environ.get(name, "1")) for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -196,7 +196,7 @@ class Trainer:
             for hook in hooks["on_start"]:
                 hook(self)
             with (
-                progress_bar(length * epochs, self._place, progress and not self.rank) as show,
+                progress_bar(length * epochs, self._place, progress and not self.rank, self.ranks) as show,
                 closing(self._steps(batches, epochs, timeout)) as steps,
             ):
                 for loss in steps:
@@ -286,7 +286,7 @@ class Trainer:
         ) as runs:
             yield from chain.from_iterable(runs)
 
-    def _prepare(self, batch: Batch) -> tuple[int, Callable[[], list[Array]]]:
+    def _prepare(self, batch: Batch) -> tuple[int, Callable[[], Any]]:
         if batch is END_OF_EPOCH:
             return 0, lambda: END_OF_EPOCH
         stepper, arrays = self._open(), self._problem.take(batch)

@@ -1,0 +1,288 @@
+"""What each rank does for test_data_parallel.py. One `mpiexec` runs them all, and each rank reports."""
+
+import io
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+import zlib
+from contextlib import redirect_stderr
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+import stolon
+from stolon.cli.app import main as command_line
+from stolon.train import buckets
+
+RANK = int(os.environ.get("PMI_RANK", "0"))
+SCENARIOS = {}
+SGD = stolon.SGD(0.1, momentum=0.9)
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def parse(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
+    return model
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def dense(seed=0):
+    """`b` and `c` have one gradient between them."""
+    text = "g (float[N,4] x) => (float[N,3] y) { p = MatMul(x, w)  q = Add(p, b)  y = Add(q, c) }"
+    return parse(text, w=normal(seed, 4, 3), b=normal(seed + 1, 3), c=normal(seed + 2, 3))
+
+
+def batch(seed, rows=4):
+    return {"x": normal(seed, rows, 4), "target": np.random.default_rng(seed).integers(0, 3, rows)}
+
+
+def join(*parts):
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def together(model=None, loss="cross_entropy", **options):
+    return stolon.Trainer(
+        model or dense(), loss, **{"optimizer": SGD, "threads": 1} | options, distributed=True
+    )
+
+
+def alone(model=None, loss="cross_entropy", **options):
+    return stolon.Trainer(model or dense(), loss, SGD, threads=1, **options)
+
+
+def digest(trainer):
+    return zlib.crc32(b"".join(weight.tobytes() for weight in trainer.weights().values()))
+
+
+def assert_alike(actual, expected):
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, atol=1e-5, rtol=0, err_msg=name)
+
+
+def follow(team, one, steps):
+    for parts in steps:
+        assert team.step(parts[RANK]) == pytest.approx(one.step(join(*parts)), rel=1e-5)
+    assert_alike(team.weights(), one.weights())
+    return digest(team)
+
+
+@scenario
+def unequal_batches_and_ignored_targets(_):
+    steps = [[batch(i, 2 + i), batch(10 + i, 7 - i)] for i in range(4)]
+    steps[0][1]["target"][:3] = steps[1][0]["target"][:] = -100
+    options = {"clip_norm": 0.3, "accumulate": 2}
+    team, one = together(dense(seed=RANK), **options), alone(**options)
+    assert (team.rank, team.ranks) == (RANK, 2)
+    assert_alike(team.gradients(steps[0][RANK]), one.gradients(steps[0][RANK]))
+    return follow(team, one, steps), team.gradient_norm
+
+
+@scenario
+def losses_of_every_kind(_):
+    steps = [[{"x": normal(n, n, 4), "target": normal(n + 1, n, 3)} for n in (2, 5)]] * 2
+    digests = [follow(together(loss="mse"), alone(loss="mse"), steps)]
+    steps = [[{"x": part["x"]} for part in parts] for parts in steps]
+    for output, last in [("float[N,3] y", "Mul(p, p)"), ("float y", "ReduceMean<keepdims = 0>(p)")]:
+        model = parse(f"g (float[N,4] x) => ({output}) {{ p = MatMul(x, w)  y = {last} }}", w=normal(0, 4, 3))
+        team, one = together(model, None), alone(model, None)
+        assert_alike(team.gradients(steps[0][RANK]), one.gradients(steps[0][RANK]))
+        digests.append(follow(team, one, steps))
+    return digests
+
+
+@scenario
+def a_loss_whose_size_depends_on_the_data(_):
+    text = """g (float[N,4] x) => (float[M] y) {
+        p = MatMul(x, w)  flat = Reshape(p, all)
+        keep = Greater(flat, zero)  kept = Compress(flat, keep)  y = Mul(kept, kept) }"""
+    model = parse(text, w=normal(0, 4, 3), all=np.array([-1]), zero=np.float32(0))
+    steps = [[{"x": normal(i, 1 + i, 4)}, {"x": normal(9 + i, 4 - i, 4)}] for i in range(3)]
+    return follow(together(model, None), alone(model, None), steps)
+
+
+@scenario
+def sums_overlap_the_backward_pass(folder):
+    """Under a memory limit too. The step is long enough for the driver to come back several times."""
+    layers = "  ".join(f"p{i} = MatMul(h{i}, w{i})  h{i + 1} = Tanh(p{i})" for i in range(6))
+    weights = {f"w{i}": normal(i, 256, 256) / 16 for i in range(6)}
+    model = parse(f"g (float[N,256] h0) => (float[N,256] h6) {{ {layers} }}", **weights)
+    parts = [{"h0": normal(n, n, 256), "target": np.arange(n) % 256} for n in (8000, 6000)]
+    (one := alone(model)).step(join(*parts))
+    needs = (team := together(model)).summary({"h0": (8000, 256), "target": (8000,)})
+    limited = together(model, memory_limit=needs.weight_bytes + needs.workspace_bytes * 3 // 4)
+    for trainer in (team, limited):
+        with stolon.profile(folder.with_suffix(f".{RANK}.trace")) as trace:
+            trainer.step(parts[RANK])
+        assert_alike(trainer.weights(), one.weights())
+        starts = [x["ts"] for x in trace.events if x.get("cat") == "reduce"]
+        kernels = [x["ts"] for x in trace.events if x.get("cat") == "kernel" and x["ts"] < max(starts)]
+        assert min(starts) < max(kernels)
+    return digest(team), digest(limited)
+
+
+@scenario
+def on_a_gpu(_):
+    try:
+        stolon.device("opencl")
+    except stolon.DeviceError:
+        return "skip"
+    team = together(dense(seed=RANK), device="opencl")
+    return follow(team, alone(), [[batch(i, 2), batch(5 + i, 3)] for i in range(2)])
+
+
+@scenario
+def random_operators_differ(_):
+    text = "g (float[N] x) => (float[N] y) { p = Mul(x, w)  y = Dropout(p, ratio, on) }"
+    model = parse(text, w=np.ones(64, np.float32), ratio=np.float32(0.5), on=np.array(True))
+    (team := together(model, None)).step({"x": np.ones(64, np.float32)})
+    assert len(np.unique(team.weights()["w"])) == 3  # kept by neither, one, or both
+    return digest(team)
+
+
+def data(rank):
+    return [batch(10 * rank + i) for i in range(2 + 2 * rank)]
+
+
+@scenario
+def unequal_data_finishes_together(_):
+    (team := together()), (one := alone())
+    losses = team.fit(data(RANK), 2, progress=False)
+    joined = [join(*data(0)[i : i + 1], data(1)[i]) for i in range(4)]
+    assert losses == pytest.approx(one.fit(joined, 2, progress=False), rel=1e-5)
+    assert_alike(team.weights(), one.weights())
+    assert len(team.fit(data(0) if RANK else [], 2, progress=False)) == 4
+    return losses, digest(team)
+
+
+@scenario
+def a_stop_and_a_resume(folder):
+    (unbroken := together(accumulate=2)).fit(data(RANK), 3, progress=False)
+    for last in (1, 3, 4, 7, None):
+        team = together(accumulate=2)
+        callbacks = [
+            stolon.Checkpoint(folder / "saved"),
+            lambda x, _, last=last: RANK == 1 and x.steps == last,
+        ]
+        team.fit(data(RANK), 3, resume=folder / "saved", callbacks=callbacks, progress=False)
+        assert team.steps == (last or 12)
+    assert digest(team) == digest(unbroken)
+    with pytest.raises(stolon.InputError, match="number of ranks was 2"):
+        alone(accumulate=2).fit([], resume=folder / "saved", progress=False)
+    return digest(team)
+
+
+@scenario
+def only_the_first_rank_writes(folder):
+    own, team = folder / str(RANK), together()
+    team.fit(data(RANK), callbacks=[stolon.Checkpoint(own / "saved"), stolon.TensorBoard(own / "logs")])
+    team.export(own / "tuned.onnx")
+    assert sorted(x.name for x in own.glob("*")) == ([] if RANK else ["logs", "saved", "tuned.onnx"])
+
+
+@scenario
+def a_failure_reaches_all(_):
+    def source():
+        yield batch(0)
+        assert RANK == 0, "the disk is gone"
+        yield batch(1)
+
+    def callback(trainer, _):
+        assert RANK == 1, "enough"
+
+    team, good = together(), batch(0)
+    with pytest.raises((AssertionError, stolon.StolonError)[1 - RANK], match="the disk is gone"):
+        team.fit(source(), progress=False)
+    with pytest.raises((AssertionError, stolon.StolonError)[RANK], match="enough"):
+        team.fit([good] * 3, callbacks=[callback], progress=False)
+    before = digest(team)
+    for bad, message in [
+        ({"target": good["target"]}, "'x'"),
+        (good | {"target": np.full(4, 7)}, "out of range"),
+        (good | {"x": np.full((4, 4), np.nan, np.float32)}, "the loss is nan"),
+    ]:
+        with pytest.raises(stolon.StolonError, match=message):
+            team.step(bad if RANK else good)
+    with pytest.raises(stolon.StolonError, match="the loss is nan"):
+        team.step(good | {"target": np.full(4, -100)})
+    assert digest(team) == before
+    return team.step(good), digest(team)
+
+
+@scenario
+def ranks_must_agree(_):
+    with pytest.raises(stolon.StolonError, match="same clip_norm, but rank 0 has 1, and rank 1 has 2"):
+        together(clip_norm=1 + RANK)
+    with pytest.raises(stolon.StolonError, match="same model"):
+        together(dense(seed=RANK), trainable="w")
+    with pytest.raises(stolon.StolonError, match="accumulate must be"):
+        together(accumulate=RANK)
+    with pytest.raises(stolon.StolonError, match="same learning rate"):
+        together(optimizer=stolon.SGD(0.1 + RANK)).step(batch(0))
+    team = together()
+    with pytest.raises(stolon.StolonError, match="same epochs"):
+        team.fit([], 1 + RANK)
+    with pytest.raises(stolon.StolonError, match="must make the same calls"):
+        team.step(batch(0)) if RANK else team.fit([])
+
+
+@scenario
+def the_command(folder):
+    own = folder / str(RANK)
+    own.mkdir(parents=True)
+    onnx.save(dense(), own / "m.onnx")
+    np.savez(own / "d.npz", **batch(0, 19))
+    for name, more in [("two", "--batch-size 4 --distributed"), ("one", "--batch-size 8")]:
+        arguments = f"train {own}/m.onnx {own}/d.npz -o {own}/{name}.onnx --epochs 2 --threads 1 {more}"
+        with pytest.raises(SystemExit, match="0"), redirect_stderr(io.StringIO()):  # gforker dislikes bars
+            command_line([*arguments.split(), "--optimizer", "sgd", "--lr", "0.1", "--momentum", "0.9"])
+    assert (own / "two.onnx").exists() == (RANK == 0)
+    if RANK == 0:
+        assert_alike(*(alone(own / f"{name}.onnx").weights() for name in ("two", "one")))
+
+
+@scenario
+def nothing_listens(_):
+    together()
+    own = {link.readlink().name for link in Path("/proc/self/fd").iterdir() if link.exists()}
+    for table in filter(Path.exists, [Path("/proc/net/tcp"), Path("/proc/net/tcp6")]):
+        assert not own & {f"socket:[{line.split()[9]}]" for line in table.read_text().splitlines()[1:]}
+
+
+def end_rank_1(how):
+    team = together()
+    if RANK == 0 and how == "raise, with rank 0 busy":
+        time.sleep(600)
+    if RANK == 0:
+        team.step(batch(0))
+    elif how == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif how != "exit":
+        raise KeyError("a slip in the script")
+
+
+def run_all(folder):
+    buckets.BUCKET_BYTES = 1 << 16
+    for name, function in SCENARIOS.items():
+        try:
+            report = {"result": function(folder / name)}
+        except BaseException:
+            report = {"error": traceback.format_exc()}
+        (folder / f"{name}.{RANK}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    run_all(Path(sys.argv[2])) if sys.argv[1] == "all" else end_rank_1(sys.argv[1])
