@@ -68,6 +68,8 @@ def train_model(
     """Train a model's weights on the arrays of a file, and save the result."""
     if momentum and optimizer != "sgd":
         raise InputError("--momentum needs --optimizer sgd")
+    if not distributed or _is_first_rank():
+        _check_writable(tuned.expanduser())
     callbacks: list[object] = [stolon.Checkpoint(checkpoints, checkpoint_every)] if checkpoints else []
     if tensorboard:
         callbacks.append(stolon.TensorBoard(tensorboard))
@@ -84,8 +86,6 @@ def train_model(
         distributed=distributed,
         **options.keywords(),
     ) as trainer:
-        if trainer.rank == 0:
-            _check_writable(tuned.expanduser())
         ports, labels = trainer.inputs, None if loss == "none" else target
         batches = ShuffledBatches(read_dataset(data, ports, labels), ports, labels, batch_size, seed)
         steps_per_epoch = math.ceil(len(batches) / trainer.ranks)
@@ -100,6 +100,12 @@ def train_model(
         trainer.export(tuned)
     _print_epochs(losses, resumed, steps_per_epoch)
     note(f"wrote {tuned}")
+
+
+def _is_first_rank() -> bool:
+    from stolon.train.ranks import world
+
+    return (ranks := world()) is None or ranks.rank == 0
 
 
 def _check_writable(path: Path) -> None:
