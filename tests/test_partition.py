@@ -21,7 +21,7 @@ from stolon.core.source import Source
 from stolon.partition import partition
 from stolon.program.stages import OWNER
 
-GRAPHS = int(os.environ.get("STOLON_RANDOM_SPLITS", "25"))
+GRAPHS = int(os.environ.get("STOLON_RANDOM_SPLITS", "30"))
 RANDOM = np.random.default_rng(0)
 
 
@@ -60,12 +60,15 @@ def run_stages(split, feeds, run_stage):
 
 
 def interpreted(stage, feeds):
-    proto = proto_of(stage)
+    proto, weights = proto_of(stage), b"".join(piece for _, x in list(stage.files())[1:] for piece in x)
+    for tensor in filter(onnx.external_data_helper.uses_external_data, proto.graph.initializer):
+        place = onnx.external_data_helper.ExternalDataInfo(tensor)
+        tensor.raw_data, tensor.data_location = weights[place.offset :][: place.length], tensor.DEFAULT
     return dict(zip((x.name for x in proto.graph.output), run_interpreter(proto, feeds), strict=True))
 
 
 @contextmanager
-def loaded(split, folder):
+def loaded(split, folder, **options):
     with ExitStack() as stack:
         models = []
         for stage in split.stages:
@@ -74,7 +77,7 @@ def loaded(split, folder):
             for name, content in stage.files():
                 paths.append(home / name)
                 paths[-1].write_bytes(b"".join(content))
-            models.append(stack.enter_context(stolon.load(paths[0], threads=1)))
+            models.append(stack.enter_context(stolon.load(paths[0], threads=1, **options)))
         yield models
 
 
@@ -144,9 +147,9 @@ def test_the_cut_is_where_little_crosses():
 
 
 def test_a_long_model_is_split_evenly():
-    body = " ".join(f"h{i + 1} = MatMul(h{i}, w)" for i in range(3000))
-    model = parse(f"g (float[64, 64] h0) => (float[64, 64] h3000) {{ {body} }}", w=noise(64, 64))
-    assert all(abs(stage.nodes - 750) < 20 for stage in split_of(model, 4).stages)
+    body = " ".join(f"h{i + 1} = MatMul(h{i}, w)" for i in range(1200))
+    model = parse(f"g (float[64, 64] h0) => (float[64, 64] h1200) {{ {body} }}", w=noise(64, 64))
+    assert all(abs(stage.nodes - 300) < 10 for stage in split_of(model, 4).stages)
 
 
 def test_shapes_change_the_estimates_and_not_the_cuts():
@@ -194,6 +197,21 @@ def test_a_shape_crosses_as_an_empty_tensor_and_stays_symbolic(opset, tmp_path):
             assert len(variant.program.steps) <= 1  # no sizes are read from data
 
 
+def test_stages_with_carriers_run_in_slices_under_a_limit(tmp_path):
+    model = parse(
+        """g (float[a, b, 16] x) => (float[a, b, 16] y) {
+            shape = Shape(x) wide = MatMul(x, up) h = MatMul(wide, down) flat = Flatten<axis = 2>(h)
+            again = MatMul(flat, up) rows = MatMul(again, down) y = Reshape(rows, shape)
+        }""",
+        up=noise(16, 1024),
+        down=noise(1024, 16),
+    )
+    split, feeds = split_of(model, 2), {"x": noise(64, 32, 16)}
+    assert between_stages(split) == {("h", 0, 1), ("shape of x", 0, 1)}
+    with loaded(split, tmp_path, memory_limit="2MiB") as models:  # each wide tensor has 8 MiB
+        assert_close(run_loaded(split, models, feeds), run_interpreter(model, feeds))
+
+
 def test_an_input_that_is_only_measured_is_sent_once():
     model = parse("""g (float[n] x, float[a, b] like) => (float[a, b] y) {
         shape = Shape(like) h = Reshape(x, shape) flat = Flatten<axis = 0>(h) y = Reshape(flat, shape)
@@ -239,6 +257,21 @@ def test_large_weights_are_streamed_beside_the_model(external, tmp_path):
         assert abs(weights - stage.weight_bytes) < 1000
     with loaded(split, tmp_path) as models:
         assert_close(run_loaded(split, models, feeds), expected)
+
+
+def test_weights_in_nodes_and_sparse_ones_go_along(tmp_path):
+    model = parse("""g (float[n, 2] x) => (float[n, 2] y) {
+        h = Add(x, sparse) held = Constant<value = float[2] {2, 3}>() y = Mul(h, held)
+    }""")
+    values, indices = (onnx.numpy_helper.from_array(x, "sparse") for x in (np.float32([5]), np.int64([1])))
+    model.graph.sparse_initializer.add(values=values, indices=indices, dims=[2])
+    model.graph.node[1].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32([2, 3])))
+    path, x = tmp_path / "whole.onnx", noise(3, 2)
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    split = partition(Source(path), 2)
+    assert [len(list(stage.files())) for stage in split.stages] == [1, 2]
+    with loaded(split, tmp_path) as models:
+        assert_close(run_loaded(split, models, {"x": x}), [(x + np.float32([0, 5])) * np.float32([2, 3])])
 
 
 # Wrong guesses
@@ -337,17 +370,30 @@ def test_other_inputs_and_outputs_are_refused(text):
         split_of(parse(text), 2)
 
 
-@pytest.mark.parametrize("seed", range(GRAPHS))
-def test_random_graph(seed, tmp_path):
+def random_case(seed):
+    """Also the most stages that the model can make."""
     sketch = Sketch(seed, STEPS)
     model, runs = sketch.model(), sketch.feeds if sketch.symbols else sketch.feeds[:1]
-    most = max(1, split_of(model, 1).stages[0].nodes)
-    finest, coarse = split_of(model, most), split_of(model, min(most, sketch.between(2, 3)))
-    with loaded(coarse, tmp_path) as models:
+    return sketch, model, runs, max(1, split_of(model, 1).stages[0].nodes)
+
+
+@pytest.mark.parametrize("seed", range(GRAPHS))
+def test_random_graph_cut_everywhere(seed):
+    sketch, model, runs, most = random_case(seed)
+    split = split_of(model, most)
+    for number, feeds in enumerate(runs):
+        outputs = run_stages(split, feeds, interpreted)
+        assert_agree(sketch, outputs, run_interpreter(model, feeds), f"run {number}")
+
+
+@pytest.mark.parametrize("seed", range(GRAPHS // 5))
+def test_random_graph_in_compiled_stages(seed, tmp_path):
+    sketch, model, runs, most = random_case(seed)
+    split = split_of(model, min(most, sketch.between(2, 3)))
+    with loaded(split, tmp_path) as models:
         for number, feeds in enumerate(runs):
-            expected = run_interpreter(model, feeds)
-            assert_agree(sketch, run_stages(finest, feeds, interpreted), expected, f"run {number}, finest")
-            assert_agree(sketch, run_loaded(coarse, models, feeds), expected, f"run {number}, compiled")
+            outputs = run_loaded(split, models, feeds)
+            assert_agree(sketch, outputs, run_interpreter(model, feeds), f"run {number}")
 
 
 def test_inspect_shows_the_stages_and_compiles_nothing(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from stolon.partition.survey import Survey
 MESSAGE_SECONDS = 30e-6  # at each end
 SENT_BYTES_PER_SECOND = 3e9
 BROKEN_FUSION = 4  # times the price of the bytes
-BROKEN_FUSION_SHARE = 0.01  # of the model's time: other shapes may suffer far more than those planned for
+DISFAVOUR = 0.01  # of the model's time, for a cut from which other shapes may suffer far more
 LEAST_WEIGHT_BYTES = 256  # smaller constants are axes and the like
 
 
@@ -32,16 +32,16 @@ def line_of(flow: Flow, survey: Survey) -> Line:
 
 def _crossings(flow: Flow, survey: Survey, total_seconds: float) -> tuple[Array, Array]:
     last_read, last_needed = _last_uses(flow)
-    works = [survey.work[index] for index in flow.steps]
-    products = np.cumsum([not work.primitives.isdisjoint(PRODUCTS) for work in works])
-    in_flux = _awaiting_products(flow, survey)
+    fused = _short_lived(flow, survey) | _awaiting_products(flow, survey)
     tolls, live_bytes, barriers = changes = np.zeros((3, len(flow.steps) + 1))
     for step, index in enumerate(flow.steps):
         for name in filter(None, flow.nodes[index].output):
             last, nbytes = last_read.get(name, step), survey.nbytes(name)
             toll = nbytes / SENT_BYTES_PER_SECOND
-            if name in in_flux or products[last] == products[step]:  # it would never have been stored
-                toll = toll * BROKEN_FUSION + total_seconds * BROKEN_FUSION_SHARE
+            if name in fused:
+                toll = toll * BROKEN_FUSION + total_seconds * DISFAVOUR
+            if survey.merges_sizes(name):
+                toll += total_seconds * DISFAVOUR
             _add(tolls, step, last, toll)
             _add(tolls, step, last_needed.get(name, step), MESSAGE_SECONDS)
             _add(live_bytes, step, last, nbytes)
@@ -64,6 +64,20 @@ def _last_uses(flow: Flow) -> tuple[dict[str, int], dict[str, int]]:
         last = max(needed.get(name, 0) for name in flow.nodes[index].output)
         needed |= {name: max(last, needed.get(name, 0)) for name in flow.reads[index]}
     return read, needed
+
+
+def _short_lived(flow: Flow, survey: Survey) -> set[str]:
+    """The values that no product reads or comes between, views aside. A whole model would not store them."""
+    products = np.cumsum([not survey.work[index].primitives.isdisjoint(PRODUCTS) for index in flow.steps])
+    ends: dict[str, int] = {}  # how many products have run when each is read for the last time
+    found = set()
+    for index, now in zip(reversed(flow.steps), products[::-1], strict=True):
+        outputs = flow.nodes[index].output
+        found.update(name for name in outputs if ends.get(name, now) == now)
+        is_view = not survey.work[index].seconds
+        end = max(ends.get(name, now) for name in outputs) if is_view else now
+        ends |= {name: max(end, ends.get(name, 0)) for name in flow.reads[index]}
+    return found
 
 
 def _awaiting_products(flow: Flow, survey: Survey) -> set[str]:

@@ -61,6 +61,11 @@ class Survey:
             return None
         return tuple(self._names.get(x, str(x)) if isinstance(x, Expr) else x for x in shape)
 
+    def merges_sizes(self, name: str) -> bool:
+        """As `batch * length` rows do. A stage that takes such a tensor cannot run in slices."""
+        sizes = (size for size in self.types[name].shape or () if isinstance(size, Expr))
+        return any(len(monomial) > 1 for size in sizes for monomial, _ in size.terms)
+
     def nbytes(self, name: str) -> int:
         guess = self.types[name]
         shape = (None, None) if guess.shape is None else guess.shape
