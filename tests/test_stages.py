@@ -46,7 +46,7 @@ LAYERS = parse(
 SPINNER = parse(
     f"""g (float[1, {WIDTH}] x, int64 turns) => (float[1, {WIDTH}] y) {{
         a = MatMul(x, w0)
-        b = Loop(turns, , a) <body = body (int64 i, bool go, float[1, {WIDTH}] v) => (bool on, float[1, {WIDTH}] u) {{
+        b = Loop(turns, , a) <body = turn (int64 i, bool go, float[1, n] v) => (bool on, float[1, n] u) {{
             on = Identity(go)
             u = Sin(v)
         }}>
@@ -88,7 +88,7 @@ def status_of(pid):
 
 def is_alive(pid):
     with suppress(OSError):
-        return status_of(pid)[0] != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
+        return status_of(pid)[0] != "Z" or len(list(Path(f"/proc/{pid}/task").iterdir())) > 1
     return False
 
 
@@ -384,8 +384,9 @@ def test_a_script_with_no_guard_leaves_nothing_however_it_ends(ending, tmp_path,
     command, pipe = [sys.executable, "-W", "ignore", "script.py", ending], subprocess.PIPE
     with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe) as owner:
         assert int(owner.stdout.readline()) > 0
-        assert len(workers := workers_of(owner.pid)) == 2
-        assert all(os.getsid(pid) != os.getsid(owner.pid) for pid in workers)
+        workers = workers_of(owner.pid)
+        assert len(workers) == 2
+        assert all(os.getpgid(pid) != os.getpgid(owner.pid) for pid in workers)
         for pid in workers:
             os.kill(pid, signal.SIGSTOP)
         if ending == "exit":

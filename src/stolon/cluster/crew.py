@@ -144,6 +144,8 @@ class Crew:
                 worker.silence += TICK_SECONDS
             elif tick % IDLE_TICKS == 0 or (traffic and traffic.is_busy()):
                 worker.ping()
+            if tick % IDLE_TICKS == 0 and not self.is_local:
+                worker.tell("heartbeat")  # by which it knows that the owner lives
             if fault := _fault_of(worker, is_urgent):
                 faults[worker.stage] = fault
         if not faults and traffic and (culprit := traffic.culprit()):

@@ -38,7 +38,7 @@ class LocalProcess:
             bufsize=0,
             stdin=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": search_path(), "TERM": "dumb"},  # progress bars would collide
-            start_new_session=True,  # out of Ctrl-C's reach
+            process_group=0,  # out of Ctrl-C's reach. A new session would also escape the owner's `nice`
         )
         assert self._process.stdin
         self._lifeline = self._process.stdin
@@ -77,6 +77,7 @@ def main() -> None:
         abandon(bootstrap)
         os._exit(0)
 
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a stopped orphan is sent it, and must live to tidy up
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))  # a stopped worker wakes, and tidies up
     if bootstrap := sys.stdin.readline():

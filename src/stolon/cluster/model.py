@@ -72,7 +72,7 @@ class StagedModel(Model):
         out: Mapping[str, Any] | None = None,
         on_device: bool = False,
     ) -> Future[dict[str, Any]]:
-        """The step starts as soon as the stages have room for it, and is delivered in its turn on `stream`."""
+        """The step starts as soon as the stages have room, and is delivered in its turn on `stream`."""
         future = RunFuture()
         try:
             stream = check_stream(cpu().default_stream if stream is None else stream)

@@ -39,10 +39,10 @@ class Remote:
     def ping(self) -> None:
         self.silence = 0
         self._echo.send("heartbeat", worker=self.number)
-        self._outbox.send("heartbeat")  # by which it knows that the owner lives
 
     def tell(self, kind: str, **fields: Any) -> None:
-        self._outbox.send(kind, **fields)
+        if self.has_started:
+            self._outbox.send(kind, **fields)
 
     def ask(self, method: str, data: memoryview | None = None, **arguments: Any) -> Future[Any]:
         """Once it has `started`. The worker answers in order."""

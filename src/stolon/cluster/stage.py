@@ -54,7 +54,8 @@ class LoadedStage:
         facts = describe(stand_ins)
         executable = self._variants.choose(facts, overridden) if specialise else self._variants.latest
         received = paged(sum(aligned(math.prod(x.shape) * x.itemsize) for x in stand_ins))
-        summary = summarise(executable, facts, self.budget and max(0, self.budget.limit - received))
+        room = None if self.budget is None else max(0, self.budget.limit - received)
+        summary = summarise(executable, facts, room)
         return asdict(replace(summary, min_memory_bytes=summary.min_memory_bytes + received))
 
 

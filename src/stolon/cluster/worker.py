@@ -30,7 +30,7 @@ def serve(bootstrap: str, host: str | None = None) -> None:
     given = Bootstrap.loads(bootstrap)
     network = ZeroMq.ipc(given.folder) if given.folder else ZeroMq.tcp(host or "", given.key or "")
     inbox, tell = Inbox(network), partial(Outbox(network, given.owner).send, worker=given.number)
-    warnings.showwarning = lambda message, *_: tell("warning", text=str(message))  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_: tell("warning", text=str(message))
     tell("hello", address=inbox.address, echo=control.start_echo(network, given.owner))
     worker, requests = _Worker(network, tell), ThreadPoolExecutor(1, "stolon-requests")
     while message := inbox.receive(None if given.folder else control.ORPHAN_SECONDS):
