@@ -34,6 +34,7 @@ TOLERANCE = 1e-5
 LEAST_SPEEDUP = 1.6
 TURN_STEPS = 40
 LIMIT, MOST_WEIGHTS = 56 * MIB, 0.65
+WAKE_UP_BYTES = 1024  # what threads read to wake each other; less than a row of weights
 KILL_SECONDS, SILENCE_SECONDS = 5, 15
 NEAR, FAR = "192.0.2.1", "192.0.2.2"  # reserved for examples
 
@@ -147,25 +148,33 @@ def throughput(bench: Bench) -> Iterator[bool]:
         )
 
 
+def bytes_read(pid: int) -> int:
+    """From files and pipes. What ZeroMQ receives is not counted."""
+    return int(Path(f"/proc/{pid}/io").read_text().split()[1])
+
+
 def memory(_: Bench) -> Iterator[bool]:
     path, feeds = model_path("minilm"), CASES["minilm-1x128"].feeds()
     shapes = {name: array.shape for name, array in feeds.items()}
-    with stolon.load(path, threads=1, memory_limit=LIMIT) as model:
-        whole, expected = model.summary(shapes), outputs_of(model, [feeds])
+    with stolon.load(path, threads=1) as model:
+        total, expected = model.summary(shapes).weight_bytes, outputs_of(model, [feeds])
     with stolon.load(path, stages=2, threads=1, memory_limit=LIMIT) as model:
-        split, error = model.summary(shapes), relative_error(outputs_of(model, [feeds]), expected)
-    held = [int(re.findall(r"weights .*?\((\d+) bytes", entry)[0]) for entry in split.stages]
-    yield check(bool(whole.fitting), f"minilm under {LIMIT // MIB} MiB in one process: {whole.fitting}")
+        summary, error = model.summary(shapes), relative_error(outputs_of(model, [feeds]), expected)
+        before = {pid: bytes_read(pid) for pid, _ in workers()}
+        model.run(feeds)
+        reads = [bytes_read(pid) - count for pid, count in before.items()]
     yield check(
-        not split.fitting and error <= TOLERANCE,
-        f"in two stages: {split.fitting or 'nothing streamed'}, and {error:.1e} from one ({TOLERANCE})",
+        total > LIMIT and not summary.fitting and error <= TOLERANCE,
+        f"minilm's {total / MIB:.1f} MiB in two stages under {LIMIT // MIB} MiB "
+        f"take {summary.fitting or 'no fitting'}, and are {error:.1e} from one stage ({TOLERANCE})",
     )
-    for stage, nbytes in enumerate(held):
-        share = nbytes / whole.weight_bytes
-        finding = (
-            f"stage {stage} holds {nbytes / MIB:.1f} MiB, {share:.0%} of the weights ({MOST_WEIGHTS:.0%})"
+    for stage, (entry, read) in enumerate(zip(summary.stages, reads, strict=True)):
+        held = int(re.findall(r"weights .*?\((\d+) bytes", entry)[0])
+        yield check(
+            held <= MOST_WEIGHTS * total and read <= WAKE_UP_BYTES,
+            f"stage {stage} holds {held / MIB:.1f} MiB, {held / total:.0%} of the weights "
+            f"({MOST_WEIGHTS:.0%}), and reads {read} bytes in a run ({WAKE_UP_BYTES})",
         )
-        yield check(share <= MOST_WEIGHTS, finding)
 
 
 @contextmanager
