@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -119,32 +120,37 @@ def same_results(bench: Bench, on_ray: bool) -> Iterator[bool]:
             )
 
 
-def steps_per_second(model: stolon.Model, feeds: Feeds) -> float:
-    """Filling and draining the pipeline are counted."""
+def steps_per_second(models: Sequence[stolon.Model], feeds: Feeds) -> float:
+    """Of all the models at once. Filling and draining a pipeline are counted."""
+
+    def steps_of(model: stolon.Model) -> int:
+        return sum(1 for _ in model.map(itertools.repeat(feeds, TURN_STEPS // len(models))))
+
     start = time.perf_counter()
-    steps = sum(1 for _ in model.map(itertools.repeat(feeds, TURN_STEPS)))
-    return steps / (time.perf_counter() - start)
+    with ThreadPoolExecutor(len(models)) as threads:
+        return sum(threads.map(steps_of, models)) / (time.perf_counter() - start)
 
 
 def throughput(bench: Bench) -> Iterator[bool]:
+    """Two copies of the whole model, which exchange nothing, show what this machine's second core gives."""
     for name in ("minilm-1x128", "resnet50"):
         if (case := CASES[name]).model not in bench.models:
             continue
-        path, feeds = model_path(case.model), case.feeds()
-        with stolon.load(path, threads=1) as one, stolon.load(path, stages=2, threads=1) as two:
-            models = {"one": one, "two": two}
-            rates: dict[str, list[float]] = {key: [] for key in models}
-            for model in models.values():
+        load, feeds = partial(stolon.load, model_path(case.model), threads=1), case.feeds()
+        with load() as one, load() as other, load(stages=2) as staged:
+            teams = {"one": [one], "copies": [one, other], "stages": [staged]}
+            rates: dict[str, list[float]] = {key: [] for key in teams}
+            for model in (one, other, staged):
                 outputs_of(model, [feeds] * 4)
             for number in range(ROUNDS):
-                for key in rotated(list(models), number):
-                    rates[key].append(steps_per_second(models[key], feeds))
-        ratios = np.divide(rates["two"], rates["one"])
+                for key in rotated(list(teams), number):
+                    rates[key].append(steps_per_second(teams[key], feeds))
+        ratios, ceiling = (np.divide(rates[key], rates["one"]) for key in ("stages", "copies"))
         yield check(
             median(ratios) >= LEAST_SPEEDUP,
-            f"{name}: two stages run {median(rates['two']):.1f} steps a second and one process "
+            f"{name}: two stages run {median(rates['stages']):.1f} steps a second and one process "
             f"{median(rates['one']):.1f}: {median(ratios):.2f} times ({LEAST_SPEEDUP}), "
-            f"and {min(ratios):.2f} to {max(ratios):.2f} by round",
+            f"and {min(ratios):.2f} to {max(ratios):.2f} by round; two copies give {median(ceiling):.2f}",
         )
 
 

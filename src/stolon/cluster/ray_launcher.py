@@ -114,7 +114,7 @@ class _Driver:
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=os.environ | _ENVIRONMENT | {"PYTHONPATH": search_path()},
-            start_new_session=True,  # out of Ctrl-C's reach
+            process_group=0,  # out of Ctrl-C's reach
         )
         assert self._process.stdin
         self._lifeline, self._lock = self._process.stdin, threading.Lock()
