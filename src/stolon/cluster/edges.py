@@ -40,6 +40,7 @@ class Edges:
         transport: Transport,
         *,
         credits: int = CREDITS,
+        batch: int = 1,
         pool: Pool | None = None,
         budget: Budget | None = None,
     ) -> None:
@@ -47,6 +48,7 @@ class Edges:
             raise InputError(f"credits must be from 1 to {MOST_CREDITS}, not {credits}")
         mine = [edge for edge in edges if node in (edge.source, edge.destination)]
         self._node, self._credits, self._pool, self._budget = node, credits, pool, budget
+        self._batch = min(batch, credits)  # the steps for which one message gives credit
         self._formats = {edge.number: Format(edge) for edge in mine}
         self.incoming = [edge for edge in mine if edge.destination == node]
         self.outgoing = [edge for edge in mine if edge.source == node]
@@ -132,7 +134,7 @@ class Edges:
         with self._changed:
             parts = self._arrivals.take(step)
             if self._budget is None:
-                self._allow(self._arrivals.taken.floor + self._credits)
+                self._allow(self._arrivals.taken.floor // self._batch * self._batch + self._credits)
         if any(part.kind == Kind.SKIP for part in parts):
             return None
         parts = [part for part in parts if part.kind == Kind.TENSOR]

@@ -15,7 +15,7 @@ from typing import Any
 
 from stolon.cluster.control import PIECE_BYTES, encode_edges
 from stolon.cluster.crew import Crew
-from stolon.cluster.edges import CREDITS, MOST_CREDITS, Edges
+from stolon.cluster.edges import MOST_CREDITS, Edges
 from stolon.cluster.pipeline import Pipeline
 from stolon.cluster.remote import Remote, result_of
 from stolon.cluster.routes import RouteTable
@@ -95,8 +95,8 @@ class Job:
 
     def _connect(self, workers: list[Remote]) -> Pipeline:
         epoch, edges, routes = next(self._epochs), self.split.edges, RouteTable()
-        credits = min(max(CREDITS, len(workers) + 1), MOST_CREDITS)  # an edge may skip all other stages
-        depth = min(2 * len(workers) + 2, MOST_CREDITS)
+        depth = min(2 * len(workers) + 2, MOST_CREDITS // 2)
+        credits = 2 * depth  # given half at a time, to spare messages. `depth` is what bounds the queues
         text = encode_edges(edges)
         listening = [
             x.ask("listen", epoch=epoch, stage=x.stage, edges=text, credits=credits) for x in workers
@@ -105,7 +105,7 @@ class Job:
             routes.register(answer.result())
         with self.crew.connecting:
             self.crew.check()
-            ends = Edges(OWNER, edges, self.crew.network, credits=depth)
+            ends = Edges(OWNER, edges, self.crew.network, credits=credits, batch=depth)
             try:
                 ends.connect(routes, timeout=0)
             except BaseException:

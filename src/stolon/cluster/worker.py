@@ -87,9 +87,16 @@ class _Worker:
     def on_listen(self, epoch: int, stage: int, edges: str, credits: int) -> dict[str, str]:
         """Gives the routes that lead here."""
         self.on_disconnect(self._epoch)
+        batch = credits // 2
         pool, budget, routes = self._stage.pool, self._stage.budget, RouteTable()
         ends = Edges(
-            stage, control.decode_edges(edges), self._network, credits=credits, pool=pool, budget=budget
+            stage,
+            control.decode_edges(edges),
+            self._network,
+            credits=credits,
+            batch=batch,
+            pool=pool,
+            budget=budget,
         )
         ends.register(routes)
         self._epoch, self._steps = epoch, Steps(self._stage, ends, partial(self._tell, epoch=epoch))
