@@ -21,20 +21,27 @@ def node_address() -> str:
 
 
 class StageActor:
+    """Ray may retry calls out of order, so each has the number of the process that it is about."""
+
     def __init__(self, stage: int) -> None:
-        self._stage = stage
+        self._stage, self._number = stage, -1
         self._process: LocalProcess | None = None
         self._cores = sorted(os.sched_getaffinity(0))
 
-    def start(self, bootstrap: str, share: int, shares: int) -> None:
+    def start(self, number: int, bootstrap: str, share: int, shares: int) -> None:
         """The worker inherits one of `shares` parts of this node's cores."""
-        self.kill()  # the request for that is lost if the link was down
+        if number <= self._number:
+            return
+        self.kill(number)
+        self._number = number
         os.sched_setaffinity(0, self._cores[share::shares] or self._cores)
         self._process = LocalProcess(self._stage, bootstrap, node_address())
 
     def ending(self) -> str | None:
-        return self._process.ending() if self._process else "was lost when Ray restarted its actor"
+        if self._process is None:
+            return "was lost when Ray restarted its actor"
+        return (ending := self._process.ending()) and f"on {node_address()} {ending}"
 
-    def kill(self) -> None:
-        if self._process:
+    def kill(self, number: int) -> None:
+        if self._process and self._number <= number:
             self._process.kill()

@@ -89,27 +89,26 @@ def _check_nodes(places: list[PlacementGroupSchedulingStrategy]) -> list[str]:
 @dataclass
 class _Stage:
     actor: Any
-    node: str
     cores: tuple[int, int]  # which of how many shares
     number: int = -1  # of its latest process
-    calls: tuple[Any, ...] = ()  # whose answers will say how that is doing
+    call: Any = None  # whose answer will say how that is doing
 
     def start(self, number: int, bootstrap: str) -> None:
         self.number = number
-        self.calls = (self.actor.start.remote(bootstrap, *self.cores), self.actor.ending.remote())
+        self.call = self.actor.start.remote(number, bootstrap, *self.cores)
 
     def ending(self) -> str | None:
         """Never waits, since the node may be cut off. An ending is told once."""
-        if not self.calls:
+        if self.call is None:
             return None
         try:
-            ending = ray.get(list(self.calls), timeout=0)[-1]
+            ending: str | None = ray.get(self.call, timeout=0)
         except GetTimeoutError:
             return None
         except RayError as error:
             ending = f"was lost with its Ray actor ({' '.join(str(error).split())})"
-        self.calls = () if ending else (self.actor.ending.remote(),)
-        return ending and f"on {self.node} {ending}"
+        self.call = None if ending else self.actor.ending.remote()
+        return ending
 
 
 def _place(bundles: list[Bundle], divide_cores: bool) -> list[_Stage]:
@@ -126,7 +125,7 @@ def _place(bundles: list[Bundle], divide_cores: bool) -> list[_Stage]:
             max_task_retries=-1,  # a call waits for a restart or a link, as long as the owner cares to
         ).remote(index)
         cores = (nodes[:index].count(node), nodes.count(node)) if divide_cores else (0, 1)
-        stages.append(_Stage(actor, node, cores))
+        stages.append(_Stage(actor, cores))
     return stages
 
 
@@ -142,13 +141,14 @@ def _serve(
                     tell(ended=stage.number, how=ending)
             continue
         if request is None:
-            ray.wait([x.actor.kill.remote() for x in stages], num_returns=len(stages), timeout=_KILL_SECONDS)
+            kills = [stage.actor.kill.remote(stage.number) for stage in stages]
+            ray.wait(kills, num_returns=len(kills), timeout=_KILL_SECONDS)
             return
         stage = stages[request["stage"]]
         if "bootstrap" in request:
             stage.start(request["number"], request["bootstrap"])
-        elif request["number"] == stage.number:
-            stage.actor.kill.remote()
+        else:
+            stage.actor.kill.remote(request["number"])
 
 
 def main() -> None:
