@@ -289,7 +289,8 @@ def test_errors_of_the_data_and_of_callbacks_reach_the_caller():
 
 def test_dropout_follows_the_seed_and_the_step():
     model = parse(
-        "g (float[N] x) => (float[N] y) { p = Mul(x, w)  q = Dropout(p, ratio, on)  y = Dropout(q, ratio, on) }",
+        "g (float[N] x) => (float[N] y) "
+        "{ p = Mul(x, w)  q = Dropout(p, ratio, on)  y = Dropout(q, ratio, on) }",
         w=np.ones(400, np.float32),
         ratio=np.float32(0.5),
         on=np.array(True),
