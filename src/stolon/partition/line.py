@@ -70,7 +70,7 @@ def _short_lived(flow: Flow, survey: Survey) -> set[str]:
     """The values that no product reads or comes between, views aside. A whole model would not store them."""
     products = np.cumsum([not survey.work[index].primitives.isdisjoint(PRODUCTS) for index in flow.steps])
     ends: dict[str, int] = {}  # how many products have run when each is read for the last time
-    found = set()
+    found: set[str] = set()
     for index, now in zip(reversed(flow.steps), products[::-1], strict=True):
         outputs = flow.nodes[index].output
         found.update(name for name in outputs if ends.get(name, now) == now)

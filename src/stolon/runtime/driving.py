@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from stolon.backends.cpu.abi import Record
 from stolon.backends.cpu.segment import SegmentTable
@@ -15,6 +15,9 @@ from stolon.runtime.early_outputs import EarlyOutputs
 from stolon.runtime.launches import failure, show
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
+
+if TYPE_CHECKING:
+    from stolon.backends.gpu.segment import GpuTable
 
 
 def drive(
@@ -29,9 +32,10 @@ def drive(
     early: Mapping[int, int] = {},
 ) -> None:
     if not isinstance(table, SegmentTable):
-        from stolon.runtime.gpu_driving import drive_gpu  # a model on the CPU starts without it
+        from stolon.runtime import gpu_driving  # a model on the CPU starts without it
 
-        return drive_gpu(table, sized, workspace, arrays, facts, request, shared)  # type: ignore[arg-type]
+        gpu_driving.drive_gpu(cast("GpuTable", table), sized, workspace, arrays, facts, request, shared)
+        return
     threads, trace, priority = table.pool, shared.host.trace, request.priority
     if not threads.started:
         threads.start()
@@ -50,7 +54,6 @@ def drive(
         _trace_kernels(table, trace, workspace, started, facts)
     if outputs:
         outputs.reach(0)
-    return None
 
 
 def _trace_kernels(table: SegmentTable, trace: Trace, workspace: int, start: int, facts: Facts) -> None:
