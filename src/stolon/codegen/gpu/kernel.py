@@ -1,18 +1,17 @@
 """The frame of every GPU kernel: its arguments, its grid of work-groups, and their local memory."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from stolon.backends.gpu.abi import CHECK_BITS
 from stolon.backends.gpu.target import GpuTarget
+from stolon.codegen.frame import Frame
 from stolon.codegen.gpu.function import Function
 from stolon.codegen.gpu.memory import Pointer, stored_type
 from stolon.codegen.gpu.values import INDEX, Condition, Index, Value
 from stolon.codegen.terms import Buffer, Lookup
-from stolon.codegen.weights import FIRST_PIECE, PIECE_COUNT
 from stolon.core.dims import Dim, bounds, ceil_div, product
 from stolon.core.dtypes import BOOL, DType
-from stolon.ir.graph import Origin
 
 LARGEST_GROUP = 256
 WARP = 32
@@ -25,66 +24,35 @@ def group_limit(target: GpuTarget) -> int:
     return 1 << (min(target.largest_group, LARGEST_GROUP).bit_length() - 1)
 
 
-class Kernel(Function):
+class Kernel(Function, Frame[Value]):
     """`units` work-groups of `grain` threads; see `backends.gpu.abi`.
 
     Buffers and symbolic sizes become arguments as they are first used, so the kernels of two layers that
     differ only in those have the same text. No thread returns early, since others may wait at a barrier.
     """
 
-    scratch_bytes: Dim = 0
-    divisible: tuple[Buffer, int] | None = None
-
     def __init__(self, target: GpuTarget, family: str) -> None:
-        super().__init__()
+        Function.__init__(self)
+        Frame.__init__(self)
         self.target, self.family = target, family
         self.largest_group = group_limit(target)
         self.thread = Value(self, "thread", INDEX)  # within its group
         self.arguments: list[Buffer | Dim] = []
-        self.written: dict[Buffer, None] = {}
-        self.may_alias = False  # its caller may give the same memory for an input and an output
-        self.units: Dim = 1
         self.grain = 1
-        self.flops: Dim = 0
-        self.checks: dict[tuple[Origin, Dim], int] = {}
         self.provided: str | None = None
         self.local_bytes = 0
         self._locals: list[str] = []
-        self._in_step: Mapping[Buffer, Buffer] = {}
-        self._read_in_step: dict[Buffer, Buffer] = {}
-        self._read_freely: set[Buffer] = set()
 
     def size(self, dim: Dim) -> Index:
         return dim if isinstance(dim, int) else Value(self, self._argument(dim), INDEX)
 
     def reads(self, buffer: Buffer) -> Pointer:
-        if buffer in self._in_step:
-            self._read_in_step[buffer] = self._in_step[buffer]
-        else:
-            self._read_freely.add(buffer)
+        self._note_read(buffer)
         return Pointer(self, self._argument(buffer), buffer.dtype)
 
     def writes(self, buffer: Buffer) -> Pointer:
         self.written[buffer] = None
         return Pointer(self, self._argument(buffer), buffer.dtype)
-
-    @contextmanager
-    def overwriting(self, results: Mapping[Buffer, Buffer]) -> Iterator[None]:
-        """Promises that code in here reads an element of a source only on the way to that of its result."""
-        self._in_step = results
-        yield
-        self._in_step = {}
-
-    @property
-    def in_place(self) -> list[tuple[Buffer, Buffer]]:
-        """Sources with the results that may overwrite them, which rules out a product's own operands."""
-        return [pair for pair in self._read_in_step.items() if pair[0] not in self._read_freely]
-
-    def in_pieces(self, weight: Buffer, count: int) -> tuple[Index, Dim]:
-        """Let a launch cover only some of a weight's equal pieces. Gives the first one, and their number."""
-        self.divisible = weight, count
-        self.size(PIECE_COUNT)
-        return self.size(FIRST_PIECE), PIECE_COUNT
 
     def delegate(self, name: str, arguments: Iterable[Buffer | Dim], result: Buffer) -> None:
         """Stand for a kernel that the driver provides."""
@@ -119,26 +87,8 @@ class Kernel(Function):
         self.emit("BARRIER();")
 
     def fail_if(self, stray: Value, lookup: Lookup) -> None:
-        check = self.checks.setdefault((lookup.origin, lookup.extent), len(self.checks) + 1)
+        check = self._check_number(lookup)
         self.emit(f"if ({stray} && *status == 0) *status = number << {CHECK_BITS} | {check};")
-
-    def unravel(self, flat: Index, extents: Sequence[Dim]) -> list[Index]:
-        point: list[Index] = [0] * len(extents)
-        long = [axis for axis, extent in enumerate(extents) if extent not in (0, 1)]
-        for axis in reversed(long[1:]):
-            extent = self.size(extents[axis])
-            outer = flat // extent
-            point[axis], flat = flat - outer * extent, outer
-        if long:
-            point[long[0]] = flat
-        return point
-
-    def offset(self, point: Sequence[Index], strides: Sequence[Dim], start: Dim = 0) -> Index:
-        total = self.size(start)
-        for index, stride in zip(point, strides, strict=True):
-            if stride != 0 and not (isinstance(index, int) and index == 0):
-                total = index * self.size(stride) + total
-        return total
 
     def within(self, index: Index, extent: Dim) -> Condition:
         """0 <= index < extent, in one unsigned comparison."""
