@@ -20,16 +20,14 @@ def arena_peak(tape, facts):
     )
 
 
-@pytest.mark.parametrize("swap", [True, False])
 @pytest.mark.parametrize("seed", range(60))
-def test_random_tapes_keep_their_results_and_meet_the_target(seed, swap):
+def test_random_tapes_keep_their_results_and_meet_the_target(seed):
     tape, rng = random_tape(seed), random.Random(seed)
     facts = {"batch": rng.choice([1, 5, 32])}
     lowest, highest = floor(tape, facts), arena_peak(tape, facts)
     for target in (0, rng.randint(lowest, highest), rng.randint(lowest, highest)):
-        fitted = shed(tape, facts, target, swap=swap)
-        assert peak(fitted, facts) == arena_peak(fitted, facts) <= (max(target, lowest) if swap else highest)
-        assert swap or fitted.swap_bytes == 0
+        fitted = shed(tape, facts, target)
+        assert peak(fitted, facts) == arena_peak(fitted, facts) <= max(target, lowest)
         for sizes in (facts, {"batch": 77}):
             assert simulate(fitted, sizes) == simulate(tape, sizes)
 
@@ -78,28 +76,21 @@ def test_a_value_that_is_dear_or_cannot_be_made_again_is_swapped(why):
     assert fitted.swap_bytes == BATCH * 40_000
 
 
-def test_without_swapping_a_value_that_cannot_be_made_again_stays():
-    tape = long_lived_value(overwrite_source=True)
-    assert shed(tape, FACTS, 0, swap=False) is tape
-
-
-@pytest.mark.parametrize("swap", [True, False])
 @pytest.mark.parametrize("network", [lambda: transformer(6), resnet], ids=["transformer", "resnet"])
-def test_a_training_step_fits_a_third_for_a_fifth_more_work(network, swap):
+def test_a_training_step_fits_a_third_for_a_fifth_more_work(network):
     tape = network()
     third = peak(tape, FACTS) // 3
-    fitted = shed(tape, FACTS, third, swap=swap)
+    fitted = shed(tape, FACTS, third)
     assert peak(fitted, FACTS) <= third
     assert evaluate(fitted.swap_bytes, FACTS) <= third
     assert costs.seconds(fitted, FACTS) <= 1.2 * costs.seconds(tape, FACTS)
     assert simulate(fitted, FACTS) == simulate(tape, FACTS)
 
 
-@pytest.mark.parametrize("swap", [True, False])
-def test_a_long_chain_is_not_recomputed_over_and_over(swap):
+def test_a_long_chain_is_not_recomputed_over_and_over():
     tape = chain(400)
     tenth = peak(tape, FACTS) // 10
-    fitted = shed(tape, FACTS, tenth, swap=swap)
+    fitted = shed(tape, FACTS, tenth)
     assert peak(fitted, FACTS) <= tenth
     assert len(fitted.tasks) <= 2 * len(tape.tasks)
 

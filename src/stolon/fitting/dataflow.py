@@ -35,24 +35,22 @@ class Node:
     outputs: list[Value] = field(default_factory=list)
 
 
-class Dataflow:
-    def __init__(self, tape: Tape, facts: Mapping[str, int]) -> None:
-        self.tape = tape
-        self.nodes: list[Node] = []
-        sizes, temporaries = tape.sizes(facts), tape.temporaries
-        current: dict[int, Value] = {}
-        described = zip(tape.tasks, task_seconds(tape, facts), _expiries(tape), strict=True)
-        for position, (task, seconds, expiry) in enumerate(described):
-            node = Node(task, position, seconds, expiry)
-            for slot in filter(temporaries.__contains__, task.slots):
-                if value := current.get(slot):
-                    node.inputs.append(value)
-                    value.uses.append(position)
-                    value.last_use = position
-                if value is None or slot in task.writes:
-                    current[slot] = Value(slot, sizes[slot], node, position)
-                    node.outputs.append(current[slot])
-            self.nodes.append(node)
+def dataflow(tape: Tape, facts: Mapping[str, int]) -> list[Node]:
+    sizes, nodes = tape.sizes(facts), []
+    current: dict[int, Value] = {}
+    described = zip(tape.tasks, task_seconds(tape, facts), _expiries(tape), strict=True)
+    for position, (task, seconds, expiry) in enumerate(described):
+        node = Node(task, position, seconds, expiry)
+        for slot in filter(tape.temporaries.__contains__, task.slots):
+            if value := current.get(slot):
+                node.inputs.append(value)
+                value.uses.append(position)
+                value.last_use = position
+            if value is None or slot in task.writes:
+                current[slot] = Value(slot, sizes[slot], node, position)
+                node.outputs.append(current[slot])
+        nodes.append(node)
+    return nodes
 
 
 def total_size(values: Iterable[Value]) -> int:

@@ -15,13 +15,13 @@ from stolon.fitting import costs
 from stolon.fitting.segments import Fit, SegmentFitter
 from stolon.fitting.slices import Slicing, copied_bytes, slicings
 from stolon.memory.pool import paged
-from stolon.program.program import CPU, Copy, HostCall, Program
+from stolon.program.program import CPU, HostCall, Program
 
 KEPT_PLANS = 256
 SLICE_SECONDS = 1e-4  # of Python
 
 
-class _Stage(NamedTuple):
+class _Part(NamedTuple):
     """A segment whose sizes are known, and the tensors that are alive while it runs."""
 
     fitter: SegmentFitter
@@ -33,7 +33,7 @@ class _Outline(NamedTuple):
 
     facts: Facts
     slicing: Slicing | None
-    stages: list[_Stage]
+    parts: list[_Part]
     peak: int  # of tensors alone, and of bodies at their tightest
     is_complete: bool  # no size depends on data
 
@@ -101,15 +101,15 @@ class Fitter:
         """The smallest room for which there is a plan."""
 
         def need(outline: _Outline) -> int:
-            stages = (x.tensors + x.fitter.tightest(outline.facts).nbytes for x in outline.stages)
-            return max(outline.peak, *stages, 1)
+            parts = (x.tensors + x.fitter.tightest(outline.facts).nbytes for x in outline.parts)
+            return max(outline.peak, *parts, 1)
 
         return self._least.get((*facts.items(),), lambda: min(map(need, self._extremes(facts))))
 
     def sufficient(self, facts: Facts, ample: int) -> int:
         """A room for which there is a plan. The search for the least is spared if `ample` plainly does."""
         whole = self._outline(facts, None)
-        rough = max(whole.peak, *(x.tensors + x.fitter.bare(facts).nbytes for x in whole.stages), 1)
+        rough = max(whole.peak, *(x.tensors + x.fitter.bare(facts).nbytes for x in whole.parts), 1)
         return rough if rough <= ample else self.least(facts)
 
     def plan(self, facts: Facts, room: int, other_weights: int = 0) -> Plan | None:
@@ -145,7 +145,7 @@ class Fitter:
         if outline.peak > room:
             return None
         share, fits, working = self._share(outline, room, other_weights), {}, outline.peak
-        for fitter, tensors in outline.stages:
+        for fitter, tensors in outline.parts:
             if (fit := fitter.fit(outline.facts, room - tensors, share, evict=evict)) is None:
                 return None
             fits[fitter], working = fit, max(working, tensors + fit.workspace)
@@ -156,10 +156,10 @@ class Fitter:
         if len(self.segments) == 1 and not other_weights:
             return 1
         weights = other_weights + sum(fitter.weight_bytes for fitter in self.segments.values())
-        stages = (
-            x.tensors + paged(x.fitter.plain.sized(outline.facts).workspace_bytes) for x in outline.stages
+        parts = (
+            x.tensors + paged(x.fitter.plain.sized(outline.facts).workspace_bytes) for x in outline.parts
         )
-        return min(max(room - max(outline.peak, *stages, 0), 0) / max(weights, 1), 1)
+        return min(max(room - max(outline.peak, *parts, 0), 0) / max(weights, 1), 1)
 
     def _outline(self, whole: Facts, slicing: Slicing | None) -> _Outline:
         """Follows the tensors between steps. What depends on data counts as nothing."""
@@ -168,7 +168,7 @@ class Fitter:
         readers = Counter([*(slot for step in program.steps for slot in step.reads), *outputs])
         sizes = {slot: self._bytes(slot, facts) for step in program.steps for slot in step.creates}
         sizes |= dict.fromkeys(self._supplied, 0)
-        complete, stages = program.outputs is not None and None not in sizes.values(), []
+        complete, parts = program.outputs is not None and None not in sizes.values(), []
         alive = peak = 0
         if slicing:
             copied = copied_bytes(slicing, program)
@@ -181,18 +181,17 @@ class Fitter:
                 passing = sum(self._bytes(slot, facts) or 0 for slot in weights)
                 peak = max(peak, alive + passing + (self._body_need(step, facts) if step.bodies else 0))
                 complete &= not step.bodies
-            elif isinstance(step, Copy):
-                pass
-            elif facts.keys() >= set(self.segments[position].plain.symbols):
-                stages.append(_Stage(self.segments[position], alive))
-            else:
-                complete = False
+            elif fitter := self.segments.get(position):
+                if facts.keys() >= set(fitter.plain.symbols):
+                    parts.append(_Part(fitter, alive))
+                else:
+                    complete = False
             peak = max(peak, alive)
             readers.subtract(step.reads)
             alive -= sum(sizes.get(slot) or 0 for slot in set(step.reads) if not readers[slot])
         copies = [self._bytes(slot, facts) for slot in self._copied]
         peak = max(peak, alive + sum(filter(None, copies)))
-        return _Outline(facts, slicing, stages, peak, complete and None not in copies)
+        return _Outline(facts, slicing, parts, peak, complete and None not in copies)
 
     def _bytes(self, number: int, facts: Facts) -> int | None:
         slot = self._program.slots[number]

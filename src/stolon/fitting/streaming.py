@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from stolon.cache.packs import Place
 from stolon.core.dims import ceil_div
@@ -34,10 +35,7 @@ class Shelf:
 
     @cached_property
     def offsets(self) -> list[int]:
-        offsets = [0]
-        for place in self.places:
-            offsets.append(offsets[-1] + aligned(place.size))
-        return offsets
+        return [*accumulate((aligned(place.size) for place in self.places), initial=0)]
 
     @cached_property
     def nbytes(self) -> int:
