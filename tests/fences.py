@@ -16,7 +16,7 @@ from stolon.backends import layout
 from stolon.backends.cpu import segment
 from stolon.memory.arrays import view
 from stolon.memory.planner import Planner, aligned
-from stolon.runtime import executable, segment_actor
+from stolon.runtime import direct, segment_actor
 
 POISON = 0xFF  # NaN in every float type
 GAP = 256
@@ -42,7 +42,7 @@ def fenced(array, at_start=False):
 
 @contextmanager
 def guarded_memory(at_start=False):
-    size, drive, gaps = segment.SegmentTable._size, segment_actor.drive, {}
+    size, drive, gaps = segment.SegmentTable._size, segment_actor.SegmentActor.drive, {}
 
     def place_apart(planner, sizes):
         offsets, height = [], GAP
@@ -60,10 +60,10 @@ def guarded_memory(at_start=False):
         gaps[sized.address] = table._planner.gaps
         return sized
 
-    def drive_poisoned(table, sized, workspace, *others):
+    def drive_poisoned(actor, table, sized, workspace, *others):
         memory, unused = view(workspace, np.dtype(np.uint8), [sized.workspace_bytes]), gaps[sized.address]
         memory[:] = POISON
-        drive(table, sized, workspace, *others)
+        drive(actor, table, sized, workspace, *others)
         assert (memory[-len(unused) :][unused] == POISON).all(), "a kernel wrote between buffers"
 
     def empty(shape, dtype):
@@ -73,7 +73,7 @@ def guarded_memory(at_start=False):
         patch.setattr(layout, "rounded", int)
         patch.setattr(segment.SegmentTable, "_size", note_gaps)
         patch.setattr(Planner, "place", place_apart)
-        patch.setattr(segment_actor, "drive", drive_poisoned)
-        for module in (executable, segment_actor):
+        patch.setattr(segment_actor.SegmentActor, "drive", drive_poisoned)
+        for module in (direct, segment_actor):
             patch.setattr(module, "np", SimpleNamespace(**vars(np) | {"empty": empty}))
         yield

@@ -72,10 +72,9 @@ class Model:
         on_device: bool = False,
     ) -> Future[dict[str, Any]]:
         """`run`, in its turn on a stream. Arrays are copied now, and tensors are read then."""
-        stream, future = (
-            self._resources.shared.device.default_stream if stream is None else stream,
-            RunFuture(),
-        )
+        future = RunFuture()
+        if stream is None:
+            stream = self._resources.shared.device.default_stream
         try:
             check_stream(stream)
             destinations = Destinations(self._signature.outputs, out, on_device)

@@ -25,11 +25,8 @@ if TYPE_CHECKING:
 
 class Runner:
     def __init__(self, signature: Signature, resources: Resources) -> None:
-        self.ports, self.feeder, self.resources = (
-            signature.outputs,
-            Feeder(signature, resources.uses_gpus),
-            resources,
-        )
+        self.ports, self.resources = signature.outputs, resources
+        self.feeder = Feeder(signature, resources.uses_gpus)
         self._shared, self._names = resources.shared, [port.name for port in self.ports]
         self._contained = [position for position, port in enumerate(self.ports) if port.containers]
 

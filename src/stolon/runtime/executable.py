@@ -1,10 +1,10 @@
 """A program that is ready to run: its code linked, and its weights in place."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from stolon.backends.cpu.segment import SegmentTable
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.backends.layout import Layout
 from stolon.cache.packs import Place
-from stolon.core.dims import evaluate
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Facts, Guard, GuardFailed
-from stolon.program.program import CPU, HostCall, Operand, Program, Segment, Slot, Step
+from stolon.core.memo import Memo
+from stolon.program.program import CPU, HostCall, Program, Segment, Slot, Step
 from stolon.runtime.actors import Behaviour, connect
+from stolon.runtime.direct import Direct, Prepared
 from stolon.runtime.early_outputs import past_all_guards
 from stolon.runtime.host_actor import HostActor, first_facts, shaped
 from stolon.runtime.request import PLAIN, Request
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
     from stolon.runtime.variants import Variants
 
 KEPT_VALUES = 64
-
-Prepared: TypeAlias = Callable[[Sequence[Array], Request], list[Array]]
 
 
 class Executable:
@@ -149,65 +148,29 @@ class Executable:
 
     def _prepare(self, facts: Facts) -> Prepared:
         """Most models are one segment, perhaps after a look at some inputs, and need no scheduler."""
-        outputs, steps = self.program.outputs, self._steps
+        outputs, steps, scheduled = self.program.outputs, self._steps, partial(self._run, facts)
         if outputs is None or not steps or self._gpus or len(self._handed_over) != len(outputs):
-            return partial(self._run, facts)
+            return scheduled
         *binds, segment = steps
         if not isinstance(segment, SegmentActor) or not all(self._binds_an_input(x.step) for x in binds):
-            return partial(self._run, facts)
+            return scheduled
+
+        def direct(revealed: Facts) -> Prepared:
+            return Direct(segment, outputs, revealed, scheduled, self._explain).run
+
         if not binds:
-            return self._direct(segment, outputs, facts, facts)
+            return direct(facts)
         slots = [bind.step.reads[0] for bind in binds]
-        by_values: dict[tuple[bytes, ...], Prepared] = {}
+        by_values: Memo[tuple[bytes, ...], Prepared] = Memo(KEPT_VALUES)
 
         def run(inputs: Sequence[Array], request: Request) -> list[Array]:
             values = tuple([inputs[slot].tobytes() for slot in slots])
-            if (direct := by_values.get(values)) is None:
-                revealed = self.revealed_by(inputs, facts)
-                if len(by_values) >= KEPT_VALUES:
-                    by_values.clear()
-                direct = by_values[values] = self._direct(segment, outputs, facts, revealed)
-            return direct(inputs, request)
+            return by_values.get(values, lambda: direct(self.revealed_by(inputs, facts)))(inputs, request)
 
         return run
 
     def _binds_an_input(self, step: Step) -> bool:
         return isinstance(step, HostCall) and step.op == "bind" and step.reads[0] not in self._constants
-
-    def _direct(
-        self, actor: SegmentActor, outputs: Sequence[Operand], facts: Facts, revealed: Facts
-    ) -> Prepared:
-        sized, reads = actor.sized(revealed), actor.step.reads
-        made = [self._handed_over[slot] for slot in actor.step.creates]
-        types = [
-            (tuple(evaluate(size, revealed) for size in x.shape), self.program.slots[x.slot].dtype)
-            for x in outputs
-        ]
-
-        def run(inputs: Sequence[Array], request: Request) -> list[Array]:
-            if request.on_device:
-                return self._run(facts, inputs, request)
-            try:
-                if out := request.out:
-                    results = [
-                        given
-                        if isinstance(given := out.get(i), np.ndarray) and given.shape == shape
-                        else np.empty(shape, dtype)
-                        for i, (shape, dtype) in enumerate(types)
-                    ]
-                else:
-                    results = [np.empty(shape, dtype) for shape, dtype in types]
-            except (MemoryError, ValueError):  # the long way names the result that is too large
-                return self._run(facts, inputs, request)
-            arrays = (*map(inputs.__getitem__, reads), *map(results.__getitem__, made))
-            try:
-                actor.launch(sized, arrays, revealed, request)
-            except StolonError as error:
-                self._explain(error, [f"{actor.name}: failed"])
-                raise
-            return results
-
-        return run
 
     def _explain(self, error: StolonError, actors: list[str]) -> None:
         self._resources.explain(error, {"actors of a body" if self.program.recipe.body else "actors": actors})

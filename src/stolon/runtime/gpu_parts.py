@@ -12,7 +12,7 @@ from stolon.backends.gpu.segment import GpuTable
 from stolon.cache.packs import Place
 from stolon.program.program import CPU, Copy, Program, Segment, Slot
 from stolon.runtime.actors import Behaviour
-from stolon.runtime.gpu_actors import CopyActor, GpuSegmentActor, empty
+from stolon.runtime.gpu_actors import CopyActor, GpuSegmentActor
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Resources
 
@@ -68,5 +68,5 @@ class GpuParts:
             return result
         shared = self._resources.shared
         device = result.gpu if request.on_device else shared.host
-        assign(copy := empty(device, result.shape, result.dtype, "an output", request, shared), result)
+        assign(copy := shared.empty(device, result.shape, result.dtype, "an output", request), result)
         return copy

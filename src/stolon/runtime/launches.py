@@ -1,9 +1,12 @@
 """What a launch means to the user: as an error, and in a profile."""
 
-from stolon.backends.cpu.abi import TRANSFER_FAILED
+from stolon.backends.cpu.abi import TRANSFER_FAILED, Record
+from stolon.backends.cpu.segment import SegmentTable
 from stolon.core.dims import evaluate
+from stolon.core.dtypes import I64
 from stolon.core.errors import DeviceError, InputError, StolonError
 from stolon.core.guards import Facts
+from stolon.memory.arrays import view
 from stolon.observe.trace import Trace
 from stolon.program.program import TRANSFER, Launch
 
@@ -22,3 +25,12 @@ def show(trace: Trace, launch: Launch, start: int, end: int, flops: int, **detai
     else:
         details |= {"operator": launch.origin.op_type, "kernel": launch.kernel, "flops": flops}
         trace.span("kernel", launch.origin.name, start, end, **details)
+
+
+def show_stamped(trace: Trace, table: SegmentTable, workspace: int, start: int, facts: Facts) -> None:
+    """The driver stamps every record. The first kernel of a native loop is charged with all its turns."""
+    records = view(workspace, I64, [max(table.launches) + Record.ARGUMENTS])
+    for (position, launch), flops in zip(table.launches.items(), table.flops(facts), strict=True):
+        if (end := int(records[position + Record.FINISHED])) > start:
+            show(trace, launch, start, end, flops)
+            start = end

@@ -19,7 +19,8 @@ from stolon.memory.account import Account
 from stolon.memory.budget import Need, Use
 from stolon.program.program import Program
 from stolon.runtime.actors import Behaviour, connect
-from stolon.runtime.executable import Executable, Prepared
+from stolon.runtime.direct import Prepared
+from stolon.runtime.executable import Executable
 from stolon.runtime.host_actor import HostActor, shaped
 from stolon.runtime.limited_actors import LimitedHostActor, LimitedSegmentActor, ReadWeight
 from stolon.runtime.request import NEVER_GIVES_WAY, Allowance, Request

@@ -13,8 +13,6 @@ from stolon.core.guards import Facts
 from stolon.fitting.segments import Fit, SegmentFitter
 from stolon.memory.account import Account
 from stolon.program.program import Slot
-from stolon.runtime.driving import drive
-from stolon.runtime.gpu_actors import empty
 from stolon.runtime.host_actor import HostActor
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Resources
@@ -29,25 +27,20 @@ class LimitedSegmentActor:
 
     def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
         assert request.allowance is not None
-        step, account, device = self.step, request.allowance.account, self._plain.device
-        results = []
-        for slot, count in zip(step.creates, self._plain.sized(facts).counts, strict=True):
-            given, dtype = self._plain.destination(slot, count, request), self._plain.slots[slot].dtype
-            if (
-                given is None
-                and device is self._shared.host
-                and request.on_device
-                and slot in self._plain.outputs
-            ):
-                given = account.empty([count], dtype, self.name, account.host)
-            results.append(
-                empty(device, [count], dtype, self.name, request, self._shared) if given is None else given
-            )
-        fit = request.allowance.fits.get(self._fitter) or self._fit_now(
-            facts, account, request.allowance.share
-        )
+        step, (account, fits, share) = self.step, request.allowance
+        counts = zip(step.creates, self._plain.sized(facts).counts, strict=True)
+        results = [self._result(slot, count, account, request) for slot, count in counts]
+        fit = fits.get(self._fitter) or self._fit_now(facts, account, share)
         self._launch(fit, [arrays[slot] for slot in step.reads], results, facts, request)
         arrays.update(zip(step.creates, results, strict=True))
+
+    def _result(self, slot: int, count: int, account: Account, request: Request) -> Any:
+        plain, dtype = self._plain, self._plain.slots[slot].dtype
+        if (given := plain.destination(slot, count, request)) is not None:
+            return given
+        if request.on_device and slot in plain.outputs and plain.device is self._shared.host:
+            return account.empty([count], dtype, self.name, account.host)
+        return self._shared.empty(plain.device, [count], dtype, self.name, request)
 
     def _fit_now(self, facts: Facts, account: Account, share: float) -> Fit:
         if (fit := self._fitter.fit(facts, account.left, share)) is None:
@@ -59,24 +52,13 @@ class LimitedSegmentActor:
     ) -> None:
         chosen, pool, limit = fit.arrangement, self._shared.pool_on(self._plain.device), self._shared.limit
         assert limit is not None
-        self.latest = chosen.table
+        self.latest = table = chosen.table
         with limit.swap_file(evaluate(chosen.tape.swap_bytes, facts)) as swap_file:
             files = np.array([swap_file], I64), np.array([pack.descriptor for pack in chosen.packs], I64)
             arrays = (*reads, *files, *limit.shelves[self._plain.device].take(chosen.shelves), *results)
             workspace = pool.allocate(fit.workspace, self.name)
             try:
-                table, shared, early = chosen.table, self._shared, self._plain.early
-                drive(
-                    table,
-                    table.sized(facts),
-                    workspace.address,
-                    arrays,
-                    facts,
-                    request,
-                    shared,
-                    self.name,
-                    early,
-                )
+                self._plain.drive(table, table.sized(facts), workspace.address, arrays, facts, request)
             finally:
                 pool.free(workspace)
 

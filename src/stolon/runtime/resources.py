@@ -2,22 +2,25 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from stolon.backends.arrays import Anywhere
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.cache.packs import Place
 from stolon.core import forks
-from stolon.core.dtypes import U8
+from stolon.core.dtypes import U8, DType
 from stolon.core.errors import StolonError
 from stolon.memory.allocators import Allocator
 from stolon.memory.pool import Pool
 from stolon.observe.recorder import FlightRecorder
 from stolon.program.program import CPU
+from stolon.runtime.request import Request
 from stolon.runtime.workspaces import BoundWorkspace, PooledWorkspaces
 
 if TYPE_CHECKING:
@@ -59,6 +62,17 @@ class Shared:
                         self.limit.cover(device, pool)
                     self._pools[device] = pool
         return pool
+
+    def empty(
+        self, device: Device, shape: Sequence[int], dtype: DType, owner: object, request: Request
+    ) -> Anywhere:
+        """For a tensor between steps, or an output: NumPy's own memory on the CPU, the pool's on a GPU."""
+        if request.allowance:
+            home = None if device is self.host else (self.pool_on(device), device.array)
+            return request.allowance.account.empty(shape, dtype, owner, home)
+        if device is self.host:
+            return np.empty(shape, dtype)
+        return device.empty(self.pool_on(device), shape, dtype, owner)
 
     def weight_on(self, device: Device, place: Place) -> Anywhere:
         """A copy of a stored weight, which all variants and models share."""

@@ -1,5 +1,6 @@
 """The actor of a segment: it finds memory, and hands the kernels to the native driver."""
 
+import time
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -15,7 +16,8 @@ from stolon.core.guards import Facts
 from stolon.memory.arrays import Lease, view
 from stolon.memory.planner import aligned
 from stolon.program.program import Address, Slot
-from stolon.runtime.driving import drive
+from stolon.runtime.early_outputs import EarlyOutputs
+from stolon.runtime.launches import failure, show_stamped
 from stolon.runtime.request import NEVER_GIVES_WAY, Request
 from stolon.runtime.resources import Resources
 
@@ -64,12 +66,34 @@ class SegmentActor:
         try:
             if workspaces.exclusive:  # to pause with it would keep the more urgent run waiting for ever
                 request = request._replace(priority=NEVER_GIVES_WAY)
-            address, shared = workspace.address, self._shared
-            drive(self.table, sized, address, arrays, facts, request, shared, self.name, self.early)
+            self.drive(self.table, sized, workspace.address, arrays, facts, request)
         finally:
             workspaces.give_back(workspace)
         if self._shared.host.trace:
             self._shared.pool.stats()  # counts the workspace as free, as the trace should show it
+
+    def drive(
+        self, table: Any, sized: Any, workspace: int, arrays: tuple[Any, ...], facts: Facts, request: Request
+    ) -> None:
+        """Has the native driver walk `table`, its own or a fitted one. It comes back about every 20 ms."""
+        threads, host, priority = table.pool, self._shared.host, request.priority
+        if not threads.started:
+            threads.start()
+        position, started = 0, time.monotonic_ns() if (trace := host.trace) else 0
+        outputs = EarlyOutputs(table, arrays, self.early, request) if request.on_finished else None
+        while (position := threads.run(sized.address, workspace, arrays, position, priority)) > 0:
+            if launch := table.launches.get(position):
+                self._shared.recorder.record(self.name, f"reached {launch.origin}")
+            if outputs:
+                outputs.reach(position)
+            host.precedence.give_way(priority, request.stop)
+        if position < 0:
+            check, position = divmod(~position, 1 << 32)
+            raise failure(table.launches[position], check, facts)
+        if trace:
+            show_stamped(trace, table, workspace, started, facts)
+        if outputs:
+            outputs.reach(0)
 
     def destination(self, slot: int, count: int, request: Request) -> Array | None:
         """The caller's buffer for a result, if there is one that it fits."""
@@ -102,7 +126,7 @@ class SegmentActor:
         try:
             places = [view(block.address + offset, I64, ()) for offset in offsets]
             arrays = (*reads, *places)
-            drive(self.table, sized, block.address + end, arrays, facts, request, self._shared, self.name)
+            self.drive(self.table, sized, block.address + end, arrays, facts, request)
             keep = list(zip(offsets, sizes, strict=True))
         finally:
             kept = pool.free(block, keep)

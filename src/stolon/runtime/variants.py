@@ -6,7 +6,8 @@ from operator import attrgetter
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type
-from stolon.runtime.executable import Executable, Prepared
+from stolon.runtime.direct import Prepared
+from stolon.runtime.executable import Executable
 from stolon.runtime.request import Request
 
 MOST_VARIANTS = 64
