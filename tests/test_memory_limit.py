@@ -22,7 +22,7 @@ from stolon.cache.packs import Place
 from stolon.core.sizes import parse_size
 from stolon.fitting import segments
 from stolon.memory.budget import Claim, Use
-from stolon.runtime import limited_actors
+from stolon.runtime.segment_actor import SegmentActor
 
 MIB = 1 << 20
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "30"))
@@ -336,7 +336,7 @@ def test_a_failed_run_has_let_go_of_its_weights_when_the_next_may_start(monkeypa
     feeds, results = {"h0": noise(3, 256)}, []
     with stolon.Runtime(memory_limit=3 * MIB) as runtime:
         model, other = runtime.load(DEEP, name="a"), runtime.load(chain([256] * 17, seed=50), name="b")
-        monkeypatch.setattr(limited_actors, "drive", fail)
+        monkeypatch.setattr(SegmentActor, "drive", fail)
         monkeypatch.setattr(Claim, "__init__", release_and_run_another)
         with pytest.raises(error):
             model.run(feeds)
@@ -353,7 +353,7 @@ def test_a_child_that_is_forked_during_a_run_has_the_whole_limit(monkeypatch):
     with stolon.load(DEEP, memory_limit=least_for(DEEP, feeds)) as model, ThreadPoolExecutor(1) as thread:
         expected = model.run(feeds)["h16"]
         with monkeypatch.context() as patch:
-            patch.setattr(limited_actors, "drive", pause)
+            patch.setattr(SegmentActor, "drive", pause)
             thread.submit(model.run, feeds)
             started.wait(HANG)
         if not (child := os.fork()):

@@ -85,6 +85,8 @@ class Variants:
                 # Whole programs go first: the others only gather facts.
                 loaded = sorted([chosen, *self._executables], key=lambda x: x.program.outputs is None)
                 self._executables = loaded[:MOST_VARIANTS]
+                if len(loaded) > MOST_VARIANTS:
+                    self.forget_shapes()  # or they would keep the one that was dropped, and its files
                 if serves(chosen):
                     break
         assert chosen is not None
