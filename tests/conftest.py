@@ -23,10 +23,19 @@ def run(request):
 
 @pytest.fixture(params=["opencl", "cuda"])
 def gpu(request):
-    """The name of each kind of GPU. One that is absent skips, or fails under STOLON_REQUIRE_<KIND>=1."""
+    """The name of each kind of GPU."""
+    return _required(request.param)
+
+
+@pytest.fixture
+def opencl():
+    return _required("opencl")
+
+
+def _required(kind):
+    """A device that is absent skips the test, or fails it under STOLON_REQUIRE_<KIND>=1."""
     try:
-        stolon.device(request.param)
+        stolon.device(kind)
     except stolon.DeviceError as error:
-        is_required = os.environ.get(f"STOLON_REQUIRE_{request.param.upper()}")
-        (pytest.fail if is_required else pytest.skip)(str(error))
-    return request.param
+        (pytest.fail if os.environ.get(f"STOLON_REQUIRE_{kind.upper()}") else pytest.skip)(str(error))
+    return kind
