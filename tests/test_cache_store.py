@@ -11,13 +11,15 @@ import textwrap
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from io import FileIO
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from stolon.cache import Cache
+from stolon.cache import Cache, digests
 from stolon.cache.drafts import Draft
 from stolon.core.errors import StolonError
 
@@ -35,13 +37,13 @@ def cache(tmp_path):
 def hashed(monkeypatch):
     """The names of the files that were read to be hashed."""
     names = []
-    file_digest = hashlib.file_digest
+    read_and_hash = digests._read_and_hash
 
-    def recording(file, algorithm):
+    def recording(file):
         names.append(Path(file.name).name)
-        return file_digest(file, algorithm)
+        return read_and_hash(file)
 
-    monkeypatch.setattr(hashlib, "file_digest", recording)
+    monkeypatch.setattr(digests, "_read_and_hash", recording)
     return names
 
 
@@ -130,6 +132,14 @@ def test_a_family_lists_its_own_variants_oldest_first(cache):
     assert [entry.payload for entry in cache.entries("a")] == [b"2", b"", b"1"]
 
 
+def test_the_newest_variant_is_found_without_opening_the_others(cache):
+    for value in range(20):
+        store(cache, "a", weight(value))
+    before, found = open_descriptors(), cache.newest_first("a")
+    assert [next(found).weights[0][0] for _ in range(10)] == list(range(19, 9, -1))
+    assert open_descriptors() - before <= 2
+
+
 def test_a_key_is_hex(cache):
     with pytest.raises(ValueError, match="hex"):
         cache.writer("../a")
@@ -174,6 +184,12 @@ def test_a_warm_open_hashes_no_weights_and_holds_few_descriptors(cache, hashed):
     assert open_descriptors() <= before
 
 
+def test_variants_share_one_mapping_of_their_weights(cache):
+    first, second = store(cache, "a", weight(1)), store(cache, "a", weight(2), weight(1))
+    addresses = {x.weights[-1].ctypes.data for x in (first, second, *cache.entries("a"))}
+    assert len(addresses) == 1
+
+
 def test_a_digest_is_remembered_until_the_file_changes(cache, tmp_path, hashed):
     model = tmp_path / "model"
     model.write_bytes(b"one")
@@ -196,6 +212,14 @@ def test_the_digest_of_a_file_changed_this_instant_is_not_remembered(cache, tmp_
     monkeypatch.setattr(time, "time_ns", lambda: model.stat().st_ctime_ns + 1000)
     assert cache.digest(model) == cache.digest(model)
     assert hashed == ["model", "model"]
+
+
+def test_threads_can_hash_one_open_file_where_nothing_is_remembered(tmp_path):
+    content = np.random.default_rng(0).bytes(4 << 20)
+    (tmp_path / "model").write_bytes(content)
+    with FileIO(tmp_path / "model") as file, ThreadPoolExecutor(4) as threads:
+        found = set(threads.map(Cache(Path(os.devnull)).digest, [file] * 8))
+        assert (found, file.tell()) == ({hashlib.sha256(content).hexdigest()}, 0)
 
 
 def test_any_flipped_byte_of_an_entry_is_noticed(cache):
@@ -286,6 +310,16 @@ def test_the_least_recently_used_entry_is_evicted(cache):
     store(cache, "c", weight(3))
     assert [len(cache.entries(family)) for family in "abc"] == [1, 0, 1]
     assert cache.info().bytes <= cache.limit
+
+
+def test_a_family_keeps_its_newest_variants_and_those_in_use(cache, monkeypatch):
+    monkeypatch.setattr("stolon.cache.eviction.MOST_VARIANTS", 2)
+    store(cache, "b", weight(9))
+    held = store(cache, "a", weight(0), payload=b"0")
+    for value in range(1, 6):
+        store(cache, "a", weight(value), payload=b"%d" % value)
+    assert [entry.payload for entry in cache.entries("a")] == [held.payload, b"4", b"5"]
+    assert len(files(cache, "pack")) == len(files(cache, "entry")) == 4
 
 
 def test_an_entry_in_use_is_kept_with_the_weights_that_it_borrows(cache):
@@ -440,6 +474,24 @@ def test_a_killed_writer_frees_its_lock_and_its_litter_is_removed(cache, spawn):
     assert len(cache.entries("a")) == 1
     store(cache, "b")  # A dying process drops its locks one by one, so the first commit may miss the draft.
     assert files(cache, "draft") == files(cache, "lock") == []
+
+
+def test_the_pack_of_a_writer_that_died_before_its_entry_is_removed(cache, spawn):
+    child = spawn(
+        cache.folder,
+        """
+        from stolon.cache.drafts import Draft
+        publish = Draft.publish
+        Draft.publish = lambda draft, path: (publish(draft, path), os._exit(0))
+        with cache.writer("a") as writer:
+            writer.add(np.ones(1000))
+            writer.commit(b"")
+        """,
+    )
+    child.wait()
+    assert len(files(cache, "pack")) == 1
+    store(cache, "b")
+    assert files(cache) == files(cache, "entry")
 
 
 def test_threads_that_write_read_and_clear_at_once_never_lose_an_entry_in_use(cache):

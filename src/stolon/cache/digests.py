@@ -16,15 +16,16 @@ from stolon.cache.folder import DamagedError, Folder
 _FINE_TICK_NS = 50_000_000
 _COARSE_TICK_NS = 2_000_000_000
 _HEX_LENGTH = 64
+_CHUNK_BYTES = 256 << 10
 
 
 def digest(folder: Folder, file: FileIO) -> str:
-    """The SHA-256 of a newly opened file, in hex."""
+    """The SHA-256 of a file, in hex."""
     started = time.time_ns()
     status = os.fstat(file.fileno())
     if remembered := _recall(folder, status):
         return remembered
-    sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    sha256 = _read_and_hash(file)
     # Any change from `started` on then moves the ctime, and so voids the memo: even one made while hashing.
     tick = _FINE_TICK_NS if status.st_ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
     if stat.S_ISREG(status.st_mode) and status.st_ctime_ns + tick < started:
@@ -42,6 +43,15 @@ def vouch_for(folder: Folder, file: FileIO, sha256: str) -> None:
 
 def memo_path(folder: Folder, status: os.stat_result) -> Path:
     return folder.file(f"{status.st_dev:x}-{status.st_ino:x}", "digest")
+
+
+def _read_and_hash(file: FileIO) -> str:
+    """Unlike `hashlib.file_digest`, this does not use the file's position, which threads and forks share."""
+    sha256, chunk, offset = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES)), 0
+    while count := os.preadv(file.fileno(), [chunk], offset):
+        sha256.update(chunk[:count])
+        offset += count
+    return sha256.hexdigest()
 
 
 def _memo(status: os.stat_result, sha256: bytes) -> bytes:

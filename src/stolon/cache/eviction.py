@@ -10,6 +10,7 @@ from pathlib import Path
 from stolon.cache import digests, entry, locks
 from stolon.cache.folder import Folder
 
+MOST_VARIANTS = 128  # of one family. A run that needs a new one first looks at them all
 _MEMO_LIFETIME_S = 30 * 24 * 3600
 
 
@@ -22,10 +23,12 @@ def stored_bytes(folder: Folder) -> int:
     return sum(folder.sizes("entry", "pack").values())
 
 
-def trim(folder: Folder, limit: int) -> None:
-    """Remove litter, then idle entries down to `limit`. The caller holds `changing`."""
-    _remove_litter(folder, memos_unused_since=time.time() - _MEMO_LIFETIME_S)
-    if (excess := stored_bytes(folder) - limit) > 0:
+def trim(folder: Folder, family: str, limit: int) -> None:
+    """Remove litter, the family's surplus, and idle entries down to `limit`. The caller holds `changing`."""
+    litter = _remove_litter(folder, memos_unused_since=time.time() - _MEMO_LIFETIME_S)
+    surplus = sum(map(locks.remove_if_idle, folder.entries(family)[:-MOST_VARIANTS]))
+    excess = stored_bytes(folder) - limit
+    if excess > 0 or litter or surplus:  # The last two may have left packs that no entry needs.
         _evict(folder, excess)
 
 
@@ -38,16 +41,18 @@ def clear(folder: Folder) -> int:
         return _evict(folder, math.inf)
 
 
-def _remove_litter(folder: Folder, memos_unused_since: float) -> None:
-    for path in folder.files("draft") + folder.files("lock"):  # Idle only if their process was killed.
-        locks.remove_if_idle(path)
+def _remove_litter(folder: Folder, memos_unused_since: float) -> int:
+    """Return the bytes of drafts freed. Drafts and locks are idle only if their process was killed."""
+    freed = sum(map(locks.remove_if_idle, folder.files("draft") + folder.files("lock")))
     for memo in folder.files("digest"):
         with suppress(OSError):
             if memo.stat().st_mtime < memos_unused_since:
                 memo.unlink()
+    return freed
 
 
 def _evict(folder: Folder, excess: float) -> int:
+    """Remove the packs that no entry needs, and then entries until `excess` bytes are freed."""
     by_last_use = []
     for path in folder.files("entry"):
         with suppress(OSError):

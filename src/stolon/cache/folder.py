@@ -35,6 +35,10 @@ class Folder:
             self.path / n for n in sorted(n for n in names if n.startswith(prefix) and n.endswith(suffix))
         ]
 
+    def entries(self, family: str) -> list[Path]:
+        """Oldest first."""
+        return self.files("entry", prefix=f"{family}-")
+
     def sizes(self, *kinds: Kind) -> dict[Path, int]:
         sizes = {}
         for kind in kinds:

@@ -50,6 +50,27 @@ class Pack:
         self.memory = np.asarray(_Mapping(self.descriptor))
 
 
+class Mapped:
+    """The packs that one model's variants use. With a mapping each, a page would be resident many times."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._packs: weakref.WeakValueDictionary[str, Pack] = weakref.WeakValueDictionary()
+
+    def open(self, name: str) -> Pack:
+        """The caller holds an entry that needs the pack, which keeps it from eviction."""
+        if pack := self._packs.get(name):
+            return pack
+        file = open_pack(self._folder, name)
+        try:
+            return self.of_file(name, file)
+        finally:
+            locks.release(file)
+
+    def of_file(self, name: str, file: FileIO) -> Pack:
+        return self._packs.get(name) or self._packs.setdefault(name, Pack(name, file))
+
+
 class _Mapping:
     """Python's own `mmap` would hold a second descriptor, and not lend it out."""
 

@@ -1,8 +1,8 @@
 """The cache as the rest of Stolon sees it."""
 
-import functools
 import os
 import re
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from io import FileIO
@@ -34,39 +34,33 @@ class Cache:
         self.folder = (Path(folder) if folder else _default_folder()).absolute()
         self.limit = limit
         self._files = Folder(self.folder)
+        self._mapped = packs.Mapped(self._files)
 
     def digest(self, source: Path | FileIO) -> str:
         """The SHA-256 of any file, in hex. A file is read again only if it may have changed."""
         with nullcontext(source) if isinstance(source, FileIO) else FileIO(source) as file:
-            file.seek(0)
             return digests.digest(self._files, file)
 
     def entries(self, family: str) -> list[Entry]:
-        """The family's sound entries, oldest first and all in use. Damaged ones are removed."""
+        return list(self.newest_first(family))[::-1]
 
-        @functools.cache  # Variants mostly share their packs.
-        def mapped(name: str) -> packs.Pack:
-            file = packs.open_pack(self._files, name)
+    def newest_first(self, family: str) -> Iterator[Entry]:
+        """The family's sound entries, each opened when it is reached. Damaged ones are removed."""
+        for path in reversed(self._files.entries(_checked(family))):
             try:
-                return packs.Pack(name, file)
-            finally:
-                locks.release(file)  # From here on the entry's lock protects the pack.
-
-        found = []
-        for path in self._files.files("entry", prefix=f"{_checked(family)}-"):
-            try:
-                found.append(entry.read(path, family, mapped))
+                found = entry.read(path, family, self._mapped.open)
             except DamagedError:
                 locks.remove(path)
             except OSError:
                 continue  # Evicted just now, or out of this process's reach: not a sign of damage.
-        return found
+            else:
+                yield found
 
     def writer(self, family: str) -> Writer:
-        return Writer(self._files, _checked(family), self.limit)
+        return Writer(self._files, self._mapped, _checked(family), self.limit)
 
     def compiling(self, family: str) -> AbstractContextManager[None]:
-        """A lock between processes and threads. Look at `entries` again once it is held."""
+        """A lock between processes and threads. Look at the entries again once it is held."""
         return locks.exclusively(self._files, _checked(family))
 
     def info(self) -> CacheInfo:

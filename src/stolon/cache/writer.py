@@ -27,8 +27,9 @@ _NEW_PACK = ""  # Stands for this writer's own pack, which has no name until it 
 class Writer:
     """A context manager that stores one entry. Without `commit`, it leaves nothing behind."""
 
-    def __init__(self, folder: Folder, family: str, limit: int) -> None:
+    def __init__(self, folder: Folder, mapped: packs.Mapped, family: str, limit: int) -> None:
         self._folder = folder
+        self._mapped = mapped
         self._family = family
         self._limit = limit
         self._spans: list[Span] = []
@@ -62,7 +63,7 @@ class Writer:
                 new_pack = self._builder.finish()
                 self._open_packs[new_pack] = self._builder.draft.file
                 self._spans = [span._replace(pack=span.pack or new_pack) for span in self._spans]
-            mapped = {name: packs.Pack(name, file) for name, file in self._open_packs.items()}
+            mapped = {name: self._mapped.of_file(name, file) for name, file in self._open_packs.items()}
             places = [packs.Place(mapped[pack], offset, size) for pack, offset, size in self._spans]
             locked = self._publish(payload, new_pack)
         self._close()
@@ -104,7 +105,7 @@ class Writer:
             on_failure.pop_all()
             if new_pack:
                 digests.vouch_for(self._folder, self._builder.draft.file, new_pack)
-            eviction.trim(self._folder, self._limit)
+            eviction.trim(self._folder, self._family, self._limit)
             with suppress(DamagedError):  # A file system without permissions shows every file as exposed.
                 return locks.use(path)
         return None
