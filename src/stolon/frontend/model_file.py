@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
+from stolon.core.lookalikes import HEAD_BYTES, lookalike
 from stolon.core.pieces import release, set_aside
 from stolon.core.ports import Metadata, Port, Signature
 from stolon.core.scratch import Scratch
@@ -173,24 +174,23 @@ def _plain_view(tensor: onnx.TensorProto, raw: Array) -> Array | None:
 def _parse(source: Source, scratch: Scratch) -> tuple[onnx.ModelProto, dict[int, Array]]:
     """The model, and the bytes that were left out of its initializers, by position."""
     data = source.read(scratch)
-    start = bytes(data[:256])
-    if not start:
-        raise ModelError(f"{source} is empty")
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        raise ModelError(f"{source} is an HTML or XML page, not a model: download the raw file")
-    if start.startswith(LFS_POINTER):
-        raise ModelError(f"{source} is a Git LFS pointer, not the model itself: run `git lfs pull`")
     rest, weights = embedded.split(data)
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(rest)
     except DecodeError as error:
         if "depth" in str(error).lower():  # protobuf's own limit, which comes at about the same place
             raise ModelError(f"subgraphs or types are nested about {MOST_NESTING} deep, or more") from error
-        raise ModelError(f"{source} is truncated, or is not an ONNX model") from error
+        raise _no_model(source, data) from error
     if not proto.HasField("graph") or not proto.opset_import:
-        raise ModelError(f"{source} is truncated, or is not an ONNX model: it lacks a graph or an opset")
+        raise _no_model(source, data, ": it lacks a graph or an opset")
     release(np.frombuffer(data, np.uint8))
     return proto, weights
+
+
+def _no_model(source: Source, data: memoryview, sign: str = "") -> ModelError:
+    if kind := lookalike(bytes(data[:HEAD_BYTES])):
+        return ModelError(f"{source} is not an ONNX model; it is {kind}")
+    return ModelError(f"{source} is truncated, or is not an ONNX model{sign}")
 
 
 def _metadata(model: onnx.ModelProto) -> Metadata:
