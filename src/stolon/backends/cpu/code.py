@@ -3,11 +3,15 @@
 import ctypes
 import itertools
 import mmap
+import weakref
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
+
+LIBRARIES_PER_LINKER = 16  # it keeps some KiB of each that it ever linked, so it is replaced now and then
+_serials = itertools.count()
 
 
 class Code:
@@ -25,20 +29,26 @@ class Code:
             library.add_object_img(image)
         for name in names:
             library.export_symbol(name)
-        jit, serial = _linker()
-        self._linked = library.link(jit, f"stolon{next(serial)}")
+        serial = next(_serials)
+        jit = _linker(serial // LIBRARIES_PER_LINKER)
+        self._linked = library.link(jit, f"stolon{serial}")
+        weakref.finalize(self, _unlink, self._linked, jit).atexit = False
         _page_out_linker()
 
     def __getitem__(self, name: str) -> int:
         return self._others.get(name) or int(self._linked[name])
 
 
-@cache
-def _linker() -> tuple[llvm.LLJIT, "itertools.count[int]"]:
-    """One for the process. It reports a symbol that it cannot resolve, where LLVM's older loader crashes."""
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> llvm.LLJIT:
+    """It reports a symbol that it cannot resolve, where LLVM's older loader crashes."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True), itertools.count()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _unlink(library: llvm.ResourceTracker, _outlives_it: llvm.LLJIT) -> None:
+    library.close()
 
 
 def _page_out_linker() -> None:

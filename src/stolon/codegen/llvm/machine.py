@@ -32,7 +32,10 @@ def _optimised(units: Sequence[Unit], target: Target, machine: llvm.TargetMachin
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
     tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    llvm.newpassmanagers.NewPassManager._dispose(manager)  # llvmlite's own `close` finds an empty one first
+    manager.detach()
     return module
 
 
