@@ -369,6 +369,22 @@ def test_projections_write_their_heads_apart_for_attention(load, heads):
         check(loaded, model, x=noise(batch, length, 40))
 
 
+@pytest.mark.parametrize("left", ["Transpose(p)", "Reshape<allowzero=1>(p, wide)"])
+def test_a_depth_of_whole_chunks_may_be_0(load, left):
+    model = parse(
+        f"""g (float[N,3072,16] a, float[N,3072,16] b) => (float[16,16] y) {{
+        p = Reshape(a, tall) q = Reshape(b, tall) size = Shape(p) wide = Gather(size, swap)
+        t = {left} y = MatMul(t, q) }}""",
+        tall=[-1, 16],
+        swap=[1, 0],
+    )
+    loaded = load(model)
+    for batch in (1, 0):
+        feeds = {"a": noise(batch, 3072, 16), "b": noise(batch, 3072, 16)}
+        outputs = loaded.run({name: fenced(array, False) for name, array in feeds.items()})
+        assert_close(outputs.values(), run_interpreter(model, feeds))
+
+
 def test_an_empty_broadcast_reads_nothing_whatever_it_is_reshaped_to():
     model = parse(
         """g (float[N] x, float[M,N] rows, float[M,K] like, float[K,2] w) => (float[M,2] y) {

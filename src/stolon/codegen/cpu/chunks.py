@@ -6,7 +6,7 @@ from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.panels import Panels
 from stolon.codegen.cpu.tile import Operands, Tile
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.llvm.registers import Index, Reg, select
+from stolon.codegen.llvm.registers import Index, Reg, least, select
 from stolon.core.dims import Dim, bounds, ceil_div, maximum
 
 STREAM_DISTANCE = 4096  # how far ahead a single tile prefetches
@@ -27,7 +27,10 @@ class Chunks:
 
     def bounds(self, k: Kernel, chunk: Reg) -> tuple[Index, Index, Index, Index]:
         group, part = k.unravel(chunk, [-(-self.taps // self.group), self.parts])
-        return *k.block(group, self.group, self.taps), *k.block(part, self.length, self.depth)
+        taps, (start, length) = k.block(group, self.group, self.taps), k.block(part, self.length, self.depth)
+        if isinstance(length, int) and not isinstance(self.depth, int):  # a depth of 0 has a chunk too
+            length = least(k.size(self.depth), length)
+        return *taps, start, length
 
 
 class Streamer:
