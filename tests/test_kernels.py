@@ -261,6 +261,13 @@ def test_16_bit_floats_round_to_nearest_even(load, code, narrow):
     np.testing.assert_array_equal(load(model).run({"x": x})["y"], expected)
 
 
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_the_bits_of_a_16_bit_float_are_read_as_they_are(load, name):
+    model = parse(f"g ({name}[N] x) => (uint16[N] y) {{ y = BitCast<to=4>(x) }}", opset=26)
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    np.testing.assert_array_equal(load(model).run({"x": bits.view(name)})["y"], bits)
+
+
 def test_layers_fuse_into_single_kernels():
     assert families(dense_layer(32, 32)) == ["dot"]
     assert families(parse(ATTENTION, root=np.float32(5)))[-1:] == ["attention"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stolon.codegen.lazy import Lazy, typical
-from stolon.codegen.terms import Access, Apply, Buffer, Cursor, Term, accesses, cost, map_accesses
+from stolon.codegen.terms import Access, Apply, Buffer, Cursor, Term, accesses, cost, map_accesses, reductions
 from stolon.core.dims import Dim, Shape, exact_quotient, product
 
 
@@ -101,6 +101,10 @@ class Assignment:
     def in_memory_order(self) -> Assignment:
         strides = self.destination.strides
         return self.in_loop_order(sorted(range(len(strides)), key=lambda axis: -abs(typical(strides[axis]))))
+
+    def in_sweep_order(self) -> Assignment:
+        """As the operand of its first reduction lies in memory."""
+        return self.in_loop_order(Lazy(self.shape, reductions(self.value)[0].operand).natural_order())
 
     def over_matrix(self, source: Buffer, rows: Dim, columns: Shape) -> Assignment | None:
         """Rewritten to visit `source`, a dense matrix, in its own order; `columns` are then the last axes.

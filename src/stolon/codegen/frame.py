@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from stolon.codegen.terms import Buffer, Lookup
 from stolon.codegen.weights import FIRST_PIECE, PIECE_COUNT
-from stolon.core.dims import Dim
+from stolon.core.dims import Dim, product
 from stolon.ir.graph import Origin
 
 _Number = TypeVar("_Number")  # the back end's own values, which have the operators of integers
@@ -57,6 +57,10 @@ class Frame(Generic[_Number]):
         if long:
             point[long[0]] = flat
         return point
+
+    def ravel(self, point: Sequence[Any], extents: Sequence[Dim]) -> _Number | int:
+        """Where a point lies in C order. Axes that it leaves out, at the end, are at 0."""
+        return self.offset(point, [product(extents[axis + 1 :]) for axis in range(len(point))])
 
     def offset(self, point: Sequence[Any], strides: Sequence[Dim], start: Dim = 0) -> _Number | int:
         total: _Number | int = self.size(start)

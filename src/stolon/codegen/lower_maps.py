@@ -81,9 +81,7 @@ def view(schedule: Schedule, node: Node, value: Lazy) -> Lazy:
         return broadcast(schedule, value, node.attrs["shape"])
     if node.op == "windows":  # they overlap, so work on each element would be repeated
         return schedule.store(value).windows(**node.attrs)
-    if value.sweep or schedule.awaited(value):
-        value = schedule.store(value)
-    return value.slice(**node.attrs)
+    return _flat(schedule, value).slice(**node.attrs)
 
 
 def reduce(schedule: Schedule, value: Lazy, *, combine: str, axes: tuple[int, ...]) -> Lazy:
@@ -123,16 +121,11 @@ def _indexed(schedule: Schedule, data: Lazy, indices: tuple[Lazy, ...], axis: in
     access, end = data.access, axis + len(indices)
     picked = joint_shape([index.shape for index in indices])
     shape = (*data.shape[:axis], *picked, *data.shape[end:])
-    offset, strides, lookups = (
-        access.offset,
-        [*access.strides[:axis], *[0] * len(picked), *access.strides[end:]],
-        [],
-    )
+    offset, lookups = access.offset, []
+    strides = [*access.strides[:axis], *[0] * len(picked), *access.strides[end:]]
     for index, extent, stride in zip(indices, data.shape[axis:end], access.strides[axis:end], strict=True):
         placed = schedule.reshape(index, (1,) * axis + index.shape + (1,) * (len(data.shape) - end))
-        position = broadcast(
-            schedule, schedule.store(placed) if schedule.awaited(placed) else placed, shape
-        ).term
+        position = broadcast(schedule, _flat(schedule, placed), shape).term
         if isinstance(position, Access) and _counts_within(position, shape, extent):
             offset = offset + position.offset * stride
             strides = [own + step * stride for own, step in zip(strides, position.strides, strict=True)]

@@ -10,6 +10,17 @@ from stolon.core.dims import Dim, Shape, product
 from stolon.core.dtypes import F32
 from stolon.ir.primitive import joint_shape
 from stolon.ir.primitives.products import Steps, heads_inside
+from stolon.ir.window import Window
+
+
+def transposed(x: Lazy) -> Lazy:
+    """Each of a batch of matrices."""
+    rank = len(x.shape)
+    return x.transpose([*range(rank - 2), rank - 1, rank - 2])
+
+
+def dot_shape(a: Lazy, b: Lazy) -> Shape:
+    return (*joint_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
 
 
 def with_fewest_batches(schedule: Schedule, a: Lazy, b: Lazy) -> tuple[Lazy, Lazy]:
@@ -22,6 +33,36 @@ def with_fewest_batches(schedule: Schedule, a: Lazy, b: Lazy) -> tuple[Lazy, Laz
     rank = max((axis + 1 for axis in range(len(batch)) if b.shape[axis] != 1), default=0)
     a = a.reshape((*batch[:rank], product(a.shape[rank:-1]), a.shape[-1])) or a
     return a, schedule.reshape(b, (*b.shape[:rank], *b.shape[-2:]))
+
+
+def weights_by_tap(schedule: Schedule, weights: Lazy, groups: int) -> Lazy:
+    """A convolution's, as [groups, taps, channels of a group, filters of a group]."""
+    filters, depth, *sizes = weights.shape
+    shape = (groups, filters // groups, depth, product(sizes))
+    return schedule.reshape(weights, shape).transpose([0, 3, 2, 1])
+
+
+def weights_by_channel(schedule: Schedule, by_tap: Lazy) -> Lazy:
+    """A depthwise convolution's, as a dense [taps, channels]."""
+    return schedule.dense(transposed(schedule.reshape(by_tap, by_tap.shape[:2])))
+
+
+def is_depthwise(weights: Lazy, groups: int) -> bool:
+    return groups > 1 and weights.shape[:2] == (groups, 1)
+
+
+def is_one_pixel(window: Window) -> bool:
+    """Whether it visits each pixel once and alone, so that a convolution is a plain product."""
+    return {*window.sizes, *window.strides} == {1} and set(window.pads) == {(0, 0)}
+
+
+def windowed_shape(x: Lazy, channels: Dim, window: Window) -> Shape:
+    return (x.shape[0], channels, *window.positions(x.shape[2:]))
+
+
+def stored_by_pixel(schedule: Schedule, x: Lazy) -> Lazy:
+    """As [batch, *spatial, channels], contiguous along the channels."""
+    return schedule.store(x, inner=1).transpose([0, *range(2, len(x.shape)), 1])
 
 
 def pixels(shape: Shape) -> Dim:

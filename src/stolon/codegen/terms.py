@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -122,16 +122,29 @@ def varies_along(term: Term, axis: int) -> bool:
     return any(access.strides[axis] != 0 for access in accesses(term))
 
 
+def reductions(root: Term) -> list[Reduce]:
+    """Each after those that it depends on."""
+    return [term for term in walk(root) if isinstance(term, Reduce)]
+
+
 def map_accesses(root: Term, change: Callable[[Access], Term]) -> Term:
     new: dict[Term, Term] = {}
     for term in walk(root):
-        if isinstance(term, Access):
-            lookups = tuple(lookup._replace(position=new[lookup.position]) for lookup in term.lookups)
-            new[term] = change(replace(term, lookups=lookups) if lookups else term)
-        elif isinstance(term, Apply):
-            new[term] = Apply(term.dtype, term.op, tuple(new[operand] for operand in term.operands))
-        elif isinstance(term, Reduce):
-            new[term] = Reduce(term.dtype, term.combine, new[term.operand])
-        else:
-            new[term] = term
+        rebuilt = _with_children(term, new)
+        new[term] = change(rebuilt) if isinstance(rebuilt, Access) else rebuilt
     return new[root]
+
+
+def replaced(root: Term, old: Term, replacement: Term) -> Term:
+    new: dict[Term, Term] = {}
+    for term in walk(root):
+        new[term] = replacement if term is old else _with_children(term, new)
+    return new[root]
+
+
+def _with_children(term: Term, new: Mapping[Term, Term]) -> Term:
+    if isinstance(term, Apply):
+        return Apply(term.dtype, term.op, tuple(new[operand] for operand in term.operands))
+    if isinstance(term, Access) and term.lookups:
+        return replace(term, lookups=tuple(x._replace(position=new[x.position]) for x in term.lookups))
+    return Reduce(term.dtype, term.combine, new[term.operand]) if isinstance(term, Reduce) else term

@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+from stolon.codegen.arithmetic import OPERATORS, divide, would_trap
 from stolon.codegen.cpu import transcendental
 from stolon.codegen.cpu.transcendental import from_c_library
 from stolon.codegen.llvm import halves
-from stolon.codegen.llvm.pointer import register_dtype
 from stolon.codegen.llvm.registers import Reg, intrinsic, larger, select, smaller, unify
 from stolon.core.dtypes import BOOL, F32, I32, U16, DType, is_half, is_integer, limits
 
@@ -26,7 +26,6 @@ def apply(op: str, *operands: Reg) -> Reg:
 
 
 def rounded(x: Reg, dtype: DType) -> Reg:
-    """`x` as it would be after a store and a load. Otherwise `x == max(x)` would depend on what is fused."""
     return halves.widen(halves.narrow(x, dtype), dtype) if is_half(dtype) else x
 
 
@@ -48,11 +47,15 @@ def _saturate(x: Reg, dtype: DType) -> Reg:
     return select(beyond, high, select(beyond, 0.0, inside).to(dtype))
 
 
-def bitcast(x: Reg, source: DType, dtype: DType) -> Reg:
-    x = halves.narrow(x, source) if is_half(source) else x
-    if BOOL in (source, dtype):
+def to_bits(x: Reg, dtype: DType) -> Reg:
+    """Of a 16-bit float."""
+    return halves.narrow(x, dtype)
+
+
+def from_bits(x: Reg, dtype: DType) -> Reg:
+    if BOOL in (x.dtype, dtype):
         return x.to(dtype)
-    return halves.widen(x.view(U16), dtype) if is_half(dtype) else x.view(register_dtype(dtype))
+    return halves.widen(x.view(U16), dtype) if is_half(dtype) else x.view(dtype)
 
 
 def across_lanes(combine: str, x: Reg) -> Reg:
@@ -68,19 +71,8 @@ def _extreme(pick: Callable[[Reg, Reg], Reg], a: Reg, b: Reg) -> Reg:
     return select(b.is_nan(), b, pick(a, b)) if a.is_float else pick(a, b)
 
 
-def _divide(a: Reg, b: Reg) -> Reg:
-    if a.is_float:
-        return a / b
-    unsafe = _would_trap(b)
-    return select(unsafe, a * b, a / select(unsafe, 1, b))  # a / -1 is a * -1, and a / 0 is 0
-
-
 def _remainder(a: Reg, b: Reg) -> Reg:
-    return from_c_library("fmod", a, b) if a.is_float else a.remainder(select(_would_trap(b), 1, b))
-
-
-def _would_trap(divisor: Reg) -> Reg:
-    return divisor.equals(0) | divisor.equals(-1) if divisor.dtype.kind == "i" else divisor.equals(0)
+    return from_c_library("fmod", a, b) if a.is_float else a.remainder(select(would_trap(b), 1, b))
 
 
 def _power(base: Reg, exponent: Reg) -> Reg:
@@ -108,25 +100,14 @@ def _shift(direction: Callable[[Reg, Reg], Reg], x: Reg, amount: Reg) -> Reg:
 
 
 _EXACT: dict[str, Callable[..., Reg]] = {
-    "neg": operator.neg,
-    "abs": abs,
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": _divide,
+    **OPERATORS,
+    "div": partial(divide, select),
     "rem": _remainder,
     "pow": _power,
     "max": partial(_extreme, larger),
     "min": partial(_extreme, smaller),
-    "not": operator.invert,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
     "shl": partial(_shift, operator.lshift),
     "shr": partial(_shift, operator.rshift),
-    "eq": Reg.equals,
-    "lt": operator.lt,
-    "le": operator.le,
     "sqrt": partial(intrinsic, "sqrt"),
     "floor": partial(intrinsic, "floor"),
     "ceil": partial(intrinsic, "ceil"),

@@ -32,7 +32,7 @@ def attention(k: Kernel, epilogue: Epilogue, work: Attention) -> None:
     few = k.lanes // 4 if suits_single_queries(work) else 0
     with k.share([*batch, ceil_div(queries, width)], (keys + 8) * (depth + columns + 32)) as (*head, block):
         first, count = k.block(block, width, queries)
-        rows = k.offset(head, [product(batch[axis + 1 :]) * queries for axis in range(len(batch))])
+        rows = k.ravel(head, [*batch, queries])
         if few:
             with k.when(k.index(count) <= few), k.loop(first, first + count) as query:
                 single_query(k, epilogue, work, head, query, rows + query)
@@ -99,10 +99,8 @@ class _QueryBlock:
         with k.loop(0, count) as row:
             cell = self.weights + row * self.pitch + lane
             indices = [*self.head, self.first + lane, key + row]
-            score = Point(k, indices, -2, k.lanes, mask, {work.raw_scores: cell.load(k.lanes)}).value(
-                work.scores
-            )
-            cell.store(score)
+            point = Point(k, indices, -2, k.lanes, mask, {work.raw_scores: cell.load(k.lanes)})
+            cell.store(score := point.value(work.scores))
             highest.set(larger(highest.get(), score))
         (self.maxima + lane).store(highest.get())
         shift = select(highest.get() > -math.inf, highest.get(), 0.0)  # every key so far may be masked

@@ -20,7 +20,21 @@ from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.cpu.winograd import winograd
 from stolon.codegen.cpu.winograd_plan import plan_winograd
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.product_forms import channels_last, gradient_places, pixels, stepped, with_fewest_batches
+from stolon.codegen.product_forms import (
+    channels_last,
+    dot_shape,
+    gradient_places,
+    is_depthwise,
+    is_one_pixel,
+    pixels,
+    stepped,
+    stored_by_pixel,
+    transposed,
+    weights_by_channel,
+    weights_by_tap,
+    windowed_shape,
+    with_fewest_batches,
+)
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Buffer, Literal, Term, varies_along
 from stolon.core.dims import Dim, Shape, product
@@ -32,12 +46,11 @@ from stolon.ir.window import Window
 LONG_SEQUENCE = 512
 FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
 
-Masks = dict[Term, Lazy]  # as attention reads them; every layer has the same
+Masks = dict[Lazy, Lazy]  # as attention reads them; every layer has the same
 
 
 def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
-    batch = joint_shape([a.shape[:-2], b.shape[:-2]])
-    shape = (*batch, a.shape[-2], b.shape[-1])
+    shape = dot_shape(a, b)
     if (factors := factors_per_word(a.dtype, b.dtype, target)) > 1:
         a = lower_integers.left_operand(schedule, a, -1, factors)
         b = lower_integers.right_operand(schedule, b, factors)
@@ -50,20 +63,16 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
 
 def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: Target) -> Lazy:
     filters, depth, taps = weights.shape[0], weights.shape[1], math.prod(window.sizes)
-    shape = (x.shape[0], filters, *window.positions(x.shape[2:]))
+    shape = windowed_shape(x, filters, window)
     factors = factors_per_word(x.dtype, weights.dtype, target)
-    by_tap = schedule.reshape(weights, (groups, filters // groups, depth, taps)).transpose([0, 3, 2, 1])
-    if groups == filters and depth == 1 and groups > 1:
+    by_tap = weights_by_tap(schedule, weights, groups)
+    if is_depthwise(weights, groups):
         if factors > 1:
             x, by_tap = lower_integers.cast(schedule, x, I32), lower_integers.cast(schedule, by_tap, I32)
-        by_channel = schedule.dense(schedule.reshape(by_tap, (groups, taps)).transpose([1, 0]))
-        return _stencil(schedule, "depthwise", x, window, "add", by_channel)
+        return _stencil(schedule, "depthwise", x, window, "add", weights_by_channel(schedule, by_tap))
     if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
-        data = schedule.store(x, inner=1).transpose([0, *range(2, len(shape)), 1])
-        result = schedule.defer(
-            "winograd", partial(winograd, data=data, plan=plan), F32, pixels(shape), filters
-        )
-        return channels_last(result, shape)
+        by_patches = partial(winograd, data=stored_by_pixel(schedule, x), plan=plan)
+        return channels_last(schedule.defer("winograd", by_patches, F32, pixels(shape), filters), shape)
 
     by_group = (x.shape[0], groups, depth, *x.shape[2:])
     if factors > 1:
@@ -75,7 +84,7 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     else:
         x = schedule.reshape(schedule.store(x, inner=1), by_group)
     data = x.transpose([1, 0, *range(3, len(x.shape)), 2])
-    is_plain = {*window.sizes, *window.strides} == {1} and set(window.pads) == {(0, 0)}
+    is_plain = is_one_pixel(window)
     flat = data.reshape((groups, product(data.shape[1:-1]), data.shape[-1])) if is_plain else None
     rows = Rows(flat, 1, None, factors) if flat else Rows(data, 1, window, factors)
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
@@ -106,9 +115,7 @@ def attention(
     masks: Masks,
 ) -> Lazy:
     batch = joint_shape([x.shape[:-2] for x in (queries, keys, values)])
-    rank = len(batch)
-    by_row = queries, keys.transpose([*range(rank), rank + 1, rank]), values
-    queries, keys, values = (_by_head(schedule, x, target) for x in by_row)
+    queries, keys, values = (_by_head(schedule, x, target) for x in (queries, transposed(keys), values))
     queries = schedule.store(queries, inner=-1)
     queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (queries, keys, values))
     grid = (*batch, queries.shape[-2], keys.shape[-2])
@@ -135,9 +142,7 @@ def attention_gradient(
     nan_to_zero: bool,
     masks: Masks,
 ) -> Lazy:
-    rank = len(queries.shape)
-    keys = keys.transpose([*range(rank - 2), rank - 1, rank - 2])
-    queries, keys, values, incoming = map(schedule.store, (queries, keys, values, incoming))
+    queries, keys, values, incoming = map(schedule.store, (queries, transposed(keys), values, incoming))
     grid = (*queries.shape[:-1], keys.shape[-2])
     raw, used = Buffer(F32, product(grid)), sum(count for *_, count in steps)
     scores = _stepped(schedule, masks, raw, grid, steps, others[:used])
@@ -177,22 +182,16 @@ def _score_operand(schedule: Schedule, masks: Masks, operand: Lazy) -> Lazy:
     """The kernel's lanes are queries, so a mask should be contiguous along them."""
     if isinstance(operand.term, Literal):
         return operand
-    if operand.term not in masks:
+    if operand not in masks:
         inner = -2 if varies_along(operand.term, -2) else None
-        masks[operand.term] = schedule.store(operand, inner=inner)
-    return masks[operand.term]
+        masks[operand] = schedule.store(operand, inner=inner)
+    return masks[operand]
 
 
 def _stencil(
     schedule: Schedule, family: str, x: Lazy, window: Window, combine: str, weights: Lazy | None
 ) -> Lazy:
-    shape = (*x.shape[:2], *window.positions(x.shape[2:]))
-    data = schedule.store(x, inner=1).transpose([0, *range(2, len(shape)), 1])
-    result = schedule.defer(
-        family,
-        lambda k, then: stencil(k, then, data, window, combine, weights),
-        x.dtype,
-        pixels(shape),
-        shape[1],
-    )
-    return channels_last(result, shape)
+    shape = windowed_shape(x, x.shape[1], window)
+    data = stored_by_pixel(schedule, x)
+    write = partial(stencil, data=data, window=window, combine=combine, weights=weights)
+    return channels_last(schedule.defer(family, write, x.dtype, pixels(shape), shape[1]), shape)

@@ -2,11 +2,11 @@
 
 from contextlib import ExitStack
 
+from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.cpu import arithmetic
 from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.point import Point
-from stolon.codegen.llvm.pointer import register_dtype
 from stolon.codegen.llvm.registers import Index, Reg
 from stolon.codegen.terms import varies_along
 from stolon.core.dims import ceil_div, minimum, product

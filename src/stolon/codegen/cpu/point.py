@@ -4,20 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from stolon.codegen.cpu import arithmetic
 from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.llvm.pointer import register_dtype
+from stolon.codegen.evaluator import Evaluator
 from stolon.codegen.llvm.registers import Index, Reg, select
-from stolon.codegen.terms import Access, Apply, Buffer, Literal, Term
+from stolon.codegen.terms import Access, Buffer, Term
 from stolon.core.dims import bounds
-from stolon.core.dtypes import I32, I64
-
-NEVER_ROUND = frozenset({"neg", "abs", "max", "min", "where", "floor", "ceil", "round"})
+from stolon.core.dtypes import I32, I64, DType
 
 
-class Point:
-    """What does not vary along the vector `axis` stays a scalar.
-
-    `given` supplies the values of reductions, and of buffers that exist only in registers.
-    """
+class Point(Evaluator[Reg]):
+    """What does not vary along the vector `axis` stays a scalar."""
 
     def __init__(
         self,
@@ -28,13 +23,8 @@ class Point:
         mask: Reg | None = None,
         given: Mapping[Term | Buffer, Reg] | None = None,
     ) -> None:
+        super().__init__(arithmetic, given)
         self.kernel, self.indices, self.axis, self.lanes, self.mask = kernel, indices, axis, lanes, mask
-        self._values: dict[Term | Buffer, Reg] = dict(given or {})
-
-    def value(self, term: Term) -> Reg:
-        if term not in self._values:
-            self._values[term] = self._evaluate(term)
-        return self._values[term]
 
     def write(self, destination: Access, value: Reg) -> None:
         assert destination.buffer is not None
@@ -61,25 +51,14 @@ class Point:
             kernel.fail_if(stray.any(), lookup)
         return start, spread
 
-    def _evaluate(self, term: Term) -> Reg:
-        if isinstance(term, Literal):
-            return self.kernel.constant(term.value, register_dtype(term.dtype))
-        if isinstance(term, Access):
-            return self._values[term.buffer] if term.buffer in self._values else self._read(term)
-        assert isinstance(term, Apply), "a reduction must be given"
-        operands = [self.value(operand) for operand in term.operands]
-        if term.op == "cast":
-            return arithmetic.cast(operands[0], term.dtype)
-        if term.op == "bitcast":
-            return arithmetic.bitcast(operands[0], term.operands[0].dtype, term.dtype)
-        result = arithmetic.apply(term.op, *operands)
-        return result if term.op in NEVER_ROUND else arithmetic.rounded(result, term.dtype)
+    def _constant(self, number: float, dtype: DType) -> Reg:
+        return self.kernel.constant(number, dtype)
 
-    def _read(self, access: Access) -> Reg:
+    def _read(self, access: Access, dtype: DType) -> Reg:
         (start, spread), stride = self.locate(access), self._stride(access)
         if access.buffer is None:
             return self.kernel.index(start) + (self._lane_offsets(access, None).to(I64) if stride != 0 else 0)
-        pointer = self.kernel.reads(access.buffer) + start
+        pointer = self.kernel.reads(access.buffer).view(dtype) + start
         if spread is None and stride in (0, 1):
             return pointer.load(self.lanes if stride else 1, self.mask)
         return pointer.gather(self._lane_offsets(access, spread), self.mask)
@@ -89,9 +68,7 @@ class Point:
 
     def _lane_offsets(self, access: Access, spread: Reg | None) -> Reg:
         kernel, stride = self.kernel, access.strides[self.axis]
-        narrow = (
-            spread is None and max(map(abs, bounds(stride))) * self.lanes < 2**31
-        )  # halves a gather's cost
-        dtype = I32 if narrow else I64
+        is_near = spread is None and max(map(abs, bounds(stride))) * self.lanes < 2**31
+        dtype = I32 if is_near else I64  # narrow offsets halve a gather's cost
         offsets = kernel.vector(range(self.lanes), dtype) * kernel.index(kernel.size(stride)).to(dtype)
         return offsets if spread is None else offsets + spread

@@ -45,7 +45,7 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
 
     with k.share([*batch, blocks, ceil_div(panels, span)], cost) as (*group, block, strip):
         top, height = k.block(block, block_tiles * ROWS, rows)
-        number = k.offset(group, [volume(batch[axis + 1 :]) for axis in range(len(batch))])
+        number = k.ravel(group, batch)
         row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
         tiles = (k.index(height) + (ROWS - 1)) // ROWS
         leftmost, spanned = k.block(strip, span, panels)

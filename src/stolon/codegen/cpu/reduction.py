@@ -7,14 +7,13 @@ The order of a sum depends on the shape alone.
 
 from collections.abc import Callable
 
+from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.cpu import arithmetic
 from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
 from stolon.codegen.cpu.point import Point
-from stolon.codegen.lazy import Lazy
-from stolon.codegen.llvm.pointer import register_dtype
 from stolon.codegen.llvm.registers import Index, Reg, select
-from stolon.codegen.terms import Apply, Buffer, Reduce, Term, accesses, walk
+from stolon.codegen.terms import Apply, Buffer, Reduce, Term, accesses, reductions, walk
 from stolon.core.dims import bounds, ceil_div, product
 from stolon.core.dtypes import F32
 from stolon.ir.primitives.reductions import identity
@@ -26,8 +25,7 @@ PLAIN = frozenset({"add", "sub", "mul", "div", "neg"})  # LLVM splits these at a
 
 
 def reduction(k: Kernel, assignment: Assignment) -> None:
-    first = next(term for term in walk(assignment.value) if isinstance(term, Reduce))
-    work = assignment.in_loop_order(Lazy(assignment.shape, first.operand).natural_order())
+    work = assignment.in_sweep_order()
     swept, inner = dict(work.pair.sweep), len(work.shape) - 1
     grid = [1 if axis in swept else size for axis, size in enumerate(work.shape)]
     along_rows = inner in swept
@@ -41,9 +39,8 @@ def reduction(k: Kernel, assignment: Assignment) -> None:
             indices[inner], count = k.block(indices[inner], lanes, work.shape[inner])
             mask = None if work.shape[inner] % lanes == 0 else k.first_lanes(count, lanes)
         row = _Row(k, work, indices, lanes, mask)
-        for term in walk(work.value):
-            if isinstance(term, Reduce):
-                row.reduce(term)
+        for term in reductions(work.value):
+            row.reduce(term)
         row.write()
 
 

@@ -59,16 +59,11 @@ def stencil(
                 first = loops.enter_context(k.loop(0, size)) if unrolled < size else 0
                 row = k.reads(data.buffer) + k.offset(line, strides[:-2], data.access.offset) + channel
                 start = k.index(left * stride + first * gap - k.size(low))
-                factors = (
-                    []
-                    if weights is None
-                    else [
-                        (
-                            k.reads(weights.buffer) + (tap * size + first + i) * k.size(channels) + channel
-                        ).load(lanes, mask)
-                        for i in range(unrolled)
-                    ]
-                )
+                factors = []
+                if weights is not None:
+                    for i in range(unrolled):
+                        of_tap = k.reads(weights.buffer) + (tap * size + first + i) * k.size(channels)
+                        factors.append((of_tap + channel).load(lanes, mask))
                 uses = [
                     (pixel * stride + i * gap, pixel, i) for pixel in range(PIXELS) for i in range(unrolled)
                 ]
@@ -87,7 +82,6 @@ def stencil(
 
         whole = channels % lanes == 0
         k.each_vector(k.size(channels), slide, lanes, whole=whole)
-        pixel_strides = [product([*outer[axis:], width]) for axis in range(len(outer) + 1)]
-        first_row = k.offset([image, *position], pixel_strides) + left
+        first_row = k.ravel([image, *position], [batch, *outer, width]) + left
         with k.loop(0, count) as pixel:
             epilogue.write(k, first_row + pixel, 0, k.size(channels), results + pixel * k.size(pitch), whole)

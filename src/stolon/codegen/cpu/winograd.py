@@ -82,14 +82,12 @@ class _Unit:
 
         def step(channel: Index, mask: Reg | None) -> None:
             def load(offset: tuple[int, ...]) -> Reg:
-                return (Pointer.at((self.table + offsets.index(offset)).load(), F32) + channel).load(
-                    k.lanes, mask
-                )
+                pixel = Pointer.at((self.table + offsets.index(offset)).load(), F32)
+                return (pixel + channel).load(k.lanes, mask)
 
             def store(point: tuple[int, ...], value: Reg) -> None:
-                (
-                    self.patches + (slot * self.pitch + channel) + offsets.index(point) * self.patch_plane
-                ).store(value)
+                place = self.patches + (slot * self.pitch + channel)
+                (place + offsets.index(point) * self.patch_plane).store(value)
 
             _transform([transform.before for transform in self.plan.transforms], load, store)
 
@@ -117,9 +115,8 @@ class _Unit:
         with k.loop(0, self.width, k.lanes) as lane:
 
             def load(point: tuple[int, ...]) -> Reg:
-                return (self.sums + (slot * self.width + lane) + points.index(point) * self.sum_plane).load(
-                    k.lanes
-                )
+                place = self.sums + (slot * self.width + lane)
+                return (place + points.index(point) * self.sum_plane).load(k.lanes)
 
             def store(pixel: tuple[int, ...], value: Reg) -> None:
                 (self.pixels + lane + pixels.index(pixel) * self.width).store(value)

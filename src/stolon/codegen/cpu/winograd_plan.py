@@ -68,10 +68,8 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
         return math.hypot(tiles * stored, streaming) + tiles * transforming * (points != window.sizes)
 
     long_axes = sum(size > 1 for size in window.sizes)
-    counts = [
-        n for n in ((4, 6, 8) if long_axes == 1 else (4, 6)) if n > max(window.sizes)
-    ]  # errors multiply
-    choices = [tuple(n if size > 1 else 1 for size in window.sizes) for n in counts]
+    counts = (4, 6, 8) if long_axes == 1 else (4, 6)  # the errors of two axes multiply
+    choices = [tuple(n if size > 1 else 1 for size in window.sizes) for n in counts if n > max(window.sizes)]
     best = min(choices, key=cost, default=None)
     if not long_axes or best is None or cost(best) >= WORTHWHILE * cost(window.sizes):
         return None

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+from stolon.codegen.arithmetic import OPERATORS, divide, would_trap
 from stolon.codegen.gpu.memory import narrow, widen
 from stolon.codegen.gpu.values import Value, select
 from stolon.core.dtypes import BOOL, F32, F64, U16, U32, U64, DType, is_half, is_integer, limits
@@ -16,7 +17,6 @@ def apply(op: str, *operands: Value) -> Value:
 
 
 def rounded(x: Value, dtype: DType) -> Value:
-    """`x` as it would be after a store and a load. Otherwise `x == max(x)` would depend on what is fused."""
     return widen(narrow(x, dtype), dtype) if is_half(dtype) else x
 
 
@@ -26,6 +26,11 @@ def cast(x: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return ~x.equals(0)
     return _saturate(x, dtype) if x.is_float and is_integer(dtype) else x.to(dtype)
+
+
+def to_bits(x: Value, dtype: DType) -> Value:
+    """Of a 16-bit float."""
+    return narrow(x, dtype)
 
 
 def from_bits(x: Value, dtype: DType) -> Value:
@@ -63,22 +68,11 @@ def _extreme(beats: Callable[[Value, Value], Value], a: Value, b: Value) -> Valu
     return select(beats(b, a) | b.is_nan() if a.is_float else beats(b, a), b, a)
 
 
-def _divide(a: Value, b: Value) -> Value:
-    if a.is_float:
-        return a / b
-    unsafe = _would_trap(b)
-    return select(unsafe, a * b, a / select(unsafe, 1, b))  # a / -1 is a * -1, and a / 0 is 0
-
-
 def _remainder(a: Value, b: Value) -> Value:
     if a.is_float:
         return _from_library("fmod", a, b)
-    divisor = select(_would_trap(b), 1, b)
+    divisor = select(would_trap(b), 1, b)
     return a - a / divisor * divisor
-
-
-def _would_trap(divisor: Value) -> Value:
-    return divisor.equals(0) | divisor.equals(-1) if divisor.dtype.kind == "i" else divisor.equals(0)
 
 
 def _power(base: Value, exponent: Value) -> Value:
@@ -109,25 +103,14 @@ def _sigmoid(x: Value) -> Value:
 
 
 _OWN: dict[str, Callable[..., Value]] = {
+    **OPERATORS,
     "where": select,
-    "neg": operator.neg,
-    "abs": abs,
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": _divide,
+    "div": partial(divide, select),
     "rem": _remainder,
     "pow": _power,
     "max": partial(_extreme, operator.gt),
     "min": partial(_extreme, operator.lt),
-    "not": operator.invert,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
     "shl": partial(_shift, operator.lshift),
     "shr": partial(_shift, operator.rshift),
-    "eq": Value.equals,
-    "lt": operator.lt,
-    "le": operator.le,
     "sigmoid": _sigmoid,
 }

@@ -98,24 +98,12 @@ class _QueryBlock:
                 epilogue.write(k, row, column, result.get())
 
     def _scores(self, first_key: Value) -> list[list[Value]]:
-        k, work, head, step, pitch = (
-            self.k,
-            self.work,
-            self.head,
-            self.work.depth_step,
-            self.key_count + PADDING,
-        )
+        k, work, head = self.k, self.work, self.head
+        step, pitch = work.depth_step, self.key_count + PADDING
         raw, key = Sums(k, F32, QUERIES, KEYS), self.lane * KEYS
         with k.loop(0, k.size(work.depth), step) as start:
-            stage(
-                k,
-                work.queries,
-                head,
-                (self.first_query, start),
-                (self.height, step),
-                self.left,
-                self.left_pitch,
-            )
+            corner = self.first_query, start
+            stage(k, work.queries, head, corner, (self.height, step), self.left, self.left_pitch)
             stage(k, work.keys, head, (first_key, start), (self.key_count, step), self.right, pitch)
             k.barrier()
             with k.loop(0, step, unroll=4) as level:

@@ -54,7 +54,7 @@ class Attention:
 
     def row(self, k: Kernel, head: Sequence[Index], query: Index) -> Index:
         """In the result, as one matrix."""
-        return k.offset([*head, query], [product(self.rows[axis + 1 :]) for axis in range(len(self.rows))])
+        return k.ravel([*head, query], self.rows)
 
     def score(self, k: Kernel, head: Sequence[Index], query: Index, key: Value, raw: Value) -> Value:
         """Minus infinity beyond the last query or key."""

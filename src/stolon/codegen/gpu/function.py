@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stolon.codegen.gpu.memory import Pointer, Variable, stored_type
+from stolon.codegen.gpu.memory import Variable
 from stolon.codegen.gpu.values import INDEX, Condition, Index, Value, c_type, literal
 from stolon.core.dtypes import BOOL, DType
 
@@ -43,12 +43,6 @@ class Function:
 
     def variable(self, initial: Index) -> Variable:
         return Variable(initial if isinstance(initial, Value) else self.index(initial))
-
-    def private(self, dtype: DType, count: int) -> Pointer:
-        """An array for each thread. It stays in registers if only constants and unrolled loops index it."""
-        name = self.name("own")
-        self.emit(f"{stored_type(dtype)} {name}[{max(count, 1)}];")
-        return Pointer(self, name, dtype)
 
     @contextmanager
     def loop(

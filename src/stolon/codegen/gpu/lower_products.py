@@ -14,7 +14,21 @@ from stolon.codegen.gpu.matrices import PANEL, Matrix, Panels, Patches, Strided
 from stolon.codegen.gpu.product import product as product_kernel
 from stolon.codegen.gpu.stencil import stencil
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.product_forms import channels_last, gradient_places, pixels, stepped, with_fewest_batches
+from stolon.codegen.product_forms import (
+    channels_last,
+    dot_shape,
+    gradient_places,
+    is_depthwise,
+    is_one_pixel,
+    pixels,
+    stepped,
+    stored_by_pixel,
+    transposed,
+    weights_by_channel,
+    weights_by_tap,
+    windowed_shape,
+    with_fewest_batches,
+)
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Apply, Buffer, Literal
 from stolon.codegen.weights import narrowest_exact, pack
@@ -36,7 +50,7 @@ def rules(target: GpuTarget) -> dict[str, Rule]:
 
 
 def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: GpuTarget) -> Lazy:
-    shape, dtype = (*joint_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]), _sum_dtype(a)
+    shape, dtype = dot_shape(a, b), _sum_dtype(a)
     a, b = (schedule.store(x if target.has_blas else _unwidened(x)) for x in (a, b))
     a, fewest = with_fewest_batches(schedule, a, b)
     b = fewest if len(fewest.shape) == len(a.shape) else b
@@ -51,13 +65,12 @@ def conv(
     schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: GpuTarget
 ) -> Lazy:
     filters, depth, taps = weights.shape[0], weights.shape[1], math.prod(window.sizes)
-    shape, dtype = (x.shape[0], filters, *window.positions(x.shape[2:])), _sum_dtype(x)
-    by_tap = schedule.reshape(weights, (groups, filters // groups, depth, taps)).transpose([0, 3, 2, 1])
-    if groups == filters and depth == 1 and groups > 1:
-        by_channel = schedule.dense(schedule.reshape(by_tap, (groups, taps)).transpose([1, 0]))
-        return _stencil(schedule, "depthwise", x, window, "add", by_channel, dtype)
+    shape, dtype = windowed_shape(x, filters, window), _sum_dtype(x)
+    by_tap = weights_by_tap(schedule, weights, groups)
+    if is_depthwise(weights, groups):
+        return _stencil(schedule, "depthwise", x, window, "add", weights_by_channel(schedule, by_tap), dtype)
 
-    is_plain = {*window.sizes, *window.strides} == {1} and set(window.pads) == {(0, 0)}
+    is_plain = is_one_pixel(window)
     suits_blas = target.has_blas and is_plain and groups == 1
     x = schedule.store(x if suits_blas else _unwidened(x))
     x = schedule.reshape(x, (x.shape[0], groups, depth, *x.shape[2:]))
@@ -93,7 +106,7 @@ def attention(
     grid = (*batch, queries.shape[-2], keys.shape[-1])
     raw, shape = Buffer(F32, product(grid)), (*grid[:-1], values.shape[-1])
     scores = stepped(Lazy.dense(raw, grid).term, steps, [_score_operand(schedule, x) for x in others])
-    parts = Parts.of(Attention(queries, _transposed(keys), _transposed(values), raw, scores, nan_to_zero))
+    parts = Parts.of(Attention(queries, transposed(keys), transposed(values), raw, scores, nan_to_zero))
     if parts.is_used != 0:
         schedule.launch("attention", parts.compute)
     write = parts.merge if parts.is_used == 1 else partial(attention_kernel, parts=parts)
@@ -132,12 +145,12 @@ def attention_gradient(
         weights = apply("where", apply("eq", weights, weights, dtype=BOOL), weights, zero)
     weights = schedule.store(weights)
 
-    slopes = schedule.store(multiply(incoming, _transposed(values)))
+    slopes = schedule.store(multiply(incoming, transposed(values)))
     slopes = apply("mul", weights, apply("sub", slopes, over_keys("add", apply("mul", weights, slopes))))
     slopes = schedule.store(Lazy(slopes.shape, stepped(slopes.term, back, operands[used:]), slopes.sweep))
 
-    whole, places = gradient_places(queries, _transposed(keys), values)
-    pairs = (slopes, _transposed(keys)), (_transposed(slopes), queries), (_transposed(weights), incoming)
+    whole, places = gradient_places(queries, transposed(keys), values)
+    pairs = (slopes, transposed(keys)), (transposed(slopes), queries), (transposed(weights), incoming)
     for pair, place in zip(pairs, places, strict=True):
         schedule.assign(multiply(*pair), place)
     return Lazy.dense(whole, (whole.count,))
@@ -147,7 +160,7 @@ def _columns(matrix: Lazy, batch: Shape) -> Matrix:
     """The right side of a product. A constant is packed, unless that would be mostly padding."""
     *own, depth, columns = matrix.shape
     if not matrix.is_constant or columns in range(PANEL // 2):
-        return Strided(_transposed(matrix).broadcast((*batch, columns, depth)))
+        return Strided(transposed(matrix).broadcast((*batch, columns, depth)))
     stored, size = narrowest_exact(matrix.array()), depth * ceil_div(columns, PANEL) * PANEL
     packed = Buffer(stored, product(own) * size, lambda: pack(matrix.array(), PANEL, stored))
     return Panels(packed, Lazy.dense(packed, (*own, size)).access.strides[:-1], columns, depth)
@@ -156,8 +169,8 @@ def _columns(matrix: Lazy, batch: Shape) -> Matrix:
 def _stencil(
     schedule: Schedule, family: str, x: Lazy, window: Window, combine: str, weights: Lazy | None, dtype: DType
 ) -> Lazy:
-    shape = (*x.shape[:2], *window.positions(x.shape[2:]))
-    data = schedule.store(_unwidened(x), inner=1).transpose([0, *range(2, len(shape)), 1])
+    shape = windowed_shape(x, x.shape[1], window)
+    data = stored_by_pixel(schedule, _unwidened(x))
     write = partial(stencil, data=data, window=window, combine=combine, weights=weights)
     return channels_last(schedule.defer(family, write, dtype, pixels(shape), shape[1]), shape)
 
@@ -176,8 +189,3 @@ def _unwidened(x: Lazy) -> Lazy:
     if isinstance(term, Apply) and (term.op, term.dtype) == ("cast", F32) and is_half(term.operands[0].dtype):
         return Lazy(x.shape, term.operands[0], x.sweep)
     return x
-
-
-def _transposed(x: Lazy) -> Lazy:
-    rank = len(x.shape)
-    return x.transpose([*range(rank - 2), rank - 1, rank - 2])

@@ -115,10 +115,8 @@ class Panels:
 
     def line(self, k: Kernel, batch: Sequence[Index], number: Value) -> Line:
         """The last panel is filled up with zeros, and no tile reaches beyond it."""
-        point, strides = (
-            [*batch, number // PANEL, number % PANEL],
-            [*self.batch_strides, self.depth * PANEL, 1],
-        )
+        point = [*batch, number // PANEL, number % PANEL]
+        strides = [*self.batch_strides, self.depth * PANEL, 1]
         start: Pointer = k.reads(self.packed) + k.offset(point, strides)
         return lambda at: (start + at * PANEL).load(k.within(at, self.depth))
 

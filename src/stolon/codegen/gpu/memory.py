@@ -1,11 +1,12 @@
-"""What can change in a kernel: arrays, whether global, local or private, and variables."""
+"""What can change in a kernel: arrays, whether global or local, and variables."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from stolon.codegen.gpu.values import Condition, Index, Operand, Value, c_type, register_dtype
+from stolon.codegen.arithmetic import register_dtype
+from stolon.codegen.gpu.values import Condition, Index, Operand, Value, c_type
 from stolon.core.dtypes import BOOL, F16, U8, U16, DType, is_half
 
 if TYPE_CHECKING:

@@ -2,12 +2,13 @@
 
 from contextlib import ExitStack
 
+from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.gpu import arithmetic
 from stolon.codegen.gpu.kernel import Kernel
 from stolon.codegen.gpu.point import Point
 from stolon.codegen.gpu.teams import Layout, Team
-from stolon.codegen.gpu.values import Index, least, register_dtype
+from stolon.codegen.gpu.values import Index, least
 from stolon.codegen.lazy import typical
 from stolon.codegen.terms import Access
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, exact_quotient, maximum, minimum, product

@@ -5,10 +5,11 @@ An operand that lies transposed is read along its own rows, and turned in local 
 
 from collections.abc import Mapping, Sequence
 
+from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.gpu.kernel import WARP, Kernel
 from stolon.codegen.gpu.point import Point
-from stolon.codegen.gpu.values import Index, Value, register_dtype
+from stolon.codegen.gpu.values import Index, Value
 from stolon.codegen.lazy import typical
 from stolon.codegen.terms import Access, Buffer, Term, accesses
 from stolon.core.dims import ceil_div
@@ -50,9 +51,8 @@ def _with_crossing_axis(work: Assignment) -> Assignment | None:
     """With the axis along which a transposed operand is contiguous next to last, if there is one."""
     *outer, last = range(len(work.shape))
     for axis in outer:
-        if min(typical(work.shape[axis]), typical(work.shape[last])) >= SHORTEST_SIDE and _crossing(
-            work, axis
-        ):
+        side = min(typical(work.shape[axis]), typical(work.shape[last]))
+        if side >= SHORTEST_SIDE and _crossing(work, axis):
             return Assignment(work.pair.transpose([*(other for other in outer if other != axis), axis, last]))
     return None
 

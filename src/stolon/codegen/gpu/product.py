@@ -7,13 +7,14 @@ dealt out among its threads, whose sums are then added in a fixed order.
 
 from collections.abc import Sequence
 
+from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.gpu.epilogue import Epilogue
 from stolon.codegen.gpu.kernel import Kernel
 from stolon.codegen.gpu.matrices import PANEL, Matrix, Panels
 from stolon.codegen.gpu.memory import Pointer
 from stolon.codegen.gpu.sums import Sums
 from stolon.codegen.gpu.tiling import HELD, Tiling
-from stolon.codegen.gpu.values import Index, Value, register_dtype, select
+from stolon.codegen.gpu.values import Index, Value, select
 from stolon.codegen.lazy import typical
 from stolon.codegen.weights import is_worth_dividing
 from stolon.core.dims import Dim, Shape, ceil_div
@@ -40,7 +41,7 @@ def product(k: Kernel, epilogue: Epilogue, batch: Shape, left: Matrix, right: Ma
         shared[row * tile.side + tile.column * HELD + j] = cell.get()
     k.barrier()
 
-    number = k.offset(matrix, [volume(batch[axis + 1 :]) for axis in range(len(batch))])
+    number = k.ravel(matrix, batch)
     row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
     area = tile.height * tile.side
     with k.loop(k.thread, area, tiling.threads) as place:

@@ -9,15 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.gpu import arithmetic
 from stolon.codegen.gpu.kernel import Kernel
 from stolon.codegen.gpu.point import Point
 from stolon.codegen.gpu.pointwise import pointwise
 from stolon.codegen.gpu.teams import Layout, Team
-from stolon.codegen.gpu.values import Index, Value, least, register_dtype
+from stolon.codegen.gpu.values import Index, Value, least
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.terms import Access, Apply, Buffer, Reduce, Term, walk
+from stolon.codegen.terms import Apply, Buffer, Reduce, Term, reductions, replaced
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, maximum, minimum, product
 from stolon.ir.primitives.reductions import identity
 
@@ -31,29 +32,21 @@ BUSY_GROUPS, MOST_GROUPS = 256, 1024
 
 
 def reduction(launch: Launcher, assignment: Assignment, largest_group: int) -> None:
-    first = _reductions(assignment.value)[0]
-    work = assignment.in_loop_order(Lazy(assignment.shape, first.operand).natural_order())
+    work = assignment.in_sweep_order()
     if not _is_worth_parting(work, _layout(work, largest_group)):
         launch("reduction", partial(_whole_rows, work=work))
     elif _is_one_total(work):
-        [term] = _reductions(work.value)
+        [term] = reductions(work.value)
         partials = _in_parts(launch, work, term, largest_group)
-        _finish(launch, Lazy(work.shape, _replaced(work.pair.term, {term: partials.term}), partials.sweep))
+        _finish(launch, Lazy(work.shape, replaced(work.pair.term, term, partials.term), partials.sweep))
     else:
-        while pending := _reductions(work.value):
+        while pending := reductions(work.value):
             term = pending[0]
             partials = _in_parts(launch, work, term, largest_group)
             totals = Lazy.dense(Buffer(term.dtype, product(partials.shape)), partials.shape)
             _finish(launch, Assignment.of(partials, totals).pair)
-            work = Assignment(
-                Lazy(work.shape, _replaced(work.pair.term, {term: totals.term}), work.pair.sweep)
-            )
+            work = Assignment(replace(work.pair, term=replaced(work.pair.term, term, totals.term)))
         launch("pointwise", partial(pointwise, assignment=Assignment(Lazy(work.shape, work.pair.term))))
-
-
-def _reductions(root: Term) -> list[Reduce]:
-    """Each after those that it depends on."""
-    return [term for term in walk(root) if isinstance(term, Reduce)]
 
 
 def _row_shape(work: Assignment) -> Shape:
@@ -73,7 +66,7 @@ def _layout(work: Assignment, largest_group: int) -> Layout:
 
 
 def _is_one_total(work: Assignment) -> bool:
-    return work.shape == _row_shape(work) and len(_reductions(work.value)) == 1
+    return work.shape == _row_shape(work) and len(reductions(work.value)) == 1
 
 
 def _is_worth_parting(work: Assignment, layout: Layout) -> bool:
@@ -109,24 +102,10 @@ def _finish(launch: Launcher, pair: Lazy) -> None:
     launch("reduction", partial(_whole_rows, work=work))
 
 
-def _replaced(root: Term, replacements: Mapping[Term, Term]) -> Term:
-    new = dict(replacements)
-    for term in (term for term in walk(root) if term not in replacements):
-        if isinstance(term, Access):
-            new[term] = replace(
-                term, lookups=tuple(x._replace(position=new[x.position]) for x in term.lookups)
-            )
-        elif isinstance(term, Apply):
-            new[term] = replace(term, operands=tuple(new[operand] for operand in term.operands))
-        else:
-            new[term] = replace(term, operand=new[term.operand]) if isinstance(term, Reduce) else term
-    return new[root]
-
-
 def _whole_rows(k: Kernel, work: Assignment) -> None:
     with k.overwriting(work.in_place()):
         row = _Row(k, work)
-        for term in _reductions(work.value):
+        for term in reductions(work.value):
             row.results[term] = arithmetic.rounded(row.total(term), term.dtype)
         row.write()
 

@@ -3,11 +3,12 @@
 import math
 from contextlib import ExitStack
 
+from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.gpu import arithmetic
 from stolon.codegen.gpu.epilogue import Epilogue
 from stolon.codegen.gpu.kernel import Kernel
 from stolon.codegen.gpu.matrices import window_origin
-from stolon.codegen.gpu.values import Condition, Index, fma, register_dtype, select
+from stolon.codegen.gpu.values import Condition, Index, fma, select
 from stolon.codegen.lazy import Lazy
 from stolon.core.dims import product
 from stolon.ir.primitives.reductions import identity

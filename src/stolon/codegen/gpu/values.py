@@ -7,18 +7,13 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from stolon.core.dtypes import BOOL, F32, F64, U32, U64, DType, is_half
+from stolon.core.dtypes import BOOL, F64, U32, U64, DType
 
 if TYPE_CHECKING:
     from stolon.codegen.gpu.function import Function
 
 # Positions and sizes: signed, never overflowing, and 32 bits wide in a kernel whose tensors are known to fit.
 INDEX: DType = np.dtype([("index", np.int64)])
-
-
-def register_dtype(dtype: DType) -> DType:
-    """16-bit floats are computed on as float32."""
-    return F32 if is_half(dtype) else dtype
 
 
 def c_type(dtype: DType) -> str:
@@ -190,10 +185,6 @@ def select(condition: Condition, a: Operand, b: Operand) -> Value:
 
 def least(a: Index, b: Index) -> Index:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else select(a < b, a, b)
-
-
-def greatest(a: Index, b: Index) -> Index:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else select(a > b, a, b)
 
 
 def fma(a: Value, b: Value, c: Value) -> Value:

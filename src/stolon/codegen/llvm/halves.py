@@ -17,9 +17,8 @@ def widen(bits: Reg, dtype: DType) -> Reg:
     wide = bits.to(U32)
     magnitude = (wide & 0x7FFF) << 13
     rebiased = (magnitude.view(F32) * 2.0**112).view(U32)
-    return (select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, rebiased) | (wide & 0x8000) << 16).view(
-        F32
-    )
+    unsigned = select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, rebiased)
+    return (unsigned | (wide & 0x8000) << 16).view(F32)
 
 
 def narrow(value: Reg, dtype: DType) -> Reg:

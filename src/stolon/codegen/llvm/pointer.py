@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.llvm import halves
 from stolon.codegen.llvm.function import Function
 from stolon.codegen.llvm.registers import Index, Reg, type_name
-from stolon.core.dtypes import BOOL, F32, I64, U8, U16, DType, is_half
-
-
-def register_dtype(dtype: DType) -> DType:
-    return F32 if is_half(dtype) else dtype
+from stolon.core.dtypes import BOOL, I64, U8, U16, DType, is_half
 
 
 @dataclass(frozen=True, slots=True)
