@@ -240,6 +240,41 @@ def test_an_index_out_of_range_is_an_error(gpu, nodes, stray):
         assert_close(map(np.asarray, loaded.run(feeds).values()), run_interpreter(model, feeds))
 
 
+def sums_of_many(outputs, each):
+    """Every output adds up inputs of its own, as a balanced tree."""
+    names = [[f"x{i}_{j}" for j in range(each)] for i in range(outputs)]
+    nodes = []
+    for i, row in enumerate(map(list, names)):
+        while len(row) > 2:
+            nodes.append(f"s{len(nodes)} = Add({row.pop(0)}, {row.pop(0)})")
+            row.append(f"s{len(nodes) - 1}")
+        nodes.append(f"y{i} = Add({row[0]}, {row[1]})")
+    feeds = {name: noise(5) for row in names for name in row}
+    inputs, results = (
+        ", ".join(f"float[5] {x}" for x in xs) for xs in (feeds, [f"y{i}" for i in range(outputs)])
+    )
+    return parse(f"g ({inputs}) => ({results}) {{ {' '.join(nodes)} }}"), feeds
+
+
+@pytest.mark.parametrize(("outputs", "each"), [(1, 64), (3, 24)])
+def test_a_kernel_has_no_more_arguments_than_opencl_promises(gpu, outputs, each):
+    model, feeds = sums_of_many(outputs, each)
+    placement = Placement("gpu", gpus=(("gpu", GpuTarget("opencl")),))
+    compiler = Compiler(Source(model.SerializeToString()), placement=placement)
+    program = compiler.compile(Recipe({}), host_target(), lambda _: 0, lambda *_: None)
+    launches = [x for step in program.steps if isinstance(step, Segment) for x in step.launches]
+    assert max(16 * len(launch.arguments) for launch in launches) + 24 <= 1024
+    check(gpu, model, feeds)
+
+
+def test_too_many_arguments_are_named():
+    k = Kernel(GpuTarget("opencl"), "pointwise")
+    for number in range(126):
+        k.size(symbol(f"n{number}"))
+    with pytest.raises(stolon.DeviceError, match="1032 bytes of arguments"):
+        Library(k.target).add(k)
+
+
 def test_indices_are_64_bits_wide_unless_the_tensors_are_known_to_fit():
     [neg] = [x for x in uses_of(F32) if x.primitive.name == "neg"]
     for count, width in [(1000, 32), (2**31, 64), (symbol("n"), 64)]:

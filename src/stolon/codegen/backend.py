@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.terms import Buffer
+from stolon.codegen.terms import Buffer, Term
 from stolon.core.dims import Dim
 from stolon.ir.graph import Origin
 
@@ -54,6 +54,9 @@ class Backend(Protocol):
     @property
     def products(self) -> Mapping[str, Rule]:
         """For dot, conv, pool, attention and attention_gradient."""
+
+    def has_room_for(self, terms: Sequence[Term]) -> bool:
+        """Whether one kernel may take all the arguments that these need."""
 
     def pointwise(self, schedule: Schedule, work: Assignment, family: str) -> None:
         """In exactly one launch, which reads all of a point before it writes any of it."""

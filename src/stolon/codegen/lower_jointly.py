@@ -29,6 +29,8 @@ def is_elementwise(graph: Graph) -> bool:
 
 
 def store_jointly(schedule: Schedule, values: Sequence[Lazy]) -> list[Lazy]:
+    if not schedule.backend.has_room_for([x.term for x in values]):
+        return [schedule.dense(x) for x in values]
     results = [Lazy.dense(Buffer(x.dtype, product(x.shape)), x.shape) for x in values]
     schedule.compute(Assignment.of_several(values, results))
     return results

@@ -44,11 +44,23 @@ def iota(size: Dim) -> Lazy:
 
 def elementwise(schedule: Schedule, op: str, operands: list[Lazy], dtype: DType) -> Lazy:
     shape = joint_shape([operand.shape for operand in operands])
-    operands = [broadcast(schedule, operand, shape) for operand in operands]
+    operands = _within_room(schedule, [broadcast(schedule, operand, shape) for operand in operands])
     if sweep := next((operand.sweep for operand in operands if operand.sweep), ()):
         fusable = [x.sweep in ((), sweep) and not schedule.awaited(x) for x in operands]
         operands = [x if ok else schedule.store(x) for x, ok in zip(operands, fusable, strict=True)]
     return _bounded(schedule, Lazy(shape, Apply(dtype, op, tuple(x.term for x in operands)), sweep))
+
+
+def _within_room(schedule: Schedule, operands: list[Lazy]) -> list[Lazy]:
+    """Stores the largest first, until one kernel can take the arguments of all."""
+    while not schedule.backend.has_room_for([x.term for x in operands]):
+        computed = [x for x in operands if isinstance(x.term, Apply | Reduce)]
+        if not computed:
+            break
+        largest = max(computed, key=lambda x: len(walk(x.term)))
+        stored = schedule.store(largest)
+        operands = [stored if x is largest else x for x in operands]
+    return operands
 
 
 def _bounded(schedule: Schedule, value: Lazy) -> Lazy:

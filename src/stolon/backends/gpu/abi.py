@@ -10,6 +10,8 @@ there, if the status is still 0, and goes on without touching the memory in ques
 from typing import NamedTuple
 
 CHECK_BITS = 16
+POINTER_BYTES, SIZE_BYTES = 16, 8  # among the arguments, in OpenCL
+MOST_ARGUMENT_BYTES = 1024  # all that OpenCL promises. CUDA has room for at least four times as much
 
 BLAS_PRODUCT = "blas_product"  # a kernel that the driver provides; its arguments are a `BlasProduct`
 

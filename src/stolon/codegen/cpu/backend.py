@@ -1,6 +1,6 @@
 """The CPU, as the shared lowering sees it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from stolon.backends.cpu.target import Target
@@ -13,7 +13,7 @@ from stolon.codegen.cpu.library import Library
 from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.cpu.reduction import reduction
 from stolon.codegen.schedule import Schedule
-from stolon.codegen.terms import Buffer
+from stolon.codegen.terms import Buffer, Term
 from stolon.core.dims import Dim
 from stolon.program.program import CPU
 
@@ -31,6 +31,9 @@ class CpuBackend:
             "attention": partial(lower_products.attention, target=target, masks=masks),
             "attention_gradient": partial(lower_products.attention_gradient, masks=masks),
         }
+
+    def has_room_for(self, terms: Sequence[Term]) -> bool:
+        return True
 
     def pointwise(self, schedule: Schedule, work: Assignment, family: str) -> None:
         schedule.launch(family, lambda k: pointwise(k, work))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from stolon.backends.gpu.abi import CHECK_BITS
+from stolon.backends.gpu.abi import CHECK_BITS, POINTER_BYTES, SIZE_BYTES
 from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen.frame import Frame
 from stolon.codegen.gpu.function import Function
@@ -22,6 +22,12 @@ NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room for a sum of two, and for t
 def group_limit(target: GpuTarget) -> int:
     """The most threads that a work-group may have. It is a power of two."""
     return 1 << (min(target.largest_group, LARGEST_GROUP).bit_length() - 1)
+
+
+def argument_bytes(arguments: Iterable[Buffer | Dim]) -> int:
+    """With the status and the launch's number."""
+    own = sum(POINTER_BYTES if isinstance(x, Buffer) else SIZE_BYTES for x in arguments)
+    return own + POINTER_BYTES + SIZE_BYTES
 
 
 class Kernel(Function, Frame[Value]):

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
+from stolon.backends.gpu.abi import MOST_ARGUMENT_BYTES
 from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen.gpu import nvrtc
 from stolon.codegen.gpu.dialects import prelude
-from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.gpu.kernel import Kernel, argument_bytes
+from stolon.core.errors import DeviceError
 
 
 class Library:
@@ -18,6 +20,12 @@ class Library:
         """The name of the kernel, which it shares with any equal one."""
         if kernel.provided:
             return kernel.provided
+        needed = argument_bytes(kernel.arguments)
+        if self.target.dialect == "opencl" and needed > MOST_ARGUMENT_BYTES:
+            raise DeviceError(
+                f"a {kernel.family} kernel needs {needed} bytes of arguments, and OpenCL allows "
+                f"{MOST_ARGUMENT_BYTES}: give the model fewer symbolic sizes, or run it on the CPU"
+            )
         text = kernel.definition("")
         if text not in self._names:
             name = self._names[text] = f"{kernel.family}_{len(self._names)}"
