@@ -57,9 +57,8 @@ $(BIN)/python:
 	$(INSTALL) --no-deps openvino
 	@touch $@
 
-# PyTorch gets an environment of its own. Transformers takes an older `tokenizers`, which only the demo minds.
+# PyTorch is large, so it gets an environment of its own.
 .venv/.pytorch: pyproject.toml | $(BIN)/python
 	$(PYTHON) -m venv .venv/pytorch
-	$(PYTORCH) -m pip install --quiet --editable .
-	$(PYTORCH) -m pip install --quiet --no-warn-conflicts torch==2.13.0 transformers==5.27.1
+	$(PYTORCH) -m pip install --quiet --editable . torch==2.13.0 transformers==5.27.1
 	@touch $@

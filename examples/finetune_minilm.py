@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 import stolon
 
@@ -109,12 +109,14 @@ def encode(part):
     """The model's inputs for this part of each topic's messages, and their topics' numbers."""
     examples = [(text, topic) for topic, texts in enumerate(MESSAGES.values()) for text in texts[part]]
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding = Padding()  # to the longest message
-    encodings = tokenizer.compile().encode_batch([text for text, _ in examples])
+    if hasattr(tokenizer, "compile"):  # since tokenizers 1.0, which Transformers does not allow yet
+        tokenizer = tokenizer.compile()
+    encodings = tokenizer.encode_batch([text for text, _ in examples])
+    longest = max(sum(each.attention_mask) for each in encodings)  # the file pads to 128 tokens
     inputs = {
-        "input_ids": np.array([each.ids for each in encodings]),
-        "attention_mask": np.array([each.attention_mask for each in encodings]),
-        "token_type_ids": np.array([each.type_ids for each in encodings]),
+        "input_ids": np.array([each.ids[:longest] for each in encodings]),
+        "attention_mask": np.array([each.attention_mask[:longest] for each in encodings]),
+        "token_type_ids": np.array([each.type_ids[:longest] for each in encodings]),
     }
     return inputs, np.array([topic for _, topic in examples])
 
