@@ -6,43 +6,23 @@ import re
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from cli_support import GRAPH, IDS, MODEL, Outcome, X, Y, assert_refused, invoke, save_graph, saved_output
 from numpy.testing import assert_array_equal
 
 from stolon import load
 from stolon.api import tools
 from stolon.cli import saving
-from stolon.cli.app import main
 from stolon.cli.timing.engine import Job, start
 from stolon.cli.timing.race import Timing, relative_error, speedup
 from stolon.core.errors import StolonError
-
-MODEL = "my modèle.onnx"
-GRAPH = """
-<ir_version: 9, opset_import: ["" : 18]>
-lookup (float[batch, length] x, int64[batch, length] ids) => (float[batch, length] y)
-<float[3] table = {10, 20, 30}>
-{
-    [pick] picked = Gather(table, ids)
-    [add] y = Add(x, picked)
-}
-"""
-X = np.array([[0, 1, 2], [3, 4, 5]], np.float32)
-IDS = np.array([[0, 1, 2], [2, 1, 0]])
-Y = np.array([[10, 21, 32], [33, 24, 15]], np.float32)
-
-
-class Outcome(NamedTuple):
-    status: int
-    out: str
-    err: str
 
 
 @pytest.fixture(autouse=True)
@@ -54,23 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def stolon(capfd):
-    def invoke(*arguments):
-        with pytest.raises(SystemExit) as exited:
-            main(arguments)
-        return Outcome(exited.value.code, *capfd.readouterr())
-
-    return invoke
-
-
-def saved_output():
-    with np.load("out.npz") as archive:
-        return archive["y"]
-
-
-def assert_refused(outcome, cause):
-    assert (outcome.status, outcome.out) == (1, "")
-    assert outcome.err.splitlines()[-1].startswith("error: ")
-    assert cause in outcome.err
+    return partial(invoke, capfd)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -108,7 +72,9 @@ def test_run_generates_inputs_and_says_so(stolon):
     assert_array_equal(np.floor(saved_output()), np.full((1, 64), 20))
 
 
-@pytest.mark.parametrize("shape", ["2x5", "2X5", "2,5", "(2, 5)", "[2, 5]"])
+@pytest.mark.parametrize(
+    "shape", ["2x5", "2X5", "2 x 5", "2\N{MULTIPLICATION SIGN}5", "2*5", "2,5", "(2, 5)", "[2,5]"]
+)
 def test_one_shape_sizes_the_inputs_that_share_its_dimensions(stolon, shape):
     assert stolon("run", MODEL, "--shape", f"x={shape}").out.startswith("y: float32[2, 5]")
 
@@ -126,7 +92,7 @@ def test_beside_files_an_input_is_generated_only_on_request(stolon):
         ({"ids": IDS + 0.5}, "'ids' must be int64, but its file holds float64"),
         ({"ids": np.full((2, 3), 2**63, np.uint64)}, f"cannot hold its value {2**63}"),
         ({"x": np.full((2, 3), 1e300)}, "cannot hold its value 1e+300"),
-        ({"x": X.astype(object)}, "cannot read in.npz: Object arrays"),
+        ({"x": X.astype(object)}, "cannot read 'x' in in.npz: object arrays"),
         ({"typo": X}, "typo"),
     ],
 )
@@ -147,6 +113,10 @@ def test_run_refuses_wrong_arrays(stolon, feeds, cause):
         (["--shape", "2x3"], "NAME=1x128"),
         (["--shape", "x=2xx3"], "NAME=1x128"),
         (["--shape", "x=-1x3"], "NAME=1x128"),
+        (["--shape", "x=1,024"], "NAME=1x128"),
+        (["--shape", "x=1x16,384"], "NAME=1x128"),
+        (["--shape", "x=batch,3"], "NAME=1x128"),
+        (["--shape", "x=2x3,ids=2x3"], "give each its own --shape"),
         (["--shape", "z=2x3"], "['x', 'ids']"),
         (["--shape", f"x={10**17}x{10**17}"], "cannot generate input 'x'"),
         (["--inputs", "in.npz", "--shape", "x=1x3"], "--shape says (1, 3)"),
@@ -166,11 +136,6 @@ def test_any_output_can_be_saved_without_pickle():
         assert {name: saved[name].tolist() for name in saved} == {
             name: array.tolist() for name, array in outputs.items()
         }
-
-
-def save_graph(text):
-    header = '<ir_version: 9, opset_import: ["" : 18]>'
-    onnx.save(onnx.parser.parse_model(f"{header} g {text}"), MODEL)
 
 
 def run_in_batches(stolon, size, *flags):
@@ -280,7 +245,7 @@ def test_a_stream_holds_only_a_few_batches(stolon):
         (["--whole", "x"], "needs --batch-size"),
         (["-o", "absent/out.npz"], "cannot write absent/out.npz"),
         (["-o", "."], "it is a folder"),
-        (["--profile", "absent/trace.json"], "cannot write the trace"),
+        (["--profile", "absent/trace.json"], "cannot write absent/trace.json"),
     ],
 )
 def test_run_refuses_flags_that_cannot_work(stolon, flags, cause):
@@ -381,6 +346,8 @@ def test_an_error_is_a_message_without_a_traceback():
 
 def test_inspect_shows_the_signature(stolon):
     assert "ids: int64[batch, length]" in stolon("inspect", MODEL).out
+    save_graph("(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x, x) }")
+    assert "y: sequence of float32[2]" in stolon("inspect", MODEL).out
 
 
 def test_inspect_as_json(stolon):
@@ -445,3 +412,11 @@ def test_speedups_pair_the_rounds():
 )
 def test_relative_error(actual, error):
     assert relative_error([np.array(actual)], [np.array([3, 4, np.nan])]) == pytest.approx(error)
+
+
+def test_relative_error_looks_inside_sequences_and_maps():
+    expected = [[np.ones(1), np.ones(2)], [{"cat": 3.0, "dog": 4.0}], None]
+    assert relative_error(expected, expected) == 0
+    assert relative_error([expected[0], [{"dog": 5.0, "cat": 3.0}], None], expected) == pytest.approx(0.2)
+    assert relative_error([expected[0][:1], *expected[1:]], expected) == math.inf
+    assert relative_error([expected[0], [{"cat": 3.0}], None], expected) == math.inf

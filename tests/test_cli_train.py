@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from cli_support import assert_refused, invoke
 from numpy.testing import assert_array_equal
 
 import stolon
@@ -38,14 +39,14 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def train(capfd):
-    def invoke(flags="", status=0):
+    def command(flags="", status=0):
         with pytest.raises(SystemExit) as exited:
             main(["train", "model.onnx", "data.npz", "-o", "tuned.onnx", "--threads", "1", *flags.split()])
         printed = capfd.readouterr()
         assert exited.value.code == status, printed.err
         return printed
 
-    return invoke
+    return command
 
 
 def tuned():
@@ -177,3 +178,21 @@ def test_bad_input_is_refused_and_nothing_is_written(train, data, flags, cause):
 def test_the_destination_is_checked_before_anything_else(train, path, cause):
     Path("model.onnx").unlink()
     assert train(f"-o {path}", status=1).err.startswith(f"error: cannot write {path}: {cause}")
+
+
+def test_output_is_not_taken_for_the_file_to_write(capfd, train):
+    outcome = invoke(capfd, "train", "model.onnx", "data.npz", "--output", "tuned.onnx")
+    assert_refused(outcome, "with -o FILE.onnx; --output tuned.onnx names the model's output")
+    assert "there is no output 'tuned.onnx'; the model gives" in train("--output tuned.onnx", status=1).err
+
+
+def test_the_result_may_replace_the_model_but_not_the_data(train):
+    train()
+    assert "-o data.npz would overwrite an input" in train("-o data.npz", status=1).err
+    train("-o model.onnx")
+    assert Path("model.onnx").read_bytes() == Path("tuned.onnx").read_bytes()
+
+
+def test_an_unused_array_is_not_read(train):
+    np.savez("data.npz", x=X, target=LABELS, notes=np.array([{"pickled": True}]))
+    assert "ignoring the arrays ['notes']" in train().err

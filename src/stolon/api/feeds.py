@@ -1,6 +1,8 @@
 """Checks what the caller feeds a model, and makes it dense."""
 
 import difflib
+import operator
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -10,7 +12,7 @@ import numpy as np
 from stolon.api.tensor import Tensor
 from stolon.backends.gpu.device import GpuArray
 from stolon.core.boxes import box
-from stolon.core.dtypes import OBJECT, Array, is_float
+from stolon.core.dtypes import OBJECT, Array, DType, is_float
 from stolon.core.errors import InputError
 from stolon.core.ports import Port, Signature
 
@@ -56,7 +58,7 @@ class Feeder:
 
     def stand_ins(self, shapes: Mapping[str, Sequence[int]]) -> Fed:
         """Arrays of these shapes that take no memory. A free size that is not given is 1."""
-        given = {name: tuple(shape) for name, shape in shapes.items()}
+        given = {name: _as_shape(name, shape) for name, shape in shapes.items()}
         ports, overridden = ports_for(self._signature, self._required | given.keys())
         described = [port for port in ports if port.name in given]
         check_shapes(described, (given[port.name] for port in described))
@@ -71,9 +73,20 @@ class Feeder:
                 size if isinstance(size, int) else named.get(size or "", 1) for size in port.shape or ()
             )
             shape = given.get(port.name, tuple(assumed))
-            return box([]) if port.is_boxed else np.broadcast_to(np.zeros((), port.dtype), shape)
+            try:
+                return box([]) if port.is_boxed else np.broadcast_to(np.zeros((), port.dtype), shape)
+            except ValueError as error:
+                raise _wrong_shape(port, shape, str(error)) from error
 
         return [stand_in(port) for port in ports], overridden
+
+
+def _as_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, shape))
+    except TypeError as error:
+        given = reprlib.repr(shape)
+        raise InputError(f"the shape of {name!r} is a tuple such as (1, 128), not {given}") from error
 
 
 def _mapping(feeds: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -137,13 +150,26 @@ def dense_array(port: Port, feed: Any) -> Array:
     if port.dtype == OBJECT:
         fits = array.dtype.kind in "OUT" or array.size == 0
     elif isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic):
-        fits = array.size == 0 or _holds(port, array)
+        if fits := array.size == 0 or _is_of_kind(port.dtype, array):
+            array = converted(port.name, array, port.dtype)
     else:
         fits = array.dtype.newbyteorder("=") == port.dtype
     if not fits:
         got = f"{array.dtype}{list(array.shape)}"
         raise InputError(f"input {port.name!r} should be {port}, but is {got}; convert it to {port.dtype}")
     return np.require(array, port.dtype, ("C", "A", "E"))
+
+
+def converted(name: str, numbers: Array, dtype: DType) -> Array:
+    """An input's numbers in another type. Floats may round, but no value may overflow."""
+    if numbers.dtype == dtype or not numbers.size:
+        return numbers.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):
+        result = numbers.astype(dtype)
+    lost = np.isfinite(numbers) & ~np.isfinite(result) if _rounds(dtype) else result != numbers
+    if lost.any():
+        raise InputError(f"input {name!r} should be {dtype}, which cannot hold its value {numbers[lost][0]}")
+    return result
 
 
 def check_shapes(ports: Iterable[Port], shapes: Iterable[tuple[int, ...]]) -> None:
@@ -161,9 +187,11 @@ def _wrong_shape(port: Port, shape: tuple[int, ...], detail: str) -> InputError:
     return InputError(f"input {port.name!r} should be {port}, but has the shape {list(shape)}: {detail}")
 
 
-def _holds(port: Port, numbers: Array) -> bool:
-    if numbers.dtype.kind not in "biuf":
-        return numbers.dtype.kind == port.dtype.kind
-    if is_float(port.dtype) or port.dtype.kind == "c":
-        return True
-    return numbers.dtype.kind != "f" and np.array_equal(numbers.astype(port.dtype), numbers)
+def _is_of_kind(dtype: DType, numbers: Array) -> bool:
+    """Whole numbers suit any number type, but fractions no integer."""
+    kind = numbers.dtype.kind
+    return kind in "biu" or kind == dtype.kind or (kind == "f" and _rounds(dtype))
+
+
+def _rounds(dtype: DType) -> bool:
+    return is_float(dtype) or dtype.kind == "c"

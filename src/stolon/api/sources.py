@@ -2,10 +2,12 @@
 
 import glob
 import os
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, TypeAlias
 
 from stolon.core.errors import InputError, ModelError
+from stolon.core.files import expanded
 from stolon.core.source import Source
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 def open_source(model: ModelLike) -> Source:
     if isinstance(model, str | os.PathLike):
-        return Source(local_file(os.fspath(model)))
+        return Source(local_file(os.fsdecode(model)))
     if isinstance(model, bytes | bytearray | memoryview):
         return Source(bytes(model))
     if type(model).__name__ == "ModelProto":
@@ -27,9 +29,26 @@ def open_source(model: ModelLike) -> Source:
 
 
 def local_file(name: str) -> Path:
-    """Downloads `hf://owner/repository/file`, with the files of external data that are named after it."""
-    if not name.startswith("hf://"):
-        return Path(name)
+    """The file that a path or an `hf://` address stands for."""
+    if name.startswith("hf://"):
+        return _download(name)
+    if name.startswith(("http://", "https://")):
+        raise InputError(f"cannot load {name}: download it first, or give hf://owner/repository/file.onnx")
+    if not name:
+        raise InputError("the model's path is empty")
+    path = expanded(name)
+    with suppress(OSError):  # opening it gives the reason
+        if path.is_dir():
+            models = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
+            advice = f", such as {models[0]}" if models else ""
+            raise ModelError(f"{name} is a folder: give an .onnx file{advice}")
+        if path.exists() and not path.is_file():
+            raise ModelError(f"{name} is a pipe or a device: save the model in a file first")
+    return path
+
+
+def _download(name: str) -> Path:
+    """Fetches the files of external data that are named after the model too."""
     parts = name.removeprefix("hf://").split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise InputError(f"{name!r} should have the form hf://owner/repository/file.onnx")

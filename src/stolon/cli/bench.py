@@ -1,18 +1,19 @@
 """`stolon bench`."""
 
 import math
-import os
 from typing import Annotated
 
 import typer
 
 from stolon.api.sources import local_file
+from stolon.backends.cpu.threads import available_cores
 from stolon.cli.feeds import gather_feeds
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
-from stolon.cli.terminal import mebibytes, milliseconds, note, print_json, print_table
+from stolon.cli.terminal import milliseconds, note, print_json, print_table
 from stolon.cli.timing.engine import Job
 from stolon.cli.timing.race import ROUNDS, parse_peers, race, relative_error, speedup, started
 from stolon.core.errors import InputError
+from stolon.core.sizes import format_size
 
 TOLERANCE = 1e-3
 
@@ -38,7 +39,7 @@ def bench(
         feeds = gather_feeds(model, archive, files, shapes)
 
     # Engines count cores differently, so each is told.
-    threads = options.threads or len(os.sched_getaffinity(0))
+    threads = options.threads or available_cores()
     keywords = options.keywords() | ({} if options.uses_workers else {"threads": threads})
     job = Job(str(local_file(source)) if peers else source, feeds, keywords)
     if options.uses_workers:
@@ -59,7 +60,8 @@ def bench(
         return
     headers = [f"Engine (threads: {threads})", "Latency", "Peak memory"]
     rows = {
-        name: [name, milliseconds(each.latency), mebibytes(each.peak_bytes)] for name, each in timings.items()
+        name: [name, milliseconds(each.latency), format_size(each.peak_bytes)]
+        for name, each in timings.items()
     }
     if peers:
         headers += ["Stolon's speed", "L2 error"]

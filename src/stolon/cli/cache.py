@@ -3,7 +3,7 @@
 import typer
 
 from stolon.cache import Cache
-from stolon.cli.terminal import mebibytes
+from stolon.core.sizes import format_size
 
 app = typer.Typer()
 
@@ -21,10 +21,10 @@ def info() -> None:
     usage = Cache().info()
     typer.echo(f"folder   {usage.folder}")
     typer.echo(f"entries  {usage.entries}")
-    typer.echo(f"size     {mebibytes(usage.bytes)} of {mebibytes(usage.limit)}")
+    typer.echo(f"size     {format_size(usage.bytes)} of {format_size(usage.limit)}")
 
 
 @app.command()
 def clear() -> None:
     """Remove the compiled models."""
-    typer.echo(f"freed {mebibytes(Cache().clear())}")
+    typer.echo(f"freed {format_size(Cache().clear())}")

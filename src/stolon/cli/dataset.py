@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from stolon.cli import arrays
-from stolon.cli.arrays import Array
 from stolon.cli.feeds import InputFile
 from stolon.cli.terminal import note
+from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
 

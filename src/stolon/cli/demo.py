@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import typer
 
-from stolon.cli.arrays import Array
 from stolon.cli.options import LoadOptions, with_load_options
-from stolon.cli.terminal import mebibytes, milliseconds, note, print_table
+from stolon.cli.terminal import milliseconds, note, print_table
 from stolon.cli.timing.worker import median_latency, peak_memory
+from stolon.core.dtypes import Array
+from stolon.core.sizes import format_size
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = (
@@ -45,8 +46,8 @@ def demo(options: LoadOptions) -> None:
     typer.echo(f"load     {loading:.2f} s")
     typer.echo(f"latency  {milliseconds(latency)} for {batch} sentences of up to {length} tokens")
     typer.echo(
-        f"memory   {mebibytes(summary.weight_bytes)} of weights, {mebibytes(summary.workspace_bytes)} of "
-        f"workspace; the process peaked at {mebibytes(peak_memory())}"
+        f"memory   {format_size(summary.weight_bytes)} of weights, {format_size(summary.workspace_bytes)} of "
+        f"workspace; the process peaked at {format_size(peak_memory())}"
     )
 
 

@@ -3,30 +3,38 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import stolon
+from stolon.api.feeds import converted
 from stolon.cli import arrays
-from stolon.cli.arrays import Array, StoredArray
+from stolon.cli.arrays import Content, StoredArray
 from stolon.cli.shapes import Shape, complete_shapes, parse_shapes
 from stolon.cli.terminal import note, tensor_type
+from stolon.core.dtypes import Array, DType, is_float
 from stolon.core.errors import InputError
 
 
 class InputFile:
     """A stored array, read in the type that the model takes."""
 
-    def __init__(self, name: str, stored: StoredArray, dtype: np.dtype[Any]) -> None:
-        if _family(stored.dtype) != _family(dtype):
-            raise InputError(f"input {name!r} must be {dtype}, but its file holds {stored.dtype}")
-        if stored.dtype != dtype and _family(dtype) != "text":
-            note(f"converting input {name!r} from {stored.dtype} to {dtype}")
+    def __init__(self, name: str, stored: StoredArray, dtype: DType) -> None:
+        if not stored.dtype.hasobject:  # which reading refuses, with its own reason
+            if _family(stored.dtype) != _family(dtype):
+                raise InputError(f"input {name!r} must be {dtype}, but its file holds {stored.dtype}")
+            if stored.dtype != dtype and _family(dtype) != "text":
+                note(f"converting input {name!r} from {stored.dtype} to {dtype}")
         self.name, self.shape, self._stored, self._dtype = name, stored.shape, stored, dtype
 
     def read(self, rows: int | None = None) -> Array:
-        return _convert(self.name, self._stored.read(rows), self._dtype)
+        array = self._stored.read(rows)
+        if _family(self._dtype) != "text":
+            return converted(self.name, array, self._dtype)
+        try:
+            return np.asarray(np.char.decode(array) if array.dtype.kind == "S" else array, object)
+        except UnicodeDecodeError as error:
+            raise InputError(f"input {self.name!r} holds {error.object!r}, which is not UTF-8") from error
 
 
 def gather_feeds(
@@ -55,54 +63,59 @@ def open_inputs(
     model: stolon.Model, archive: Path | None, files: Sequence[str] | None
 ) -> Iterator[dict[str, InputFile]]:
     dtypes = {spec.name: spec.dtype for spec in model.inputs}
+    names = list(dtypes)
     with ExitStack() as stack:
-        stored = _named(stack.enter_context(arrays.opened(archive)), list(dtypes)) if archive else {}
+        stored = _named(stack.enter_context(arrays.opened(archive)), archive, names) if archive else {}
         for flag in files or ():
-            name, _, path = flag.partition("=")
-            if not path:
-                raise InputError(f"--input takes NAME=FILE.npy, not {flag!r}")
-            content = stack.enter_context(arrays.opened(Path(path)))
-            if isinstance(content, dict):
-                raise InputError(f"{path} is an archive of named arrays: pass it with --inputs")
-            stored[name] = content
+            name, path = _name_and_path(flag, names)
+            stored[name] = _only_array(stack.enter_context(arrays.opened(path)), path)
         yield {name: InputFile(name, each, dtypes.get(name, each.dtype)) for name, each in stored.items()}
 
 
-def _named(content: StoredArray | dict[str, StoredArray], names: Sequence[str]) -> dict[str, StoredArray]:
-    if isinstance(content, dict):
+def input_paths(model: stolon.Model, archive: Path | None, files: Sequence[str] | None) -> list[Path]:
+    names = [spec.name for spec in model.inputs]
+    return [_name_and_path(flag, names)[1] for flag in files or ()] + ([archive] if archive else [])
+
+
+def _name_and_path(flag: str, names: Sequence[str]) -> tuple[str, Path]:
+    """Both a name and a path may hold `=`. A model's only input needs no name."""
+    if "=" not in flag and len(names) == 1:
+        flag = f"{names[0]}={flag}"
+    name = max((x for x in names if flag.startswith(f"{x}=")), key=len, default=flag.partition("=")[0])
+    if not (path := flag[len(name) + 1 :]):
+        raise InputError(f"--input takes NAME=FILE.npy, not {flag!r}; the model's inputs are {names}")
+    return name, Path(path)
+
+
+def _only_array(content: Content, path: Path) -> StoredArray:
+    if not isinstance(content, dict):
         return content
+    if len(content) != 1:
+        raise InputError(f"{path} is an archive of the arrays {list(content)}: pass it with --inputs")
+    return next(iter(content.values()))
+
+
+def _named(content: Content, path: Path, names: Sequence[str]) -> dict[str, StoredArray]:
+    """NumPy calls arrays that were saved with no name `arr_0` and so on. Their order is no proof."""
+    if isinstance(content, dict) and ("arr_0" not in content or "arr_0" in names):
+        return content
+    if isinstance(content, dict) and len(content) > 1:
+        raise InputError(f"{path} holds unnamed arrays: name them {names}, as in np.savez(file, name=array)")
     if len(names) != 1:
-        raise InputError(
-            f"{content.path} holds one unnamed array: say which of {names} with --input NAME=FILE"
-        )
-    return {names[0]: content}
+        raise InputError(f"{path} holds one unnamed array: say which of {names} with --input NAME=FILE")
+    return {names[0]: _only_array(content, path)}
 
 
-def _family(dtype: np.dtype[Any]) -> str:
-    """Go by name, since `kind` does not know bfloat16 and the other narrow types."""
+def _family(dtype: DType) -> str:
+    """Types between which only the width differs. `kind` does not know int4 and the other narrow ones."""
     if dtype.kind in "OSU":
         return "text"
-    if "float" in dtype.name:
+    if is_float(dtype):
         return "float"
-    return "integer" if dtype.name.startswith(("int", "uint", "bool")) else dtype.name
+    return "integer" if dtype.name.startswith(("int", "uint", "bool")) else dtype.kind
 
 
-def _convert(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    """Change a number's width. Floats may round, but no value may overflow."""
-    family = _family(dtype)
-    if array.dtype == dtype:
-        return array
-    if family == "text":
-        return array.astype(str).astype(dtype)
-    with np.errstate(over="ignore"):
-        converted = array.astype(dtype)
-    lost = np.isfinite(array) & ~np.isfinite(converted) if family == "float" else converted != array
-    if lost.any():
-        raise InputError(f"input {name!r} must be {dtype}, which cannot hold its value {array[lost][0]}")
-    return converted
-
-
-def _generate(name: str, dtype: np.dtype[Any], shape: Shape, random: np.random.Generator) -> Array:
+def _generate(name: str, dtype: DType, shape: Shape, random: np.random.Generator) -> Array:
     """One is a valid index, mask, length and divisor; a positive float has a root and a logarithm."""
     family = _family(dtype)
     try:

@@ -1,5 +1,6 @@
 """`stolon compile` and `stolon inspect`."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,15 +10,17 @@ import typer
 import stolon
 from stolon.api import tools
 from stolon.backends.cpu.threads import available_cores
-from stolon.cli.arrays import Array
+from stolon.cache import Cache
 from stolon.cli.devices import describe_cpu
-from stolon.cli.feeds import gather_feeds
+from stolon.cli.feeds import gather_feeds, input_paths
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
+from stolon.cli.overwrites import check_outputs
 from stolon.cli.shapes import assumed_shapes
 from stolon.cli.stages import print_split
 from stolon.cli.terminal import note, print_json, tensor_type
-from stolon.core.errors import InputError
-from stolon.core.files import replacing
+from stolon.core.dtypes import Array
+from stolon.core.errors import InputError, StolonError
+from stolon.core.files import replacing, writing
 from stolon.observe import report
 
 REPORT_RUNS = 7
@@ -38,6 +41,9 @@ def compile_model(
         options.load(source).close()
     else:
         raise InputError("each stage's worker compiles for its own processor, so give no --target")
+    cache = Cache().info()  # compiling goes on quietly without one that it cannot write
+    if options.cluster is None and not (cache.entries and os.access(cache.folder, os.W_OK)):
+        raise StolonError(f"cannot fill the cache at {cache.folder}: set STOLON_CACHE_DIR to another folder")
     typer.echo(
         f"compiled {source} for {target or 'this CPU'}" + f" and {options.device}" * (options.device != "cpu")
     )
@@ -73,8 +79,10 @@ def inspect_model(
     elif assembly is not None:
         typer.echo(tools.show_assembly(source, assembly, options.placed()))
     elif html is not None:
-        with replacing(html) as draft, options.load(source) as model:
+        with options.load(source) as model:
+            check_outputs({"--html": html}, source, input_paths(model, archive, files))
             page = _report(model, Path(source).name, gather_feeds(model, archive, files, shapes), options)
+        with replacing(html) as draft, writing(html):
             draft.write_text(page, "utf-8", errors="backslashreplace")
         note(f"wrote {html}")
     else:
@@ -107,5 +115,5 @@ def _print_summary(model: stolon.Model, flags: Shapes, as_json: bool) -> None:
     else:
         for side, specs in sides.items():
             for spec in specs:
-                typer.echo(f"{side:<6} {spec.name}: {tensor_type(spec.dtype, spec.shape)}")
+                typer.echo(f"{side:<6} {spec.name}: {spec}")
         typer.echo(f"\n{summary}")

@@ -13,6 +13,7 @@ import stolon
 from stolon.api.devices import placed
 from stolon.backends.gpu.target import Placement
 from stolon.core.errors import InputError
+from stolon.core.sizes import parse_size
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
 Archive = Annotated[Path | None, typer.Option("--inputs", metavar="FILE.npz", help="The inputs, by name.")]
@@ -39,6 +40,10 @@ class LoadOptions:
     ] = None
     stages: Annotated[int, typer.Option(min=1, help="Split the model among this many processes.")] = 1
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the stages on Ray.")] = None
+
+    def __post_init__(self) -> None:
+        if self.memory_limit is not None:  # not every command gets as far as using it
+            parse_size(self.memory_limit, "--memory-limit")
 
     @property
     def uses_workers(self) -> bool:

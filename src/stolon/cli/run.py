@@ -1,7 +1,7 @@
 """`stolon run`."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,11 +11,12 @@ import typer
 import stolon
 from stolon.cli import saving
 from stolon.cli.batches import run_in_batches
-from stolon.cli.feeds import gather_feeds, open_inputs
+from stolon.cli.feeds import gather_feeds, input_paths, open_inputs
 from stolon.cli.options import Archive, Files, LoadOptions, Shapes, Source, with_load_options
+from stolon.cli.overwrites import check_outputs
 from stolon.cli.terminal import note, tensor_type
 from stolon.core.errors import InputError
-from stolon.core.files import replacing
+from stolon.core.files import expanded
 
 
 @with_load_options
@@ -26,7 +27,7 @@ def run_model(
     files: Files = None,
     shapes: Shapes = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
+        Path | None, typer.Option("--output", "--out", "-o", metavar="FILE.npz", help="Save the outputs.")
     ] = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Stream the input files, N rows at a time.")
@@ -42,20 +43,19 @@ def run_model(
     if whole and not batch_size:
         raise InputError("--whole needs --batch-size")
     results: Mapping[str, Any]
-    with ExitStack() as stack:
-        draft = stack.enter_context(replacing(output)) if output else None
-        model = stack.enter_context(options.load(source))
-        if draft and (port := next((port for port in model.outputs if port.containers), None)):
+    with options.load(source) as model:
+        check_outputs({"-o": output, "--profile": profile}, source, input_paths(model, archive, files))
+        if output and (port := next((port for port in model.outputs if port.containers), None)):
             raise InputError(f"a .npz file holds only tensors, but output {port.name!r} is {port}")
-        if profile:
-            stack.enter_context(stolon.profile(profile.expanduser()))
-        if batch_size and draft:
-            with open_inputs(model, archive, files) as inputs:
-                results = run_in_batches(model, inputs, batch_size, whole or (), draft)
+        if batch_size and output:
+            with open_inputs(model, archive, files) as inputs, _profiled(profile):
+                results = run_in_batches(model, inputs, batch_size, whole or (), output)
         else:
-            results = model.run(gather_feeds(model, archive, files, shapes))
-            if draft:
-                saving.write(draft, results)
+            feeds = gather_feeds(model, archive, files, shapes)
+            with _profiled(profile):
+                results = model.run(feeds)
+                if output:
+                    saving.write(output, results)
     for port in model.outputs:
         value = results[port.name]
         typer.echo(f"{port.name}: {port if port.containers else tensor_type(value.dtype, value.shape)}")
@@ -63,4 +63,8 @@ def run_model(
             with np.printoptions(threshold=64, edgeitems=2):
                 typer.echo(str(value))
     if output:
-        note(f"wrote {output}")
+        note(f"wrote {output}" + ", which is a .npz archive of named arrays" * (output.suffix == ".npy"))
+
+
+def _profiled(path: Path | None) -> AbstractContextManager[object]:
+    return stolon.profile(expanded(path)) if path else nullcontext()

@@ -5,18 +5,20 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from types import SimpleNamespace
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from stolon.cli.arrays import Array
+from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
+from stolon.core.files import expanded, is_stream, replacing, writing
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write a .npz file. `np.savez` would change the suffix, and refuse an array named `file`."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with _archive(path) as archive:
         for name, array in arrays.items():
             with _member(archive, name) as member:
                 np.save(member, _storable(array), allow_pickle=False)
@@ -56,16 +58,26 @@ class Spool:
 @contextmanager
 def spooling(path: Path, names: list[str]) -> Iterator[dict[str, Spool]]:
     """Yield arrays to append to, which become a .npz file at the end: it takes one member at a time."""
-    folder = None if path.exists() else path.parent  # the system's own temporary folder may be in memory
-    with ExitStack() as stack:
+    target = expanded(path)
+    folder = None if is_stream(target) else target.resolve().parent  # the system's own may be in memory
+    with writing(path), ExitStack() as stack:
         spools = {
             name: Spool(name, stack.enter_context(tempfile.TemporaryFile(dir=folder))) for name in names
         }
         yield spools
-        with zipfile.ZipFile(path, "w") as archive:
+        with _archive(path) as archive:
             for name, spool in spools.items():
                 with _member(archive, name) as member:
                     spool.drain_into(member)
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    with replacing(path) as draft, writing(path), draft.open("wb") as file:
+        # zipfile seeks if it can, and /dev/null only pretends to.
+        sink: Any = SimpleNamespace(write=file.write, flush=file.flush) if is_stream(draft) else file
+        with zipfile.ZipFile(sink, "w") as archive:
+            yield archive
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:

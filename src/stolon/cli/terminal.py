@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Column, Table
 
+from stolon.core.dtypes import DType
+
 
 def note(message: str) -> None:
     typer.echo(message, err=True)
@@ -37,10 +39,8 @@ def progress(unit: str, total: int) -> Iterator[Callable[[int], None]]:
         yield partial(bar.advance, bar.add_task(unit, total=total))
 
 
-def tensor_type(dtype: object, shape: Sequence[object] | None) -> str:
-    """Spell a type as `float32[batch, 3, ?]`, or as `float32[...]` if even the rank is unknown."""
-    sizes = "..." if shape is None else ", ".join("?" if size is None else str(size) for size in shape)
-    return f"{dtype}[{sizes}]"
+def tensor_type(dtype: DType, shape: Sequence[int]) -> str:
+    return f"{dtype}{list(shape)}"
 
 
 def mebibytes(size: int) -> str:

@@ -1,7 +1,6 @@
 """`stolon train`."""
 
 import math
-import tempfile
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Literal
@@ -11,9 +10,9 @@ import typer
 import stolon
 from stolon.cli.dataset import DEFAULT_BATCH_SIZE, ShuffledBatches, read_dataset
 from stolon.cli.options import LoadOptions, Source, with_load_options
+from stolon.cli.overwrites import check_outputs
 from stolon.cli.terminal import note
 from stolon.core.errors import InputError
-from stolon.core.files import writing
 
 
 @with_load_options
@@ -22,8 +21,10 @@ def train_model(
     data: Annotated[
         Path, typer.Argument(metavar="DATA.npz", help="The model's inputs by name, and the target.")
     ],
-    tuned: Annotated[Path, typer.Option("--out", "-o", metavar="FILE.onnx", help="Where the result goes.")],
     options: LoadOptions,
+    tuned: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE.onnx", help="Where the result goes. Required.")
+    ] = None,
     loss: Annotated[
         Literal["cross_entropy", "binary_cross_entropy", "mse", "none"],
         typer.Option(
@@ -50,7 +51,7 @@ def train_model(
     ] = None,
     output: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The output that the loss reads.", show_default="the first"),
+        typer.Option(metavar="NAME", help="The model's output for the loss.", show_default="the first"),
     ] = None,
     target: Annotated[str, typer.Option(metavar="NAME", help="The array that the loss reads.")] = "target",
     clip_norm: Annotated[float | None, typer.Option(help="Bound the norm of all gradients together.")] = None,
@@ -66,10 +67,13 @@ def train_model(
     ] = False,
 ) -> None:
     """Train a model's weights on the arrays of a file, and save the result."""
+    if tuned is None:  # `run` spells its file --output, so people do here
+        mix_up = f"; --output {output} names the model's output that the loss reads" if output else ""
+        raise InputError(f"say where the trained model goes with -o FILE.onnx{mix_up}")
     if momentum and optimizer != "sgd":
         raise InputError("--momentum needs --optimizer sgd")
     if not distributed or _is_first_rank():
-        _check_writable(tuned.expanduser())
+        check_outputs({"-o": tuned}, source, [data], updates_model=True)
     callbacks: list[object] = [stolon.Checkpoint(checkpoints, checkpoint_every)] if checkpoints else []
     if tensorboard:
         callbacks.append(stolon.TensorBoard(tensorboard))
@@ -95,9 +99,9 @@ def train_model(
         losses = trainer.fit(batches, epochs, resume=checkpoints, callbacks=callbacks, timeout=None)
         if trainer.rank:
             return
+        trainer.export(tuned)
         if resumed := trainer.steps - len(losses):
             note(f"resumed after step {resumed}")
-        trainer.export(tuned)
     _print_epochs(losses, resumed, steps_per_epoch)
     note(f"wrote {tuned}")
 
@@ -106,15 +110,6 @@ def _is_first_rank() -> bool:
     from stolon.train.ranks import world
 
     return (ranks := world()) is None or ranks.rank == 0
-
-
-def _check_writable(path: Path) -> None:
-    """Better to fail now than after hours."""
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if path.is_file() or not path.exists():  # a pipe or a device needs no draft beside it
-        with writing(path):
-            tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def _optimizer(

@@ -17,26 +17,51 @@ def replacing(path: Path, prefix: str = ".stolon-", *, through_link: bool = True
 
     The draft lies in a folder of its own, whose name starts with `prefix`.
     """
-    target = path.expanduser()
-    if target.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if target.exists() and not target.is_file():  # a pipe or a device is written to, never replaced
+    check_writable(path, through_link=through_link)
+    target = expanded(path)
+    if is_stream(target):
         yield target
         return
-    target = target.resolve() if through_link else target.absolute()
-    try:
+    target = _destination(target, through_link)
+    with writing(path):
         staging = tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
     with staging as folder:
         draft = Path(folder, target.name)
         yield draft
         with suppress(OSError):  # there may be no such file, or no modes where it lies
             shutil.copymode(target, draft)
-        sync(draft)
-        draft.replace(target)
-        with suppress(PermissionError):  # a folder may be writable and not readable
-            sync(target.parent)
+        with writing(path):
+            sync(draft)
+            draft.replace(target)
+            with suppress(PermissionError):  # a folder may be writable and not readable
+                sync(target.parent)
+
+
+def check_writable(path: Path, *, through_link: bool = True) -> None:
+    """Refuse a path that `replacing` would, so that the work need not be done first."""
+    target = expanded(path)
+    try:
+        if target.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder")
+        if is_stream(target):
+            return
+        target = _destination(target, through_link)
+        tempfile.TemporaryFile(dir=target.parent).close()
+        if target.exists() and not target.is_symlink() and not os.access(target, os.W_OK):
+            raise InputError(f"cannot write {path}: it is read-only")  # though a rename would not mind
+    except FileNotFoundError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}: {target.parent}") from error
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe or a device is written to, never replaced."""
+    return path.exists() and not path.is_file()
+
+
+def _destination(path: Path, through_link: bool) -> Path:
+    return Path(os.path.realpath(path)) if through_link else path.absolute()  # `resolve` raises on a loop
 
 
 def sync(path: Path) -> None:
@@ -56,6 +81,8 @@ def writing(path: Path, *failures: type[Exception]) -> Iterator[None]:
     caught: tuple[type[Exception], ...] = (OSError, *failures)
     try:
         yield
+    except StolonError:  # a `Timeout` is an `OSError` too
+        raise
     except caught as error:
         raise StolonError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -64,4 +91,9 @@ def as_path(name: str, given: object) -> Path:
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or not text or "\0" in text:
         raise InputError(f"{name} must be a path, not {given!r}")
-    return Path(text).expanduser().absolute()
+    return expanded(text).absolute()
+
+
+def expanded(path: str | Path) -> Path:
+    """With `~` as the home folder. `Path.expanduser` raises on a name such as `~draft.npz`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

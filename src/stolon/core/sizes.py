@@ -6,7 +6,7 @@ from numbers import Integral
 
 from stolon.core.errors import InputError
 
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(ib|i|b)?|b|bytes?)?", re.ASCII)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(ib|i|b)?|b|bytes?)?")
 
 
 def parse_size(size: int | str, what: str) -> int:
@@ -17,7 +17,8 @@ def parse_size(size: int | str, what: str) -> int:
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
         number, prefix, suffix = match.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0
-        nbytes = int(Fraction(number) * (1000 if suffix == "b" else 1024) ** power)
+        if prefix or "." not in number:  # a bare 1.5 has lost its unit
+            nbytes = int(Fraction(number) * (1000 if suffix == "b" else 1024) ** power)
     if nbytes <= 0:
         raise InputError(f"{what} is a number of bytes, or text such as '256MiB' or '1.5 GB', not {size!r}")
     return nbytes

@@ -1,1 +1,1 @@
-"""A view inside: the trace of a profile, and the flight recorder."""
+"""A view inside: the trace of a profile, the flight recorder and the HTML report."""

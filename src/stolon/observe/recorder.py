@@ -1,6 +1,5 @@
 """The flight recorder: the last few things that happened, to explain a failure. It holds no tensor values."""
 
-import re
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -26,6 +25,6 @@ class FlightRecorder:
         ]
         parts = {**sections, "recent events": recent}
         for title, lines in parts.items():
-            if lines and not re.search(f"^{title}:$", error.report, re.MULTILINE):
+            if lines and f"{title}:" not in error.report.splitlines():
                 error.add_note(section := "\n  ".join([f"{title}:", *lines]))
                 error.report += f"{section}\n"

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from stolon.cli.arrays import Array
 from stolon.cli.timing import worker
+from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 
 

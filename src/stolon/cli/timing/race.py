@@ -9,11 +9,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from statistics import median
+from typing import Any
 
 import numpy as np
 
-from stolon.cli.arrays import Array
 from stolon.cli.timing.engine import Engine, Job, run_once, start
+from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 
 ROUNDS = 6  # each of two or three engines goes first equally often
@@ -77,15 +78,26 @@ def speedup(ours: Timing, theirs: Timing) -> float:
     return median(their / our for our, their in zip(ours.rounds, theirs.rounds, strict=True))
 
 
-def relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     """The worst relative L2 error of any output. It is infinite if shapes or non-finite values differ."""
-    if [np.shape(each) for each in actual] != [np.shape(each) for each in expected]:
+    if len(actual) != len(expected):
         return math.inf
     return max(map(_output_error, actual, expected), default=0.0)
 
 
-def _output_error(actual: Array, expected: Array) -> float:
-    if expected.dtype.kind in "OSU":
+def _output_error(actual: Any, expected: Any) -> float:
+    """An output may be a sequence, a map or an empty optional too."""
+    if isinstance(actual, list) and isinstance(expected, list):
+        return relative_error(actual, expected)
+    if isinstance(actual, dict) and isinstance(expected, dict) and actual.keys() == expected.keys():
+        return _tensor_error(np.array([actual[key] for key in expected]), np.array([*expected.values()]))
+    return _tensor_error(np.asarray(actual), np.asarray(expected))
+
+
+def _tensor_error(actual: Array, expected: Array) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
+    if expected.dtype.kind in "OSU" or actual.dtype.kind in "OSU":
         return 0.0 if np.array_equal(actual, expected) else math.inf
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(actual) & np.isfinite(expected)
