@@ -6,6 +6,7 @@ from support import assert_close, parse, run_onnxruntime
 import stolon
 from stolon.api import tools
 from stolon.frontend import registry
+from stolon.frontend.signatures import Unsupported
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model needs ONNX's reference evaluator")
 
@@ -60,7 +61,7 @@ def test_a_map_as_input(run):
 
 def test_an_operator_can_hand_a_node_over(monkeypatch):
     def partial(*_):
-        raise registry.Unsupported("not this one")
+        raise Unsupported("not this one")
 
     monkeypatch.setitem(registry.OPERATORS, ("", "Cosh"), {1: partial})
     with pytest.warns(UserWarning, match="Cosh"):

@@ -26,10 +26,19 @@ def survey(model: onnx.ModelProto) -> set[str]:
         if schema and can_evaluate(domain, op_type, opset):
             needy.add(op_type)
         else:
-            unknown.add(f"{domain}.{op_type}" if domain else op_type)
+            unknown.add(_label(domain, op_type, opset))
     if unknown:
         raise ModelError(f"unsupported operators: {', '.join(sorted(unknown))}")
     return needy
+
+
+def _label(domain: str, op_type: str, opset: int) -> str:
+    """The operator's name, and a hint if the fault lies with the model's opset."""
+    name = f"{domain}.{op_type}" if domain else op_type
+    if opset < 1:
+        return f"{name} (the model imports no opset of {domain or 'ai.onnx'})"
+    is_newer = onnx.defs.has(op_type, domain) and not onnx.defs.has(op_type, opset, domain)
+    return f"{name} (which opset {opset} does not have yet)" if is_newer else name
 
 
 def _operators_in(model: onnx.ModelProto) -> Iterator[tuple[str, str, int]]:
@@ -71,12 +80,15 @@ def evaluate(
     opsets: Mapping[str, int],
     inputs: Sequence[Datum],
 ) -> list[Datum]:
+    if node.op_type == "TreeEnsemble" and any(x.name == "post_transform" and x.i for x in node.attribute):
+        # The evaluator takes this attribute, and then returns the raw scores.
+        raise ModelError(f"{builder.origin} is unsupported: ONNX's reference evaluator has no post_transform")
     given = {f"in{index}": inputs[index] for index, name in enumerate(node.input) if name}
     alone = onnx.helper.make_node(
         node.op_type,
         [f"in{index}" if name else "" for index, name in enumerate(node.input)],
         [f"out{index}" for index in range(len(node.output))],
-        domain=functions.domain_of(node),
+        domain=node.domain,
     )
     alone.attribute.extend(node.attribute)
     for attribute in alone.attribute:

@@ -6,27 +6,24 @@ import onnx
 
 from stolon.frontend.containers import Datum, guess_of, onnx_type
 from stolon.frontend.structure import subgraphs
-
-
-def domain_of(item: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
-    return "" if item.domain == "ai.onnx" else item.domain
+from stolon.ir.primitive import Mismatch
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {domain_of(entry): entry.version for entry in owner.opset_import}
+    return {entry.domain: entry.version for entry in owner.opset_import}
 
 
 def local_functions(model: onnx.ModelProto) -> dict[tuple[str, str, str], onnx.FunctionProto]:
     """By what `callee` gives for a node that calls one."""
-    return {(domain_of(function), function.name, function.overload): function for function in model.functions}
+    return {(function.domain, function.name, function.overload): function for function in model.functions}
 
 
 def callee(node: onnx.NodeProto) -> tuple[str, str, str]:
-    return domain_of(node), node.op_type, node.overload
+    return node.domain, node.op_type, node.overload
 
 
 def schema_of(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema | None:
-    key = node.op_type, opset, domain_of(node)
+    key = node.op_type, opset, node.domain
     return onnx.defs.get_schema(*key) if 0 < opset < 2**31 and onnx.defs.has(*key) else None
 
 
@@ -45,9 +42,12 @@ def standard_function(node: onnx.NodeProto, opset: int, inputs: Sequence[Datum])
 
     if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
         types = [onnx_type(guess_of(datum)).SerializeToString() for datum in inputs]
-        data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            fitting(versions), node.SerializeToString(), types
-        )
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                fitting(versions), node.SerializeToString(), types
+            )
+        except (onnx.shape_inference.InferenceError, ValueError) as error:
+            raise Mismatch(str(error).removeprefix("[ShapeInferenceError] ")) from error
     else:
         data = schema.get_function_with_opset_version(fitting(schema.function_opset_versions))  # type: ignore[attr-defined]
     function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)

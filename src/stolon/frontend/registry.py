@@ -4,12 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from stolon.frontend.signatures import checked
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.builder import Builder
-
-
-class Unsupported(Exception):
-    """An operator does not cover this valid node, so it goes to the standard's body or the fallback."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +38,13 @@ def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[_L], _L
     """Declare the meaning of operators from opset `since` up to the next declaration.
 
     The function takes a `Context`, then the inputs (None for one that is left out), then the
-    attributes by keyword, in snake case. It returns a value or a sequence of them.
+    attributes by keyword, in snake case. A node that does not fit its annotations is refused. It returns a
+    value or a sequence of them.
     """
 
     def register(lowering: _L) -> _L:
         for name in names:
-            OPERATORS.setdefault((domain, name), {})[since] = lowering
+            OPERATORS.setdefault((domain, name), {})[since] = checked(lowering)
         return lowering
 
     return register

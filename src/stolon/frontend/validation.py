@@ -14,10 +14,11 @@ OLDEST_OPSET = 7
 
 
 def validate(model: onnx.ModelProto) -> None:
-    """Refuses a broken model, and puts the nodes of a sound one in the order of their dependencies."""
+    """Refuses a broken model. A sound one gets its nodes sorted, and one name for the default domain."""
     _check_body(model.graph, _opsets(model.opset_import))
     for function in model.functions:
         _check_text([function.name, function.domain, function.overload, *function.attribute])
+        _respell_domain(function)
         opsets = _opsets([*model.opset_import, *function.opset_import])
         _check_body(function, opsets)
         for default in function.attribute_proto:
@@ -29,9 +30,15 @@ def validate(model: onnx.ModelProto) -> None:
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    versions = {entry.domain: entry.version for entry in imports}
+    versions = {_respell_domain(entry): entry.version for entry in imports}
     _check_text(versions)
-    return {"" if domain == "ai.onnx" else domain: version for domain, version in versions.items()}
+    return versions
+
+
+def _respell_domain(item: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    if item.domain == "ai.onnx":
+        item.domain = ""
+    return item.domain
 
 
 def _check_body(body: Body, opsets: dict[str, int]) -> None:
@@ -41,8 +48,7 @@ def _check_body(body: Body, opsets: dict[str, int]) -> None:
         _check_text([*body.input, *body.output])
     for node in body.node:
         _check_text([node.name, node.op_type, node.domain, node.overload, *node.input, *node.output])
-        domain = "" if node.domain == "ai.onnx" else node.domain
-        if domain in opsets:
+        if (domain := _respell_domain(node)) in opsets:
             _check_opset(domain, node.op_type, opsets[domain])
         try:
             for attribute in node.attribute:

@@ -1,6 +1,5 @@
 """Lowers nodes one by one: by a function of the model, by an operator, by its body, or by the fallback."""
 
-import inspect
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,11 +8,12 @@ from typing import Any
 import onnx
 
 import stolon.frontend.operators  # noqa: F401  (declares the operators)
-from stolon.core.errors import InputError, ModelError, StolonError
+from stolon.core.errors import InputError, MemoryLimitError, ModelError
 from stolon.frontend import fallback, functions, registry
 from stolon.frontend.containers import Datum
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.node_names import name_of
+from stolon.frontend.signatures import Unsupported
 from stolon.frontend.subgraph import Closure, Frame, Subgraph
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.builder import Builder
@@ -24,11 +24,8 @@ MOST_UNROLLED_TRIPS = 16
 MOST_UNROLLED_NODES = 1024  # in one program
 MOST_CONDITIONS = 4  # on inputs, in one program; each may double the number of its variants
 
-# What a malformed node can cause in an operator, which trusts its schema.
-_STUMBLES = (
-    *(TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError),
-    *(MemoryError, onnx.shape_inference.InferenceError),
-)
+# The net under the operators' own checks. `tests/mutants.py` counts what falls into it as a fault.
+_STUMBLES = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError)
 
 
 @dataclass
@@ -94,30 +91,34 @@ class Walker:
             self.builder.enter(origin, f"{scope}{index}")
             try:
                 results = self._node(node, frame, origin, f"{scope}{index}")
-            except StolonError:
+                expect(not any(node.output[len(results) :]), f"has only {len(results)} outputs to give")
+            except InputError:
                 raise
-            except (Mismatch, *_STUMBLES) as error:
-                if not isinstance(error, Mismatch):
-                    _check_against_schema(node, frame, origin)
-                if self.builder.assume.guesses:  # the fault may lie with one of them, so a run has to tell
-                    raise Undecided from error
-                if not isinstance(error, Mismatch):
-                    raise ModelError(f"{origin} is invalid: {type(error).__name__}: {error}") from error
-                raise (InputError if self.builder.assume.facts else ModelError)(
-                    f"{origin}: {error}"
-                ) from error
+            except Mismatch as error:
+                self._doubt_guesses(error)
+                blamed = InputError if self.builder.assume.facts else ModelError
+                raise blamed(f"{origin}: {error}") from error
+            except MemoryError as error:
+                raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
+            except _STUMBLES as error:
+                _check_against_schema(node, frame, origin)
+                self._doubt_guesses(error)
+                raise ModelError(f"{origin} is invalid: {type(error).__name__}: {error}") from error
             frame.names.update(zip(node.output, results, strict=False))
         return [self.look_up(frame, name) for name in outputs]
 
     def look_up(self, frame: Frame, name: str) -> Datum:
-        if name not in frame.names:
-            raise ModelError(f"{self.builder.origin} needs {name!r}, which nothing before it produces")
+        if name not in frame.names:  # a graph that is passed to a function cannot see its caller's values
+            raise ModelError(f"{self.builder.origin} needs {name!r}, which is not in its scope")
         return frame.names[name]
+
+    def _doubt_guesses(self, error: Exception) -> None:
+        if self.builder.assume.guesses:  # the fault may lie with one of them, so a run has to tell
+            raise Undecided from error
 
     def _node(self, node: onnx.NodeProto, frame: Frame, origin: Origin, scope: str) -> Sequence[Datum]:
         inputs = [self.look_up(frame, name) if name else None for name in node.input]
-        domain = functions.domain_of(node)
-        opset = frame.opsets.get(domain, 0)
+        domain, opset = node.domain, frame.opsets.get(node.domain, 0)
         if function := self._functions.get(functions.callee(node)):
             inner = Frame(functions.opsets_of(self.model.proto), prefix=f"{origin.name}/")
             return self._call(function, node, inputs, inner, scope)
@@ -127,8 +128,8 @@ class Walker:
             context = registry.Context(self.builder, node.op_type, opset, tuple(map(bool, node.output)))
             try:
                 attrs = {_snake_case(x.name): self._attribute(x, frame, scope) for x in node.attribute}
-                results = _apply(lowering, context, inputs, attrs)
-            except registry.Unsupported as error:
+                results = lowering(context, *inputs, **attrs)
+            except Unsupported as error:
                 reason = str(error)
             except ModelError as error:
                 raise ModelError(f"{origin}: {error}") from error
@@ -176,19 +177,6 @@ class Walker:
             return value.decode() if isinstance(value, bytes) else value
 
         return plain(onnx.helper.get_attribute_value(attribute))
-
-
-def _apply(
-    lowering: registry.Lowering, context: registry.Context, inputs: list[Datum], attrs: dict[str, Any]
-) -> Any:
-    try:
-        return lowering(context, *inputs, **attrs)
-    except TypeError:
-        try:
-            inspect.signature(lowering).bind(context, *inputs, **attrs)
-        except TypeError as error:  # an input or an attribute that it does not know, or the node is invalid
-            raise registry.Unsupported(str(error)) from None
-        raise
 
 
 def _has_graph(node: onnx.NodeProto) -> bool:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from stolon.core.dtypes import F64, is_integer
 from stolon.frontend.registry import Context, operator
+from stolon.frontend.signatures import checked
 from stolon.ir import ops
-from stolon.ir.graph import Operand, Value
+from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
 Formula = Callable[..., Value]
@@ -18,11 +18,12 @@ def activation(name: str) -> Callable[[Formula], Formula]:
     """Declare an operator by its formula, which stays a plain function of values for others to call."""
 
     def declare(formula: Formula) -> Formula:
-        @wraps(formula)
-        def lowering(_: Context, x: Value, *others: Value, **attributes: Any) -> Value:
-            return ops.cast(formula(*map(ops.widen, (x, *others)), **attributes), x.dtype)
+        careful = checked(formula)
 
-        operator(name)(lowering)
+        @operator(name)
+        def lowering(_: Context, x: Value, *others: Value, **attributes: Any) -> Value:
+            return ops.cast(careful(*map(ops.widen, (x, *others)), **attributes), x.dtype)
+
         return formula
 
     return declare
@@ -34,7 +35,7 @@ def relu(_: Context, x: Value) -> Value:
 
 
 @activation("LeakyRelu")
-def leaky_relu(x: Value, *, alpha: Operand = 0.01) -> Value:
+def leaky_relu(x: Value, *, alpha: float | Value = 0.01) -> Value:
     return ops.where(x <= 0, x * alpha, x)
 
 

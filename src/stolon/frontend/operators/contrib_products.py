@@ -7,6 +7,7 @@ from typing import Any
 from stolon.frontend.operators.convolution import conv
 from stolon.frontend.operators.linear import gemm
 from stolon.frontend.registry import Context, find, operator
+from stolon.frontend.signatures import checked
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Mismatch, expect
@@ -32,7 +33,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Value:
-    y = conv(context, x, weights, bias, **geometry)
+    y = checked(conv)(context, x, weights, bias, **geometry)
     if residual is not None:
         y = y + ops.with_shape(residual, y.shape, "the residual does not match the result")
     if activation == "Clip":
@@ -57,7 +58,7 @@ def fused_gemm(
 ) -> Value:
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     named = {name: number for name in _PARAMETERS.get(activation, ()) if (number := given[name]) is not None}
-    return _activated(context, gemm(context, a, b, c, **options), activation, named)
+    return _activated(context, checked(gemm)(context, a, b, c, **options), activation, named)
 
 
 def _activated(context: Context, x: Value, name: str, parameters: dict[str, float]) -> Value:

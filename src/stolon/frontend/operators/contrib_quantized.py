@@ -7,6 +7,7 @@ from typing import Any
 from stolon.frontend import registry
 from stolon.frontend.operators.quantization import dequantize, quantize, zero_point
 from stolon.frontend.registry import Context, operator
+from stolon.frontend.signatures import checked
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Mismatch, expect
@@ -68,7 +69,7 @@ def unary(
 @operator("QLinearSoftmax", domain="com.microsoft")
 def softmax(context: Context, *inputs: Any, opset: int, axis: int = -1) -> Value:
     """The last axis is the default even where that of `opset` is another."""
-    return unary(context, *inputs, opset=opset, axis=axis)
+    return checked(unary)(context, *inputs, opset=opset, axis=axis)
 
 
 @operator("QLinearConcat", domain="com.microsoft")

@@ -13,6 +13,7 @@ from stolon.ir.primitive import expect
 from stolon.ir.reading import is_known_early, read_condition, read_dims
 
 ENDLESS = 2**63 - 1
+MOST_EXAMPLES = 4096  # in the batch of an old Scan, where each is lowered by itself
 
 
 @operator("If")
@@ -104,11 +105,14 @@ def scan_batch(
 ) -> list[Value]:
     """Everything has a batch axis first, and each example is scanned by itself up to its length."""
     expect(0 < num_scan_inputs <= len(inputs), f"cannot scan {num_scan_inputs} of {len(inputs)} inputs")
-    carried, (batch, longest) = len(inputs) - num_scan_inputs, inputs[-1].shape[:2]
+    expect(inputs[-1].rank >= 2, f"{inputs[-1]} lacks a batch axis or a sequence axis")
+    carried, longest = len(inputs) - num_scan_inputs, inputs[-1].shape[1]
+    batch = context.assume.concrete(inputs[-1].shape[0])
+    expect(0 < batch <= MOST_EXAMPLES, f"the batch must have from 1 to {MOST_EXAMPLES} examples, not {batch}")
+    if lengths is not None:
+        lengths = ops.with_shape(lengths, [batch], "each example needs a length")
     examples = []
-    for index, length in enumerate(
-        [longest] * context.assume.concrete(batch) if lengths is None else read_dims(lengths)
-    ):
+    for index, length in enumerate([longest] * batch if lengths is None else read_dims(lengths)):
         example = [_row(x, index) for x in inputs]
         results = scan(
             context,
@@ -120,7 +124,6 @@ def scan_batch(
         )
         padded = (ops.pad(y, [(0, longest - length), *[(0, 0)] * (y.rank - 1)]) for y in results[carried:])
         examples.append([*results[:carried], *padded])
-    expect(bool(examples), "the batch is empty")
     return _stacked(examples)
 
 

@@ -16,6 +16,7 @@ from stolon.ir.primitive import expect
 from stolon.ir.reading import read_ints
 
 LONGEST_DIRECT = 512  # a longer transform is made of shorter ones
+LONGEST = 1 << 25  # whose constants take a gigabyte
 
 
 @operator("DFT", since=17)
@@ -90,7 +91,7 @@ def _transform(x: Value, length: int, bins: int, sign: int) -> Value:
     *batch, given, parts = x.shape
     given, parts = x.builder.assume.concrete(given), x.builder.assume.concrete(parts)
     expect(parts in (1, 2), f"the last axis must hold one part or two, got {x}")
-    expect(length > 0, f"the length of a transform must be positive, got {length}")
+    expect(0 < length <= LONGEST, f"the length of a transform must be from 1 to {LONGEST:,}, got {length}")
     given = min(given, length)
     x = ops.reshape(ops.narrow(x, -2, 0, given), (*batch, given, parts))
     if length <= LONGEST_DIRECT:

@@ -6,7 +6,8 @@ from functools import partial
 
 from stolon.core.dtypes import F16, F32, I8, U8, U16
 from stolon.frontend.model_file import dtype_of
-from stolon.frontend.registry import Context, Unsupported, operator
+from stolon.frontend.registry import Context, operator
+from stolon.frontend.signatures import Unsupported
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from stolon.core.dtypes import BOOL, I64, OBJECT, is_float, is_integer
+from stolon.core.limits import MOST_AXES
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -66,6 +67,7 @@ def _coordinates(indices: Value) -> list[Value]:
     """Index tuples, which lie along the last axis, as one tensor for each coordinate."""
     expect(indices.rank > 0, "the indices must not be a scalar")
     count = indices.builder.assume.concrete(indices.shape[-1])
+    expect(count <= MOST_AXES, f"the indices {indices} have more coordinates than a tensor has axes")
     return [ops.squeeze(ops.narrow(indices, -1, i, 1), -1) for i in range(count)]
 
 

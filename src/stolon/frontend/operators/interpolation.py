@@ -9,8 +9,10 @@ from stolon.core.dims import Dim
 from stolon.core.dtypes import I64
 from stolon.ir import ops
 from stolon.ir.graph import Operand, Value
+from stolon.ir.primitive import expect
 
 REACH = {"linear": 1, "cubic": 2}  # the distance from which a filter's weight is zero
+MOST_TAPS = 4096  # for one result; each is a gather of its own
 
 
 def filter_weight(distance: Value, mode: str, sharpness: float = -0.75) -> Value:
@@ -48,6 +50,8 @@ def contributions(
     images: Value, which: Sequence[Value], coordinates: Sequence[Value], mode: str, border: str
 ) -> Iterator[Value]:
     """The weighted pixels that `interpolate` adds up."""
+    count = 1 if mode == "nearest" else (2 * REACH[mode]) ** len(coordinates)
+    expect(count <= MOST_TAPS, f"{len(coordinates)} axes are too many for {mode} interpolation")
     axes = zip(coordinates, images.shape[len(which) : -1], strict=True)
     for taps in product(*(_taps(coordinate, extent, mode, border) for coordinate, extent in axes)):
         pixels = ops.gather(images, *which, *(tap.pixel for tap in taps))

@@ -7,6 +7,7 @@ from typing import Any
 from stolon.core.dims import Dim
 from stolon.core.dtypes import I64, is_float
 from stolon.frontend.operators import activations as formulas
+from stolon.frontend.signatures import checked
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect, same_dtype
@@ -35,6 +36,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
 class Layer:
     """A node's operands and attributes. Half floats are worked in float32, and rounded once at the end."""
 
+    @checked
     def __init__(
         self,
         x: Value,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stolon.core import dims
 from stolon.core.dims import Dim
+from stolon.frontend.signatures import checked
 from stolon.ir import ops
 from stolon.ir.builder import Builder
 from stolon.ir.graph import Value
@@ -13,6 +14,7 @@ from stolon.ir.window import Window
 AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
+@checked
 def read_window(
     extents: Sequence[Dim],
     kernel_shape: Sequence[int],

@@ -1,9 +1,10 @@
 """Operators that make a tensor from attributes, from sizes or from a few scalars."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from stolon.core.dims import LARGEST_SIZE, Dim, ceil_div, product
 from stolon.core.dtypes import F32, F64, I64, OBJECT, Array, is_integer
+from stolon.frontend.containers import Datum
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
@@ -13,28 +14,34 @@ from stolon.ir.reading import read_dims
 
 _EXACT_IN_FLOAT32 = 2**23  # and so is the difference of two such numbers
 
-_CONSTANT_FORMS = {
-    "value": None,
-    "sparse_value": None,
-    "value_float": F32,
-    "value_floats": F32,
-    "value_int": I64,
-    "value_ints": I64,
-    "value_string": OBJECT,
-    "value_strings": OBJECT,
-}
-
 
 @operator("Identity")
-def identity(_: Context, x: Value) -> Value:
+def identity(_: Context, x: Datum) -> Datum:
     return x
 
 
 @operator("Constant")
-def constant(context: Context, **forms: Any) -> Value:
-    expect(len(forms) == 1 and forms.keys() <= _CONSTANT_FORMS.keys(), "needs exactly one value attribute")
-    ((form, value),) = forms.items()
-    return context.builder.constant(value, _CONSTANT_FORMS[form])
+def constant(
+    context: Context,
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
+) -> Value:
+    forms = {
+        None: (value, sparse_value),
+        F32: (value_float, value_floats),
+        I64: (value_int, value_ints),
+        OBJECT: (value_string, value_strings),
+    }
+    given = [(content, dtype) for dtype, pair in forms.items() for content in pair if content is not None]
+    expect(len(given) == 1, "needs exactly one value attribute")
+    return context.builder.constant(*given[0])
 
 
 @operator("ConstantOfShape")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -108,7 +109,9 @@ def tf_idf_vectorizer(
 
 def _ngrams(pool: tuple[object, ...], starts: Sequence[int]) -> list[tuple[object, ...]]:
     """The pool holds the 1-grams, then the 2-grams and so on, each kind from its entry in `starts`."""
-    spans = zip(starts, (*starts[1:], len(pool)), strict=True)
+    bounds = [*starts, len(pool)]
+    expect(bounds == sorted(bounds) and bounds[0] >= 0, "ngram_counts must be rising positions in the pool")
+    spans = pairwise(bounds)
     return [pool[i : i + n] for n, (start, end) in enumerate(spans, 1) for i in range(start, end, n)]
 
 

@@ -21,6 +21,8 @@ from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.window import Window
 
+MOST_GROWTH = 1 << 16  # of the weights, as they are split into phases
+
 
 @operator("ConvTranspose")
 def conv_transpose(
@@ -42,6 +44,7 @@ def conv_transpose(
     expect(group > 0 and weights.shape[0] % group == 0, f"cannot split {weights} into {group} groups")
     expect(len(output_padding) in (0, rank), f"output_padding must have {rank} elements")
     expect(len(output_shape) in (0, rank, x.rank), f"output_shape must have {rank} elements")
+    _check_spread(declared)
     kept = _kept(x, declared, auto_pad, output_padding or (0,) * rank, output_shape[-rank:])
 
     filters = _phase_filters(ops.widen(weights), declared, group)
@@ -65,6 +68,16 @@ def conv_transpose(
     for axis, (start, (_, size)) in enumerate(zip(starts, kept, strict=True), 2):
         y = ops.narrow(y, axis, start, size)
     return y
+
+
+def _check_spread(window: Window) -> None:
+    """Strides and dilations fill the weights with zeros, so absurd ones would take absurd memory."""
+    axes = zip(window.sizes, window.strides, window.dilations, strict=True)
+    growth = math.prod(gap + stride // size for size, stride, gap in axes if stride > 1)
+    expect(
+        growth <= MOST_GROWTH,
+        f"the strides {list(window.strides)} or the dilations {list(window.dilations)} are too large",
+    )
 
 
 def _kept(
