@@ -79,7 +79,8 @@ def reciprocal(_: Context, x: Value) -> Value:
 
 @operator("Sign")
 def sign(_: Context, x: Value) -> Value:
-    return ops.where(x > 0, 1, ops.where(x < 0, -1, x))
+    """`x * 0` keeps a NaN and the sign of a zero, and unlike `x` has no slope."""
+    return ops.where(x > 0, 1, ops.where(x < 0, -1, x * 0))
 
 
 @operator("Erf")
