@@ -18,8 +18,11 @@ from support import assert_close, parse, run_onnxruntime
 from typer.testing import CliRunner
 
 import stolon
+from stolon.cache.folder import Folder
+from stolon.cache.locks import exclusively
 from stolon.cli.app import app
 from stolon.cluster import crew, job
+from stolon.cluster.progress import Progress
 
 WIDTH = 128
 RANDOM = np.random.default_rng(0)
@@ -286,6 +289,74 @@ def test_timeouts_cancellations_deaths_and_hangs(monkeypatch):
         os.kill(pids()[0], signal.SIGSTOP)  # closing ends it all the same
     with pytest.raises(stolon.StolonError, match="closed"):
         model.run(spin(1))
+
+
+def test_a_timeout_ends_a_call_that_waits_behind_another():
+    with staged(SPINNER) as (model, _):
+        gate, stream = threading.Event(), stolon.device().stream()
+        stream.enqueue(gate.wait)
+        late = model.submit(spin(2**60), stream, timeout=0.2)
+        assert_right(model.run(spin(3), timeout=60), spin(3), SPINNER)
+        gate.set()
+        assert isinstance(late.exception(), stolon.Timeout)
+
+
+def test_map_does_not_blame_its_source_for_a_slow_restart(monkeypatch, caplog):
+    load = job.Job._load
+    with staged(LAYERS) as (model, pids):
+        monkeypatch.setattr(job.Job, "_load", lambda *arguments: time.sleep(3.2) or load(*arguments))
+        os.kill(victim := pids()[1], signal.SIGKILL)
+        wait_until(lambda: not is_alive(victim))
+        (results,) = model.map([feeds_of(2)], timeout=3)
+    assert_right(results, feeds_of(2))
+    assert "no batch" not in caplog.text
+
+
+DEADLOCKS = """
+import ctypes, threading
+from stolon.cluster.stage import LoadedStage
+
+def run(self, feeds, stop, run=LoadedStage.run):
+    match int(feeds.get("turns", 0)):
+        case 101:
+            threading.Event().wait()
+        case 102:
+            ctypes.PyDLL(None).sleep(1000)  # with the GIL held
+    return run(self, feeds, stop)
+
+LoadedStage.run = run
+"""
+
+
+def test_a_deadlocked_worker_is_replaced_and_a_busy_one_is_not(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(DEADLOCKS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(crew, "CHECKUP_TICKS", 1)
+    with staged(SPINNER) as (model, _):
+        for turns, state in [(101, "it has slept in Condition.wait"), (102, "its Python has not answered")]:
+            assert_right(model.run(spin(2)), spin(2), SPINNER)
+            with monkeypatch.context() as impatient:
+                impatient.setattr(crew, "STALL_SECONDS", 1.5)
+                with pytest.raises(stolon.Timeout):
+                    model.run(spin(2**60), timeout=2)
+                with pytest.raises(stolon.WorkerError, match=rf"stage \d is deadlocked: {state}"):
+                    model.run(spin(turns))
+
+
+def test_waiting_for_another_process_to_compile_is_no_deadlock(tmp_path):
+    progress, held = Progress(), threading.Lock()
+
+    def work():
+        with progress, held, exclusively(Folder(tmp_path), "model"):
+            pass
+
+    with ThreadPoolExecutor(1) as threads, exclusively(Folder(tmp_path), "model"):
+        with held:
+            threads.submit(work)
+            wait_until(progress.stuck_at)
+        for _ in range(5):
+            time.sleep(0.05)
+            assert progress.stuck_at() is None
 
 
 def test_a_restart_refuses_a_model_that_was_overwritten(tmp_path, monkeypatch):

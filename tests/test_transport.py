@@ -1,4 +1,4 @@
-"""The wire format, ZeroMQ's sockets, the route table, and the actors at the ends of edges."""
+"""The wire format, ZeroMQ's sockets, and the ends of edges."""
 
 import os
 import random
@@ -16,18 +16,16 @@ import pytest
 import zmq
 
 from stolon.cluster.edges import Edges
-from stolon.cluster.routes import RouteTable
 from stolon.cluster.wire import HEADER, EdgeError, Format, Kind, parse
 from stolon.cluster.zeromq import ZeroMq, new_key, private_folder, remove_folder
-from stolon.core.errors import InputError, MemoryLimitError, ModelError, StolonError, Timeout
+from stolon.core.errors import InputError, MemoryLimitError, ModelError, StolonError
 from stolon.core.ports import Port
 from stolon.memory.arrays import lease_of
 from stolon.memory.budget import Budget, Use
 from stolon.memory.pool import Pool
 from stolon.program.stages import OWNER, Edge
-from stolon.runtime.request import after
 
-PATIENCE = 20
+PATIENCE = 60
 NUMERIC = {
     number: onnx.helper.tensor_dtype_to_np_dtype(number)
     for number in onnx.TensorProto.DataType.values()
@@ -42,7 +40,7 @@ def edge(number=0, source=0, destination=1, dtype=np.float32, shape=None):
 ROWS = edge(shape=("n", 3))
 
 
-def header(magic=b"STLN", version=1, kind=1, code=1, number=0, step=0, shape=(2, 3), nbytes=24, rank=None):
+def header(magic=b"STLN", version=2, kind=1, code=1, number=0, step=0, shape=(2, 3), nbytes=24, rank=None):
     sizes = (*shape, *[0] * (32 - len(shape)))
     rank = len(shape) if rank is None else rank
     return HEADER.pack(magic, version, kind, code, rank, number, step, nbytes, *sizes)
@@ -61,42 +59,57 @@ def full(value, shape=(2, 3)):
 
 
 class Job:
-    """Nodes in one process. Whatever it opens is closed when the test ends."""
+    """Nodes in one process. Whatever it opens is closed when the test ends, and its nodes if that hangs."""
 
     def __init__(self, stack, is_tcp):
-        self._stack, self.routes, self.key = stack, RouteTable(), new_key()
+        self._stack, self._nodes, self.key = stack, [], new_key()
         self.folder = private_folder()
         stack.callback(remove_folder, self.folder)
         self.network = self.closing(ZeroMq.tcp("127.0.0.1", self.key) if is_tcp else ZeroMq.ipc(self.folder))
         self.threads = stack.enter_context(ThreadPoolExecutor(8))
+        watchdog = threading.Timer(PATIENCE, lambda: [node.close() for node in self._nodes])
+        watchdog.start()
+        stack.callback(watchdog.cancel)
 
     def closing(self, thing):
         self._stack.callback(thing.close)
         return thing
 
-    def node(self, index, edges, **options):
-        return self.closing(Edges(index, edges, self.network, **options))
+    def node(self, index, edges, credits=4, **options):
+        self._nodes.append(self.closing(Edges(index, edges, self.network, credits, **options)))
+        return self._nodes[-1]
 
-    def connect(self, *nodes):
-        for node in nodes:
-            node.register(self.routes)
-        for node in nodes:
-            node.connect(self.routes, PATIENCE)
-        return nodes
+    def connect(self, nodes):
+        for node in nodes.values():
+            node.connect({index: each.address for index, each in nodes.items()})
+        return [*nodes.values()]
 
     def pair(self, edges=(ROWS,), credits=4, **receiving):
-        return self.connect(
-            self.node(0, edges, credits=credits), self.node(1, edges, credits=credits, **receiving)
-        )
+        return self.connect({0: self.node(0, edges, credits), 1: self.node(1, edges, credits, **receiving)})
+
+    def raw_socket(self, kind, address):
+        socket = self.closing(self.network.socket(kind))
+        socket.connect(address)
+        return socket
 
     def receiver_and_raw_sender(self, edges=(ROWS,), **options):
-        self.routes = RouteTable()
         credits, address = self.network.bind(zmq.PULL)
         self.closing(credits)
-        self.routes.register({f"{each.number}/credits": address for each in edges})
-        (receiver,) = self.connect(self.node(1, edges, **options))
-        address = self.routes.look_up(["0/tensors"])["0/tensors"]
-        return receiver, self.closing(self.network.connect(zmq.PUSH, address))
+        receiver = self.node(1, edges, **options)
+        receiver.connect({0: address})
+        return receiver, self.raw_socket(zmq.PUSH, receiver.address)
+
+
+def deliver(sender, step, tensors=None):
+    """With no tensors, the step is skipped."""
+    sender.skip(step) if tensors is None else sender.send(step, tensors)
+    sender.drain()
+
+
+def receive_all(receiver):
+    """Until its edges fail."""
+    while True:
+        receiver.receive()
 
 
 @pytest.fixture
@@ -111,7 +124,7 @@ on_tcp = pytest.mark.parametrize("job", ["tcp"], indirect=True)
 
 def test_the_header_is_as_documented():
     written, data = Format(edge(7, dtype=np.int16)).encode(9, np.array([[1, 2, 3]], np.int16))
-    start = "53544c4e 01 01 05 02 07000000 0900000000000000 0600000000000000 00000000"
+    start = "53544c4e 02 01 05 02 07000000 0900000000000000 0600000000000000 00000000"
     assert written == bytes.fromhex(f"{start} 0100000000000000 0300000000000000").ljust(288, b"\0")
     assert bytes(data) == bytes.fromhex("010002000300")
 
@@ -133,7 +146,7 @@ BAD_MESSAGES = {
     "287 bytes of headers": [header()[:-1], bytes(24)],
     "289 bytes of headers": [header() + b"\0", bytes(24)],
     "starts with b'.x80": [b"\x80\x04" + header()[2:], bytes(24)],
-    "version 2, not 1": [header(version=2)[:100]],
+    "version 1, not 2": [header(version=1)[:100]],
     "unknown kind 9": [header(kind=9), bytes(24)],
     "edge 5, which is not this node's": [header(number=5), bytes(24)],
     "int32, where it carries float32": [header(code=6), bytes(24)],
@@ -153,7 +166,8 @@ BAD_MESSAGES = {
     "step 1 in a message for step 0": [header() + header(step=1), bytes(24), bytes(24)],
 }
 BAD_ORDER = {
-    "step 0 twice": [header() * 2, bytes(24), bytes(24)],
+    "step 0, but step 1 was due": [header() * 2, bytes(24), bytes(24)],
+    "step 1, but step 0 was due": [header(step=1), bytes(24)],
     "step 4, but had credit only for steps below 4": [header(step=4), bytes(24)],
     "credit in the wrong direction": [signal(Kind.CREDIT)],
 }
@@ -164,7 +178,7 @@ def test_a_bad_message_names_the_edge_and_allocates_nothing(job, problem):
     receiver, sender = job.receiver_and_raw_sender(pool=(pool := Pool()))
     sender.send_multipart((BAD_MESSAGES | BAD_ORDER)[problem])
     with pytest.raises(EdgeError, match=rf"edge 0 \('t0', from stage 0 to stage 1\).*{problem}"):
-        receiver.receive(1, after(PATIENCE))
+        receiver.receive()
     assert pool.stats().peak_reserved == 0
 
 
@@ -227,13 +241,12 @@ def test_the_parser_takes_only_what_a_sender_could_have_written():
 def test_a_live_receiver_survives_damaged_messages(job):
     rng, refused = random.Random(1), 0
     for _ in range(60):
-        receiver, sender = job.receiver_and_raw_sender(FUZZED, pool=(pool := Pool()))
+        receiver, sender = job.receiver_and_raw_sender(FUZZED, pool=Pool())
         sender.send_multipart(damaged_message(rng))
         sender.send(signal(Kind.SKIP, step=99))  # ends the wait if the damage was harmless
         with pytest.raises(EdgeError, match=r"edge \d \('t\d'") as caught:
-            receiver.receive(1, after(PATIENCE))
+            receive_all(receiver)
         refused += "step 99" not in str(caught.value)
-        assert pool.stats().peak_reserved == 0
         receiver.close()
         sender.close()
     assert refused > 40
@@ -242,10 +255,10 @@ def test_a_live_receiver_survives_damaged_messages(job):
 def test_a_step_that_was_taken_cannot_come_again(job):
     receiver, sender = job.receiver_and_raw_sender()
     sender.send(signal(Kind.SKIP))
-    assert receiver.receive(0, after(PATIENCE)) is None
+    assert receiver.receive() is None
     sender.send(signal(Kind.SKIP))
-    with pytest.raises(EdgeError, match="step 0 twice"):
-        receiver.receive(1, after(PATIENCE))
+    with pytest.raises(EdgeError, match="step 0, but step 1 was due"):
+        receiver.receive()
 
 
 @on_both
@@ -255,7 +268,8 @@ def test_zeromq_drops_a_frame_that_no_edge_could_carry(job):
     sender.send_multipart([header(), bytes(4096)])
     assert monitor.poll(PATIENCE * 1000)
     sender.disable_monitor()
-    receiver.check()
+    job.raw_socket(zmq.PUSH, receiver.address).send_multipart([header(), full(7)])
+    np.testing.assert_array_equal(receiver.receive()["t0"], full(7))
 
 
 @on_both
@@ -269,8 +283,8 @@ def test_every_type_crosses_at_changing_shapes(job, is_pooled):
             each.name: np.frombuffer(rng.bytes(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(shape).T
             for each, dtype in zip(edges, NUMERIC.values(), strict=True)
         }
-        sender.send(step, sent)
-        received = receiver.receive(step, after(PATIENCE))
+        deliver(sender, step, sent)
+        received = receiver.receive()
         assert received.keys() == sent.keys()
         for name, array in received.items():
             assert (array.dtype, array.shape) == (sent[name].dtype, sent[name].shape)
@@ -281,8 +295,8 @@ def test_every_type_crosses_at_changing_shapes(job, is_pooled):
 @on_both
 def test_a_large_tensor_of_a_fixed_shape_fits_the_sockets_limit(job):
     sender, receiver = job.pair([edge(shape=(1 << 20,))], pool=(pool := Pool()))
-    sender.send(0, {"t0": np.arange(1 << 20, dtype=np.float32)})
-    received = receiver.receive(0, after(PATIENCE))
+    deliver(sender, 0, {"t0": np.arange(1 << 20, dtype=np.float32)})
+    received = receiver.receive()
     receiver.close()
     np.testing.assert_array_equal(received["t0"], np.arange(1 << 20))
     assert pool.stats().used == 4 << 20
@@ -292,165 +306,154 @@ def test_a_large_tensor_of_a_fixed_shape_fits_the_sockets_limit(job):
 
 def test_a_copied_tensor_may_change_while_it_waits_for_credit(job):
     sender, receiver = job.pair(credits=1)
-    sender.skip(0)
-    sender.send(1, {"t0": (array := full(1))}, after(PATIENCE), copy=True)
+    deliver(sender, 0)
+    sender.send(1, {"t0": (array := full(1))}, copy=True)
     array[...] = 2
-    assert receiver.receive(0, after(PATIENCE)) is None
-    np.testing.assert_array_equal(receiver.receive(1, after(PATIENCE))["t0"], full(1))
+    assert receiver.receive() is None
+    sender.drain()
+    np.testing.assert_array_equal(receiver.receive()["t0"], full(1))
 
 
-def test_steps_may_be_sent_and_taken_out_of_order(job):
-    sender, receiver = job.pair()
-    for step in (3, 1, 0, 2, 5, 4):
-        sender.send(step, {"t0": full(step)}, after(PATIENCE))
-    for step in (2, 0, 4, 1, 3, 5):
-        np.testing.assert_array_equal(receiver.receive(step, after(PATIENCE))["t0"], full(step))
-
-
-def test_one_senders_skip_ends_the_step_and_an_absent_tensor_does_not(job):
+def test_a_step_waits_for_all_senders_and_one_senders_skip_ends_it(job):
     edges = [edge(0, 0, 2), edge(1, 1, 2)]
-    first, second, receiver = job.connect(*(job.node(index, edges) for index in range(3)))
-    first.send(0, {"t0": full(0)})
-    second.skip(0)
-    first.send(1, {"t0": None})
-    second.send(1, {"t1": full(1)})
-    assert receiver.receive(0, after(PATIENCE)) is None
-    assert list(receiver.receive(1, after(PATIENCE))) == ["t1"]
+    first, second, receiver = job.connect({index: job.node(index, edges) for index in range(3)})
+    for step in range(3):
+        deliver(first, step, {"t0": full(step)})
+    deliver(second, 0)
+    deliver(second, 1, {"t1": full(10)})
+    assert receiver.receive() is None
+    np.testing.assert_equal(receiver.receive(), {"t0": full(1), "t1": full(10)})
 
 
 def test_a_wrong_call_sends_nothing(job):
     sender, receiver = job.pair()
-    for tensors in ({}, {"t0": np.ones((2, 3))}, {"t0": full(0, (3,))}):
+    for tensors in ({"t0": np.ones((2, 3))}, {"t0": full(0, (3,))}):
         with pytest.raises(InputError, match=r"edge 0 \('t0'"):
             sender.send(0, tensors)
-    sender.skip(0)
-    assert receiver.receive(0, after(PATIENCE)) is None
-    with pytest.raises(InputError, match="sent already"):
+    deliver(sender, 0)
+    assert receiver.receive() is None
+    with pytest.raises(InputError, match="step 1 is the next to be sent"):
         sender.skip(0)
-    with pytest.raises(InputError, match="received already"):
-        receiver.receive(0)
 
 
 def test_credits_stop_a_fast_sender(job):
     sender, receiver = job.pair(credits=2)
-    for step in range(4):  # two at the receiver, and two that wait for credit
-        sender.send(step, {"t0": full(step)}, after(PATIENCE))
-    with pytest.raises(Timeout):
-        sender.send(4, {"t0": full(4)}, after(0.1))
-    with pytest.raises(Timeout):
-        receiver.receive(2, after(0.05))
-    assert [receiver.receive(step, after(PATIENCE))["t0"][0, 0] for step in range(5)] == [0, 1, 2, 3, 4]
+    for step in range(2):
+        deliver(sender, step, {"t0": full(step)})
+    third = job.threads.submit(deliver, sender, 2, {"t0": full(2)})
+    with pytest.raises(TimeoutError):
+        third.result(0.1)
+    assert [receiver.receive()["t0"][0, 0] for _ in range(3)] == [0, 1, 2]
+    third.result()
 
 
 @pytest.mark.parametrize(("credits", "is_limited"), [(1, False), (3, False), (3, True)])
 def test_skip_edges_do_not_deadlock(job, credits, is_limited):
-    ends = [(OWNER, 0), (OWNER, 2), (0, 1), (0, 2), (1, 2), (0, OWNER), (2, OWNER)]
+    ends = [(OWNER, 0), (OWNER, 2), (0, 1), (0, 2), (1, 2), (0, OWNER), (2, OWNER), (OWNER, OWNER)]
     edges, steps = [edge(number, *pair) for number, pair in enumerate(ends)], range(40)
     budgets = [Budget(1 << 20) if is_limited else None for _ in range(3)]
-    stages = [job.node(n, edges, credits=credits, pool=Pool(), budget=x) for n, x in enumerate(budgets)]
-    owner, *_ = job.connect(job.node(OWNER, edges, credits=credits), *stages)
+    stages = {n: job.node(n, edges, credits, pool=Pool(), budget=x) for n, x in enumerate(budgets)}
+    owner, *workers = job.connect({OWNER: job.node(OWNER, edges, credits), **stages})
 
     def work(node, rng):
         for step in steps:
-            total = full(step, (20_000,)) if node is owner else sum(node.receive(step).values())
+            total = full(step, (80_000,)) if node is owner else sum(node.receive().values())
             time.sleep(rng.choice([0, 0, 0.002]))
-            node.send(step, {each.name: total for each in node.outgoing})
+            node.send(step, {each.name: total for each in edges})
+            if node is not owner:  # whose credit comes to the thread that receives
+                node.drain()
 
-    working = [job.threads.submit(work, node, random.Random(n)) for n, node in enumerate((owner, *stages))]
+    working = [job.threads.submit(work, node, random.Random(n)) for n, node in enumerate((owner, *workers))]
     for step in steps:
-        results = owner.receive(step, after(PATIENCE))
-        assert {name: set(array) for name, array in results.items()} == {"t5": {step}, "t6": {3 * step}}
+        results = {name: np.unique(array).tolist() for name, array in owner.receive().items()}
+        assert results == {"t5": [step], "t6": [3 * step], "t7": [step]}
     for future in working:
-        future.result(PATIENCE)
+        future.result()
 
 
 def test_received_tensors_count_against_a_limit(job):
     sender, receiver = job.pair([edge()], pool=Pool(), budget=(budget := Budget(1 << 20)))
     for step, size in enumerate([1 << 16, 1 << 19, 1 << 17]):
         sender.send(step, {"t0": full(step, (size,))})
-    received = receiver.receive(0, after(PATIENCE))
+    job.threads.submit(sender.drain)
+    received = receiver.receive()
     assert budget.room(*Use) == (1 << 20) - (1 << 18)
     del received
     assert budget.room(*Use) == 1 << 20
     with pytest.raises(MemoryLimitError):
-        receiver.receive(1, after(PATIENCE))
-    assert set(receiver.receive(2, after(PATIENCE))["t0"]) == {2}
+        receiver.receive()
+    assert set(receiver.receive()["t0"]) == {2}
 
 
 def test_under_a_limit_nothing_is_queued_at_either_end(job):
-    limited = (job.node(index, [edge()], pool=Pool(), budget=Budget(8 << 20)) for index in range(2))
-    sender, receiver = job.connect(*limited)
+    sender, receiver = job.connect(
+        {n: job.node(n, [edge()], pool=Pool(), budget=Budget(8 << 20)) for n in (0, 1)}
+    )
     array = full(1, (1 << 20,))
-    sending = job.threads.submit(sender.send, 0, {"t0": array})
+    sending = job.threads.submit(deliver, sender, 0, {"t0": array})
     with pytest.raises(TimeoutError):
         sending.result(0.1)
-    receiving = job.threads.submit(receiver.receive, 0)
-    sending.result(PATIENCE)
+    receiving = job.threads.submit(receiver.receive)
+    sending.result()
     array[...] = 2
-    assert (receiving.result(PATIENCE)["t0"] == 1).all()
+    assert (receiving.result()["t0"] == 1).all()
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_either_end_may_start_first(job, first):
-    nodes = {first: job.node(first, [ROWS])}
-    connecting = job.threads.submit(nodes[first].connect, job.routes, PATIENCE)
+def test_either_end_may_connect_first(job, first):
+    nodes = {index: job.node(index, [ROWS]) for index in (0, 1)}
+    routes = {index: node.address for index, node in nodes.items()}
+    nodes[first].connect(routes)
     time.sleep(0.05)
-    nodes[1 - first] = job.node(1 - first, [ROWS])
-    nodes[1 - first].connect(job.routes, PATIENCE)
-    connecting.result(PATIENCE)
-    nodes[0].send(0, {"t0": full(7)})
-    np.testing.assert_array_equal(nodes[1].receive(0, after(PATIENCE))["t0"], full(7))
-
-
-def test_a_route_that_never_appears_names_its_edge(job):
-    with pytest.raises(Timeout, match=r"edge 0 \('t0', from stage 0 to stage 1\): stage 1 did not register"):
-        job.node(0, [ROWS]).connect(job.routes, 0.05)
+    nodes[1 - first].connect(routes)
+    deliver(nodes[0], 0, {"t0": full(7)})
+    np.testing.assert_array_equal(nodes[1].receive()["t0"], full(7))
 
 
 @on_both
 def test_a_lost_connection_names_its_edge(job):
     sender, receiver = job.pair()
-    sender.skip(0)
-    receiver.receive(0, after(PATIENCE))
+    deliver(sender, 0)
+    receiver.receive()
     sender.close()
     with pytest.raises(EdgeError, match=r"edge 0 .* lost its connection to stage 0") as caught:
-        receiver.receive(1, after(PATIENCE))
+        receiver.receive()
     assert caught.value.peer == 0
 
 
 @on_both
 def test_an_address_where_nobody_listens_names_its_edge(job):
-    gone = job.node(0, [ROWS])
-    gone.register(job.routes)
+    receiver, gone = job.node(1, [ROWS]), job.node(0, [ROWS])
     gone.close()
-    (receiver,) = job.connect(job.node(1, [ROWS]))
+    receiver.connect({0: gone.address})
     with pytest.raises(EdgeError, match=r"edge 0 .* lost its connection to stage 0"):
-        receiver.receive(0, after(PATIENCE))
+        receiver.receive()
 
 
 def test_closing_ends_waits_and_leaves_nothing(job):
-    sender, receiver = job.pair()
+    sender, _ = job.pair()
     for step in range(8):
-        sender.send(step, {"t0": full(0, (1 << 18, 3))}, after(PATIENCE))
-    waiting = job.threads.submit(receiver.receive, 9)
-    receiver.close()
-    sender.close()
-    with pytest.raises(StolonError, match="closed"):
-        waiting.result(PATIENCE)
-    assert not list(Path(job.folder).iterdir())
-    assert "stolon-receive" not in [thread.name for thread in threading.enumerate()]
+        sender.send(step, {"t0": full(0, (1 << 18, 3))})
+    waiting = job.threads.submit(sender.drain)
+    time.sleep(0.05)
+    idle = job.threads.submit((last := job.pair()[1]).receive)
+    time.sleep(0.05)
+    for node, future in ((sender, waiting), (last, idle)):
+        node.close()
+        with pytest.raises(StolonError, match="closed"):
+            future.result(PATIENCE)
+    assert not Path(last.address.removeprefix("ipc://")).exists()
 
 
 @pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs a clock for each thread")
-def test_idle_actors_sleep(job):
-    job.threads.submit(job.pair()[1].receive, 0)
+def test_an_idle_receiver_sleeps(job):
+    waiting = job.threads.submit(job.pair()[1].receive)
     time.sleep(0.2)
-    others = [thread for thread in threading.enumerate() if thread.name == "stolon-receive"]
-    clocks = [time.pthread_getcpuclockid(thread.ident) for thread in (*others, *job.threads._threads)]
-    before = list(map(time.clock_gettime_ns, clocks))
+    (clock,) = (time.pthread_getcpuclockid(thread.ident) for thread in job.threads._threads)
+    before = time.clock_gettime_ns(clock)
     time.sleep(0.1)
-    assert len(clocks) == 3
-    assert list(map(time.clock_gettime_ns, clocks)) == before
+    assert time.clock_gettime_ns(clock) == before
+    assert not waiting.done()
 
 
 def test_the_folder_is_private_and_short_under_a_long_tmpdir(tmp_path, monkeypatch):
@@ -460,9 +463,9 @@ def test_the_folder_is_private_and_short_under_a_long_tmpdir(tmp_path, monkeypat
         job = Job(stack, is_tcp=False)
         assert stat.S_IMODE(Path(job.folder).stat().st_mode) == 0o700
         sender, receiver = job.pair()
-        sender.skip(0)
-        assert receiver.receive(0, after(PATIENCE)) is None
-        assert len(os.fsencode(job.routes.look_up(["0/tensors"])["0/tensors"])) <= len("ipc://") + 107
+        deliver(sender, 0)
+        assert receiver.receive() is None
+        assert len(os.fsencode(receiver.address)) <= len("ipc://") + 107
     assert not list(deep.iterdir())
     assert not Path(job.folder).exists()
 
@@ -482,7 +485,7 @@ def test_a_stranger_is_refused(job, has_key):
     stranger.send(b"stranger")
     assert monitor.poll(PATIENCE * 1000)
     server.disable_monitor()
-    job.closing(job.network.connect(zmq.DEALER, address)).send(b"member")
+    job.raw_socket(zmq.DEALER, address).send(b"member")
     assert server.poll(PATIENCE * 1000)
     assert server.recv_multipart()[1] == b"member"
     assert not server.poll(50)

@@ -8,29 +8,20 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Protocol
 
 from stolon.cluster.control import Bootstrap, Inbox, Message
 from stolon.cluster.launcher import Launcher
+from stolon.cluster.pipeline import Pipeline
 from stolon.cluster.remote import Remote
 from stolon.cluster.zeromq import ZeroMq, new_key, private_folder, remove_folder
 from stolon.core.errors import StolonError, WorkerError
 
 TICK_SECONDS = 0.1
-IDLE_TICKS = 10  # between heartbeats, while no call is pending
+CHECKUP_TICKS = 10  # also between heartbeats, unless a call has a timeout
 START_SECONDS = 60
 SILENCE_SECONDS = 10
+STALL_SECONDS = 60  # far more than one library call may hold the GIL, or wait for a GPU
 URGENT_SILENCE_SECONDS = 0.25  # enough to blame a worker for a call that is about to time out
-
-
-class Traffic(Protocol):
-    """The steps in flight between the workers."""
-
-    def is_busy(self) -> bool: ...
-    def is_urgent(self) -> bool: ...
-    def hear(self, stage: int, message: Message) -> None: ...
-    def culprit(self) -> tuple[int, str] | None: ...
-    def end(self, error: StolonError) -> None: ...
 
 
 class Crew:
@@ -38,7 +29,7 @@ class Crew:
 
     def __init__(self, launcher: Launcher, on_close: Callable[[], object]) -> None:
         self.workers: dict[int, Remote] = {}  # by stage; one that is lost is removed
-        self.traffic: Traffic | None = None
+        self.pipeline: Pipeline | None = None
         self.warnings: deque[str] = deque()
         self.is_local = launcher.host is None
         self._launcher, self._numbers, self._process = launcher, itertools.count(), os.getpid()
@@ -111,8 +102,8 @@ class Crew:
             for worker in self._everyone():
                 self.dismiss(worker, error)
             with self.connecting, self._resources:
-                if self.traffic:
-                    self.traffic.end(error)
+                if self.pipeline:
+                    self.pipeline.end(error)
             atexit.unregister(self.close)
 
     def _everyone(self) -> list[Remote]:
@@ -127,38 +118,50 @@ class Crew:
                 worker.greet(self.network, message["address"], message["echo"])
             case "heartbeat":
                 worker.silence = None
+            case "progress":
+                worker.stuck_at = message["stuck_at"]
+                if worker.stuck_at is None:
+                    worker.stall = 0
             case "answer":
                 worker.hear(message)
             case "warning":
                 self.warnings.append(message["text"])
-            case _ if self.traffic:
-                self.traffic.hear(worker.stage, message)
+            case _ if self.pipeline:
+                self.pipeline.hear(worker.stage, message)
 
     def _inspect(self, tick: int) -> None:
-        """Silence is counted in ticks, so time in which the owner itself was stopped is nobody's fault."""
-        traffic, workers = self.traffic, self._everyone()
-        is_urgent = traffic is not None and traffic.is_urgent()
+        """Time is counted in ticks, so that in which the owner itself was stopped is nobody's fault."""
+        pipeline, workers = self.pipeline, self._everyone()
+        is_checkup = tick % CHECKUP_TICKS == 0
+        has_deadline = pipeline is not None and pipeline.has_deadline()
+        is_urgent = pipeline is not None and pipeline.is_urgent()
         faults = {}
         for worker in workers:
             if worker.silence is not None:
                 worker.silence += TICK_SECONDS
-            elif tick % IDLE_TICKS == 0 or (traffic and traffic.is_busy()):
+            elif is_checkup or has_deadline:
                 worker.ping()
-            if tick % IDLE_TICKS == 0 and not self.is_local:
-                worker.tell("heartbeat")  # by which it knows that the owner lives
+            if worker.has_started:
+                worker.stall += TICK_SECONDS
+            if is_checkup:
+                worker.tell("checkup")  # by which it also knows that the owner lives
             if fault := _fault_of(worker, is_urgent):
                 faults[worker.stage] = fault
-        if not faults and traffic and (culprit := traffic.culprit()):
+        if not faults and pipeline and (culprit := pipeline.culprit()):
             faults = dict([culprit])
-        if not faults:
-            return
+        if faults:
+            self._blame(workers, faults)
+        elif pipeline:
+            pipeline.expire()
+
+    def _blame(self, workers: list[Remote], faults: dict[int, str]) -> None:
         what = "; ".join(f"the worker of stage {stage} {fault}" for stage, fault in faults.items())
         error = WorkerError(f"{what}. The next call restarts it")
         for worker in workers:
             if worker.stage in faults:
                 self.dismiss(worker, error)
-        if traffic := self.traffic:
-            traffic.end(error)
+        if pipeline := self.pipeline:
+            pipeline.end(error)
 
 
 def _fault_of(worker: Remote, is_urgent: bool) -> str | None:
@@ -169,4 +172,7 @@ def _fault_of(worker: Remote, is_urgent: bool) -> str | None:
         return f"did not reach the owner in {START_SECONDS} s" if silence > START_SECONDS else None
     if silence > (URGENT_SILENCE_SECONDS if is_urgent else SILENCE_SECONDS):
         return f"is stopped or cut off: it has not answered for {silence:.1f} s"
+    if worker.stall > STALL_SECONDS:
+        state = f"it has slept in {worker.stuck_at}" if worker.stuck_at else "its Python has not answered"
+        return f"is deadlocked: {state} for {STALL_SECONDS} s"
     return None

@@ -15,10 +15,9 @@ from typing import Any
 
 from stolon.cluster.control import PIECE_BYTES, encode_edges
 from stolon.cluster.crew import Crew
-from stolon.cluster.edges import MOST_CREDITS, Edges
+from stolon.cluster.edges import Edges
 from stolon.cluster.pipeline import Pipeline
 from stolon.cluster.remote import Remote, result_of
-from stolon.cluster.routes import RouteTable
 from stolon.cluster.stage import Settings
 from stolon.core.errors import InputError, ModelError, StolonError
 from stolon.core.limits import POLL_SECONDS
@@ -27,6 +26,7 @@ from stolon.program.stages import OWNER, Split
 from stolon.runtime.request import Stop
 
 PIECES_IN_FLIGHT = 4
+MOST_STEPS_IN_FLIGHT = 128  # a socket queues 1,000 messages, of tensors and of credit
 
 
 class Job:
@@ -41,10 +41,9 @@ class Job:
     def pipeline(self, stop: Stop) -> Pipeline:
         """Restarts what was lost. That goes on in a thread, even if `stop` ends the wait for it."""
         self.crew.check()
+        # A death before this call is not its failure, and is about to be noticed.
         while (running := self.running()) and any(worker.process.ending() for worker in running.workers):
-            time.sleep(
-                POLL_SECONDS
-            )  # a death before this call is not its failure, and is about to be noticed
+            time.sleep(POLL_SECONDS)
         with self._lock:
             coming = self._pipeline
             if coming is None or (coming.done() and (coming.exception() or coming.result().error)):
@@ -56,8 +55,8 @@ class Job:
             raise copy.copy(error) from None
 
     def running(self) -> Pipeline | None:
-        traffic = self.crew.traffic
-        return traffic if isinstance(traffic, Pipeline) and traffic.error is None else None
+        pipeline = self.crew.pipeline
+        return pipeline if pipeline and pipeline.error is None else None
 
     def _build(self, coming: Future[Pipeline]) -> None:
         try:
@@ -94,26 +93,26 @@ class Job:
         return worker.ask("load", settings=asdict(self._settings[worker.stage]))
 
     def _connect(self, workers: list[Remote]) -> Pipeline:
-        epoch, edges, routes = next(self._epochs), self.split.edges, RouteTable()
-        depth = min(2 * len(workers) + 2, MOST_CREDITS // 2)
-        credits = 2 * depth  # given half at a time, to spare messages. `depth` is what bounds the queues
+        epoch, edges = next(self._epochs), self.split.edges
+        depth = min(2 * len(workers) + 2, MOST_STEPS_IN_FLIGHT)
+        credits = 2 * depth  # half are always in hand, so `depth` is what bounds the queues
         text = encode_edges(edges)
-        listening = [
-            x.ask("listen", epoch=epoch, stage=x.stage, edges=text, credits=credits) for x in workers
-        ]
-        for answer in listening:
-            routes.register(answer.result())
+        asked = {
+            x.stage: x.ask("listen", epoch=epoch, stage=x.stage, edges=text, credits=credits) for x in workers
+        }
+        routes = {stage: answer.result() for stage, answer in asked.items()}
         with self.crew.connecting:
             self.crew.check()
-            ends = Edges(OWNER, edges, self.crew.network, credits=credits, batch=depth)
+            ends = Edges(OWNER, edges, self.crew.network, credits)
+            routes[OWNER] = ends.address
             try:
-                ends.connect(routes, timeout=0)
+                ends.connect(routes)
             except BaseException:
                 ends.close()
                 raise
-            self.crew.traffic = pipeline = Pipeline(epoch, ends, workers, depth)
+            self.crew.pipeline = pipeline = Pipeline(epoch, ends, workers, depth)
         try:
-            for answer in [worker.ask("connect", addresses=routes.all()) for worker in workers]:
+            for answer in [worker.ask("connect", routes=[*routes.items()]) for worker in workers]:
                 answer.result()
         except StolonError as error:
             with self.crew.connecting:

@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from stolon.backends.cpu.streams import Stream
 from stolon.cluster.job import Job
 from stolon.cluster.pipeline import Call
 from stolon.cluster.profiles import Profiles
+from stolon.cluster.remote import result_of
 from stolon.cluster.summaries import summarise_stages
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, MemoryLimitError, StolonError
@@ -30,8 +31,9 @@ from stolon.runtime.variants import Variants
 CLOSING_SECONDS = 2  # for which `close` waits for runs in flight
 
 
-class _Started(NamedTuple):
+class _Step(NamedTuple):
     call: Call
+    feeds: dict[str, Array]  # until they are sent
     shapes: dict[str, tuple[int, ...]]
 
 
@@ -60,7 +62,8 @@ class StagedModel(Model):
         for tensor in destinations.tensors:
             for event in tensor._uses.pending():
                 event.synchronize()
-        return self._finish(self._start(feeds, timeout, copy=False), wanted, destinations)
+        self._start(step := self._prepare(feeds, timeout), copy=False)
+        return self._finish(step, wanted, destinations)
 
     def submit(
         self,
@@ -76,15 +79,13 @@ class StagedModel(Model):
         future = RunFuture()
         try:
             stream = check_stream(cpu().default_stream if stream is None else stream)
-            wanted, destinations = (
-                self._wanted(outputs),
-                Destinations(self._signature.outputs, out, on_device),
-            )
-            started = self._start(feeds, timeout, copy=True)
-            call = weakref.ref(started.call)  # which has the results too
+            wanted = self._wanted(outputs)
+            destinations = Destinations(self._signature.outputs, out, on_device)
+            self._start(step := self._prepare(feeds, timeout), copy=True)
+            call = weakref.ref(step.call)  # which has the results too
             future.add_done_callback(lambda _: (pending := call()) and pending.cancel())
             future.enqueue(
-                lambda _: self._finish(started, wanted, destinations), stream, (), destinations.tensors
+                lambda _: self._finish(step, wanted, destinations), stream, (), destinations.tensors
             )
         except StolonError as error:
             future.fail(error)
@@ -129,17 +130,23 @@ class StagedModel(Model):
         """The queue's thread starts the steps, so a slow source never holds back a result."""
         unfinished: weakref.WeakSet[Call] = weakref.WeakSet()
 
-        def prepare(feeds: Feeds) -> tuple[int, Callable[[], _Started]]:
-            started = self._start(feeds, None, copy=True)
-            with adding:
-                unfinished.add(started.call)
-            return 0, lambda: started
+        def steps() -> Iterator[_Step]:
+            for feeds in batches:
+                step = self._prepare(feeds, None)
+                with adding:
+                    unfinished.add(step.call)
+                yield step  # first, or a wait for room or for a restart would be blamed on the source
+                try:
+                    self._start(step, copy=True)
+                except Exception as error:
+                    step.call.fail(error)
+                    return
 
         adding, depth = threading.Lock(), prefetch + len(self._job.split.stages)
         try:
-            with closing(DataQueue(batches, prepare, depth)) as queue:
-                while started := queue.get(timeout):
-                    yield self._finish(started, None, None)
+            with closing(DataQueue(steps(), lambda step: (0, lambda: step), depth)) as queue:
+                while step := queue.get(timeout):
+                    yield self._finish(step, None, None)
         finally:
             with adding:
                 for call in list(unfinished):
@@ -160,26 +167,29 @@ class StagedModel(Model):
         check_fed_shapes(self._signature, arrays, overridden)
         return {port.name: array for port, array in zip(self._signature.inputs, arrays, strict=True)}
 
-    def _start(self, feeds: Feeds, timeout: float | None, *, copy: bool) -> _Started:
+    def _prepare(self, feeds: Feeds, timeout: float | None) -> _Step:
         call, fed = Call(timeout), self._named(*self._feeder.take(feeds))
+        return _Step(call, fed, {name: array.shape for name, array in fed.items()})
+
+    def _start(self, step: _Step, *, copy: bool) -> None:
         self._check_open()
-        pipeline = self._job.pipeline(call.stop)
+        pipeline = self._job.pipeline(step.call.stop)
         if trace := cpu().trace:
             for worker in pipeline.workers:
-                self._profiles.join(trace, worker, call.stop)
-        pipeline.start(call, fed, copy=copy)
-        return _Started(call, {name: array.shape for name, array in fed.items()})
+                self._profiles.join(trace, worker, step.call.stop)
+        pipeline.start(step.call, step.feeds, copy=copy)
+        step.feeds.clear()
 
     def _finish(
-        self, started: _Started, wanted: set[int] | None, destinations: Destinations | None
+        self, step: _Step, wanted: set[int] | None, destinations: Destinations | None
     ) -> dict[str, Any]:
         try:
-            received = started.call.result()
+            received = result_of(step.call, step.call.stop)
         except MemoryLimitError as error:
-            self._account_for_all_stages(error, started.shapes)
+            self._account_for_all_stages(error, step.shapes)
             raise
         finally:
-            started.call.cancel()  # if the wait was interrupted
+            step.call.cancel()  # if the wait timed out, or was interrupted
         self._pass_on_warnings()
         ports = self._signature.outputs
         values = [received[port.name] for port in ports]

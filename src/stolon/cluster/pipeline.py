@@ -1,17 +1,18 @@
 """The owner's end of the steps in flight, from when the workers are connected until one is lost."""
 
-import copy
+import itertools
 import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
+from copy import copy as copy_of  # of an error, since each caller adds its own traceback
 from typing import TypeAlias
 
-from stolon.backends.cpu.device import cpu
 from stolon.cluster.control import Message, decode_error
 from stolon.cluster.edges import Edges
+from stolon.cluster.profiles import record_transfer
 from stolon.cluster.remote import Remote
 from stolon.cluster.wire import EdgeError
 from stolon.core.dtypes import Array
@@ -33,6 +34,7 @@ class Call(Future[Tensors]):
         super().__init__()
         self.stop = after(timeout)
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.sent = 0  # when its step was
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):
@@ -49,6 +51,7 @@ class Pipeline:
         self._calls: dict[int, Call] = {}  # by step, even if they were given up
         self._failures: dict[int, StolonError] = {}
         self._next_step = 0
+        self._finished = 0  # when the last results came
         self._suspicion: tuple[float, int, str] | None = None
         self._changed = threading.Condition()
         threading.Thread(target=self._collect, name="stolon-collect", daemon=True).start()
@@ -59,31 +62,39 @@ class Pipeline:
                 self._changed.wait(None if call.deadline == math.inf else POLL_SECONDS)
                 call.stop()
             if self.error is not None:
-                raise _own(self.error)
-            step, start = self._next_step, time.monotonic_ns()
+                raise copy_of(self.error)
+            step, call.sent = self._next_step, time.monotonic_ns()
             try:
                 self._calls[step], self._next_step = call, step + 1
                 self._changed.notify_all()
-                self._edges.send(step, feeds, copy=copy)  # which has room for `depth` steps
+                self._edges.send(step, feeds, copy=copy)
             except EdgeError as error:
                 self._suspect(OWNER, error.peer, str(error))
-            except BaseException:
-                call.cancel()
+            except BaseException as error:
+                call.fail(error)
                 with suppress(StolonError):
                     self._edges.skip(step)
                 raise
         call.add_done_callback(lambda _: self._give_up(step))
-        _record("send", start, step, feeds)
+        record_transfer("send", call.sent, step, feeds)
 
     def calls(self) -> list[Call]:
         return list(self._calls.copy().values())
 
-    def is_busy(self) -> bool:
-        return bool(self._calls)
+    def has_deadline(self) -> bool:
+        return any(call.deadline < math.inf for call in self.calls())
 
     def is_urgent(self) -> bool:
         least, most = _URGENT_SECONDS
         return any(least < call.deadline - time.monotonic() < most for call in self.calls())
+
+    def expire(self) -> None:
+        """Fail the calls whose time is up, even if nobody waits for them yet."""
+        for call in self.calls():
+            try:
+                call.stop()
+            except Timeout as error:
+                call.fail(error.with_traceback(None))
 
     def hear(self, stage: int, message: Message) -> None:
         if message["epoch"] != self._epoch:
@@ -111,7 +122,7 @@ class Pipeline:
             worker.ask("disconnect", epoch=self._epoch)
         self._edges.close()
         for call in calls:
-            call.fail(_own(error))
+            call.fail(copy_of(error))
 
     def _suspect(self, witness: int, peer: int | None, text: str) -> None:
         stage = max(witness, 0) if peer is None or peer == OWNER else peer
@@ -121,54 +132,32 @@ class Pipeline:
         if step in self._calls:
             for worker in self.workers:
                 worker.tell("cancel", epoch=self._epoch, step=step)
+            with self._changed:
+                self._changed.notify_all()
 
     def _collect(self) -> None:
-        step = 0
         try:
-            while self._wait_for(step):
-                self._finish(step)
-                step += 1
-        except Exception as error:
+            for step in itertools.count():
+                self._finish(step, self._edges.receive())
+        except Exception as error:  # the edges were closed, or have failed
             self._suspect(OWNER, error.peer if isinstance(error, EdgeError) else None, str(error))
 
-    def _wait_for(self, step: int) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self.error or step in self._calls)
-            return self.error is None
+    def _finish(self, step: int, results: Tensors | None) -> None:
+        def is_settled() -> bool:
+            """A skipped step's error comes by another socket, and a step with no inputs may run early."""
+            call = self._calls.get(step)
+            return call is not None and (results is not None or call.done() or step in self._failures)
 
-    def _finish(self, step: int) -> None:
-        call, start = self._calls[step], time.monotonic_ns()
-        self._expire()
-        results = self._edges.receive(step, self._expire)
         with self._changed:
-            # A skipped step's error comes by another socket, and may be a little later.
-            while results is None and not (call.done() or step in self._failures):
-                self._changed.wait(POLL_SECONDS)
-                self._expire()
-            self._calls.pop(step, None)
-            failure = self._failures.pop(step, None)
+            self._changed.wait_for(lambda: self.error or is_settled())
+            if self.error:
+                raise copy_of(self.error)
+            call, failure = self._calls.pop(step), self._failures.pop(step, None)
             self._changed.notify_all()
         if failure is not None or results is None:
             call.fail(failure or CancelledError())
             return
-        _record("receive", start, step, results)
+        record_transfer("receive", max(call.sent, self._finished), step, results)
+        self._finished = time.monotonic_ns()
         with suppress(InvalidStateError):
             call.set_result(results)
-
-    def _expire(self) -> None:
-        for call in self.calls():
-            try:
-                call.stop()
-            except Timeout as error:
-                call.fail(error.with_traceback(None))
-
-
-def _own(error: StolonError) -> StolonError:
-    """Each caller adds its own traceback."""
-    return copy.copy(error)
-
-
-def _record(what: str, start: int, step: int, tensors: Tensors) -> None:
-    if trace := cpu().trace:
-        nbytes = sum(x.nbytes for x in tensors.values())
-        trace.span(what, what, max(start, trace.origin), step=step, bytes=nbytes)

@@ -2,10 +2,13 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
+from stolon.backends.cpu.device import cpu
 from stolon.cluster.remote import Remote, result_of
+from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 from stolon.observe.trace import Trace
 from stolon.runtime.request import Stop
@@ -36,6 +39,13 @@ class Profiles:
                 while some := worker.ask("events").result():
                     events += some
                 joined[0].merge(f"stage {worker.stage}", events, joined[1])
+
+
+def record_transfer(what: str, start: int, step: int, tensors: Mapping[str, Array]) -> None:
+    """A node's "send" or "receive", which ends now."""
+    if trace := cpu().trace:
+        nbytes = sum(x.nbytes for x in tensors.values())
+        trace.span(what, what, max(start, trace.origin), step=step, bytes=nbytes)
 
 
 def _lead_of(worker: Remote, stop: Stop) -> int:

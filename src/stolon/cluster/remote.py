@@ -22,6 +22,8 @@ class Remote:
     def __init__(self, stage: int, number: int, process: Process) -> None:
         self.stage, self.number, self.process = stage, number, process
         self.silence: float | None = 0  # the seconds for which it has owed a sign of life
+        self.stall = 0.0  # the seconds since it was last known not to be deadlocked
+        self.stuck_at: str | None = None
         self.has_started = self.is_loaded = False
         self.started: Future[None] = Future()
         self._asked: dict[int, Future[Any]] = {0: self.started}

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from functools import partial
 
-from stolon.backends.cpu.device import cpu
 from stolon.cluster.control import encode_error
 from stolon.cluster.edges import Edges
+from stolon.cluster.profiles import record_transfer
+from stolon.cluster.progress import Progress
 from stolon.cluster.stage import LoadedStage
 from stolon.cluster.wire import EdgeError
 
@@ -17,8 +18,10 @@ from stolon.cluster.wire import EdgeError
 class Steps:
     """It lasts as long as its edges do. `tell` sends a message to the owner."""
 
-    def __init__(self, stage: LoadedStage, edges: Edges, tell: Callable[..., None]) -> None:
-        self._stage, self.edges, self._tell = stage, edges, tell
+    def __init__(
+        self, stage: LoadedStage, edges: Edges, progress: Progress, tell: Callable[..., None]
+    ) -> None:
+        self._stage, self.edges, self._progress, self._tell = stage, edges, progress, tell
         self._cancelled: set[int] = set()
         self._current = 0
         self.sending = threading.Lock()
@@ -34,6 +37,7 @@ class Steps:
             for self._current in itertools.count():
                 if not self._step(self._current):
                     self.edges.skip(self._current)
+                    self.edges.drain()
         except Exception as error:
             self._tell("broken", text=str(error), peer=error.peer if isinstance(error, EdgeError) else None)
 
@@ -41,20 +45,18 @@ class Steps:
         """Whether its results were sent."""
         try:
             start = time.monotonic_ns()
-            if (feeds := self.edges.receive(step)) is None:
+            if (feeds := self.edges.receive()) is None:
                 return False
-            if trace := cpu().trace:
-                nbytes = sum(x.nbytes for x in feeds.values())
-                trace.span("receive", "receive", max(start, trace.origin), step=step, bytes=nbytes)
+            record_transfer("receive", start, step, feeds)
             self._stop(step)
-            results = self._stage.run(feeds, partial(self._stop, step))
+            with self._progress:
+                results = self._stage.run(feeds, partial(self._stop, step))
             del feeds
             with self.sending:
                 start = time.monotonic_ns()
                 self.edges.send(step, results)
-                if trace := cpu().trace:
-                    nbytes = sum(results[edge.name].nbytes for edge in self.edges.outgoing)
-                    trace.span("send", "send", start, step=step, bytes=nbytes)
+                self.edges.drain()
+                record_transfer("send", start, step, results)
         except CancelledError:
             return False
         except Exception as error:

@@ -31,8 +31,8 @@ class Mailbox(Protocol):
 
     def connect(self, address: str) -> None: ...
 
-    def send(self, address: str, frames: Frames, *, track: bool = False) -> Sending | None:
-        """Never waits. Raises `LinkLost`."""
+    def send(self, address: str, frames: Frames, track: bool) -> Sending | None:
+        """Never waits, and gives a `Sending` if it is to `track`. Raises `LinkLost`."""
 
     def receive(self) -> list[memoryview] | None:
         """Sleeps until a message comes, or `interrupt` makes it None. Raises `LinkLost`."""
@@ -40,7 +40,7 @@ class Mailbox(Protocol):
     def interrupt(self) -> None: ...
 
     def close(self) -> None:
-        """Drops whatever is unsent. Nobody may be receiving."""
+        """Drops whatever is unsent. Nobody may be sending or receiving."""
 
 
 class Transport(Protocol):

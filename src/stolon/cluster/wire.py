@@ -1,4 +1,4 @@
-"""The format of what crosses an edge. docs/distributed.md has the layout.
+"""The format of what crosses an edge. docs/wire.md has the layout.
 
 A message is a frame of headers, all for one step, and then a frame of raw bytes for each tensor.
 """
@@ -16,7 +16,7 @@ from stolon.core.errors import InputError, ModelError, StolonError
 from stolon.core.limits import MOST_AXES
 from stolon.program.stages import OWNER, Edge
 
-MAGIC, VERSION = b"STLN", 1
+MAGIC, VERSION = b"STLN", 2
 MOST_TENSOR_BYTES = 8 << 30
 HEADER = struct.Struct(f"<4sBBBBIQQ4x{MOST_AXES}Q")
 _FIELDS = struct.Struct(f"<4sBBBBIQQ{4 + 8 * MOST_AXES}s")  # the same, with the sizes left as bytes
@@ -42,8 +42,7 @@ class EdgeError(StolonError):
 class Kind(IntEnum):
     TENSOR = 1
     SKIP = 2  # the step failed or was cancelled upstream
-    ABSENT = 3  # the step goes on without this tensor, as when an initializer is not overridden
-    CREDIT = 4  # from the receiver: steps below this one may be sent
+    CREDIT = 3  # from the receiver: steps below this one may be sent
 
 
 class Part(NamedTuple):
@@ -146,7 +145,7 @@ def parse(frames: Sequence[memoryview], formats: Mapping[int, Format]) -> list[P
                 sent = "no" if data is None else len(data)
                 raise form.refusal(f"{sent} bytes for {form.dtype}{list(shape)}, which takes {nbytes}")
             parts.append(Part(form.edge, kind, step, shape, data))
-        elif kind not in (Kind.SKIP, Kind.ABSENT, Kind.CREDIT):
+        elif kind not in (Kind.SKIP, Kind.CREDIT):
             raise form.refusal(f"a message of the unknown kind {kind}")
         elif code or rank or nbytes or any(sizes):
             raise form.refusal("a header whose unused bytes are not zero")

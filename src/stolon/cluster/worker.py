@@ -13,7 +13,7 @@ from stolon.cluster import control
 from stolon.cluster.control import Bootstrap, Inbox, Message, Outbox
 from stolon.cluster.edges import Edges
 from stolon.cluster.files import ReceivedSource
-from stolon.cluster.routes import RouteTable
+from stolon.cluster.progress import Progress
 from stolon.cluster.stage import LoadedStage, Settings
 from stolon.cluster.steps import Steps
 from stolon.cluster.zeromq import ZeroMq, remove_folder
@@ -35,6 +35,8 @@ def serve(bootstrap: str, host: str | None = None) -> None:
     worker, requests = _Worker(network, tell), ThreadPoolExecutor(1, "stolon-requests")
     while message := inbox.receive(None if given.folder else control.ORPHAN_SECONDS):
         match message.pop("kind"):
+            case "checkup":  # a worker that is deadlocked with the GIL held gives no answer
+                tell("progress", stuck_at=worker.progress.stuck_at())
             case "cancel":
                 worker.cancel(**message)
             case "request":
@@ -58,13 +60,15 @@ class _Worker:
 
     def __init__(self, network: ZeroMq, tell: Callable[..., None]) -> None:
         self._network, self._tell = network, tell
-        self._epoch = -1
+        self.progress, self._epoch = Progress(), -1
         self._steps: Steps | None = None
         self._events: list[Message] = []
 
     def answer(self, ticket: int, method: str, **arguments: Any) -> None:
         try:
-            self._tell("answer", ticket=ticket, result=getattr(self, f"on_{method}")(**arguments))
+            with self.progress:
+                result = getattr(self, f"on_{method}")(**arguments)
+            self._tell("answer", ticket=ticket, result=result)
         except Exception as error:
             self._tell("answer", ticket=ticket, error=control.encode_error(error))
 
@@ -84,29 +88,17 @@ class _Worker:
         self._stage = LoadedStage(self._source, Settings(**settings))
         return list(self._stage.placement)
 
-    def on_listen(self, epoch: int, stage: int, edges: str, credits: int) -> dict[str, str]:
-        """Gives the routes that lead here."""
+    def on_listen(self, epoch: int, stage: int, edges: str, credits: int) -> str:
+        """Gives the address of this end of the edges."""
         self.on_disconnect(self._epoch)
-        batch = credits // 2
-        pool, budget, routes = self._stage.pool, self._stage.budget, RouteTable()
-        ends = Edges(
-            stage,
-            control.decode_edges(edges),
-            self._network,
-            credits=credits,
-            batch=batch,
-            pool=pool,
-            budget=budget,
-        )
-        ends.register(routes)
-        self._epoch, self._steps = epoch, Steps(self._stage, ends, partial(self._tell, epoch=epoch))
-        return routes.all()
+        loaded, tell = self._stage, partial(self._tell, epoch=epoch)
+        ends = Edges(stage, control.decode_edges(edges), self._network, credits, loaded.pool, loaded.budget)
+        self._epoch, self._steps = epoch, Steps(loaded, ends, self.progress, tell)
+        return ends.address
 
-    def on_connect(self, addresses: dict[str, str]) -> None:
+    def on_connect(self, routes: list[tuple[int, str]]) -> None:
         assert self._steps
-        routes = RouteTable()
-        routes.register(addresses)
-        self._steps.edges.connect(routes, timeout=0)
+        self._steps.edges.connect(dict(routes))
         self._steps.start()
 
     def on_disconnect(self, epoch: int) -> None:

@@ -27,6 +27,7 @@ MOST_CONTROL_BYTES = 64 << 20
 SILENCE_SECONDS = 30  # after which TCP gives up on a peer that acknowledges nothing
 _NAME_BYTES = 12
 _FRAMING_BYTES = 1024  # ZeroMQ's limit on a frame also covers its handshake, and what CURVE adds
+_LEAST_LENT_BYTES = 256 << 10  # giving a frame back wakes a thread, which costs more than copying this
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
@@ -74,7 +75,7 @@ class ZeroMq:
         return cls(None, interface, key)
 
     def bind(self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES) -> tuple[Socket, str]:
-        """A socket of a kind such as `zmq.ROUTER`, and the free address at which it listens.
+        """A socket of a kind such as `zmq.PULL`, and the free address at which it listens.
 
         Read with `zmq.DONTWAIT` even after a poll: a peer that ends in mid-message can make it look ready.
         """
@@ -92,15 +93,10 @@ class ZeroMq:
             raise StolonError(f"cannot listen at {wanted}: {zmq.strerror(error.errno or 0)}") from error
         return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    def connect(self, kind: int, address: str, most_frame_bytes: int = MOST_CONTROL_BYTES) -> Socket:
-        socket = self.socket(kind, most_frame_bytes)
-        socket.connect(address)
-        return socket
-
     def socket(
         self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES, *, is_server: bool = False
     ) -> Socket:
-        """Secured but not yet connected, for a caller that has options of its own to set."""
+        """Secured, but not yet bound or connected."""
         socket = self.context.socket(kind)
         socket.maxmsgsize = most_frame_bytes + _FRAMING_BYTES
         if self._keys is not None:
@@ -157,14 +153,15 @@ class _Mailbox:
 
     def connect(self, address: str) -> None:
         link = self._links[address] = self._network.socket(zmq.PUSH, 0)
+        link.copy_threshold = _LEAST_LENT_BYTES
         link.reconnect_ivl = -1  # a new connection would hide the messages that the old one lost
         monitor = link.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
         self._monitors[monitor] = address
         self._poller.register(monitor, zmq.POLLIN)
         link.connect(address)
 
-    def send(self, address: str, frames: Frames, *, track: bool = False) -> Sending | None:
-        """pyzmq copies small frames, for which that is faster, and lends ZeroMQ the others."""
+    def send(self, address: str, frames: Frames, track: bool) -> Sending | None:
+        """pyzmq copies small frames, and lends ZeroMQ the others."""
         send: Callable[..., zmq.MessageTracker] = self._links[address].send
         try:
             trackers = [send(frame, _MORE, copy=False, track=track) for frame in frames[:-1]]
@@ -174,16 +171,17 @@ class _Mailbox:
         return _Sending(zmq.MessageTracker(*trackers)) if track else None
 
     def receive(self) -> list[memoryview] | None:
-        while self._bell not in (ready := dict(self._poller.poll())):
-            if self._inbox not in ready:
-                raise LinkLost(self._monitors[next(iter(ready))])
-            with suppress(zmq.Again):  # a connection that ends in mid-message can make the inbox look ready
+        while True:
+            with suppress(zmq.Again):  # even after a poll, if a connection ended in mid-message
                 # Not `recv_into`, which makes the same one copy but tells a frame's length only afterwards.
                 frames = [self._inbox.recv(_NOW, copy=False)]
                 while frames[-1].more:
                     frames.append(self._inbox.recv(_NOW, copy=False))
                 return [frame.buffer for frame in frames]
-        return None
+            if self._bell in (ready := dict(self._poller.poll())):
+                return None
+            if self._inbox not in ready:
+                raise LinkLost(self._monitors[next(iter(ready))])
 
     def interrupt(self) -> None:
         self._button.send(b"", _NOW)
