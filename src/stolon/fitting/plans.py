@@ -75,7 +75,8 @@ class Plan:
 class Fitter:
     """`segments` are by position among the steps. `body_need` gives the least that a step's bodies take.
 
-    The `supplied` outputs take no room. They may be inputs too, so such a program is never run in slices.
+    The caller has the memory of the `brought` slots. Outputs among them may be inputs too, so such a program
+    is never run in slices.
     """
 
     def __init__(
@@ -84,15 +85,15 @@ class Fitter:
         segments: Mapping[int, SegmentFitter],
         handed_over: Mapping[int, int],
         body_need: Callable[[HostCall, Facts], int],
-        supplied: Collection[int] = (),
+        brought: Collection[int] = (),
     ) -> None:
         self._program, self.segments, self._body_need = program, segments, body_need
-        self._supplied = {slot for slot, position in handed_over.items() if position in supplied}
+        self._brought = brought
         own = set(handed_over.values())
         self._copied = [
             x.slot
             for position, x in enumerate(program.outputs or ())
-            if position not in own or (program.slots[x.slot].device != CPU and position not in supplied)
+            if position not in own or (program.slots[x.slot].device != CPU and x.slot not in brought)
         ]
         self._plans: Memo[object, Plan | None] = Memo(KEPT_PLANS)
         self._least: Memo[object, int] = Memo(KEPT_PLANS)
@@ -133,7 +134,7 @@ class Fitter:
         return best or min(planned(self._extremes(facts), evict=True), key=Plan.seconds, default=None)
 
     def _slicings(self, whole: _Outline) -> list[Slicing]:
-        return slicings(self._program, whole.facts) if whole.is_complete and not self._supplied else []
+        return slicings(self._program, whole.facts) if whole.is_complete and not self._brought else []
 
     def _extremes(self, facts: Facts) -> list[_Outline]:
         """The whole, and the shortest slices of each dimension."""
@@ -167,7 +168,7 @@ class Fitter:
         outputs = [output.slot for output in program.outputs or ()]
         readers = Counter([*(slot for step in program.steps for slot in step.reads), *outputs])
         sizes = {slot: self._bytes(slot, facts) for step in program.steps for slot in step.creates}
-        sizes |= dict.fromkeys(self._supplied, 0)
+        sizes |= dict.fromkeys(self._brought, 0)
         complete, parts = program.outputs is not None and None not in sizes.values(), []
         alive = peak = 0
         if slicing:

@@ -18,7 +18,7 @@ from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Facts, Guard, GuardFailed
 from stolon.core.memo import Memo
-from stolon.program.program import CPU, HostCall, Program, Segment, Slot, Step
+from stolon.program.program import CPU, Copy, HostCall, Program, Segment, Slot, Step
 from stolon.runtime.actors import Behaviour, connect
 from stolon.runtime.direct import Direct, Prepared
 from stolon.runtime.early_outputs import past_all_guards
@@ -98,15 +98,8 @@ class Executable:
             for position, step in enumerate(self._steps)
             if isinstance(step, SegmentActor)
         }
-        outputs, home = self.program.outputs or (), self.device.name
-        supplied = [
-            position
-            for position in (self._resources.supplied if outputs and not self.program.recipe.body else ())
-            if self.program.slots[outputs[position].slot].device == home
-        ]
-        return Fitter(
-            self.program, segments, self._handed_over, partial(_least_of_bodies, self.bodies), supplied
-        )
+        body_need = partial(_least_of_bodies, self.bodies)
+        return Fitter(self.program, segments, self._handed_over, body_need, self._brought())
 
     def plan(self, facts: Facts, room: int) -> "Plan | None":
         inner = self.with_bodies()[1:] if self.bodies else ()
@@ -145,6 +138,15 @@ class Executable:
     def home_of(self, position: int) -> Device:
         """Where a feed is best put ahead of a run."""
         return self._gpus.home_of(position) if self._gpus else self._resources.shared.host
+
+    def _brought(self) -> set[int]:
+        """The slots, other than inputs, that lie in memory which every run brings."""
+        program, supplied, resident = self.program, self._resources.supplied, self._resources.resident
+        if program.recipe.body:
+            return set()
+        outputs = (slot for slot, position in self._handed_over.items() if position in supplied)
+        copies = (x.destination for x in program.steps if isinstance(x, Copy) and x.source in resident)
+        return {slot for slot in (*outputs, *copies) if program.slots[slot].device == self.device.name}
 
     def _prepare(self, facts: Facts) -> Prepared:
         """Most models are one segment, perhaps after a look at some inputs, and need no scheduler."""

@@ -104,6 +104,7 @@ class Resources:
     workspaces: PooledWorkspaces | BoundWorkspace
     supplied: Collection[int] = ()  # the outputs for which every run brings its own memory
     devices: Mapping[str, Device] = field(default_factory=lambda: {CPU: cpu()})  # that its programs name
+    resident: Collection[int] = ()  # the inputs that every run brings on the runtime's own device
 
     @property
     def uses_gpus(self) -> bool:
