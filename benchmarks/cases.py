@@ -8,8 +8,8 @@ import numpy as np
 from numpy.random import Generator
 
 from benchmarks.zoo import model_path
-from stolon.cli.arrays import Array
 from stolon.cli.timing.engine import Job
+from stolon.core.dtypes import Array
 
 Feeds = dict[str, Array]
 

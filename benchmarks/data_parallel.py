@@ -17,8 +17,8 @@ from benchmarks.cases import sentences
 from benchmarks.report import describe_setup
 from benchmarks.shapes import check
 from benchmarks.zoo import model_path
-from stolon.cli.arrays import Array
 from stolon.cli.terminal import milliseconds
+from stolon.core.dtypes import Array
 
 RANKS = 2
 SAME_WEIGHTS = 1e-5

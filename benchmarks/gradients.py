@@ -14,7 +14,7 @@ from benchmarks import twins
 from benchmarks.cases import noise, sentences
 from benchmarks.shapes import check
 from benchmarks.zoo import model_path
-from stolon.cli.arrays import Array
+from stolon.core.dtypes import Array
 
 SAME_WEIGHT = 1e-5  # the exporter and PyTorch round differently as they fold a BatchNorm
 SHARE_OF_ALL = 1e-6  # some gradients, such as those of attention's key biases, are zero but for rounding

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from benchmarks.cases import Case
 from benchmarks.floor import Work, count_work
 from benchmarks.zoo import model_path
-from stolon.cli.arrays import Array
 from stolon.cli.timing.engine import Job, run_once
 from stolon.cli.timing.race import Timing, race, relative_error, speedup, started
+from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 
 ORACLE = "onnxruntime"

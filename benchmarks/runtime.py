@@ -20,7 +20,7 @@ from benchmarks.report import describe_setup
 from benchmarks.shapes import check
 from benchmarks.stress import Stress, from_text
 from benchmarks.zoo import model_path
-from stolon.cli.arrays import Array
+from stolon.core.dtypes import Array
 
 THREADS = 2
 STRESS_RUNS, STRESS_ROUNDS, STRESS_THREADS = 100_000, 10, 4

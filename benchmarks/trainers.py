@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stolon.cli.arrays import Array
 from stolon.cli.timing import worker
+from stolon.core.dtypes import Array
 
 LEARNING_RATE = 1e-4
 

@@ -18,10 +18,11 @@ from benchmarks.cases import sentences
 from benchmarks.report import describe_setup
 from benchmarks.shapes import check
 from benchmarks.zoo import model_path
-from stolon.cli.arrays import Array
-from stolon.cli.terminal import mebibytes, milliseconds
+from stolon.cli.terminal import milliseconds
 from stolon.cli.timing.engine import Job, run_once, start
 from stolon.cli.timing.race import race, relative_error, speedup, started
+from stolon.core.dtypes import Array
+from stolon.core.sizes import format_size
 
 THREADS = 2
 ROUNDS = 12
@@ -59,7 +60,7 @@ def against_pytorch(name: str, job: Job, least_speedup: float) -> Iterator[bool]
         speedup(ours, theirs) >= least_speedup,
         f"{name}: a step takes {milliseconds(ours.latency)} to PyTorch's {milliseconds(theirs.latency)}, "
         f"{speedup(ours, theirs):.2f} times as fast ({least_speedup}); "
-        f"the peaks are {mebibytes(ours.peak_bytes)} and {mebibytes(theirs.peak_bytes)}",
+        f"the peaks are {format_size(ours.peak_bytes)} and {format_size(theirs.peak_bytes)}",
     )
 
 
@@ -89,8 +90,8 @@ def limited() -> Iterator[bool]:
     workspace = summary(limit).workspace_bytes
     yield check(
         workspace <= ample.workspace_bytes / 3,
-        f"{name}: a limit of {mebibytes(limit)} cuts the workspace from {mebibytes(ample.workspace_bytes)} "
-        f"to {mebibytes(workspace)} (a third)",
+        f"{name}: a limit of {format_size(limit)} cuts the workspace from {format_size(ample.workspace_bytes)} "
+        f"to {format_size(workspace)} (a third)",
     )
     job = job_of(path, batches, optimizer="AdamW")
     under = replace(job, options={**job.options, "memory_limit": limit})
@@ -102,7 +103,7 @@ def limited() -> Iterator[bool]:
         speedup(free, held) <= 1.35,
         f"{name}: a step takes {milliseconds(held.latency)} under the limit and {milliseconds(free.latency)} "
         f"without, {speedup(free, held):.2f} times as long (1.35); "
-        f"the peaks are {mebibytes(held.peak_bytes)} and {mebibytes(free.peak_bytes)}",
+        f"the peaks are {format_size(held.peak_bytes)} and {format_size(free.peak_bytes)}",
     )
 
 

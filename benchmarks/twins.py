@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from stolon.cli.arrays import Array
+from stolon.core.dtypes import Array
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
