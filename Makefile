@@ -40,25 +40,27 @@ conformance: .venv/.dev
 docs: .venv/.base
 	$(BIN)/python tests/operator_page.py > docs/operators.md
 
-$(BIN)/python:
+# The target is pip, since a failed attempt leaves a `python` behind.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("Stolon needs Python 3.11 or newer: add PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml | $(BIN)/python
+.venv/.base: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
+.venv/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	@touch $@
 
 # OpenVINO's dependencies are NumPy, which is there already, and a telemetry package.
-.venv/.peers: pyproject.toml | $(BIN)/python
+.venv/.peers: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[bench]'
 	$(INSTALL) --no-deps openvino
 	@touch $@
 
 # PyTorch is large, so it gets an environment of its own.
-.venv/.pytorch: pyproject.toml | $(BIN)/python
+.venv/.pytorch: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv .venv/pytorch
 	$(PYTORCH) -m pip install --quiet --editable . torch==2.13.0 transformers==5.27.1
 	@touch $@
