@@ -336,6 +336,13 @@ def test_winograd(load, sizes, dilation):
         check(loaded, model, x=noise(2, 72, *spatial[-len(sizes) :]))
 
 
+@pytest.mark.parametrize(("gap", "family"), [(2, "winograd"), (36, "conv"), (1 << 20, "conv")])
+def test_a_dilation_that_leaves_patches_mostly_empty_is_not_for_winograd(gap, family):
+    text = f"""g (float[1,32,32,32] x) => (y) {{
+        y = Conv<dilations=[{gap},{gap}], pads=[{gap},{gap},{gap},{gap}]>(x, w) }}"""
+    assert family in families(parse(text, w=noise(32, 32, 3, 3)))
+
+
 def test_winograd_keeps_infinity_and_nan_where_they_belong(load):
     model, x = winograd_layer((3, 3)), noise(1, 72, 13, 14)
     x[0, 3, 0, 0], x[0, 5, 6, 7], x[0, 71, 12, 3] = np.inf, -np.inf, np.nan

@@ -14,7 +14,7 @@ from stolon.codegen.cpu.chunks import Streamer
 from stolon.codegen.cpu.epilogue import Epilogue
 from stolon.codegen.cpu.kernel import Kernel
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
-from stolon.codegen.cpu.winograd_plan import Matrix, WinogradPlan
+from stolon.codegen.cpu.winograd_plan import Matrix, WinogradPlan, patches_along
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.llvm.pointer import Pointer
 from stolon.codegen.llvm.registers import Index, Reg, fma, least, select
@@ -57,9 +57,8 @@ class _Unit:
         self.outputs = [len(transform.after) for transform in plan.transforms]
         self.points, self.width = math.prod(self.inputs), plan.panels.vectors * k.lanes
         self.extents = self.window.positions(data.shape[1:-1])
-        # A dilated axis is several interleaved plain ones: for each run, a patch at each phase.
-        axes = zip(self.extents, self.outputs, self.window.dilations, strict=True)
-        self.patch_grid = [data.shape[0], *(ceil_div(size, m * gap) * gap for size, m, gap in axes)]
+        along = map(patches_along, self.extents, self.outputs, self.window.dilations)
+        self.patch_grid = [data.shape[0], *along]
 
         self.pitch = -(-self.channels // k.lanes) * k.lanes
         tiles = BLOCK_BYTES // (4 * ROWS * self.points * (self.pitch + self.width))

@@ -17,7 +17,7 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.panels import Panels, panel_vectors
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.terms import Buffer
-from stolon.core.dims import Dim, Shape, evaluate
+from stolon.core.dims import Dim, Shape, ceil_div, evaluate, product
 from stolon.core.dtypes import F32, Array
 from stolon.core.pieces import every_piece
 from stolon.ir.window import Window
@@ -60,12 +60,14 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
 
     def cost(points: tuple[int, ...]) -> float:
         """In multiply-adds of one vector. Streaming weights overlaps with computing, but not wholly."""
-        axes = zip(extents, points, window.sizes, strict=True)
-        tiles = batch * math.prod(-(-extent // (n - size + 1)) for extent, n, size in axes)
+        is_direct = points == window.sizes
+        outputs = [n - size + 1 for n, size in zip(points, window.sizes, strict=True)]
+        along = extents if is_direct else map(patches_along, extents, outputs, window.dilations)
+        tiles = batch * typical(product(along))
         stored = math.prod(points) * channels * -(-filters // lanes)
         streaming = stored * (FROM_MEMORY if stored * target.vector_bytes > CACHED_BYTES else FROM_CACHE)
         transforming = 7 * math.prod(points) * (channels * -(-filters // 64) + filters) / lanes
-        return math.hypot(tiles * stored, streaming) + tiles * transforming * (points != window.sizes)
+        return math.hypot(tiles * stored, streaming) + tiles * transforming * (not is_direct)
 
     long_axes = sum(size > 1 for size in window.sizes)
     counts = (4, 6, 8) if long_axes == 1 else (4, 6)  # the errors of two axes multiply
@@ -89,6 +91,11 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
         panels,
         Lazy.dense(direct, (array.size // (channels * filters), channels, filters)),
     )
+
+
+def patches_along(extent: Dim, outputs: int, gap: int) -> Dim:
+    """A dilated axis is several interleaved plain ones: for each run, a patch at each phase."""
+    return ceil_div(extent, outputs * gap) * gap
 
 
 def _likely(extent: Dim) -> int:
