@@ -12,6 +12,7 @@ from stolon.backends.cuda.calls import call
 from stolon.backends.cuda.context import Context
 from stolon.backends.gpu.abi import BlasProduct
 from stolon.core.errors import DeviceError
+from stolon.core.extras import pip_install
 
 WORKSPACE_BYTES = 32 << 20  # the most that NVIDIA recommends for any architecture
 
@@ -63,7 +64,7 @@ class Blas:
         library = load_cublas()
         if library is None:
             raise DeviceError(
-                "This model was compiled for cuBLAS, which is missing: pip install 'stolon[cuda]'"
+                f"This model was compiled for cuBLAS, which is missing: {pip_install('stolon[cuda]')}"
             )
         self._gemm = library.cublasGemmStridedBatchedEx_64
         self._stream = stream

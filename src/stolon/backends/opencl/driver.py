@@ -2,6 +2,7 @@
 
 from stolon.backends.gpu.driver import Driver
 from stolon.core.errors import DeviceError
+from stolon.core.extras import pip_install
 
 
 def drivers() -> list[Driver]:
@@ -9,5 +10,5 @@ def drivers() -> list[Driver]:
     try:
         from stolon.backends.opencl.devices import find_devices
     except ImportError as error:
-        raise DeviceError(f"OpenCL needs pyopencl ({error}): pip install 'stolon[opencl]'") from error
+        raise DeviceError(f"OpenCL needs pyopencl ({error}): {pip_install('stolon[opencl]')}") from error
     return list(find_devices())

@@ -3,6 +3,7 @@
 from typing import TextIO
 
 from stolon.core.errors import DeviceError
+from stolon.core.extras import pip_install
 
 
 def cubin(source: str, architecture: str, report: TextIO | None = None) -> bytes:
@@ -10,7 +11,7 @@ def cubin(source: str, architecture: str, report: TextIO | None = None) -> bytes
     try:
         from cuda.core import Program, ProgramOptions
     except ImportError as error:
-        raise DeviceError("compiling for CUDA needs NVRTC: pip install 'stolon[cuda]'") from error
+        raise DeviceError(f"compiling for CUDA needs NVRTC: {pip_install('stolon[cuda]')}") from error
     # Only `fma` fuses, so that a result does not depend on which operations share a kernel.
     options = ProgramOptions(arch=architecture, fma=False, ptxas_options="-v" if report else None)
     try:
