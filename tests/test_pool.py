@@ -39,13 +39,8 @@ class PoolMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.source = self.allocator()
-        self.pool, self.marks, self.waiting, self.is_persistent, self.serial = (
-            Pool(self.source),
-            {},
-            {},
-            {},
-            0,
-        )
+        self.pool, self.serial = Pool(self.source), 0
+        self.marks, self.waiting, self.is_persistent = {}, {}, {}
 
     def pick(self, data):
         return data.draw(st.sampled_from(range(len(self.mine()))).map(self.mine().__getitem__))
@@ -56,7 +51,7 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(sizes=st.lists(SIZES, min_size=1, max_size=3), persistent=st.booleans())
     def allocate(self, sizes, persistent):
         self.pool.stats()
-        spans = list(self.pool._persistent if persistent else self.pool._common)
+        spans = list(self.pool._regions._persistent if persistent else self.pool._regions._common)
         blocks = self.pool.allocate_together(sizes, "a test", persistent=persistent)
         assert all(a.address + a.size == b.address for a, b in pairwise(blocks))
         if fitting := [span for span in spans if span.size >= sum(block.size for block in blocks)]:
@@ -105,7 +100,7 @@ class PoolMachine(RuleBasedStateMachine):
     @rule()
     def trim(self):
         self.pool.trim()
-        assert set(self.pool._regions) == {block.region for block in self.marks}
+        assert set(self.pool._regions._by_address) == {block.region for block in self.marks}
 
     @rule()
     def reset_peaks(self):
@@ -121,6 +116,7 @@ class PoolMachine(RuleBasedStateMachine):
     def statistics_add_up(self):
         stats = self.pool.stats()
         assert (stats.used, stats.blocks) == (sum(block.size for block in self.marks), len(self.marks))
+        assert stats.reserved == sum(region.size for region in self.pool._regions._by_address.values())
         assert min(stats.idle, stats.released) >= 0
         assert stats.used <= stats.peak_used
         assert stats.used + stats.idle + stats.released == stats.reserved <= stats.peak_reserved
@@ -128,9 +124,11 @@ class PoolMachine(RuleBasedStateMachine):
     @invariant()
     def blocks_and_merged_spans_tile_each_region(self):
         self.pool.stats()
-        for address, region in self.pool._regions.items():
+        for address, region in self.pool._regions._by_address.items():
             blocks = [block for block in self.marks if block.region == address]
-            assert all(self.is_persistent[x] == (region.free is self.pool._persistent) for x in blocks)
+            assert all(
+                self.is_persistent[x] == (region.free is self.pool._regions._persistent) for x in blocks
+            )
             spans = [span for span in region.free if span.region == address]
             parts = sorted((x.address, x.address + x.size, x in spans) for x in (*blocks, *spans))
             assert (parts[0][0], parts[-1][1]) == (address, address + region.size)
@@ -143,7 +141,7 @@ class PoolMachine(RuleBasedStateMachine):
         while self.waiting:
             self.pass_an_event()
         assert not self.source
-        assert not self.pool._regions
+        assert not self.pool._regions._by_address
 
 
 class LedgerMachine(PoolMachine):
@@ -240,7 +238,7 @@ def test_a_child_that_is_forked_during_a_change_can_allocate():
         target=lambda: os._exit(pool.allocate(64, "a test").address != first.address + 64), daemon=True
     )
     with pool._settled():
-        pool._common.clear()
+        pool._regions._common.clear()
         child.start()
     child.join(HANG)
     assert child.exitcode == 0

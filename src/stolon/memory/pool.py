@@ -11,13 +11,13 @@ from typing import Protocol
 
 from stolon.core import forks
 from stolon.core.errors import DeviceError, MemoryLimitError, StolonError
-from stolon.memory.allocators import HUGE_PAGE, Allocator, Pages
-from stolon.memory.free_list import FreeList, Span
+from stolon.memory.allocators import Allocator, Pages
+from stolon.memory.free_list import Span
 from stolon.memory.planner import ALIGNMENT, aligned
+from stolon.memory.regions import Regions
 from stolon.memory.stats import MemoryStats
 
 ELSEWHERE = 0  # the region of a charge
-MOST_IDLE_REGIONS = 32
 
 
 class Pending(Protocol):
@@ -31,18 +31,13 @@ class Block:
     size: int
     region: int
 
-
-@dataclass
-class _Region:
-    size: int
-    free: FreeList
-    released: list[tuple[int, int]]  # ranges of addresses
+    @property
+    def span(self) -> Span:
+        return Span(self.size, self.address, self.region)
 
 
 class Pool:
-    """Blocks are cut from regions by best fit. Persistent ones have regions of their own, so that what
-    lives long cannot keep what comes and goes from merging.
-    """
+    """Lends blocks to any thread, takes them back when their work is done, and keeps any limit."""
 
     def __init__(
         self,
@@ -50,12 +45,9 @@ class Pool:
         on_change: Callable[[], None] = lambda: None,
         headroom: float = 1,
     ) -> None:
-        self._allocator, self._on_change = Pages() if allocator is None else allocator, on_change
-        self._headroom = (
-            2 if allocator is None else headroom
-        )  # room to grow costs nothing in the system's pages
-        self._regions: dict[int, _Region] = {}
-        self._common, self._persistent = FreeList(), FreeList()
+        # Room to grow costs nothing in the system's pages.
+        self._regions = Regions(Pages(), headroom=2) if allocator is None else Regions(allocator, headroom)
+        self._on_change = on_change
         self._live: set[Block] = set()
         self.used = self._peak_used = self._peak_reserved = 0
         self._waiting: deque[tuple[Block, Pending | None]] = deque()
@@ -84,7 +76,6 @@ class Pool:
         with self._settled():
             self._make_room(nbytes, owner)
             self._charged += nbytes
-            self._peak_reserved = max(self._peak_reserved, self._reserved())
             return self._claim(0, nbytes, ELSEWHERE)
 
     def allocate(self, nbytes: int, owner: object, *, persistent: bool = False) -> Block:
@@ -98,15 +89,8 @@ class Pool:
         if not sizes:
             return []
         with self._settled():
-            free, total = self._persistent if persistent else self._common, sum(sizes)
-            if self._limit is None:
-                span = free.take(total) or self._grow(free, total, owner)
-            else:
-                span = self._whole_region(free, total, owner)
-            region, end = self._regions[span.region], span.address + total
-            first, last = _page_of(span.address), aligned(end, mmap.PAGESIZE)
-            cut = (part for a, b in region.released for part in ((a, min(b, first)), (max(a, last), b)))
-            region.released = [(a, b) for a, b in cut if a < b]
+            if (span := self._take(sum(sizes), persistent, owner)) is None:
+                raise self._refusal(sum(sizes), owner)
             addresses = accumulate(sizes, initial=span.address)
             return [
                 self._claim(address, size, span.region)
@@ -143,9 +127,9 @@ class Pool:
             return None
 
     def trim(self) -> None:
-        """Give idle memory back: whole regions to the allocator, and other whole pages to the system."""
+        """Give idle memory back."""
         with self._settled():
-            self._trim()
+            self._regions.trim()
 
     def close(self) -> None:
         """Blocks that are still in use stay valid, and their regions go back as they are freed."""
@@ -193,29 +177,13 @@ class Pool:
             try:
                 self._untidy = False
                 self._settle()
-                self._trim()
+                self._regions.trim()
             finally:
                 self._lock.release()
 
-    def _trim(self) -> None:
-        self._drop_idle_regions()
-        if not isinstance(self._allocator, Pages):
-            return
-        for region in self._regions.values():
-            region.released = []
-        for size, address, region_address in (*self._common, *self._persistent):
-            first, last = aligned(address, mmap.PAGESIZE), _page_of(address + size)
-            if first < last:
-                self._allocator.release(region_address, first, last - first)
-                self._regions[region_address].released.append((first, last))
-
     def _repair(self) -> None:
         """After a change that was cut short: whatever lies in no live block is free."""
-        self._common.clear()
-        self._persistent.clear()
-        for address, region in self._regions.items():
-            taken = sorted((x.address - address, x.size) for x in self._live if x.region == address)
-            self._free_around(Block(address, region.size, address), taken)
+        self._regions.rebuild([block.span for block in self._live])
         self.used = sum(block.size for block in self._live)
         self._charged = sum(block.size for block in self._live if block.region == ELSEWHERE)
 
@@ -224,6 +192,7 @@ class Pool:
         self._live.add(block)
         self.used += size
         self._peak_used = max(self._peak_used, self.used)
+        self._peak_reserved = max(self._peak_reserved, self._reserved())
         self._on_change()
         return block
 
@@ -235,35 +204,17 @@ class Pool:
         if block.region == ELSEWHERE:
             self._charged -= block.size
         else:
-            self._free_around(block, keep)
+            self._regions.give_back(block.span, keep)
         self._on_change()
         return [self._claim(block.address + offset, size, block.region) for offset, size in keep]
 
-    def _free_around(self, block: Block, keep: Sequence[tuple[int, int]]) -> None:
-        position, free = 0, self._regions[block.region].free
-        for offset, size in (*keep, (block.size, 0)):
-            if offset > position:
-                free.add(Span(offset - position, block.address + position, block.region))
-            position = offset + size
-
-    def _grow(self, free: FreeList, nbytes: int, owner: object) -> Span:
-        """An idle region that was too small goes first, so that growing shapes do not pile them up."""
-        self._drop_idle_regions()
-        is_roomy = free is self._common and self._headroom > 1
-        roomy = aligned(int(self._headroom * nbytes), HUGE_PAGE) if is_roomy else nbytes
-        return self._new_region(free, nbytes, [roomy, nbytes], owner)
-
-    def _whole_region(self, free: FreeList, nbytes: int, owner: object) -> Span:
-        idle = [span for span in free if span.size == self._regions[span.region].size]
-        if span := next((span for span in idle if span.size == paged(nbytes)), None):
-            free.remove(span)
-            if span.size > nbytes:
-                free.add(Span(span.size - nbytes, span.address + nbytes, span.region))
-            return span._replace(size=nbytes)
-        if len(idle) > MOST_IDLE_REGIONS:
-            self._drop_idle_regions()
+    def _take(self, nbytes: int, persistent: bool, owner: object) -> Span | None:
+        if self._limit is None:
+            return self._regions.take_best_fit(nbytes, persistent)
+        if span := self._regions.take_idle(nbytes, persistent, paged(nbytes)):
+            return span
         self._make_room(paged(nbytes), owner)
-        return self._new_region(free, nbytes, [paged(nbytes)], owner)
+        return self._regions.take_new(nbytes, persistent, paged(nbytes))
 
     def _make_room(self, nbytes: int, owner: object) -> None:
         def is_short() -> bool:
@@ -271,47 +222,19 @@ class Pool:
 
         while is_short():
             self._settle()
-            self._drop_idle_regions()
+            self._regions.drop_idle()
             if is_short() and not self._reclaim():
                 raise self._refusal(nbytes, owner)
-
-    def _new_region(self, free: FreeList, nbytes: int, sizes: Sequence[int], owner: object) -> Span:
-        """Of the first of `sizes` that can be had."""
-        for size in dict.fromkeys(sizes):
-            try:
-                address = self._allocator.allocate(size, ALIGNMENT)
-            except MemoryError:
-                continue
-            if not address:
-                continue
-            if address % ALIGNMENT:
-                self._allocator.free(address)
-                raise DeviceError(f"the allocator's address {address:#x} is not aligned to {ALIGNMENT} bytes")
-            self._regions[address] = _Region(size, free, [])
-            self._peak_reserved = max(self._peak_reserved, self._reserved())
-            if size > nbytes:
-                free.add(Span(size - nbytes, address + nbytes, address))
-            return Span(nbytes, address, address)
-        raise self._refusal(nbytes, owner)
 
     def _refusal(self, nbytes: int, owner: object) -> MemoryLimitError:
         problem = f"out of memory: {nbytes:,} bytes are needed for {owner}, and the pool has {self._stats()}"
         return MemoryLimitError(problem, needed_bytes=self._reserved() + nbytes)
 
-    def _drop_idle_regions(self) -> None:
-        for free in (self._common, self._persistent):
-            for span in free:
-                if span.size == self._regions[span.region].size:
-                    free.remove(span)
-                    del self._regions[span.region]
-                    self._allocator.free(span.region)
-
     def _reserved(self) -> int:
-        return self._charged + sum(region.size for region in self._regions.values())
+        return self._charged + self._regions.reserved
 
     def _stats(self) -> MemoryStats:
-        reserved = self._reserved()
-        released = sum(last - first for region in self._regions.values() for first, last in region.released)
+        reserved, released = self._reserved(), self._regions.released
         idle = reserved - self.used - released
         return MemoryStats(
             self.used, idle, released, reserved, self._peak_used, self._peak_reserved, len(self._live)
@@ -321,7 +244,3 @@ class Pool:
 def paged(nbytes: int) -> int:
     """What that many bytes count for under a limit."""
     return aligned(max(nbytes, 1), mmap.PAGESIZE)
-
-
-def _page_of(address: int) -> int:
-    return address - address % mmap.PAGESIZE
