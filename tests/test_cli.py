@@ -258,6 +258,15 @@ def test_a_sequence_is_printed_but_not_saved(stolon):
     assert_refused(stolon("run", MODEL, "-o", "out.npz"), "only tensors")
 
 
+def test_a_sequence_is_fed_only_from_python(stolon):
+    save_graph("(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }")
+    assert_refused(stolon("run", MODEL), "only Python can feed")
+
+
+def test_version(stolon):
+    assert re.fullmatch(r"stolon \d+\.\d+\S*\n", stolon("--version").out)
+
+
 def test_run_writes_a_profile(stolon):
     assert "1 runs" in stolon("run", MODEL, "--profile", "trace.json").err
     events = json.loads(Path("trace.json").read_text())["traceEvents"]

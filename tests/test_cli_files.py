@@ -217,6 +217,16 @@ def test_values_that_would_not_survive_are_refused(stolon, dtype, stored, cause)
     assert_refused(stolon("run", MODEL, "--inputs", "x.npy"), cause)
 
 
+@pytest.mark.parametrize("stray", [np.nan, None, b"b"])
+@pytest.mark.parametrize("make", [list, partial(np.array, dtype=object)], ids=["list", "array"])
+def test_a_column_of_text_holds_only_text(make, stray):
+    save_graph("(string[n] x) => (string[n] y) { y = Identity(x) }")
+    with load(MODEL, threads=1) as model:
+        assert model.run({"x": make(["é", "a\0"])})["y"].tolist() == ["é", "a\0"]
+        with pytest.raises(InputError, match=f"takes strings, but holds {stray!r}"):
+            model.run({"x": make(["é", stray])})
+
+
 @pytest.mark.parametrize("name", ["/net/input:0", "a=b", "x.npy", "arr_0", "entrée 1"])
 def test_an_input_may_have_any_name(stolon, name):
     save_identity(np.float32, ["b", "n"], name)

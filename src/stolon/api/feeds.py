@@ -42,6 +42,7 @@ class Feeder:
                 type(feed) is not np.ndarray
                 or feed.dtype is not port.dtype
                 or feed.flags.num & _DENSE != _DENSE
+                or feed.dtype is OBJECT
             ):
                 feed = self._dense(port, feed)
             arrays.append(feed)
@@ -148,8 +149,8 @@ def dense_array(port: Port, feed: Any) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {port.name!r} should be {port}, but is no array: {error}") from error
     if port.dtype == OBJECT:
-        fits = array.dtype.kind in "OUT" or array.size == 0
-    elif isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic):
+        return _strings(port, feed, array)
+    if isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic):
         if fits := array.size == 0 or _is_of_kind(port.dtype, array):
             array = converted(port.name, array, port.dtype)
     else:
@@ -158,6 +159,15 @@ def dense_array(port: Port, feed: Any) -> Array:
         got = f"{array.dtype}{list(array.shape)}"
         raise InputError(f"input {port.name!r} should be {port}, but is {got}; convert it to {port.dtype}")
     return np.require(array, port.dtype, ("C", "A", "E"))
+
+
+def _strings(port: Port, feed: Any, array: Array) -> Array:
+    """NumPy would make text of a list's NaN, which is how a table marks a missing string."""
+    strings = np.require(feed if isinstance(feed, list | tuple) else array, OBJECT, ("C", "A", "E"))
+    for item in strings.flat:
+        if not isinstance(item, str):
+            raise InputError(f"input {port.name!r} takes strings, but holds {reprlib.repr(item)}")
+    return strings
 
 
 def converted(name: str, numbers: Array, dtype: DType) -> Array:

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from stolon.core.dtypes import Array as Array
+from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 from stolon.core.files import expanded
 from stolon.core.lookalikes import lookalike

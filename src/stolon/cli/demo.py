@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import typer
@@ -54,13 +55,15 @@ def demo(options: LoadOptions) -> None:
 def _tokenize(sentences: Sequence[str]) -> dict[str, Array]:
     # Imported here, so that the other commands start without them.
     from huggingface_hub import hf_hub_download
-    from tokenizers import Padding, Tokenizer
+    from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding = Padding()  # to the longest sentence, where the file asks for 128 tokens
-    encodings = tokenizer.compile().encode_batch(list(sentences))
+    tokenizer: Any = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # since tokenizers 1.0, which Transformers does not allow
+        tokenizer = tokenizer.compile()
+    encodings = tokenizer.encode_batch(list(sentences))
+    longest = max(sum(each.attention_mask) for each in encodings)  # the file pads to 128 tokens
     return {
-        "input_ids": np.array([each.ids for each in encodings], np.int64),
-        "attention_mask": np.array([each.attention_mask for each in encodings], np.int64),
-        "token_type_ids": np.array([each.type_ids for each in encodings], np.int64),
+        "input_ids": np.array([each.ids[:longest] for each in encodings], np.int64),
+        "attention_mask": np.array([each.attention_mask[:longest] for each in encodings], np.int64),
+        "token_type_ids": np.array([each.type_ids[:longest] for each in encodings], np.int64),
     }

@@ -41,10 +41,12 @@ def gather_feeds(
     model: stolon.Model, archive: Path | None, files: Sequence[str] | None, shapes: Sequence[str] | None
 ) -> dict[str, Array]:
     """Without files, every input is generated. Beside files, only those that `shapes` asks for are."""
+    if port := next((x for x in model.inputs if x.is_boxed and x.containers[0] != "optional"), None):
+        raise InputError(f"input {port.name!r} is a {port}, which only Python can feed")
     dtypes = {spec.name: spec.dtype for spec in model.inputs}
     asked = parse_shapes(model.inputs, shapes)
     if archive is None and not files:
-        feeds, asked = {}, complete_shapes(model.inputs, asked)
+        feeds, asked = {}, complete_shapes([x for x in model.inputs if not x.is_boxed], asked)
     else:
         with open_inputs(model, archive, files) as inputs:
             feeds = {name: each.read() for name, each in inputs.items()}

@@ -43,9 +43,5 @@ def tensor_type(dtype: DType, shape: Sequence[int]) -> str:
     return f"{dtype}{list(shape)}"
 
 
-def mebibytes(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB"
-
-
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.{3 if seconds < 1e-3 else 1}f} ms"

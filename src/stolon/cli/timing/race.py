@@ -16,10 +16,11 @@ import numpy as np
 from stolon.cli.timing.engine import Engine, Job, run_once, start
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
+from stolon.core.extras import pip_install
 
 ROUNDS = 6  # each of two or three engines goes first equally often
 TURN_SECONDS = 0.2
-PEER_INSTALLS = {"onnxruntime": "pip install onnxruntime", "openvino": "pip install --no-deps openvino"}
+PEER_INSTALLS = {"onnxruntime": ["stolon[bench]"], "openvino": ["--no-deps", "openvino"]}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def parse_peers(text: str) -> list[str]:
         if name not in PEER_INSTALLS:
             raise InputError(f"unknown engine {name!r}: the choices are {', '.join(PEER_INSTALLS)}")
         if find_spec(name) is None:
-            raise InputError(f"{name} is not installed: run `{PEER_INSTALLS[name]}`")
+            raise InputError(f"{name} is not installed: run `{pip_install(*PEER_INSTALLS[name])}`")
     return peers
 
 
