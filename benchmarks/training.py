@@ -90,8 +90,8 @@ def limited() -> Iterator[bool]:
     workspace = summary(limit).workspace_bytes
     yield check(
         workspace <= ample.workspace_bytes / 3,
-        f"{name}: a limit of {format_size(limit)} cuts the workspace from {format_size(ample.workspace_bytes)} "
-        f"to {format_size(workspace)} (a third)",
+        f"{name}: a limit of {format_size(limit)} cuts the workspace "
+        f"from {format_size(ample.workspace_bytes)} to {format_size(workspace)} (a third)",
     )
     job = job_of(path, batches, optimizer="AdamW")
     under = replace(job, options={**job.options, "memory_limit": limit})
