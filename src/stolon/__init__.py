@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stolon.api.devices import device, devices, profile
+from stolon.api.devices import device, devices
 from stolon.api.model import Model
+from stolon.api.profiles import profile
 from stolon.api.runtime import Runtime
 from stolon.api.summary import Summary
 from stolon.api.tensor import Tensor, tensor
@@ -37,6 +38,8 @@ _TRAINING = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("stolon")
     if name not in _TRAINING:
         raise AttributeError(f"module 'stolon' has no attribute {name!r}")
     return getattr(importlib.import_module(f"stolon.train.{_TRAINING[name]}"), name)

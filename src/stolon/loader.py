@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from stolon.api.devices import DeviceLike
-from stolon.api.loading import link_model
+from stolon.api.loading import link_model, new_shared, programs_for
 from stolon.api.model import Model
-from stolon.api.runtime import new_shared, programs_for
 from stolon.api.sources import ModelLike
 from stolon.core.errors import InputError
 
@@ -36,7 +35,7 @@ def load(
     `stages` splits the model among that many worker processes, on this machine or on the Ray `cluster` at
     that address. `threads` and `memory_limit` are then for each stage, and `device` may list one for each.
     """
-    devices = devices_of_stages(device, stages)
+    devices = _devices_of_stages(device, stages)
     if stages > 1 or cluster is not None:
         from stolon.cluster.loading import load_in_stages  # and with it onnx and ZeroMQ
 
@@ -46,7 +45,7 @@ def load(
     return link_model(programs, programs.name, shared, fallback, on_close=shared.close)
 
 
-def devices_of_stages(device: DeviceLike | Sequence[DeviceLike], stages: int) -> list[DeviceLike]:
+def _devices_of_stages(device: DeviceLike | Sequence[DeviceLike], stages: int) -> list[DeviceLike]:
     if not isinstance(stages, int) or isinstance(stages, bool) or not 1 <= stages <= MOST_STAGES:
         raise InputError(f"stages must be a whole number from 1 to {MOST_STAGES}, not {stages!r}")
     if isinstance(device, str) or not isinstance(device, Sequence):

@@ -1,21 +1,18 @@
-"""Finding devices, and profiling them."""
+"""Finding devices, and the options of `load` that name them."""
 
 import importlib
-import os
-import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import TypeAlias
 
+from stolon.api.profiles import tracing as tracing  # until its users have moved
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.gpu.device import Gpu
 from stolon.backends.gpu.target import Placement
 from stolon.core.errors import DeviceError, InputError
-from stolon.observe.trace import Trace
 from stolon.program.program import CPU
 
 DeviceLike: TypeAlias = str | Device
@@ -80,37 +77,3 @@ def check_placing(overrides: Mapping[str, DeviceLike] | None, precision: str) ->
 
 def _is_text(glob: object) -> bool:
     return isinstance(glob, str)
-
-
-@contextmanager
-def profile(path: str | os.PathLike[str]) -> Iterator[Trace]:
-    """Write a Perfetto trace of all that runs meanwhile, and print a summary on standard error."""
-    try:
-        file = Path(path).open("w")  # noqa: SIM115  (now, rather than fail after the work)
-    except OSError as error:
-        raise InputError(f"cannot write the trace to {path}: {error.strerror}") from error
-    with file, tracing() as trace:
-        try:
-            yield trace
-        finally:
-            _end(trace)
-            trace.write(file)
-            print(trace, file=sys.stderr)
-
-
-@contextmanager
-def tracing() -> Iterator[Trace]:
-    if cpu().trace is not None:
-        raise InputError("a profile is already being taken")
-    cpu().trace = trace = Trace()
-    try:
-        yield trace
-    finally:
-        _end(trace)
-
-
-def _end(trace: Trace) -> None:
-    if cpu().trace is trace:
-        cpu().trace = None
-    while trace.before_end:
-        trace.before_end.pop(0)()

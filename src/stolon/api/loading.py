@@ -1,36 +1,71 @@
-"""From stored programs to a model."""
+"""From a model's file and the options of `load`, through its stored programs, to a `Model`."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
-from stolon.api import binding
-from stolon.api.devices import device
+from stolon.api import binding, devices
 from stolon.api.fallbacks import FallbackPolicy
 from stolon.api.feeds import check_fed_shapes
 from stolon.api.model import Model
 from stolon.api.programs import Programs, Stored
 from stolon.api.sources import ModelLike, open_source
 from stolon.backends.arrays import copies
-from stolon.backends.cpu.target import Target
+from stolon.backends.cpu.target import Target, runnable_targets
+from stolon.backends.cpu.threads import available_cores
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
+from stolon.core.errors import InputError
 from stolon.core.guards import Facts
+from stolon.core.sizes import parse_size
+from stolon.memory.allocators import Allocator
 from stolon.program.program import CPU
 from stolon.runtime.executable import Executable
 from stolon.runtime.resources import Resources, Shared
 from stolon.runtime.variants import Variants
 from stolon.runtime.workspaces import PooledWorkspaces
 
+MOST_THREADS = 1024
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+
+
+def new_shared(
+    device: devices.DeviceLike,
+    threads: int | None,
+    memory_limit: int | str | None,
+    allocator: Allocator | None,
+) -> Shared:
+    check_threads(threads)
+    if allocator is not None and not (hasattr(allocator, "allocate") and hasattr(allocator, "free")):
+        raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
+    if allocator is not None and devices.device(device).name != "cpu":
+        raise InputError("an allocator serves only the cpu device")
+    shared = Shared(devices.device(device), threads or available_cores(), allocator)
+    if memory_limit is not None:
+        from stolon.runtime.limit import Limit  # a runtime with no limit starts without it
+
+        shared.limit = Limit(parse_size(memory_limit, "memory_limit"), shared.pool, Cache().folder)
+    return shared
+
+
+def programs_for(
+    model: ModelLike, shared: Shared, placement: Mapping[str, devices.DeviceLike] | None, precision: str
+) -> Programs:
+    return _open_programs(model, runnable_targets(), (), devices.placed(shared.device, placement, precision))
+
 
 def load_for(model: ModelLike, targets: list[Target], threads: int, without: tuple[str, ...] = ()) -> Model:
     """`stolon.load`, with the choice of instruction sets and of rewrites to leave out."""
-    programs, shared = open_programs(model, targets, without), Shared(device(), threads)
+    programs, shared = _open_programs(model, targets, without), Shared(devices.device(), threads)
     return link_model(programs, programs.name, shared, fallback=True, on_close=shared.close)
 
 
-def open_programs(
-    model: ModelLike, targets: list[Target], without: tuple[str, ...] = (), placement: Placement | None = None
+def _open_programs(
+    model: ModelLike, targets: list[Target], without: tuple[str, ...], placement: Placement | None = None
 ) -> Programs:
     source = open_source(model)
     programs = Programs(source, Cache(), targets, without, placement)
@@ -46,15 +81,17 @@ def link_model(
 
 
 def link_variants(
-    programs: Programs, name: str, shared: Shared, fallback: bool = True, supplied: Collection[int] = ()
+    programs: Programs,
+    name: str,
+    shared: Shared,
+    fallback: bool = True,
+    supplied: Collection[int] = (),
+    resident: Collection[int] = (),
 ) -> tuple[Variants, Resources]:
     first = next(programs.candidates({}, ()))
-    devices = {name: device(name) for name in (CPU, *dict(programs.placement.gpus))}
-    resources, signature = (
-        Resources(name, shared, PooledWorkspaces(shared.pool), supplied, devices),
-        first.program.signature,
-    )
-    linker = _Linker(resources, FallbackPolicy(fallback))
+    used = {name: devices.device(name) for name in (CPU, *dict(programs.placement.gpus))}
+    resources = Resources(name, shared, PooledWorkspaces(shared.pool), supplied, used, resident)
+    signature, linker = first.program.signature, _Linker(resources, FallbackPolicy(fallback))
     variants = Variants(
         partial(linker.specialise, programs),
         linker.link(programs, first),

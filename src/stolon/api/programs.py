@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import importlib.util
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -28,6 +29,8 @@ from stolon.program.program import Program, Recipe
 if TYPE_CHECKING:
     from stolon.compiler import Compiler
 
+MOST_SEEN = 1024  # far more variants than the cache keeps of one model
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -50,7 +53,7 @@ class Programs:
         self.source, self._cache, self._targets, self._without = source, cache, targets, without
         self._digest = self._digest_of(source.content)
         self._weight_digests: dict[str, str] = {}
-        self._seen: set[bytes] = set()
+        self._seen: deque[bytes] = deque(maxlen=MOST_SEEN)
         self._recipe = Recipe({})
         self.objective: Objective | None = None  # set before any is asked for, it makes them training steps
 
@@ -73,7 +76,7 @@ class Programs:
     def of_body(self, name: str, parent: Program) -> "Programs":
         """The variants of a branch's or a loop's body."""
         body = copy.copy(self)
-        body._seen, body._recipe = set(), Recipe({}, body=name, parent=parent.recipe)
+        body._seen, body._recipe = deque(maxlen=MOST_SEEN), Recipe({}, body=name, parent=parent.recipe)
         return body
 
     def candidates(
@@ -101,14 +104,14 @@ class Programs:
         yield stored
 
     def _cached(self, target: Target) -> Iterator[Stored]:
-        for entry in reversed(self._cache.entries(self._family(target))):
+        for entry in self._cache.newest_first(self._family(target)):
             fingerprint = hashlib.sha256(entry.payload).digest()
             if fingerprint not in self._seen:
                 weight_digests, program = serialise.loads(entry.payload)
                 if all(
                     self._weights_digest(location) == digest for location, digest in weight_digests.items()
                 ):
-                    self._seen.add(fingerprint)
+                    self._seen.append(fingerprint)
                     yield Stored(program, entry)
 
     def _new_compiler(self) -> "Compiler":
@@ -126,7 +129,7 @@ class Programs:
             self._check_unchanged()
             weight_digests = {location: self._weights_digest(location) for location in source.weight_files}
             entry = writer.commit(serialise.dumps((weight_digests, program)))
-        self._seen.add(hashlib.sha256(entry.payload).digest())
+        self._seen.append(hashlib.sha256(entry.payload).digest())
         return Stored(program, entry)
 
     def _check_unchanged(self) -> None:

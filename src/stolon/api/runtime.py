@@ -6,21 +6,17 @@ from functools import partial
 from typing import Self
 
 from stolon.api import devices
-from stolon.api.loading import link_model, open_programs
+from stolon.api.loading import check_threads as check_threads  # until its users have moved
+from stolon.api.loading import link_model
+from stolon.api.loading import new_shared as new_shared
+from stolon.api.loading import programs_for as programs_for
 from stolon.api.model import Model
 from stolon.api.programs import Programs
 from stolon.api.sources import ModelLike
-from stolon.backends.cpu.target import runnable_targets
-from stolon.backends.cpu.threads import available_cores
-from stolon.cache import Cache
 from stolon.core import forks
 from stolon.core.errors import InputError, StolonError
-from stolon.core.sizes import parse_size
 from stolon.memory.allocators import Allocator
 from stolon.memory.stats import MemoryStats
-from stolon.runtime.resources import Shared
-
-MOST_THREADS = 1024
 
 
 class Runtime:
@@ -103,33 +99,3 @@ class Runtime:
 
 class _UnknownName(InputError, KeyError):
     __str__ = InputError.__str__
-
-
-def programs_for(
-    model: ModelLike, shared: Shared, placement: Mapping[str, devices.DeviceLike] | None, precision: str
-) -> Programs:
-    return open_programs(model, runnable_targets(), (), devices.placed(shared.device, placement, precision))
-
-
-def check_threads(threads: int | None) -> None:
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
-        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
-
-
-def new_shared(
-    device: devices.DeviceLike,
-    threads: int | None,
-    memory_limit: int | str | None,
-    allocator: Allocator | None,
-) -> Shared:
-    check_threads(threads)
-    if allocator is not None and not (hasattr(allocator, "allocate") and hasattr(allocator, "free")):
-        raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
-    if allocator is not None and devices.device(device).name != "cpu":
-        raise InputError("an allocator serves only the cpu device")
-    shared = Shared(devices.device(device), threads or available_cores(), allocator)
-    if memory_limit is not None:
-        from stolon.runtime.limit import Limit  # a runtime with no limit starts without it
-
-        shared.limit = Limit(parse_size(memory_limit, "memory_limit"), shared.pool, Cache().folder)
-    return shared

@@ -4,9 +4,9 @@ from collections import defaultdict
 from contextlib import closing
 from operator import attrgetter
 
-from stolon.api.devices import tracing
 from stolon.api.fallbacks import FallbackPolicy
 from stolon.api.model import Feeds, Model
+from stolon.api.profiles import tracing
 from stolon.api.programs import Programs
 from stolon.api.sources import ModelLike, open_source
 from stolon.backends.cpu.target import host_target, named_target
