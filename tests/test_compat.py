@@ -1,13 +1,17 @@
 """The drop-ins. onnxruntime itself says what `stolon.compat.ort` should do."""
 
+import json
+import queue
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from runtime_support import COUNTER, FOREVER, HANG, count_to
 from support import assert_close, parse
 
 import stolon
@@ -73,8 +77,8 @@ class TestOrt:
         options.intra_op_num_threads = 1
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        providers = [("CUDAExecutionProvider", {"device_id": 0}), *ort.get_available_providers()]
-        with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+        providers = [("TensorrtExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"]
+        with pytest.warns(UserWarning, match="TensorrtExecutionProvider"):
             session = Session(tmp_path / "model.onnx", sess_options=options, providers=providers)
         session.set_providers(["CPUExecutionProvider"], [{}])
         assert session.get_providers() == ["CPUExecutionProvider"]
@@ -83,7 +87,7 @@ class TestOrt:
 
     @pytest.mark.parametrize(("asked", "given"), [(0, None), (3, 3)])
     def test_threads(self, monkeypatch, asked, given):
-        monkeypatch.setattr(ort.session, "load", lambda _, threads: threads)
+        monkeypatch.setattr(ort.session, "load", lambda _, device, threads=None: threads)
         assert ort.InferenceSession(b"", ort.SessionOptions(intra_op_num_threads=asked))._sess == given
 
     @pytest.mark.parametrize("name", ["SessionOptions", "RunOptions"])
@@ -103,6 +107,79 @@ class TestOrt:
                 session.run(None, {"a0": np.eye(size, dtype="f")}, options)
         options.terminate = False
         assert_close(session.run(None, {"a0": np.eye(2, dtype="f")}, options), [np.eye(2, dtype="f")])
+
+    def test_the_first_available_provider_is_the_device(self, model, opencl):
+        name, cpu = "OpenCLExecutionProvider", "CPUExecutionProvider"
+        assert ort.get_available_providers()[-2:] == [cpu, name]
+        session = ort.InferenceSession(model.SerializeToString(), providers=[cpu, name])
+        assert session._sess.summary().stages == ["cpu"]
+        session.set_providers([name, cpu], [{"device_id": 0}, {}])
+        assert session._sess.summary().stages == ["opencl:0"]
+        assert session.get_provider_options() == {name: {"device_id": "0"}, cpu: {}}
+        with pytest.raises(stolon.DeviceError, match="opencl:99"):
+            session.set_providers([(name, {"device_id": 99})])
+        assert session.get_providers() == [name, cpu]
+        assert_close(session.run(["sum"], {"x": X}), [2 * X])
+
+    @pytest.mark.parametrize(
+        ("key", "text", "cause"),
+        [
+            ("stolon.memory", "1g", "stolon.memory_limit"),
+            ("stolon.memory_limit", "much", "number of bytes"),
+            ("stolon.stages", "two", "stolon.stages"),
+            ("stolon.placement", "*=cpu", "stolon.placement"),
+            ("stolon.precision", "low", "tf32"),
+        ],
+    )
+    def test_wrong_config_entries(self, model, key, text, cause):
+        options = ort.SessionOptions()
+        options.add_session_config_entry(key, text)
+        with pytest.raises(stolon.InputError, match=cause):
+            ort.InferenceSession(model.SerializeToString(), options)
+
+    @pytest.mark.parametrize("engine", [ort, onnxruntime])
+    def test_run_async(self, model, engine):
+        options, answers = engine.SessionOptions(), queue.SimpleQueue()
+        options.intra_op_num_threads = 2  # onnxruntime's least for it
+        session = engine.InferenceSession(model.SerializeToString(), options)
+        feeds = {"x": X}, {"x": np.ones((1, 2), "f")}
+        session.run_async(["whole", "sum"], feeds[0], lambda *answer: answers.put(answer), "mine")
+        results, *rest = answers.get(timeout=HANG)
+        assert_close(results, [X.astype(np.int64), 2 * X])
+        assert rest == ["mine", ""]
+        session.run_async(None, feeds[1], lambda *answer: answers.put(answer), 7)
+        results, user_data, error = answers.get(timeout=HANG)
+        assert (results, user_data) == ([], 7)
+        assert "input" in error
+
+    def test_terminate_stops_run_async(self):
+        session, options = ort.InferenceSession(COUNTER.SerializeToString()), ort.RunOptions()
+        errors = queue.SimpleQueue()
+        for turns in (FOREVER, 1):  # stopped on the way, and before it starts
+            session.run_async(None, count_to(turns), lambda *answer: errors.put(answer[2]), None, options)
+            options.terminate = True
+            assert "terminate" in errors.get(timeout=HANG)
+
+    def test_profiles_may_overlap_and_are_written_when_a_session_is_dropped(self, model, tmp_path):
+        def profiled(prefix):
+            options = ort.SessionOptions(enable_profiling=True, profile_file_prefix=str(tmp_path / prefix))
+            session = ort.InferenceSession(model.SerializeToString(), options)
+            session.run(None, {"x": X})
+            return session
+
+        def runs_in(path):
+            return sum(event.get("cat") == "run" for event in json.loads(Path(path).read_text()))
+
+        with pytest.raises(stolon.InputError, match="cannot write"):
+            profiled("absent/folder")
+        assert stolon.device().trace is None
+        first, second = profiled("first"), profiled("second")
+        assert runs_in(first.end_profiling()) == 2
+        assert first.end_profiling() == sessions(model)[0].end_profiling() == ""
+        second.run(None, {"x": X})
+        del second
+        assert [runs_in(path) for path in tmp_path.glob("second_*.json")] == [2]
+        assert stolon.device().trace is None
 
     def test_install_and_a_warm_start_without_onnx(self, model, tmp_path):
         onnx.save(model, tmp_path / "model.onnx")
@@ -135,9 +212,14 @@ class TestBackend:
         node = onnx.helper.make_node("Clip", ["x", "", "high"], ["y"])
         assert_close(backend.run_node(node, [X, np.float32(2)], opset_version=13), [X.clip(max=2)])
 
+    def test_on_a_gpu(self, model, gpu):
+        prepared = backend.prepare(model, gpu.upper(), threads=1)
+        assert prepared.model.summary().stages == [f"{gpu}:0"]
+        assert_close([prepared.run(X)["sum"]], [2 * X])
+
     def test_refusals(self, model):
-        assert not backend.supports_device("CUDA")
+        assert not backend.supports_device("CUDA:99")
         with pytest.raises(stolon.DeviceError):
-            backend.prepare(model, "CUDA:0")
+            backend.prepare(model, "CUDA:99")
         with pytest.raises(stolon.InputError, match="2 were given"):
             backend.run_model(model, [X, X])

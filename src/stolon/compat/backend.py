@@ -1,13 +1,16 @@
 """The `onnx.backend` interface, which ONNX's conformance suite drives. The module itself is a backend too."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx.backend import base
 
+from stolon.api import devices
 from stolon.api.model import Model
+from stolon.backends.cpu.device import Device
 from stolon.core.errors import DeviceError, InputError
 from stolon.loader import load
 
@@ -35,7 +38,9 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] == "CPU"
+        with suppress(DeviceError):
+            return bool(_device(device))
+        return False
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -43,12 +48,10 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """Takes the options of `stolon.load`."""
-        if not cls.supports_device(device):
-            raise DeviceError(f"there is no device {device!r}; the only one is 'CPU'")
+        """Takes the other options of `stolon.load`. `device` is "CPU", "CUDA[:N]" or "OPENCL[:N]"."""
         # ONNX's test runner passes its tolerances along with the options.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        return BackendRep(load(model, **options))
+        return BackendRep(load(model, device=_device(device), **options))
 
     @classmethod
     def run_node(
@@ -73,6 +76,10 @@ class Backend(base.Backend):
             graph.output.extend(_declare(x, *info) for x, info in zip(outputs, outputs_info, strict=True))
         model = onnx.shape_inference.infer_shapes(onnx.helper.make_model(graph, opset_imports=[opset]))
         return cls.run_model(model, inputs, device, **kwargs)
+
+
+def _device(name: str) -> Device:
+    return devices.device("cpu" if name.upper().partition(":")[0] == "CPU" else name.lower())
 
 
 def _declare(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> onnx.ValueInfoProto:

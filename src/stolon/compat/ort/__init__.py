@@ -12,7 +12,8 @@ from stolon.compat.ort.options import (
     RunOptions,
     SessionOptions,
 )
-from stolon.compat.ort.session import PROVIDER, InferenceSession, NodeArg
+from stolon.compat.ort.providers import get_available_providers, get_device
+from stolon.compat.ort.session import InferenceSession, NodeArg
 from stolon.core.errors import DeviceError, InputError, ModelError, StolonError
 from stolon.core.ports import Metadata as ModelMetadata
 
@@ -45,14 +46,6 @@ _ERRORS = {
     "NotImplemented": ModelError,
     "EPFail": DeviceError,
 }
-
-
-def get_available_providers() -> list[str]:
-    return [PROVIDER]
-
-
-def get_device() -> str:
-    return "CPU"
 
 
 def disable_telemetry_events() -> None:

@@ -1,9 +1,24 @@
-"""onnxruntime's options. Two have an effect; the rest tune machinery that Stolon does not have."""
+"""onnxruntime's options. Most tune machinery that Stolon does not have, and are only kept."""
 
+import json
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
-from stolon.core.errors import InputError
+from stolon.core.errors import InputError, StolonError
+
+TERMINATED = "the run was stopped, because its `terminate` flag is set"
+
+# The config entries that are options of `stolon.load`, and how each is read from text.
+_ENTRIES: dict[str, Callable[[str], object]] = {
+    "stolon.cluster": str,
+    "stolon.memory_limit": str,
+    "stolon.placement": json.loads,
+    "stolon.precision": str,
+    "stolon.stages": int,
+}
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -57,9 +72,25 @@ class SessionOptions:
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         """One compilation serves every size."""
 
+    def _for_load(self) -> dict[str, Any]:
+        """The options of `stolon.load` that these stand for."""
+        options: dict[str, Any] = (
+            {"threads": self.intra_op_num_threads} if self.intra_op_num_threads > 0 else {}
+        )
+        for key, text in self._entries.items():
+            if key in _ENTRIES:
+                try:
+                    options[key.removeprefix("stolon.")] = _ENTRIES[key](text)
+                except (TypeError, ValueError) as error:
+                    raise InputError(f"the config entry {key!r} cannot be {text!r}: {error}") from error
+            elif key.startswith("stolon."):
+                raise InputError(f"there is no config entry {key!r}; Stolon's are {', '.join(_ENTRIES)}")
+        return options
+
 
 @dataclass(eq=False, slots=True)
 class RunOptions:
+    _submitted: set[Future[Any]] = field(default_factory=set, init=False, repr=False)
     terminate: bool = False  # set it from any thread to stop the runs that were given these options
     only_execute_path_to_fetches: bool = False
     log_severity_level: int = -1
@@ -72,6 +103,23 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self._entries, key)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+        if name == "terminate" and value:
+            for future in self._submitted.copy():
+                future.cancel()
+
+    def _stop(self) -> None:
+        if self.terminate:
+            raise StolonError(TERMINATED)
+
+    def _govern(self, future: Future[Any]) -> None:
+        """Have `terminate` cancel it."""
+        self._submitted.add(future)
+        future.add_done_callback(self._submitted.discard)
+        if self.terminate:
+            future.cancel()
 
 
 def _entry(entries: dict[str, str], key: str) -> str:

@@ -1,21 +1,20 @@
 """`InferenceSession`."""
 
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
-from stolon.compat.ort.options import RunOptions, SessionOptions
+from stolon.api.devices import device
+from stolon.compat.ort.options import TERMINATED, RunOptions, SessionOptions
+from stolon.compat.ort.profiling import Profile
+from stolon.compat.ort.providers import CPU, ProviderOptions, Providers, first_available
 from stolon.core.dtypes import DType
-from stolon.core.errors import StolonError
 from stolon.core.ports import Metadata, Port
 from stolon.loader import load
-
-PROVIDER = "CPUExecutionProvider"
-
-_Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]] | None
-_ProviderOptions: TypeAlias = Sequence[Mapping[str, Any]] | None
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -28,23 +27,28 @@ class NodeArg:
 
 
 class InferenceSession:
-    """A model from a path or from bytes. It runs on the CPU, whichever providers are asked for."""
+    """A model from a path or from bytes, on the first of the `providers` that is available."""
 
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: SessionOptions | None = None,
-        providers: _Providers = None,
-        provider_options: _ProviderOptions = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
         **_: Any,
     ) -> None:
         # Subclasses and libraries read these attributes, so they have onnxruntime's names.
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._model_bytes = path_or_bytes if self._model_path is None else None
-        self._sess_options = sess_options or SessionOptions()
-        _warn_of_absent(providers)
-        threads = self._sess_options.intra_op_num_threads
-        self._sess = load(path_or_bytes, threads=threads if threads > 0 else None)
+        self._sess_options = options = sess_options or SessionOptions()
+        # These are mangled, so that they are in no subclass's way.
+        self.__load = partial(load, path_or_bytes, **options._for_load())
+        self.__provider = first_available(providers, provider_options)
+        self._sess = self.__load(device=self.__provider.device)
+        self.__stream = device().stream()  # its own, so that a slow callback holds up no other session
+        self.__end_profile: Callable[[], str | None] = lambda: None
+        if options.enable_profiling:
+            self.__end_profile = weakref.finalize(self, Profile(options.profile_file_prefix).end)
 
     def run(
         self,
@@ -57,14 +61,38 @@ class InferenceSession:
         if run_options is None:
             results = self._sess.run(input_feed, names)
         else:
-
-            def stop() -> None:
-                if run_options.terminate:
-                    raise StolonError("the run was stopped, because its `terminate` flag is set")
-
-            stop()
-            results = self._sess._run_until(input_feed, names, stop)
+            run_options._stop()
+            results = self._sess._run_until(input_feed, names, run_options._stop)
         return [results[name] for name in names]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Calls `callback(results, user_data, "")` afterwards, or with no results and an error's text."""
+        names = list(output_names or (port.name for port in self._sess.outputs))
+
+        def report(future: Future[dict[str, Any]]) -> None:
+            if error := TERMINATED if future.cancelled() else future.exception():
+                callback([], user_data, str(error) or repr(error))
+            else:
+                callback([future.result()[name] for name in names], user_data, "")
+
+        options, stream = run_options or RunOptions(), self.__stream
+        if options.terminate:
+            future: Future[dict[str, Any]] = Future()
+            future.cancel()
+        else:
+            options._govern(future := self._sess.submit(input_feed, stream, outputs=names))
+        stream.enqueue(partial(future.add_done_callback, report))  # so it is never called on this thread
+
+    def end_profiling(self) -> str:
+        """Writes the profile and gives its file's name, which is empty if none is being taken."""
+        return self.__end_profile() or ""
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(_node_arg, self._sess.inputs))
@@ -83,26 +111,23 @@ class InferenceSession:
         return self._sess_options
 
     def get_providers(self) -> list[str]:
-        return [PROVIDER]
+        return list(dict.fromkeys([self.__provider.name, CPU]))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {PROVIDER: {}}
+        return {self.__provider.name: dict(self.__provider.options)} | {CPU: {}}
 
-    def set_providers(self, providers: _Providers = None, provider_options: _ProviderOptions = None) -> None:
-        _warn_of_absent(providers)
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        """Loads the model again, if this is another device."""
+        provider = first_available(providers, provider_options)
+        if provider.device != self.__provider.device:
+            self._sess = self.__load(device=provider.device)
+        self.__provider = provider
 
     def disable_fallback(self) -> None:
-        """There is no second provider to fall back on."""
+        """A run that fails is never tried on another provider."""
 
     def enable_fallback(self) -> None:
-        """There is no second provider to fall back on."""
-
-
-def _warn_of_absent(providers: _Providers) -> None:
-    for provider in providers or ():
-        name = provider if isinstance(provider, str) else provider[0]
-        if name != PROVIDER:
-            warnings.warn(f"the provider {name!r} is not available; {PROVIDER} is used", stacklevel=3)
+        """A run that fails is never tried on another provider."""
 
 
 def _node_arg(port: Port) -> NodeArg:
