@@ -22,10 +22,9 @@ from stolon.frontend.model_file import ModelFile
 from stolon.ir import ops
 from stolon.ir.builder import Builder
 from stolon.ir.interpreter import interpret
-from stolon.ir.primitives import PRIMITIVES, noise, sequences, sources, text
+from stolon.ir.primitives import PRIMITIVES, elementwise, noise, sequences, sources, text
 from stolon.ir.verifier import verify
 from stolon.passes.autodiff import gradients
-from stolon.passes.autodiff.sweep import STEPS
 from stolon.passes.autodiff.table import RULES
 from stolon.passes.pipeline import optimise, simplified
 from stolon.passes.rewrite import rebuild
@@ -308,7 +307,7 @@ WITHOUT_A_RULE = {
     "has no float operand": [x.name for x in (*sources.PRIMITIVES, *noise.PRIMITIVES)],
     "has no float result": ["not", "and", "or", "xor", "shl", "shr", "eq", "lt", "le"],
     "gives positions": ["nonzero", "unique", "suppress_boxes"],
-    "is flat": STEPS,
+    "is flat": elementwise.ROUNDINGS,
     "reads bits or text": ["bitcast", *(x.name for x in text.PRIMITIVES)],
     "only the backward pass has it": ["windows", "cofactors", "attention_gradient"],
     "is refused": ["if", "loop", "scan", "fallback", *(x.name for x in sequences.PRIMITIVES)],
@@ -336,6 +335,7 @@ def test_kinks_follow_pytorch():
     assert slopes("y = Relu(a)", [-1, 0, 1]) == [[0, 0, 1]]
     assert slopes("y = LeakyRelu<alpha=0.5>(a)", [-1, 0, 1]) == [[0.5, 0.5, 1]]
     assert slopes("y = Abs(a)", [-1, 0, 1]) == [[-1, 0, 1]]
+    assert slopes("y = Sign(a)", [-1, 0, 1]) == [[0, 0, 0]]
     assert slopes("y = Clip(a, k, l)", [-1, 0, 6, 7], k=0.0, l=6.0) == [[0, 1, 1, 0]]
     assert slopes("y = Max(a, b)", [1, 2, 3], [2, 2, 2]) == [[0, 0.5, 1], [1, 0.5, 0]]
     assert slopes("y = ReduceMin(a)", [1, 2, 1]) == [[0.5, 0, 0.5]]
@@ -376,6 +376,9 @@ def test_frozen_operands_and_splits_cost_nothing():
     ("nodes", "culprit"),
     [
         ("q = QuantizeLinear(a, k) y = DequantizeLinear(q, k)", "QuantizeLinear node .* quantises"),
+        ("q = QuantizeLinear(a, k) d = DequantizeLinear(q, k) y = Add(a, d)", "QuantizeLinear node"),
+        ("q = QuantizeLinear<output_dtype=22>(a, k) y = DequantizeLinear(q, k)", "QuantizeLinear node"),
+        ("q = Cast<to=17>(a) y = Cast<to=1>(q)", "Cast node .* quantises"),
         ("q, s, z = DynamicQuantizeLinear(a) y = DequantizeLinear(q, s, z)", "DynamicQuantizeLinear node"),
         (
             """s = ReduceSum(a) m = Less(s, k)
@@ -389,6 +392,20 @@ def test_an_operator_with_no_gradient_is_named(nodes, culprit):
     file = ModelFile(Source(model.SerializeToString()))
     with pytest.raises(stolon.ModelError, match=f"{culprit}.*Freezing the weights before it"):
         differentiated(lower(file, file.signature().inputs))
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [("m = Greater(d, k) y = Where(m, a, k)", [0, 1]), ("f = Floor(d) y = Mul(f, a)", [0, 2])],
+)
+def test_a_quantiser_that_no_gradient_would_pass_is_allowed(use, expected):
+    nodes = f"q = QuantizeLinear(a, k) d = DequantizeLinear(q, k) {use}"
+    assert slopes(nodes, [0.1, 2.5], dtype="float", k=np.float32(0.5)) == [expected]
+
+
+def test_the_sum_of_an_inputs_gradients_is_credited_to_its_first_reader():
+    graph, _ = settled(*case("p = Gather(a, k) q = Exp(a) y = Concat<axis=0>(p, q)", (3, 2), k=[0, 2]))
+    assert graph.outputs[1].node.origin == ("p (gradient)", "Gather")
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from support import parse
+from support import parse, run_interpreter
 
 from stolon.core.dims import symbol
 from stolon.core.dtypes import F32, I64
@@ -88,6 +88,26 @@ class TestFolding:
         assert read_dims(ops.reduce(sizes * 6 / 2, "mul", [0])) == [9 * N * M]
         assert read_dims(ops.where(ops.equal(sizes, -1), 1, sizes)) == [N, M]
         assert builder.assume.guards == {"": []}
+
+    @pytest.mark.parametrize(
+        ("nodes", "expected"),
+        [
+            ("a = Mul(n, n) b = Mul(a, a) y = Mul(b, n)", 10**20),
+            ("a = Sub(n, typical) y = Mul(a, huge)", (10**4 - 64) * 3**39),
+        ],
+    )
+    def test_sizes_wrap_as_tensors_do(self, run, nodes, expected):
+        model = parse(f"g (float[n] x) => (y) {{ n = Shape(x) {nodes} }}", typical=[64], huge=[3**39])
+        (y,) = run(model, {"x": np.zeros(10**4, np.float32)})
+        assert y.view(np.uint64).tolist() == [expected % 2**64]
+
+    def test_fed_integers_that_serve_as_sizes_wrap_too(self):
+        model = parse(
+            "g (float[5] x, int64[1] e) => (y) { end = Add(e, e) y = Slice(x, zero, end) }", zero=[0]
+        )
+        for half, length in (2, 4), (2**63 - 1, 3):
+            (y,) = run_interpreter(model, {"x": np.zeros(5, np.float32), "e": np.int64([half])})
+            assert len(y) == length
 
     def test_reading_traces_arithmetic_back_to_an_input(self, builder):
         start = builder.input(I64, (1,))

@@ -11,7 +11,7 @@ from stolon.core.guards import dtype_code, dtype_of_code
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.folding import Allowance, evaluate_now, fold, is_static
 from stolon.ir.graph import Graph, Node, Operand, Origin, Value
-from stolon.ir.primitive import Mismatch, Type, expect
+from stolon.ir.primitive import Kind, Mismatch, Type, expect
 from stolon.ir.primitives import PRIMITIVES
 
 SMALL_CONSTANT_BYTES = 256  # up to this size, equal constants become one
@@ -207,6 +207,15 @@ class Builder:
         node.outputs = tuple(Value(dtype, shape, node, self) for dtype, shape in types)
         self._nodes.append(node)
         return node.outputs
+
+    def copy(self, node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Do what a node of another graph does."""
+        if node.op == "constant":
+            return (self.constant(node.attrs["value"]),)
+        if node.op == "sizes" or node.primitive.kind is Kind.HOST:
+            types = [Type(value.dtype, value.shape) for value in node.outputs]
+            return self.append(node.op, inputs, node.attrs, types, node.label)
+        return (self.emit(node.op, *inputs, **node.attrs),)
 
     def finish(self, outputs: Sequence[Value] | None) -> Graph:
         """The graph of everything that `outputs` and the guards need."""

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -14,13 +13,14 @@ from stolon.core.dims import Dim, Expr
 from stolon.core.dtypes import BOOL, I32, I64, Array, DType
 from stolon.core.errors import ModelError
 from stolon.core.limits import FOLDED_BYTES_PER_BYTE, MOST_AXES, MOST_ELEMENTS, MOST_FOLDED_BYTES
-from stolon.ir.assumptions import TYPICAL_SIZE, Assumptions
+from stolon.ir.assumptions import Assumptions
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, expect
 
 # A result of more elements than this, and than its operands have, is computed at run time instead.
 LARGEST_GROWTH = 1 << 16
 MOST_SIZES = 256
+LONG_AXIS = 1 << 24  # arithmetic that is safe with sizes like this is not worth a guard against overflow
 
 
 class Allowance:
@@ -122,10 +122,21 @@ def _fold_sizes(
 
 def _fits(dim: Dim, dtype: DType, assume: Assumptions) -> bool:
     """Symbols never wrap, as a tensor's integers do, so arithmetic that might is left to a kernel."""
-    if dtype == I64 and abs(dims.evaluate(dim, defaultdict(lambda: TYPICAL_SIZE))) < 2**32:
-        return True  # only sizes beyond any memory could overflow this, which is not worth a guard
     limits = np.iinfo(dtype)
+    if dtype == I64 and _reach(dim) <= limits.max:
+        return True
     return assume.at_most(limits.min, dim) and assume.at_most(dim, limits.max)
+
+
+def _reach(dim: Dim) -> int:
+    """Its magnitude if all axes are long and no terms cancel. An integer from a tensor may be any."""
+
+    def largest(low: int, high: int) -> int:
+        return LONG_AXIS if max(-low, high) <= dims.LARGEST_SIZE else max(-low, high)
+
+    if isinstance(dim, int):
+        return abs(dim)
+    return sum(abs(factor) * math.prod(largest(*x.bounds) for x in atoms) for atoms, factor in dim.terms)
 
 
 def _arithmetic(assume: Assumptions) -> dict[str, Callable[..., Dim]]:

@@ -146,19 +146,19 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
 def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
     """`size` elements along `axis`, from `start`. Nothing is clamped, and a negative start is an error."""
     axis = axis_of(axis, x.rank)
-    if (start, size, step) == (0, x.shape[axis], 1):
-        return x
     first, last = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
     if size != 0:
         x.builder.assume.require_at_most(0, first, f"a slice starts before axis {axis} of {x}")
         x.builder.assume.require_at_most(last + 1, x.shape[axis], f"a slice ends after axis {axis} of {x}")
-    return x.builder.emit(
-        "slice",
-        x,
-        starts=_replaced((0,) * x.rank, axis, start),
-        sizes=_replaced(x.shape, axis, size),
-        steps=_replaced((1,) * x.rank, axis, step),
-    )
+    return sliced(x, axis, start, size, step)
+
+
+def sliced(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
+    """`narrow`, to a range that is known to be inside. It adds no guard."""
+    if (start, size, step) == (0, x.shape[axis], 1):
+        return x
+    starts, steps = resized((0,) * x.rank, axis, start), resized((1,) * x.rank, axis, step)
+    return x.builder.emit("slice", x, starts=starts, sizes=resized(x.shape, axis, size), steps=steps)
 
 
 def flip(x: Value, axis: int) -> Value:
@@ -177,7 +177,7 @@ def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     return parts
 
 
-def _replaced(shape: Shape, axis: int, size: Dim) -> Shape:
+def resized(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -191,7 +191,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     others = zip(*(part.shape for part in parts), strict=True)
     shape = tuple(min(sizes, key=lambda size: not isinstance(size, int)) for sizes in others)
     error = "the parts may differ only along the axis that joins them"
-    parts = [with_shape(part, _replaced(shape, axis, part.shape[axis]), error) for part in parts]
+    parts = [with_shape(part, resized(shape, axis, part.shape[axis]), error) for part in parts]
     return parts[0] if len(parts) == 1 else parts[0].builder.emit("concat", *parts, axis=axis)
 
 
@@ -274,8 +274,8 @@ def matmul(a: Value, b: Value) -> Value:
         return cast(matmul(widen(a), widen(b)), a.dtype)
     builder, error = a.builder, f"cannot multiply {a} by {b}"
     depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
-    a = with_shape(a, _replaced(a.shape, a.rank - 1, depth), error)
-    b = with_shape(b, _replaced(b.shape, b.rank - 2, depth), error)
+    a = with_shape(a, resized(a.shape, a.rank - 1, depth), error)
+    b = with_shape(b, resized(b.shape, b.rank - 2, depth), error)
     batch = builder.broadcast_shape(a.shape[:-2], b.shape[:-2])
     return builder.emit("dot", *(builder.conform(x, (*batch, *x.shape[-2:])) for x in (a, b)))
 
@@ -286,9 +286,7 @@ def conv(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
     _check_window(x, window)
     expect(groups > 0 and weights.rank == x.rank, f"cannot convolve {x} with {weights} in {groups} groups")
     weights = with_shape(weights, [x.builder.assume.concrete(size) for size in weights.shape], "")
-    x = with_shape(
-        x, _replaced(x.shape, 1, weights.shape[1] * groups), "the channels do not match the weights"
-    )
+    x = with_shape(x, resized(x.shape, 1, weights.shape[1] * groups), "the channels do not match the weights")
     return x.builder.emit("conv", x, weights, window=window, groups=groups)
 
 

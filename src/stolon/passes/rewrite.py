@@ -6,7 +6,6 @@ from typing import TypeAlias
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.builder import Builder
 from stolon.ir.graph import Graph, Node, Value
-from stolon.ir.primitive import Kind, Type
 
 
 class Rewriter:
@@ -14,7 +13,7 @@ class Rewriter:
 
     def __init__(self, graph: Graph) -> None:
         self.builder = Builder(Assumptions(graph.facts))
-        self._readers, self._outputs = graph.readers(), set(graph.outputs or ())
+        self.readers, self._outputs = graph.readers(), set(graph.outputs or ())
         self.values = {value: self.builder.input(value.dtype, value.shape) for value in graph.inputs}
 
     def __getitem__(self, value: Value) -> Value:
@@ -25,15 +24,7 @@ class Rewriter:
 
     def is_private(self, value: Value, readers: int = 1) -> bool:
         """Whether nothing sees an old value but that many readers."""
-        return len(self._readers[value]) == readers and value not in self._outputs
-
-    def copy(self, node: Node) -> Sequence[Value]:
-        if node.op == "constant":
-            return [self.builder.constant(node.attrs["value"])]
-        if node.op == "sizes" or node.primitive.kind is Kind.HOST:
-            types = [Type(value.dtype, value.shape) for value in node.outputs]
-            return self.builder.append(node.op, self.operands(node), node.attrs, types, node.label)
-        return [self.builder.emit(node.op, *self.operands(node), **node.attrs)]
+        return len(self.readers[value]) == readers and value not in self._outputs
 
 
 # Takes a node of the old graph, and returns its replacement or None.
@@ -55,7 +46,7 @@ def rebuild(graph: Graph, rules: Sequence[Rule]) -> Rewriter:
             continue
         builder.enter(node.origin, "")
         replacement = next(filter(None, (rule(rewriter, node) for rule in rules)), None)
-        results = rewriter.copy(node) if replacement is None else [replacement]
+        results = builder.copy(node, rewriter.operands(node)) if replacement is None else [replacement]
         rewriter.values.update(zip(node.outputs, results, strict=True))
         if node.label is not None:
             builder.assume.adopt(node.label, graph.guards[node.label])

@@ -4,6 +4,8 @@ from stolon.core.dims import Shape
 from stolon.core.dtypes import is_float
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
+from stolon.ir.primitive import Kind
+from stolon.ir.primitives.elementwise import ROUNDINGS
 from stolon.passes.rewrite import Rewriter, scalar
 
 
@@ -73,11 +75,25 @@ def multiply_by_inverse_root(new: Rewriter, node: Node) -> Value | None:
     if node.op != "div":
         return None
     x, root = new.operands(node)
-    return (
-        x * (1 / root)
-        if root.op == "sqrt" and root.shape != node.output.shape and x.dtype.itemsize > 2
-        else None
-    )
+    if root.op != "sqrt" or root.shape == node.output.shape or x.dtype.itemsize <= 2:
+        return None
+    return None if _last_digit_matters(new, node.output) else x * (1 / root)
+
+
+def _last_digit_matters(new: Rewriter, value: Value, steps: int = 2) -> bool:
+    """Whether it is rounded or compared within that many elementwise steps. 41 * (1 / 41) is less than 1."""
+    pending = [(value, steps)]
+    while pending:
+        value, steps = pending.pop()
+        for reader in new.readers[value]:
+            if reader.primitive.kind is Kind.VIEW:
+                pending.append((reader.output, steps))
+            elif reader.primitive.kind is Kind.ELEMENTWISE:
+                if reader.op in (*ROUNDINGS, "rem") or not is_float(reader.output.dtype):
+                    return True
+                if steps > 1:
+                    pending.append((reader.output, steps - 1))
+    return False
 
 
 def multiply_inside_erf(new: Rewriter, node: Node) -> Value | None:

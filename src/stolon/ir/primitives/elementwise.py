@@ -8,6 +8,8 @@ import numpy as np
 from stolon.core.dtypes import BOOL, F32, F64, Array, DType, is_float, is_integer, limits
 from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect, joint_shape, same_dtype
 
+ROUNDINGS = frozenset({"floor", "ceil", "round"})
+
 
 def _define(
     name: str,

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32
+from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitives.products import Steps, heads_inside
-from stolon.passes.autodiff.rule import permuted, sliced
+from stolon.passes.autodiff.rule import permuted
 from stolon.passes.simplify import reshaped
 
 WHOLE_ROWS = range(16, 1025, 16)  # the lengths that fill vectors of every width
@@ -29,7 +30,7 @@ def fused_gradients(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value]
     found: list[Value] = []
     start: Dim = 0
     for shape in (queries.shape, tuple(keys.shape[axis] for axis in swap), values.shape):
-        part = reshaped(sliced(whole, 0, start, product(shape)), tuple(shape[axis] for axis in order))
+        part = reshaped(ops.sliced(whole, 0, start, product(shape)), tuple(shape[axis] for axis in order))
         found.append(permuted(part, [order.index(axis) for axis in range(g.rank)]))
         start = start + product(shape)
     return [found[0], permuted(found[1], swap), found[2]]

@@ -17,8 +17,6 @@ from stolon.passes.autodiff.rule import (
     flipped,
     padded,
     permuted,
-    resized,
-    sliced,
     summed_to,
     zeros_like,
 )
@@ -32,7 +30,7 @@ def _slice(g: Value, _: Value, x: Value, *, starts: Shape, sizes: Shape, steps: 
     for axis, (start, size, step) in enumerate(zip(starts, sizes, steps, strict=True)):
         if (start, size, step) == (0, x.shape[axis], 1):
             continue
-        inner, shape = total([found], shape), resized(shape, axis, x.shape[axis])
+        inner, shape = total([found], shape), ops.resized(shape, axis, x.shape[axis])
         if size == 0:
             return zeros_like(g, x.shape)
         if step == 1:
@@ -49,14 +47,14 @@ def _concat(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]:
     sizes = [part.shape[axis] for part in node.inputs]
     starts = accumulate(sizes, initial=0)
     return [
-        sliced(g, axis, start, size) if is_wanted else None
+        ops.sliced(g, axis, start, size) if is_wanted else None
         for start, size, is_wanted in zip(starts, sizes, wanted, strict=False)
     ]
 
 
 def _pad_by_inside(g: Value, _: Value, x: Value, fill: Value, *, pads: Sequence[tuple[Dim, Dim]]) -> Value:
     for axis, (low, _high) in enumerate(pads):
-        g = sliced(g, axis, low, x.shape[axis])
+        g = ops.sliced(g, axis, low, x.shape[axis])
     return g
 
 
@@ -70,7 +68,7 @@ def _gather(g: Value, _: Value, x: Value, *indices: Value, axis: int) -> Gradien
     if len(indices) == 1 and known is not None and known.size == 1 and isinstance(extent, int):
         position = known.item()
         if -extent <= position < extent:  # x[0], x[1]... then join like the parts of a split
-            return Part(reshaped(g, resized(x.shape, axis, 1)), axis, position % extent)
+            return Part(reshaped(g, ops.resized(x.shape, axis, 1)), axis, position % extent)
     return Scattered(g, axis, indices)
 
 

@@ -14,7 +14,7 @@ from stolon.core.dims import Dim, ceil_div
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.window import Window
-from stolon.passes.autodiff.rule import padded, permuted, resized, sliced, zeros_like
+from stolon.passes.autodiff.rule import padded, permuted, zeros_like
 from stolon.passes.simplify import reshaped
 
 
@@ -32,7 +32,7 @@ def from_tiles(tiles: Value, x: Value, window: Window) -> Value:
     axes = zip(window.pads, x.shape[2:], extents, strict=True)
     found = padded(found, [(0, dims.maximum(low + size - reached, 0)) for (low, _), size, reached in axes])
     for axis, (low, _) in enumerate(window.pads, 2):
-        found = sliced(found, axis, low, x.shape[axis])
+        found = ops.sliced(found, axis, low, x.shape[axis])
     return found
 
 
@@ -83,7 +83,7 @@ def by_phases(g: Value, x: Value, window: Window, slide: Slide) -> Value:
         taps, dilations, pads, starts = zip(*phases, strict=True)
         found = slide(taps, Window(tuple(map(len, taps)), (1,) * len(taps), dilations, pads))
         for axis, (start, length) in enumerate(zip(starts, lengths, strict=True), 2):
-            found = sliced(found, axis, start, length)
+            found = ops.sliced(found, axis, start, length)
         return ops.move_axis(found, 1, -1)
 
     parts = [gradient_of(choice) for choice in itertools.product(*by_axis)]
@@ -91,7 +91,7 @@ def by_phases(g: Value, x: Value, window: Window, slide: Slide) -> Value:
         parts = [_interleaved(parts[i : i + stride], axis) for i in range(0, len(parts), stride)]
     found = permuted(parts[0], [0, x.rank - 1, *range(1, x.rank - 1)])
     for axis, start in enumerate(skipped, 2):
-        found = sliced(found, axis, start, x.shape[axis])
+        found = ops.sliced(found, axis, start, x.shape[axis])
     return found
 
 
@@ -100,4 +100,4 @@ def _interleaved(parts: Sequence[Value], axis: int) -> Value:
         return parts[0]
     shape = parts[0].shape
     joined = parts[0].builder.emit("concat", *parts, axis=axis + 1)
-    return reshaped(joined, resized(shape, axis, shape[axis] * len(parts)))
+    return reshaped(joined, ops.resized(shape, axis, shape[axis] * len(parts)))

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from stolon.ir import ops
 from stolon.ir.builder import Builder
 from stolon.ir.graph import Graph, Node, Value
-from stolon.ir.primitive import Kind, Type
+from stolon.ir.primitive import Kind
 from stolon.ir.recurrence import recur
-from stolon.passes.autodiff.rule import Rule, flipped, sliced, zeros_like
+from stolon.passes.autodiff.rule import Rule, flipped, zeros_like
 from stolon.passes.autodiff.sweep import no_gradient, pull_back
 from stolon.passes.simplify import reshaped
 
@@ -24,7 +24,7 @@ def through_time(
     body: Graph = node.attrs["body"]
     count, steps = len(body.outputs or ()), g.shape[1] - 1
     first_fixed = count + node.attrs["sequences"]
-    states = [sliced(_row(node.output, index), 0, 0, steps) for index in range(count)]
+    states = [ops.sliced(_row(node.output, index), 0, 0, steps) for index in range(count)]
     fixed = [ops.unsqueeze(x, 0) for x in node.inputs[first_fixed:]]
     stacked = [*states, *node.inputs[count:first_fixed], *fixed]
 
@@ -32,7 +32,7 @@ def through_time(
     found: list[Value | None] = [None] * len(wanted)
     found[:count] = (_row(history, 0) if wanted[i] else None for i, history in enumerate(histories))
     if others := [position for position in range(count, len(wanted)) if wanted[position]]:
-        seeds = [sliced(history, 0, 1, steps) for history in histories]
+        seeds = [ops.sliced(history, 0, 1, steps) for history in histories]
         backward, _ = _backward(rules, g.builder, body, stacked, seeds, others, _copy_for_all_steps)
         values = _replayed(g.builder, backward, dict(zip(backward.inputs, [*stacked, *seeds], strict=True)))
         for position, result in zip(others, backward.outputs or (), strict=True):
@@ -53,7 +53,7 @@ def _state_gradients(
     products = (step.output for step in body.nodes if step.op == "dot")
     stepped |= {inner[x]: ops.broadcast_to(forward[x], (steps, *x.shape)) for x in products}
     fixed = dict(zip(backward.inputs[first_fixed:], node.inputs[first_fixed:], strict=False))
-    sequences = [*(sliced(x, 0, 0, steps) for x in direct), *stepped.values()]
+    sequences = [*(ops.sliced(x, 0, 0, steps) for x in direct), *stepped.values()]
 
     def step(*later: Value, **named: Value) -> list[Value]:
         given = list(named.values())
@@ -65,7 +65,7 @@ def _state_gradients(
 
     histories = recur(
         step,
-        [reshaped(sliced(x, 0, steps, 1), x.shape[1:]) for x in direct],
+        [reshaped(ops.sliced(x, 0, steps, 1), x.shape[1:]) for x in direct],
         {f"sequence{index}": flipped(x, 0) for index, x in enumerate(sequences)},
         {f"fixed{index}": x for index, x in enumerate(fixed.values())},
     )
@@ -96,11 +96,7 @@ def _backward(
 
 
 def _copy(builder: Builder, node: Node, operands: Sequence[Value]) -> Value:
-    if node.op == "constant":
-        return builder.constant(node.attrs["value"])
-    if node.op == "sizes":
-        return builder.append(node.op, (), node.attrs, [Type(node.output.dtype, node.output.shape)])[0]
-    return builder.emit(node.op, *operands, **node.attrs)
+    return builder.copy(node, operands)[0]
 
 
 def _copy_for_all_steps(builder: Builder, node: Node, operands: Sequence[Value]) -> Value:
@@ -137,4 +133,4 @@ def _replayed(
 
 
 def _row(x: Value, index: int) -> Value:
-    return reshaped(sliced(x, 0, index, 1), x.shape[1:])
+    return reshaped(ops.sliced(x, 0, index, 1), x.shape[1:])

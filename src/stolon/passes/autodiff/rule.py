@@ -60,21 +60,8 @@ def summed_to(g: Value, shape: Shape) -> Value:
     return ops.reduce(g, "add", [axis for axis, size in enumerate(shape) if size == 1])
 
 
-def resized(shape: Shape, axis: int, size: Dim) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def sliced(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
-    """`ops.narrow` of a range that is known to be inside."""
-    if (start, size, step) == (0, x.shape[axis], 1):
-        return x
-    steps = tuple(step if i == axis else 1 for i in range(x.rank))
-    starts = resized((0,) * x.rank, axis, start)
-    return x.builder.emit("slice", x, starts=starts, sizes=resized(x.shape, axis, size), steps=steps)
-
-
 def flipped(x: Value, axis: int) -> Value:
-    return x if x.shape[axis] == 1 else sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x if x.shape[axis] == 1 else ops.sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def padded(x: Value, pads: Sequence[tuple[Dim, Dim]], fill: float = 0) -> Value:

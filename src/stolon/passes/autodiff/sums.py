@@ -7,7 +7,7 @@ from functools import reduce
 from stolon.core.dims import Dim, Shape, bounds
 from stolon.ir import ops
 from stolon.ir.graph import Value
-from stolon.passes.autodiff.rule import Gradient, Part, Scattered, padded, resized, zeros_like
+from stolon.passes.autodiff.rule import Gradient, Part, Scattered, padded, zeros_like
 
 
 def total(terms: Sequence[Gradient], shape: Shape) -> Value:
@@ -39,10 +39,10 @@ def _joined(parts: Sequence[Part], axis: int, shape: Shape) -> Iterator[Value]:
             yield padded(value, [(start, shape[axis] - stop), *[(0, 0)] * (len(shape) - axis - 1)])
             continue
         if start != reached:
-            row.append(zeros_like(value, resized(shape, axis, start - reached)))
+            row.append(zeros_like(value, ops.resized(shape, axis, start - reached)))
         row.append(value)
         reached = stop
     if row:
         if reached != shape[axis]:
-            row.append(zeros_like(row[0], resized(shape, axis, shape[axis] - reached)))
+            row.append(zeros_like(row[0], ops.resized(shape, axis, shape[axis] - reached)))
         yield ops.concat(row, axis)

@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from stolon.core.dtypes import BOX, is_float, is_native
+from stolon.core.dtypes import BOOL, BOX, is_float, is_native
 from stolon.core.errors import ModelError
 from stolon.ir.graph import Node, Origin, Value
+from stolon.ir.primitives.elementwise import ROUNDINGS
 from stolon.passes.autodiff.rule import Gradient, Rule
 from stolon.passes.autodiff.sums import total
-
-STEPS = frozenset({"floor", "ceil", "round"})  # flat wherever they are continuous
 
 
 def pull_back(
@@ -17,8 +16,10 @@ def pull_back(
 ) -> list[Value | None]:
     """From pairs of a result and its gradient, the gradient of each of `wrt`, or None where it is zero."""
     builder = seeds[0][0].builder
-    nodes = builder.finish([result for result, _ in seeds]).nodes
+    results = [result for result, _ in seeds]
+    nodes = builder.finish(results).nodes
     varying, asked = _varying(nodes, wrt), set(wrt)
+    _refuse_quantisers(nodes, results, varying)
     terms: defaultdict[Value, list[Gradient]] = defaultdict(list)
     for result, g in seeds:
         if result in varying:
@@ -26,7 +27,7 @@ def pull_back(
     found: dict[Value, Value] = {}
     origins: dict[Value, Origin] = {}  # of each value's first reader, which is credited with the sum
     callers_origin = builder.origin
-    for node in [*reversed(nodes), *(value.node for value in wrt if value.op == "input")]:
+    for node in reversed(nodes):
         reached = [value for value in node.outputs if value in terms]
         if not reached:
             continue
@@ -34,7 +35,7 @@ def pull_back(
         builder.origin = node.origin.of_gradient()
         sums = {value: total(terms.pop(value), value.shape) for value in reached}
         found.update((value, g) for value, g in sums.items() if value in asked)
-        if not any(wanted) or node.op in STEPS:
+        if not any(wanted) or node.op in ROUNDINGS:
             continue
         if node.op not in rules:
             raise no_gradient(node, "has no gradient")
@@ -54,24 +55,37 @@ def _varying(nodes: Sequence[Node], wrt: Sequence[Value]) -> set[Value]:
     """The values that a small change in `wrt` moves."""
     varying = set(wrt)
     for node in nodes:
-        if varying.isdisjoint(node.inputs):
-            continue
-        if _quantises(node):
-            raise no_gradient(node, "quantises its input, so its gradient is zero almost everywhere")
-        if node.op not in STEPS:
+        if node.op not in ROUNDINGS and not varying.isdisjoint(node.inputs):
             varying.update(
                 x for x in node.outputs if is_float(x.dtype) or x.dtype.kind == "c" or x.dtype == BOX
             )
     return varying
 
 
+def _refuse_quantisers(nodes: Sequence[Node], results: Sequence[Value], varying: set[Value]) -> None:
+    """A model's own Round, Cast or comparison may be meant to stop the gradient. A quantiser never is."""
+    reached = set(results)
+    for node in reversed(nodes):
+        if reached.isdisjoint(node.outputs):
+            continue
+        if _quantises(node):
+            if not varying.isdisjoint(node.inputs):
+                raise no_gradient(node, "quantises its input, so its gradient is zero almost everywhere")
+        elif _rounds(node) or all(x.dtype == BOOL for x in node.outputs):
+            continue
+        reached.update(node.inputs)
+
+
+def _rounds(node: Node) -> bool:
+    is_truncation = node.op == "cast" and is_float(node.inputs[0].dtype) and node.output.dtype.kind in "iu"
+    return node.op in ROUNDINGS or is_truncation
+
+
 def _quantises(node: Node) -> bool:
-    """A model's own Round or Cast may be meant to stop the gradient. A quantiser never is."""
     if node.op == "cast" and is_float(node.output.dtype):
         return not is_native(node.output.dtype)
-    operator = node.origin.op_type
-    is_quantiser = operator.startswith(("DynamicQuantize", "Q"))  # QuantizeLinear, QLinearAdd, QGemm...
-    return is_quantiser and (node.op == "round" or (node.op == "cast" and node.output.dtype.kind in "iu"))
+    is_quantiser = node.origin.op_type.startswith(("DynamicQuantize", "Q"))  # QuantizeLinear, QGemm...
+    return is_quantiser and _rounds(node)
 
 
 def no_gradient(node: Node, reason: str) -> ModelError:

@@ -8,14 +8,14 @@ from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.window import Window
 from stolon.passes.autodiff.overlaps import by_phases, from_tiles, is_tiling
-from stolon.passes.autodiff.rule import Rule, by_operand, padded, permuted, sliced
+from stolon.passes.autodiff.rule import Rule, by_operand, padded, permuted
 from stolon.passes.simplify import reshaped
 
 
 def _taps_of(x: Value, taps: Sequence[range]) -> Value:
     """Those elements of the last axes."""
     for axis, chosen in enumerate(taps, x.rank - len(taps)):
-        x = sliced(x, axis, chosen.start, len(chosen), chosen.step if len(chosen) > 1 else 1)
+        x = ops.sliced(x, axis, chosen.start, len(chosen), chosen.step if len(chosen) > 1 else 1)
     return x
 
 
