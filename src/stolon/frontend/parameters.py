@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 
 import onnx
 
@@ -19,6 +20,7 @@ _FIRST_SETTING = {
 }
 # A single number is a weight only as an operand of one of these, or as the bias that follows a product.
 _LAYERS = {"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "InstanceNormalization", "MatMul", "PRelu"}
+_WEIGHTED = {*_LAYERS, "GRU", "GroupNormalization", "LSTM", "LayerNormalization", "RMSNormalization", "RNN"}
 
 
 def select_parameters(graph: onnx.GraphProto, output: str, globs: Sequence[str]) -> list[onnx.TensorProto]:
@@ -31,11 +33,14 @@ def select_parameters(graph: onnx.GraphProto, output: str, globs: Sequence[str])
     products = {node.output[0] for node in graph.node if node.op_type in _LAYERS and node.output}
     weights = [name for name, tensor in floats.items() if _is_weight(tensor, users[name], products)]
     if not floats:
-        raise ModelError(f"the output {output!r} depends on no float initializer, so nothing can be trained")
+        reason = weights_left_out(graph, output, ["*"]) or "nothing can be trained"
+        raise ModelError(f"the output {output!r} depends on no float initializer: {reason}")
     chosen: set[str] = set()
     for glob in globs:
         matches = [glob] if glob in floats else [x for x in weights if _matches(glob, x, users[x])]
         if not matches:
+            if reason := weights_left_out(graph, output, [glob]):
+                raise InputError(f"trainable: {glob!r} matches no initializer: {reason}")
             examples = ", ".join(map(repr, (weights or list(floats))[-4:]))
             raise InputError(
                 f"trainable: {glob!r} matches no weight behind the output {output!r}, and no node that "
@@ -43,6 +48,31 @@ def select_parameters(graph: onnx.GraphProto, output: str, globs: Sequence[str])
             )
         chosen.update(matches)
     return [tensor for name, tensor in floats.items() if name in chosen]
+
+
+def weights_left_out(graph: onnx.GraphProto, output: str, globs: Sequence[str]) -> str | None:
+    """A message, if the globs match weights of layers that are no initializers of the main graph."""
+    users, names = _users(graph, output), []
+    for name, tensor in _held_in_nodes(graph):
+        layers = [node for node in users.get(name, ()) if node.op_type in _WEIGHTED]
+        is_weight = layers and _is_trainable_type(tensor) and _is_weight(tensor, layers, set())
+        if is_weight and any(_matches(glob, name, layers) for glob in globs):
+            names.append(name)
+    if not names:
+        return None
+    listed = ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return (
+        f"weights in Constant nodes or subgraphs are not trained ({listed}). "
+        "To train them, make them initializers of the main graph"
+    )
+
+
+def _held_in_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    for node in chain.from_iterable(map(_with_nested, graph.node)):
+        for attribute in node.attribute:
+            yield from ((tensor.name, tensor) for tensor in attribute.g.initializer)
+            if node.op_type == "Constant" and node.output and attribute.HasField("t"):
+                yield node.output[0], attribute.t
 
 
 def _matches(glob: str, name: str, nodes: Sequence[onnx.NodeProto]) -> bool:
