@@ -242,7 +242,7 @@ def test_outputs_that_are_inputs_or_constants_or_have_no_type():
     model.graph.output.add(name="h")
     split = check(model, 2, {"x": noise(3)})
     assert split.signature.outputs[-1].dtype == np.float32
-    assert split.signature.overridable == ()
+    assert [port.name for port in split.signature.overridable] == ["w"]
 
 
 @pytest.mark.parametrize("external", [False, True])

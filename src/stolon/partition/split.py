@@ -65,7 +65,7 @@ def _signature(declared: Signature, survey: Survey) -> Signature:
         replace(survey.port(port.name), shape=None) if port.dtype == ABSENT else port
         for port in declared.outputs
     )
-    return replace(declared, overridable=(), outputs=tuple(outputs))
+    return replace(declared, outputs=tuple(outputs))
 
 
 class _Plan:
