@@ -224,7 +224,7 @@ def a_failure_reaches_all(_):
 
 @scenario
 def ranks_must_agree(_):
-    with pytest.raises(stolon.StolonError, match="same clip_norm, but rank 0 has 1, and rank 1 has 2"):
+    with pytest.raises(stolon.StolonError, match=r"same clip_norm, but rank 0 has 1.0, and rank 1 has 2.0"):
         together(clip_norm=1 + RANK)
     with pytest.raises(stolon.StolonError, match="same model"):
         together(dense(seed=RANK), trainable="w")
@@ -262,6 +262,22 @@ def nothing_listens(_):
         assert not own & {f"socket:[{line.split()[9]}]" for line in table.read_text().splitlines()[1:]}
 
 
+def three_ranks(folder):
+    """Data of three lengths, a stop in the middle of an epoch, a resume, and a failure on the last rank."""
+    own, one = data(RANK), alone()
+    joined = [join(*(part for rank in range(3) for part in data(rank)[i : i + 1])) for i in range(6)]
+    expected, saver = one.fit(joined, 2, progress=False), stolon.Checkpoint(folder / "saved")
+    stop = [saver, lambda trainer, _: trainer.steps == 3]
+    losses = together(dense(seed=RANK)).fit(own, 2, callbacks=stop, progress=False)
+    losses += (team := together()).fit(own, 2, resume=folder / "saved", progress=False)
+    assert (team.rank, team.ranks) == (RANK, 3)
+    assert losses == pytest.approx(expected, rel=1e-5)
+    assert_alike(team.weights(), one.weights())
+    with pytest.raises(stolon.StolonError, match="'x'"):
+        team.step({"target": own[0]["target"]} if RANK == 2 else own[0])
+    (folder / f"{RANK}.json").write_text(json.dumps([losses, team.step(own[0]), digest(team)]))
+
+
 def end_rank_1(how):
     team = together()
     if RANK == 0 and how == "raise, with rank 0 busy":
@@ -285,4 +301,10 @@ def run_all(folder):
 
 
 if __name__ == "__main__":
-    run_all(Path(sys.argv[2])) if sys.argv[1] == "all" else end_rank_1(sys.argv[1])
+    match sys.argv[1:]:
+        case ["all", folder]:
+            run_all(Path(folder))
+        case ["three", folder]:
+            three_ranks(Path(folder))
+        case [how]:
+            end_rank_1(how)

@@ -1,16 +1,21 @@
 import hashlib
 import json
 import struct
+import time
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file
 from small_run import batches, contents, files_limited_to, fit, model, trainer
+from support import parse
 
 from benchmarks import resume
 from stolon import SGD, Adam, AdamW, Checkpoint, InputError, StolonError
+from stolon.train import checkpoint_file
 
 
 def saved_steps(folder):
@@ -38,6 +43,12 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, optimizer, accumulate):
     before = contents(tmp_path)
     assert fit(second, 4, Checkpoint(tmp_path), epochs=3, resume=tmp_path) == []
     assert contents(tmp_path) == before
+
+
+def test_each_skipped_batch_has_its_own_timeout(tmp_path):
+    fit(trainer(), 30, Checkpoint(tmp_path))
+    slow = (time.sleep(0.05) or batch for batch in batches(31))
+    assert len(trainer().fit(slow, resume=tmp_path, timeout=1, progress=False)) == 1
 
 
 def test_a_run_that_is_killed_ends_with_the_same_weights(tmp_path):
@@ -164,13 +175,18 @@ def write_as_documented(folder, version):
     digest = hashlib.sha256(hashlib.sha256(model().SerializeToString()).hexdigest().encode()).hexdigest()
     metadata = {"model": digest, "optimizer": "SGD", "run": "a" * 32, "accumulate": "2"}
     metadata |= {"steps": "7", "updates": "3", "pending": "1", "seed": "5", "place": "2"}
+    write_by_hand(folder, version, metadata, tensors)
+
+
+def write_by_hand(folder, version, metadata, tensors, dtype="F32"):
+    """Nor this. `metadata` is in the documented order, and a tensor is a shape and one value."""
     header, data = {}, b""
     for key, (shape, value) in sorted(tensors.items()):
-        raw = struct.pack("<f", value) * int(np.prod(shape))
-        header[key] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + len(raw)]}
+        raw = struct.pack("<f" if dtype == "F32" else "<d", value) * int(np.prod(shape))
+        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(raw)]}
         data += raw
     crc = zlib.crc32(" ".join(metadata.values()).encode() + data)
-    metadata |= {"format": "stolon.checkpoint", "version": version, "crc32": f"{crc:08x}"}
+    metadata = metadata | {"format": "stolon.checkpoint", "version": version, "crc32": f"{crc:08x}"}
     text = json.dumps({"__metadata__": metadata, **header}).encode()
     (folder / "step-000000007.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
 
@@ -184,6 +200,41 @@ def test_version_1_opens(tmp_path):
     velocity, saved = 0.5 * 2 + (3 + gradient) / 2, load_file(tmp_path / "step-000000008.safetensors")
     np.testing.assert_allclose(saved["velocity/w"], velocity, rtol=1e-6)
     np.testing.assert_allclose(saved["weights/w"], 1 - 0.1 * velocity, rtol=1e-6)
+
+
+def test_version_1_opens_with_adam_doubles_and_external_data(tmp_path):
+    text = "g (double[N,4] x) => (double[N,3] y) { y = Gemm(x, w, b) }"
+    proto, shapes = parse(text, w=np.ones((4, 3)), b=np.zeros(3)), {"w": [4, 3], "b": [3]}
+    options = {"save_as_external_data": True, "all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(proto, tmp_path / "m.onnx", **options)
+    digests = [hashlib.sha256((tmp_path / name).read_bytes()).hexdigest() for name in ("m.onnx", "b", "w")]
+    metadata = {"model": hashlib.sha256(" ".join(digests).encode()).hexdigest(), "optimizer": "Adam"}
+    metadata |= {"run": "b" * 32, "accumulate": "1", "steps": "7", "updates": "7", "pending": "0"}
+    metadata |= {"seed": "5", "place": "0"}
+    values = {"weights": 1, "mean": 2, "square": 3, "peak": 400}
+    tensors = {f"{kind}/{name}": (shape, x) for kind, x in values.items() for name, shape in shapes.items()}
+    write_by_hand(tmp_path, "1", metadata, tensors, "F64")
+
+    run = trainer(tmp_path / "m.onnx", optimizer=Adam(0.1, (0.5, 0.75), eps=0, amsgrad=True))
+    batch = {"x": np.arange(8.0).reshape(2, 4), "target": np.array([0, 2])}
+    fit(run, 0, resume=tmp_path)
+    gradient = run.gradients(batch)["w"]
+    run.fit([batch], callbacks=[Checkpoint(tmp_path)], progress=False)
+    mean, path = (2 + gradient) / 2, tmp_path / "step-000000008.safetensors"
+    np.testing.assert_allclose(load_file(path)["square/w"], 0.75 * 3 + 0.25 * gradient**2)
+    change = 0.1 * mean / (1 - 0.5**8) / np.sqrt(400 / (1 - 0.75**8))
+    np.testing.assert_allclose(load_file(path)["weights/w"], 1 - change)
+    with safe_open(path, "numpy") as file:
+        assert (metadata | {"steps": "8", "updates": "8", "place": "1"}).items() < file.metadata().items()
+
+
+def test_version_1_of_several_ranks_opens(tmp_path):
+    ours = replace(trainer(optimizer=SGD())._open().snapshot(), places="0 0 0")
+    metadata = {"model": ours.model, "optimizer": "SGD", "run": "c" * 32, "accumulate": "1", "steps": "7"}
+    metadata |= {"updates": "7", "pending": "0", "seed": "0", "place": "7", "places": "8 5 6"}
+    write_by_hand(tmp_path, "1", metadata, {"weights/w": ([4, 3], 2), "weights/b": ([3], 3)})
+    saved = checkpoint_file.restore(tmp_path / "step-000000007.safetensors", ours)
+    assert (saved.places, saved.arrays["weights"]["b"].tolist()) == ("8 5 6", [3, 3, 3])
 
 
 def test_a_newer_version_is_refused(tmp_path):

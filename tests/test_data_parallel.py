@@ -1,4 +1,4 @@
-"""Two ranks under a real `mpiexec`. What they do is in rank_scenarios.py."""
+"""Several ranks under a real `mpiexec`. What they do is in rank_scenarios.py."""
 
 import json
 import os
@@ -23,8 +23,8 @@ MPIEXEC = shutil.which("mpiexec.gforker", path=sysconfig.get_path("scripts"))
 needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="needs the mpich package")
 
 
-def on_two_ranks(*arguments):
-    command = [MPIEXEC, "-n", "2", sys.executable, rank_scenarios.__file__, *arguments]
+def on_ranks(count, *arguments):
+    command = [MPIEXEC, "-n", str(count), sys.executable, rank_scenarios.__file__, *arguments]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     limited = os.environ | {"MPIEXEC_TIMEOUT": "200"}
     with subprocess.Popen(command, **pipes, errors="replace", env=limited, start_new_session=True) as job:
@@ -38,7 +38,7 @@ def on_two_ranks(*arguments):
 
 @needs_mpi
 def test_the_scenarios(tmp_path, subtests):
-    status, output = on_two_ranks("all", tmp_path)
+    status, output = on_ranks(2, "all", tmp_path)
     assert status == 0, output
     for name in SCENARIOS:
         with subtests.test(name):
@@ -48,6 +48,13 @@ def test_the_scenarios(tmp_path, subtests):
             assert first == second  # to the bit
             if first["result"] == "skip":
                 pytest.skip("there is no such device")
+
+
+@needs_mpi
+def test_three_ranks_train_as_one_process_does(tmp_path):
+    status, output = on_ranks(3, "three", tmp_path)
+    assert status == 0, output
+    assert len({(tmp_path / f"{rank}.json").read_text() for rank in range(3)}) == 1
 
 
 @needs_mpi
@@ -61,7 +68,7 @@ def test_the_scenarios(tmp_path, subtests):
     ],
 )
 def test_one_ranks_end_is_the_end_of_all(how, message):
-    status, output = on_two_ranks(how)
+    status, output = on_ranks(2, how)
     assert status != 0
     assert message in output
 

@@ -1,3 +1,5 @@
+import itertools
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -101,6 +103,27 @@ def test_over_the_original_the_file_is_whole_at_every_moment(tmp_path, monkeypat
     assert set(states) == {True}
     assert contents(tmp_path).keys() == names
     onnx.checker.check_model(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(("external", "renames"), [(False, 0), *((True, n) for n in range(4))])
+def test_the_next_export_removes_what_a_killed_one_left(tmp_path, external, renames):
+    path, replace, count = tmp_path / "m.onnx", Path.replace, itertools.count()
+    source, names = save(path, external), contents(tmp_path).keys()
+    if (child := os.fork()) == 0:
+        try:
+            Path.replace = lambda *paths: os._exit(0) if next(count) == renames else replace(*paths)
+            export(source, NEW, path)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert (left := contents(tmp_path).keys()) > names
+    assert computes_with(path, OLD) or computes_with(path, NEW)
+    export(source, NEW, tmp_path / "other.onnx")
+    assert contents(tmp_path).keys() > left
+    export(Source(path), NEW, path)
+    assert {name for name in contents(tmp_path) if not name.startswith("other")} == names
+    assert computes_with(path, NEW)
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from stolon.core.errors import InputError
+from stolon.train.checks import check_whole
 
 if TYPE_CHECKING:
     from stolon.train.trainer import Trainer
@@ -40,3 +41,17 @@ def hooks_of(callbacks: Sequence[object], rank: int = 0) -> dict[str, list[Calla
         for name, hook in (found or {"on_steps": callback}).items():
             hooks[name].append(hook)
     return hooks
+
+
+class Cadence:
+    """Every so many steps. Callbacks may not come after each, so it looks for a multiple that was crossed."""
+
+    def __init__(self, name: str, every: int) -> None:
+        self.every, self._seen = check_whole(name, every, 1), 0
+
+    def start(self, steps: int) -> None:
+        self._seen = steps
+
+    def is_due(self, steps: int) -> bool:
+        before, self._seen = self._seen, steps
+        return steps // self.every > before // self.every

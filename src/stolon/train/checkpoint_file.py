@@ -13,8 +13,7 @@ from safetensors.numpy import save_file
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.train.snapshot import Snapshot
-from stolon.train.state import WEIGHTS
+from stolon.train.state import WEIGHTS, Snapshot
 
 FORMAT, VERSION = "stolon.checkpoint", 1
 _TEXTS = ("model", "optimizer", "run")

@@ -14,10 +14,9 @@ from safetensors import SafetensorError
 from stolon.core.errors import InputError
 from stolon.core.files import as_path, replacing, sync, writing
 from stolon.train import checkpoint_file
-from stolon.train.cadence import Cadence
-from stolon.train.callbacks import Callback
+from stolon.train.callbacks import Cadence, Callback
 from stolon.train.checks import check_whole
-from stolon.train.snapshot import Snapshot
+from stolon.train.state import Snapshot
 
 if TYPE_CHECKING:
     from stolon.train.trainer import Trainer
@@ -37,7 +36,7 @@ class Checkpoint(Callback):
 
     def on_start(self, trainer: "Trainer") -> None:
         self._cadence.start(trainer.steps)
-        self._saved_steps(trainer._snapshot())
+        self._saved_steps(trainer._open().snapshot())
         with writing(self._folder):  # better to fail now than after hours
             if not self._folder.exists():
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -48,10 +47,10 @@ class Checkpoint(Callback):
 
     def on_steps(self, trainer: "Trainer", losses: Sequence[float]) -> None:
         if self._cadence.is_due(trainer.steps):
-            self._save(trainer._snapshot())
+            self._save(trainer._open().snapshot())
 
     def on_end(self, trainer: "Trainer") -> None:
-        self._save(trainer._snapshot())
+        self._save(trainer._open().snapshot())
 
     def _save(self, snapshot: Snapshot) -> None:
         if self._saved_steps(snapshot) < snapshot.steps:

@@ -1,6 +1,7 @@
-"""Checks that the trainer and its callbacks share."""
+"""Checks on the numbers that trainers, optimizers and callbacks are given."""
 
-from numbers import Integral
+import math
+from numbers import Integral, Real
 
 from stolon.core.errors import InputError
 
@@ -9,3 +10,10 @@ def check_whole(name: str, value: object, least: int) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) < 2**63:
         raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
     return int(value)
+
+
+def check_range(name: str, value: object, below: float = math.inf) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) < below:
+        bound = "" if below == math.inf else f" and below {below}"
+        raise InputError(f"{name} must be a number from 0 up{bound}, not {value!r}")
+    return float(value)

@@ -4,19 +4,21 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
-from itertools import islice
+from enum import Enum, auto
+from itertools import chain, islice
 from typing import Any
 
 from stolon.core.errors import InputError
 
-END_OF_EPOCH: Any = object()
+
+class Mark(Enum):
+    """What takes the place of a batch."""
+
+    SKIPPED = auto()  # on a resume. Were they dropped, all together would have to come within one timeout
+    END_OF_EPOCH = auto()
 
 
-def over_epochs(batches: Iterable[Any], epochs: int, skip: int, marked: bool = False) -> Iterator[Any]:
-    """Skipped batches are still drawn, so that a source which shuffles goes through the same orders.
-
-    If `marked`, each epoch is followed by `END_OF_EPOCH`, which counts as a batch for `skip`.
-    """
+def check_batches(batches: object, epochs: int) -> None:
     if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")) or isinstance(batches, dict):
         raise InputError(f"batches must be an iterable of feeds, not {type(batches).__name__}")
     if epochs > 1 and isinstance(batches, Iterator):
@@ -24,10 +26,18 @@ def over_epochs(batches: Iterable[Any], epochs: int, skip: int, marked: bool = F
             f"{epochs} epochs need batches that can be read again, such as a list or a DataLoader; "
             f"a {type(batches).__name__} is used up by the first"
         )
-    return islice(_repeated(batches, epochs, marked), skip, None)
 
 
-def _repeated(batches: Iterable[Any], epochs: int, marked: bool) -> Iterator[Any]:
+def over_epochs(batches: Iterable[Any], epochs: int, skip: int, *, mark_ends: bool) -> Iterator[Any]:
+    """Skipped batches are still drawn, so that a source which shuffles goes through the same orders.
+
+    The mark at an epoch's end counts as a batch for `skip`.
+    """
+    every = _repeated(batches, epochs, mark_ends)
+    return chain((Mark.SKIPPED for _ in islice(every, skip)), every)
+
+
+def _repeated(batches: Iterable[Any], epochs: int, mark_ends: bool) -> Iterator[Any]:
     had_any = False
     for epoch in range(epochs):
         has_any = False
@@ -37,8 +47,8 @@ def _repeated(batches: Iterable[Any], epochs: int, marked: bool) -> Iterator[Any
         if had_any and not has_any:
             raise InputError(f"the batches were used up: epoch {epoch + 1} has none")
         had_any = has_any
-        if marked:
-            yield END_OF_EPOCH
+        if mark_ends:
+            yield Mark.END_OF_EPOCH
 
 
 def length_of(batches: object) -> float:
@@ -59,10 +69,8 @@ def progress_bar(steps: float, done: int, shown: bool, ranks: int) -> Iterator[C
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
     total = steps if math.isfinite(steps) else None
-    loss, remaining = (
-        TextColumn("loss {task.fields[loss]:.4g}"),
-        TimeRemainingColumn(elapsed_when_finished=True),
-    )
+    loss = TextColumn("loss {task.fields[loss]:.4g}")
+    remaining = TimeRemainingColumn(elapsed_when_finished=True)
     bars = [BarColumn()] * (ranks == 1)  # MPICH's gforker closes a stream at the first byte that is not ASCII
     columns = TextColumn("step"), MofNCompleteColumn(), *bars, loss, remaining
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False) as bar:

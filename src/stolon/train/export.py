@@ -3,8 +3,9 @@
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -49,11 +50,24 @@ def export(source: Source, weights: Mapping[str, Array], path: str | os.PathLike
     with writing(target):
         if _is_among(target, source.weight_files.values()):
             raise InputError(f"cannot export to {target}: the original model keeps its weights there")
+        for killed in target.parent.glob(f"{_mark(target)}-*"):  # first, as they may have filled the disk
+            shutil.rmtree(killed, ignore_errors=True)
         if source.weight_files or _size(chunks := _spliced(source.read(Scratch()), new)) > MOST_BYTES:
             _export_with_data_file(file, new, target)
-            return
-        with replacing(target, through_link=False) as draft, draft.open("wb") as output:
-            _write(output, chunks)
+        else:
+            with _replacing(target, target) as draft, draft.open("wb") as output:
+                _write(output, chunks)
+        for interim in target.parent.glob(f"{_mark(target)}.*.data"):  # last, as the old model may need one
+            interim.unlink(missing_ok=True)
+
+
+def _mark(target: Path) -> str:
+    """It starts the names of an export's drafts, so that the next can remove what a killed one left."""
+    return f".stolon-export-{zlib.crc32(os.fsencode(target.name)):08x}"
+
+
+def _replacing(path: Path, target: Path) -> AbstractContextManager[Path]:
+    return replacing(path, f"{_mark(target)}-", through_link=False)
 
 
 def _spliced(model: memoryview, new: Mapping[int, _Chunk]) -> list[_Chunk]:
@@ -90,22 +104,19 @@ def _export_with_data_file(file: ModelFile, new: Mapping[int, _Chunk], path: Pat
     data, source = path.with_name(f"{path.name}.data"), file.source
     if _is_among(data, source.weight_files.values()) and not _is_among(path, [source.content]):
         raise InputError(f"cannot export to {path}: the original model keeps its weights in {data}")
-    interim = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
-    with (
-        replacing(path, through_link=False) as model_draft,
-        replacing(data, through_link=False) as data_draft,
-    ):
+    interim = path.with_name(f"{_mark(path)}.{secrets.token_hex(4)}.data")
+    with _replacing(path, path) as model_draft, _replacing(data, path) as data_draft:
         with data_draft.open("wb") as output:
             moved = _move_out(file, new, output)
         _write_model(file.proto, moved, data.name, model_draft)
         sync(model_draft)  # a full disk must show before anything is replaced
         sync(data_draft)
         if path.is_file() and data.exists():
-            with replacing(path, through_link=False) as interim_draft:
+            with _replacing(path, path) as interim_draft:
                 _write_model(file.proto, moved, interim.name, interim_draft)
                 sync(interim_draft)
-                _duplicate(data_draft, interim)
-    interim.unlink(missing_ok=True)
+                with _replacing(interim, path) as copy:
+                    _duplicate(data_draft, copy)
 
 
 def _move_out(file: ModelFile, new: Mapping[int, _Chunk], output: IO[bytes]) -> list[TensorProto]:
@@ -145,11 +156,10 @@ def _write_model(model: onnx.ModelProto, moved: list[TensorProto], location: str
 
 
 def _duplicate(original: Path, path: Path) -> None:
-    with replacing(path) as draft:
-        try:
-            draft.hardlink_to(original)
-        except OSError:
-            shutil.copyfile(original, draft)
+    try:
+        path.hardlink_to(original)
+    except OSError:
+        shutil.copyfile(original, path)
 
 
 def _is_among(path: Path, files: Iterable[FileIO | bytes]) -> bool:

@@ -4,13 +4,12 @@ Each describes its update as ONNX nodes from `g`, `w` and its states to `new_w` 
 compiled like any model, to one kernel. All that changes from step to step is a coefficient, and so an input.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import ClassVar, TypeAlias
 
 from stolon.core.errors import InputError
+from stolon.train.checks import check_range
 
 Schedule: TypeAlias = Callable[[int], float]  # from the number of updates so far to the learning rate
 
@@ -141,10 +140,3 @@ class AdamW(Adam):
     weight_decay: float = 1e-2
 
     _decouples_decay: ClassVar[bool] = True
-
-
-def check_range(name: str, value: object, below: float = math.inf) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) < below:
-        bound = "" if below == math.inf else f" and below {below}"
-        raise InputError(f"{name} must be a number from 0 up{bound}, not {value!r}")
-    return float(value)

@@ -13,8 +13,7 @@ from stolon.core.errors import InputError
 from stolon.train.buckets import Reduction
 from stolon.train.problem import Problem
 from stolon.train.ranks import Ranks
-from stolon.train.snapshot import Snapshot
-from stolon.train.state import GRADIENTS, WEIGHTS
+from stolon.train.state import GRADIENTS, WEIGHTS, Snapshot
 from stolon.train.stepper import Stepper
 
 
@@ -24,17 +23,32 @@ class Team:
     What is collective must be called inside `Ranks.failing_together`.
     """
 
-    def __init__(
-        self, ranks: Ranks, problem: Problem, stepper: Stepper, options: Mapping[str, object]
-    ) -> None:
+    def __init__(self, ranks: Ranks, problem: Problem, stepper: Stepper, precision: str) -> None:
         self._ranks, self._problem, self._stepper = ranks, problem, stepper
         gradients = stepper.buffer(GRADIENTS)
         self._on_host = (
             gradients if isinstance(gradients, np.ndarray) else np.empty(gradients.shape, gradients.dtype)
         )
         self.places = np.zeros(ranks.count, int)  # the batches and ends of epochs that each has passed
-        self.agree("creating a trainer", {"model": problem.fingerprint(), **options})
+        options = {
+            "model": problem.fingerprint(),
+            "loss": problem.objective.loss,
+            "output": problem.objective.output,
+            "trainable": list(problem.dtypes),
+            "optimizer": replace(
+                stepper.optimizer, lr=0
+            ),  # which may be a function, and is compared at each step
+            "clip_norm": stepper.clip_norm,
+            "accumulate": stepper.accumulate,
+            "seed": stepper.seed,
+            "precision": precision,
+        }
+        self.agree("creating a trainer", options)
         self._broadcast(WEIGHTS)
+
+    @property
+    def place(self) -> int:
+        return int(self.places[self._ranks.rank])
 
     def agree(self, activity: str, options: Mapping[str, object]) -> None:
         own = {name: repr(value) for name, value in options.items()}

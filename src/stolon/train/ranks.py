@@ -20,6 +20,7 @@ import numpy as np
 from stolon.backends.cpu.threads import available_cores
 from stolon.core.dtypes import F64, U8, Array
 from stolon.core.errors import StolonError
+from stolon.core.extras import pip_install
 
 FIGURES = 3  # that each rank may bring to a meeting
 LAST_WORDS_SECONDS = 3  # a failed script waits this long for the others to hear of it, and then kills them
@@ -178,9 +179,8 @@ def _wait_for_all_ranks_to_create_a_trainer() -> Ranks | None:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise StolonError(
-            f"distributed training needs mpi4py and an MPI ({error}): pip install 'stolon[mpi]' mpich"
-        ) from error
+        cause, remedy = str(error).partition("\n")[0], pip_install("stolon[mpi]", "mpich")
+        raise StolonError(f"distributed training needs mpi4py and an MPI ({cause}): {remedy}") from error
     if launched > 1 and MPI.COMM_WORLD.Get_size() == 1:
         raise StolonError(
             f"{launched} processes were started, but each is alone: "

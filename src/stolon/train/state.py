@@ -1,7 +1,8 @@
-"""A trainer's memory: a few flat buffers that each hold one number for every weight."""
+"""A trainer's state: a few flat buffers that each hold one number for every weight, and some counts."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -51,3 +52,23 @@ def allocate(layout: Layout, names: Sequence[str], shared: Shared, claim: object
         buffers[name] = shared.device.array(lease, layout.dtype, (layout.rows, ROW))
         buffers[name].fill(0)
     return buffers
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a run needs in order to go on.
+
+    `arrays` are by buffer and then by initializer: the trainer's own memory, or copies of a GPU's.
+    """
+
+    model: str  # a digest of its files
+    optimizer: str  # its class
+    accumulate: int
+    run: str  # drawn at random, and inherited on a resume
+    arrays: dict[str, dict[str, Array]]
+    steps: int
+    updates: int
+    pending: int  # steps whose gradients are accumulated, and not applied yet
+    seed: int
+    place: int  # the batches that `fit` has taken, over all its epochs
+    places: str = ""  # with several ranks, the batches and ends of epochs that each has passed

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,19 +10,19 @@ import numpy as np
 from stolon.api.loading import link_variants
 from stolon.api.programs import Programs
 from stolon.api.runner import Runner
+from stolon.api.summary import Summary, summarise
 from stolon.backends.arrays import assign, overlap
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import StolonError
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
+from stolon.runtime.variants import describe
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
 from stolon.train.state import ACCUMULATED, GRADIENTS, WEIGHTS, Layout, allocate
 from stolon.train.updates import Updates
 
-SEED_STRIDE = (
-    0x1E3779B97F4A7C15  # sets the ranks' seeds far from one another, and from any that people choose
-)
+SEED_STRIDE = 0x1E3779B97F4A7C15  # sets the ranks' seeds far from each other, and from any that people choose
 
 
 class Stepper:
@@ -38,10 +39,10 @@ class Stepper:
         accumulate: int,
         seed: int,
         fallback: bool,
-        rank: int = 0,
+        rank: int,
     ) -> None:
         self._problem, self._shared, self.optimizer = problem, shared, optimizer
-        self._clip_norm, self._accumulate, self.seed = clip_norm, accumulate, seed
+        self.clip_norm, self.accumulate, self.seed = clip_norm, accumulate, seed
         self._rank = rank
         self.steps = self.updates = self.pending = 0
         self.gradient_norm = math.nan
@@ -111,22 +112,34 @@ class Stepper:
         if not (math.isfinite(loss) and math.isfinite(norm := self._updates.norm(gradients))):
             raise self._not_finite(loss)
         pending = self.pending + 1
-        if self._accumulate > 1:
-            if pending < self._accumulate:
+        if self.accumulate > 1:
+            if pending < self.accumulate:
                 self._updates.add(self._buffers[ACCUMULATED], gradients)
                 self.steps, self.pending = self.steps + 1, pending
                 return loss
             self._updates.add(gradients, self._buffers[ACCUMULATED])
             if not math.isfinite(norm := self._updates.norm(gradients) / pending):
                 raise self._not_finite(loss)
-        clipping = 1 if self._clip_norm is None else min(1, self._clip_norm / (norm + 1e-6))
+        clipping = 1 if self.clip_norm is None else min(1, self.clip_norm / (norm + 1e-6))
         coefficients = self.optimizer.coefficients(self.updates, clipping / pending)
         states = [self._buffers[name] for name in (WEIGHTS, *self.optimizer.states)]
         self._updates.update(states, gradients, coefficients)
         self.steps, self.updates, self.pending, self.gradient_norm = self.steps + 1, self.updates + 1, 0, norm
-        if self._accumulate > 1:
+        if self.accumulate > 1:
             self._buffers[ACCUMULATED].fill(0)
         return loss
+
+    def summary(self, shapes: Mapping[str, Sequence[int]]) -> Summary:
+        limit = self._shared.limit
+        facts = describe(self.inputs(self._problem.feeder.stand_ins(shapes)[0]))
+        room = None if limit is None else max(limit.budget.limit - self.state_bytes, 0)
+        step = summarise(self.variants.choose(facts, ()), facts, room)
+        return replace(
+            step,
+            weight_bytes=step.weight_bytes + self.state_bytes,
+            min_memory_bytes=step.min_memory_bytes + self.state_bytes,
+            output_shapes={},
+        )
 
     def _not_finite(self, loss: float) -> StolonError:
         problem = f"the loss is {loss}"

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from stolon.core.errors import InputError, StolonError
+from stolon.core.extras import pip_install
 from stolon.core.files import as_path
-from stolon.train.cadence import Cadence
-from stolon.train.callbacks import Callback
+from stolon.train.callbacks import Cadence, Callback
 from stolon.train.state import WEIGHTS
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class TensorBoard(Callback):
             raise InputError(f"images must be a function of the trainer, not {type(images).__name__}")
         for module in ("tensorboardX", *["PIL"] * (images is not None)):
             if find_spec(module) is None:
-                raise StolonError(f"TensorBoard needs {module}: pip install 'stolon[tensorboard]'")
+                raise StolonError(f"TensorBoard needs {module}: {pip_install('stolon[tensorboard]')}")
         self._folder, self._scalars = as_path("folder", folder), Cadence("every", every)
         self._rarer: dict[Cadence, Callable[[Trainer], None]] = {}
         if histograms_every is not None:
@@ -71,7 +71,7 @@ class TensorBoard(Callback):
                 log(trainer)
 
     def _log_histograms(self, trainer: "Trainer") -> None:
-        for name, weight in trainer._snapshot().arrays[WEIGHTS].items():
+        for name, weight in trainer._open().stepper.on_host(WEIGHTS).items():
             self._file.add_histogram(trainer.steps, f"weights/{name}", weight)
 
     def _log_images(self, trainer: "Trainer", images: object) -> None:
