@@ -123,7 +123,7 @@ def test_another_version(cluster, tmp_path, monkeypatch):
     (tmp_path / "stolon-99.dist-info").mkdir()
     (tmp_path / "stolon-99.dist-info" / "METADATA").write_text("Name: stolon\nVersion: 99")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(stolon.WorkerError, match=r"of stage 0 has Stolon \d.*stolon\[ray\]==99"):
+    with pytest.raises(stolon.WorkerError, match=r"of stage 0 has Stolon \d.*install Stolon 99 there"):
         RayLauncher(cluster, ["cpu"], 1)
 
 

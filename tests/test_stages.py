@@ -122,6 +122,12 @@ def three():
         yield model
 
 
+@pytest.fixture(scope="module")
+def spinner():
+    with stolon.load(SPINNER, stages=2, threads=1) as model:
+        yield model
+
+
 @pytest.fixture
 def temporary(tmp_path_factory, monkeypatch):
     """The folder in which sockets are made. Its path is short, as theirs must be."""
@@ -291,14 +297,25 @@ def test_timeouts_cancellations_deaths_and_hangs(monkeypatch):
         model.run(spin(1))
 
 
-def test_a_timeout_ends_a_call_that_waits_behind_another():
-    with staged(SPINNER) as (model, _):
-        gate, stream = threading.Event(), stolon.device().stream()
-        stream.enqueue(gate.wait)
-        late = model.submit(spin(2**60), stream, timeout=0.2)
-        assert_right(model.run(spin(3), timeout=60), spin(3), SPINNER)
-        gate.set()
-        assert isinstance(late.exception(), stolon.Timeout)
+def test_a_timeout_ends_a_call_that_waits_behind_another(spinner):
+    gate, stream = threading.Event(), stolon.device().stream()
+    stream.enqueue(gate.wait)
+    late = spinner.submit(spin(2**60), stream, timeout=0.2)
+    assert_right(spinner.run(spin(3), timeout=60), spin(3), SPINNER)
+    gate.set()
+    assert isinstance(late.exception(), stolon.Timeout)
+
+
+def test_a_callers_own_stop_ends_its_step(spinner):
+    def stop():
+        if time.monotonic() > end:
+            raise KeyError("enough")
+
+    end = time.monotonic() + 0.3
+    with pytest.raises(KeyError, match="enough"):
+        spinner._run_until(spin(2**60), None, stop)
+    end += 60
+    assert_right(spinner._run_until(spin(3), ["y"], stop), spin(3), SPINNER)
 
 
 def test_map_does_not_blame_its_source_for_a_slow_restart(monkeypatch, caplog):

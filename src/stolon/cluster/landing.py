@@ -16,10 +16,7 @@ from stolon.runtime.request import Stop
 
 def land_in_numpy(parts: Sequence[Part]) -> dict[str, Array]:
     """Each array owns its memory."""
-    arrays = {part.edge.name: np.empty(part.shape, part.edge.port.dtype) for part in parts}
-    for part, array in zip(parts, arrays.values(), strict=True):
-        array.reshape(-1).view(U8)[:] = part.data
-    return arrays
+    return {x.edge.name: np.ndarray(x.shape, x.edge.port.dtype, x.data).copy() for x in parts}
 
 
 def land_in_pool(parts: Sequence[Part], pool: Pool, budget: Budget | None, stop: Stop) -> dict[str, Array]:

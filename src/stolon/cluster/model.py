@@ -24,7 +24,7 @@ from stolon.cluster.summaries import summarise_stages
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, MemoryLimitError, StolonError
 from stolon.runtime.data_queue import DataQueue
-from stolon.runtime.request import never
+from stolon.runtime.request import Stop, never
 from stolon.runtime.resources import Shared
 from stolon.runtime.variants import Variants
 
@@ -62,7 +62,7 @@ class StagedModel(Model):
         for tensor in destinations.tensors:
             for event in tensor._uses.pending():
                 event.synchronize()
-        self._start(step := self._prepare(feeds, timeout), copy=False)
+        self._start(step := self._prepare(feeds, Call(timeout)), copy=False)
         return self._finish(step, wanted, destinations)
 
     def submit(
@@ -81,7 +81,7 @@ class StagedModel(Model):
             stream = check_stream(cpu().default_stream if stream is None else stream)
             wanted = self._wanted(outputs)
             destinations = Destinations(self._signature.outputs, out, on_device)
-            self._start(step := self._prepare(feeds, timeout), copy=True)
+            self._start(step := self._prepare(feeds, Call(timeout)), copy=True)
             call = weakref.ref(step.call)  # which has the results too
             future.add_done_callback(lambda _: (pending := call()) and pending.cancel())
             future.enqueue(
@@ -132,7 +132,7 @@ class StagedModel(Model):
 
         def steps() -> Iterator[_Step]:
             for feeds in batches:
-                step = self._prepare(feeds, None)
+                step = self._prepare(feeds, Call())
                 with adding:
                     unfinished.add(step.call)
                 yield step  # first, or a wait for room or for a restart would be blamed on the source
@@ -152,6 +152,11 @@ class StagedModel(Model):
                 for call in list(unfinished):
                     call.cancel()
 
+    def _run_until(self, feeds: Feeds, outputs: Sequence[str] | None, stop: Stop) -> dict[str, Any]:
+        wanted = self._wanted(outputs)
+        self._start(step := self._prepare(feeds, Call(stop=stop)), copy=False)
+        return self._finish(step, wanted, None)
+
     def _open(self) -> Variants:
         raise InputError("this needs the model in one process, so load it without stages")
 
@@ -164,11 +169,13 @@ class StagedModel(Model):
         return None if names is None else {position_of(name, self._signature.outputs) for name in names}
 
     def _named(self, arrays: Sequence[Array], overridden: tuple[str, ...]) -> dict[str, Array]:
+        if overridden:
+            raise InputError(f"{overridden[0]!r} is an initializer, which a model in stages cannot be fed")
         check_fed_shapes(self._signature, arrays, overridden)
         return {port.name: array for port, array in zip(self._signature.inputs, arrays, strict=True)}
 
-    def _prepare(self, feeds: Feeds, timeout: float | None) -> _Step:
-        call, fed = Call(timeout), self._named(*self._feeder.take(feeds))
+    def _prepare(self, feeds: Feeds, call: Call) -> _Step:
+        fed = self._named(*self._feeder.take(feeds))
         return _Step(call, fed, {name: array.shape for name, array in fed.items()})
 
     def _start(self, step: _Step, *, copy: bool) -> None:

@@ -19,7 +19,7 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError, Timeout
 from stolon.core.limits import POLL_SECONDS
 from stolon.program.stages import OWNER
-from stolon.runtime.request import after
+from stolon.runtime.request import Stop, after, never
 
 Tensors: TypeAlias = Mapping[str, Array]
 
@@ -30,9 +30,10 @@ _INQUEST_SECONDS = 0.6  # for a launcher to tell how the worker behind a lost co
 class Call(Future[Tensors]):
     """Once it is done, for whatever reason, the workers spend no more time on its step."""
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float | None = None, stop: Stop = never) -> None:
+        """It has either a `timeout`, or a `stop` that whoever waits for it polls."""
         super().__init__()
-        self.stop = after(timeout)
+        self.stop = stop if timeout is None else after(timeout)
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.sent = 0  # when its step was
 
@@ -59,7 +60,7 @@ class Pipeline:
     def start(self, call: Call, feeds: Tensors, *, copy: bool) -> None:
         with self._changed:
             while self.error is None and len(self._calls) >= self._depth:
-                self._changed.wait(None if call.deadline == math.inf else POLL_SECONDS)
+                self._changed.wait(None if call.stop is never else POLL_SECONDS)
                 call.stop()
             if self.error is not None:
                 raise copy_of(self.error)
@@ -92,7 +93,8 @@ class Pipeline:
         """Fail the calls whose time is up, even if nobody waits for them yet."""
         for call in self.calls():
             try:
-                call.stop()
+                if call.deadline < math.inf:
+                    call.stop()
             except Timeout as error:
                 call.fail(error.with_traceback(None))
 

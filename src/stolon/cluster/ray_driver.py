@@ -80,9 +80,8 @@ def _check_nodes(places: list[PlacementGroupSchedulingStrategy]) -> list[str]:
     surveys = ray.get([survey.options(num_cpus=0, scheduling_strategy=place).remote() for place in places])
     for stage, (node, found) in enumerate(surveys):
         if found != f"Stolon {version()}":
-            raise WorkerError(
-                f"the node {node} of stage {stage} has {found}: pip install 'stolon[ray]=={version()}' there"
-            )
+            remedy = f"install Stolon {version()} there, from the same wheel or commit, with the extra ray"
+            raise WorkerError(f"the node {node} of stage {stage} has {found}: {remedy}")
     return [node for node, _ in surveys]
 
 

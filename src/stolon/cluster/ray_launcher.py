@@ -21,6 +21,7 @@ from typing import Any
 from stolon.cluster.local import search_path
 from stolon.core import forks
 from stolon.core.errors import InputError, StolonError, WorkerError
+from stolon.core.extras import pip_install
 
 JOIN_SECONDS = 30
 PLACE_SECONDS = 120  # a session's `runtime_env` may have packages to install
@@ -35,7 +36,7 @@ _ENVIRONMENT = {
 class RayLauncher:
     def __init__(self, cluster: str, devices: Sequence[str], threads: int | None) -> None:
         if find_spec("ray") is None:
-            raise StolonError("a cluster needs Ray: pip install 'stolon[ray]'")
+            raise StolonError(f"a cluster needs Ray: {pip_install('stolon[ray]')}")
         _check_address(cluster)
         bundles = [_bundle(device, threads) for device in devices]
         self._job = {**_session(cluster), "bundles": bundles, "divide_cores": threads is None}

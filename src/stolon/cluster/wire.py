@@ -77,6 +77,7 @@ class Format:
         self.edge, self.dtype, self.code = edge, port.dtype, _TYPES.index(port.dtype.name)
         self._rank = None if port.shape is None else len(port.shape)
         self._fixed = [(axis, size) for axis, size in enumerate(port.shape or ()) if isinstance(size, int)]
+        self._last_shape: tuple[int, ...] | None = None  # that passed the checks
         is_static = len(self._fixed) == self._rank
         static_bytes = math.prod(size for _, size in self._fixed) * port.dtype.itemsize
         self.most_bytes = min(static_bytes, MOST_TENSOR_BYTES) if is_static else MOST_TENSOR_BYTES
@@ -89,7 +90,7 @@ class Format:
         """The header, and the bytes, which are the array's own if they can be."""
         if array.dtype != self.dtype:
             raise InputError(f"{edge_name(self.edge)} carries {self.dtype}, not {array.dtype}")
-        if problem := self._problem_with(array.shape):
+        if array.shape != self._last_shape and (problem := self._problem_with(array.shape)):
             raise InputError(f"{edge_name(self.edge)} cannot carry {problem}")
         sizes = _SIZES[array.ndim].pack(*array.shape)
         fields = Kind.TENSOR, self.code, array.ndim, self.edge.number, step, array.nbytes
@@ -105,7 +106,7 @@ class Format:
         shape: tuple[int, ...] = _SIZES[rank].unpack(sizes)
         if _SIZES[rank].pack(*shape) != sizes:
             raise self.refusal("a header whose unused bytes are not zero")
-        if problem := self._problem_with(shape):
+        if shape != self._last_shape and (problem := self._problem_with(shape)):
             raise self.refusal(problem)
         if nbytes != math.prod(shape) * self.dtype.itemsize:
             raise self.refusal(f"a header that gives {nbytes} bytes for {self.dtype}{list(shape)}")
@@ -121,6 +122,7 @@ class Format:
         elements = math.prod(shape) or math.prod(size or 1 for size in shape) >> 24
         if len(shape) > MOST_AXES or elements * self.dtype.itemsize > MOST_TENSOR_BYTES:
             return f"the shape {list(shape)}, which is over {MOST_TENSOR_BYTES >> 30} GiB or {MOST_AXES} axes"
+        self._last_shape = shape
         return None
 
 

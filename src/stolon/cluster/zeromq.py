@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 
 from stolon.cluster.transport import Frames, LinkLost, Mailbox, Sending
 from stolon.core.errors import InputError, StolonError
+from stolon.core.extras import pip_install
 
 try:
     import zmq
 except ImportError as error:
-    raise StolonError("stages need ZeroMQ: pip install 'stolon[stages]'") from error
+    remedy = f"{pip_install('stolon[stages]')}, or 'stolon[ray]' for a cluster"
+    raise StolonError(f"stages need ZeroMQ: {remedy}") from error
 
 if TYPE_CHECKING:
     from zmq.auth.thread import ThreadAuthenticator
