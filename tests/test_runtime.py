@@ -59,6 +59,15 @@ def test_models_are_loaded_and_unloaded_by_name(runtime, tmp_path):
         model.run(rows(1))
 
 
+def test_loading_a_model_again_does_not_get_round_fallback_false(runtime):
+    model = parse("g (float[N] x) => (float[N] y) { y = ai.onnx.ml.Binarizer(x) }")
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    with pytest.warns(UserWarning, match="Binarizer"):
+        runtime.load(model, name="model")
+    with pytest.raises(stolon.ModelError, match="Binarizer"):
+        runtime.load(model, name="model", fallback=False)
+
+
 def test_threads_that_load_one_name_get_one_model(runtime):
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: runtime.load(DENSE, name="dense"), range(8)))) == 1
@@ -210,6 +219,11 @@ def test_a_bound_model_uses_the_callers_memory_alone(runtime):
 def test_bind_refuses_a_bad_buffer(runtime, kind, buffer, message):
     with pytest.raises(stolon.InputError, match=message):
         runtime.load(DENSE).bind(**{kind: buffer})
+
+
+def test_bind_refuses_a_tensor_on_a_gpu(runtime, gpu):
+    with pytest.raises(stolon.InputError, match="host's memory"):
+        runtime.load(DENSE).bind(workspace=stolon.tensor(aligned_bytes(1 << 20), gpu))
 
 
 def test_bind_refuses_buffers_that_overlap(runtime):

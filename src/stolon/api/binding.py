@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from stolon.api.tensor import Tensor
 from stolon.core.dtypes import U8, Array
 from stolon.core.errors import InputError
 from stolon.core.guards import Facts
 from stolon.memory.planner import ALIGNMENT, aligned
+from stolon.program.program import CPU
 from stolon.runtime.executable import Executable
 from stolon.runtime.resources import Resources
 from stolon.runtime.variants import Variants
@@ -59,6 +61,8 @@ class Binding:
 
 
 def as_bytes(buffer: Any, purpose: str, least: int) -> Array:
+    if isinstance(buffer, Tensor) and buffer.device.name != CPU:  # NumPy would be given a copy
+        raise InputError(f"the {purpose} must be in the host's memory, and is on {buffer.device}")
     try:
         array = np.asarray(buffer if hasattr(buffer, "__array__") else memoryview(buffer))
     except TypeError as error:

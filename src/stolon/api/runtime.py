@@ -6,6 +6,7 @@ from functools import partial
 from typing import Self
 
 from stolon.api import devices
+from stolon.api.fallbacks import FallbackPolicy
 from stolon.api.loading import check_threads as check_threads  # until its users have moved
 from stolon.api.loading import link_model
 from stolon.api.loading import new_shared as new_shared
@@ -66,6 +67,8 @@ class Runtime:
                 models[name] = link_model(programs, name, self._shared, fallback, on_close=forget), programs
             elif not models[name][1].has_the_model_of(programs):
                 raise InputError(f"another model is loaded as {name!r}; unload it, or choose another name")
+            elif not fallback:
+                FallbackPolicy(allowed=False).review(models[name][0]._open().latest.program.fallback_ops)
             return models[name][0]
 
     def unload(self, name: str) -> None:
