@@ -74,6 +74,10 @@ def store(cache, family, *arrays, payload=b"code"):
         return writer.commit(payload)
 
 
+def entries(cache, family):
+    return list(cache.newest_first(family))[::-1]
+
+
 def files(cache, kind="*"):
     return sorted(cache.folder.glob(f"*.stolon-{kind}"))
 
@@ -105,7 +109,7 @@ def test_weights_and_payload_come_back(cache):
         matrix > 3,
     ]
     arrays += [np.array(7), matrix[0, ::2], np.broadcast_to(np.float16(2), (3, 3))]
-    for entry in (store(cache, "a", *arrays, payload=b"\n\0\n"), *cache.entries("a")):
+    for entry in (store(cache, "a", *arrays, payload=b"\n\0\n"), *entries(cache, "a")):
         assert entry.payload == b"\n\0\n"
         assert [stored.tobytes() for stored in entry.weights] == [array.tobytes() for array in arrays]
         for stored in entry.weights:
@@ -129,7 +133,7 @@ def test_a_family_lists_its_own_variants_oldest_first(cache):
     for payload in (b"2", b"", b"1"):
         store(cache, "a", payload=payload)
     store(cache, "ab")
-    assert [entry.payload for entry in cache.entries("a")] == [b"2", b"", b"1"]
+    assert [entry.payload for entry in entries(cache, "a")] == [b"2", b"", b"1"]
 
 
 def test_the_newest_variant_is_found_without_opening_the_others(cache):
@@ -146,7 +150,7 @@ def test_a_key_is_hex(cache):
 
 
 def test_looking_creates_nothing(cache):
-    assert (cache.entries("a"), cache.info().bytes, cache.clear()) == ([], 0, 0)
+    assert (entries(cache, "a"), cache.info().bytes, cache.clear()) == ([], 0, 0)
     assert not cache.folder.exists()
 
 
@@ -164,20 +168,20 @@ def test_a_user_without_a_home_goes_without_a_cache(monkeypatch):
     cache = Cache()
     assert cache.folder == Path(os.devnull)
     assert store(cache, "a", weight(1)).weights[0][0] == 1
-    assert (cache.entries("a"), cache.clear()) == ([], 0)
+    assert (entries(cache, "a"), cache.clear()) == ([], 0)
 
 
 def test_equal_weights_are_stored_once(cache):
     store(cache, "a", weight(1), weight(2), weight(1))
     store(cache, "b", weight(2), weight(3), weight(1))
     assert cache.info().bytes // SIZE == 3
-    assert [stored[-1] for stored in cache.entries("b")[0].weights] == [2, 3, 1]
+    assert [stored[-1] for stored in entries(cache, "b")[0].weights] == [2, 3, 1]
 
 
 def test_a_warm_open_hashes_no_weights_and_holds_few_descriptors(cache, hashed):
     store(cache, "a", *map(weight, range(20))).close()
     before = open_descriptors()
-    (entry,) = cache.entries("a")
+    (entry,) = entries(cache, "a")
     assert hashed == []
     assert open_descriptors() - before <= 2
     del entry
@@ -186,7 +190,7 @@ def test_a_warm_open_hashes_no_weights_and_holds_few_descriptors(cache, hashed):
 
 def test_variants_share_one_mapping_of_their_weights(cache):
     first, second = store(cache, "a", weight(1)), store(cache, "a", weight(2), weight(1))
-    addresses = {x.weights[-1].ctypes.data for x in (first, second, *cache.entries("a"))}
+    addresses = {x.weights[-1].ctypes.data for x in (first, second, *entries(cache, "a"))}
     assert len(addresses) == 1
 
 
@@ -229,7 +233,7 @@ def test_any_flipped_byte_of_an_entry_is_noticed(cache):
     for position in range(len(sound)):
         path.write_bytes(sound)
         flip(path, position)
-        assert cache.entries("a") == []
+        assert entries(cache, "a") == []
         assert not path.exists()
 
 
@@ -249,10 +253,10 @@ DAMAGE = {
 def test_a_damaged_entry_is_dropped_and_can_be_rebuilt(cache, kind, damage):
     store(cache, "a", weight(1))
     DAMAGE[damage](*files(cache, kind))
-    assert cache.entries("a") == []
+    assert entries(cache, "a") == []
     assert files(cache, "entry") == []
     store(cache, "a", weight(1))
-    assert (cache.entries("a")[0].weights[0] == 1).all()
+    assert (entries(cache, "a")[0].weights[0] == 1).all()
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -260,7 +264,7 @@ def test_weights_are_not_borrowed_from_a_damaged_pack(cache, damage):
     store(cache, "a", weight(1), weight(2))
     DAMAGE[damage](*files(cache, "pack"))
     assert (store(cache, "b", weight(1), weight(2)).weights[0] == 1).all()
-    assert [stored.sum() for stored in cache.entries("b")[0].weights] == [SIZE, 2 * SIZE]
+    assert [stored.sum() for stored in entries(cache, "b")[0].weights] == [SIZE, 2 * SIZE]
 
 
 def test_an_abandoned_writer_leaves_nothing(cache):
@@ -306,9 +310,9 @@ def test_the_least_recently_used_entry_is_evicted(cache):
     cache.limit = SIZE * 5 // 2
     store(cache, "a", weight(1))
     store(cache, "b", weight(2))
-    cache.entries("a")
+    entries(cache, "a")
     store(cache, "c", weight(3))
-    assert [len(cache.entries(family)) for family in "abc"] == [1, 0, 1]
+    assert [len(entries(cache, family)) for family in "abc"] == [1, 0, 1]
     assert cache.info().bytes <= cache.limit
 
 
@@ -318,7 +322,7 @@ def test_a_family_keeps_its_newest_variants_and_those_in_use(cache, monkeypatch)
     held = store(cache, "a", weight(0), payload=b"0")
     for value in range(1, 6):
         store(cache, "a", weight(value), payload=b"%d" % value)
-    assert [entry.payload for entry in cache.entries("a")] == [held.payload, b"4", b"5"]
+    assert [entry.payload for entry in entries(cache, "a")] == [held.payload, b"4", b"5"]
     assert len(files(cache, "pack")) == len(files(cache, "entry")) == 4
 
 
@@ -328,7 +332,7 @@ def test_an_entry_in_use_is_kept_with_the_weights_that_it_borrows(cache):
     held = store(cache, "b", weight(1), weight(2))
     store(cache, "c", weight(3))
     cache.clear()
-    assert [len(cache.entries(family)) for family in "abc"] == [0, 1, 0]
+    assert [len(entries(cache, family)) for family in "abc"] == [0, 1, 0]
 
     held.close()
     held.close()
@@ -344,7 +348,7 @@ def test_clearing_spares_a_writer_at_work(cache):
         writer.add(weight(2))
         cache.clear()
         writer.commit(b"")
-    assert [stored[0] for stored in cache.entries("b")[0].weights] == [1, 2]
+    assert [stored[0] for stored in entries(cache, "b")[0].weights] == [1, 2]
 
 
 def test_clearing_spares_the_users_own_files(cache):
@@ -385,7 +389,7 @@ def test_a_folder_that_others_can_write_is_not_used(cache, expose):
     before = files(cache)
     expose(cache.folder)
     with pytest.warns(RuntimeWarning, match="other users can write"):
-        assert cache.entries("a") == []
+        assert entries(cache, "a") == []
     assert store(cache, "b", weight(2)).weights[0][0] == 2
     assert files(cache) == before
 
@@ -403,7 +407,7 @@ def test_a_cache_that_cannot_exist_still_gives_working_entries(tmp_path, monkeyp
         entry = store(cache, "a", weight(1))
     assert (entry.payload, entry.weights[0].sum()) == (b"code", SIZE)
     assert cache.digest(blocker) == hashlib.sha256().hexdigest()
-    assert (cache.entries("a"), cache.clear()) == ([], 0)
+    assert (entries(cache, "a"), cache.clear()) == ([], 0)
 
 
 @needs_root
@@ -421,7 +425,7 @@ def test_a_copy_of_roots_cache_serves_another_user_read_only(cache, spawn):
                 writer.add(np.full({SIZE}, 1, np.uint8))
                 writer.add(np.full({SIZE}, 2, np.uint8))
                 weights = writer.commit(b"").weights
-            print(cache.clear(), *(stored[0] for stored in cache.entries("a")[0].weights + weights))
+            print(cache.clear(), *(x[0] for x in next(cache.newest_first("a")).weights + weights))
             """,
         )
         assert child.stdout.read() == "0 1 1 2\n"
@@ -433,11 +437,11 @@ def test_racing_processes_compile_once(cache, spawn):
         print(flush=True)
         input()
         with cache.compiling("a"):
-            if not cache.entries("a"):
+            if not any(cache.newest_first("a")):
                 with cache.writer("a") as writer:
                     writer.add(np.ones(1 << 20, np.uint8))
                     writer.commit(str(os.getpid()).encode())
-        print([entry.payload.decode() for entry in cache.entries("a")])
+        print([entry.payload.decode() for entry in cache.newest_first("a")])
         """
     children = [spawn(cache.folder, code) for _ in range(3)]
     for child in children:
@@ -471,7 +475,7 @@ def test_a_killed_writer_frees_its_lock_and_its_litter_is_removed(cache, spawn):
     child.kill()
     child.wait()
     waiter.join(30)
-    assert len(cache.entries("a")) == 1
+    assert len(entries(cache, "a")) == 1
     store(cache, "b")  # A dying process drops its locks one by one, so the first commit may miss the draft.
     assert files(cache, "draft") == files(cache, "lock") == []
 
@@ -502,7 +506,7 @@ def test_threads_that_write_read_and_clear_at_once_never_lose_an_entry_in_use(ca
         for value in range(15):
             held = store(cache, family, weight(value), weight(value + 1), payload=bytes([value]))
             cache.clear()
-            newest = cache.entries(family)[-1:]
+            newest = entries(cache, family)[-1:]
             seen.append([(entry.payload[0], entry.weights[1][0] - 1) for entry in newest] == [(value, value)])
             held.close()
 

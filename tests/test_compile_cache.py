@@ -15,6 +15,7 @@ from stolon.api import tools
 from stolon.api.loading import load_for
 from stolon.backends.cpu.target import LEVELS, named_target, runnable_targets
 from stolon.cache import Cache
+from stolon.program import serialise
 
 X = {"x": np.ones((1, 64), np.float32)}
 WARM_START = """
@@ -59,6 +60,20 @@ def test_changed_weights_are_noticed(tmp_path, options):
     for weight in (1, 2, 1):
         assert first_output(save(tmp_path / "m.onnx", weight, **options)) == 64 * weight
     assert Cache().info().entries == 2
+
+
+def test_a_file_of_weights_is_found_in_any_locale(tmp_path, monkeypatch):
+    path = save(tmp_path / "m.onnx", 1, save_as_external_data=True, location="é.bin")
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert first_output(path) == 64
+    assert in_new_process(path).startswith("64.0")
+
+
+def test_what_could_not_be_read_back_is_refused_when_it_is_stored():
+    assert serialise.loads(serialise.dumps({"axes": (1, b"2")})) == {"axes": (1, b"2")}
+    with pytest.raises(TypeError, match="list"):
+        serialise.dumps({"axes": [1, 2]})
 
 
 def test_variants_and_options_share_their_weights(tmp_path, folder):

@@ -1,7 +1,8 @@
 """File locks. A shared lock means "in use", and a file is evicted only under an exclusive one.
 
 These are `flock`s, which belong to an open file and not to a process. So they order threads too,
-and the kernel releases them when their holder dies.
+and the kernel releases them when their holder dies. They lie on the data files themselves, which
+`filelock` cannot do with shared locks; and its import would slow every warm start.
 """
 
 import fcntl

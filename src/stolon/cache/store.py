@@ -41,9 +41,6 @@ class Cache:
         with nullcontext(source) if isinstance(source, FileIO) else FileIO(source) as file:
             return digests.digest(self._files, file)
 
-    def entries(self, family: str) -> list[Entry]:
-        return list(self.newest_first(family))[::-1]
-
     def newest_first(self, family: str) -> Iterator[Entry]:
         """The family's sound entries, each opened when it is reached. Damaged ones are removed."""
         for path in reversed(self._files.entries(_checked(family))):

@@ -47,7 +47,7 @@ class Source:
         folder = self._path.parent
         if "\0" in location:
             raise ModelError(f"{self} keeps weights in {location!r}, which is no file name")
-        file = _real(folder / location)
+        file = _real(folder / os.fsdecode(location.encode()))  # it is UTF-8, whatever the locale
         leaves = Path(location).is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",)
         if leaves or not any(map(file.is_relative_to, _homes(self._path))):
             raise ModelError(f"{self} keeps weights in {location!r}, which lies outside its folder")

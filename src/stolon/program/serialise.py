@@ -29,7 +29,12 @@ from stolon.program.program import (
     Slot,
 )
 
-_RECORDS: dict[str, Any] = {
+_MAKERS: dict[str, Any] = {
+    "bytes": base64.b64decode,
+    "dtype": dtype_named,
+    "dict": lambda *pairs: dict(pairs),
+    "tuple": lambda *items: items,
+} | {
     record.__name__: record
     for record in (
         *(Program, Recipe, Slot, Address, Pieces, Launch, Lifetime, Repeat, Segment, Operand, HostCall, Copy),
@@ -55,6 +60,8 @@ def dumps(value: Any) -> bytes:
             record = ["dtype", item.name]
         elif isinstance(item, dict):
             record = ["dict", *map(encode, item.items())]
+        elif type(item).__name__ not in _MAKERS:  # or only the next process would find out
+            raise TypeError(f"a program cannot hold the {type(item).__name__} {item!r}")
         elif dataclasses.is_dataclass(item):
             record = [type(item).__name__, *(encode(getattr(item, f.name)) for f in dataclasses.fields(item))]
         else:
@@ -71,15 +78,9 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    makers: dict[str, Any] = _RECORDS | {
-        "bytes": base64.b64decode,
-        "dtype": dtype_named,
-        "dict": lambda *pairs: dict(pairs),
-        "tuple": lambda *items: items,
-    }
     decoded: list[Any] = []
     for tag, *fields in json.loads(data):
         decoded.append(
-            makers[tag](*[decoded[field[0]] if type(field) is list else field for field in fields])
+            _MAKERS[tag](*[decoded[field[0]] if type(field) is list else field for field in fields])
         )
     return decoded[-1]
