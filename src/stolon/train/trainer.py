@@ -132,11 +132,11 @@ class Trainer:
 
     def step(self, batch: Batch) -> float:
         """Returns the loss before the update."""
-        if not self._ranks:
-            return self._open().stepper.step(self._problem.take(batch))
+        loop = self._open()
+        if not loop.team:
+            return loop.stepper.step(self._problem.take(batch))
         with self._together():
-            team = self._open().team
-            loss = team and team.step(self._problem.take(batch))
+            loss = loop.team.step(self._problem.take(batch))
         assert loss is not None
         return loss
 
