@@ -159,6 +159,13 @@ FORMULAS = {
     "singular determinant": partial(case, "y = Det(a)", np.arange(9).reshape(3, 3)),
     "tied log softmax": partial(case, "y = LogSoftmax(a)", np.array([[1.0, 3, 3], [0, 0, 0]])),
     "softplus at zero": partial(case, "y = Softplus(a)", np.array([0.0, 800, -800])),
+    "dropped softmax row": partial(
+        case,
+        "m = Add(a, k) p = Softmax(m) n = IsNaN(p) y = Where(n, z, p)",
+        (2, 3),
+        k=[[0], [-np.inf]],
+        z=0.0,
+    ),
     "overflowing elu": partial(case, "y = Elu(a)", np.array([800.0, -800])),
     "top k": partial(case, "y, i = TopK<axis=0>(a, k)", (5, 3), k=[2], free="a"),
     "expand": partial(case, "e = Expand(a, k) y = Transpose<perm=[2, 0, 1]>(e)", (3, 1), k=[2, 3, 4]),
@@ -360,6 +367,21 @@ def test_attention_stays_fused_in_the_forward_pass():
     ]
     assert (forward.count("attention"), forward.count("dot")) == (1, 0)
     _, *exact = interpret(*settled(*case(ATTENTION, *shapes, k=0.25)))
+    assert_close(compiled_gradients(model, [feeds])[0][1:], map(np.float32, exact), 1e-4)
+
+
+@pytest.mark.parametrize("depth", [4, 16], ids=["general", "fused"])
+@pytest.mark.parametrize("hidden", [False, np.float32(-np.inf)], ids=["boolean", "additive"])
+def test_a_query_that_sees_no_key_adds_no_gradient(depth, hidden):
+    mask = np.full((3, 5), hidden)
+    mask[1:] = 1
+    model, feeds = case(
+        "y = Attention(a, b, c, k)", *((1, 2, n, depth) for n in (3, 5, 5)), dtype="float", opset=23, k=mask
+    )
+    spelled = """t = Transpose<perm=[0, 1, 3, 2]>(b) s = MatMul(a, t) z = Mul(s, k) p = Softmax(z)
+        o = MatMul(p, c) y = Mul(o, sees)"""
+    shapes = (x.shape for x in feeds.values())
+    _, *exact = interpret(*settled(*case(spelled, *shapes, k=depth**-0.5, sees=[[0.0], [1], [1]])))
     assert_close(compiled_gradients(model, [feeds])[0][1:], map(np.float32, exact), 1e-4)
 
 

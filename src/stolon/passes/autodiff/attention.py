@@ -25,7 +25,8 @@ def fused_gradients(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value]
     if not is_ordinary or (undone := _backwards(node.attrs["steps"], others)) is None:
         return None
     back, more = undone
-    whole = g.builder.emit("attention_gradient", *node.inputs[:3], g, *others, *more, **node.attrs, back=back)
+    attrs = node.attrs | {"back": back, "nan_to_zero": True}  # as `nan_as_zero` does, and for its reason
+    whole = g.builder.emit("attention_gradient", *node.inputs[:3], g, *others, *more, **attrs)
     order, swap = heads_inside(g.rank), [*range(g.rank - 2), g.rank - 1, g.rank - 2]
     found: list[Value] = []
     start: Dim = 0

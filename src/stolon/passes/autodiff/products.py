@@ -8,6 +8,7 @@ from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Type, joint_shape
 from stolon.passes.autodiff import elementwise
 from stolon.passes.autodiff.attention import fused_gradients
+from stolon.passes.autodiff.reductions import nan_as_zero
 from stolon.passes.autodiff.rule import Gradient, Rule, by_operand, permuted, summed_to
 from stolon.passes.autodiff.sums import total
 from stolon.passes.simplify import reshaped
@@ -65,15 +66,13 @@ def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> list[Gradient | 
         scores = g.builder.emit(op, *operands[:position], scores, *operands[position:])
         steps.append((scores.node, position, 3 + used))
         used += count
-    weights = ops.softmax(scores, -1)
-    if node.attrs["nan_to_zero"]:
-        weights = ops.where(ops.is_nan(weights), 0, weights)
+    weights = nan_as_zero(ops.softmax(scores, -1))
 
     found: list[Gradient | None] = [None] * len(wanted)
     if wanted[2]:
         found[2] = _by_right(g, weights, values)
     # A row's sum of weights times their gradients is also that of results times theirs, which is shorter.
-    centre = ops.reduce(g * node.output, "add", [-1])
+    centre = nan_as_zero(ops.reduce(g * node.output, "add", [-1]))
     g = summed_to(weights * (ops.matmul(g, transposed(values)) - centre), scores.shape)
     for step, position, first in reversed(steps):
         if step.op not in elementwise.RULES:  # a floor or the like

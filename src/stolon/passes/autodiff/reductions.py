@@ -25,6 +25,16 @@ def _reduce(g: Value, y: Value, x: Value, *, combine: str, axes: tuple[int, ...]
     return wins * (g / ops.reduce(wins, "add", axes))  # LogSoftmax relies on ties sharing evenly
 
 
+def nan_as_zero(x: Value) -> Value:
+    """The softmax of a wholly masked row is NaN. Either the model drops it, or the loss is NaN too."""
+    return ops.where(ops.is_nan(x), 0, x)
+
+
+def _softmax(g: Value, y: Value, _: Value, *, axis: int) -> Value:
+    y = nan_as_zero(y)
+    return y * (g - ops.reduce(g * y, "add", [axis]))
+
+
 def _sums_to_the_end(x: Value, axis: int) -> Value:
     return flipped(ops.cumulate(flipped(x, axis), "add", axis), axis)
 
@@ -53,6 +63,6 @@ def _running_log_sum_exp(g: Value, y: Value, x: Value, *, axis: int) -> Value:
 RULES: dict[str, Rule] = {
     "reduce": by_operand(_reduce),
     "cumulate": by_operand(_cumulate),
-    "softmax": by_operand(lambda g, y, x, axis: y * (g - ops.reduce(g * y, "add", [axis]))),
+    "softmax": by_operand(_softmax),
     "running_log_sum_exp": by_operand(_running_log_sum_exp),
 }
