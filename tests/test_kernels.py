@@ -399,6 +399,20 @@ def test_a_depth_of_whole_chunks_may_be_0(load, left):
         assert_close(outputs.values(), run_interpreter(model, feeds))
 
 
+def test_a_shared_mask_is_there_though_its_first_reader_is_empty():
+    def attention(x):
+        return f"""n{x} = Shape<end=1>({x}) h{x} = Concat<axis=0>(n{x}, sides) m{x} = Expand(mask, h{x})
+            t{x} = Transpose<perm=[0,2,1]>({x}) s{x} = MatMul({x}, t{x}) u{x} = Add(s{x}, m{x})
+            e{x} = Softmax(u{x}) y{x} = MatMul(e{x}, {x})"""
+
+    inputs = "float[A,5,8] a, float[B,5,8] b, float[1,5,5] mask"
+    model = parse(f"g ({inputs}) => (ya, yb) {{ {attention('a')} {attention('b')} }}", sides=[5, 5])
+    with guarded_memory(), load_for(model, runnable_targets(), 1) as loaded:
+        for first in (2, 0):
+            feeds = {"a": noise(first, 5, 8), "b": noise(3, 5, 8), "mask": noise(1, 5, 5)}
+            assert_close(loaded.run(feeds).values(), run_interpreter(model, feeds))
+
+
 def test_an_empty_broadcast_reads_nothing_whatever_it_is_reshaped_to():
     model = parse(
         """g (float[N] x, float[M,N] rows, float[M,K] like, float[K,2] w) => (float[M,2] y) {
