@@ -12,7 +12,7 @@ from test_memory_limit import DEEP, MIB, TABLE, U_SHAPED, WIDE, noise, shapes_of
 from test_trainer import BATCH, BATCHES, LINEAR, assert_weights
 
 import stolon
-from stolon.api.devices import tracing
+from stolon.api.profiles import tracing
 from stolon.backends.gpu.lane import STAGING_BYTES
 
 # `shared` has two readers on the CPU, and `w` is needed on both devices.

@@ -52,10 +52,9 @@ class OpenClDriver:
         with self._calls:
             memory = f"{device.global_mem_size / 2**30:.1f} GiB"
             self.description = f"{device.name.strip()}, {memory} ({device.platform.name.strip()})"
+            limits = GpuTarget.largest_group, device.max_work_group_size, device.max_work_item_sizes[0]
             self.target = GpuTarget(
-                "opencl",
-                largest_group=min(GpuTarget.largest_group, device.max_work_group_size),
-                has_float64="cl_khr_fp64" in device.extensions,
+                "opencl", largest_group=min(limits), has_float64="cl_khr_fp64" in device.extensions
             )
         self._device = device
         self._buffers = Buffers()
