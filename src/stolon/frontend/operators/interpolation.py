@@ -17,7 +17,10 @@ MOST_TAPS = 4096  # for one result; each is a gather of its own
 
 def filter_weight(distance: Value, mode: str, sharpness: float = -0.75) -> Value:
     """The triangle filter, or Keys' cubic, whose slope at a distance of 1 is `sharpness`."""
-    d = ops.minimum(abs(distance), REACH[mode])
+    return _weight_within_reach(ops.minimum(abs(distance), REACH[mode]), mode, sharpness)
+
+
+def _weight_within_reach(d: Value, mode: str, sharpness: float = -0.75) -> Value:
     if mode == "linear":
         return 1 - d
     near = (d - 1) * ((d * (sharpness + 2) - 1) * d - 1)
@@ -82,5 +85,7 @@ def _taps(coordinate: Value, extent: Dim, mode: str, border: str) -> list[_Tap]:
     if mode == "nearest":
         return [tap(ops.apply("round", coordinate), coordinate.builder.value(1, coordinate.dtype))]
     below = ops.apply("floor", coordinate)
-    steps = range(1 - REACH[mode], 1 + REACH[mode])
-    return [tap(below + step, filter_weight(coordinate - below - step, mode)) for step in steps]
+    # Each tap's side is known. `abs` would have no slope on a pixel's centre, where learnt offsets start.
+    fraction, steps = coordinate - below, range(1 - REACH[mode], 1 + REACH[mode])
+    distances = {step: step - fraction if step > 0 else fraction - step for step in steps}
+    return [tap(below + step, _weight_within_reach(d, mode)) for step, d in distances.items()]

@@ -169,7 +169,8 @@ def lp_normalization(_: Context, x: Value, *, axis: int = -1, p: int = 2) -> Val
     norm = (
         ops.reduce(abs(wide), "add", [axis]) if p == 1 else ops.sqrt(ops.reduce(wide * wide, "add", [axis]))
     )
-    return ops.cast(ops.where(ops.equal(norm, 0), 0, wide / norm), x.dtype)
+    # Selecting after the division would leave 0 / 0 in the gradient.
+    return ops.cast(wide / ops.where(ops.equal(norm, 0), float("inf"), norm), x.dtype)
 
 
 @operator("LRN")
