@@ -108,3 +108,17 @@ def test_an_absurd_size_is_an_error_and_the_model_goes_on(size, to):
         with pytest.raises(stolon.MemoryLimitError, match="Expand node 'y'"):
             model.run({"x": 1.0, "s": [size * 4, size * 4]})
         assert model.run({"x": 1.0, "s": [2, 3]})["y"].tolist() == [[1] * 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [("post_transform=2", "ignores post_transform"), ("aggregate_function=2, n_targets=2", "MIN or MAX")],
+)
+def test_what_the_evaluator_gets_wrong_is_refused(attributes, cause):
+    model = parse(f"""g (float[N,2] x) => (float[N,M] y) {{ y = ai.onnx.ml.TreeEnsemble<{attributes},
+        tree_roots=[0], nodes_featureids=[0], nodes_modes=uint8[1] {{0}}, nodes_splits=float[1] {{0}},
+        nodes_trueleafs=[1], nodes_truenodeids=[0], nodes_falseleafs=[1], nodes_falsenodeids=[1],
+        leaf_targetids=[0,0], leaf_weights=float[2] {{1,2}}>(x) }}""")
+    model.opset_import.add(domain="ai.onnx.ml", version=5)
+    with pytest.raises(stolon.ModelError, match=cause):
+        stolon.load(model)

@@ -78,3 +78,8 @@ def test_doubling_is_one_gather_for_every_size():
 def test_bad_scales(run, scales):
     with pytest.raises(ModelError, match="scales"):
         outputs(run, 'y = Resize(x, "", scales)', {"x": noise(3)}, scales=f32(scales))
+
+
+def test_antialiasing_to_nothing(run):
+    nodes = 'y = Resize<mode="linear", antialias=1>(x, "", "", sizes)'
+    assert_gives(run, nodes, {"x": noise(4, 4)}, np.empty((0, 3), np.float32), sizes=[0, 3])

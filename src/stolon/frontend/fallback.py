@@ -73,6 +73,17 @@ def can_evaluate(domain: str, op_type: str, opset: int) -> bool:
     return True
 
 
+def _known_flaw(node: onnx.NodeProto) -> str | None:
+    """Where the evaluator would give a wrong answer, and no error."""
+    if node.op_type == "TreeEnsemble":
+        numbers = {attribute.name: attribute.i for attribute in node.attribute}
+        if numbers.get("post_transform"):
+            return "ignores post_transform"
+        if numbers.get("aggregate_function") in (2, 3) and numbers.get("n_targets", 1) > 1:
+            return "takes a wrong MIN or MAX for a target that no leaf votes on"
+    return None
+
+
 def evaluate(
     builder: Builder,
     model: ModelFile,
@@ -80,9 +91,8 @@ def evaluate(
     opsets: Mapping[str, int],
     inputs: Sequence[Datum],
 ) -> list[Datum]:
-    if node.op_type == "TreeEnsemble" and any(x.name == "post_transform" and x.i for x in node.attribute):
-        # The evaluator takes this attribute, and then returns the raw scores.
-        raise ModelError(f"{builder.origin} is unsupported: ONNX's reference evaluator has no post_transform")
+    if flaw := _known_flaw(node):
+        raise ModelError(f"{builder.origin} is unsupported: ONNX's reference evaluator {flaw}")
     given = {f"in{index}": inputs[index] for index, name in enumerate(node.input) if name}
     alone = onnx.helper.make_node(
         node.op_type,

@@ -55,7 +55,10 @@ class ModelFile:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external_array(tensor)
             return onnx.numpy_helper.to_array(tensor)
-        except (ValueError, TypeError, KeyError) as error:
+        except KeyError as error:
+            fault = f"{tensor.data_type} is not an ONNX element type"
+            raise ModelError(f"the tensor {tensor.name!r} is damaged: {fault}") from error
+        except (ValueError, TypeError) as error:
             raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
 
     def open_weights(self) -> None:
@@ -97,6 +100,8 @@ class ModelFile:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         if _EMBEDDED in entries:
             return self._embedded[entries[_EMBEDDED]].reshape(-1).view(np.uint8)
+        if "location" not in entries:
+            raise ModelError(f"the tensor {tensor.name!r} is marked as external, but names no file")
         location, dtype = entries["location"], dtype_of(tensor.data_type)
         if location not in self._mapped:
             mapping = self.source.read_weights(location, self._scratch)

@@ -21,7 +21,6 @@ _NOUNS: dict[object, str] = {
     int: "an integer",
     float: "a float",
     str: "a string",
-    tuple: "a list",
     NoneType: "absent",
     Subgraph: "a graph",
     **dict.fromkeys((Value, np.ndarray), "a tensor"),
@@ -73,12 +72,18 @@ def _noun(annotation: Any) -> str:
     if kind is UnionType:
         return _noun(get_args(annotation)[0])
     if kind in (Sequence, tuple):
-        return f"a list of {_noun(get_args(annotation)[0]).split()[-1]}s"
+        return _list_of(get_args(annotation)[0])
     return _NOUNS.get(kind, "something else")
 
 
 def _noun_of(value: object) -> str:
-    return _noun(Sequence[type(value[0])] if isinstance(value, tuple) and value else type(value))  # type: ignore[misc]
+    if isinstance(value, tuple):
+        return _list_of(type(value[0])) if value else "an empty list"
+    return _noun(type(value))
+
+
+def _list_of(element: Any) -> str:
+    return f"a list of {_noun(element).split()[-1]}s"
 
 
 def _in_onnx_terms(complaint: str) -> str:

@@ -136,7 +136,7 @@ def _filtered(
     # Against aliasing, a filter is widened by as much as the image shrinks.
     reach: Dim = REACH[mode]
     if antialias:
-        reach = dims.maximum(ceil_div(reach * stretch.denominator, stretch.numerator), reach)
+        reach = dims.maximum(ceil_div(reach * stretch.denominator, dims.maximum(stretch.numerator, 1)), reach)
     steps = ops.cast(ops.iota(x.builder, 2 * reach, 0, 2) + 1 - reach, x.dtype)
     pixels = ops.apply("floor", places) + steps
     distances = (pixels - places) * ops.minimum(stretch.scale(x.dtype), 1) if antialias else pixels - places

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx
 
-from stolon.core.dims import Dim
+from stolon.core.dims import Dim, product
 from stolon.core.dtypes import BOX, F32, I64, is_integer
 from stolon.frontend.containers import Boxed, Datum, Guess, Items, guess_of, host
 from stolon.frontend.model_file import dtype_of
@@ -32,7 +32,6 @@ def construct(_: Context, first: Value, *others: Value) -> Items:
 
 @operator("SequenceLength", since=11)
 def length(context: Context, sequence: Items | Boxed) -> Datum:
-    _check(sequence)
     if isinstance(sequence, Items):
         return context.builder.constant(len(sequence.values), I64)
     return host(context.builder, "sequence_length", [sequence], [Guess(I64, ())])[0]
@@ -40,7 +39,7 @@ def length(context: Context, sequence: Items | Boxed) -> Datum:
 
 @operator("SequenceAt", since=11)
 def at(context: Context, sequence: Items | Boxed, position: Value) -> Datum:
-    _check(sequence, position)
+    _check(position)
     if isinstance(sequence, Items) and position.array is not None:
         return sequence.values[_index(sequence, position.array.item())]
     return host(context.builder, "sequence_at", [sequence, position], [sequence.element])[0]
@@ -48,7 +47,7 @@ def at(context: Context, sequence: Items | Boxed, position: Value) -> Datum:
 
 @operator("SequenceInsert", since=11)
 def insert(context: Context, sequence: Items | Boxed, x: Value, position: Value | None = None) -> Datum:
-    _check(sequence, position)
+    _check(position)
     element = guess_of(x).without_sizes()
     if isinstance(sequence, Items) and (position is None or position.array is not None):
         items = sequence.values
@@ -61,7 +60,7 @@ def insert(context: Context, sequence: Items | Boxed, x: Value, position: Value 
 
 @operator("SequenceErase", since=11)
 def erase(context: Context, sequence: Items | Boxed, position: Value | None = None) -> Datum:
-    _check(sequence, position)
+    _check(position)
     position = context.builder.constant(-1, I64) if position is None else position
     if isinstance(sequence, Items) and position.array is not None:
         index = _index(sequence, position.array.item())
@@ -97,7 +96,6 @@ def _known_parts(whole: Dim, sizes: Value) -> Sequence[Dim] | None:
 
 @operator("ConcatFromSequence", since=11)
 def concat(context: Context, sequence: Items | Boxed, *, axis: int, new_axis: int = 0) -> Datum:
-    _check(sequence)
     if isinstance(sequence, Items):
         expect(bool(sequence.values), "the sequence is empty")
         return (ops.stack if new_axis else ops.concat)(sequence.values, axis)
@@ -137,9 +135,10 @@ def zip_map(
     return host(context.builder, "zip_map", [rows], [Guess.sequence(Guess(BOX, ()))], keys=keys)[0]
 
 
-def _check(sequence: Datum, position: Value | None = None) -> None:
-    expect(isinstance(sequence, Items | Boxed), f"needs a sequence, got {sequence}")
-    expect(position is None or is_integer(position.dtype), f"a position is an integer, not {position}")
+def _check(position: Value | None) -> None:
+    if position is not None:
+        expect(is_integer(position.dtype), f"a position is an integer, not {position}")
+        position.builder.assume.require_equal(product(position.shape), 1, "a position is one integer")
 
 
 def _index(sequence: Items, position: Any, *, inserting: bool = False) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stolon.core.dims import Dim
-from stolon.core.dtypes import F32, I64, DType
+from stolon.core.dtypes import F32, I64, DType, is_float
 from stolon.core.limits import MOST_AXES
 from stolon.ir import ops
 from stolon.ir.builder import Builder
@@ -62,6 +62,7 @@ class Stretch:
 
 
 def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch]:
+    expect(is_float(scales.dtype), f"the scales must be floats, got {scales}")
     factors = _factors(scales)
     expect(len(factors) == len(axes), f"needs {len(axes)} scales, got {len(factors)}")
     stretches = {}
