@@ -7,10 +7,7 @@ from typing import Self
 
 from stolon.api import devices
 from stolon.api.fallbacks import FallbackPolicy
-from stolon.api.loading import check_threads as check_threads  # until its users have moved
-from stolon.api.loading import link_model
-from stolon.api.loading import new_shared as new_shared
-from stolon.api.loading import programs_for as programs_for
+from stolon.api.loading import link_model, new_shared, programs_for
 from stolon.api.model import Model
 from stolon.api.programs import Programs
 from stolon.api.sources import ModelLike
