@@ -11,7 +11,7 @@ import stolon
 from benchmarks.cases import CASES, case_name, sentences
 from benchmarks.shapes import check
 from benchmarks.zoo import model_path
-from stolon.api.devices import tracing
+from stolon.api.profiles import tracing
 from stolon.cli.timing.race import relative_error
 
 DEFAULT_CASES = ("minilm-1x128", "resnet50", "smollm2-decode")

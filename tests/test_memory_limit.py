@@ -17,7 +17,7 @@ from runtime_support import COUNTER, HANG, Ledger, count_to, eventually, held
 from support import assert_close, parse, run_compiled
 
 import stolon
-from stolon.api.devices import tracing
+from stolon.api.profiles import tracing
 from stolon.cache.packs import Place
 from stolon.core.sizes import parse_size
 from stolon.fitting import segments

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -147,6 +148,18 @@ def test_selects_outputs(model):
     assert list(model.run(feeds(), outputs=["pooled"])) == ["pooled"]
     with pytest.raises(stolon.InputError, match="no output 'pool'"):
         model.run(feeds(), outputs=["pool"])
+
+
+def test_threads_that_miss_a_variant_together_load_it_once():
+    def add(_):
+        together.wait()
+        return model.run({"a": np.float32([1, 2, 3]), "b": np.float32([4])})["y"].tolist()
+
+    model = stolon.load(parse("g (float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }"))
+    together = threading.Barrier(6)
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(add, range(6))) == [[5, 6, 7]] * 6
+    assert len(model._open()._executables) == 2
 
 
 def test_runs_from_many_threads(model):

@@ -1,8 +1,10 @@
 """Picks, for each run, a variant of the model whose guards hold, and has one built if there is none."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
+from stolon.core import forks
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type
@@ -35,6 +37,11 @@ class Variants:
         self._executables = [first] if first else []
         self._specialise, self._fixed_types, self._check_shapes = specialise, fixed_types, check_shapes
         self._chosen: dict[object, tuple[Executable, Prepared]] = {}
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._loading = threading.Lock()
 
     @property
     def latest(self) -> Executable:
@@ -81,17 +88,25 @@ class Variants:
 
         chosen = next(filter(serves, self._executables), None)
         if chosen is None:
-            for chosen in self._specialise(facts, overridden):
-                # Whole programs go first: the others only gather facts.
-                loaded = sorted([chosen, *self._executables], key=lambda x: x.program.outputs is None)
-                self._executables = loaded[:MOST_VARIANTS]
-                if len(loaded) > MOST_VARIANTS:
-                    self.forget_shapes()  # or they would keep the one that was dropped, and its files
-                if serves(chosen):
-                    break
-        assert chosen is not None
+            with self._loading:  # threads that miss together have it compiled once
+                chosen = next(filter(serves, self._executables), None) or self._load(
+                    facts, overridden, serves
+                )
         check(chosen.program.guards, facts)
         return chosen
+
+    def _load(
+        self, facts: Facts, overridden: tuple[str, ...], serves: Callable[[Executable], bool]
+    ) -> Executable:
+        for executable in self._specialise(facts, overridden):
+            # Whole programs go first: the others only gather facts.
+            loaded = sorted([executable, *self._executables], key=lambda x: x.program.outputs is None)
+            self._executables = loaded[:MOST_VARIANTS]
+            if len(loaded) > MOST_VARIANTS:
+                self.forget_shapes()  # or they would keep the one that was dropped, and its files
+            if serves(executable):
+                break
+        return executable
 
     def _remember(self, key: object, executable: Executable, facts: Facts) -> tuple[Executable, Prepared]:
         if len(self._chosen) >= KEPT_SHAPES:
