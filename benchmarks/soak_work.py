@@ -106,7 +106,7 @@ class Work:
         self._runtimes = [keep(stolon.Runtime(**each)) for each in self._local]
         self._stresses = [Stress(runtime) for runtime in self._runtimes]
         self._trainers = [keep(_trainer(each)) for each in self._local]
-        self._strided = keep(stolon.load(STRIDED, **settings[0]))
+        self._strided = keep(stolon.load(STRIDED, threads=1))
         self.results = 0
 
     def close(self) -> None:
@@ -145,7 +145,8 @@ class Work:
 
     def _train(self, trainer: stolon.Trainer) -> None:
         inputs = [noise(self._dice, 8, 80, last=(64,)) for _ in range(3)]
-        batches = [{"x": x, "target": self._dice.standard_normal(x.shape, np.float32)} for x in inputs]
+        targets = [self._dice.standard_normal(x.shape, np.float32) for x in inputs]
+        batches = [{"x": x, "target": target} for x, target in zip(inputs, targets, strict=True)]
         weights, losses = trainer.weights()["w"], []
         for batch in batches:
             errors = (times(batch["x"], weights) - batch["target"]).reshape(-1, 64)
@@ -169,12 +170,12 @@ class Work:
         _must_raise(stolon.ModelError, stolon.load, kind.model[: len(kind.model) // 2])
 
     def _compile(self, number: int) -> None:
-        """A variant that was never seen, and now and then a whole model."""
+        """A new variant, and at times a new model. Not on OpenCL, since PoCL keeps old kernels mapped."""
         x, step = noise(self._dice, 10_000), number + 1
         self._check(self._strided.run({"x": x, "step": np.array([step])}), [x[::step]])
         if number % 4 == 0:
             table, indices = self._dice.permutation(TABLE), self._dice.integers(64, size=9)
-            with stolon.load(from_text(LOOKUP, table=table), **self._settings[0]) as model:
+            with stolon.load(from_text(LOOKUP, table=table), threads=1) as model:
                 self._check(model.run({"i": indices}), [times(table[indices], table)])
 
     def _check(self, outputs: Mapping[str, Array], expected: list[Array]) -> None:
