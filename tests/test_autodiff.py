@@ -350,6 +350,20 @@ def test_kinks_follow_pytorch():
     assert slopes("y = MaxPool<kernel_shape=[3], pads=[1, 1]>(a)", [[[0, 0, 0, 0]]]) == [[[[2, 1, 1, 0]]]]
 
 
+def test_a_sample_on_a_pixels_centre_has_the_slope_towards_the_next_pixel():
+    """A spatial transformer starts there, and so do a deformable convolution's offsets."""
+    image = np.add.outer(np.arange(3) ** 2, 10 * np.arange(3) ** 2)[None, None]
+    _, by_grid = slopes("y = GridSample<align_corners=1>(a, b)", image, np.zeros((1, 1, 1, 2)))
+    assert np.ravel(by_grid).tolist() == [30, 3]
+    *_, by_offset = slopes("y = DeformConv(a, b, c)", image, np.ones((1, 1, 1, 1)), np.zeros((1, 2, 3, 3)))
+    assert np.array(by_offset)[0, :, 1, 1].tolist() == [3, 30]
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_a_normalised_row_of_zeros_has_no_gradient(p):
+    assert slopes(f"y = LpNormalization<p={p}>(a)", [0, 0]) == [[0, 0]]
+
+
 def test_half_floats_accumulate_in_float32():
     model = "p = Mul(a, b) y = Cast<to=1>(p)"
     assert slopes(model, np.ones(5000), 1, dtype="float16")[1] == 5000  # in float16, ones add up to 2048

@@ -39,8 +39,8 @@ def select_parameters(graph: onnx.GraphProto, output: str, globs: Sequence[str])
     for glob in globs:
         matches = [glob] if glob in floats else [x for x in weights if _matches(glob, x, users[x])]
         if not matches:
-            if reason := weights_left_out(graph, output, [glob]):
-                raise InputError(f"trainable: {glob!r} matches no initializer: {reason}")
+            if left_out := weights_left_out(graph, output, [glob]):
+                raise InputError(f"trainable: {glob!r} matches no initializer: {left_out}")
             examples = ", ".join(map(repr, (weights or list(floats))[-4:]))
             raise InputError(
                 f"trainable: {glob!r} matches no weight behind the output {output!r}, and no node that "
