@@ -337,3 +337,32 @@ def test_a_closed_trainer_has_let_its_memory_go():
     assert np.isfinite(weights["w"]).all()
     with pytest.raises(stolon.StolonError, match="closed"):
         trainer.step(BATCH)
+
+
+def test_weights_in_constant_nodes_are_named_in_a_warning():
+    text = """g (float[N,2] x) => (float[N,3] y) {
+        held = Constant<value = float[2, 2] {1, 2, 3, 4}>()  a = MatMul(x, held)  y = MatMul(a, w) }"""
+    with pytest.warns(UserWarning, match=r"not trained \('held'\)") as caught:
+        trainer = stolon.Trainer(parse(text, w=W[:2]), threads=1)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert list(trainer.weights()) == ["w"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl"])
+def test_a_large_table_trains_in_the_least_memory_that_is_named(device, request):
+    """Its update, and not its backward pass, might need the most."""
+    if device != "cpu":
+        request.getfixturevalue(device)
+    table = parse(
+        "g (int64[N] x) => (float[N,4] y) { y = Gather(w, x) }", w=np.ones((1 << 20, 4), np.float32)
+    )
+    batch = {"x": np.array([1]), "target": np.array([0])}
+
+    def limited_to(nbytes):
+        return stolon.Trainer(table, optimizer=stolon.SGD(0.1), device=device, threads=1, memory_limit=nbytes)
+
+    least = limited_to(1).summary({"x": (1,), "target": (1,)}).min_memory_bytes
+    assert limited_to(least).step(batch) == pytest.approx(math.log(4))
+    with pytest.raises(stolon.MemoryLimitError) as refusal:
+        limited_to(1).fit([batch], progress=False)
+    assert len(limited_to(refusal.value.needed_bytes).fit([batch] * 6, progress=False)) == 6

@@ -1,6 +1,7 @@
 """What is trained, read from a model's file and the trainer's arguments."""
 
 import hashlib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stolon.api.destinations import position_of
+from stolon.api.fallbacks import callers_level
 from stolon.api.feeds import Feeder
 from stolon.core.dtypes import F32, F64, I64, Array
 from stolon.core.errors import InputError
@@ -16,7 +18,7 @@ from stolon.core.pieces import release
 from stolon.core.ports import Port
 from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile, dtype_of
-from stolon.frontend.parameters import select_parameters
+from stolon.frontend.parameters import select_parameters, weights_left_out
 
 ENTROPY = Port("the seed and the step", I64, (2,))
 SHARE = "the share of the joined batch"
@@ -44,6 +46,8 @@ class Problem:
             raise InputError(f"the model has an input {target!r}; give the loss's another name with target=")
         file.open_weights()  # they identify the model too
         tensors = select_parameters(file.proto.graph, trained.name, globs)
+        if left_out := weights_left_out(file.proto.graph, trained.name, globs):
+            warnings.warn(left_out, UserWarning, stacklevel=callers_level())
         self.dtypes = {tensor.name: dtype_of(tensor.data_type) for tensor in tensors}
         dtype = F64 if F64 in self.dtypes.values() else F32  # small updates would vanish in a half float
         self.objective = Objective(

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import Array, DType
 from stolon.core.ports import Port
 from stolon.memory.arrays import Lease
 from stolon.memory.planner import ALIGNMENT, aligned
@@ -43,15 +43,14 @@ class Layout:
         }
 
 
-def allocate(layout: Layout, names: Sequence[str], shared: Shared, claim: object) -> dict[str, Array]:
-    """Buffers of zeros on the trainer's device."""
-    buffers, pool = {}, shared.pool_on(shared.device)
-    for name in names:
-        lease = Lease(pool, pool.allocate(layout.nbytes, f"the trainer's {name}", persistent=True))
-        lease.claim = claim
-        buffers[name] = shared.device.array(lease, layout.dtype, (layout.rows, ROW))
-        buffers[name].fill(0)
-    return buffers
+def zeros(name: str, shape: tuple[int, int], dtype: DType, shared: Shared, claim: object) -> Array:
+    """On the trainer's device. They keep `claim` for as long as they live."""
+    pool, nbytes = shared.pool_on(shared.device), paged(math.prod(shape) * dtype.itemsize)
+    lease = Lease(pool, pool.allocate(nbytes, f"the trainer's {name}", persistent=True))
+    lease.claim = claim
+    buffer: Array = shared.device.array(lease, dtype, shape)
+    buffer.fill(0)
+    return buffer
 
 
 @dataclass(frozen=True)

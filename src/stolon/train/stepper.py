@@ -14,12 +14,13 @@ from stolon.api.summary import Summary, summarise
 from stolon.backends.arrays import assign, overlap
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import StolonError
+from stolon.memory.pool import paged
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
 from stolon.runtime.variants import describe
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
-from stolon.train.state import ACCUMULATED, GRADIENTS, WEIGHTS, Layout, allocate
+from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, WEIGHTS, Layout, zeros
 from stolon.train.updates import Updates
 
 SEED_STRIDE = 0x1E3779B97F4A7C15  # sets the ranks' seeds far from each other, and from any that people choose
@@ -47,22 +48,25 @@ class Stepper:
         self.steps = self.updates = self.pending = 0
         self.gradient_norm = math.nan
         self.layout = layout = Layout(problem.objective.parameters, problem.order)
-        gradients = range(1, 1 + len(layout.shapes))
-        self.variants, resources = link_variants(programs, programs.name, shared, fallback, gradients)
+        gradients_at = range(1, 1 + len(layout.shapes))
+        first = len(problem.batch) + 1 + bool(problem.objective.share)  # in `inputs`
+        weights_at = range(first, first + len(layout.shapes))
+        self.variants, resources = link_variants(
+            programs, programs.name, shared, fallback, gradients_at, weights_at
+        )
         self.runner = Runner(self.variants.latest.program.signature, resources)
         self._updates = Updates(optimizer, layout.dtype, shared)
         self.lasting = (WEIGHTS, *optimizer.states, *[ACCUMULATED] * (accumulate > 1))
-        self.state_bytes = (len(self.lasting) + 1) * layout.nbytes
+        self._state_bytes = (len(self.lasting) + 1) * layout.nbytes
+        sums = paged(layout.rows * layout.dtype.itemsize)  # for the norm; a GPU's are also downloaded
+        self._kept_bytes = self._state_bytes + sums * (1 if shared.device is shared.host else 2)
         self._buffers: dict[str, Array] = {}
         # A limit that is too small is refused at the first batch, which tells what would do.
-        self._claim = shared.limit and shared.limit.budget.keep(self.state_bytes)
+        self._claim = shared.limit and shared.limit.budget.keep(self._kept_bytes)
         self._request = Request()
         self._weights = [np.broadcast_to(layout.dtype.type(), shape) for shape in layout.shapes.values()]
-        if not shared.limit or self.state_bytes <= shared.limit.budget.limit:
-            self._buffers = allocate(layout, (GRADIENTS, *self.lasting), shared, self._claim)
-            problem.read_weights(weights := layout.parts(self._buffers[WEIGHTS]))
-            self._weights = list(weights.values())
-            self._request = Request(out=dict(enumerate(layout.parts(self._buffers[GRADIENTS]).values(), 1)))
+        if not shared.limit or self._kept_bytes <= shared.limit.budget.limit:
+            self._allocate()
 
     def buffer(self, name: str) -> Array:
         if not self._buffers:
@@ -109,7 +113,7 @@ class Stepper:
     def apply(self, loss: float) -> float:
         """The rest of a step, once the gradients are in their buffer."""
         gradients = self._buffers[GRADIENTS]
-        if not (math.isfinite(loss) and math.isfinite(norm := self._updates.norm(gradients))):
+        if not (math.isfinite(loss) and math.isfinite(norm := self._updates.norm(gradients, self._sums))):
             raise self._not_finite(loss)
         pending = self.pending + 1
         if self.accumulate > 1:
@@ -118,7 +122,7 @@ class Stepper:
                 self.steps, self.pending = self.steps + 1, pending
                 return loss
             self._updates.add(gradients, self._buffers[ACCUMULATED])
-            if not math.isfinite(norm := self._updates.norm(gradients) / pending):
+            if not math.isfinite(norm := self._updates.norm(gradients, self._sums) / pending):
                 raise self._not_finite(loss)
         clipping = 1 if self.clip_norm is None else min(1, self.clip_norm / (norm + 1e-6))
         coefficients = self.optimizer.coefficients(self.updates, clipping / pending)
@@ -132,14 +136,23 @@ class Stepper:
     def summary(self, shapes: Mapping[str, Sequence[int]]) -> Summary:
         limit = self._shared.limit
         facts = describe(self.inputs(self._problem.feeder.stand_ins(shapes)[0]))
-        room = None if limit is None else max(limit.budget.limit - self.state_bytes, 0)
+        room = None if limit is None else max(limit.budget.limit - self._kept_bytes, 0)
         step = summarise(self.variants.choose(facts, ()), facts, room)
         return replace(
             step,
-            weight_bytes=step.weight_bytes + self.state_bytes,
-            min_memory_bytes=step.min_memory_bytes + self.state_bytes,
+            weight_bytes=step.weight_bytes + self._state_bytes,
+            min_memory_bytes=step.min_memory_bytes + self._kept_bytes,
             output_shapes={},
         )
+
+    def _allocate(self) -> None:
+        layout, shared = self.layout, self._shared
+        for name in (GRADIENTS, *self.lasting):
+            self._buffers[name] = zeros(name, (layout.rows, ROW), layout.dtype, shared, self._claim)
+        self._sums = zeros("sums of squares", (layout.rows, 1), layout.dtype, shared, self._claim)
+        self._problem.read_weights(weights := layout.parts(self._buffers[WEIGHTS]))
+        self._weights = list(weights.values())
+        self._request = Request(out=dict(enumerate(layout.parts(self._buffers[GRADIENTS]).values(), 1)))
 
     def _not_finite(self, loss: float) -> StolonError:
         problem = f"the loss is {loss}"

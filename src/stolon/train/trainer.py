@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, Self
 
 from stolon.api.devices import DeviceLike
-from stolon.api.runtime import new_shared, programs_for
+from stolon.api.loading import new_shared, programs_for
 from stolon.api.sources import ModelLike
 from stolon.api.summary import Summary
 from stolon.core.dtypes import Array

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx.parser
 
-from stolon.api.loading import link_variants
-from stolon.api.runtime import programs_for
+from stolon.api.loading import link_variants, programs_for
 from stolon.core.dtypes import F64, Array, DType
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
@@ -18,7 +17,7 @@ _Kernel = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
 class Updates:
-    """Three small models, which write their results over their own inputs."""
+    """Three small models. They write into buffers that exist, so they fit wherever a backward pass does."""
 
     def __init__(self, optimizer: Optimizer, dtype: DType, shared: Shared) -> None:
         self._optimizer, self._dtype, self._shared = optimizer, dtype, shared
@@ -27,9 +26,7 @@ class Updates:
             f"({self._matrices('g')}) => ({self._type}[N,1] sums)",
             "last = Constant<value_ints = [1]>()  sums = ReduceSumSquare(g, last)",
         )
-        self._sum = self._compile(
-            f"({self._matrices('a', 'b')}) => ({self._matrices('c')})", "c = Add(a, b)", 1
-        )
+        self._sum = self._compile(f"({self._matrices('a', 'b')}) => ({self._matrices('c')})", "c = Add(a, b)")
         names, states = list(optimizer.coefficients(0, 1)), ("w", *optimizer.states)
         self._update = self._compile(
             f"({self._type}[{len(names)}] coefficients, {self._matrices('g', *states)}) "
@@ -40,9 +37,9 @@ class Updates:
             len(states),
         )
 
-    def norm(self, buffer: Array) -> float:
-        """Not finite only if an element is not."""
-        squared = float(self._squares([buffer], [])[0].sum(dtype=F64))
+    def norm(self, buffer: Array, sums: Array) -> float:
+        """Not finite only if an element is not. `sums` has room for a number from each row."""
+        squared = float(np.asarray(self._squares([buffer], [sums])[0]).sum(dtype=F64))
         if squared == math.inf:  # perhaps only a square overflowed
             return math.hypot(*(math.hypot(*row.tolist()) for row in np.asarray(buffer)))
         return math.sqrt(squared)
@@ -57,8 +54,12 @@ class Updates:
     def _matrices(self, *names: str) -> str:
         return ", ".join(f"{self._type}[N,{ROW}] {name}" for name in names)
 
-    def _compile(self, signature: str, nodes: str, supplied: int = 0) -> _Kernel:
+    def _compile(self, signature: str, nodes: str, supplied: int = 1) -> _Kernel:
         text = f'<ir_version: 10, opset_import: ["" : 21]> update {signature} {{ {nodes} }}'
-        programs = programs_for(onnx.parser.parse_model(text), self._shared, None, "exact")
-        variants, _ = link_variants(programs, "the optimizer", self._shared, supplied=range(supplied))
+        model, shared = onnx.parser.parse_model(text), self._shared
+        matrices = [i for i, port in enumerate(model.graph.input) if port.name != "coefficients"]
+        programs = programs_for(model, shared, None, "exact")
+        variants, _ = link_variants(
+            programs, "the optimizer", shared, supplied=range(supplied), resident=matrices
+        )
         return lambda inputs, outputs: variants.run(inputs, (), Request(out=dict(enumerate(outputs))))
