@@ -250,6 +250,12 @@ def test_the_profile_has_every_worker_on_one_clock(three, tmp_path):
         assert sent["ts"] < runs[0]["ts"] < runs[-1]["ts"] < received["ts"] + received["dur"]
 
 
+def test_the_profile_tells_of_a_slow_source(three, tmp_path):
+    with stolon.profile(tmp_path / "trace.json") as trace:
+        list(three.map(time.sleep(0.3) or feeds_of(2) for _ in range(3)))
+    assert re.search(r"stage 0 of the model: 3 runs.*bound by data", str(trace))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_neither_uses_nor_ends_the_workers(three):
     before = workers_of(os.getpid())
@@ -440,6 +446,15 @@ def test_a_failed_load_says_why_and_leaves_nothing(options, error, message, temp
     with pytest.raises(error, match=message):
         stolon.load(LAYERS, **options)
     assert (workers_of(os.getpid()), list(temporary.iterdir())) == (before, [])
+
+
+def test_an_initializer_cannot_be_fed():
+    model = onnx.ModelProto.FromString(LAYERS.SerializeToString())
+    model.graph.input.append(onnx.helper.make_tensor_value_info("w0", onnx.TensorProto.FLOAT, [WIDTH, WIDTH]))
+    with staged(model) as (loaded, _):
+        with pytest.raises(stolon.InputError, match="'w0' is an initializer"):
+            loaded.run(feeds_of(2) | {"w0": WEIGHTS["w1"]})
+        assert_right(loaded.run(feeds_of(2)), feeds_of(2))
 
 
 def test_what_needs_one_process_refuses_stages(three):

@@ -32,7 +32,7 @@ MOST_STEPS_IN_FLIGHT = 128  # a socket queues 1,000 messages, of tensors and of 
 class Job:
     def __init__(self, source: Source, split: Split, settings: Sequence[Settings], crew: Crew) -> None:
         self.split, self.crew, self._source, self._settings = split, crew, source, settings
-        self.name = "the model" if isinstance(source.content, bytes) else Path(str(source)).name
+        self._name = "the model" if isinstance(source.content, bytes) else Path(str(source)).name
         self._stamps: dict[FileIO, tuple[int, int]] = {}
         self._check_unchanged()
         self._epochs, self._lock = itertools.count(), threading.Lock()
@@ -53,6 +53,9 @@ class Job:
             return result_of(coming, stop)
         except StolonError as error:  # which other callers may have too
             raise copy.copy(error) from None
+
+    def label(self, stage: int) -> str:
+        return f"stage {stage} of {self._name}"
 
     def running(self) -> Pipeline | None:
         pipeline = self.crew.pipeline
@@ -79,7 +82,7 @@ class Job:
         """The worker compiles while the next one's files are sent."""
         self._check_unchanged()
         worker.started.result()
-        unanswered = deque([worker.ask("begin", label=f"stage {worker.stage} of {self.name}")])
+        unanswered = deque([worker.ask("begin", label=self.label(worker.stage))])
         for name, pieces in self.split.stages[worker.stage].files():
             for piece in itertools.chain([memoryview(b"")], pieces):  # even an empty file exists
                 data = piece.cast("B") if piece.nbytes else memoryview(b"")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from stolon.api.devices import DeviceLike, check_placing
-from stolon.api.runtime import check_threads
+from stolon.api.loading import check_threads
 from stolon.api.sources import ModelLike, open_source
 from stolon.backends.cpu.device import Device
 from stolon.backends.cpu.threads import available_cores

@@ -1,6 +1,7 @@
 """A model whose stages run in worker processes."""
 
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -145,12 +146,18 @@ class StagedModel(Model):
         adding, depth = threading.Lock(), prefetch + len(self._job.split.stages)
         try:
             with closing(DataQueue(steps(), lambda step: (0, lambda: step), depth)) as queue:
-                while step := queue.get(timeout):
+                while step := self._next_in(queue, timeout):
                     yield self._finish(step, None, None)
         finally:
             with adding:
                 for call in list(unfinished):
                     call.cancel()
+
+    def _next_in(self, queue: DataQueue[_Step], timeout: float | None) -> _Step | None:
+        start, depth = time.monotonic_ns(), len(queue)
+        if (step := queue.get(timeout)) and (trace := cpu().trace):
+            trace.span("wait", "wait for data", start, depth=depth, model=self._job.label(0))
+        return step
 
     def _run_until(self, feeds: Feeds, outputs: Sequence[str] | None, stop: Stop) -> dict[str, Any]:
         wanted = self._wanted(outputs)

@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 
 from stolon.api.devices import placed
-from stolon.api.loading import link_variants
+from stolon.api.loading import link_variants, new_shared
 from stolon.api.programs import Programs
 from stolon.api.runner import Runner
-from stolon.api.runtime import new_shared
 from stolon.api.summary import summarise
 from stolon.backends.cpu.target import runnable_targets
 from stolon.cache import Cache
