@@ -30,11 +30,12 @@ SCALARS = {"step": np.float32(2**-7), "coarse": np.float32(2**-5), "zero": np.in
 LAYERS = """
     [layer0] l0 = MatMul(IN, w0)  t0 = Tanh(l0)  [layer1] l1 = MatMul(t0, w1)  frozen = Tanh(l1)
     [layer2] l2 = MatMul(frozen, w2)  t2 = Tanh(l2)  [layer3] OUT = MatMul(t2, w3)"""
-# Dynamic, and then QDQ. Every scale is a power of two, so no engine's rounding tips a value over.
-QUANTISERS = """
+# Every scale is a power of two, so no engine's rounding tips a value over to the next integer.
+DYNAMIC = """
     xq, xs, xz = DynamicQuantizeLinear(IN)  [bytes0] sums = MatMulInteger(xq, b0, xz)
-    wide = Cast <to = 1> (sums)  scale = Mul(xs, step)  q0 = Mul(wide, scale)
-    q0q = QuantizeLinear(q0, coarse, zero)  q0d = DequantizeLinear(q0q, coarse, zero)
+    wide = Cast <to = 1> (sums)  scale = Mul(xs, step)  OUT = Mul(wide, scale)"""
+QDQ = """
+    q0q = QuantizeLinear(IN, coarse, zero)  q0d = DequantizeLinear(q0q, coarse, zero)
     b1d = DequantizeLinear(b1, step, zero)  [bytes1] q1 = MatMul(q0d, b1d)
     q1q = QuantizeLinear(q1, coarse, zero)  q1d = DequantizeLinear(q1q, coarse, zero)
     b2d = DequantizeLinear(b2, step, zero)  [bytes2] OUT = MatMul(q1d, b2d)"""
@@ -223,11 +224,11 @@ class ControlFlow(Feature):
 
 class Quantised(Feature):
     def set_up(self, trial):
-        trial.blocks.insert(0, QUANTISERS)
+        trial.blocks[:0] = DYNAMIC, QDQ
 
     def took_part(self, trial):
         """Its weights have stayed smaller than floats, and NumPy does none of its work."""
-        with Trial(trial.features & {TRAINING}, trial.folder).load(trial.blocks[1:]) as floats:
+        with Trial(trial.features & {TRAINING}, trial.folder).load(trial.blocks[2:]) as floats:
             added = trial.summary.weight_bytes - trial.describe(floats).weight_bytes
         assert 0 < added < 3 * sum(weight.size for weight in BYTES.values())
         assert set(trial.summary.host_ops) <= {"If", "Loop"}
@@ -257,10 +258,11 @@ MEANINGLESS = {frozenset(x) for x in ({TRAINING, SUBMIT}, {DROP_IN, MAP}, {DROP_
 # These work, unless one of the blocks lies between a trained weight and the loss.
 WITHOUT_GRADIENT = {
     frozenset({TRAINING, CONTROL_FLOW}): {"If": BRANCH, "Loop": LOOP},
-    frozenset({TRAINING, QUANTISED}): {"DynamicQuantizeLinear": QUANTISERS},
+    frozenset({TRAINING, QUANTISED}): {"DynamicQuantizeLinear": DYNAMIC, "QuantizeLinear": QDQ},
 }
 MORE_THAN_TWO = [
     {LIMIT, OPENCL, TRAINING},
+    {STAGES, MAP, PROFILING},
     {LIMIT, OPENCL, CONTROL_FLOW, MAP, PROFILING},
     {LIMIT, PLACEMENT, CONTROL_FLOW, QUANTISED, SUBMIT},
     {LIMIT, STAGES, DROP_IN, SUBMIT, PROFILING},

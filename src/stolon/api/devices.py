@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
-from stolon.api.profiles import tracing as tracing  # until its users have moved
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.gpu.device import Gpu
 from stolon.backends.gpu.target import Placement
