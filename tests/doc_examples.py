@@ -17,7 +17,7 @@ from manual import ROOT, Page
 import stolon
 
 # A block that matches one of these is compiled but not run.
-EXEMPT = {r"\bcluster=|\bray\b": "it needs a Ray cluster, which test_cluster.py makes"}
+EXEMPT = {r"\b(cluster|ray)\b": "it needs a Ray cluster, which test_cluster.py makes"}
 
 FEATURES = """
 features (float[batch, 16] x) => (float[batch, 16] y) {

@@ -99,7 +99,8 @@ def test_commands_and_flags_exist(page):
 @every_page
 def test_names_targets_and_files_exist(page):
     code = "\n".join(all_code(page))
-    assert set(re.findall(r"(?<![\w/.-])stolon\.(?!compat|checkpoint)(\w+)", code)) <= set(stolon.__all__)
+    names = re.findall(r'(?<![\w/."-])stolon\.(?!compat|checkpoint)(\w+)', code)
+    assert set(names) <= {*stolon.__all__, "__version__"}
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"^make ([\w-]+)", code, re.MULTILINE)) <= set(targets)
     files = [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", code)]
@@ -127,7 +128,7 @@ def test_the_readme_links_to_every_page():
 def test_every_extra_that_a_page_or_an_error_names_exists():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for path in [*(page.path for page in PAGES), *ROOT.glob("src/**/*.py")]:
-        for names in re.findall(r"(?:stolon|'\.)\[([a-z,]+)\]", path.read_text(encoding="utf-8")):
+        for names in re.findall(r"""['"](?:stolon|\.)\[([a-z,]+)\]""", path.read_text(encoding="utf-8")):
             assert set(names.split(",")) <= set(extras), path
 
 
