@@ -1,99 +1,237 @@
-"""Damaged copies of small models."""
+"""Damaged copies of small models. Most edits keep the file well formed, so that many reach the kernels."""
 
 import random
+import re
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
-from support import parse
+from onnx import AttributeProto, helper, numpy_helper
 
-import stolon
-
-ODD_NUMBERS = (0, 1, 2, 3, 7, -1, -2, -9, 64, 2**45, 2**63 - 1, -(2**63))
-ODD_FLOATS = (0.0, -1.0, 1e30, float("inf"), float("nan"))
+ODD_NUMBERS = (0, 1, 2, 3, 7, -1, -2, -9, 64, 2**31, 2**45, 2**63 - 1, -(2**63))
+ODD_FLOATS = (0.0, -1.0, 0.3, 2.5, 1e30, float("inf"), float("nan"))
 ODD_NAMES = ("", "x", "y", "w", "Add", "Concat", "Gather", "Conv", "Reshape", "If", "axis", "?")
+TYPES = (
+    *("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "uint64", "bool"),
+    *("complex64", object, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4),
+)
+WEIGHTS_FILE = "weights.bin"
 
 
-def originals():
-    ones = np.ones
-    return [
-        parse(
-            """g (float[N, 2, 5, 5] x) => (float[N, 3] y) {
-                c = Conv <pads = [1, 1, 1, 1], strides = [1, 1], dilations = [1, 1], group = 1> (x, w, b)
-                p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (c)
-                r = Resize <mode = "linear"> (p, "", scales)
-                m = ReduceMean <keepdims = 0> (r, axes)
-                y = Softmax <axis = 1> (m)
-            }""",
-            w=ones((3, 2, 3, 3), "f"),
-            b=ones(3, "f"),
-            scales=np.float32([1, 1, 2, 2]),
-            axes=[2, 3],
-        ),
-        parse(
-            """g (int64[2, N] x) => (float[2, N, 4] y) {
-                e = Gather <axis = 0> (w, x)
-                n = LayerNormalization <axis = -1, epsilon = 1e-5> (e, scale)
-                t = Transpose <perm = [0, 2, 1]> (n)
-                s = MatMul(n, t)
-                y = MatMul(s, e)
-            }""",
-            w=ones((5, 4), "f"),
-            scale=ones(4, "f"),
-        ),
-        parse(
-            """g (float[2, 6] x) => (int32[A, B] y, int64[C, D] i) {
-                r = Reshape(x, shape)
-                s = Slice(r, starts, ends)
-                t = Tile(s, ends)
-                p = Pad <mode = "reflect"> (t, pads)
-                a, b = Split <axis = 1, num_outputs = 2> (p)
-                c = Concat <axis = 0> (a, b)
-                v, i = TopK <axis = 0> (c, k)
-                y = Cast <to = 6> (v)
-            }""",
-            shape=[3, -1],
-            starts=[0, 1],
-            ends=[2, 3],
-            pads=[1, 1, 1, 1],
-            k=[2],
-        ),
-        parse(
-            """g (float[3] x, bool c) => (float[3] y) {
-                w = Constant <value = float[3] {1, 2, 3}> ()
-                y = If (c) <
-                    then_branch = a () => (float[3] t) { t = Add(x, w) },
-                    else_branch = b () => (float[3] e) { e = LeakyRelu <alpha = 0.5> (x) }
-                >
-            }"""
-        ),
+class Mutant(NamedTuple):
+    model: bytes
+    weights: bytes  # the content of WEIGHTS_FILE
+    feeds: dict
+
+
+def mutant(original, draw: random.Random):
+    """One or two edits: to nodes and operands, to any field of the protobuf, or to its bytes."""
+    model = onnx.ModelProto.FromString(original.model.SerializeToString())
+    operands = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    tensors = {info.name for info in model.graph.input if info.type.HasField("tensor_type")}
+    operands |= {name: np.asarray(original.feeds[name]) for name in original.feeds if name in tensors}
+    edits = draw.choices(list(EDITS), list(EDITS.values()), k=draw.choice((1, 1, 2)))
+    with np.errstate(all="ignore"):
+        for edit in edits:
+            if edit in OPERAND_EDITS and operands:
+                edit(operands, draw.choice(list(operands)), draw)
+            elif edit in NODE_EDITS:
+                edit(model, draw.choice(list(_within(model, onnx.NodeProto))), draw)
+    feeds = original.feeds | _declare(model, operands, draw)
+    weights = _move_weights_out(model) if draw.random() < 0.1 else b""
+    for _ in range(edits.count(change_field)):
+        change_field(model, draw)
+    data = model.SerializeToString()
+    for _ in range(edits.count(change_bytes)):
+        if weights and draw.random() < 0.3:
+            weights = change_bytes(weights, draw)
+        else:
+            data = change_bytes(data, draw)
+    return Mutant(data, weights, feeds)
+
+
+def _declare(model, operands, draw):
+    """Makes each operand a constant, or an input of fixed or free sizes. Returns the feeds."""
+    graph, feeds = model.graph, {}
+    weights = {tensor.name for tensor in graph.initializer}
+    containers = [info for info in graph.input if info.name not in operands]
+    del graph.input[:], graph.initializer[:]
+    graph.input.extend(containers)
+    free = draw.random() < 0.5
+    for position, (name, array) in enumerate(operands.items()):
+        if draw.random() < (0.85 if name in weights else 0.5 if position else 0.1):
+            graph.initializer.append(numpy_helper.from_array(array, name))
+        else:
+            code, feeds[name] = helper.np_dtype_to_tensor_dtype(array.dtype), array
+            shape = [None if free and draw.random() < 0.7 else size for size in array.shape]
+            graph.input.append(helper.make_tensor_value_info(name, code, shape))
+    for info in graph.output:
+        if info.type.HasField("tensor_type"):
+            info.ClearField("type")
+    return feeds
+
+
+def _move_weights_out(model):
+    weights = b""
+    for tensor in model.graph.initializer:
+        if tensor.raw_data:
+            onnx.external_data_helper.set_external_data(
+                tensor, WEIGHTS_FILE, len(weights), len(tensor.raw_data)
+            )
+            weights += tensor.raw_data
+            tensor.ClearField("raw_data")
+    return weights
+
+
+def _number(old, draw):
+    """Near the old one as often as far from it."""
+    if isinstance(old, float):
+        return draw.choice(ODD_FLOATS)
+    near = draw.choice((old - 1, old + 1, -old, 2 * old))
+    return near if draw.random() < 0.6 and abs(near) < 2**63 else draw.choice(ODD_NUMBERS)
+
+
+# Operands
+
+
+def change_element(operands, name, draw):
+    """Of a small operand if there is one, since those are the axes, sizes, pads and indices."""
+    name = draw.choice([x for x, array in operands.items() if 0 < array.size <= 8] or [name])
+    array = operands[name].copy()
+    if array.size and array.dtype.kind in "biuf":
+        index = draw.randrange(array.size)
+        array.flat[index] = np.array(_number(array.flat[index].item(), draw)).astype(array.dtype)
+    operands[name] = array
+
+
+def change_size(operands, name, draw):
+    """Of one operand, or wherever that size occurs, which more often leaves the model sound."""
+    if shape := operands[name].shape:
+        old = draw.choice(shape)
+        new = draw.choice((0, 1, max(old - 1, 0), old + 1, 2 * old, 17))
+        for each in draw.choice(([name], list(operands))):
+            sizes = [new if size == old else size for size in operands[each].shape]
+            operands[each] = _refilled(operands[each], sizes)
+
+
+def change_rank(operands, name, draw):
+    shape = list(operands[name].shape)
+    if shape and draw.random() < 0.6:
+        del shape[draw.randrange(len(shape))]
+    else:
+        shape.insert(draw.randint(0, len(shape)), draw.randint(1, 2))
+    operands[name] = _refilled(operands[name], shape if draw.random() < 0.85 else [])
+
+
+def change_type(operands, name, draw):
+    """Of one operand, or of all that have its type."""
+    alike = [each for each, array in operands.items() if array.dtype == operands[name].dtype]
+    dtype = np.dtype(draw.choice(TYPES))
+    for each in draw.choice(([name], alike, alike)):
+        array = operands[each]
+        numbers = np.ones(array.shape) if array.dtype.hasobject else array.real.astype(np.float64)
+        operands[each] = (numbers.astype(str) if dtype.hasobject else numbers).astype(dtype)
+
+
+def _refilled(array, shape):
+    if array.size:
+        return np.resize(array, shape)
+    return np.full(shape, "" if array.dtype.hasobject else 0, array.dtype)
+
+
+# Nodes
+
+
+def set_attribute(model, node, draw):
+    """Any that the operator has, to a value of the right type."""
+    schema = onnx.defs.get_schema(node.op_type) if onnx.defs.has(node.op_type) and not node.domain else None
+    known = dict(schema.attributes) if schema else {}
+    given = {attribute.name: attribute for attribute in node.attribute}
+    if not (names := sorted({*known, *given})):
+        return
+    name = draw.choice(names)
+    attribute = given.get(name) or node.attribute.add(name=name, type=int(known[name].type))
+    text = known[name].description if name in known else ""
+    words = [
+        word.encode() for word in re.findall(r"""["'`](\w+)["'`]|\b([A-Z_]{5,})\b""", text) for word in word
     ]
+    match attribute.type:
+        case AttributeProto.INT:
+            attribute.i = _number(attribute.i, draw)
+        case AttributeProto.FLOAT:
+            attribute.f = _number(attribute.f, draw)
+        case AttributeProto.STRING:
+            attribute.s = draw.choice([*filter(None, words), b"?"])
+        case AttributeProto.INTS:
+            _change_list(attribute.ints, 1, draw)
+        case AttributeProto.FLOATS:
+            _change_list(attribute.floats, 1.0, draw)
+        case AttributeProto.STRINGS:
+            attribute.strings.append(draw.choice((b"Relu", b"Tanh", b"Affine", b"?")))
 
 
-def mutant(model, seed):
-    """The bytes of `model` with a few of them flipped, or with a field or two changed."""
-    draw = random.Random(seed)
-    if draw.random() < 0.3:
-        data = bytearray(model.SerializeToString())
-        for _ in range(draw.randint(1, 2)):
-            data[draw.randrange(len(data))] ^= 1 << draw.randrange(8)
-        return bytes(data)
-    copy = onnx.ModelProto.FromString(model.SerializeToString())
-    for _ in range(draw.randint(1, 2)):
-        fields = list(_fields(copy))  # a changed name is nearly always refused at once, so it is rarer
-        weights = [0.2 if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) else 1 for _, field in fields]
-        _change(*draw.choices(fields, weights)[0], draw)
-    return copy.SerializeToString()
+def _change_list(numbers, usual, draw):
+    if not numbers or draw.random() < 0.15:
+        numbers[:] = [usual] * draw.choice((0, 1, 2, 2, 2, 3, 4, 4))
+    if numbers:
+        index = draw.randrange(len(numbers))
+        numbers[index] = _number(numbers[index], draw)
 
 
-def _fields(message):
-    for field, value in message.ListFields():
-        yield message, field
-        if field.message_type:
-            for child in value if field.is_repeated else [value]:
-                yield from _fields(child)
+def spoil_attribute(model, node, draw):
+    """Drops one, or gives it another type."""
+    if node.attribute:
+        name = node.attribute.pop(draw.randrange(len(node.attribute))).name
+        if draw.random() < 0.4:
+            node.attribute.append(helper.make_attribute(name, draw.choice((1, 1.5, "a", [1], [0.5]))))
 
 
-def _change(message, field, draw):
+def rewire(model, node, draw):
+    """Swaps, drops, blanks, adds or replaces an input, or drops or adds an output."""
+    known = [name for other in _within(model, onnx.NodeProto) for name in other.input] or [""]
+    inputs, at = node.input, draw.randrange(len(node.input) or 1)
+    match draw.randrange(7) if inputs else 0:
+        case 0:
+            inputs.append(draw.choice(known))
+        case 1:
+            inputs[at] = draw.choice(known)
+        case 2:
+            inputs[at - 1], inputs[at] = inputs[at], inputs[at - 1]
+        case 3:
+            del inputs[at]
+        case 4:
+            inputs[at] = ""
+        case 5:
+            node.output.append("extra")
+            model.graph.output.add(name="extra")
+        case _:
+            del node.output[-1:]
+
+
+def change_operator(model, node, draw):
+    schemas = onnx.defs.get_all_schemas()
+    fitting = sorted(
+        x.name for x in schemas if not x.domain and x.min_input <= len(node.input) <= x.max_input
+    )
+    node.op_type, node.domain = draw.choice(fitting), ""
+    del node.attribute[:]
+
+
+def change_opset(model, node, draw):
+    model.opset_import[0].version = draw.randint(6, onnx.defs.onnx_opset_version())
+
+
+# The file
+
+
+def change_field(model, draw):
+    fields = [(message, field) for message in _within(model) for field, _ in message.ListFields()]
+    if not fields:
+        return
+    # A changed name is nearly always refused at once, so it is rarer.
+    weights = [0.2 if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) else 1 for _, field in fields]
+    message, field = draw.choices(fields, weights)[0]
     value = getattr(message, field.name)
     if field.is_repeated:
         index, choice = draw.randrange(len(value)), draw.random()
@@ -111,27 +249,37 @@ def _change(message, field, draw):
 
 def _odd(field, value, draw):
     if isinstance(value, str):
-        return draw.choice(ODD_NAMES)
-    if isinstance(value, float):
-        return draw.choice(ODD_FLOATS)
+        return draw.choice((*ODD_NAMES, *map(str, ODD_NUMBERS)) if value.isdigit() else ODD_NAMES)
     if isinstance(value, bytes):  # eight bytes are one element of a shape or of a list of axes
         start = 8 * draw.randrange(len(value) // 8 or 1)
         return value[:start] + np.int64(draw.choice(ODD_NUMBERS)).tobytes() + value[start + 8 :]
     if field.enum_type:
         return draw.choice(field.enum_type.values).number
-    return draw.choice(ODD_NUMBERS) if field.type == field.TYPE_INT64 else draw.randrange(30)
+    return (
+        _number(value, draw)
+        if field.type == field.TYPE_INT64 or isinstance(value, float)
+        else draw.randrange(30)
+    )
 
 
-def outcome(data):
-    """Loads and runs. Anything but a result or a `StolonError` escapes."""
-    try:
-        with stolon.load(data, threads=1) as model:
-            model.run({port.name: _feed(port) for port in model.inputs}, timeout=2)
-    except stolon.StolonError:
-        return "refused"
-    return "ran"
+def change_bytes(data, draw):
+    """Flips a bit, or drops or repeats a few bytes."""
+    at, count = draw.randrange(len(data)), draw.randint(1, 8)
+    flipped = data[:at] + bytes([data[at] ^ 1 << draw.randrange(8)]) + data[at + 1 :]
+    return draw.choices([flipped, data[:at] + data[at + count :], data[: at + count] + data[at:]], [8, 1, 1])[
+        0
+    ]
 
 
-def _feed(port):
-    shape = [size if isinstance(size, int) and size < 1000 else 2 for size in port.shape or ()]
-    return np.full(shape, "a" if port.dtype.hasobject else 1, port.dtype)
+def _within(message, kind=object):
+    if isinstance(message, kind):
+        yield message
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in value if field.is_repeated else [value]:
+                yield from _within(child, kind)
+
+
+OPERAND_EDITS = {change_element: 6, change_size: 5, change_rank: 2, change_type: 3}
+NODE_EDITS = {set_attribute: 7, spoil_attribute: 1, rewire: 2, change_operator: 1, change_opset: 1}
+EDITS = OPERAND_EDITS | NODE_EDITS | {change_field: 3, change_bytes: 3}

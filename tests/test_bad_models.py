@@ -1,10 +1,12 @@
 """Bad input gives an error that names its cause, and never ends the process."""
 
-import mutations
+import copy
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from originals import ORIGINALS
 from support import assert_close, parse, run_compiled, run_onnxruntime
 
 import stolon
@@ -63,9 +65,12 @@ class TestFiles:
         for length in range(1, len(data)):
             refused(data[:length], "truncated")
 
-    @pytest.mark.parametrize("name", ["absent.onnx", ".", "nul\0.onnx"])
-    def test_no_file(self, tmp_path, name):
-        refused(tmp_path / name, "cannot read")
+    @pytest.mark.parametrize(
+        ("name", "cause"),
+        [("absent.onnx", "cannot read"), (".", "is a folder"), ("nul\0.onnx", "cannot read")],
+    )
+    def test_no_file(self, tmp_path, name, cause):
+        refused(tmp_path / name, cause)
 
     @pytest.mark.parametrize("text", [b"middle", b"Relu", b"batch", b"tanh"])
     def test_invalid_utf8(self, text):
@@ -112,10 +117,59 @@ class TestStructure:
     def test_recursive_functions(self):
         refused(with_functions(["y = local.F1(x)", "y = local.F0(x)"]), "cycle: 'F0' -> 'F1' -> 'F0'")
 
+    def test_recursion_through_both_names_of_the_default_domain(self):
+        model = with_functions(["y = F0(x)"])
+        model.functions[0].domain = model.graph.node[0].domain = "ai.onnx"
+        refused(model, "cycle: 'F0' -> 'F0'")
+
     def test_opsets(self):
         refused(graph("y = Neg(x)", onnx.defs.onnx_opset_version() + 1), "newest known")
         refused(graph("y = Add(x, x)", 6), "Add from opset 6, and the oldest supported is 7")
         assert_close(run_compiled(graph("y = Neg(x)", 6), {"x": X}), [-X])  # unchanged in opset 7
+
+
+class TestNodes:
+    @pytest.mark.parametrize(
+        ("nodes", "cause"),
+        [
+            ('y = MatMul(x, "")', "the input 'b' must be a tensor, but is absent"),
+            ("s = SequenceConstruct(x) y = Elu(s)", "must be a tensor, but is a sequence"),
+            ("y = SequenceLength(x)", "must be a sequence, but is a tensor"),
+            ("y = Softmax <axis = 0.5> (x)", "the attribute 'axis' must be an integer, but is a float"),
+            ('y = Elu <alpha = "a"> (x)', "'alpha' must be a float, but is a string"),
+            ("y = Transpose <perm = [0.0]> (x)", "must be a list of integers, but is a list of floats"),
+            ("y = MaxPool <kernel_shape = [1], strides = [1.5]> (w)", "'strides' must be a list of integers"),
+            ("y = com.microsoft.FusedConv <colour = 1> (w, w)", "unexpected attribute 'colour'"),
+            ("y = Constant <value = 1.5> ()", "'value' must be a tensor"),
+            ("s = Cast <to = 9> (x) y = Clip(s)", "the input 'input' cannot have the type bool"),
+            ("e = Cast <to = 17> (w) y = RNN(e, e, e)", "floats of 16 bits or more"),
+            ("y, z = Neg(x)", "has only 1 outputs"),
+            ("s = SequenceConstruct(x) y = SequenceAt(s, two)", "a position is one integer"),
+            ('y = Resize(x, "", two)', "the scales must be floats"),
+            ("y = RMSNormalization(x, x)", r"RMSNormalization \(which opset 21 does not have yet\)"),
+            ("y = ai.onnx.ml.Scaler(x)", "imports no opset of ai.onnx.ml"),
+        ],
+    )
+    def test_the_cause_is_named(self, nodes, cause):
+        refused(graph(nodes, w=np.ones((1, 1, 2), "f"), two=[0, 0]), cause)
+
+    @pytest.mark.parametrize(
+        ("nodes", "cause"),
+        [
+            ("y = DFT(w, huge)", "the length of a transform"),
+            (f"y = ConvTranspose <strides = [{2**31}]> (w, w)", "too large"),
+            (f"y = ConvTranspose <strides = [2], dilations = [{2**31}]> (w, w)", "too large"),
+            ("y = GatherND(x, empty)", "more coordinates than"),
+            (
+                f"""y = TfIdfVectorizer <mode = "TF", min_gram_length = 1, max_gram_length = 1,
+                    max_skip_count = 0, ngram_counts = [0, {2**45}], ngram_indexes = [0]> (x)""",
+                "ngram_counts",
+            ),
+        ],
+    )
+    def test_absurd_numbers_are_refused_at_once(self, nodes, cause):
+        weights = {"w": np.ones((1, 1, 2), "f"), "huge": 2**62, "empty": np.ones((0, 2**39), np.int64)}
+        refused(graph(nodes, **weights), cause)
 
 
 class TestLimits:
@@ -250,13 +304,11 @@ def test_names_never_reach_generated_code():
     def hostile(name):
         return name and f"{name}\"\n}}\ndefine void @MARKER() {{ ret void }} ; %0 \\00 \0 '{{0}} é"
 
-    model = mutations.originals()[1]
-    feeds = {"x": np.int64([[0, 1, 2], [3, 4, 0]])}
+    model, feeds = copy.deepcopy(ORIGINALS["text"])
     expected = run_onnxruntime(model, feeds)
     for named in (model.graph, *model.graph.input, *model.graph.output, *model.graph.initializer):
         named.name = hostile(named.name)
-    for info in (*model.graph.input, *model.graph.output):
-        info.type.tensor_type.shape.dim[1].dim_param = hostile("N")
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = hostile("N")
     for node in model.graph.node:
         node.name = hostile(node.op_type)
         node.input[:], node.output[:] = list(map(hostile, node.input)), list(map(hostile, node.output))
@@ -284,9 +336,3 @@ def test_integer_division_does_not_trap(run, dtype, constant):
     remainders = np.array([0, 0, 0, 1] * 9, dtype)
     expected = [np.array([0, lowest, 0, 3] * 9, dtype), remainders, remainders]
     assert_close(run(model, {"a": a} if constant else {"a": a, "b": b}), expected)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model", mutations.originals(), ids=["image", "text", "views", "branch"])
-def test_a_damaged_model_runs_or_is_refused(model):
-    assert {mutations.outcome(mutations.mutant(model, seed)) for seed in range(60)} == {"ran", "refused"}

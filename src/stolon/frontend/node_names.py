@@ -8,7 +8,7 @@ from stolon.frontend import functions
 
 
 def name_of(node: onnx.NodeProto) -> str:
-    return str(node.name or next(iter(node.output), ""))
+    return str(node.name or next(filter(None, node.output), ""))
 
 
 def node_names(model: onnx.ModelProto) -> Iterator[str]:

@@ -19,8 +19,12 @@ def subgraphs(attribute: onnx.AttributeProto) -> Sequence[onnx.GraphProto]:
     return [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
+def has_graph(node: onnx.NodeProto) -> bool:
+    return any(attribute.HasField("g") for attribute in node.attribute)
+
+
 def describe(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+    return f"{node.op_type} node {node.name or next(filter(None, node.output), '')!r}"
 
 
 def sort_nodes(body: Body) -> dict[str, str]:

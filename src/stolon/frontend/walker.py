@@ -9,11 +9,12 @@ import onnx
 
 import stolon.frontend.operators  # noqa: F401  (declares the operators)
 from stolon.core.errors import InputError, MemoryLimitError, ModelError
-from stolon.frontend import fallback, functions, registry
+from stolon.frontend import fallback, functions, registry, schemas
 from stolon.frontend.containers import Datum
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.node_names import name_of
 from stolon.frontend.signatures import Unsupported
+from stolon.frontend.structure import has_graph
 from stolon.frontend.subgraph import Closure, Frame, Subgraph
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.builder import Builder
@@ -101,9 +102,12 @@ class Walker:
             except MemoryError as error:
                 raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
             except _STUMBLES as error:
-                _check_against_schema(node, frame, origin)
+                schemas.check_form(node, frame.opsets, origin)
                 self._doubt_guesses(error)
-                raise ModelError(f"{origin} is invalid: {type(error).__name__}: {error}") from error
+                inputs = [frame.names.get(name) if name else None for name in node.input]
+                fault = schemas.type_fault(node, frame.opsets.get(node.domain, 0), inputs)
+                fault = fault or f"{type(error).__name__}: {error}"
+                raise ModelError(f"{origin} is invalid: {fault}") from error
             frame.names.update(zip(node.output, results, strict=False))
         return [self.look_up(frame, name) for name in outputs]
 
@@ -136,10 +140,10 @@ class Walker:
             else:
                 return results if isinstance(results, list | tuple) else [results]
 
-        _check_against_schema(node, frame, origin)
+        schemas.check_form(node, frame.opsets, origin)
         if function := functions.standard_function(node, opset, inputs):
             return self._call(function, node, inputs, Frame(frame.opsets, credit=origin), scope)
-        if _has_graph(node) or not fallback.can_evaluate(domain, node.op_type, opset):
+        if has_graph(node) or not fallback.can_evaluate(domain, node.op_type, opset):
             raise ModelError(f"{origin} is unsupported: {reason}")
         self.findings.fallback_ops.add(origin.op_type)
         return fallback.evaluate(self.builder, self.model, node, frame.opsets, inputs)
@@ -177,21 +181,6 @@ class Walker:
             return value.decode() if isinstance(value, bytes) else value
 
         return plain(onnx.helper.get_attribute_value(attribute))
-
-
-def _has_graph(node: onnx.NodeProto) -> bool:
-    return any(attribute.HasField("g") for attribute in node.attribute)
-
-
-def _check_against_schema(node: onnx.NodeProto, frame: Frame, origin: Origin) -> None:
-    if _has_graph(node):
-        return  # the checker would miss the outer names that a subgraph reads
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(frame.opsets)
-    try:
-        onnx.checker.check_node(node, context)
-    except onnx.checker.ValidationError as error:
-        raise ModelError(f"{origin} is invalid: {str(error).splitlines()[0]}") from None
 
 
 def _snake_case(name: str) -> str:

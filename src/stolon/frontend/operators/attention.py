@@ -100,6 +100,7 @@ def attend(
 def rotate(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     """Turns pairs of each head's leading elements, by angles given as `[batch, sequence, pairs]`."""
     expect(x.rank == 4 and cos.rank == sin.rank == 3, f"cannot rotate {x} by {cos} and {sin}")
+    expect(is_float(x.dtype), f"needs floats, got {x}")
     builder, pairs = x.builder, cos.shape[2]
     # With the two halves of a pair on an axis of their own, the exchange is a view and nothing is joined.
     axis, paired = (4, (pairs, 2)) if interleaved else (3, (2, pairs))

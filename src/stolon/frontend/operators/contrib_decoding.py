@@ -29,7 +29,7 @@ def rotary_embedding(
     scale: float = 1.0,
 ) -> Value:
     expect(scale == 1, "a scale other than 1 is not supported")
-    expect(x.rank in (3, 4) and cos.rank == 2, f"cannot rotate {x} by {cos}")
+    expect(x.rank in (3, 4) and cos.rank == 2 and cos.shape[1] != 0, f"cannot rotate {x} by {cos}")
     expect(x.rank == 4 or num_heads > 0 or not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
     if positions.rank < 2:  # that of the first token
         positions = ops.reshape(positions, (1, 1)) + ops.iota(context.builder, x.shape[-2], 1, 2)

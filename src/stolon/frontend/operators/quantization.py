@@ -15,6 +15,7 @@ from stolon.ir.quantized import is_zero
 
 def quantize(x: Value, scale: Value, zero: Value, *, saturate: bool = True) -> Value:
     """`x / scale + zero` in the type of `zero`. The division is a true one, since rounding follows."""
+    expect(zero.dtype.kind not in "bcO", f"cannot quantise to {zero.dtype}")
     steps, offset = ops.widen(x / scale), convert(zero, F32)
     if is_float(zero.dtype):
         shifted = steps if is_zero(zero) else steps + ops.cast(offset, steps.dtype)

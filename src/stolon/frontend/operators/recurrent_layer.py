@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from stolon.core.dims import Dim
-from stolon.core.dtypes import I64, is_float
+from stolon.core.dtypes import I64, is_float, is_native
 from stolon.frontend.operators import activations as formulas
 from stolon.frontend.signatures import checked
 from stolon.ir import ops
@@ -58,9 +58,10 @@ class Layer:
     ) -> None:
         expect(direction in _REVERSED, f"the direction cannot be {direction!r}")
         expect(x.rank == r.rank == 3, f"X and R must have rank 3, but are {x} and {r}")
-        expect(is_float(same_dtype(*filter(None, (x, w, r, b, *initial)))), "needs floats")
+        dtype = same_dtype(*filter(None, (x, w, r, b, *initial)))
+        expect(is_float(dtype) and is_native(dtype), f"needs floats of 16 bits or more, got {x}")
         expect(clip is None or clip >= 0, "clip cannot be negative")
-        self.dtype, self.batch_first, self.clip = x.dtype, bool(layout), clip
+        self.dtype, self.batch_first, self.clip = dtype, bool(layout), clip
         self.reversed, self.hidden = _REVERSED[direction], hidden_size or r.shape[2]
         self.x, self.w, self.r, self.b, self.gates = self._swapped(ops.widen(x)), w, r, b, gates
         self.initial = [state and self._swapped(state) for state in initial]
