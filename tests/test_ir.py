@@ -6,7 +6,7 @@ from support import parse, run_interpreter
 
 from stolon.core.dims import symbol
 from stolon.core.dtypes import F32, I64
-from stolon.core.errors import InputError
+from stolon.core.errors import InputError, ModelError
 from stolon.core.guards import Guard, GuardFailed, check
 from stolon.core.source import Source
 from stolon.frontend.lowering import lower
@@ -51,6 +51,12 @@ class TestBuilder:
     def test_static_sizes_that_do_not_broadcast_are_a_mismatch(self, builder):
         with pytest.raises(Mismatch, match="2 and 3"):
             builder.input(F32, (2,)) + builder.input(F32, (3,))
+
+    @pytest.mark.parametrize("node", ["ReduceMax", "MaxPool<kernel_shape=[2]>"])
+    @pytest.mark.parametrize("to", [17, 22], ids=["float8", "int4"])
+    def test_a_maximum_of_a_narrow_format_is_refused(self, node, to):
+        with pytest.raises(ModelError, match="is not defined for"):
+            lowered(f"g (float[1, 1, 4] x) => (y) {{ n = Cast<to={to}>(x) y = {node}(n) }}")
 
     def test_a_size_may_stand_on_either_side_of_a_tensor(self, builder):
         x = builder.input(F32, (N,))

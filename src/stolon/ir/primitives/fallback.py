@@ -1,6 +1,7 @@
 """The last resort: ONNX's reference evaluator, on a model of one node."""
 
 from functools import lru_cache
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ def _evaluate(*operands: Array, model: bytes, dtypes: tuple[DType | None, ...]) 
             results = [np.atleast_2d(results[0])]
         return tuple(_result(result, dtype) for result, dtype in zip(results, dtypes, strict=True))
     except Exception as error:  # it raises every kind, assertions included
-        raise ValueError(f"ONNX's reference evaluator failed: {type(error).__name__}: {error}") from error
+        cause = shorten(f"{type(error).__name__}: {error}", 300)  # some quote the whole model
+        raise ValueError(f"ONNX's reference evaluator failed: {cause}") from error
 
 
 def _result(result: Any, dtype: DType | None) -> Array:

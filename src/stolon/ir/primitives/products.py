@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stolon.core.dims import product
-from stolon.core.dtypes import F64, I8, I32, U8, Array, DType, is_float
+from stolon.core.dtypes import F64, I8, I32, U8, Array, DType, is_float, is_native
 from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect, joint_shape, same_dtype
 from stolon.ir.primitives import elementwise
 from stolon.ir.primitives.reductions import COMBINERS, identity, softmax, widened
@@ -70,6 +70,7 @@ def _conv(x: Array, w: Array, *, window: Window, groups: int) -> Array:
 
 
 def _infer_pool(x: Typed, *, window: Window, combine: str) -> Type:
+    expect(is_native(x.dtype), f"a pool is not defined for {x.dtype}")
     return Type(x.dtype, (*x.shape[:2], *window.positions(x.shape[2:])))
 
 

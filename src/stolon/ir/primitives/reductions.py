@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stolon.core.dtypes import F64, Array, DType, is_float, limits
+from stolon.core.dtypes import F64, Array, DType, is_float, is_native, limits
 from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect
 
 # Each is also the name of the elementwise primitive that joins two values.
@@ -22,6 +22,7 @@ def widened(x: Array) -> Array:
 
 def _infer_reduce(x: Typed, *, combine: str, axes: tuple[int, ...]) -> Type:
     expect(x.dtype.kind != "O" and (x.dtype.kind != "b" or combine in ("max", "min")), "needs numbers")
+    expect(is_native(x.dtype) or combine in ("add", "mul"), f"a {combine} is not defined for {x.dtype}")
     return Type(x.dtype, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
 
 
