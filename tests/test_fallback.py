@@ -122,3 +122,17 @@ def test_what_the_evaluator_gets_wrong_is_refused(attributes, cause):
     model.opset_import.add(domain="ai.onnx.ml", version=5)
     with pytest.raises(stolon.ModelError, match=cause):
         stolon.load(model)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ("classlabels_ints=[0,1,2], prob_a=[-1.0,-1.0,-1.0], prob_b=[0.0,0.0,0.0]", "wrong probabilities"),
+        ('classlabels_strings=["no","yes"], rho=[0.5]', "with strings"),
+    ],
+)
+def test_support_vector_classifiers_that_the_evaluator_gets_wrong_are_refused(attributes, cause):
+    model = with_ml(f"""g (float[N,2] x) => (float[N,M] y) {{
+        label, y = ai.onnx.ml.SVMClassifier<{attributes}>(x) }}""")
+    with pytest.raises(stolon.ModelError, match=cause):
+        stolon.load(model)

@@ -74,9 +74,15 @@ def can_evaluate(domain: str, op_type: str, opset: int) -> bool:
 
 
 def _known_flaw(node: onnx.NodeProto) -> str | None:
-    """Where the evaluator would give a wrong answer, and no error."""
+    """Where the evaluator would give a wrong answer, or fail on every input."""
+    numbers = {attribute.name: attribute.i for attribute in node.attribute}
+    lengths = {attribute.name: len(attribute.floats or attribute.strings) for attribute in node.attribute}
+    if node.op_type == "SVMClassifier":
+        if lengths.get("prob_a", 0) > 1:
+            return "gives wrong probabilities for more than two classes"
+        if lengths.get("rho") == 1 and lengths.get("classlabels_strings"):
+            return "cannot label two classes with strings"
     if node.op_type == "TreeEnsemble":
-        numbers = {attribute.name: attribute.i for attribute in node.attribute}
         if numbers.get("post_transform"):
             return "ignores post_transform"
         if numbers.get("aggregate_function") in (2, 3) and numbers.get("n_targets", 1) > 1:
