@@ -28,7 +28,7 @@ SETTINGS: dict[str, Mapping[str, Any]] = {
     "opencl": {"threads": 1, "device": "opencl"},
     "stages": {"threads": 1, "stages": 2},
 }
-WARM_UP_ROUNDS = 200  # fill the bounded caches of variants, shapes and plans
+WARM_UP_ROUNDS = 400  # until the bounded caches of variants, shapes and plans have filled and emptied
 SAMPLES = 90
 HANG_SECONDS = 300
 
@@ -39,7 +39,7 @@ ALLOWED_GROWTH = {
     "threads": 2,
     "file descriptors": 2,
     "mappings": 20,
-    "thousands of Python's blocks": 30,
+    "thousands of Python's blocks": 60,  # single samples swing by 100
     "processes": 0,
 }
 
@@ -100,7 +100,7 @@ def soak(work: Work, seconds: float) -> Iterator[dict[str, float]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of a few more")
+    parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of about five more")
     parser.add_argument("--only", nargs="+", choices=SETTINGS, help="by default, all that are installed")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
