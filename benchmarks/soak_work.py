@@ -146,7 +146,7 @@ class Work:
     def _train(self, trainer: stolon.Trainer) -> None:
         inputs = [noise(self._dice, 8, 80, last=(64,)) for _ in range(3)]
         targets = [self._dice.standard_normal(x.shape, np.float32) for x in inputs]
-        batches: list[dict[str, Array]] = [
+        batches: list[dict[str, Any]] = [
             {"x": x, "target": target} for x, target in zip(inputs, targets, strict=True)
         ]
         weights, losses = trainer.weights()["w"], []
