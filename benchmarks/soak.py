@@ -21,10 +21,7 @@ from benchmarks.soak_work import Work
 
 SETTINGS: dict[str, Mapping[str, Any]] = {
     "plain": {"threads": 2},
-    "limited": {
-        "threads": 2,
-        "memory_limit": "1.5MiB",
-    },  # the larger batches need more, so they run in slices
+    "limited": {"threads": 2, "memory_limit": "1.5MiB"},  # the larger batches then run in slices
     "opencl": {"threads": 1, "device": "opencl"},
     "stages": {"threads": 1, "stages": 2},
 }
@@ -39,7 +36,7 @@ ALLOWED_GROWTH = {
     "threads": 2,
     "file descriptors": 2,
     "mappings": 20,
-    "thousands of Python's blocks": 60,  # single samples swing by 100
+    "thousands of Python's blocks": 30,
     "processes": 0,
 }
 

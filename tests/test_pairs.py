@@ -4,7 +4,9 @@ A feature changes a `Trial`: its model, its options, or how it is driven. ONNX R
 right answers, and each feature then shows that it took part.
 """
 
+import gc
 import json
+import os
 import queue
 import re
 import threading
@@ -81,6 +83,7 @@ class Trial:
     readers: set = field(default_factory=set)  # the threads that asked for a batch
     deliverers: set = field(default_factory=set)  # and those that called back with a result
     events: list = field(default_factory=list)
+    in_use_before: dict = field(default_factory=dict)  # a profile counts other tests' runtimes too
 
     def __contains__(self, feature):
         return feature in self.features
@@ -137,13 +140,18 @@ class MemoryLimit(Feature):
         with trial.load() as unlimited:
             least = trial.describe(unlimited).min_memory_bytes
         trial.options["memory_limit"] = least + 3 * LARGEST.nbytes * len({MAP, SUBMIT} & trial.features)
+        gc.collect()
+        for device in stolon.devices() if PROFILING in trial else ():
+            name = "memory in use" if device.name == "cpu" else f"memory in use on {device}"
+            trial.in_use_before[os.getpid(), name] = device.memory_stats().used
 
     def took_part(self, trial):
         assert "streams" in " ".join(trial.summary.fitting)
 
     def shows(self, trial):
         assert "read blocks" in {event["name"] for event in trial.spans("copy")}
-        in_use = [x["args"]["bytes"] for x in trial.events if x["name"].startswith("memory in use")]
+        counts = [x for x in trial.events if x["name"].startswith("memory in use")]
+        in_use = [x["args"]["bytes"] - trial.in_use_before.get((x["pid"], x["name"]), 0) for x in counts]
         assert 0 < max(in_use) <= trial.options["memory_limit"]
 
 
