@@ -85,6 +85,23 @@ def test_variants_and_options_share_their_weights(tmp_path, folder):
     assert sum(pack.stat().st_size > 64 * 64 * 4 for pack in folder.glob("*-pack")) == 1
 
 
+def test_all_that_was_stored_while_a_load_waited_is_used(tmp_path, monkeypatch):
+    path, compiling = save(tmp_path / "m.onnx", 1), Cache.compiling
+
+    def run_two_variants():
+        with stolon.load(path) as model:
+            return [model.run(feeds)["y"][0, 0] for feeds in (X, X | {"b": np.float32([3])})]
+
+    def let_another_go_first(cache, family):
+        monkeypatch.setattr(Cache, "compiling", compiling)
+        run_two_variants()
+        return compiling(cache, family)
+
+    monkeypatch.setattr(Cache, "compiling", let_another_go_first)
+    assert run_two_variants() == [64, 67]
+    assert Cache().info().entries == 2
+
+
 def test_a_variant_compiles_after_the_file_is_gone(tmp_path):
     model = stolon.load(save(tmp_path / "m.onnx", 1))
     (tmp_path / "m.onnx").unlink()

@@ -87,11 +87,10 @@ class Programs:
             yield from self._cached(target)
         target, is_shared = self._targets[0], compiler is not None
         with self._cache.compiling(self._family(target)):
-            if not (latecomers := list(self._cached(target))):  # another process may have got here first
+            if not (is_late := any(self._unseen(target))):  # another process may have got here first
                 compiler = compiler or self._new_compiler()
                 stored = self._compile(compiler, self._recipe._replace(facts=facts, overridden=overridden))
-        if latecomers:
-            yield from latecomers
+        if is_late:
             yield from self.candidates(facts, overridden, compiler)
             return
         for name in stored.program.bodies:
@@ -104,14 +103,18 @@ class Programs:
         yield stored
 
     def _cached(self, target: Target) -> Iterator[Stored]:
+        """Each counts as seen only once it is taken, since the caller stops at the first that serves."""
+        for stored in self._unseen(target):
+            self._seen.append(_fingerprint(stored.entry))
+            yield stored
+
+    def _unseen(self, target: Target) -> Iterator[Stored]:
         for entry in self._cache.newest_first(self._family(target)):
-            fingerprint = hashlib.sha256(entry.payload).digest()
-            if fingerprint not in self._seen:
+            if _fingerprint(entry) not in self._seen:
                 weight_digests, program = serialise.loads(entry.payload)
                 if all(
                     self._weights_digest(location) == digest for location, digest in weight_digests.items()
                 ):
-                    self._seen.append(fingerprint)
                     yield Stored(program, entry)
 
     def _new_compiler(self) -> "Compiler":
@@ -129,7 +132,7 @@ class Programs:
             self._check_unchanged()
             weight_digests = {location: self._weights_digest(location) for location in source.weight_files}
             entry = writer.commit(serialise.dumps((weight_digests, program)))
-        self._seen.append(hashlib.sha256(entry.payload).digest())
+        self._seen.append(_fingerprint(entry))
         return Stored(program, entry)
 
     def _check_unchanged(self) -> None:
@@ -161,6 +164,10 @@ class Programs:
         return (
             hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else self._cache.digest(content)
         )
+
+
+def _fingerprint(entry: Entry) -> bytes:
+    return hashlib.sha256(entry.payload).digest()
 
 
 @cache
