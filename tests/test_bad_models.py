@@ -300,6 +300,11 @@ class TestExternalData:
         refused(snapshot / "model.onnx", "outside its folder")
 
 
+def test_a_type_that_a_later_pass_cannot_take_is_blamed_on_its_node():
+    model = parse("g (float8e4m3fn[3] x) => (float8e4m3fn[3] y) { y = Softmax(x) }")
+    refused(model, "Softmax.*not defined for float8_e4m3fn")
+
+
 def test_names_never_reach_generated_code():
     def hostile(name):
         return name and f"{name}\"\n}}\ndefine void @MARKER() {{ ret void }} ; %0 \\00 \0 '{{0}} é"

@@ -37,6 +37,7 @@ def _cumulate(x: Array, *, combine: str, axis: int) -> Array:
 
 def _infer_softmax(x: Typed, *, axis: int) -> Type:
     expect(is_float(x.dtype), "softmax needs floats")
+    expect(is_native(x.dtype), f"softmax is not defined for {x.dtype}")  # nor is the max that it becomes
     return Type(x.dtype, x.shape)
 
 
