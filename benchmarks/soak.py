@@ -25,11 +25,11 @@ SETTINGS: dict[str, Mapping[str, Any]] = {
     "opencl": {"threads": 1, "device": "opencl"},
     "stages": {"threads": 1, "stages": 2},
 }
-WARM_UP_ROUNDS = 400  # until the bounded caches of variants, shapes and plans have filled and emptied
+WARM_UP_ROUNDS = 400  # until the bounded caches of variants, shapes and plans have filled
 SAMPLES = 90
 HANG_SECONDS = 300
 
-# What may come and go, as those caches fill and empty, and as pools start their last threads.
+# What may come and go, as those caches change their contents, and as pools start their last threads.
 ALLOWED_GROWTH = {
     "resident MiB": 8,
     "anonymous MiB": 8,

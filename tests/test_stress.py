@@ -29,12 +29,18 @@ def test_eight_processes_share_a_cold_cache_though_some_are_killed():
     assert race.returncode == 0, race.stdout + race.stderr
 
 
+def test_a_full_memo_stays_full():
+    memo = Memo(3)
+    for key in range(5):
+        assert memo.get(key, lambda key=key: -key) == -key
+    assert [memo.find(key) for key in range(5)] == [None, None, -2, -3, -4]
+
+
 @pytest.fixture
 def _small_caches(monkeypatch, tmp_path):
     """So that a few rounds fill them."""
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Memo, "__init__", lambda memo, _, init=Memo.__init__: init(memo, 1))
-    monkeypatch.setattr("stolon.runtime.variants.KEPT_SHAPES", 1)
     monkeypatch.setattr("stolon.runtime.variants.MOST_VARIANTS", 8)
 
 

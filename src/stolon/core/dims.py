@@ -17,7 +17,7 @@ from typing import Literal, TypeAlias
 # No axis is longer, which lets "slice up to INT64_MAX" be settled without a guard.
 LARGEST_SIZE = 2**48
 LONGEST_TEXT = 400
-REMEMBERED = 4096  # results of each operation. A model's layers ask the same few questions over and over
+REMEMBERED = 512  # results of each operation. A model's layers ask the same few questions over and over
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from stolon.core import forks
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type
+from stolon.core.memo import Memo
 from stolon.runtime.direct import Prepared
 from stolon.runtime.executable import Executable
 from stolon.runtime.request import Request
@@ -36,7 +37,7 @@ class Variants:
     ) -> None:
         self._executables = [first] if first else []
         self._specialise, self._fixed_types, self._check_shapes = specialise, fixed_types, check_shapes
-        self._chosen: dict[object, tuple[Executable, Prepared]] = {}
+        self._chosen: Memo[object, tuple[Executable, Prepared]] = Memo(KEPT_SHAPES)
         self.after_fork()
         forks.watch(self)
 
@@ -53,7 +54,7 @@ class Variants:
         key: object = (overridden, *map(_shape_of, inputs))
         if not self._fixed_types:
             key = (key, *[array.dtype for array in inputs])
-        if (chosen := self._chosen.get(key)) is None:
+        if (chosen := self._chosen.find(key)) is None:
             self._check_shapes(inputs, overridden)
             facts = describe(inputs)
             chosen = self._remember(key, self.choose(facts, overridden), facts)
@@ -109,10 +110,7 @@ class Variants:
         return executable
 
     def _remember(self, key: object, executable: Executable, facts: Facts) -> tuple[Executable, Prepared]:
-        if len(self._chosen) >= KEPT_SHAPES:
-            self.forget_shapes()
-        chosen = self._chosen[key] = executable, executable.prepare(facts)
-        return chosen
+        return self._chosen.keep(key, (executable, executable.prepare(facts)))
 
 
 def describe(inputs: Sequence[Array]) -> Facts:
