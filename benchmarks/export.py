@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageClassification, DynamicCache, WhisperModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    DynamicCache,
+    T5EncoderModel,
+    WhisperModel,
+)
 
 
 def export(
@@ -48,6 +54,18 @@ def whisper_encoder(target: Path) -> None:
     )
 
 
+def t5_encoder(target: Path) -> None:
+    export(
+        T5EncoderModel.from_pretrained("google-t5/t5-small", attn_implementation="eager"),
+        lambda net, ids, mask: net(input_ids=ids, attention_mask=mask).last_hidden_state,
+        (torch.ones(2, 8, dtype=torch.long), torch.ones(2, 8, dtype=torch.long)),
+        target,
+        dynamic_shapes=({0: "batch", 1: "sequence"},) * 2,
+        input_names=["input_ids", "attention_mask"],
+        output_names=["hidden"],
+    )
+
+
 def smollm2(target: Path) -> None:
     def step(net: Any, ids: Any, mask: Any, past: list[Any]) -> tuple[Any, ...]:
         cache = DynamicCache(config=net.config)
@@ -72,7 +90,12 @@ def smollm2(target: Path) -> None:
     )
 
 
-EXPORTS = {"resnet50": resnet50, "whisper-encoder": whisper_encoder, "smollm2": smollm2}
+EXPORTS = {
+    "resnet50": resnet50,
+    "whisper-encoder": whisper_encoder,
+    "t5-encoder": t5_encoder,
+    "smollm2": smollm2,
+}
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])

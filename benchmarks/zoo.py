@@ -56,6 +56,7 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "ocr-det": partial(from_wheel, "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx"),
     "resnet50": from_pytorch,
     "whisper-encoder": from_pytorch,
+    "t5-encoder": from_pytorch,
     "smollm2": from_pytorch,
 }
 

@@ -1,4 +1,4 @@
-"""Turns terms into a back end's instructions. Where 16-bit floats are rounded is decided here, for all."""
+"""Turns terms into a back end's instructions. 16-bit floats are only loaded, stored and converted."""
 
 from collections.abc import Mapping
 from typing import Generic, Protocol, TypeVar
@@ -6,8 +6,6 @@ from typing import Generic, Protocol, TypeVar
 from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.terms import Access, Apply, Buffer, Literal, Term
 from stolon.core.dtypes import U16, DType, is_half
-
-NEVER_ROUND = frozenset({"neg", "abs", "max", "min", "where", "floor", "ceil", "round"})
 
 _Value = TypeVar("_Value")
 
@@ -17,9 +15,6 @@ class Arithmetic(Protocol[_Value]):
 
     def apply(self, op: str, *operands: _Value) -> _Value: ...
     def cast(self, x: _Value, dtype: DType) -> _Value: ...
-    def rounded(self, x: _Value, dtype: DType) -> _Value:
-        """As after a store and a load. Otherwise `x == max(x)` would depend on what is fused."""
-
     def to_bits(self, x: _Value, dtype: DType) -> _Value: ...
     def from_bits(self, x: _Value, dtype: DType) -> _Value: ...
 
@@ -54,8 +49,7 @@ class Evaluator(Generic[_Value]):
         operands = [self.value(operand) for operand in term.operands]
         if term.op == "cast":
             return arithmetic.cast(operands[0], term.dtype)
-        result = arithmetic.apply(term.op, *operands)
-        return result if term.op in NEVER_ROUND else arithmetic.rounded(result, term.dtype)
+        return arithmetic.apply(term.op, *operands)
 
     def _bits(self, term: Term) -> _Value:
         """A stored 16-bit float is not widened on the way, which would lose a NaN's payload."""

@@ -6,6 +6,8 @@ from stolon.codegen.assignment import Assignment
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Access, Apply, Buffer, Literal, Lookup, Reduce, Term, accesses, cost, walk
+from stolon.codegen.weights import narrowest_exact
+from stolon.core import pieces
 from stolon.core.dims import Dim, Shape, bounds, product
 from stolon.core.dtypes import BOOL, I64, Array, DType, is_float, is_native
 from stolon.ir.graph import Node
@@ -44,11 +46,22 @@ def iota(size: Dim) -> Lazy:
 
 def elementwise(schedule: Schedule, op: str, operands: list[Lazy], dtype: DType) -> Lazy:
     shape = joint_shape([operand.shape for operand in operands])
-    operands = _within_room(schedule, [broadcast(schedule, operand, shape) for operand in operands])
+    operands = _within_room(schedule, [broadcast(schedule, _compact(x), shape) for x in operands])
     if sweep := next((operand.sweep for operand in operands if operand.sweep), ()):
         fusable = [x.sweep in ((), sweep) and not schedule.awaited(x) for x in operands]
         operands = [x if ok else schedule.store(x) for x, ok in zip(operands, fusable, strict=True)]
     return _bounded(schedule, Lazy(shape, Apply(dtype, op, tuple(x.term for x in operands)), sweep))
+
+
+def _compact(operand: Lazy) -> Lazy:
+    """A large constant is read in 16 bits if it is exact in those, as a half-float model's weights are."""
+    if not (operand.is_constant and operand.is_dense()):
+        return operand
+    weights = operand.array()
+    if (stored := narrowest_exact(weights)) == operand.dtype:
+        return operand
+    buffer = Buffer(stored, weights.size, lambda: pieces.elementwise(lambda x: x.astype(stored), weights))
+    return Lazy(operand.shape, Apply(operand.dtype, "cast", (Lazy.dense(buffer, operand.shape).term,)))
 
 
 def _within_room(schedule: Schedule, operands: list[Lazy]) -> list[Lazy]:

@@ -1,7 +1,7 @@
 """Lowers nodes one by one: by a function of the model, by an operator, by its body, or by the fallback."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import onnx
 
 import stolon.frontend.operators  # noqa: F401  (declares the operators)
 from stolon.core.errors import InputError, MemoryLimitError, ModelError
-from stolon.frontend import fallback, functions, registry, schemas
+from stolon.frontend import fallback, functions, halves, registry, schemas
 from stolon.frontend.containers import Datum
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.node_names import name_of
@@ -17,7 +17,6 @@ from stolon.frontend.signatures import Unsupported
 from stolon.frontend.structure import has_graph
 from stolon.frontend.subgraph import Closure, Frame, Subgraph
 from stolon.ir.assumptions import Assumptions, Undecided
-from stolon.ir.builder import Builder
 from stolon.ir.graph import Origin, Value
 from stolon.ir.primitive import Mismatch, expect
 
@@ -39,7 +38,7 @@ class Findings:
 
 class Walker:
     def __init__(self, model: ModelFile, assume: Assumptions, findings: Findings) -> None:
-        self.model, self.builder, self.findings = model, Builder(assume), findings
+        self.model, self.builder, self.findings = model, halves.CarryingBuilder(assume), findings
         self._functions = functions.local_functions(model.proto)
         self._unrolled = 0
         self._conditions: set[Value] = set()
@@ -84,8 +83,9 @@ class Walker:
         return replace(outer, names=names)
 
     def nodes(
-        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], frame: Frame, scope: str
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], frame: Frame, scope: str
     ) -> list[Datum]:
+        rounding = halves.Rounding(nodes, outputs)
         for index, node in enumerate(nodes):
             name = frame.prefix + name_of(node)
             origin = frame.credit or Origin(name, node.op_type)
@@ -93,6 +93,8 @@ class Walker:
             try:
                 results = self._node(node, frame, origin, f"{scope}{index}")
                 expect(not any(node.output[len(results) :]), f"has only {len(results)} outputs to give")
+                if not frame.credit and (converted := rounding.asked_by(node, frame.names, results)):
+                    results = [self.builder.rounded(converted)]
             except InputError:
                 raise
             except Mismatch as error:

@@ -242,23 +242,22 @@ def reduce(x: Value, combine: str, axes: Iterable[int], *, keepdims: bool = True
     """Reduce by add, mul, max or min."""
     axes = axes_of(axes, x.rank)
     if long := tuple(axis for axis in axes if x.shape[axis] != 1):
-        x = cast(x.builder.emit("reduce", widen(x), combine=combine, axes=long), x.dtype)
+        x = x.builder.emit("reduce", x, combine=combine, axes=long)
     return x if keepdims else squeeze(x, *axes)
 
 
 def mean(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
     axes = axes_of(axes, x.rank)
-    total = reduce(widen(x), "add", axes, keepdims=keepdims)
-    return cast(total / product(x.shape[axis] for axis in axes), x.dtype)
+    return reduce(x, "add", axes, keepdims=keepdims) / product(x.shape[axis] for axis in axes)
 
 
 def cumulate(x: Value, combine: str, axis: int) -> Value:
     expect(x.dtype != BOOL, "needs numbers")
-    return cast(x.builder.emit("cumulate", widen(x), combine=combine, axis=axis_of(axis, x.rank)), x.dtype)
+    return x.builder.emit("cumulate", x, combine=combine, axis=axis_of(axis, x.rank))
 
 
 def softmax(x: Value, axis: int) -> Value:
-    return cast(x.builder.emit("softmax", widen(x), axis=axis_of(axis, x.rank)), x.dtype)
+    return x.builder.emit("softmax", x, axis=axis_of(axis, x.rank))
 
 
 # Products. Those of two 8-bit integer operands give int32.
@@ -270,8 +269,6 @@ def matmul(a: Value, b: Value) -> Value:
         return squeeze(matmul(a, unsqueeze(b, -1)), -1)
     if a.rank == 1:
         return squeeze(matmul(unsqueeze(a, 0), b), -2)
-    if is_half(a.dtype) and a.dtype == b.dtype:
-        return cast(matmul(widen(a), widen(b)), a.dtype)
     builder, error = a.builder, f"cannot multiply {a} by {b}"
     depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
     a = with_shape(a, resized(a.shape, a.rank - 1, depth), error)
@@ -281,8 +278,6 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def conv(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
-    if is_half(x.dtype) and x.dtype == weights.dtype:
-        return cast(conv(widen(x), widen(weights), window, groups), x.dtype)
     _check_window(x, window)
     expect(groups > 0 and weights.rank == x.rank, f"cannot convolve {x} with {weights} in {groups} groups")
     weights = with_shape(weights, [x.builder.assume.concrete(size) for size in weights.shape], "")
@@ -293,7 +288,7 @@ def conv(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
 def pool(x: Value, combine: str, window: Window) -> Value:
     """The max or the sum (add) of each window of `[N, C, ...]`. Padding takes no part."""
     _check_window(x, window)
-    return cast(x.builder.emit("pool", widen(x), window=window, combine=combine), x.dtype)
+    return x.builder.emit("pool", x, window=window, combine=combine)
 
 
 def _check_window(x: Value, window: Window) -> None:

@@ -12,7 +12,7 @@ import onnx
 
 from stolon.frontend.functions import callee, local_functions
 from stolon.frontend.model_file import dtype_of, tensors_in
-from stolon.partition.nodes import operators_in, reads_of
+from stolon.frontend.nodes import operators_in, reads_of
 from stolon.partition.survey import Survey
 
 MOST_REPEATED_SHARE = 0.01  # of the model's time, for one node

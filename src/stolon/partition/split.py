@@ -7,11 +7,12 @@ from itertools import pairwise
 
 import onnx
 
-from stolon.core.dtypes import ABSENT, OBJECT
+from stolon.core.dtypes import ABSENT, F32, OBJECT, is_half
 from stolon.core.errors import InputError, ModelError
 from stolon.core.ports import Port, Signature
 from stolon.core.source import Source
 from stolon.frontend import fallback
+from stolon.frontend.halves import CARRY, Rounding
 from stolon.frontend.model_file import GUESSED, ModelFile
 from stolon.frontend.node_names import name_of
 from stolon.partition import carriers
@@ -73,6 +74,8 @@ class _Plan:
         self._model, self._survey, self._flow, self._shares = model, survey, flow, shares
         self._inputs = {port.name: port for port in model.signature().inputs}
         self._carried: dict[str, str] = {}  # for each carrier, the tensor whose shape it has
+        self._widened: dict[str, str] = {}  # for each stand-in of float32, its tensor of half floats
+        self._rounding = Rounding(flow.nodes, flow.outputs)
         self.edges: list[Edge] = []
 
         makers = {
@@ -85,10 +88,13 @@ class _Plan:
             for name in sorted(needs.tensors | needs.shapes):
                 # The owner makes no carriers, so the first stage to measure an input gets all of it.
                 if name in needs.tensors or name not in holders:
-                    self._connect(self._inputs.get(name) or survey.port(name), makers.get(name, OWNER), stage)
+                    self._connect(
+                        self._inputs.get(name) or self._crossing(name), makers.get(name, OWNER), stage
+                    )
                     holders.setdefault(name, stage)
                 else:
-                    self._connect(Port(self._carrier_for(name), carriers.DTYPE, None), holders[name], stage)
+                    carrier = self._alias("shape of", name, self._carried)
+                    self._connect(Port(carrier, carriers.DTYPE, None), holders[name], stage)
         for name in flow.outputs:
             self._connect(survey.port(name), makers.get(name, last), OWNER)
 
@@ -96,6 +102,10 @@ class _Plan:
         flow, steps, needs = self._flow, self._shares[index], self._needs[index]
         names = [name_of(flow.nodes[step]) for step in steps] or [""]
         tensors = [edge for edge in self.edges if edge.name not in self._carried]
+
+        def nbytes(edge: Edge) -> int:
+            return estimates.count(self._widened.get(edge.name, edge.name)) * edge.port.dtype.itemsize
+
         return Stage(
             index=index,
             nodes=len(steps),
@@ -103,19 +113,37 @@ class _Plan:
             last_node=names[-1],
             weight_bytes=flow.weight_bytes(needs),
             seconds=sum(estimates.work[node].seconds for node in needs.nodes),
-            bytes_in=sum(estimates.nbytes(edge.name) for edge in tensors if edge.destination == index),
-            bytes_out=sum(estimates.nbytes(edge.name) for edge in tensors if edge.source == index),
+            bytes_in=sum(nbytes(edge) for edge in tensors if edge.destination == index),
+            bytes_out=sum(nbytes(edge) for edge in tensors if edge.source == index),
             files=partial(self._files, index),
         )
 
     def _connect(self, port: Port, source: int, destination: int) -> None:
         self.edges.append(Edge(len(self.edges), port.name, source, destination, port))
 
-    def _carrier_for(self, tensor: str) -> str:
-        name = f"shape of {tensor}"
-        while name in self._survey.types or self._carried.setdefault(name, tensor) != tensor:
+    def _crossing(self, tensor: str) -> Port:
+        """Half floats cross as the float32 that they are carried in."""
+        port = self._survey.port(tensor)
+        if not is_half(port.dtype):
+            return port
+        return Port(self._alias("float32 of", tensor, self._widened), F32, port.shape)
+
+    def _alias(self, prefix: str, tensor: str, aliases: dict[str, str]) -> str:
+        name = f"{prefix} {tensor}"
+        while name in self._survey.types or aliases.setdefault(name, tensor) != tensor:
             name += "'"
         return name
+
+    def _widening(self, alias: str) -> onnx.NodeProto:
+        """A stage rounds what the whole model would, though the reader that asks for it is elsewhere."""
+        tensor = self._widened[alias]
+        domain, op_type = ("", "Cast") if tensor in self._rounding.taken_in_16_bits else CARRY
+        return onnx.helper.make_node(op_type, [tensor], [alias], domain=domain, to=onnx.TensorProto.FLOAT)
+
+    def _narrowing(self, alias: str) -> onnx.NodeProto:
+        tensor, (domain, op_type) = self._widened[alias], CARRY
+        code = onnx.helper.np_dtype_to_tensor_dtype(self._survey.port(tensor).dtype)
+        return onnx.helper.make_node(op_type, [alias], [tensor], domain=domain, to=code)
 
     def _files(self, index: int) -> Iterator[File]:
         return files_of(self._stage_model(index), self._model)
@@ -126,10 +154,13 @@ class _Plan:
         outputs = {edge.name: edge.port for edge in self.edges if edge.source == index}.values()
         unpacking = [carriers.unpack(x.name, carried[x.name]) for x in inputs if x.name in carried]
         packing = [carriers.pack(carried[x.name], x.name) for x in outputs if x.name in carried]
+        narrowing = [self._narrowing(x.name) for x in inputs if x.name in self._widened]
+        widening = [self._widening(x.name) for x in outputs if x.name in self._widened]
+        own = (self._flow.nodes[node] for node in sorted(needs.nodes))
         declared = {info.name: info for info in whole.graph.input}
         graph = onnx.GraphProto(
             name=whole.graph.name,
-            node=[*unpacking, *(self._flow.nodes[node] for node in sorted(needs.nodes)), *packing],
+            node=[*unpacking, *narrowing, *own, *widening, *packing],
             input=[declared[port.name] if port.name in declared else self._guessed(port) for port in inputs],
             output=[_value_info(port, None) for port in outputs],
             initializer=[x for x in whole.graph.initializer if x.name in needs.initializers],
@@ -141,10 +172,12 @@ class _Plan:
         stage = onnx.ModelProto(graph=graph, **rest)
         if packing or unpacking:
             carriers.define_in(stage)
+        if narrowing or widening:
+            stage.opset_import.add(domain=CARRY[0], version=1)
         return stage
 
     def _guessed(self, port: Port) -> onnx.ValueInfoProto:
-        shape = self._survey.likely_shape(self._carried.get(port.name, port.name))
+        shape = self._survey.likely_shape((self._carried | self._widened).get(port.name, port.name))
         info = _value_info(port, (0, *shape) if shape is not None and port.name in self._carried else shape)
         info.type.denotation = GUESSED
         return info

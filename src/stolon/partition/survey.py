@@ -8,18 +8,18 @@ from functools import cached_property
 import onnx
 
 from stolon.core.dims import Dim, Expr, evaluate, product, symbol, symbols_in
-from stolon.core.dtypes import ABSENT, BOX, OBJECT
+from stolon.core.dtypes import ABSENT, BOX, F32, OBJECT, is_half
 from stolon.core.ports import Port
 from stolon.frontend.containers import Datum, Guess, declared, guess_of
 from stolon.frontend.functions import opsets_of
 from stolon.frontend.lowering import declare
 from stolon.frontend.model_file import ModelFile
+from stolon.frontend.nodes import operators_in, reads_of
 from stolon.frontend.subgraph import Frame
 from stolon.frontend.walker import Findings, Walker
 from stolon.ir.assumptions import TYPICAL_SIZE, Assumptions, Undecided
 from stolon.ir.graph import Node, Value
 from stolon.partition.costs import seconds_of
-from stolon.partition.nodes import operators_in, reads_of
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,15 @@ class Survey:
         sizes = (size for size in self.types[name].shape or () if isinstance(size, Expr))
         return any(len(monomial) > 1 for size in sizes for monomial, _ in size.terms)
 
+    def count(self, name: str) -> int:
+        shape = self.types[name].shape
+        sizes = (None, None) if shape is None else shape
+        return self._measure(product(TYPICAL_SIZE if size is None else size for size in sizes))
+
     def nbytes(self, name: str) -> int:
-        guess = self.types[name]
-        shape = (None, None) if guess.shape is None else guess.shape
-        count = self._measure(product(TYPICAL_SIZE if size is None else size for size in shape))
-        return 0 if guess.dtype is None else count * guess.dtype.itemsize
+        """As it would cross between stages."""
+        dtype = self.types[name].dtype
+        return 0 if dtype is None else self.count(name) * (F32 if is_half(dtype) else dtype).itemsize
 
     def _measure(self, size: Dim) -> int:
         return max(0, evaluate(size, {x: self._sizes.get(x, TYPICAL_SIZE) for x in symbols_in(size)}))

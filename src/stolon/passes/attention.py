@@ -11,8 +11,6 @@ from stolon.passes.rewrite import Rewriter, scalar
 from stolon.passes.simplify import is_matrix_transpose, reshaped
 
 MOST_STEPS = 12
-# Half floats are not rounded between the two products, so their steps must not hang on the last digit.
-CONTINUOUS = frozenset({"add", "sub", "mul", "div", "neg", "max", "min", "tanh", "where"})
 
 
 class _Step(NamedTuple):
@@ -37,9 +35,9 @@ def fuse_attention(new: Rewriter, node: Node) -> Value | None:
         return None
     product, steps = found
     (queries, keys), values = new.operands(product), new[node.inputs[1]]
-    if (scaled := _without_widening(keys)).op == "mul":
-        unscaled, factor = scaled.node.inputs
-        if (number := scalar(_widened(factor))) is not None and 1e-4 < number <= 1:  # spares a copy
+    if keys.op == "mul":
+        unscaled, factor = keys.node.inputs
+        if (number := scalar(factor)) is not None and 1e-4 < number <= 1:  # spares a copy
             keys, steps = unscaled, [_Step("mul", 0, [factor], product.output.shape), *steps]
 
     # Each operand, with the shape that the scores have where it meets them.
@@ -58,24 +56,18 @@ def fuse_attention(new: Rewriter, node: Node) -> Value | None:
 
 
 def _origin(new: Rewriter, value: Value) -> Value:
-    """What `value` was before it changed only its precision or its batch axes."""
+    """What `value` was before it changed only its batch axes."""
     while _is_restatement(new, value) and new.is_private(value.node.inputs[0]):
         (value,) = value.node.inputs
     return value
 
 
 def _is_restatement(new: Rewriter, value: Value) -> bool:
-    if value.op not in ("cast", "reshape"):
+    if value.op != "reshape":
         return False
     (source,) = value.node.inputs
-    if value.op == "cast":
-        return _is_narrow_float(source) and _is_narrow_float(value)
     same = new.builder.assume.surely_equal
     return min(value.rank, source.rank) >= 2 and all(map(same, value.shape[-2:], source.shape[-2:]))
-
-
-def _is_narrow_float(value: Value) -> bool:
-    return value.dtype == F32 or is_half(value.dtype)
 
 
 def _without_nan_guard(new: Rewriter, value: Value) -> Value:
@@ -85,36 +77,33 @@ def _without_nan_guard(new: Rewriter, value: Value) -> Value:
     test, zero, x = value.node.inputs
     is_nan = test.op == "not" and (same := test.node.inputs[0]).op == "eq" and same.node.inputs == (x, x)
     private = is_nan and new.is_private(test) and new.is_private(same) and new.is_private(x, 3)
-    return x if private and scalar(_widened(new[zero])) == 0 else value
+    return x if private and scalar(new[zero]) == 0 else value
 
 
 def _scores(new: Rewriter, value: Value, depth: int) -> tuple[Node, list[_Step]] | None:
     """The product behind `value`, and the steps from one to the other."""
-    if not new.is_private(value) or not _is_narrow_float(value):
+    if not new.is_private(value) or value.dtype != F32:
         return None
     value = _origin(new, value)
     node = value.node
     if node.op == "dot":
-        return (node, []) if value.dtype == F32 else None
-    is_step = node.primitive.kind is Kind.ELEMENTWISE and not node.attrs
-    if depth and is_step and (value.dtype == F32 or node.op in CONTINUOUS):
+        return node, []
+    if depth and node.primitive.kind is Kind.ELEMENTWISE and not node.attrs:
         for position, operand in enumerate(node.inputs):
             if operand.shape == value.shape and (found := _scores(new, operand, depth - 1)):
-                op, others = node.op, [_widened(new[x]) for x in node.inputs if x is not operand]
+                op, others = node.op, [new[x] for x in node.inputs if x is not operand]
                 if op == "div" and position == 0 and (divisor := scalar(others[0])) and 1 <= divisor < 1e4:
                     op, others = "mul", [1 / others[0]]
                 return found[0], [*found[1], _Step(op, position, others, value.shape)]
     return None
 
 
-def _without_widening(x: Value) -> Value:
-    return x.node.inputs[0] if x.op == "cast" and is_half(x.node.inputs[0].dtype) and x.dtype == F32 else x
-
-
 def _widened(x: Value) -> Value:
-    """Half floats as float32, converted before any views so that those stay in sight and copy nothing."""
-    x, views = _without_widening(x), []
-    while is_half(x.dtype) and x.node.primitive.kind is Kind.VIEW:
+    """Half floats are converted before any views instead, so that those stay in sight and copy nothing."""
+    if x.op != "cast" or x.dtype != F32 or not is_half(x.node.inputs[0].dtype):
+        return x
+    (x,), views = x.node.inputs, []
+    while x.node.primitive.kind is Kind.VIEW:
         views.append(x.node)
         (x,) = x.node.inputs
     x = ops.widen(x)

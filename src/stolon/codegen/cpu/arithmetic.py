@@ -25,13 +25,9 @@ def apply(op: str, *operands: Reg) -> Reg:
     return from_c_library(op, *registers)
 
 
-def rounded(x: Reg, dtype: DType) -> Reg:
-    return halves.widen(halves.narrow(x, dtype), dtype) if is_half(dtype) else x
-
-
 def cast(x: Reg, dtype: DType) -> Reg:
     if is_half(dtype):
-        return rounded(halves.rounded_to_odd(x), dtype)
+        return halves.widen(halves.narrow(halves.rounded_to_odd(x), dtype), dtype)
     if x.is_float and is_integer(dtype):
         return _saturate(x, dtype)
     return x.to(dtype)

@@ -67,7 +67,7 @@ class _Row:
         total = self._total(term, list(self.swept), self.indices)
         if self.inner in self.swept:
             total = arithmetic.across_lanes(term.combine, total)
-        self.results[term] = arithmetic.rounded(total, term.dtype)
+        self.results[term] = total
 
     def write(self) -> None:
         def finish(indices: list[Index], mask: Reg | None, lanes: int) -> None:

@@ -16,13 +16,9 @@ def apply(op: str, *operands: Value) -> Value:
     return _from_library("rint" if op == "round" else op, *operands)
 
 
-def rounded(x: Value, dtype: DType) -> Value:
-    return widen(narrow(x, dtype), dtype) if is_half(dtype) else x
-
-
 def cast(x: Value, dtype: DType) -> Value:
     if is_half(dtype):
-        return rounded(_rounded_to_odd(x), dtype)
+        return widen(narrow(_rounded_to_odd(x), dtype), dtype)
     if dtype == BOOL:
         return ~x.equals(0)
     return _saturate(x, dtype) if x.is_float and is_integer(dtype) else x.to(dtype)

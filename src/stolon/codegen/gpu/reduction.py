@@ -106,7 +106,7 @@ def _whole_rows(k: Kernel, work: Assignment) -> None:
     with k.overwriting(work.in_place()):
         row = _Row(k, work)
         for term in reductions(work.value):
-            row.results[term] = arithmetic.rounded(row.total(term), term.dtype)
+            row.results[term] = row.total(term)
         row.write()
 
 

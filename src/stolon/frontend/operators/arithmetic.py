@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from stolon.core.dtypes import BOOL, F64, I64, Array, DType, is_float, is_integer, is_native
+from stolon.core.dtypes import BOOL, F64, I64, Array, DType, is_float, is_half, is_integer, is_native
 from stolon.frontend.model_file import format_of
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
@@ -143,17 +143,24 @@ def is_inf(context: Context, x: Value, *, detect_negative: int = 1, detect_posit
     if not (detect_negative or detect_positive):
         return ops.full(context.builder, x.shape, False, BOOL)
     x = x if is_native(x.dtype) else ops.cast(x, F64)  # some 8-bit formats have no infinity to compare with
-    return ops.equal(abs(x) if detect_negative and detect_positive else x if detect_positive else -x, np.inf)
+    size = abs(x) if detect_negative and detect_positive else x if detect_positive else -x
+    if not is_half(x.dtype):
+        return ops.equal(size, np.inf)
+    limits = format_of(x.dtype)  # it is carried as float32, and asked whether it would round to infinity
+    return size >= (float(limits.max) + 2.0**limits.maxexp) / 2
 
 
 @operator("Clip", since=11)
 def clip(_: Context, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    """A bound that is left out is the last finite value, so an infinity never passes."""
-    limits = format_of(x.dtype)
-    if low is not None or is_float(x.dtype):
-        x = ops.maximum(x, float(limits.min) if low is None else ops.reshape(low, ()))
-    if high is not None or is_float(x.dtype):
-        x = ops.minimum(x, float(limits.max) if high is None else ops.reshape(high, ()))
+    """A bound that is left out is the last finite value, so an infinity never passes.
+
+    It stops nothing else, since a half float that is carried as float32 may lie beyond it.
+    """
+    for combine, bound, sign in [("max", low, -1), ("min", high, 1)]:
+        if bound is not None:
+            x = ops.apply(combine, x, ops.reshape(bound, ()))
+        elif is_float(x.dtype):
+            x = ops.where(ops.equal(x, sign * np.inf), sign * float(format_of(x.dtype).max), x)
     return x
 
 

@@ -13,7 +13,7 @@ from stolon.ir.reading import read_dims
 
 @operator("NonZero")
 def nonzero(context: Context, x: Value) -> Value:
-    return context.builder.host("nonzero", [x], [(I64, (x.rank, None))])[0]
+    return context.builder.host("nonzero", [ops.widen(x)], [(I64, (x.rank, None))])[0]
 
 
 @operator("Compress")
@@ -28,7 +28,7 @@ def compress(context: Context, x: Value, condition: Value, *, axis: int | None =
 def unique(context: Context, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     if axis is None:
         x, axis = ops.reshape(x, [product(x.shape)]), 0
-    slices = ops.move_axis(x, axis, 0)
+    slices = ops.move_axis(ops.widen(x), axis, 0)
     types = [(I64, [None]), (I64, slices.shape[:1]), (I64, [None])]
     first, group, count = context.builder.host("unique", [slices], types, ascending=sorted)
     return [ops.gather(x, first, axis=axis), first, group, ops.reshape(count, first.shape)]
@@ -82,4 +82,5 @@ def non_max_suppression(
 def determinant(context: Context, x: Value) -> Value:
     expect(x.rank >= 2 and is_float(x.dtype), f"needs matrices of floats, got {x}")
     context.assume.require_equal(x.shape[-2], x.shape[-1], "the matrices must be square")
-    return context.builder.host("determinant", [x], [(x.dtype, x.shape[:-2])])[0]
+    wide = ops.widen(x)
+    return ops.cast(context.builder.host("determinant", [wide], [(wide.dtype, x.shape[:-2])])[0], x.dtype)
