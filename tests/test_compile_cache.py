@@ -2,19 +2,25 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import time
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from support import parse
+from test_stages import LAYERS, feeds_of, is_alive, staged, wait_until
 
 import stolon
 from stolon.api import tools
 from stolon.api.loading import load_for
 from stolon.backends.cpu.target import LEVELS, named_target, runnable_targets
-from stolon.cache import Cache
+from stolon.cache import Cache, digests
+from stolon.compiler import Compiler
 from stolon.program import serialise
 
 X = {"x": np.ones((1, 64), np.float32)}
@@ -60,6 +66,85 @@ def test_changed_weights_are_noticed(tmp_path, options):
     for weight in (1, 2, 1):
         assert first_output(save(tmp_path / "m.onnx", weight, **options)) == 64 * weight
     assert Cache().info().entries == 2
+
+
+@pytest.fixture(params=["disk", "tmpfs"])
+def models(request, tmp_path):
+    """A folder for models, on each kind of file system."""
+    with tempfile.TemporaryDirectory(dir=tmp_path if request.param == "disk" else "/dev/shm") as name:
+        yield Path(name)
+
+
+def let_the_clock_tick(path):
+    time.sleep(0.06 if path.stat().st_ctime_ns % 10**9 else 2.1)
+
+
+def mapped_weight(path):
+    start = path.read_bytes().index(np.ones(64 * 64, np.float32).tobytes())
+    return np.memmap(path, np.float32, "r+", start, 64 * 64)
+
+
+@pytest.mark.parametrize("file", ["m.onnx", "weights"])
+def test_every_edit_through_one_mapping_is_noticed(models, file):
+    path = save(models / "m.onnx", 1, save_as_external_data=file == "weights", location="weights")
+    let_the_clock_tick(path)
+    assert first_output(path) == 64
+    weight = mapped_weight(models / file)
+    for value in (2, 3, 1):
+        weight += value - weight[0]  # reading first maps a page of tmpfs with no fault to write it
+        let_the_clock_tick(models / file)
+        assert first_output(path) == 64 * value
+
+
+def test_a_variant_is_refused_after_an_edit_through_a_mapping(models):
+    path = save(models / "m.onnx", 1, save_as_external_data=True, location="weights")
+    weight = mapped_weight(models / "weights")
+    weight[:] = 2
+    let_the_clock_tick(models / "weights")
+    model = stolon.load(path)
+    weight[:] = 3
+    with pytest.raises(stolon.ModelError, match="overwritten"):
+        model.run(X | {"b": np.float32([3])})
+
+
+def test_an_edit_while_compiling_leaves_no_stale_entry(tmp_path, monkeypatch):
+    path = save(tmp_path / "m.onnx", 1, save_as_external_data=True, location="weights")
+    weight, compile_ = mapped_weight(tmp_path / "weights"), Compiler.compile
+    with monkeypatch.context() as patch:
+        patch.setattr(Compiler, "compile", lambda *arguments: (compile_(*arguments), weight.fill(2))[0])
+        with pytest.raises(stolon.ModelError, match="overwritten"):
+            stolon.load(path)
+    assert first_output(path) == 128
+
+
+def test_a_stage_does_not_restart_on_weights_edited_through_a_mapping(tmp_path):
+    model = onnx.ModelProto.FromString(LAYERS.SerializeToString())
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="weights")
+    weights = np.memmap(tmp_path / "weights", np.float32, "r+")
+    weights *= 2
+    with staged(tmp_path / "m.onnx") as (loaded, pids):
+        weights *= 2
+        os.kill(victim := pids()[0], signal.SIGKILL)
+        wait_until(lambda: not is_alive(victim))
+        with pytest.raises(stolon.ModelError, match="overwritten"):
+            loaded.run(feeds_of(3))
+
+
+def test_an_edit_is_noticed_though_the_time_is_put_back(models):
+    path = save(models / "m.onnx", 1)
+    let_the_clock_tick(path)
+    assert first_output(path) == 64
+    before = path.stat()
+    os.utime(save(path, 2), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert first_output(path) == 128
+
+
+def test_a_warm_start_takes_no_sha256_of_an_unchanged_file(models, monkeypatch):
+    path = save(models / "m.onnx", 1, save_as_external_data=True, location="weights")
+    let_the_clock_tick(path)
+    first_output(path)
+    monkeypatch.delattr(digests, "_read_and_hash")
+    assert first_output(path) == 64
 
 
 def test_a_file_of_weights_is_found_in_any_locale(tmp_path, monkeypatch):

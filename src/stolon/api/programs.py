@@ -52,7 +52,10 @@ class Programs:
         self.placement = placement or Placement()
         self.source, self._cache, self._targets, self._without = source, cache, targets, without
         self._digest = self._digest_of(source.content)
-        self._weight_digests: dict[str, str] = {}
+        digests: dict[str, str] = {}
+        self._weight_digests = digests
+        # At once, or an edit while the model compiles would store the old weights under the new digest.
+        source.on_open = lambda location, file: digests.setdefault(location, cache.digest(file))
         self._seen: deque[bytes] = deque(maxlen=MOST_SEEN)
         self._recipe = Recipe({})
         self.objective: Objective | None = None  # set before any is asked for, it makes them training steps
@@ -156,8 +159,9 @@ class Programs:
         return hashlib.sha256(repr(key).encode()).hexdigest()
 
     def _weights_digest(self, location: str) -> str:
+        file = self.source.weights_file(location)
         if location not in self._weight_digests:
-            self._weight_digests[location] = self._digest_of(self.source.weights_file(location))
+            self._weight_digests[location] = self._digest_of(file)
         return self._weight_digests[location]
 
     def _digest_of(self, content: FileIO | bytes) -> str:

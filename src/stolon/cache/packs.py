@@ -32,7 +32,7 @@ def open_pack(folder: Folder, name: str) -> FileIO:
     with ExitStack() as on_failure:
         try:
             file = on_failure.enter_context(locks.use(path))
-            if digests.digest(folder, file) != name:
+            if digests.pack_digest(folder, file) != name:
                 raise DamagedError(path)
         except (DamagedError, FileNotFoundError) as error:
             locks.remove(path)

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import os
 import threading
 import time
 from collections import deque
@@ -13,6 +12,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from stolon.cache import Cache
 from stolon.cluster.control import PIECE_BYTES, encode_edges
 from stolon.cluster.crew import Crew
 from stolon.cluster.edges import Edges
@@ -33,7 +33,7 @@ class Job:
     def __init__(self, source: Source, split: Split, settings: Sequence[Settings], crew: Crew) -> None:
         self.split, self.crew, self._source, self._settings = split, crew, source, settings
         self._name = "the model" if isinstance(source.content, bytes) else Path(str(source)).name
-        self._stamps: dict[FileIO, tuple[int, int]] = {}
+        self._digests: dict[FileIO, str] = {}
         self._check_unchanged()
         self._epochs, self._lock = itertools.count(), threading.Lock()
         self._pipeline: Future[Pipeline] | None = None
@@ -127,7 +127,6 @@ class Job:
         """Or a restarted stage would mix another model's weights with its neighbours'."""
         for file in (self._source.content, *self._source.weight_files.values()):
             if isinstance(file, FileIO):
-                status = os.fstat(file.fileno())
-                stamp = status.st_size, status.st_mtime_ns
-                if self._stamps.setdefault(file, stamp) != stamp:
+                digest = Cache().digest(file)
+                if self._digests.setdefault(file, digest) != digest:
                     raise ModelError(f"{file.name} was overwritten while the model was in use; load it again")

@@ -1,7 +1,7 @@
 """Where a model comes from."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -19,6 +19,7 @@ class Source:
 
     def __init__(self, content: Path | bytes) -> None:
         self.weight_files: dict[str, FileIO] = {}  # by the location that the model gives
+        self.on_open: Callable[[str, FileIO], object] = lambda location, file: None  # before any is read
         self._path = content.absolute() if isinstance(content, Path) else None
         self.content = _open(content) if isinstance(content, Path) else content
 
@@ -33,7 +34,8 @@ class Source:
 
     def weights_file(self, location: str) -> FileIO:
         if location not in self.weight_files:
-            self.weight_files[location] = _open(self._locate(location))
+            self.weight_files[location] = file = _open(self._locate(location))
+            self.on_open(location, file)
         return self.weight_files[location]
 
     def close(self) -> None:
