@@ -25,7 +25,7 @@ def load(
 ) -> Model:
     """Compile a model, or take it from the cache.
 
-    `model` is a path, bytes, an `onnx.ModelProto` or `"hf://owner/repository/file.onnx"`.
+    `model` is a path, bytes, an `onnx.ModelProto` or `"hf://owner/repository[@revision]/file.onnx"`.
     `threads` defaults to the cores that the process may use, and never changes a result.
     `memory_limit` is in bytes, or text such as `"256MiB"`.
     `placement` sends the nodes whose names match a glob to another device than `device`.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import typer
 
+from stolon.api.sources import local_file
 from stolon.cli.options import LoadOptions, with_load_options
 from stolon.cli.terminal import milliseconds, note, print_table
 from stolon.cli.timing.worker import median_latency, peak_memory
@@ -53,11 +54,9 @@ def demo(options: LoadOptions) -> None:
 
 
 def _tokenize(sentences: Sequence[str]) -> dict[str, Array]:
-    # Imported here, so that the other commands start without them.
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer  # here, so that the other commands start without it
 
-    tokenizer: Any = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer: Any = Tokenizer.from_file(str(local_file(f"hf://{REPOSITORY}/tokenizer.json")))
     if hasattr(tokenizer, "compile"):  # since tokenizers 1.0, which Transformers does not allow
         tokenizer = tokenizer.compile()
     encodings = tokenizer.encode_batch(list(sentences))

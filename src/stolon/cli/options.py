@@ -15,7 +15,9 @@ from stolon.backends.gpu.target import Placement
 from stolon.core.errors import InputError
 from stolon.core.sizes import parse_size
 
-Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
+Source = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo[@rev]/file.onnx.")
+]
 Archive = Annotated[Path | None, typer.Option("--inputs", metavar="FILE.npz", help="The inputs, by name.")]
 Files = Annotated[
     list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="One input. May be repeated.")

@@ -38,10 +38,16 @@ class Source:
             self.on_open(location, file)
         return self.weight_files[location]
 
+    def foresee(self, locations: Iterable[str]) -> None:
+        """Hears of all the files of weights that the model names, before any is read."""
+
     def close(self) -> None:
         for file in (self.content, *self.weight_files.values()):
             if isinstance(file, FileIO):
                 file.close()
+
+    def _fetch(self, location: str) -> None:
+        """Puts a file of weights in its place, if the model comes from elsewhere."""
 
     def _locate(self, location: str) -> Path:
         if self._path is None:
@@ -49,8 +55,10 @@ class Source:
         folder = self._path.parent
         if "\0" in location:
             raise ModelError(f"{self} keeps weights in {location!r}, which is no file name")
-        file = _real(folder / os.fsdecode(location.encode()))  # it is UTF-8, whatever the locale
         leaves = Path(location).is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",)
+        if not leaves:
+            self._fetch(location)
+        file = _real(folder / os.fsdecode(location.encode()))  # it is UTF-8, whatever the locale
         if leaves or not any(map(file.is_relative_to, _homes(self._path))):
             raise ModelError(f"{self} keeps weights in {location!r}, which lies outside its folder")
         if not os.path.isfile(file):  # noqa: PTH113  (Path's raises if the name is too long)

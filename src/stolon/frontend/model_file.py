@@ -34,6 +34,7 @@ class ModelFile:
         self.proto, weights = _parse(source, self._scratch)
         self._embedded = _leave_in_place(self.proto.graph, weights)
         validate(self.proto)
+        source.foresee(_locations(self.proto))
         self._mapped: dict[str, Array] = {}
 
     def signature(self) -> Signature:
@@ -132,6 +133,12 @@ def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
             if field.message_type:
                 for inner in [value] if hasattr(value, "ListFields") else value:
                     yield from tensors_in(inner)
+
+
+def _locations(model: onnx.ModelProto) -> Iterator[str]:
+    for tensor in tensors_in(model):
+        if tensor.data_location == tensor.EXTERNAL:
+            yield from (entry.value for entry in tensor.external_data if entry.key == "location")
 
 
 def dtype_of(code: int) -> DType:
