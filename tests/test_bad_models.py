@@ -147,7 +147,7 @@ class TestNodes:
             ("s = SequenceConstruct(x) y = SequenceAt(s, two)", "a position is one integer"),
             ('y = Resize(x, "", two)', "the scales must be floats"),
             ("y = RMSNormalization(x, x)", r"RMSNormalization \(which opset 21 does not have yet\)"),
-            ("y = ai.onnx.ml.Scaler(x)", "imports no opset of ai.onnx.ml"),
+            ("y = not.imported.Scaler(x)", "unsupported operators: not.imported.Scaler"),
         ],
     )
     def test_the_cause_is_named(self, nodes, cause):

@@ -100,14 +100,12 @@ class Compiler:
         return {name: GpuBackend(name, target) for name, target in self._placement.gpus}
 
     def _signature(self, results: Sequence[Value] | None) -> Signature:
-        declared = self._model.signature()
+        declared = self._model.signature(counted=not self._objective)
         return self._objective.signature(declared) if self._objective else _completed(declared, results)
 
     def _lower(self, recipe: Recipe) -> Graph:
         if recipe.parent is None:
-            signature = self._model.signature()
-            overridden = [port for port in signature.overridable if port.name in recipe.overridden]
-            inputs = [*signature.inputs, *overridden]
+            inputs = self._model.signature(counted=not self._objective).fed(recipe.overridden)
             return lower(self._model, inputs, recipe.facts, self._findings, self._objective)
         if recipe.body not in self._findings.closures:
             self._lower(recipe.parent)

@@ -27,7 +27,7 @@ def run_batches(
     resources, identity = runner.resources, object()
 
     def prepare(feeds: Mapping[str, Any]) -> tuple[int, Callable[[], Fed]]:
-        arrays, overridden = fed = runner.feeder.take(feeds)
+        arrays, overridden = fed = runner.feeder.check(feeds)
         claim = runner.make_room(variants(), fed, arrays, never, identity)
         return sum(array.nbytes for array in arrays), lambda: (
             runner.upload(variants(), dict(enumerate(arrays)), claim),
@@ -35,7 +35,8 @@ def run_batches(
         )
 
     def run(fed: Fed) -> dict[str, Any]:
-        return runner.run(variants(), fed, None, PLAIN, None)
+        # Only now, since a batch that was fetched ahead may never run.
+        return runner.run(variants(), runner.feeder.count(fed), None, PLAIN, None)
 
     return queued(batches, prepare, run, resources, prefetch, timeout)
 

@@ -1,6 +1,7 @@
 """Checks what the caller feeds a model, and makes it dense."""
 
 import difflib
+import itertools
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from stolon.api.tensor import Tensor
 from stolon.backends.gpu.device import GpuArray
 from stolon.core.boxes import box
+from stolon.core.counters import counter_of
 from stolon.core.dtypes import OBJECT, Array, DType, is_float
 from stolon.core.errors import InputError
 from stolon.core.ports import Port, Signature
@@ -25,14 +27,24 @@ Fed: TypeAlias = tuple[list[Array], tuple[str, ...]]
 class Feeder:
     def __init__(self, signature: Signature, uses_gpus: bool = False) -> None:
         self._signature, self._uses_gpus = signature, uses_gpus
-        self._required = {port.name for port in signature.inputs}
+        self._required, self._runs = {port.name for port in signature.inputs}, itertools.count()
 
     def take(self, feeds: Mapping[str, Any]) -> Fed:
+        """The inputs of the next run."""
+        fed = self.check(feeds)
+        return self.count(fed) if self._signature.counter else fed
+
+    def count(self, fed: Fed) -> Fed:
+        """Adds the run's place in the sequence of the seeded random operators, if there are any."""
+        return ([*fed[0], counter_of(next(self._runs))], fed[1]) if self._signature.counter else fed
+
+    def check(self, feeds: Mapping[str, Any]) -> Fed:
         """Checks names and types. Shapes are checked when they are first seen, by `check_fed_shapes`."""
         ports: Sequence[Port] = self._signature.inputs
         overridden: tuple[str, ...] = ()
         if type(feeds) is not dict or feeds.keys() != self._required:
-            ports, overridden = ports_for(self._signature, _mapping(feeds))
+            feeds = {name: feed for name, feed in _mapping(feeds).items() if feed is not None}
+            ports, overridden = ports_for(self._signature, feeds)
         arrays = []
         for port in ports:
             feed: Any = feeds.get(port.name)
@@ -45,11 +57,13 @@ class Feeder:
                 or feed.dtype is OBJECT
             ):
                 feed = self._dense(port, feed)
-            arrays.append(feed)
+            arrays.append(feed.reshape(()) if port.shape == () and is_scalar_for(port, feed.shape) else feed)
         return arrays, overridden
 
     def _dense(self, port: Port, feed: Any) -> Any:
         """What lies on a GPU stays there, if the model can read it."""
+        if feed is None:
+            raise InputError(f"input {port.name!r} should be {port}, but is None; it cannot be left out")
         memory = feed._settled() if isinstance(feed, Tensor) else feed
         stays = self._uses_gpus and isinstance(memory, GpuArray) and memory.dtype == port.dtype
         return memory if stays else dense_array(port, memory)
@@ -61,6 +75,7 @@ class Feeder:
         """Arrays of these shapes that take no memory. A free size that is not given is 1."""
         given = {name: _as_shape(name, shape) for name, shape in shapes.items()}
         ports, overridden = ports_for(self._signature, self._required | given.keys())
+        given |= {port.name: () for port in ports if is_scalar_for(port, given.get(port.name, ()))}
         described = [port for port in ports if port.name in given]
         check_shapes(described, (given[port.name] for port in described))
         named = {
@@ -79,7 +94,12 @@ class Feeder:
             except ValueError as error:
                 raise _wrong_shape(port, shape, str(error)) from error
 
-        return [stand_in(port) for port in ports], overridden
+        return [stand_in(port) for port in self._signature.fed(overridden)], overridden
+
+
+def is_scalar_for(port: Port, shape: tuple[int, ...]) -> bool:
+    """Whether this is an array of one element in place of a scalar, which ONNX Runtime allows too."""
+    return port.shape == () and set(shape) == {1}
 
 
 def _as_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -97,8 +117,7 @@ def _mapping(feeds: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def check_fed_shapes(signature: Signature, arrays: Sequence[Array], overridden: tuple[str, ...]) -> None:
-    ports = [*signature.inputs, *(port for port in signature.overridable if port.name in overridden)]
-    check_shapes(ports, (array.shape for array in arrays))
+    check_shapes(signature.fed(overridden)[: len(arrays)], (array.shape for array in arrays))
 
 
 def ports_for(signature: Signature, names: Iterable[str]) -> tuple[list[Port], tuple[str, ...]]:
@@ -138,6 +157,7 @@ def boxed(port: Port, feed: Any) -> Array:
 
     content = checked(feed, port.containers)
     if isinstance(content, np.ndarray):
+        content = content.reshape(()) if is_scalar_for(port, content.shape) else content
         check_shapes([replace(port, containers=())], [content.shape])
     return box(content)
 

@@ -28,9 +28,7 @@ def read_dataset(path: Path, ports: Sequence[Port], target: str | None) -> dict[
         if unused := [name for name in stored if name not in names]:
             note(f"ignoring the arrays {unused}")
         return {
-            x.name: (
-                stored[x.name] if x.name == target else InputFile(x.name, stored[x.name], x.dtype)
-            ).read()
+            x.name: (stored[x.name] if x.name == target else InputFile(x.name, stored[x.name], x)).read()
             for x in ports
             if x.name in stored
         }

@@ -7,28 +7,31 @@ from pathlib import Path
 import numpy as np
 
 import stolon
-from stolon.api.feeds import converted
+from stolon.api.feeds import converted, is_scalar_for
 from stolon.cli import arrays
 from stolon.cli.arrays import Content, StoredArray
 from stolon.cli.shapes import Shape, complete_shapes, parse_shapes
 from stolon.cli.terminal import note, tensor_type
 from stolon.core.dtypes import Array, DType, is_float
 from stolon.core.errors import InputError
+from stolon.core.ports import Port
 
 
 class InputFile:
     """A stored array, read in the type that the model takes."""
 
-    def __init__(self, name: str, stored: StoredArray, dtype: DType) -> None:
+    def __init__(self, name: str, stored: StoredArray, port: Port | None) -> None:
+        dtype = port.dtype if port else stored.dtype
         if not stored.dtype.hasobject:  # which reading refuses, with its own reason
             if _family(stored.dtype) != _family(dtype):
                 raise InputError(f"input {name!r} must be {dtype}, but its file holds {stored.dtype}")
             if stored.dtype != dtype and _family(dtype) != "text":
                 note(f"converting input {name!r} from {stored.dtype} to {dtype}")
-        self.name, self.shape, self._stored, self._dtype = name, stored.shape, stored, dtype
+        self.name, self._stored, self._dtype = name, stored, dtype
+        self.shape = () if port and is_scalar_for(port, stored.shape) else stored.shape
 
     def read(self, rows: int | None = None) -> Array:
-        array = self._stored.read(rows)
+        array = self._stored.read(rows) if self.shape else self._stored.read().reshape(())
         if _family(self._dtype) != "text":
             return converted(self.name, array, self._dtype)
         try:
@@ -64,14 +67,14 @@ def gather_feeds(
 def open_inputs(
     model: stolon.Model, archive: Path | None, files: Sequence[str] | None
 ) -> Iterator[dict[str, InputFile]]:
-    dtypes = {spec.name: spec.dtype for spec in model.inputs}
-    names = list(dtypes)
+    ports = {port.name: port for port in model.inputs}
+    names = list(ports)
     with ExitStack() as stack:
         stored = _named(stack.enter_context(arrays.opened(archive)), archive, names) if archive else {}
         for flag in files or ():
             name, path = _name_and_path(flag, names)
             stored[name] = _only_array(stack.enter_context(arrays.opened(path)), path)
-        yield {name: InputFile(name, each, dtypes.get(name, each.dtype)) for name, each in stored.items()}
+        yield {name: InputFile(name, each, ports.get(name)) for name, each in stored.items()}
 
 
 def input_paths(model: stolon.Model, archive: Path | None, files: Sequence[str] | None) -> list[Path]:

@@ -179,7 +179,7 @@ class StagedModel(Model):
         if overridden:
             raise InputError(f"{overridden[0]!r} is an initializer, which a model in stages cannot be fed")
         check_fed_shapes(self._signature, arrays, overridden)
-        return {port.name: array for port, array in zip(self._signature.inputs, arrays, strict=True)}
+        return {port.name: array for port, array in zip(self._signature.fed(()), arrays, strict=True)}
 
     def _prepare(self, feeds: Feeds, call: Call) -> _Step:
         fed = self._named(*self._feeder.take(feeds))

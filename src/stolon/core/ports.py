@@ -1,5 +1,6 @@
 """A model's inputs and outputs, as it declares them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from stolon.core.dtypes import DType
@@ -47,3 +48,9 @@ class Signature:
     overridable: tuple[Port, ...]  # inputs that have an initializer, which a feed may replace
     outputs: tuple[Port, ...]
     metadata: Metadata
+    counter: Port | None = None  # of the seeded random operators, which Stolon feeds by itself
+
+    def fed(self, overridden: Collection[str]) -> list[Port]:
+        """What a program takes, in its order, if feeds replace the initializers with these names."""
+        replaced = (port for port in self.overridable if port.name in overridden)
+        return [*self.inputs, *replaced, *filter(None, [self.counter])]

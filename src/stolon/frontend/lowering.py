@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from stolon.core.counters import COUNTER
 from stolon.core.dims import Dim, Expr, symbol
 from stolon.core.dtypes import ABSENT, BOX
 from stolon.core.guards import dtype_code
@@ -69,7 +70,9 @@ def _lower_main(
             frame.names[port.name] = declare(builder, likely, f"in{index}", named, aliases)
         for index, port in enumerate(objective.inputs if objective else (), len(inputs)):
             given = declare(builder, port, f"in{index}", named, aliases)
-            if objective and port not in objective.extras:
+            if objective and port == objective.entropy:
+                frame.names[COUNTER.name] = given
+            elif objective and port not in objective.extras:
                 initializer = frame.names[port.name]
                 assert isinstance(given, Value)
                 assert isinstance(initializer, Value)

@@ -5,6 +5,7 @@ import mmap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -12,6 +13,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from stolon.core.counters import COUNTER
 from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
@@ -21,6 +23,7 @@ from stolon.core.ports import Metadata, Port, Signature
 from stolon.core.scratch import Scratch
 from stolon.core.source import Source
 from stolon.frontend import embedded
+from stolon.frontend.structure import nodes_in
 from stolon.frontend.validation import validate
 
 LFS_POINTER = b"version https://git-lfs"
@@ -37,15 +40,23 @@ class ModelFile:
         source.foresee(_locations(self.proto))
         self._mapped: dict[str, Array] = {}
 
-    def signature(self) -> Signature:
+    def signature(self, *, counted: bool = False) -> Signature:
+        """`counted` adds the counter that seeded random operators need. A stage declares it as an input."""
         graph = self.proto.graph
-        initialized = {tensor.name for tensor in graph.initializer}
+        counted = counted and self._has_seeds and all(info.name != COUNTER.name for info in graph.input)
+        initialized = {x.name for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))}
         return Signature(
             inputs=tuple(_input_port(info) for info in graph.input if info.name not in initialized),
             overridable=tuple(_port(info) for info in graph.input if info.name in initialized),
             outputs=tuple(map(_output_port, graph.output)),
             metadata=_metadata(self.proto),
+            counter=COUNTER if counted else None,
         )
+
+    @cached_property
+    def _has_seeds(self) -> bool:
+        nodes = (node for body in (self.proto.graph, *self.proto.functions) for node in nodes_in(body))
+        return any(attribute.name == "seed" for node in nodes for attribute in node.attribute)
 
     def guessed_inputs(self) -> dict[str, Port]:
         """Those of a stage that come from other stages. The signature leaves their shapes open."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from stolon.frontend.signatures import checked
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.builder import Builder
+from stolon.ir.graph import Value
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Context:
     op_type: str
     opset: int  # of the operator's own domain
     wanted: tuple[bool, ...]  # for each output, whether it has a name
+    counter: Value | None = None  # of the random operators, if the program has one
 
     @property
     def output_count(self) -> int:

@@ -1,6 +1,6 @@
 """How a model's nodes hang together: their order, and their number once functions are expanded."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple, TypeAlias
 
@@ -21,6 +21,15 @@ def subgraphs(attribute: onnx.AttributeProto) -> Sequence[onnx.GraphProto]:
 
 def has_graph(node: onnx.NodeProto) -> bool:
     return any(attribute.HasField("g") for attribute in node.attribute)
+
+
+def nodes_in(body: Body) -> Iterator[onnx.NodeProto]:
+    """Those of its subgraphs too, but not those of the functions that it calls."""
+    defaults = body.attribute_proto if isinstance(body, onnx.FunctionProto) else ()
+    yield from body.node
+    for attribute in (*defaults, *(attribute for node in body.node for attribute in node.attribute)):
+        for graph in subgraphs(attribute):
+            yield from nodes_in(graph)
 
 
 def describe(node: onnx.NodeProto) -> str:

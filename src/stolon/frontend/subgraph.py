@@ -1,6 +1,8 @@
 """A graph that is an attribute. It is either inlined, or set aside to become a program of its own."""
 
+import copy
 import hashlib
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,11 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
+from stolon.core.counters import COUNTER
 from stolon.core.dims import symbols_in
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import I64, Array
 from stolon.core.pieces import contiguous, pieces
 from stolon.frontend.containers import Datum, Guess, declared, from_value, guess_of
-from stolon.frontend.structure import sort_nodes, subgraphs
+from stolon.frontend.structure import nodes_in, sort_nodes
+from stolon.ir import ops
 from stolon.ir.assumptions import Undecided
 from stolon.ir.graph import Origin, Value
 from stolon.ir.primitive import expect
@@ -30,6 +34,18 @@ class Frame:
     names: ChainMap[str, Datum] = field(default_factory=ChainMap)
     prefix: str = ""  # of its nodes' names: the calls that lead to it
     credit: Origin | None = None  # the node that it spells out, if it is the body of a standard operator
+
+    @property
+    def counter(self) -> Value | None:
+        """That of the random operators, if the program has one."""
+        counter = self.names.get(COUNTER.name)
+        return counter if isinstance(counter, Value) else None
+
+    def counted(self, *counts: int) -> dict[str, Datum]:
+        """The names that give an inner frame this one's counter, with `counts` appended."""
+        if (counter := self.counter) is None:
+            return {}
+        return {COUNTER.name: ops.concat([counter, counter.builder.constant(counts, I64)], 0)}
 
 
 @dataclass(frozen=True)
@@ -72,18 +88,28 @@ class Rehearsal:
 class Subgraph:
     def __init__(self, walker: "Walker", graph: onnx.GraphProto, frame: Frame, scope: str) -> None:
         self.graph = graph
-        self._walker, self._frame, self._scope, self._copies = walker, frame, scope, 0
+        self._walker, self._frame, self._scope, self._copies = walker, frame, scope, itertools.count()
+
+    @property
+    def is_counted(self) -> bool:
+        """If so, the last value that it captures is the counter of the random operators."""
+        return self._frame.counter is not None
+
+    def in_turn(self, turn: int) -> "Subgraph":
+        """The body in one turn of its loop, for which random operators draw anew."""
+        body = copy.copy(self)
+        body._frame = replace(self._frame, names=self._frame.names.new_child(self._frame.counted(turn)))
+        return body
 
     def inline(self, arguments: Sequence[Datum]) -> list[Datum]:
         builder = self._walker.builder
-        origin, scope = builder.origin, f"{self._scope}:{self._copies}/"
-        self._copies += 1
+        origin, scope = builder.origin, f"{self._scope}:{next(self._copies)}/"
         results = self._walker.graph(self.graph, self._frame, arguments, scope)
         builder.enter(origin, scope)
         return results
 
     def may_unroll(self, trips: int) -> bool:
-        return self._walker.spend_on_unrolling(trips, _node_count(self.graph))
+        return self._walker.spend_on_unrolling(trips, sum(1 for _ in nodes_in(self.graph)))
 
     def may_specialise(self, condition: Value) -> bool:
         return self._walker.spend_on_condition(condition)
@@ -122,7 +148,7 @@ class Subgraph:
         constants = {
             name: x.array for name, x in outer.items() if isinstance(x, Value) and x.array is not None
         }
-        captured = {name: x for name, x in outer.items() if name not in constants}
+        captured = {name: x for name, x in outer.items() if name not in constants} | self._frame.counted()
         inputs = (*parameters, *map(guess_of, captured.values()))
         closure = Closure(
             self.graph, replace(self._frame, names=ChainMap()), constants, tuple(captured), inputs
@@ -132,8 +158,3 @@ class Subgraph:
     def expect_outputs(self, least: int) -> None:
         count = len(self.graph.output)
         expect(count >= least, f"its graph {self.graph.name!r} has {count} outputs, and needs {least}")
-
-
-def _node_count(graph: onnx.GraphProto) -> int:
-    inner = (sub for node in graph.node for attribute in node.attribute for sub in subgraphs(attribute))
-    return len(graph.node) + sum(map(_node_count, inner))

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 
 import onnx
 
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_AXES, MOST_ELEMENTS
+from stolon.frontend import repairs
 from stolon.frontend.structure import Body, check_extent, describe, sort_nodes, subgraphs
 
 OLDEST_OPSET = 7
+_SERVED_EARLIER = ("Dropout", "Reshape")  # the only older forms that ONNX Runtime still runs
 
 
 def validate(model: onnx.ModelProto) -> None:
-    """Refuses a broken model. A sound one gets its nodes sorted, and one name for the default domain."""
+    """Refuses a broken model. A sound one is repaired, and gets sorted nodes and one name for ai.onnx."""
     _check_body(model.graph, _opsets(model.opset_import))
     for function in model.functions:
         _check_text([function.name, function.domain, function.overload, *function.attribute])
@@ -23,6 +24,8 @@ def validate(model: onnx.ModelProto) -> None:
         _check_body(function, opsets)
         for default in function.attribute_proto:
             _check_attribute(default, opsets)
+    repairs.import_used_domains(model)
+    repairs.mend_initialized_inputs(model.graph)
     for body in (model.graph, *model.functions):
         for name, user in sort_nodes(body).items():
             raise ModelError(f"{user} needs {name!r}, which nothing produces")
@@ -47,7 +50,8 @@ def _check_body(body: Body, opsets: dict[str, int]) -> None:
     else:
         _check_text([*body.input, *body.output])
     for node in body.node:
-        _check_text([node.name, node.op_type, node.domain, node.overload, *node.input, *node.output])
+        repairs.decode_name(node)
+        _check_text([node.op_type, node.domain, node.overload, *node.input, *node.output])
         if (domain := _respell_domain(node)) in opsets:
             _check_opset(domain, node.op_type, opsets[domain])
         try:
@@ -55,6 +59,8 @@ def _check_body(body: Body, opsets: dict[str, int]) -> None:
                 _check_attribute(attribute, opsets)
         except UnicodeDecodeError as error:
             raise ModelError(f"{describe(node)} has an attribute that is not valid UTF-8") from error
+    if isinstance(body, onnx.GraphProto):
+        repairs.adopt_clashing_constants(body)
 
 
 def _check_declarations(graph: onnx.GraphProto) -> None:
@@ -108,25 +114,20 @@ def _check_text(texts: Iterable[str | bytes]) -> None:
 
 
 def _check_opset(domain: str, op_type: str, version: int) -> None:
-    newest = _newest_opsets().get(domain)
+    newest = repairs.newest_opsets().get(domain)
     if newest is not None and version > newest:
         raise ModelError(
             f"the model uses opset {version} of {domain or 'ai.onnx'}, and the newest known is {newest}: "
             "export it for an older opset, or upgrade onnx and Stolon"
         )
-    if domain == "" and version < OLDEST_OPSET and not _means_the_same_later(op_type, version):
+    if domain == "" and version < OLDEST_OPSET and _had_another_form(op_type, version):
         raise ModelError(
             f"the model uses {op_type} from opset {version}, and the oldest supported is {OLDEST_OPSET}: "
             "upgrade it with onnx.version_converter"
         )
 
 
-def _means_the_same_later(op_type: str, version: int) -> bool:
-    return onnx.defs.has(op_type, OLDEST_OPSET) and (
-        onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version <= version
-    )
-
-
-@cache
-def _newest_opsets() -> dict[str, int]:
-    return {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
+def _had_another_form(op_type: str, version: int) -> bool:
+    if op_type in _SERVED_EARLIER or not onnx.defs.has(op_type, OLDEST_OPSET):
+        return False
+    return bool(onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > version)

@@ -1,6 +1,7 @@
 """Lowers nodes one by one: by a function of the model, by an operator, by its body, or by the fallback."""
 
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -127,11 +128,14 @@ class Walker:
         domain, opset = node.domain, frame.opsets.get(node.domain, 0)
         if function := self._functions.get(functions.callee(node)):
             inner = Frame(functions.opsets_of(self.model.proto), prefix=f"{origin.name}/")
+            # A call is known by its results' names, since its position changes from stage to stage.
+            inner.names.update(frame.counted(zlib.crc32(" ".join(node.output).encode())))
             return self._call(function, node, inputs, inner, scope)
 
         reason = "has no implementation for these attributes and types"
         if lowering := registry.find(domain, node.op_type, opset):
-            context = registry.Context(self.builder, node.op_type, opset, tuple(map(bool, node.output)))
+            wanted = tuple(map(bool, node.output))
+            context = registry.Context(self.builder, node.op_type, opset, wanted, frame.counter)
             try:
                 attrs = {_snake_case(x.name): self._attribute(x, frame, scope) for x in node.attribute}
                 results = lowering(context, *inputs, **attrs)
@@ -144,7 +148,9 @@ class Walker:
 
         schemas.check_form(node, frame.opsets, origin)
         if function := functions.standard_function(node, opset, inputs):
-            return self._call(function, node, inputs, Frame(frame.opsets, credit=origin), scope)
+            inner = Frame(frame.opsets, credit=origin)
+            inner.names.update(frame.counted())
+            return self._call(function, node, inputs, inner, scope)
         if has_graph(node) or not fallback.can_evaluate(domain, node.op_type, opset):
             raise ModelError(f"{origin} is unsupported: {reason}")
         self.findings.fallback_ops.add(origin.op_type)

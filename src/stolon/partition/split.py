@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import onnx
 
+from stolon.core.counters import COUNTER
 from stolon.core.dtypes import ABSENT, F32, OBJECT, is_half
 from stolon.core.errors import InputError, ModelError
 from stolon.core.ports import Port, Signature
@@ -36,7 +37,7 @@ def partition(
     model = ModelFile(source)
     model.open_weights()
     fallback.survey(model.proto)  # refuses unknown operators, all at once
-    declared = model.signature()
+    declared = model.signature(counted=True)
     _refuse_containers([*declared.inputs, *(port for port in declared.outputs if port.dtype != ABSENT)])
     survey = Survey(model, {})
     flow = Flow(model.proto, survey)
@@ -95,13 +96,16 @@ class _Plan:
                 else:
                     carrier = self._alias("shape of", name, self._carried)
                     self._connect(Port(carrier, carriers.DTYPE, None), holders[name], stage)
+        if model.signature(counted=True).counter:  # the owner counts the runs, since a worker may restart
+            for stage in range(len(shares)):
+                self._connect(COUNTER, OWNER, stage)
         for name in flow.outputs:
             self._connect(survey.port(name), makers.get(name, last), OWNER)
 
     def stage(self, index: int, estimates: Survey) -> Stage:
         flow, steps, needs = self._flow, self._shares[index], self._needs[index]
         names = [name_of(flow.nodes[step]) for step in steps] or [""]
-        tensors = [edge for edge in self.edges if edge.name not in self._carried]
+        tensors = [edge for edge in self.edges if edge.name not in self._carried and edge.port != COUNTER]
 
         def nbytes(edge: Edge) -> int:
             return estimates.count(self._widened.get(edge.name, edge.name)) * edge.port.dtype.itemsize
@@ -158,6 +162,7 @@ class _Plan:
         widening = [self._widening(x.name) for x in outputs if x.name in self._widened]
         own = (self._flow.nodes[node] for node in sorted(needs.nodes))
         declared = {info.name: info for info in whole.graph.input}
+        declared[COUNTER.name] = _value_info(COUNTER, COUNTER.shape)
         graph = onnx.GraphProto(
             name=whole.graph.name,
             node=[*unpacking, *narrowing, *own, *widening, *packing],

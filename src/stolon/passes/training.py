@@ -22,9 +22,9 @@ def differentiate(graph: Graph, objective: Objective, without: Collection[str] =
 
     def seed_random_numbers(new: Rewriter, node: Node) -> Value | None:
         """From the trainer's seed and step, so that a resumed run draws what an unbroken one would."""
-        if not node.primitive.random or node.inputs or "seed" not in node.attrs:
+        if not node.primitive.random or "seed" not in node.attrs:
             return None
-        attrs = node.attrs | {"seed": (*node.attrs["seed"], *(node.label or "").encode())}
+        attrs = node.attrs | {"name": node.label}
         types = [Type(node.output.dtype, node.output.shape)]
         return new.builder.append(node.op, [new[entropy]], attrs, types, node.label)[0]
 

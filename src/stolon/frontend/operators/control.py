@@ -55,16 +55,23 @@ def loop(
         going = ops.reshape(condition, (1,) * ranks[1])
         steps = [[ops.full(builder, (1,) * ranks[0], i, I64), going] for i in range(int(trips.array))]
         gathered = []
-        for step in steps:
-            _, *results = body.inline([*step, *state])
+        for turn, step in enumerate(steps):
+            _, *results = body.in_turn(turn).inline([*step, *state])
             state = tuple(results[:carried])
             gathered.append(results[carried:])
         return [*state, *_stacked(gathered)]
 
     after, rows = rehearsal.results[1 : 1 + carried], rehearsal.results[1 + carried :]
-    key, captured = body.detach([*counters, *(a | b for a, b in zip(initial, after, strict=True))])
+    steady = [a | b for a, b in zip(initial, after, strict=True)]
+    key, captured = body.in_turn(0).detach([*counters, *steady])
     outputs = [*(b | a for a, b in zip(initial, after, strict=True)), *(_column(row, None) for row in rows)]
-    attrs = {"bodies": (key,), "carried": carried, "ranks": ranks, "rows": tuple(map(_empty_row, rows))}
+    attrs = {
+        "bodies": (key,),
+        "carried": carried,
+        "ranks": ranks,
+        "rows": tuple(map(_empty_row, rows)),
+        "counted": body.is_counted,
+    }
     return host(builder, "loop", [trips, condition, *state, *captured], outputs, **attrs)
 
 
@@ -118,7 +125,7 @@ def scan_batch(
             context,
             *example[:carried],
             *(ops.narrow(x, 0, 0, length) for x in example[carried:]),
-            body=body,
+            body=body.in_turn(index),
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
         )
@@ -135,7 +142,7 @@ def _scan(context: Context, body: Subgraph, state: Sequence[Datum], sources: Seq
     if isinstance(length, int) and body.may_unroll(length):
         gathered = []
         for index in range(length):
-            results = body.inline([*state, *(_row(source, index) for source in sources)])
+            results = body.in_turn(index).inline([*state, *(_row(source, index) for source in sources)])
             state = results[:carried]
             gathered.append(results[carried:])
         return [*_tensors(state), *_stacked(gathered)]
@@ -143,12 +150,13 @@ def _scan(context: Context, body: Subgraph, state: Sequence[Datum], sources: Seq
     initial, slices = [guess_of(x) for x in state], [Guess(x.dtype, x.shape[1:]) for x in sources]
     guesses = body.rehearse([*initial, *slices]).results
     steady, rows = [a | b for a, b in zip(initial, guesses, strict=False)], guesses[carried:]
-    key, captured = body.detach([*steady, *slices])
+    key, captured = body.in_turn(0).detach([*steady, *slices])
     attrs = {
         "bodies": (key,),
         "carried": carried,
         "scanned": len(sources),
         "rows": tuple(map(_empty_row, rows)),
+        "counted": body.is_counted,
     }
     outputs = [*steady, *(_column(row, length) for row in rows)]
     return _tensors(host(context.builder, "scan", [*state, *sources, *captured], outputs, **attrs))

@@ -1,8 +1,12 @@
-"""Random operators. One with a seed gives the same result on every run."""
+"""Random operators. One with a seed goes through the same sequence after each load of the model.
+
+As in ONNX Runtime, nodes with the same seed draw alike.
+"""
 
 import struct
 from collections.abc import Sequence
 
+from stolon.core.counters import counter_of
 from stolon.core.dims import Shape
 from stolon.core.dtypes import BOOL, F64, I64, DType
 from stolon.frontend.model_file import dtype_of
@@ -80,8 +84,11 @@ def dropout(
     return ops.cast(wide * scale, x.dtype), kept
 
 
-@operator("Dropout", since=7)
-def dropout_without_training(context: Context, x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+@operator("Dropout")
+def dropout_without_training(
+    context: Context, x: Value, *, ratio: float = 0.5, is_test: int = 0, consumed_inputs: Sequence[int] = ()
+) -> tuple[Value, Value]:
+    """ONNX Runtime drops nothing here, whatever `is_test` says."""
     return x, ops.full(context.builder, x.shape, True, BOOL if context.opset >= 10 else x.dtype)
 
 
@@ -104,4 +111,7 @@ def _draw(
         word: tuple[int, ...] = ()
     else:  # a fraction is known by its bits, or every seed between 0 and 1 would be the same
         word = (int(seed) % 2**32,) if seed % 1 == 0 else struct.unpack("<I", struct.pack("<f", seed))
-    return context.builder.host(op, [], [(dtype, shape)], shape=shape, dtype=dtype, seed=word, **spread)[0]
+    builder = context.builder
+    counter = context.counter or builder.constant(counter_of(0))
+    attrs = {"shape": shape, "dtype": dtype, "seed": word, "name": builder.origin.name, **spread}
+    return builder.host(op, [counter], [(dtype, shape)], **attrs)[0]

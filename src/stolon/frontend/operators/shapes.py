@@ -10,6 +10,13 @@ from stolon.ir.primitive import expect
 from stolon.ir.reading import read_dims, read_ints
 
 
+@operator("Reshape")
+def reshape_by_attribute(
+    context: Context, x: Value, *, shape: Sequence[int] = (), consumed_inputs: Sequence[int] = ()
+) -> Value:
+    return reshape(context, x, context.builder.sizes(shape))
+
+
 @operator("Reshape", since=5)
 def reshape(context: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = read_dims(shape)

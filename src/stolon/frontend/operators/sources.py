@@ -15,8 +15,9 @@ from stolon.ir.reading import read_dims
 _EXACT_IN_FLOAT32 = 2**23  # and so is the difference of two such numbers
 
 
-@operator("Identity")
+@operator("Identity", "MemcpyFromHost", "MemcpyToHost")
 def identity(_: Context, x: Datum) -> Datum:
+    """ONNX Runtime puts the copies into a model that it has optimised for a GPU."""
     return x
 
 

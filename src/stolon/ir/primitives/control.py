@@ -1,7 +1,8 @@
 """Branches and loops that depend on data.
 
 `bodies` names graphs of their own. Whoever runs one of these primitives adds the attribute `call`, which
-runs a body. A body takes its parameters and then the values that it captures.
+runs a body. A body takes its parameters and then the values that it captures. If a loop is `counted`,
+the last of those is the counter of the random operators, which ends with the turn.
 """
 
 import itertools
@@ -32,6 +33,7 @@ def _loop(
     carried: int,
     ranks: tuple[int, int],
     rows: tuple[_Row, ...],
+    counted: bool,
     call: Call,
 ) -> tuple[Array, ...]:
     """`ranks` are those in which the body takes the iteration's number and the condition."""
@@ -41,6 +43,7 @@ def _loop(
     for iteration in itertools.count():
         if iteration >= count or not condition.item():
             break
+        captured = _in_turn(captured, iteration) if counted else captured
         condition, *results = call(
             bodies[0], [np.array(iteration, I64, ndmin=ranks[0]), going, *state, *captured]
         )
@@ -51,15 +54,26 @@ def _loop(
 
 
 def _scan(
-    *operands: Array, bodies: tuple[str], carried: int, scanned: int, rows: tuple[_Row, ...], call: Call
+    *operands: Array,
+    bodies: tuple[str],
+    carried: int,
+    scanned: int,
+    rows: tuple[_Row, ...],
+    counted: bool,
+    call: Call,
 ) -> tuple[Array, ...]:
     state, sources, captured = operands[:carried], operands[carried:][:scanned], operands[carried + scanned :]
     gathered: list[Sequence[Array]] = []
     for index in range(len(sources[0])):
+        captured = _in_turn(captured, index) if counted else captured
         results = call(bodies[0], [*state, *(source[index, ...] for source in sources), *captured])
         state = tuple(results[:carried])
         gathered.append(results[carried:])
     return (*state, *_stacked(gathered, rows))
+
+
+def _in_turn(captured: tuple[Array, ...], turn: int) -> tuple[Array, ...]:
+    return (*captured[:-1], np.append(captured[-1][:-1], turn))
 
 
 def _stacked(gathered: Sequence[Sequence[Array]], rows: tuple[_Row, ...]) -> list[Array]:

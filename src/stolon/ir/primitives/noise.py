@@ -1,33 +1,53 @@
-"""Random numbers. A `seed` holds one 32-bit number, or none if every run is to draw afresh.
+"""Random numbers, as a function of the operand, which is a counter, and of the attributes.
 
-In training, an operand gives the trainer's seed and step, and `seed` also tells the nodes apart.
+A `seed` holds one 32-bit number, or none if every run is to draw afresh. In training all draws follow from
+the trainer's seed, and `name` tells the nodes apart.
 """
 
 import numpy as np
 
+from stolon.core.counters import NOT_TRAINING
 from stolon.core.dtypes import Array, DType
 from stolon.ir.primitive import Kind, Primitive
 
 
 def _generator(
-    seed: tuple[int, ...], entropy: tuple[Array, ...]
+    counter: Array, seed: tuple[int, ...], name: str
 ) -> "np.random.Generator | np.random.RandomState":
-    if entropy:
-        return np.random.default_rng([*entropy[0].tolist(), *seed])
+    if counter[0] != NOT_TRAINING:
+        return np.random.default_rng([*counter.tolist(), *seed, *name.encode()])
+    if not seed:
+        return np.random.default_rng()
     # Only the older generator promises the same stream in every release of NumPy.
-    return np.random.RandomState(*seed) if seed else np.random.default_rng()
+    if counter[1:].any():
+        return np.random.RandomState([*seed, *counter[1:].astype("<i8").view("<u4")])
+    return np.random.RandomState(*seed)  # the first draw is the one that ONNX's own cases expect
 
 
 def _uniform(
-    *entropy: Array, shape: tuple[int, ...], dtype: DType, seed: tuple[int, ...], low: float, high: float
+    counter: Array,
+    *,
+    shape: tuple[int, ...],
+    dtype: DType,
+    seed: tuple[int, ...],
+    name: str,
+    low: float,
+    high: float,
 ) -> Array:
-    return (_generator(seed, entropy).random(shape) * (high - low) + low).astype(dtype)
+    return (_generator(counter, seed, name).random(shape) * (high - low) + low).astype(dtype)
 
 
 def _normal(
-    *entropy: Array, shape: tuple[int, ...], dtype: DType, seed: tuple[int, ...], mean: float, scale: float
+    counter: Array,
+    *,
+    shape: tuple[int, ...],
+    dtype: DType,
+    seed: tuple[int, ...],
+    name: str,
+    mean: float,
+    scale: float,
 ) -> Array:
-    return (_generator(seed, entropy).standard_normal(shape) * scale + mean).astype(dtype)
+    return (_generator(counter, seed, name).standard_normal(shape) * scale + mean).astype(dtype)
 
 
 PRIMITIVES = (
