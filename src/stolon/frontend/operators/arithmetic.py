@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+import ml_dtypes
 import numpy as np
 
 from stolon.core.dtypes import BOOL, F64, I64, Array, DType, is_float, is_half, is_integer, is_native
@@ -146,7 +147,7 @@ def is_inf(context: Context, x: Value, *, detect_negative: int = 1, detect_posit
     size = abs(x) if detect_negative and detect_positive else x if detect_positive else -x
     if not is_half(x.dtype):
         return ops.equal(size, np.inf)
-    limits = format_of(x.dtype)  # it is carried as float32, and asked whether it would round to infinity
+    limits = ml_dtypes.finfo(x.dtype)  # carried as float32, it is infinite if it would round to infinity
     return size >= (float(limits.max) + 2.0**limits.maxexp) / 2
 
 
@@ -156,11 +157,12 @@ def clip(_: Context, x: Value, low: Value | None = None, high: Value | None = No
 
     It stops nothing else, since a half float that is carried as float32 may lie beyond it.
     """
+    largest = float(format_of(x.dtype).max)
     for combine, bound, sign in [("max", low, -1), ("min", high, 1)]:
         if bound is not None:
             x = ops.apply(combine, x, ops.reshape(bound, ()))
         elif is_float(x.dtype):
-            x = ops.where(ops.equal(x, sign * np.inf), sign * float(format_of(x.dtype).max), x)
+            x = ops.where(ops.equal(x, sign * np.inf), sign * largest, x)
     return x
 
 
