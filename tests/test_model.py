@@ -192,6 +192,15 @@ def test_a_timeout_ends_the_run_and_leaves_the_model_usable():
     np.testing.assert_array_equal(model.run({"t0": np.eye(3, dtype=np.float32)})["t40"], np.eye(3))
 
 
+def test_a_summary_needs_no_shapes_where_a_size_of_one_is_too_small_to_run():
+    model = parse(
+        "g (float[1,2,h,3] x) => (y) { c = Conv(x, w) t = Transpose<perm=[0,2,3,1]>(c) y = MatMul(t, v) }",
+        w=np.ones((8, 2, 3, 3), np.float32),
+        v=np.ones((8, 5), np.float32),
+    )
+    assert stolon.load(model).summary().output_shapes == {"y": (1, 0, 1, 5)}
+
+
 def test_summary(model):
     summary = model.summary({"ids": (4, 100)})
     assert summary.output_shapes == {"y": (4, 100, 96), "pooled": (4, 96)}

@@ -69,7 +69,7 @@ def summarise(executable: Executable, facts: Facts, limit: int | None = None) ->
 
     def size(dim: Dim) -> int | None:
         with suppress(KeyError):
-            return evaluate(dim, facts)
+            return max(evaluate(dim, facts), 0)
         return None
 
     shapes: dict[str, tuple[int | None, ...] | None] = dict.fromkeys(

@@ -120,7 +120,10 @@ class Layout(Generic[_Sized]):
         self._arenas: Memo[tuple[int, ...], tuple[Array, int]] = Memo(KEPT_PLANS)
 
     def _values(self, facts: Mapping[str, int]) -> list[int]:
-        return [evaluate(dim, facts) for dim in self._dims]
+        values = [evaluate(dim, facts) for dim in self._dims]
+        for number in self._distinct_sizes:  # a summary may ask about inputs that are too small to run
+            values[number] = max(values[number], 0)
+        return values
 
     def _rounded(self, values: Sequence[int]) -> tuple[int, ...]:
         return tuple(rounded(values[number]) for number in self._distinct_sizes)

@@ -1,5 +1,6 @@
 """Elementwise arithmetic, comparison, logic and bit operations."""
 
+import math
 from functools import reduce
 
 import ml_dtypes
@@ -148,7 +149,7 @@ def is_inf(context: Context, x: Value, *, detect_negative: int = 1, detect_posit
     if not is_half(x.dtype):
         return ops.equal(size, np.inf)
     limits = ml_dtypes.finfo(x.dtype)  # carried as float32, it is infinite if it would round to infinity
-    return size >= (float(limits.max) + 2.0**limits.maxexp) / 2
+    return size >= (float(limits.max) + math.ldexp(1, limits.maxexp)) / 2
 
 
 @operator("Clip", since=11)
