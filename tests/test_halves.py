@@ -36,6 +36,22 @@ def test_an_intermediate_may_pass_the_largest_half(run, steps):
     assert_close(run(parse(text, first=[0]), {"x": LARGE}), [LARGE], 0)
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "b = LogCumSumExp<axis=0>(a)",
+        "b = ReduceLogSumExp(a, first)",
+        "b = CumSum(a, first)",
+        "i = ArgMax<axis=0>(both) b = GatherElements(both, i)",
+        "h = Hardmax<axis=0>(both) m = Mul(h, both) b = ReduceSum(m, first)",
+    ],
+)
+def test_reductions_see_more_than_the_largest_half(run, steps):
+    text = f"""g (float16[1,2] x) => (float16[1,2] y) {{
+        a = Mul(x, x) less = Sub(a, x) both = Concat<axis=0>(less, a) {steps} y = Sqrt(b) }}"""
+    assert_close(run(parse(text, opset=28, first=[0]), {"x": LARGE}), [LARGE], 0)
+
+
 def test_folded_constants_and_attributes_keep_their_digits(run):
     model = parse(
         """g (float16[1,2] x) => (float16[1,2] y, float16[1,2] z) {

@@ -72,11 +72,11 @@ def arg_extreme(
 ) -> Value:
     context.assume.require_at_most(1, x.shape[ops.axis_of(axis, x.rank)], "the axis is empty")
     combine = "max" if context.op_type == "ArgMax" else "min"
-    position = _position_of(x, combine, axis, last=bool(select_last_index))
+    position = position_of(x, combine, axis, last=bool(select_last_index))
     return position if keepdims else ops.squeeze(position, axis)
 
 
-def _position_of(x: Value, combine: str, axis: int, *, last: bool = False) -> Value:
+def position_of(x: Value, combine: str, axis: int, *, last: bool = False) -> Value:
     """Where the max or min lies along `axis`. As in NumPy, a NaN beats every number."""
     size = x.shape[ops.axis_of(axis, x.rank)]
     wins = ops.equal(x, ops.reduce(x, combine, [axis]))
@@ -103,8 +103,9 @@ def running_total(
 @operator("LogCumSumExp")
 def running_log_sum_exp(context: Context, x: Value, *, axis: int = 0) -> Value:
     """No single shift is stable for every prefix, so this is not a composition of `cumulate`."""
-    axis = ops.axis_of(axis, x.rank)
-    return context.builder.host("running_log_sum_exp", [x], [(x.dtype, x.shape)], axis=axis)[0]
+    axis, wide = ops.axis_of(axis, x.rank), ops.widen(x)
+    (y,) = context.builder.host("running_log_sum_exp", [wide], [(wide.dtype, x.shape)], axis=axis)
+    return ops.cast(y, x.dtype)
 
 
 def log_softmax(x: Value, axis: int) -> Value:
@@ -117,7 +118,7 @@ def log_softmax(x: Value, axis: int) -> Value:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    winner = _position_of(x, "max", axis)
+    winner = position_of(x, "max", axis)
     return ops.cast(ops.equal(ops.iota(x.builder, x.shape[axis], axis, x.rank), winner), x.dtype)
 
 
