@@ -5,7 +5,7 @@ from itertools import groupby
 import onnx
 
 import stolon.frontend.operators  # noqa: F401  (declares the operators)
-from stolon.frontend import fallback, functions, registry
+from stolon.frontend import fallback, functions, halves, registry
 from stolon.frontend.validation import OLDEST_OPSET
 
 INTRODUCTION = """\
@@ -20,8 +20,8 @@ INTRODUCTION = """\
 | fallback | ONNX's reference evaluator: slow, warned of at load, and refused by `fallback=False` |
 | no | the model is refused |
 
-A built-in operator or a function may still take the fallback for rare attributes. `model.summary()` lists
-what a given model runs in NumPy and in the evaluator. A model may be older than opset {oldest} if each of its
+DequantizePacked takes the fallback for its rarer formats. `model.summary()` lists what a given model runs
+in NumPy and in the evaluator. A model may be older than opset {oldest} if each of its
 operators means the same in opset {oldest}.
 
 `make conformance` runs the onnx package's node cases, and prints the shares that pass on generated kernels
@@ -30,7 +30,8 @@ alone, with `fallback=False` and with the fallback. [Drop-ins](drop-ins.md#onnxb
 
 def page():
     newest = {domain: last for domain, (_, last) in onnx.defs.C.schema_version_map().items()}
-    known = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()} | set(registry.OPERATORS)
+    known = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}
+    known |= registry.OPERATORS.keys() - {halves.CARRY}  # which only Stolon itself writes
     lines = [INTRODUCTION.format(version=onnx.__version__.rpartition(".")[0], oldest=OLDEST_OPSET)]
     for domain, operators in groupby(sorted(known), key=lambda operator: operator[0]):
         opsets = range(1 if domain else OLDEST_OPSET, newest.get(domain, 1) + 1)

@@ -72,6 +72,14 @@ def run_onnxruntime(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
+def needing_the_fallback(text):
+    """Spells out `STEP(weights, gradient, momentum)`, which gives a quarter of x if all three are x."""
+    step = 'Momentum<alpha=0.5, beta=1.0, mode="standard", norm_coefficient=0.0>(rate, count,'
+    model = parse(text.replace("STEP(", f"ai.onnx.preview.training.{step}"), rate=np.float32(0.5), count=20)
+    model.opset_import.add(domain="ai.onnx.preview.training", version=1)
+    return model
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     """Same types and shapes; integers equal, and floats within `tolerance` of the largest finite value."""
     for got, wanted in zip(actual, expected, strict=True):

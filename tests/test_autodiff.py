@@ -22,7 +22,7 @@ from stolon.frontend.model_file import ModelFile
 from stolon.ir import ops
 from stolon.ir.builder import Builder
 from stolon.ir.interpreter import interpret
-from stolon.ir.primitives import PRIMITIVES, elementwise, noise, sequences, sources, text
+from stolon.ir.primitives import PRIMITIVES, classical, elementwise, noise, sequences, sources, text
 from stolon.ir.verifier import verify
 from stolon.passes.autodiff import gradients
 from stolon.passes.autodiff.table import RULES
@@ -317,7 +317,13 @@ WITHOUT_A_RULE = {
     "is flat": elementwise.ROUNDINGS,
     "reads bits or text": ["bitcast", *(x.name for x in text.PRIMITIVES)],
     "only the backward pass has it": ["windows", "cofactors", "attention_gradient"],
-    "is refused": ["if", "loop", "scan", "fallback", *(x.name for x in sequences.PRIMITIVES)],
+    "is refused": [
+        "if",
+        "loop",
+        "scan",
+        "fallback",
+        *(x.name for x in (*sequences.PRIMITIVES, *classical.PRIMITIVES)),
+    ],
 }
 
 

@@ -24,7 +24,7 @@ from runtime_support import (
     held,
     rows,
 )
-from support import assert_close, parse
+from support import assert_close, needing_the_fallback, parse
 
 import stolon
 from stolon.memory.planner import Planner
@@ -60,11 +60,10 @@ def test_models_are_loaded_and_unloaded_by_name(runtime, tmp_path):
 
 
 def test_loading_a_model_again_does_not_get_round_fallback_false(runtime):
-    model = parse("g (float[N] x) => (float[N] y) { y = ai.onnx.ml.Binarizer(x) }")
-    model.opset_import.add(domain="ai.onnx.ml", version=3)
-    with pytest.warns(UserWarning, match="Binarizer"):
+    model = needing_the_fallback("g (float[N] x) => (float[N] y) { y, m = STEP(x, x, x) }")
+    with pytest.warns(UserWarning, match="Momentum"):
         runtime.load(model, name="model")
-    with pytest.raises(stolon.ModelError, match="Binarizer"):
+    with pytest.raises(stolon.ModelError, match="Momentum"):
         runtime.load(model, name="model", fallback=False)
 
 

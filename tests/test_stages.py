@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, parse, run_onnxruntime
+from support import assert_close, needing_the_fallback, parse, run_onnxruntime
 from typer.testing import CliRunner
 
 import stolon
@@ -419,8 +419,7 @@ def test_each_stage_has_its_own_device_and_placements(gpu):
 
 
 def test_warnings_reach_the_caller_and_dropping_the_model_ends_its_workers(temporary):
-    needy = parse("g (float[n, 2] x) => (float[n, 2] y) { a = Relu(x) y = ai.onnx.ml.Binarizer(a) }")
-    needy.opset_import.add(domain="ai.onnx.ml", version=1)
+    needy = needing_the_fallback("g (float[n, 2] x) => (float[n, 2] y) { a = Relu(x) y, m = STEP(a, a, a) }")
     before = workers_of(os.getpid())
     with pytest.warns(UserWarning, match="reference evaluator") as caught:
         model = stolon.load(needy, stages=2, threads=1)

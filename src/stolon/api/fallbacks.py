@@ -23,7 +23,7 @@ class FallbackPolicy:
         if not self._allowed:
             raise ModelError(f"{need}, and fallback=False forbids that")
         self._reported.update(new)
-        warnings.warn(f"{need}; it is slow, and not always right", UserWarning, stacklevel=callers_level())
+        warnings.warn(f"{need}, which is slow", UserWarning, stacklevel=callers_level())
 
 
 def callers_level() -> int:

@@ -2,16 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 
 import onnx
 
 from stolon.core.errors import ModelError
 from stolon.frontend import functions, registry
-from stolon.frontend.containers import Boxed, Datum, Guess, declared, guess_of, host, onnx_type
+from stolon.frontend.containers import Datum, Guess, declared, guess_of, host, onnx_type
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.structure import subgraphs
 from stolon.ir.builder import Builder
+
+# The tests hold each to the standard's cases. The evaluator has many more, and gets some of those wrong.
+EVALUATED = frozenset(
+    {
+        ("", "DequantizePacked"),
+        ("", "ImageDecoder"),
+        ("ai.onnx.preview.training", "Adagrad"),
+        ("ai.onnx.preview.training", "Adam"),
+        ("ai.onnx.preview.training", "Momentum"),
+    }
+)
 
 
 def survey(model: onnx.ModelProto) -> set[str]:
@@ -23,7 +33,7 @@ def survey(model: onnx.ModelProto) -> set[str]:
         schema = functions.schema_of(onnx.NodeProto(domain=domain, op_type=op_type), opset)
         if schema and functions.has_body(schema):
             continue
-        if schema and can_evaluate(domain, op_type, opset):
+        if can_evaluate(domain, op_type, opset):
             needy.add(op_type)
         else:
             unknown.add(_label(domain, op_type, opset))
@@ -60,34 +70,8 @@ def _operators_in(model: onnx.ModelProto) -> Iterator[tuple[str, str, int]]:
                 pending.append((local[key].node, outermost | functions.opsets_of(local[key])))
 
 
-@cache
 def can_evaluate(domain: str, op_type: str, opset: int) -> bool:
-    from onnx.reference import ReferenceEvaluator  # takes a while, and few models get here
-
-    try:
-        ReferenceEvaluator(onnx.NodeProto(domain=domain, op_type=op_type), opsets={domain: opset})
-    except NotImplementedError:
-        return False
-    except RuntimeError:  # it has the operator, and misses the attributes
-        return True
-    return True
-
-
-def _known_flaw(node: onnx.NodeProto) -> str | None:
-    """Where the evaluator would give a wrong answer, or fail on every input."""
-    numbers = {attribute.name: attribute.i for attribute in node.attribute}
-    lengths = {attribute.name: len(attribute.floats or attribute.strings) for attribute in node.attribute}
-    if node.op_type == "SVMClassifier":
-        if lengths.get("prob_a", 0) > 1:
-            return "gives wrong probabilities for more than two classes"
-        if lengths.get("rho") == 1 and lengths.get("classlabels_strings"):
-            return "cannot label two classes with strings"
-    if node.op_type == "TreeEnsemble":
-        if numbers.get("post_transform"):
-            return "ignores post_transform"
-        if numbers.get("aggregate_function") in (2, 3) and numbers.get("n_targets", 1) > 1:
-            return "takes a wrong MIN or MAX for a target that no leaf votes on"
-    return None
+    return (domain, op_type) in EVALUATED and onnx.defs.has(op_type, opset, domain)
 
 
 def evaluate(
@@ -97,8 +81,6 @@ def evaluate(
     opsets: Mapping[str, int],
     inputs: Sequence[Datum],
 ) -> list[Datum]:
-    if flaw := _known_flaw(node):
-        raise ModelError(f"{builder.origin} is unsupported: ONNX's reference evaluator {flaw}")
     given = {f"in{index}": inputs[index] for index, name in enumerate(node.input) if name}
     alone = onnx.helper.make_node(
         node.op_type,
@@ -107,19 +89,10 @@ def evaluate(
         domain=node.domain,
     )
     alone.attribute.extend(node.attribute)
-    for attribute in alone.attribute:
-        if attribute.t.data_location == onnx.TensorProto.EXTERNAL:
-            attribute.t.CopyFrom(onnx.numpy_helper.from_array(model.array(attribute.t)))
-    # A map's types are known only where it enters the model.
-    maps = {info.name: info.type for info in model.proto.graph.input if info.type.HasField("map_type")}
-    types = {
-        name: maps[source] if source in maps and isinstance(datum, Boxed) else onnx_type(guess_of(datum))
-        for (name, datum), source in zip(given.items(), filter(None, node.input), strict=True)
-    }
     graph = onnx.helper.make_graph(
         [alone],
         "fallback",
-        [onnx.helper.make_value_info(name, type_) for name, type_ in types.items()],
+        [onnx.helper.make_value_info(name, onnx_type(guess_of(datum))) for name, datum in given.items()],
         [onnx.ValueInfoProto(name=name) for name in alone.output],
     )
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]

@@ -1,4 +1,4 @@
-"""Sequences, optionals and maps. SequenceMap is the standard's own body, a Loop."""
+"""Sequences and optionals. SequenceMap is the standard's own body, a Loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from stolon.core.dims import Dim, product
-from stolon.core.dtypes import BOX, F32, I64, is_integer
+from stolon.core.dtypes import I64, is_integer
 from stolon.frontend.containers import Boxed, Datum, Guess, Items, guess_of, host
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.registry import Context, operator
@@ -118,21 +118,6 @@ def has_element(context: Context, element: Datum = None) -> Value:
 def get_element(_: Context, element: Datum) -> Datum:
     expect(element is not None, "the optional is empty")
     return element
-
-
-@operator("ZipMap", domain="ai.onnx.ml")
-def zip_map(
-    context: Context,
-    x: Value,
-    *,
-    classlabels_int64s: Sequence[int] = (),
-    classlabels_strings: Sequence[str] = (),
-) -> Datum:
-    keys = classlabels_int64s or classlabels_strings
-    expect(x.dtype == F32 and x.rank in (1, 2), f"needs rows of float32 scores, got {x}")
-    context.assume.require_equal(x.shape[-1], len(keys), "needs one label for each column")
-    rows = x if x.rank == 2 else ops.unsqueeze(x, 0)
-    return host(context.builder, "zip_map", [rows], [Guess.sequence(Guess(BOX, ()))], keys=keys)[0]
 
 
 def _check(position: Value | None) -> None:

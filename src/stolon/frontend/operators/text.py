@@ -1,16 +1,16 @@
 """Operators on strings. They run on the host."""
 
-import re
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from stolon.core.dtypes import BOOL, F32, I64, OBJECT
+from stolon.core.dtypes import BOOL, F32, I32, I64, OBJECT, U32
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
-from stolon.ir.primitive import expect
+from stolon.ir.primitive import Mismatch, expect
+from stolon.ir.primitives.text import regex
 
 
 @operator("StringConcat")
@@ -52,13 +52,54 @@ def string_normalizer(
 
 @operator("RegexFullMatch")
 def regex_full_match(context: Context, x: Value, *, pattern: str = "") -> Value:
-    # Python would accept a class such as [[:alpha:]], and take it to mean something else.
-    expect(not re.search(r"\[:\^?[a-z]+:\]", pattern), f"named classes are not supported in {pattern!r}")
-    try:
-        re.compile(pattern, re.ASCII)
-    except (re.error, ValueError) as error:
-        expect(False, f"cannot use the pattern {pattern!r}: {error}")
+    _check_patterns(pattern)
     return context.builder.host("full_match", [_strings(x)], [(BOOL, x.shape)], pattern=pattern)[0]
+
+
+@operator("Tokenizer", domain="com.microsoft")
+def tokenizer(
+    context: Context,
+    x: Value,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: tuple[str, ...] = (),
+    tokenexp: str = "",
+) -> Value:
+    """One empty separator, or the expression ".", asks for single characters."""
+    expect(bool(separators or tokenexp), "needs separators or a tokenexp")
+    expect(mincharnum > 0, "mincharnum must be positive")
+    token = "" if separators else tokenexp
+    if separators == ("",) or token == ".":
+        expect(mincharnum == 1, "single characters need a mincharnum of 1")
+        token, separators = "", ()
+    _check_patterns(token, *separators)
+    return context.builder.host(
+        "tokenize",
+        [_strings(x)],
+        [(OBJECT, (*x.shape, None))],
+        token=token,
+        separators=separators,
+        shortest=mincharnum,
+        mark=bool(mark),
+        padding=pad_value,
+    )[0]
+
+
+def _check_patterns(*patterns: str) -> None:
+    try:
+        for pattern in patterns:
+            regex(pattern)
+    except ValueError as error:
+        raise Mismatch(str(error)) from None
+
+
+@operator("MurmurHash3", domain="com.microsoft")
+def murmur_hash(context: Context, x: Value, *, positive: int = 1, seed: int = 0) -> Value:
+    expect(x.dtype == OBJECT or x.dtype.itemsize in (4, 8), f"needs strings or wide numbers, got {x}")
+    (hashes,) = context.builder.host("murmur_hash", [x], [(U32, x.shape)], seed=seed % 2**32)
+    return hashes if positive else ops.cast(hashes, I32)
 
 
 @operator("TfIdfVectorizer")

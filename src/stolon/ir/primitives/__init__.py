@@ -3,6 +3,7 @@
 from types import MappingProxyType
 
 from stolon.ir.primitives import (
+    classical,
     control,
     elementwise,
     fallback,
@@ -37,6 +38,7 @@ PRIMITIVES = MappingProxyType(
             selection,
             noise,
             text,
+            classical,
         )
         for primitive in family.PRIMITIVES
     }

@@ -1,12 +1,16 @@
-"""Host primitives on sequences whose length only a run can tell."""
+"""Host primitives on maps, and on sequences whose length only a run can tell."""
 
+import reprlib
 from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
 from stolon.core.boxes import box, unbox
-from stolon.core.dtypes import I64, Array
+from stolon.core.dtypes import I64, OBJECT, Array, DType, is_integer
 from stolon.ir.primitive import Kind, Primitive
+from stolon.ir.primitives.text import parse_numbers
 
 
 def position_in(length: int, position: int, *, inserting: bool = False) -> int:
@@ -56,11 +60,54 @@ def _zip_map(rows: Array, *, keys: Sequence[int | str]) -> Array:
     return box([dict(zip(keys, row, strict=True)) for row in rows.tolist()])
 
 
+def _entries(boxed: Array, *, string_keys: bool, dtype: DType) -> dict[Any, Any]:
+    """Checks a fed map: a key of another type would match nothing, and a value might be misread."""
+    entries = unbox(boxed)
+    if not isinstance(entries, dict):
+        raise TypeError("it needs a map")
+    keys = str if string_keys else Integral
+    values = str if dtype == OBJECT else Integral if is_integer(dtype) else Real
+    for key, value in entries.items():
+        if not (isinstance(key, keys) and isinstance(value, values)):
+            kinds = f"{'strings' if string_keys else 'integers'} to {'strings' if values is str else dtype}"
+            raise ValueError(f"the map is from {kinds}, but holds {reprlib.repr({key: value})}")
+    return entries
+
+
+def _vectorize_map(boxed: Array, vocabulary: Array, *, dtype: DType) -> Array:
+    entries = _entries(boxed, string_keys=vocabulary.dtype == OBJECT, dtype=dtype)
+    blank = "" if dtype == OBJECT else 0
+    return np.array([[entries.get(key, blank) for key in vocabulary.tolist()]], dtype)
+
+
+def _cast_map(boxed: Array, *, source: DType, dtype: DType, width: int | None) -> Array:
+    """A row of the values in the order of their keys or, with a `width`, at their keys.
+
+    Text is spelt as ONNX Runtime spells it, gaps included.
+    """
+    entries = _entries(boxed, string_keys=False, dtype=source)
+    keys = sorted(key for key in entries if width is None or key < width)
+    values = np.array([entries[key] for key in keys], source)
+    if dtype != OBJECT:
+        values = parse_numbers(values, dtype=dtype) if source == OBJECT else values.astype(dtype)
+    elif source != OBJECT:
+        values = np.array([f"{value:f}" for value in values.tolist()], OBJECT)
+    if width is None:
+        return values[None]
+    if keys and keys[0] < 0:
+        raise ValueError(f"the key {keys[0]} is negative")
+    row = np.full((1, width), "0.f" if dtype == OBJECT else 0, dtype)
+    row[0, keys] = values
+    return row
+
+
 # A box is no constant that a program could store, so whatever makes one from tensors is never folded.
 PRIMITIVES = (
     Primitive("sequence", Kind.HOST, None, lambda *items: box(list(items)), random=True),
     Primitive("split_to_sequence", Kind.HOST, None, _split, random=True),
     Primitive("zip_map", Kind.HOST, None, _zip_map, random=True),
+    Primitive("vectorize_map", Kind.HOST, None, _vectorize_map),
+    Primitive("cast_map", Kind.HOST, None, _cast_map),
     Primitive("sequence_length", Kind.HOST, None, lambda sequence: np.array(len(unbox(sequence)), I64)),
     Primitive("sequence_at", Kind.HOST, None, _at),
     Primitive("sequence_insert", Kind.HOST, None, _insert),

@@ -1,12 +1,13 @@
 """Host primitives on strings, which are held as `str` in arrays of objects."""
 
 import math
-import re
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from stolon.core.dtypes import BOOL, F32, I64, OBJECT, U64, Array, DType, is_float
+from stolon.core.dtypes import BOOL, F32, I64, OBJECT, U32, U64, Array, DType, is_float
 from stolon.ir.primitive import Kind, Primitive
 
 
@@ -14,7 +15,7 @@ def _each(function: Callable[..., object], dtype: DType, *operands: Array) -> Ar
     return np.asarray(np.frompyfunc(function, len(operands), 1)(*operands), OBJECT).astype(dtype)
 
 
-def _parse_numbers(x: Array, *, dtype: DType) -> Array:
+def parse_numbers(x: Array, *, dtype: DType) -> Array:
     def bits(text: str) -> int:
         try:
             return int(text) % 2**64  # a float would round a long integer
@@ -35,11 +36,14 @@ def _format_numbers(x: Array) -> Array:
 def _split(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
     """Each string's pieces, padded with empty strings along a new last axis, and how many there are."""
     pieces: list[list[str]] = [text.split(delimiter or None, most) if text else [] for text in x.flat]
-    counts = np.array([len(row) for row in pieces], I64)
-    table = np.full((x.size, counts.max(initial=0)), "", OBJECT)
-    for row, found in zip(table, pieces, strict=True):
-        row[: len(found)] = found
-    return table.reshape(*x.shape, table.shape[1]), counts.reshape(x.shape)
+    return _padded(pieces, x.shape, ""), np.array([len(row) for row in pieces], I64).reshape(x.shape)
+
+
+def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> Array:
+    table = np.full((len(rows), max(map(len, rows), default=0)), padding, OBJECT)
+    for row, pieces in zip(table, rows, strict=True):
+        row[: len(pieces)] = pieces
+    return table.reshape(*shape, table.shape[1])
 
 
 def _normalize(x: Array, *, stopwords: tuple[str, ...], match_case: int, change: str) -> Array:
@@ -50,9 +54,87 @@ def _normalize(x: Array, *, stopwords: tuple[str, ...], match_case: int, change:
     return np.array([recase(word) for word in x.flat if fold(word) not in dropped] or [""], OBJECT)
 
 
+def regex(pattern: str) -> Any:
+    """ONNX's patterns are RE2's. Python's have other classes, and prefer the first match to the longest."""
+    import re2  # which few models need
+
+    options = re2.Options()
+    options.longest_match, options.never_capture, options.log_errors = True, True, False
+    try:
+        return re2.compile(pattern.encode(), options)
+    except re2.error as error:
+        raise ValueError(
+            f"cannot use the pattern {pattern!r}: {error.args[0].decode(errors='replace')}"
+        ) from None
+
+
 def _full_match(x: Array, *, pattern: str) -> Array:
-    compiled = re.compile(pattern, re.ASCII)  # in RE2, which ONNX names, \d, \s and \w are ASCII
-    return _each(lambda text: compiled.fullmatch(text) is not None, BOOL, x)
+    compiled = regex(pattern)
+    return _each(lambda text: compiled.fullmatch(text.encode()) is not None, BOOL, x)
+
+
+def _tokenize(
+    x: Array, *, token: str, separators: tuple[str, ...], shortest: int, mark: bool, padding: str
+) -> Array:
+    """Each string's tokens along a new last axis: what matches `token`, what lies between separators, or else
+    each character. `mark` puts the control characters for the start and the end of a text around them.
+    """
+    rows = [[text] if token or separators else list(text) for text in x.flat]
+    for pattern in [token] if token else separators:
+        compiled, cut = regex(pattern), _matches if token else _between
+        rows = [[piece for text in row for piece in cut(compiled, text, shortest)] for row in rows]
+    if mark and any(rows):
+        rows = [["\x02", *row, "\x03"] for row in rows]
+    return _padded(rows, x.shape, padding)
+
+
+def _matches(pattern: Any, text: str, shortest: int) -> Iterator[str]:
+    """After a match that is too short, the search goes on from its second character."""
+    data, start = text.encode(), 0
+    while start < len(data) and (match := pattern.search(data, start)):
+        found = match.group().decode()
+        if len(found) >= shortest:
+            yield found
+        start = match.end() if len(found) >= shortest else _next_character(data, match.start())
+
+
+def _between(pattern: Any, text: str, shortest: int) -> Iterator[str]:
+    """As in ONNX Runtime, a separator that matches nothing swallows the next character."""
+    data, start = text.encode(), 0
+    while start < len(data):
+        match = pattern.search(data, start)
+        end, after = match.span() if match else (len(data), len(data))
+        if len(piece := data[start:end].decode()) >= shortest:
+            yield piece
+        start = after if after > end else _next_character(data, end)
+
+
+def _next_character(utf8: bytes, position: int) -> int:
+    position += 1
+    while position < len(utf8) and utf8[position] >> 6 == 0b10:
+        position += 1
+    return position
+
+
+def _murmur_hash(x: Array, *, seed: int) -> Array:
+    """The 32-bit MurmurHash3 of each string's UTF-8, or of each number's bytes."""
+    keys = (key.encode() if isinstance(key, str) else key.tobytes() for key in x.flat)
+    return np.array([_murmur3(key, seed) for key in keys], U32).reshape(x.shape)
+
+
+def _murmur3(key: bytes, seed: int) -> int:
+    def rotated(word: int, bits: int) -> int:
+        word %= 2**32
+        return (word << bits | word >> 32 - bits) % 2**32
+
+    *words, tail = struct.unpack(f"<{len(key) // 4 + 1}I", key.ljust(len(key) // 4 * 4 + 4, b"\0"))
+    state = seed
+    for word in words:
+        state = rotated(state ^ rotated(word * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
+    state = (state ^ rotated(tail * 0xCC9E2D51, 15) * 0x1B873593 ^ len(key)) % 2**32
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        state = (state ^ state >> shift) * factor % 2**32
+    return state
 
 
 def _count_ngrams(
@@ -72,11 +154,13 @@ def _count_ngrams(
 
 
 PRIMITIVES = (
-    Primitive("parse_numbers", Kind.HOST, None, _parse_numbers),
+    Primitive("parse_numbers", Kind.HOST, None, parse_numbers),
     Primitive("format_numbers", Kind.HOST, None, _format_numbers),
     Primitive("join_strings", Kind.HOST, None, lambda a, b: _each(str.__add__, OBJECT, a, b)),
     Primitive("split_strings", Kind.HOST, None, _split),
     Primitive("normalize_strings", Kind.HOST, None, _normalize),
     Primitive("full_match", Kind.HOST, None, _full_match),
+    Primitive("tokenize", Kind.HOST, None, _tokenize),
+    Primitive("murmur_hash", Kind.HOST, None, _murmur_hash),
     Primitive("count_ngrams", Kind.HOST, None, _count_ngrams),
 )
