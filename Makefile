@@ -2,12 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTORCH := .venv/pytorch/bin/python
+ESTIMATORS := .venv/estimators/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-training conformance docs gpu-check
+.PHONY: demo test lint bench bench-training classical conformance docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/stolon demo
@@ -37,6 +38,9 @@ gpu-check:
 conformance: .venv/.dev
 	$(BIN)/python -m benchmarks.conformance $(ARGS)
 
+classical: .venv/.estimators
+	$(ESTIMATORS) -m benchmarks.classical $(ARGS)
+
 docs: .venv/.base
 	$(BIN)/python tests/operator_page.py > docs/operators.md
 
@@ -63,4 +67,11 @@ $(BIN)/pip:
 .venv/.pytorch: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv .venv/pytorch
 	$(PYTORCH) -m pip install --quiet --editable . torch==2.13.0 transformers==5.27.1
+	@touch $@
+
+# So do the libraries of classical models. XGBoost's usual package would bring CUDA with it.
+.venv/.estimators: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv .venv/estimators
+	$(ESTIMATORS) -m pip install --quiet --editable '.[bench]' scikit-learn==1.9.1 skl2onnx==1.20.0 pandas \
+		lightgbm==4.7.0 xgboost-cpu==3.2.0 onnxmltools==1.16.0
 	@touch $@
