@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import assert_close, parse
 
-f32, i64 = np.float32, np.int64
+f16, f32, i64 = np.float16, np.float32, np.int64
 SQUARE = np.arange(9, dtype=f32).reshape(3, 3)
 NAN = f32([[1, np.nan, 8], [2, 3, 4]])
 
@@ -222,6 +222,51 @@ CASES |= {
             }>(n, "", x) }""",
         {"n": np.array(3), "x": np.array(1, f32)},
         [f32(8)],
+    ),
+}
+
+# Files that ONNX Runtime runs are in use, and were checked against it.
+CASES |= {
+    "a resized sample exactly between two pixels": (
+        17,
+        """g (float[1,20] x) => (float[1,6] y) <int64[2] s = {1,6}> {
+            y = Resize<mode="nearest", nearest_mode="round_prefer_ceil">(x, "", "", s) }""",
+        {"x": np.arange(20, dtype=f32)[None]},
+        [f32([[1, 5, 8, 11, 15, 18]])],
+    ),
+    "a half-float norm whose squares pass 65,504": (
+        17,
+        """g (float16[1,4] x) => (float16[1,4] y) {
+            s = Mul(x, x) m = ReduceMean<axes=[-1]>(s) r = Sqrt(m) y = Div(x, r) }""",
+        {"x": f16([[300, -300, 300, -300]])},
+        [f16([[1, -1, 1, -1]])],
+    ),
+    "a half-float residual that passes 65,504 between two products": (
+        17,
+        """g (float16[1,2] x, float16[2,2] up, float16[2,2] down) => (float16[1,2] y) {
+            h = MatMul(x, up) r = Add(h, h) y = MatMul(r, down) }""",
+        {"x": f16([[256, 128]]), "up": f16(np.eye(2) * 512), "down": f16(np.eye(2) / 1024)},
+        [f16([[256, 128]])],
+    ),
+    "a scaler on integers, from a domain that is not imported": (
+        17,
+        """g (int64[1,2] x) => (float[1,2] y) {
+            y = ai.onnx.ml.Scaler<offset=[1.5,0.5], scale=[0.5,0.25]>(x) }""",
+        {"x": i64([[2, 3]])},
+        [f32([[0.25, 0.625]])],
+    ),
+    "words of a text": (
+        17,
+        """g (string[1] x) => (string[1,N] y) {
+            y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="#", tokenexp="[a-z]+">(x) }""",
+        {"x": np.array(["red, green blue"], object)},
+        [np.array([["red", "green", "blue"]], object)],
+    ),
+    "an operator that left the standard": (
+        8,
+        "g (float[1,2,1,1] x) => (float[1,2,1,1] y) { y = ImageScaler<scale=0.5, bias=[1.0,2.0]>(x) }",
+        {"x": f32([[[[2]], [[4]]]])},
+        [f32([[[[2]], [[4]]]])],
     ),
 }
 
