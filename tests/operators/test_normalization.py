@@ -22,6 +22,7 @@ def parameters(*shape):
         ("y = InstanceNormalization(x, s, b)", 7, [4]),
         ("y = GroupNormalization<num_groups=2>(x, s, b)", 21, [4]),
         ("y, y1, y2 = LayerNormalization<axis=2>(x, s, b)", 17, [3, 5]),
+        ("y, y1 = SimplifiedLayerNormalization<axis=2>(x, s)", 11, [3, 5]),
         ("y = RMSNormalization<axis=-2>(x, s)", 23, [5]),
         ("y = MeanVarianceNormalization<axes=[1, 3]>(x)", 13, []),
         ("y = LpNormalization<axis=1, p=1>(x)", 7, []),
@@ -30,6 +31,24 @@ def parameters(*shape):
 )
 def test_with_symbolic_sizes(run, nodes, opset, shape):
     assert_agrees(run, nodes, {"x": noise(2, 4, 3, 5)}, opset, **parameters(*shape))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset"),
+    [
+        ("y = LayerNormalization(x, s, b)", 1),
+        ("y = LayerNormalization<stash_type=0>(x, s, b)", 12),
+        ("y = LayerNormalization<stash_type=0>(x, s, b)", 17),
+        ("y = SimplifiedLayerNormalization(x, s)", 1),
+        ("y = SimplifiedLayerNormalization<stash_type=0>(x, s)", 17),
+        ("y = MeanVarianceNormalization(x)", 1),
+        ("y = MeanVarianceNormalization<across_channels=1>(x)", 7),
+        ("y = MeanVarianceNormalization<normalize_variance=0>(x)", 8),
+        ("y = MeanVarianceNormalization<across_channels=1, normalize_variance=0>(x)", 8),
+    ],
+)
+def test_what_onnx_runtime_takes_beyond_the_standard(run, nodes, opset):
+    assert_agrees(run, nodes, {"x": noise(2, 4, 3, 5)}, opset, **parameters(5))
 
 
 def test_unnamed_outputs_do_not_select_training(run):

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from stolon.core.dtypes import F32, I32
-from stolon.frontend.model_file import dtype_of
 from stolon.frontend.operators.activations import gelu
-from stolon.frontend.operators.normalization import layer_norm, rms_norm
+from stolon.frontend.operators.normalization import layer_norm, rms_norm, stashed
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -50,7 +49,7 @@ def simplified_layer_normalization(
     _: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Sequence[Value]:
     y, inverse = rms_norm(x, scale, axis, epsilon)
-    return y, ops.cast(inverse, dtype_of(stash_type))
+    return y, stashed(inverse, stash_type)
 
 
 @operator("SkipLayerNormalization", domain="com.microsoft")

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from stolon.core.dims import Dim
+from stolon.core.dtypes import F32
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.operators.sliding import per_channel
 from stolon.frontend.registry import Context, operator
@@ -39,7 +40,12 @@ def rms_norm(x: Value, scale: Value, axis: int, epsilon: float) -> tuple[Value, 
     return ops.cast(_affine(wide * inverse, scale, None), scale.dtype), inverse
 
 
-@operator("LayerNormalization")
+def stashed(statistic: Value, stash_type: int) -> Value:
+    """Some converters write 0, which is no type."""
+    return ops.cast(statistic, dtype_of(stash_type) if stash_type else F32)
+
+
+@operator("LayerNormalization")  # standard from opset 17, and in ONNX Runtime from the first
 def layer_normalization(
     _: Context,
     x: Value,
@@ -51,7 +57,7 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> Sequence[Value]:
     y, mean, inverse = layer_norm(x, scale, bias, axis, epsilon)
-    return y, ops.cast(mean, dtype_of(stash_type)), ops.cast(inverse, dtype_of(stash_type))
+    return y, stashed(mean, stash_type), stashed(inverse, stash_type)
 
 
 @operator("RMSNormalization", since=23)
@@ -160,6 +166,17 @@ def mean_variance_normalization(
     wide = ops.widen(x)
     mean, variance = moments(wide, axes or range(x.rank))
     return ops.cast((wide - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def experimental_mean_variance_normalization(
+    context: Context, x: Value, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Value:
+    """As in ONNX Runtime, the statistics are those of the whole batch."""
+    axes = [axis for axis in range(x.rank) if across_channels or axis != 1]
+    if normalize_variance:
+        return mean_variance_normalization(context, x, axes=axes)
+    return ops.cast(ops.widen(x) - ops.mean(ops.widen(x), axes), x.dtype)
 
 
 @operator("LpNormalization")
