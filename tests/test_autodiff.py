@@ -405,6 +405,44 @@ def test_a_query_that_sees_no_key_adds_no_gradient(depth, hidden):
     assert_close(compiled_gradients(model, [feeds])[0][1:], map(np.float32, exact), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "r = MatMul(p, c) o = Concat<axis=1>(r, p)",
+        "q = Mul(p, d) o = MatMul(q, c)",
+        "q = Where(kept, p, zero) r = Div(q, half) o = MatMul(r, c)",
+        'o = Einsum<equation="kd,qk->qd">(c, p)',
+        "e = ReduceSum(c, last) o = MatMul(p, e)",
+    ],
+    ids=["read twice", "gated", "dropped", "einsum", "pooled"],
+)
+def test_nor_does_one_whose_softmax_is_not_fused(nodes):
+    constants = {"zero": 0.0, "half": 0.5, "last": [1], "kept": np.arange(5) != 1}
+
+    def gradients_with(first_row):
+        mask = [[first_row] * 5, [0, 0, -np.inf, 0, 0], [0] * 5]
+        text = f"s = MatMul(a, b) z = Add(s, mask) p = Softmax(z) {nodes} y = Where(sees, o, zero)"
+        shapes, sees = [(3, 4), (4, 5), (5, 4), (1, 5)], [[False], [True], [True]]
+        return interpret(*settled(*case(text, *shapes, mask=mask, sees=sees, **constants)))[1:]
+
+    assert_close(gradients_with(-np.inf), gradients_with(0))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "dtype"),
+    [
+        ("y = Attention(a, b, c, k)", "double"),
+        ('o, "", "", p = Attention<qk_matmul_output_mode=3>(a, b, c, k) y = Concat<axis=3>(o, p)', "float"),
+    ],
+)
+def test_nor_does_one_of_an_attention_node_that_is_not_fused(nodes, dtype):
+    shapes, mask = [(1, 2, n, 4) for n in (3, 5, 5)], np.repeat([[False], [True], [True]], 5, 1)
+    model, feeds = case(nodes, *shapes, dtype=dtype, opset=23, k=mask)
+    _, by_queries, *others = compiled_gradients(model, [feeds])[0]
+    assert not by_queries[:, :, 0].any()
+    assert np.isfinite(others).all()
+
+
 def test_frozen_operands_and_splits_cost_nothing():
     nodes = """h = MatMul(k, l) t = Transpose(a) p = MatMul(h, t)
         q, r = Split<num_outputs=2, axis=2>(p) y = Mul(q, r)"""

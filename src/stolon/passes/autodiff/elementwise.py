@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
-from stolon.passes.autodiff.rule import Rule, by_operand, summed_to
+from stolon.passes.autodiff.rule import Rule, by_operand, factor, summed_to
 
 # What `x` gets of the gradient of max(x, bound) or min(x, bound) where they are equal, as in PyTorch.
 # In any other operator a constant bound is an activation's, such as Relu's, and `x` gets nothing.
@@ -82,7 +82,8 @@ RULES: dict[str, Rule] = {
     "add": by_operand(lambda g, y, a, b: summed_to(g, a.shape), lambda g, y, a, b: summed_to(g, b.shape)),
     "sub": by_operand(lambda g, y, a, b: summed_to(g, a.shape), lambda g, y, a, b: -summed_to(g, b.shape)),
     "mul": by_operand(
-        lambda g, y, a, b: summed_to(g * b, a.shape), lambda g, y, a, b: summed_to(g * a, b.shape)
+        lambda g, y, a, b: summed_to(g * factor(b), a.shape),
+        lambda g, y, a, b: summed_to(g * factor(a), b.shape),
     ),
     "div": by_operand(
         lambda g, y, a, b: summed_to(g / b, a.shape), lambda g, y, a, b: -summed_to(g * y, b.shape) / b

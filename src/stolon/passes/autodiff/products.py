@@ -8,8 +8,7 @@ from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Type, joint_shape
 from stolon.passes.autodiff import elementwise
 from stolon.passes.autodiff.attention import fused_gradients
-from stolon.passes.autodiff.reductions import nan_as_zero
-from stolon.passes.autodiff.rule import Gradient, Rule, by_operand, permuted, summed_to
+from stolon.passes.autodiff.rule import Gradient, Rule, by_operand, factor, nan_as_zero, permuted, summed_to
 from stolon.passes.autodiff.sums import total
 from stolon.passes.simplify import reshaped
 
@@ -97,7 +96,9 @@ def _determinant(g: Value, _: Value, x: Value) -> Value:
 
 
 RULES: dict[str, Rule] = {
-    "dot": by_operand(lambda g, y, a, b: _by_left(g, a, b), lambda g, y, a, b: _by_right(g, a, b)),
+    "dot": by_operand(
+        lambda g, y, a, b: _by_left(g, a, factor(b)), lambda g, y, a, b: _by_right(g, factor(a), b)
+    ),
     "attention": _attention,
     "determinant": by_operand(_determinant),
 }

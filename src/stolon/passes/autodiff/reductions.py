@@ -3,7 +3,7 @@
 from stolon.core.dtypes import I64
 from stolon.ir import ops
 from stolon.ir.graph import Value
-from stolon.passes.autodiff.rule import Rule, by_operand, flipped
+from stolon.passes.autodiff.rule import Rule, by_operand, flipped, nan_as_zero
 
 
 def without_zeros(x: Value) -> Value:
@@ -23,11 +23,6 @@ def _reduce(g: Value, y: Value, x: Value, *, combine: str, axes: tuple[int, ...]
         return g * product_of_others(x, ops.reduce(without_zeros(x), "mul", axes), zeros)
     wins = ops.cast(ops.equal(x, y), g.dtype)
     return wins * (g / ops.reduce(wins, "add", axes))  # LogSoftmax relies on ties sharing evenly
-
-
-def nan_as_zero(x: Value) -> Value:
-    """The softmax of a wholly masked row is NaN. Either the model drops it, or the loss is NaN too."""
-    return ops.where(ops.is_nan(x), 0, x)
 
 
 def _softmax(g: Value, y: Value, _: Value, *, axis: int) -> Value:

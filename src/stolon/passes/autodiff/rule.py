@@ -9,6 +9,9 @@ from typing import NamedTuple, TypeAlias
 from stolon.core.dims import Dim, Shape
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
+from stolon.ir.primitive import Kind
+
+_MOST_STEPS = 10  # between a softmax and a product that it feeds
 
 
 class Part(NamedTuple):
@@ -58,6 +61,28 @@ def zeros_like(g: Value, shape: Shape | None = None) -> Value:
 def summed_to(g: Value, shape: Shape) -> Value:
     """Undoes a broadcast from `shape`."""
     return ops.reduce(g, "add", [axis for axis, size in enumerate(shape) if size == 1])
+
+
+def nan_as_zero(x: Value) -> Value:
+    """The softmax of a wholly masked row is NaN. Either the model drops it, or the loss is NaN too."""
+    return ops.where(ops.is_nan(x), 0, x)
+
+
+def factor(x: Value) -> Value:
+    """A value to multiply a gradient by. A row that the model drops has the gradient 0, which must stay 0."""
+    return nan_as_zero(x) if _holds_a_softmax(x, _MOST_STEPS) else x
+
+
+def _holds_a_softmax(x: Value, steps: int) -> bool:
+    """Perhaps after views, dropout or a gate, but with no test for NaN since."""
+    operands: Sequence[Value] = x.node.inputs
+    if x.op == "where":
+        test, *operands = x.node.inputs
+        if test.op == "not" and test.node.inputs[0].node.inputs == (operands[1], operands[1]):
+            return False
+    elif x.op not in ("mul", "div", "cast") and x.node.primitive.kind is not Kind.VIEW:
+        return x.op == "softmax"
+    return steps > 0 and any(_holds_a_softmax(operand, steps - 1) for operand in operands)
 
 
 def flipped(x: Value, axis: int) -> Value:
