@@ -27,6 +27,7 @@ bench: .venv/.peers
 
 bench-training: .venv/.pytorch
 	$(PYTORCH) -m benchmarks.gradients
+	$(PYTORCH) -m benchmarks.fresh_models
 	$(PYTORCH) -m benchmarks.training $(ARGS)
 
 # It installs nothing and needs no network. PYTHON must have the `cuda` extra, pytest, PyTorch and onnxscript.
@@ -66,7 +67,7 @@ $(BIN)/pip:
 # PyTorch is large, so it gets an environment of its own.
 .venv/.pytorch: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv .venv/pytorch
-	$(PYTORCH) -m pip install --quiet --editable . torch==2.13.0 transformers==5.27.1
+	$(PYTORCH) -m pip install --quiet --editable . torch==2.13.0 transformers==5.27.1 onnxscript onnxruntime
 	@touch $@
 
 # So do the libraries of classical models. XGBoost's usual package would bring CUDA with it.

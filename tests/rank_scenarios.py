@@ -92,6 +92,39 @@ def unequal_batches_and_ignored_targets(_):
 
 
 @scenario
+def running_statistics_are_those_of_the_joined_batches(folder):
+    """Also once a rank has run out of batches, and after a resume."""
+    text = """g (float[N,4] x) => (float[N,4] y) {
+        y, m, v = BatchNormalization<training_mode = 1, momentum = 0.5>(x, gain, shift, mean, variance) }"""
+
+    def model(seed):
+        return parse(
+            text, gain=normal(0, 4), shift=normal(1, 4), mean=normal(seed, 4), variance=normal(2, 4) ** 2
+        )
+
+    shares = [[batch(i, 3 + i) for i in range(3)], [batch(10 + i, 6) for i in range(2)]]
+    options = {"resume": folder, "progress": False}
+    together(model(RANK)).fit(shares[RANK], callbacks=[stolon.Checkpoint(folder), lambda *_: True], **options)
+    (team := together(model(RANK))).fit(shares[RANK], **options)
+    one = alone(model(0))
+    for step in range(3):
+        one.step(join(*(share[step] for share in shares if step < len(share))))
+    actual, expected = (trainer._open().snapshot().arrays["statistics"] for trainer in (team, one))
+    assert_alike(actual, expected)
+    return [x.tolist() for x in actual.values()]
+
+
+@scenario
+def a_checkpoint_of_version_1_settles_the_weights_on_every_rank(_):
+    """This one is of a single process, so all refuse it, and go on as they were."""
+    released = Path(__file__).with_name("checkpoints_version_1")
+    team = together(released / "model.onnx", optimizer=stolon.AdamW(), accumulate=2)
+    with pytest.raises(stolon.StolonError, match="the number of ranks was 1"):
+        team.fit([batch(RANK)], resume=released, progress=False)
+    return team.fit([batch(RANK)] * 2, progress=False), digest(team)
+
+
+@scenario
 def losses_of_every_kind(_):
     steps = [[{"x": normal(n, n, 4), "target": normal(n + 1, n, 3)} for n in (2, 5)]] * 2
     digests = [follow(together(loss="mse"), alone(loss="mse"), steps)]

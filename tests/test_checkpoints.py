@@ -1,9 +1,11 @@
 import hashlib
 import json
+import shutil
 import struct
 import time
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -41,8 +43,34 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, optimizer, accumulate):
     assert fit(second, 4, Checkpoint(tmp_path), epochs=3, resume=tmp_path) == losses[5:]
     assert_same_weights(second, unbroken)
     before = contents(tmp_path)
-    assert fit(second, 4, Checkpoint(tmp_path), epochs=3, resume=tmp_path) == []
+    third = trainer(optimizer=optimizer, accumulate=accumulate)
+    assert fit(third, 4, Checkpoint(tmp_path), epochs=3, resume=tmp_path) == []
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("stop_at", [None, 3])
+def test_a_second_fit_does_not_skip_by_the_place_of_the_first(tmp_path, stop_at):
+    run = trainer()
+    fit(run, 3, Checkpoint(tmp_path), lambda x, _: x.steps == stop_at, resume=tmp_path)
+    with pytest.raises(InputError, match="already finished a fit at step 3, and would skip 3"):
+        fit(run, 5, Checkpoint(tmp_path), resume=tmp_path)
+    assert (len(fit(run, 5, Checkpoint(tmp_path))), run.steps) == (5, 8)
+
+
+def test_a_fit_that_was_stopped_resumes_on_the_same_trainer(tmp_path):
+    fit(run := trainer(), 5, Checkpoint(tmp_path), lambda x, _: x.steps == 2)
+    assert fit(run, 5, resume=tmp_path) == fit(trainer(), 5)[2:]
+
+
+def test_fits_with_a_folder_each_resume_one_after_the_other(tmp_path):
+    def script(folder, *callbacks):
+        run = trainer()
+        for name, count in (("first", 3), ("second", 5)):
+            fit(run, count, Checkpoint(folder / name), *callbacks, resume=folder / name)
+        return run
+
+    assert script(tmp_path / "broken", lambda run, _: run.steps == 5).steps == 5
+    assert_same_weights(script(tmp_path / "broken"), script(tmp_path / "unbroken"))
 
 
 def test_each_skipped_batch_has_its_own_timeout(tmp_path):
@@ -196,6 +224,7 @@ def test_version_1_opens(tmp_path):
     run = trainer(optimizer=SGD(0.1, momentum=0.5), accumulate=2)
     assert (fit(run, 2, resume=tmp_path), run.steps) == ([], 7)
     gradient = run.gradients(batches(3)[2])["w"]
+    run = trainer(optimizer=SGD(0.1, momentum=0.5), accumulate=2)
     assert len(fit(run, 3, Checkpoint(tmp_path), resume=tmp_path)) == 1
     velocity, saved = 0.5 * 2 + (3 + gradient) / 2, load_file(tmp_path / "step-000000008.safetensors")
     np.testing.assert_allclose(saved["velocity/w"], velocity, rtol=1e-6)
@@ -237,7 +266,55 @@ def test_version_1_of_several_ranks_opens(tmp_path):
     assert (saved.places, saved.arrays["weights"]["b"].tolist()) == ("8 5 6", [3, 3, 3])
 
 
+RELEASED = Path(__file__).with_name("checkpoints_version_1")
+
+
+def released_run(**options):
+    return trainer(RELEASED / "model.onnx", optimizer=AdamW(0.05), accumulate=2, **options)
+
+
+@pytest.mark.parametrize("limit", [None, "1MiB"])
+def test_a_run_of_version_1_goes_on_with_the_weights_that_it_began_with(tmp_path, limit):
+    """Which are a mask and a merged tensor, and not the one in a Constant node."""
+    shutil.copy(RELEASED / "step-000000003.safetensors", tmp_path)
+    first, second = released_run(memory_limit=limit), released_run()
+    assert first.weights().keys() == {"ones", "twin", "w", "held", "shift"}
+    fit(first, 5, Checkpoint(tmp_path), resume=tmp_path)
+    fit(second, 8, Checkpoint(tmp_path), resume=tmp_path)
+    saved, expected = (load_file(folder / "step-000000008.safetensors") for folder in (tmp_path, RELEASED))
+    assert second.weights().keys() == {"ones", "mask", "w", "shift"}
+    assert saved.keys() - expected.keys() == {"statistics/mean", "statistics/variance"}
+    for key, values in expected.items():
+        np.testing.assert_allclose(saved[key], values, atol=1e-5, err_msg=key)
+    second.export(tmp_path / "tuned.onnx")
+    exported = {
+        x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(tmp_path / "tuned.onnx").graph.initializer
+    }
+    for name in ("ones", "mask", "w", "shift"):
+        np.testing.assert_array_equal(exported[name], saved[f"weights/{name}"])
+    np.testing.assert_array_equal(exported["variance"], saved["statistics/variance"])
+
+
+def test_the_running_statistics_that_version_1_lacks_are_estimated_from_the_skipped_batches():
+    run = released_run()
+    assert fit(run, 8, resume=RELEASED) == []
+    saved, state = load_file(RELEASED / "step-000000008.safetensors"), run._open().snapshot()
+    np.testing.assert_equal({key: checkpoint_file._by_key(state)[key] for key in saved}, saved)
+    inputs = np.stack([batch["x"] @ saved["weights/w"] for batch in batches(8)])
+    expected = [inputs.mean(1).mean(0), inputs.var(1, ddof=1).mean(0)]
+    np.testing.assert_allclose([*state.arrays["statistics"].values()], expected, atol=1e-5)
+
+
+def test_version_1_with_other_globs_is_refused_and_changes_nothing():
+    run = released_run(trainable=["w", "h*"])
+    with pytest.raises(InputError, match="'mask' is trained there and not here"):
+        fit(run, 9, resume=RELEASED)
+    assert fit(run, 3) == fit(released_run(trainable=["w", "h*"]), 3)
+    with pytest.raises(InputError, match="Use a new trainer"):
+        fit(run, 9, resume=RELEASED)
+
+
 def test_a_newer_version_is_refused(tmp_path):
-    write_as_documented(tmp_path, "2")
-    with pytest.raises(InputError, match=r"format version 2.*upgrade"):
+    write_as_documented(tmp_path, "3")
+    with pytest.raises(InputError, match=r"format version 3.*upgrade"):
         fit(trainer(), 1, resume=tmp_path)

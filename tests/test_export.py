@@ -53,6 +53,47 @@ def test_a_trainer_exports_its_weights_and_all_else_stays(tmp_path):
     assert contents(tmp_path) == {"m.onnx": model().SerializeToString().replace(old, new)}
 
 
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("length", [0, None])
+def test_the_source_may_be_overwritten_in_place_during_training(tmp_path, external, length):
+    save(tmp_path / "m.onnx", external).close()
+    run = trainer(tmp_path / "m.onnx", loss=None, trainable="b")
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes().replace(FROZEN.tobytes(), NEW["w"].tobytes())[:length])
+    run.step({"x": X})
+    run.export(tmp_path / "tuned.onnx")
+    assert computes_with(tmp_path / "tuned.onnx", OLD | run.weights())
+
+
+def test_with_no_disk_for_a_copy_an_overwritten_source_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("stolon.core.nameless.on_disk", lambda _=None: None)
+    (path := tmp_path / "m.onnx").write_bytes(model().SerializeToString())
+    run = trainer(path)
+    path.write_bytes(model(1).SerializeToString())
+    with pytest.raises(StolonError, match="was overwritten"):
+        run.export(tmp_path / "tuned.onnx")
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_an_edited_model_is_exported_with_all_its_large_tensors(tmp_path, external):
+    save(tmp_path / "m.onnx", external).close()
+    run = trainer(tmp_path / "m.onnx", loss=None, trainable=["c", "b"])
+    run.step({"x": X})
+    run.export(tmp_path / "tuned.onnx")
+    onnx.checker.check_model(tmp_path / "tuned.onnx")
+    (y,), new = onnxruntime.InferenceSession(tmp_path / "tuned.onnx").run(None, {"x": X}), run.weights()
+    np.testing.assert_allclose(y, (X @ OLD["w"] + new["b"]) @ FROZEN @ new["c"], atol=0.1)
+    assert (tmp_path / "tuned.onnx.data").exists() == external
+
+
+def test_a_constant_that_is_also_an_input_is_exported_with_its_new_values(tmp_path):
+    text = """g (float[2] x, float[2] w) => (float[2] y) {
+        w = Constant<value = float[2] {1, 2}>()  y = Mul(x, w) }"""
+    export(Source(parse(text).SerializeToString()), {"w": np.float32([3, 4])}, tmp_path / "m.onnx")
+    (y,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": np.ones(2, np.float32)})
+    assert y.tolist() == [3, 4]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 @pytest.mark.parametrize("shape", [(), (0,), (2, 3)])
 @pytest.mark.parametrize("raw", [True, False])

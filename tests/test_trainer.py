@@ -272,6 +272,14 @@ def test_fit_is_the_steps_in_order_and_calls_back_after_each_sink(capsys):
     assert len(trainer.fit(BATCHES, callbacks=[lambda trainer, _: trainer.steps == 16])) == 2
 
 
+@pytest.mark.parametrize(
+    ("answer", "steps"),
+    [(np.True_, 1), (np.array(True), 1), (np.array([True]), 1), (np.False_, 7), (np.int64(1), 7)],
+)
+def test_any_true_stops_training_and_a_count_does_not(answer, steps):
+    assert len(stolon.Trainer(LINEAR).fit(BATCHES, callbacks=[lambda *_: answer], progress=False)) == steps
+
+
 def test_errors_of_the_data_and_of_callbacks_reach_the_caller():
     def broken():
         yield BATCH
@@ -337,15 +345,6 @@ def test_a_closed_trainer_has_let_its_memory_go():
     assert np.isfinite(weights["w"]).all()
     with pytest.raises(stolon.StolonError, match="closed"):
         trainer.step(BATCH)
-
-
-def test_weights_in_constant_nodes_are_named_in_a_warning():
-    text = """g (float[N,2] x) => (float[N,3] y) {
-        held = Constant<value = float[2, 2] {1, 2, 3, 4}>()  a = MatMul(x, held)  y = MatMul(a, w) }"""
-    with pytest.warns(UserWarning, match=r"not trained \('held'\)") as caught:
-        trainer = stolon.Trainer(parse(text, w=W[:2]), threads=1)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert list(trainer.weights()) == ["w"]
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])

@@ -44,7 +44,8 @@ class Compiler:
         placement: Placement | None = None,
     ) -> None:
         self.scratch = scratch or Scratch()
-        self._model, self._findings = ModelFile(source, self.scratch), Findings()
+        self._model = ModelFile(source, self.scratch, objective.model if objective else None)
+        self._findings = Findings()
         self._without = without  # rewrites to leave out
         self._objective = objective  # makes the program a training step
         self._placement = placement or Placement()

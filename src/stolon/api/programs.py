@@ -19,6 +19,7 @@ from stolon.backends.cpu.target import Target
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache, Entry
 from stolon.core.errors import ModelError
+from stolon.core.files import writing
 from stolon.core.guards import Facts
 from stolon.core.objective import Objective
 from stolon.core.scratch import Scratch
@@ -58,7 +59,7 @@ class Programs:
         source.on_open = lambda location, file: digests.setdefault(location, cache.digest(file))
         self._seen: deque[bytes] = deque(maxlen=MOST_SEEN)
         self._recipe = Recipe({})
-        self.objective: Objective | None = None  # set before any is asked for, it makes them training steps
+        self.objective: Objective | None = None
 
     @property
     def name(self) -> str:
@@ -75,6 +76,19 @@ class Programs:
         """Of the model's file, and of all the files of weights that have been opened."""
         digests = [self._digest, *map(self._weights_digest, sorted(self.source.weight_files))]
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+    def copy_source(self) -> None:
+        """So that its files may be overwritten. All files of weights must have been opened."""
+        self.model_digest()
+        with writing(self._cache.folder):
+            self.source.keep_copies(self._cache.folder)
+        self.check_unchanged(copied_too=True)
+
+    def of_objective(self, objective: Objective) -> "Programs":
+        """The variants of a training step."""
+        steps = copy.copy(self)
+        steps._seen, steps.objective = deque(maxlen=MOST_SEEN), objective
+        return steps
 
     def of_body(self, name: str, parent: Program) -> "Programs":
         """The variants of a branch's or a loop's body."""
@@ -123,7 +137,7 @@ class Programs:
     def _new_compiler(self) -> "Compiler":
         from stolon.compiler import Compiler  # and with it onnx, which a warm start does without
 
-        self._check_unchanged()
+        self.check_unchanged()
         return Compiler(
             self.source, self._without, Scratch(self._cache.folder), self.objective, self.placement
         )
@@ -132,18 +146,20 @@ class Programs:
         source, target = self.source, self._targets[0]
         with self._cache.writer(self._family(target)) as writer, compile_progress(str(source)) as progress:
             program = compiler.compile(recipe, target, writer.add, progress)
-            self._check_unchanged()
+            self.check_unchanged()
             weight_digests = {location: self._weights_digest(location) for location in source.weight_files}
             entry = writer.commit(serialise.dumps((weight_digests, program)))
         self._seen.append(_fingerprint(entry))
         return Stored(program, entry)
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self, *, copied_too: bool = False) -> None:
         files = [
             (self.source.weights_file(location), digest) for location, digest in self._weight_digests.items()
         ]
         for content, digest in [(self.source.content, self._digest), *files]:
-            if isinstance(content, FileIO) and self._cache.digest(content) != digest:
+            if not isinstance(content, FileIO) or (self.source.is_copied(content) and not copied_too):
+                continue
+            if self._cache.digest(content) != digest:
                 raise ModelError(f"{content.name} was overwritten while the model was in use; load it again")
 
     def _family(self, target: Target) -> str:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
+from stolon.core import nameless
 from stolon.core.errors import ModelError
 from stolon.core.scratch import Scratch
 
 MOST_LINKS = 40  # as many as Linux follows
+_COPIED_BYTES = 1 << 20  # at a time
 
 
 class Source:
@@ -22,15 +24,32 @@ class Source:
         self.on_open: Callable[[str, FileIO], object] = lambda location, file: None  # before any is read
         self._path = content.absolute() if isinstance(content, Path) else None
         self.content = _open(content) if isinstance(content, Path) else content
+        self._copies: dict[FileIO, FileIO] = {}
 
     def __str__(self) -> str:
         return str(self._path or "the model")
 
     def read(self, scratch: Scratch) -> memoryview:
-        return memoryview(self.content) if isinstance(self.content, bytes) else scratch.map(self.content)
+        if isinstance(self.content, bytes):
+            return memoryview(self.content)
+        return scratch.map(self._copies.get(self.content, self.content))
 
     def read_weights(self, location: str, scratch: Scratch) -> memoryview:
-        return scratch.map(self.weights_file(location))
+        file = self.weights_file(location)
+        return scratch.map(self._copies.get(file, file))
+
+    def keep_copies(self, folder: Path) -> None:
+        """Read nameless copies of the open files from now on, if any disk can be written."""
+        import shutil
+
+        for file in (self.content, *self.weight_files.values()):
+            if isinstance(file, FileIO) and (copy := nameless.on_disk(folder)):
+                self._copies[file] = copy
+                with open(copy.fileno(), "wb", closefd=False) as output:
+                    shutil.copyfileobj(file, output, _COPIED_BYTES)
+
+    def is_copied(self, file: FileIO) -> bool:
+        return file in self._copies
 
     def weights_file(self, location: str) -> FileIO:
         if location not in self.weight_files:
@@ -42,7 +61,7 @@ class Source:
         """Hears of all the files of weights that the model names, before any is read."""
 
     def close(self) -> None:
-        for file in (self.content, *self.weight_files.values()):
+        for file in (self.content, *self.weight_files.values(), *self._copies.values()):
             if isinstance(file, FileIO):
                 file.close()
 

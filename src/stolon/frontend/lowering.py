@@ -13,6 +13,7 @@ from stolon.frontend.containers import Boxed, Datum, Guess, from_value, to_value
 from stolon.frontend.fallback import survey
 from stolon.frontend.functions import opsets_of
 from stolon.frontend.model_file import ModelFile
+from stolon.frontend.operators.normalization import batch_moments
 from stolon.frontend.subgraph import Frame
 from stolon.frontend.walker import Findings, Walker
 from stolon.ir import ops
@@ -30,7 +31,7 @@ def lower(
 ) -> Graph:
     """The model's IR when it is fed `inputs`. `facts` come from a run that no earlier variant served.
 
-    With an `objective` the graph has its inputs as well, and only the output that is trained.
+    With an `objective` the graph has its inputs as well, and gives the trained output and any moments.
     """
     findings = findings or Findings()
     findings.fallback_ops |= survey(model.proto)
@@ -81,6 +82,13 @@ def _lower_main(
         if not guessed:
             builder.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
         results = walker.nodes(graph.node, outputs, frame, "")
+        if objective and objective.normalised:
+            builder.enter(Origin("moments", "BatchNormalization"), "moments")
+            dtype = objective.parameters[0].dtype
+            parts = [
+                batch_moments(to_value(builder, frame.names[x]), n, dtype) for x, n in objective.normalised
+            ]
+            results.append(ops.concat(parts, 1))
     except Undecided:
         return builder.finish(None)
     return _finish(builder, results)

@@ -18,6 +18,7 @@ from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
 from stolon.core.lookalikes import HEAD_BYTES, lookalike
+from stolon.core.objective import EditedModel
 from stolon.core.pieces import release, set_aside
 from stolon.core.ports import Metadata, Port, Signature
 from stolon.core.scratch import Scratch
@@ -32,10 +33,14 @@ _EMBEDDED = "stolon.embedded"  # a key of `external_data`: the bytes were left i
 
 
 class ModelFile:
-    def __init__(self, source: Source, scratch: Scratch | None = None) -> None:
+    def __init__(
+        self, source: Source, scratch: Scratch | None = None, edited: EditedModel | None = None
+    ) -> None:
         self.source, self._scratch = source, scratch or Scratch()
         self.proto, weights = _parse(source, self._scratch)
         self._embedded = _leave_in_place(self.proto.graph, weights)
+        if edited:
+            self.proto = onnx.ModelProto.FromString(edited.content)
         validate(self.proto)
         source.foresee(_locations(self.proto))
         self._mapped: dict[str, Array] = {}

@@ -15,7 +15,7 @@ from stolon.passes.rewrite import Rewriter, rebuild
 
 
 def differentiate(graph: Graph, objective: Objective, without: Collection[str] = ()) -> Graph:
-    """`graph` has the objective's inputs, and only the output that is trained."""
+    """`graph` has the objective's inputs, and gives the output that is trained and any moments."""
     graph, count = simplified(graph, without), len(objective.parameters)
     extras = dict(zip(objective.extras, graph.inputs[-len(objective.inputs) : -count], strict=True))
     entropy = extras[objective.entropy]
@@ -31,7 +31,7 @@ def differentiate(graph: Graph, objective: Objective, without: Collection[str] =
     new = rebuild(graph, [seed_random_numbers])
     if graph.outputs is None:
         return new.builder.finish(None)
-    (output,), parameters = (new[x] for x in graph.outputs), [new[x] for x in graph.inputs[-count:]]
+    (output, *moments), parameters = (new[x] for x in graph.outputs), [new[x] for x in graph.inputs[-count:]]
     if not is_float(output.dtype):
         raise ModelError(
             f"the output {objective.output!r} is {output.dtype}; choose a float one with output="
@@ -50,4 +50,4 @@ def differentiate(graph: Graph, objective: Objective, without: Collection[str] =
         share = ops.cast(new[extras[objective.share]], total.dtype)
         loss = total * share
         reported = ops.stack([loss, share * terms], 0)
-    return new.builder.finish([reported, *gradients(loss, parameters)])
+    return new.builder.finish([reported, *gradients(loss, parameters), *moments])

@@ -32,7 +32,7 @@ class Reduction:
     def advance(self, outputs: Sequence[int]) -> None:
         """These of the program's outputs are final. It waits for no other rank."""
         with self._lock:
-            self._unfinished[[output - 1 for output in outputs if output]] = False
+            self._unfinished[[output - 1 for output in outputs if 0 < output <= len(self._starts)]] = False
             ready = self._starts[self._unfinished].min(initial=len(self._flat))
             self._start_before(ready)
             quiet = 0

@@ -1,5 +1,6 @@
 """What `fit` calls between steps."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -41,6 +42,13 @@ def hooks_of(callbacks: Sequence[object], rank: int = 0) -> dict[str, list[Calla
         for name, hook in (found or {"on_steps": callback}).items():
             hooks[name].append(hook)
     return hooks
+
+
+def is_true(result: Any) -> bool:
+    """Python's, or an array's or tensor's only element. A count that a function happens to return is not."""
+    if hasattr(result, "item") and math.prod(getattr(result, "shape", ())) == 1:
+        result = result.item()
+    return result is True
 
 
 class Cadence:

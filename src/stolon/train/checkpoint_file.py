@@ -13,11 +13,11 @@ from safetensors.numpy import save_file
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.train.state import WEIGHTS, Snapshot
+from stolon.train.state import STATISTICS, VERSION, WEIGHTS, Snapshot
 
-FORMAT, VERSION = "stolon.checkpoint", 1
+FORMAT = "stolon.checkpoint"
 _TEXTS = ("model", "optimizer", "run")
-_COUNTS = ("accumulate", "steps", "updates", "pending", "seed", "place")
+_COUNTS = ("accumulate", "steps", "updates", "pending", "seed", "place", "since")
 
 
 def write(path: Path, snapshot: Snapshot) -> None:
@@ -41,9 +41,11 @@ def describe(path: Path) -> Snapshot:
 
 def restore(path: Path, current: Snapshot) -> Snapshot:
     """The tensors are read twice, one at a time: nothing changes unless all is well, and no copy is held."""
-    tensors = _by_key(current)
     with _opened(path) as file:
         saved, keys = _header(path, file), file.keys()
+        if int(file.metadata()["version"]) == 1:  # whose runs never moved the running statistics
+            current = replace(current, arrays=current.arrays | {STATISTICS: {}})
+        tensors = _by_key(current)
         if difference := _difference(saved, keys, current):
             raise InputError(f"cannot resume from {path}: {difference}")
 
@@ -77,7 +79,8 @@ def _header(path: Path, file: Any) -> Snapshot:
     if metadata.get("format") != FORMAT:
         raise _damaged(path, "it is not marked as a Stolon checkpoint")
     try:
-        if (version := int(metadata["version"])) == VERSION:
+        if 1 <= (version := int(metadata["version"])) <= VERSION:
+            metadata = metadata | {"since": "1"} if version == 1 else metadata
             texts: dict[str, Any] = {name: metadata[name] for name in _TEXTS}
             counts: dict[str, Any] = {name: int(metadata[name]) for name in _COUNTS}
             return Snapshot(arrays={}, places=metadata.get("places", ""), **texts, **counts)

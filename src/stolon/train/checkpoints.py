@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from stolon.core.errors import InputError
 from stolon.core.files import as_path, replacing, sync, writing
+from stolon.core.interrupts import deferred
 from stolon.train import checkpoint_file
 from stolon.train.callbacks import Cadence, Callback
 from stolon.train.checks import check_whole
@@ -34,6 +35,7 @@ class Checkpoint(Callback):
         self._folder, self._cadence = as_path("folder", folder), Cadence("every", every)
         self._keep = None if keep is None else check_whole("keep", keep, 1)
 
+    @deferred()
     def on_start(self, trainer: "Trainer") -> None:
         self._cadence.start(trainer.steps)
         self._saved_steps(trainer._open().snapshot())
@@ -52,6 +54,7 @@ class Checkpoint(Callback):
     def on_end(self, trainer: "Trainer") -> None:
         self._save(trainer._open().snapshot())
 
+    @deferred()
     def _save(self, snapshot: Snapshot) -> None:
         if self._saved_steps(snapshot) < snapshot.steps:
             path = self._folder / f"step-{snapshot.steps:09}.safetensors"
@@ -66,20 +69,37 @@ class Checkpoint(Callback):
         """Those of the latest checkpoint. If it is not from this run's past, a resume would go astray."""
         if not (paths := _checkpoints(self._folder)):
             return 0
-        latest = checkpoint_file.describe(paths[-1])
-        if latest.run == current.run and latest.steps <= current.steps:
-            return latest.steps
+        last = checkpoint_file.describe(paths[-1])
+        if last.run == current.run and last.steps <= current.steps:
+            return last.steps
         found, advice = "another model", "Save"
-        if latest.model == current.model:
-            found = "another run" if latest.run != current.run else "a later step"
+        if last.model == current.model:
+            found = "another run" if last.run != current.run else "a later step"
             advice = f"Go on from it with resume={str(self._folder)!r}, or save"
         raise InputError(f"{paths[-1]} is a checkpoint of {found}. {advice} to another folder, or delete it")
 
 
-def restore_latest(folder: str | os.PathLike[str], current: Snapshot) -> Snapshot:
-    """Fill `current.arrays` from the folder's latest checkpoint, if it has any."""
+def latest(folder: str | os.PathLike[str]) -> Snapshot | None:
+    """All but its arrays."""
     paths = _checkpoints(as_path("resume", folder))
-    return checkpoint_file.restore(paths[-1], current) if paths else current
+    return checkpoint_file.describe(paths[-1]) if paths else None
+
+
+def restore_latest(folder: str | os.PathLike[str], current: Snapshot, finished: int) -> Snapshot:
+    """Fill `current.arrays` from the folder's latest checkpoint, if it has any.
+
+    `finished` steps belong to fits that ran to their ends, and so to other batches than those to come.
+    """
+    if not (paths := _checkpoints(as_path("resume", folder))):
+        return current
+    saved = checkpoint_file.describe(paths[-1])
+    if saved.place and saved.steps <= finished:
+        raise InputError(
+            f"cannot resume from {paths[-1]}: this trainer has already finished a fit at step {finished}, "
+            f"and would skip {saved.place} of the new batches. "
+            "Leave out resume=, or give each fit a folder of its own"
+        )
+    return checkpoint_file.restore(paths[-1], current)
 
 
 def _checkpoints(folder: Path) -> list[Path]:

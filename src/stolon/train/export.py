@@ -1,5 +1,6 @@
 """Writes a model with new weights, a piece at a time."""
 
+import copy
 import os
 import secrets
 import shutil
@@ -17,11 +18,14 @@ from onnx import TensorProto
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import InputError
 from stolon.core.files import as_path, replacing, sync, writing
-from stolon.core.pieces import SMALL_BYTES, pieces
+from stolon.core.interrupts import deferred, deliver
+from stolon.core.objective import EditedModel
+from stolon.core.pieces import SMALL_BYTES, pieces, release
 from stolon.core.scratch import Scratch
 from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile, dtype_of, tensors_in
 from stolon.frontend.wire import GRAPH, INITIALIZER, RAW_DATA, SIZED, fields, header
+from stolon.train.model.modes import switch_to_inference
 
 MOST_BYTES = 2**31 - 1  # in a protobuf message
 _PAGE = 4096  # other engines map a tensor that starts on one
@@ -38,10 +42,19 @@ class _Chunk(NamedTuple):
     dtype: DType = U8
 
 
-def export(source: Source, weights: Mapping[str, Array], path: str | os.PathLike[str]) -> None:
+@deferred()
+def export(
+    source: Source,
+    weights: Mapping[str, Array],
+    path: str | os.PathLike[str],
+    edited: EditedModel | None = None,
+) -> None:
     """Files are replaced and never written into, so the source's own stay as they are while it has them."""
-    target, file = as_path("path", path), ModelFile(source)
+    target, file = as_path("path", path), ModelFile(source, edited=edited)
     file.open_weights()
+    original = source.read(Scratch())
+    is_repaired = len(file.proto.graph.initializer) != _count_initializers(original)
+    is_edited = switch_to_inference(file.proto) or is_repaired or edited is not None
     new = {
         position: _Chunk(weights[tensor.name], dtype_of(tensor.data_type))
         for position, tensor in enumerate(file.proto.graph.initializer)
@@ -52,7 +65,10 @@ def export(source: Source, weights: Mapping[str, Array], path: str | os.PathLike
             raise InputError(f"cannot export to {target}: the original model keeps its weights there")
         for killed in target.parent.glob(f"{_mark(target)}-*"):  # first, as they may have filled the disk
             shutil.rmtree(killed, ignore_errors=True)
-        if source.weight_files or _size(chunks := _spliced(source.read(Scratch()), new)) > MOST_BYTES:
+        chunks = None
+        if not source.weight_files:
+            chunks = _serialised(file, new) if is_edited else _spliced(original, new)
+        if chunks is None or _size(chunks) > MOST_BYTES:
             _export_with_data_file(file, new, target)
         else:
             with _replacing(target, target) as draft, draft.open("wb") as output:
@@ -68,6 +84,25 @@ def _mark(target: Path) -> str:
 
 def _replacing(path: Path, target: Path) -> AbstractContextManager[Path]:
     return replacing(path, f"{_mark(target)}-", through_link=False)
+
+
+def _count_initializers(model: memoryview) -> int:
+    graphs = (outer.content for outer in fields(model) if outer.tag == GRAPH)
+    count = sum(field.tag == INITIALIZER for graph in graphs for field in fields(graph))
+    release(np.frombuffer(model, U8))
+    return count
+
+
+def _serialised(file: ModelFile, new: Mapping[int, _Chunk]) -> list[_Chunk]:
+    """`file.proto`, with the tensors that it had left in the model's file back inside."""
+    model, values = copy.deepcopy(file.proto), dict(new)
+    for position, tensor in enumerate(model.graph.initializer):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            values.setdefault(position, _Chunk(file.external_bytes(tensor)))
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+            tensor.raw_data = b"?"  # marks the place for them
+    return _spliced(memoryview(model.SerializeToString()), values)
 
 
 def _spliced(model: memoryview, new: Mapping[int, _Chunk]) -> list[_Chunk]:
@@ -184,4 +219,5 @@ def _size(chunks: Iterable[_Chunk]) -> int:
 def _write(output: IO[bytes], chunks: Iterable[_Chunk]) -> None:
     for array, dtype in chunks:
         for _, piece in pieces(array.reshape(-1)):
+            deliver()
             output.write(piece.astype(dtype, copy=False).view(U8).data)

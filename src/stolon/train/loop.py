@@ -4,58 +4,72 @@ import os
 import uuid
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from stolon.api.batches import queued
+from stolon.core.interrupts import deferred
 from stolon.runtime.request import never
 from stolon.train.epochs import Mark, over_epochs
 from stolon.train.problem import Problem
-from stolon.train.state import Snapshot
+from stolon.train.state import STATISTICS, Snapshot
 from stolon.train.stepper import Stepper
 
 if TYPE_CHECKING:
     from stolon.train.parallel import Team
 
 PREFETCH = 2
+MOST_REPLAYED = 32  # batches, to estimate the running statistics that a checkpoint of version 1 lacks
 
 
 class Loop:
     def __init__(
         self, problem: Problem, stepper: Stepper, team: "Team | None", digest: Callable[[], str]
     ) -> None:
-        self._problem, self.stepper, self.team, self._digest = problem, stepper, team, digest
+        self.problem, self.stepper, self.team, self._digest = problem, stepper, team, digest
         self._run = uuid.uuid4().hex
         self.place = 0  # the steps that the last `fit` has taken, those before a resume included
+        self._finished = 0  # the trainer's steps when a `fit` last ran out of batches
+        self._to_replay = self._replayed = 0
 
-    def begin(self, epochs: int, resume: str | os.PathLike[str] | None) -> None:
+    def begin(self, resume: str | os.PathLike[str] | None) -> None:
         self.place, stepper, team = 0, self.stepper, self.team
+        self._to_replay = self._replayed = 0
         if team:
             team.places.fill(0)
-            team.agree("starting to fit", {"epochs": epochs, "wish to resume": resume is not None})
         if resume is None:
             return
         from stolon.train.checkpoints import restore_latest
 
         def restore() -> Snapshot:
-            saved = restore_latest(resume, self.snapshot())
-            stepper.restore(saved.arrays)
+            saved = restore_latest(resume, self.snapshot(), self._finished)
+            stepper.restore(saved)
+            if self.problem.norms and not saved.arrays[STATISTICS]:
+                self._to_replay = MOST_REPLAYED
             return saved
 
-        saved = team.resume(restore) if team else restore()
-        stepper.steps, stepper.updates, stepper.pending = saved.steps, saved.updates, saved.pending
-        stepper.seed, self._run, self.place = saved.seed, saved.run, saved.place
+        with deferred():
+            saved = team.resume(restore) if team else restore()
+            stepper.restore(replace(saved, arrays={}))
+            self._run, self.place = saved.run, saved.place
 
     def steps(
         self, batches: Iterable[Any], epochs: int, timeout: float | None
     ) -> Generator[float, None, None]:
         """Takes those that remain, and yields their losses."""
         team, resources = self.team, self.stepper.runner.resources
-        remaining = over_epochs(batches, epochs, team.place if team else self.place, mark_ends=bool(team))
+        taken = team.place if team else self.place
+        self._to_replay = min(self._to_replay, taken)
+        remaining = over_epochs(batches, epochs, taken - self._to_replay, mark_ends=bool(team))
         with closing(queued(remaining, self._prepare, self._losses_of, resources, PREFETCH, timeout)) as runs:
             for loss in chain.from_iterable(runs):
                 self.place += 1
                 yield loss
+        self.finish()
+
+    def finish(self) -> None:
+        self._finished = self.stepper.steps
 
     def most(self, activity: str, figure: float) -> float:
         """The largest of the ranks' figures."""
@@ -68,24 +82,32 @@ class Loop:
             optimizer=type(stepper.optimizer).__name__,
             accumulate=stepper.accumulate,
             run=self._run,
-            arrays={name: stepper.on_host(name) for name in stepper.lasting},
+            arrays={name: stepper.on_host(name) for name in stepper.lasting}
+            | {STATISTICS: stepper.statistics.arrays},
             steps=stepper.steps,
             updates=stepper.updates,
             pending=stepper.pending,
             seed=stepper.seed,
             place=self.place,
             places=" ".join(map(str, self.team.places)) if self.team else "",
+            since=self.problem.since,
         )
 
     def _prepare(self, batch: Any) -> tuple[int, Callable[[], Any]]:
         if isinstance(batch, Mark):
             return 0, lambda: batch
-        runner, variants, arrays = self.stepper.runner, self.stepper.variants, self._problem.take(batch)
-        claim = runner.make_room(variants, (self.stepper.inputs(arrays), ()), arrays, never, self._problem)
+        runner, variants, arrays = self.stepper.runner, self.stepper.variants, self.problem.take(batch)
+        claim = runner.make_room(variants, (self.stepper.inputs(arrays), ()), arrays, never, self.problem)
         return sum(x.nbytes for x in arrays), lambda: runner.upload(variants, dict(enumerate(arrays)), claim)
 
     def _losses_of(self, batch: Any) -> Iterable[Any]:
         if batch is Mark.SKIPPED:
+            return ()
+        if self._to_replay:
+            self._to_replay -= 1
+            if batch is not Mark.END_OF_EPOCH:
+                self._replayed += 1
+                self.stepper.estimate_statistics(batch, 1 / self._replayed)
             return ()
         if self.team:
             return self.team.end_epoch() if batch is Mark.END_OF_EPOCH else [self.team.step(batch)]

@@ -14,6 +14,7 @@ from stolon.train.buckets import Reduction
 from stolon.train.problem import Problem
 from stolon.train.ranks import Ranks
 from stolon.train.state import GRADIENTS, WEIGHTS, Snapshot
+from stolon.train.statistics import joined
 from stolon.train.stepper import Stepper
 
 
@@ -44,7 +45,7 @@ class Team:
             "precision": precision,
         }
         self.agree("creating a trainer", options)
-        self._broadcast(WEIGHTS)
+        self._broadcast([WEIGHTS])
 
     @property
     def place(self) -> int:
@@ -75,19 +76,19 @@ class Team:
             self.places += 1
             return None
         self.places += takers.astype(int)
-        part = self._sum_gradients(batch, counts.sum())
+        part, moments = self._sum_gradients(batch, counts.sum())
         loss, weight = ranks.meet(activity, *part).sum(axis=0).tolist()
         loss = loss / weight if weight else math.nan
         if _is_off(weight):
             self._on_host /= weight
         if self._on_host is not (gradients := stepper.buffer(GRADIENTS)):
             assign(gradients, self._on_host)
-        return stepper.apply(loss)
+        return stepper.apply(loss, self._join(moments) if self._problem.norms else None)
 
     def differentiate_alone(self, batch: Sequence[Array]) -> None:
         problem, stepper = self._problem, self._stepper
         share = problem.share(batch, problem.count(batch))
-        if _is_off(weight := float(stepper.differentiate(batch, share)[1])):
+        if _is_off(weight := float(stepper.differentiate(batch, share)[0][1])):
             stepper.differentiate(batch, share / weight)
 
     def end_epoch(self) -> Iterator[float]:
@@ -105,34 +106,44 @@ class Team:
             facts = {field.name: getattr(saved, field.name) for field in fields(saved)}
         self._ranks.meet("resuming")
         saved = Snapshot(**self._ranks.broadcast_json(facts))
-        for name in self._stepper.lasting:
-            self._broadcast(name)
+        self._broadcast(self._stepper.lasting)
         self.places[:] = [int(place) for place in saved.places.split()]
         return saved
 
-    def _sum_gradients(self, batch: Sequence[Array] | None, total: float) -> list[float]:
-        """Returns this rank's parts of the loss and of its count."""
+    def _sum_gradients(self, batch: Sequence[Array] | None, total: float) -> tuple[list[float], Array | None]:
+        """Returns this rank's parts of the loss and of its count, and any moments."""
         stepper = self._stepper
         reduction = Reduction(self._ranks, stepper.layout, self._on_host)
         try:
             if batch is None:
                 self._on_host.fill(0)
-                return [0, 0]
+                return [0, 0], None
             gradients, share = stepper.buffer(GRADIENTS), self._problem.share(batch, total)
             is_direct = gradients is self._on_host
-            part = stepper.differentiate(batch, share, reduction.advance if is_direct else None)
+            part, moments = stepper.differentiate(batch, share, reduction.advance if is_direct else None)
             if not is_direct:
                 assign(self._on_host, gradients)
-            return [float(x) for x in part]
+            return [float(x) for x in part], moments
         finally:
             reduction.finish()  # after a failure too: the others hear of it only at the next meeting
 
-    def _broadcast(self, name: str) -> None:
-        host = np.asarray(buffer := self._stepper.buffer(name))
-        self._ranks.meet(f"sharing the {name}")
-        self._ranks.broadcast(host)
-        if host is not buffer:
-            assign(buffer, host)
+    def _join(self, moments: Array | None) -> Array:
+        every = np.zeros((self._ranks.count, 3, self._stepper.statistics.size), self._on_host.dtype)
+        if moments is not None:
+            every[self._ranks.rank] = moments
+        self._ranks.wait(self._ranks.start_sum(every))
+        return joined(every)
+
+    def _broadcast(self, buffers: Sequence[str]) -> None:
+        """And the running statistics."""
+        for name in buffers:
+            host = np.asarray(buffer := self._stepper.buffer(name))
+            self._ranks.meet(f"sharing the {name}")
+            self._ranks.broadcast(host)
+            if host is not buffer:
+                assign(buffer, host)
+        for statistic in self._stepper.statistics.arrays.values():
+            self._ranks.broadcast(statistic)
 
 
 def _is_off(weight: float) -> bool:

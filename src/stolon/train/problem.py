@@ -1,7 +1,6 @@
 """What is trained, read from a model's file and the trainer's arguments."""
 
 import hashlib
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from stolon.api.destinations import position_of
-from stolon.api.fallbacks import callers_level
 from stolon.api.feeds import Feeder
 from stolon.core.dtypes import F32, F64, I64, Array
 from stolon.core.errors import InputError
-from stolon.core.objective import IGNORED, LOSSES, Objective
+from stolon.core.objective import IGNORED, LOSSES, EditedModel, Objective
 from stolon.core.pieces import release
 from stolon.core.ports import Port
 from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile, dtype_of
-from stolon.frontend.parameters import select_parameters, weights_left_out
+from stolon.train.model import version_1
+from stolon.train.model.modes import inline_training_functions
+from stolon.train.model.parameters import select
+from stolon.train.state import VERSION
 
 ENTROPY = Port("the seed and the step", I64, (2,))
 SHARE = "the share of the joined batch"
@@ -33,7 +34,9 @@ class Problem:
         target: str,
         trainable: str | Sequence[str],
         is_part: bool = False,
+        since: int = VERSION,
     ) -> None:
+        """`since` is the version of the run's first checkpoints, which settles what its weights are."""
         globs = [trainable] if isinstance(trainable, str) else trainable
         if not isinstance(globs, Sequence) or not globs or not all(isinstance(x, str) for x in globs):
             raise InputError(f"trainable is a list of one or more globs, not {trainable!r}")
@@ -45,9 +48,16 @@ class Problem:
         if loss and target in (port.name for port in declared.inputs):
             raise InputError(f"the model has an input {target!r}; give the loss's another name with target=")
         file.open_weights()  # they identify the model too
-        tensors = select_parameters(file.proto.graph, trained.name, globs)
-        if left_out := weights_left_out(file.proto.graph, trained.name, globs):
-            warnings.warn(left_out, UserWarning, stacklevel=callers_level())
+        original, self.since = file.proto.SerializeToString(), since
+        fixed = version_1.weights_of(file.proto.graph, trained.name, globs) if since == 1 else ()
+        inline_training_functions(file.proto)
+        weights, self.conditional, self.norms = select(file, trained.name, globs, fixed)
+        content = file.proto.SerializeToString()
+        edited = None if content == original else EditedModel(content, hashlib.sha256(content).hexdigest())
+        initializers = {tensor.name: tensor for tensor in file.proto.graph.initializer}
+        tensors = [initializers[name] for name in weights]
+        names = (name for norm in self.norms for name in (norm.mean, norm.variance))
+        self.statistics = {name: tuple(initializers[name].dims) for name in names}  # their shapes
         self.dtypes = {tensor.name: dtype_of(tensor.data_type) for tensor in tensors}
         dtype = F64 if F64 in self.dtypes.values() else F32  # small updates would vanish in a half float
         self.objective = Objective(
@@ -57,6 +67,8 @@ class Problem:
             ENTROPY,
             tuple(Port(tensor.name, dtype, tuple(tensor.dims)) for tensor in tensors),
             Port(SHARE, dtype, ()) if is_part else None,
+            tuple((norm.x, len(self.statistics[norm.mean])) for norm in self.norms),
+            edited,
         )
         self.order = _backward_order(file, list(self.dtypes)) if is_part else []
         sizes = trained.shape
@@ -65,8 +77,8 @@ class Problem:
         self.batch = (*declared.inputs, port) if port else declared.inputs
         self.feeder = Feeder(replace(declared, inputs=self.batch, overridable=()))
 
-    def read_weights(self, destinations: Mapping[str, Array]) -> None:
-        file = ModelFile(self.source)
+    def read(self, destinations: Mapping[str, Array]) -> None:
+        file = ModelFile(self.source, edited=self.objective.model)
         for tensor in file.proto.graph.initializer:
             if (place := destinations.get(tensor.name)) is not None:
                 place[...] = weight = file.array(tensor)
@@ -91,8 +103,8 @@ class Problem:
         return (self.count(batch) if self._is_per_batch else 1) / max(total, 1)
 
     def fingerprint(self) -> str:
-        """Of all that the model computes with, but for the values of the trained weights."""
-        file, digest = ModelFile(self.source), hashlib.sha256()
+        """Of all that the model computes with, but for the values that training changes."""
+        file, digest = ModelFile(self.source, edited=self.objective.model), hashlib.sha256()
         proto, graph = file.proto, file.proto.graph
         for part in (*proto.opset_import, *proto.functions, *graph.node, *graph.input, *graph.output):
             digest.update(part.SerializeToString())
@@ -100,7 +112,8 @@ class Problem:
             digest.update(
                 repr((tensor.name, tensor.data_type, [*tensor.dims], [*tensor.string_data])).encode()
             )
-            if tensor.name not in self.dtypes and not (array := file.array(tensor)).dtype.hasobject:
+            is_fixed = tensor.name not in self.dtypes and tensor.name not in self.statistics
+            if is_fixed and not (array := file.array(tensor)).dtype.hasobject:
                 digest.update(array.reshape(-1).view(np.uint8).data)
                 release(array)
         return digest.hexdigest()

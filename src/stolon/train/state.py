@@ -17,6 +17,8 @@ from stolon.runtime.resources import Shared
 ROW = 1024  # a buffer is a matrix of this width, so that threads can share a sum over it
 
 WEIGHTS, GRADIENTS, ACCUMULATED = "weights", "gradients", "accumulated"
+STATISTICS = "statistics"  # the running ones, which lie beside the buffers
+VERSION = 2  # of checkpoints
 
 
 class Layout:
@@ -71,3 +73,4 @@ class Snapshot:
     seed: int
     place: int  # the batches that `fit` has taken, over all its epochs
     places: str = ""  # with several ranks, the batches and ends of epochs that each has passed
+    since: int = VERSION  # the version of the run's first checkpoints

@@ -14,13 +14,15 @@ from stolon.api.summary import Summary, summarise
 from stolon.backends.arrays import assign, overlap
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import StolonError
+from stolon.core.interrupts import deferred
 from stolon.memory.pool import paged
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
 from stolon.runtime.variants import describe
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
-from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, WEIGHTS, Layout, zeros
+from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, WEIGHTS, Layout, Snapshot, zeros
+from stolon.train.statistics import RunningStatistics
 from stolon.train.updates import Updates
 
 SEED_STRIDE = 0x1E3779B97F4A7C15  # sets the ranks' seeds far from each other, and from any that people choose
@@ -48,6 +50,7 @@ class Stepper:
         self.steps = self.updates = self.pending = 0
         self.gradient_norm = math.nan
         self.layout = layout = Layout(problem.objective.parameters, problem.order)
+        self.statistics = RunningStatistics(problem.norms, problem.statistics, layout.dtype)
         gradients_at = range(1, 1 + len(layout.shapes))
         first = len(problem.batch) + 1 + bool(problem.objective.share)  # in `inputs`
         weights_at = range(first, first + len(layout.shapes))
@@ -78,14 +81,19 @@ class Stepper:
         """A buffer by initializer: views of it on the CPU, and otherwise of a copy."""
         return self.layout.parts(np.asarray(self.buffer(name)))
 
-    def restore(self, arrays: Mapping[str, Mapping[str, Array]]) -> None:
-        """Take over what was written into the results of `on_host`."""
-        for name, parts in arrays.items():
-            for place, part in zip(
-                self.layout.parts(self.buffer(name)).values(), parts.values(), strict=True
-            ):
+    def restore(self, saved: Snapshot) -> None:
+        """Take over its counts, and what was written into the results of `on_host`."""
+        for name in saved.arrays.keys() & self.lasting:
+            places = self.layout.parts(self.buffer(name)).values()
+            for place, part in zip(places, saved.arrays[name].values(), strict=True):
                 if not overlap(place, part):
                     assign(place, part)
+        self.steps, self.updates, self.pending, self.seed = (
+            saved.steps,
+            saved.updates,
+            saved.pending,
+            saved.seed,
+        )
 
     def inputs(self, batch: Sequence[Array], share: float = 1) -> list[Array]:
         seed = (self.seed + self._rank * SEED_STRIDE) % 2**63
@@ -97,40 +105,50 @@ class Stepper:
         batch: Sequence[Array],
         share: float = 1,
         on_finished: Callable[[Sequence[int]], None] | None = None,
-    ) -> Any:
-        """Fill the buffer of gradients, and return the loss as the objective gives it."""
+    ) -> tuple[Any, Array | None]:
+        """Fill the buffer of gradients. Returns the loss as the objective gives it, and any moments."""
         inputs = self.inputs(batch, share)
         request = self._request._replace(on_finished=on_finished) if on_finished else self._request
         loss, *results = self.runner.run(self.variants, (inputs, ()), None, request, None).values()
+        moments = results.pop() if self._problem.norms else None
         for result, place in zip(results, self._request.out.values(), strict=True):
             if result is not place and not overlap(result, place):  # a constant, a twin, or made elsewhere
                 assign(place, result)
-        return loss
+        return loss, moments
 
     def step(self, batch: Sequence[Array]) -> float:
-        return self.apply(float(self.differentiate(batch)))
+        loss, moments = self.differentiate(batch)
+        return self.apply(float(loss), moments)
 
-    def apply(self, loss: float) -> float:
-        """The rest of a step, once the gradients are in their buffer."""
-        gradients = self._buffers[GRADIENTS]
-        if not (math.isfinite(loss) and math.isfinite(norm := self._updates.norm(gradients, self._sums))):
+    def estimate_statistics(self, batch: Sequence[Array], share: float) -> None:
+        """Move the running statistics this share of the way to the batch's, and change nothing else."""
+        _, moments = self.differentiate(batch)
+        assert moments is not None
+        with deferred():
+            self.statistics.update(moments, share)
+
+    def apply(self, loss: float, moments: Array | None) -> float:
+        """The rest of a step, once the gradients are in their buffer. It happens whole or not at all."""
+        gradients, pending = self._buffers[GRADIENTS], self.pending + 1
+        is_finite = math.isfinite(loss) and (moments is None or np.isfinite(moments).all())
+        if not (is_finite and math.isfinite(norm := self._updates.norm(gradients, self._sums))):
             raise self._not_finite(loss)
-        pending = self.pending + 1
-        if self.accumulate > 1:
-            if pending < self.accumulate:
+        if is_due := pending == self.accumulate:
+            if pending > 1:
+                self._updates.add(gradients, self._buffers[ACCUMULATED])
+                if not math.isfinite(norm := self._updates.norm(gradients, self._sums) / pending):
+                    raise self._not_finite(loss)
+            clipping = 1 if self.clip_norm is None else min(1, self.clip_norm / (norm + 1e-6))
+            coefficients = self.optimizer.coefficients(self.updates, clipping / pending)
+        with deferred():
+            if is_due:
+                self._update(coefficients)
+                self.updates, self.gradient_norm = self.updates + 1, norm
+            else:
                 self._updates.add(self._buffers[ACCUMULATED], gradients)
-                self.steps, self.pending = self.steps + 1, pending
-                return loss
-            self._updates.add(gradients, self._buffers[ACCUMULATED])
-            if not math.isfinite(norm := self._updates.norm(gradients, self._sums) / pending):
-                raise self._not_finite(loss)
-        clipping = 1 if self.clip_norm is None else min(1, self.clip_norm / (norm + 1e-6))
-        coefficients = self.optimizer.coefficients(self.updates, clipping / pending)
-        states = [self._buffers[name] for name in (WEIGHTS, *self.optimizer.states)]
-        self._updates.update(states, gradients, coefficients)
-        self.steps, self.updates, self.pending, self.gradient_norm = self.steps + 1, self.updates + 1, 0, norm
-        if self.accumulate > 1:
-            self._buffers[ACCUMULATED].fill(0)
+            if moments is not None:
+                self.statistics.update(moments)
+            self.steps, self.pending = self.steps + 1, pending % self.accumulate
         return loss
 
     def summary(self, shapes: Mapping[str, Sequence[int]]) -> Summary:
@@ -145,12 +163,27 @@ class Stepper:
             output_shapes={},
         )
 
+    def _update(self, coefficients: Mapping[str, float]) -> None:
+        """As in PyTorch, the weights of a branch that was not taken neither decay nor drift."""
+        states, kept = [self._buffers[name] for name in (WEIGHTS, *self.optimizer.states)], []
+        if conditional := self._problem.conditional:
+            gradients = self.on_host(GRADIENTS)
+            idle = [name for name in conditional if not (gradients[name].flat[0] or gradients[name].any())]
+            places = (parts[name] for parts in map(self.layout.parts, states) for name in idle)
+            kept = [(place, np.array(place)) for place in places]
+        self._updates.update(states, self._buffers[GRADIENTS], coefficients)
+        for place, values in kept:
+            assign(place, values)
+        if self.accumulate > 1:
+            self._buffers[ACCUMULATED].fill(0)
+
     def _allocate(self) -> None:
         layout, shared = self.layout, self._shared
         for name in (GRADIENTS, *self.lasting):
             self._buffers[name] = zeros(name, (layout.rows, ROW), layout.dtype, shared, self._claim)
         self._sums = zeros("sums of squares", (layout.rows, 1), layout.dtype, shared, self._claim)
-        self._problem.read_weights(weights := layout.parts(self._buffers[WEIGHTS]))
+        weights = layout.parts(self._buffers[WEIGHTS])
+        self._problem.read(self.statistics.arrays | weights)
         self._weights = list(weights.values())
         self._request = Request(out=dict(enumerate(layout.parts(self._buffers[GRADIENTS]).values(), 1)))
 
@@ -158,8 +191,8 @@ class Stepper:
         problem = f"the loss is {loss}"
         if math.isfinite(loss):
             gradients = self.on_host(GRADIENTS).items()
-            name = next(name for name, gradient in gradients if not np.isfinite(gradient).all())
-            problem = f"the gradient of {name!r} is not finite"
+            faults = (f"the gradient of {name!r}" for name, x in gradients if not np.isfinite(x).all())
+            problem = f"{next(faults, 'the mean or variance of a BatchNormalization')} is not finite"
         return StolonError(
             f"step {self.steps + 1}: {problem}, so the weights were left as they were. "
             "Look for NaN or infinity in the batch, or lower the learning rate"

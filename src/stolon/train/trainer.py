@@ -1,8 +1,11 @@
 """Trains an ONNX model's own weights."""
 
+import gc
 import os
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 from typing import Any, Self
 
 from stolon.api.devices import DeviceLike
@@ -11,10 +14,11 @@ from stolon.api.sources import ModelLike
 from stolon.api.summary import Summary
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
+from stolon.core.interrupts import deferred
 from stolon.core.ports import Port
 from stolon.memory.stats import MemoryStats
 from stolon.runtime.request import check_timeout
-from stolon.train.callbacks import hooks_of
+from stolon.train.callbacks import hooks_of, is_true
 from stolon.train.checks import check_range, check_whole
 from stolon.train.epochs import check_batches, length_of, progress_bar
 from stolon.train.loop import Loop
@@ -73,22 +77,24 @@ class Trainer:
             if threads is None and ranks:
                 threads = ranks.cores
             self._shared = new_shared(device, threads, memory_limit, None)
-            programs = programs_for(model, self._shared, placement, precision)
-            self._problem = problem = Problem(programs.source, loss, output, target, trainable, bool(ranks))
-            programs.objective = problem.objective
-            stepper = Stepper(
-                problem,
-                programs,
-                self._shared,
-                optimizer,
+            self._programs = programs = programs_for(model, self._shared, placement, precision)
+            self._new_problem = partial(
+                Problem, programs.source, loss, output, target, trainable, bool(ranks)
+            )
+            self._problem = self._new_problem()
+            programs.copy_source()  # a run is long, and its export needs the model as it was
+            self._new_stepper = partial(
+                Stepper,
+                shared=self._shared,
+                optimizer=optimizer,
                 clip_norm=None if clip_norm is None else check_range("clip_norm", clip_norm),
                 accumulate=check_whole("accumulate", accumulate, 1),
                 seed=check_whole("seed", seed, 0),
                 fallback=fallback,
                 rank=self.rank,
             )
-            team = Team(ranks, problem, stepper, precision) if ranks else None
-            self._loop: Loop | None = Loop(problem, stepper, team, programs.model_digest)
+            self._precision = precision
+            self._loop: Loop | None = self._new_loop(self._problem)
 
     @property
     def rank(self) -> int:
@@ -158,15 +164,15 @@ class Trainer:
         with self._together():
             epochs = check_whole("epochs", epochs, 0)
             sink_size = 1 if sink_size is None else check_whole("sink_size", sink_size, 1)
-            hooks, loop = hooks_of(callbacks, self.rank), self._open()
+            hooks = hooks_of(callbacks, self.rank)
             check_timeout(timeout)
             check_batches(batches, epochs)
-            loop.begin(epochs, resume)
+            loop = self._begin(epochs, resume)
             length = loop.most("starting to fit", length_of(batches))
             losses: list[float] = []
 
             def report(count: int) -> bool:
-                return True in [hook(self, losses[-count:]) is True for hook in hooks["on_steps"]]
+                return True in [is_true(hook(self, losses[-count:])) for hook in hooks["on_steps"]]
 
             for hook in hooks["on_start"]:
                 hook(self)
@@ -181,6 +187,8 @@ class Trainer:
                     if loop.most("between two steps of fit", stop):
                         break
                     self._open()  # a callback may have closed it
+                if loop.place == length * epochs:  # also if a callback has stopped it at the last batch
+                    loop.finish()
                 if len(losses) % sink_size:
                     report(len(losses) % sink_size)
             for hook in hooks["on_end"]:
@@ -194,11 +202,14 @@ class Trainer:
         return self._copy_of(WEIGHTS)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the original model with the new weights. Of several ranks, only rank 0 does."""
+        """Write the model with the new weights, for inference. Of several ranks, only rank 0 does."""
         from stolon.train.export import export
 
         if self.rank == 0:
-            export(self._problem.source, self._open().stepper.on_host(WEIGHTS), path)
+            stepper, problem = self._open().stepper, self._problem
+            self._programs.check_unchanged()
+            tensors = stepper.statistics.arrays | stepper.on_host(WEIGHTS)
+            export(problem.source, tensors, path, problem.objective.model)
 
     def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Summary:
         """What a step on a batch of these shapes needs. Its weights include gradients and optimizer state."""
@@ -207,15 +218,57 @@ class Trainer:
     def memory_stats(self) -> MemoryStats:
         return self._shared.pool_on(self._shared.device).stats()
 
+    @deferred()
     def close(self) -> None:
         self._loop = None
         self._shared.close()
+        self._programs.source.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _new_loop(self, problem: Problem) -> Loop:
+        stepper = self._new_stepper(problem, self._programs.of_objective(problem.objective))
+        team = Team(self._ranks, problem, stepper, self._precision) if self._ranks else None
+        return Loop(problem, stepper, team, self._programs.model_digest)
+
+    def _begin(self, epochs: int, resume: str | os.PathLike[str] | None) -> Loop:
+        if team := self._open().team:
+            team.agree("starting to fit", {"epochs": epochs, "wish to resume": resume is not None})
+        del team
+        since = self._problem.since
+        if resume is not None:
+            from stolon.train.checkpoints import latest
+
+            saved = None if self.rank else latest(resume)
+            since = int(self._open().most("resuming", saved.since if saved else 0)) or since
+        if since == self._problem.since:
+            self._open().begin(resume)
+        else:
+            self._resume_with(self._new_problem(since), resume)
+        return self._open()
+
+    @deferred()
+    def _resume_with(self, problem: Problem, folder: str | os.PathLike[str] | None) -> None:
+        """A run keeps the weights that it began with, also if this release would choose others."""
+        if self.steps:
+            raise InputError(
+                f"cannot resume from {folder}: another release began that run. Use a new trainer"
+            )
+        self._loop = None  # first, as a memory limit may not hold both
+        gc.collect()
+        try:
+            with self._together():
+                (loop := self._new_loop(problem)).begin(folder)
+        except Exception as error:
+            loop = None
+            traceback.clear_frames(error.__traceback__)
+            self._loop = self._new_loop(self._problem)
+            raise
+        self._problem, self._loop = problem, loop
 
     def _together(self) -> AbstractContextManager[None]:
         return self._ranks.failing_together() if self._ranks else nullcontext()

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from stolon.core.dims import Dim
-from stolon.core.dtypes import F32
+from stolon.core.dims import Dim, product
+from stolon.core.dtypes import F32, DType
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.operators.sliding import per_channel
 from stolon.frontend.registry import Context, operator
@@ -21,6 +21,16 @@ def moments(x: Value, axes: Iterable[int]) -> tuple[Value, Value]:
     axes = tuple(axes)
     mean = ops.mean(x, axes)
     return mean, ops.mean((x - mean) * (x - mean), axes)
+
+
+def batch_moments(x: Value, rank: int, dtype: DType) -> Value:
+    """Rows of counts, means and variances, for a BatchNormalization whose statistics have this rank."""
+    axes = [0, *range(1 + rank, x.rank)]
+    mean, variance = moments(ops.widen(x), axes)
+    count = ops.full(x.builder, mean.shape, product(x.shape[axis] for axis in axes), dtype)
+    return ops.stack(
+        [ops.reshape(ops.cast(y, dtype), (product(y.shape),)) for y in (count, mean, variance)], 0
+    )
 
 
 def layer_norm(

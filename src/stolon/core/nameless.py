@@ -1,0 +1,39 @@
+"""Files with no name, of which nothing is left however the process ends."""
+
+import ctypes
+import errno
+import os
+import sys
+import tempfile
+from io import FileIO
+from pathlib import Path
+
+SPARE_FOLDERS = (None, "/var/tmp")  # the temporary folder, which is often memory, and one that seldom is
+_MEMORY_FILE_SYSTEMS = (0x01021994, 0x858458F6)  # tmpfs and ramfs
+
+
+def on_disk(folder: Path | None = None) -> FileIO | None:
+    """In the cache's `folder` if it can be. None if no disk can be written, as in a read-only container."""
+    for candidate in (folder, *SPARE_FOLDERS) if folder else SPARE_FOLDERS:
+        try:
+            with tempfile.TemporaryFile(dir=candidate) as file:
+                if isinstance(candidate, Path) or not _is_memory(file.fileno()):
+                    return FileIO(os.dup(file.fileno()), "r+")
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+    return None
+
+
+def in_memory() -> FileIO:
+    """The system cannot take its pages back, so a memory limit has to count them."""
+    if sys.platform != "linux":
+        raise OSError(errno.EROFS, "no folder can be written")
+    return FileIO(os.memfd_create("stolon"), "r+")
+
+
+def _is_memory(descriptor: int) -> bool:
+    if sys.platform != "linux":
+        return False
+    status = (ctypes.c_ulong * 32)()  # a `struct statfs`, which begins with the type
+    return not ctypes.CDLL(None).fstatfs(descriptor, status) and status[0] in _MEMORY_FILE_SYSTEMS

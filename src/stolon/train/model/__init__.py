@@ -1,0 +1,1 @@
+"""Which of an ONNX model's tensors are weights, and the edits that training needs."""

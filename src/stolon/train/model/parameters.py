@@ -1,0 +1,158 @@
+"""Chooses the tensors that training changes, and gives each of them an initializer of its own."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import NamedTuple, TypeAlias
+
+import onnx
+
+from stolon.core.errors import InputError, ModelError
+from stolon.frontend.model_file import ModelFile
+from stolon.train.model.buffers import Usage
+from stolon.train.model.exporters import Owner, Provenance, is_transpose
+from stolon.train.model.inventory import Inventory, Read, StoredTensor, add_initializer, remove
+from stolon.train.model.modes import Norm, norm_of, training_norms
+
+
+class Selection(NamedTuple):
+    """By the names of the main graph's initializers, once the model has been edited."""
+
+    weights: list[str]
+    conditional: list[str]  # the weights that only subgraphs read, and so a step may not
+    norms: list[Norm]
+
+
+@dataclass(eq=False)
+class _Share:
+    """Those reads of a stored tensor that have one owner."""
+
+    tensor: StoredTensor
+    owner: Owner
+    reads: list[Read]
+    name: str = ""  # that it has, or will have once it is a tensor of its own
+
+
+_Weight: TypeAlias = list[_Share]  # the first stands for it, and any others are copies
+
+
+def select(file: ModelFile, output: str, globs: Sequence[str], fixed: Collection[str] = ()) -> Selection:
+    """The weights behind `output` that the globs match, and the running statistics.
+
+    An exact name selects a tensor even if it does not look like a weight. Any `fixed` initializers are the
+    weights as they stand, in place of all that.
+    """
+    inventory = Inventory(file)
+    provenance = Provenance(inventory, usage := Usage(inventory, output))
+    if not fixed and provenance.undo_optimiser():
+        return select(file, output, globs)
+    norms = training_norms(inventory)
+    statistics = {read.key for _, *pair in norms for read in pair}
+
+    def owner_of(tensor: StoredTensor, read: Read) -> Owner:
+        if read.key in statistics:
+            return provenance.owner(tensor, read)._replace(is_parameter=False)
+        return Owner(tensor.name) if fixed else provenance.owner(tensor, read)
+
+    shares: list[_Share] = []
+    for tensor in inventory.tensors.values():
+        owned: defaultdict[Owner, list[Read]] = defaultdict(list)
+        if tensor.name in fixed:
+            owned[Owner(tensor.name)] = []
+        for read in tensor.reads:
+            owned[owner_of(tensor, read)].append(read)
+        shares += _named(inventory, [_Share(tensor, owner, reads) for owner, reads in owned.items()])
+    if fixed:
+        weights = [[share] for share in shares if share.name in fixed]
+    else:
+        weights = _choose(_tied(shares, provenance, usage), usage, output, globs)
+
+    by_read = {read.key: share for share in shares for read in share.reads}
+    changing = {share.tensor for share in chain(*weights, map(by_read.__getitem__, statistics))}
+    _give_initializers(inventory, [share for share in shares if share.tensor in changing], weights)
+    outermost = set(map(id, inventory.graph.node))
+    nested = [x for x in weights if not any(id(node) in outermost for share in x for node, _ in share.reads)]
+    return Selection(
+        [weight[0].name for weight in weights],
+        [] if fixed else [weight[0].name for weight in nested],
+        [norm_of(node, by_read[mean.key].name, by_read[variance.key].name) for node, mean, variance in norms],
+    )
+
+
+def _named(inventory: Inventory, shares: list[_Share]) -> list[_Share]:
+    """Those of one tensor. One keeps its name, and one that is behind an Identity takes that node's."""
+    keeper = next((x for x in shares if x.owner.name == x.tensor.name), shares[0] if shares else None)
+    taken = set()
+    for share in shares:
+        wish = share.owner.name
+        is_alias = wish != share.tensor.name and wish not in taken and share.reads[0].name == wish
+        share.name = share.tensor.name if share is keeper else wish if is_alias else inventory.new_name(wish)
+        taken.add(share.name)
+    return shares
+
+
+def _tied(shares: Sequence[_Share], provenance: Provenance, usage: Usage) -> list[_Weight]:
+    """Those that the output depends on, with the copies that an exporter made of them."""
+    tied: defaultdict[object, _Weight] = defaultdict(list)
+    for share in shares:
+        tensor = share.tensor
+        tied[tensor if tensor.is_filled else provenance.twins.get(tensor, [tensor])[0], share.owner].append(
+            share
+        )
+    return [weight for weight in tied.values() if any(usage.on_the_way(share.reads) for share in weight)]
+
+
+def _choose(candidates: list[_Weight], usage: Usage, output: str, globs: Sequence[str]) -> list[_Weight]:
+    def is_weight(share: _Share) -> bool:
+        reads, declared = usage.on_the_way(share.reads), share.owner.is_parameter
+        if not usage.moves_the_output(reads):
+            return False
+        return usage.looks_like_weight(share.tensor, reads) if declared is None else declared
+
+    def may_be_weight(share: _Share) -> bool:
+        reads = usage.on_the_way(share.reads)
+        return share.owner.is_parameter is None and usage.may_be_weight(share.tensor, reads)
+
+    def is_named(weight: _Weight, glob: str) -> bool:
+        return any(glob in (share.name, share.owner.name) for share in weight)
+
+    def matches(weight: _Weight, glob: str) -> bool:
+        nodes = (node.name for share in weight for node, _ in usage.on_the_way(share.reads) if node.name)
+        names = chain(nodes, *((share.name, share.owner.name) for share in weight))
+        return any(name == glob or fnmatchcase(name, glob) for name in names)
+
+    if not candidates:
+        raise ModelError(f"the output {output!r} depends on no stored float tensor: nothing can be trained")
+    weights = [x for x in candidates if any(map(is_weight, x))]
+    weights = weights or [x for x in candidates if may_be_weight(x[0])]  # a model that is trained has some
+    chosen: set[_Share] = set()
+    for glob in globs:
+        found = [x for x in candidates if is_named(x, glob)] or [x for x in weights if matches(x, glob)]
+        if not found:
+            examples = ", ".join(repr(x[0].name) for x in (weights or candidates)[-4:])
+            raise InputError(
+                f"trainable: {glob!r} matches no weight behind the output {output!r}, and no node that "
+                f"uses one. Its float tensors include {examples}"
+            )
+        chosen.update(x[0] for x in found)
+    return [x for x in candidates if x[0] in chosen]
+
+
+def _give_initializers(inventory: Inventory, shares: Sequence[_Share], weights: Sequence[_Weight]) -> None:
+    """Each share gets one in the main graph. A copy of a weight becomes a node that reads the weight."""
+    graph, originals = inventory.graph, {x: weight[0] for weight in weights for x in weight[1:]}
+    staying = {tensor.name for tensor in graph.initializer} - {share.name for share in originals}
+    moving = [share for share in shares if share.name not in staying]
+    remove(graph, {share.name for share in moving})
+    for share in shares:
+        for node, position in share.reads:
+            if share.name != share.tensor.name:
+                node.input[position] = share.name
+    for share in moving:
+        if original := originals.get(share):
+            operator = "Transpose" if is_transpose(share.tensor, original.tensor) else "Identity"
+            graph.node.insert(0, onnx.helper.make_node(operator, [original.name], [share.name]))
+        else:
+            add_initializer(inventory.model, share.name, share.tensor.proto)
