@@ -91,7 +91,7 @@ def resize(
         y = ops.cast(y if is_float(x.dtype) else ops.apply("round", y), x.dtype)
     if transform == "tf_crop_and_resize":
         for axis, stretch in stretches.items():
-            places = _along(stretch.coordinates(transform, F32), axis, x.rank)
+            places = _along(stretch.exact_coordinates(transform), axis, x.rank)
             y = ops.where((places < 0) | (places > stretch.extent - 1), extrapolation_value, y)
     return y
 
@@ -100,7 +100,7 @@ def _nearest(stretch: Stretch, transform: str, rounding: str) -> Value:
     factor = dims.exact_quotient(stretch.numerator, stretch.denominator)
     if isinstance(factor, int) and (transform, rounding) in _REPEATING:
         return ops.iota(stretch.builder, stretch.size) / factor
-    places = stretch.coordinates(transform, F32)
+    places = stretch.exact_coordinates(transform)
     match rounding:
         case "floor" | "ceil":
             pixels = ops.apply(rounding, places)

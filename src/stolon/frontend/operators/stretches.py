@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from stolon.core.dims import Dim
-from stolon.core.dtypes import F32, I64, DType, is_float
+from stolon.core.dtypes import F32, F64, I64, DType, is_float
 from stolon.core.limits import MOST_AXES
 from stolon.ir import ops
 from stolon.ir.builder import Builder
@@ -13,6 +14,7 @@ from stolon.ir.primitive import Mismatch, expect
 from stolon.ir.reading import read_array, read_dims
 
 LARGEST_DENOMINATOR = 256  # of a scale whose product with a size is taken to need no rounding
+LONGEST_SIDE = 4096  # of the ratios of sizes that a float32 scale is taken to stand for
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,6 @@ class Stretch:
         return self.builder.value(self.numerator, dtype) / self.denominator
 
     def coordinates(self, transform: str, dtype: DType) -> Value:
-        """The order of operations is the specification's: on a border, rounding decides the nearest pixel."""
         extent, size = (self.builder.value(length, dtype) for length in (self.extent, self.size))
         new, scale = ops.cast(ops.iota(self.builder, self.size), dtype), self.scale(dtype)
         match transform:
@@ -60,6 +61,15 @@ class Stretch:
                 return ops.where(size > 1, spread, (start + end) * 0.5 * (extent - 1))
         raise Mismatch(f"coordinate_transformation_mode cannot be {transform!r}")
 
+    def exact_coordinates(self, transform: str) -> Value:
+        """Those that miss a pixel's centre or border only through rounding are put on it."""
+        places = self.coordinates(transform, F64)
+        # A ratio has only the error of this arithmetic. A computed scale or a crop came rounded to float32.
+        error = 2**-49 if self.computed is None and self.crop is None else 2**-24
+        margin = self.builder.value(self.extent, F64) * error
+        tie = ops.apply("round", places * 2) * 0.5
+        return ops.where(abs(places - tie) <= margin, tie, places)
+
 
 def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch]:
     expect(is_float(scales.dtype), f"the scales must be floats, got {scales}")
@@ -77,8 +87,14 @@ def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch
             size = extent * numerator // denominator
         else:  # 0.7 is stored as a little less, yet in float32 it takes 10 pixels to 7
             (size,) = read_dims(ops.cast(x.builder.value(extent, F32) * factor, I64))
-        stretches[axis] = Stretch(x.builder, extent, size, numerator, denominator)
+        stretches[axis] = Stretch(x.builder, extent, size, *_meant(factor).as_integer_ratio())
     return stretches
+
+
+def _meant(scale: float) -> Fraction:
+    """The ratio that a float32 stands for, such as 3/5 for 0.6000000238."""
+    ratio = Fraction(scale).limit_denominator(LONGEST_SIDE)
+    return ratio if float(F32.type(ratio)) == scale else Fraction(scale)
 
 
 def _factors(scales: Value) -> list[float | Value]:
