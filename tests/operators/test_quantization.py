@@ -1,5 +1,6 @@
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 from sketches import assert_agrees, assert_gives, noise, outputs, sketch
@@ -138,6 +139,24 @@ def test_the_qdq_form_multiplies_bytes(run, product, x, w, axis, dtype):
     assert {node.output.dtype for node in optimised(model).nodes if node.op in ("dot", "conv")} == {
         np.dtype(dtype)
     }
+
+
+@pytest.mark.parametrize("fed", [False, True])
+def test_scales_whose_product_is_subnormal(run, fed):
+    nodes = """a = DequantizeLinear(x, s) b = DequantizeLinear(w, ws) y = MatMul(a, b)
+        y1 = com.microsoft.MatMulIntegerToFloat(x, w, s, ws) y2 = QLinearMatMul(x, s, z, w, ws, z, ys, z)"""
+    given = {"s": np.array(3e-22, np.float32)}
+    constants = {
+        "w": np.full((64, 2), 250, U8),
+        "ws": np.float32(1.2e-23),
+        "ys": np.float32(1e-40),
+        "z": U8(0),
+    }
+    feeds = {"x": np.full((3, 64), 250, U8)} | (given if fed else {})
+    model = sketch(nodes, feeds, **constants, **({} if fed else given))
+    model.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    exact = np.full((3, 2), 64 * 250 * 250 * 3e-22 * 1.2e-23)
+    assert_close(run(model, feeds), [np.float32(exact), np.float32(exact), U8(np.round(exact / 1e-40))])
 
 
 @pytest.mark.parametrize(

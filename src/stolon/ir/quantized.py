@@ -7,13 +7,14 @@ result is exact whenever it fits.
 
 import math
 
-from stolon.core.dtypes import I8, I32, U8
+from stolon.core.dtypes import F32, I8, I32, U8
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.window import Window
 
 BYTES = (I8, U8)
+SMALLEST_NORMAL = 2.0**-126
 
 
 def is_zero(x: Value) -> bool:
@@ -54,6 +55,22 @@ def conv(x: Value, x_zero: Value, weights: Value, w_zero: Value, window: Window,
     if not is_zero(w_zero):
         y = y - by_filter(ops.cast(w_zero, I32), weights) * _window_sums(x, weights, window, groups)
     return y
+
+
+def scaled(total: Value, a_scale: Value, b_scale: Value) -> Value:
+    """An integer product as floats. The scales are joined first, unless that gives a subnormal number."""
+    total, joint = ops.cast(total, F32), a_scale * b_scale
+    loses_digits = abs(joint) < SMALLEST_NORMAL
+    if is_zero(loses_digits):
+        return total * joint
+    first = ops.where(loses_digits, ops.minimum(a_scale, b_scale), joint)
+    return total * first * ops.where(loses_digits, ops.maximum(a_scale, b_scale), 1)
+
+
+def rescaling(a_scale: Value, b_scale: Value, y_scale: Value) -> Value:
+    """`a_scale * b_scale / y_scale`, in that order unless the product is subnormal."""
+    joint, smaller, larger = a_scale * b_scale, ops.minimum(a_scale, b_scale), ops.maximum(a_scale, b_scale)
+    return ops.where(abs(joint) < SMALLEST_NORMAL, smaller / y_scale * larger, joint / y_scale)
 
 
 def by_filter(parameter: Value, weights: Value) -> Value:

@@ -66,11 +66,11 @@ def multiply_bytes(new: Rewriter, node: Node) -> Value | None:
     if node.op == "dot":
         if {a_scale.shape[-1], a_zero.shape[-1], b_scale.shape[-2], b_zero.shape[-2]} != {1}:
             return None
-        return ops.cast(quantized.matmul(a, a_zero, b, b_zero), F32) * (a_scale * b_scale)
+        return quantized.scaled(quantized.matmul(a, a_zero, b, b_zero), a_scale, b_scale)
     if {*a_scale.shape, *a_zero.shape, *b_scale.shape[1:], *b_zero.shape[1:]} != {1}:
         return None
     total = quantized.conv(a, ops.reshape(a_zero, ()), b, b_zero, **node.attrs)
-    return ops.cast(total, F32) * (a_scale * quantized.by_filter(b_scale, b))
+    return quantized.scaled(total, a_scale, quantized.by_filter(b_scale, b))
 
 
 def decompose_dequantize(new: Rewriter, node: Node) -> Value | None:

@@ -43,7 +43,7 @@ def matmul_integer_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    y = ops.cast(matmul_integer(context, a, b, a_zero, b_zero), F32) * _joint_scale(a, a_scale, b, b_scale)
+    y = quantized.scaled(matmul_integer(context, a, b, a_zero, b_zero), *_scales(a, a_scale, b, b_scale))
     return ops.cast(y if bias is None else y + ops.widen(bias), a_scale.dtype)
 
 
@@ -77,7 +77,7 @@ def qlinear_matmul(
         y = ops.matmul(rows, dequantize(b, _by_column(b_scale, b), _by_column(b_zero, b)))
         return quantize(y, ops.widen(_by_row(y_scale, y)), _by_row(y_zero, y))
     y = matmul_integer(context, a, b, a_zero, b_zero)
-    factor = _joint_scale(a, a_scale, b, b_scale) / ops.widen(_by_row(y_scale, y))
+    factor = quantized.rescaling(*_scales(a, a_scale, b, b_scale), ops.widen(_by_row(y_scale, y)))
     return _requantize(y, factor, _by_row(y_zero, y))
 
 
@@ -103,10 +103,10 @@ def qgemm(
     a, b = (ops.move_axis(x, 0, 1) if flipped else x for x, flipped in ((a, trans_a), (b, trans_b)))
     y = matmul_integer(context, a, b, a_zero, b_zero)
     y = y if c is None else y + ops.broadcast_to(c, y.shape)
-    factor = _joint_scale(a, a_scale * alpha, b, b_scale)
+    scales = _scales(a, a_scale * alpha, b, b_scale)
     if y_scale is None or y_zero is None:
-        return ops.cast(y, F32) * factor
-    return _requantize(y, factor / ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))
+        return quantized.scaled(y, *scales)
+    return _requantize(y, quantized.rescaling(*scales, ops.reshape(y_scale, ())), ops.reshape(y_zero, ()))
 
 
 @operator("ConvInteger", since=10)
@@ -143,7 +143,7 @@ def qlinear_conv(
 ) -> Value:
     y = biased(conv_integer(context, x, weights, x_zero, w_zero, **attributes), bias)
     w_scale = quantized.by_filter(_for_filters(w_scale, weights), weights)
-    factor = ops.reshape(x_scale, ()) * w_scale / ops.reshape(y_scale, ())
+    factor = quantized.rescaling(ops.reshape(x_scale, ()), w_scale, ops.reshape(y_scale, ()))
     return _requantize(y, factor, ops.reshape(y_zero, ()))
 
 
@@ -151,14 +151,14 @@ def _requantize(total: Value, factor: Value, zero: Value) -> Value:
     return quantize(ops.cast(total, F32) * factor, total.builder.constant(1, F32), zero)
 
 
-def _joint_scale(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
-    """The scale of `a @ b`, shaped to broadcast against it."""
+def _scales(a: Value, a_scale: Value, b: Value, b_scale: Value) -> tuple[Value, Value]:
+    """The two scales, shaped to broadcast against `a @ b`."""
     rows, columns = ops.widen(_by_row(a_scale, a)), ops.widen(_by_column(b_scale, b))
     if b.rank == 1 and rows.rank:
         rows = ops.squeeze(rows, -1)
     if a.rank == 1 and columns.rank:
         columns = ops.squeeze(columns, -2)
-    return rows * columns
+    return rows, columns
 
 
 def _by_row(parameter: Value, matrix: Value) -> Value:
