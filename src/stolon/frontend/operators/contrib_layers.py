@@ -1,14 +1,16 @@
 """The com.microsoft fusions of a transformer's norms, activations and products, taken apart again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stolon.core.dtypes import F32, I32
 from stolon.frontend.operators.activations import gelu
 from stolon.frontend.operators.normalization import layer_norm, rms_norm, stashed
+from stolon.frontend.operators.quantization import dequantize
 from stolon.frontend.registry import Context, operator
+from stolon.frontend.signatures import checked
 from stolon.ir import ops
 from stolon.ir.graph import Value
-from stolon.ir.primitive import expect
+from stolon.ir.primitive import Mismatch, expect
 
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain="com.microsoft")
@@ -17,13 +19,19 @@ def biased_gelu(context: Context, x: Value, bias: Value | None = None) -> Value:
     return ops.cast(gelu(_sum(x, bias), approximate=approximate), x.dtype)
 
 
+@operator("GemmFastGelu", domain="com.microsoft")
+def gemm_fast_gelu(_: Context, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    y = _sum(ops.matmul(ops.widen(x), ops.widen(weights)), bias)
+    return ops.cast(gelu(y, approximate="tanh"), x.dtype)
+
+
 @operator("QuickGelu", domain="com.microsoft")
 def quick_gelu(_: Context, x: Value, *, alpha: float = 1.702) -> Value:
     wide = ops.widen(x)
     return ops.cast(wide * ops.apply("sigmoid", wide * alpha), x.dtype)
 
 
-@operator("FusedMatMul", domain="com.microsoft")
+@operator("FusedMatMul", "TransposeMatMul", domain="com.microsoft")
 def fused_matmul(
     _: Context,
     a: Value,
@@ -115,6 +123,25 @@ def embed_layer_normalization(
         lengths = ops.reduce(ops.cast(ops.equal(mask, 1), I32), "add", [1], keepdims=False)
     y = layer_norm(total, scale, shift, -1, epsilon)[0]
     return ops.cast(y, word_table.dtype), lengths, ops.cast(total, word_table.dtype)
+
+
+@operator("QEmbedLayerNormalization", domain="com.microsoft")
+def quantized_embed_layer_normalization(
+    context: Context, words: Value, segments: Value | None, *inputs: Value | None, epsilon: float = 1e-12
+) -> Sequence[Value]:
+    """`inputs` are three tables, the norm's two vectors, the mask, five scales and five zero points."""
+    expect(len(inputs) == 16, f"needs 18 inputs, got {len(inputs) + 2}")
+
+    def real(x: Value | None, scale: Value | None, zero: Value | None) -> Value | None:
+        if x is None:
+            return None
+        if scale is None or zero is None:
+            raise Mismatch(f"{x} needs a scale and a zero point")
+        return dequantize(x, ops.reshape(scale, ()), ops.reshape(zero, ()))
+
+    embed: Callable[..., Sequence[Value]] = checked(embed_layer_normalization)
+    reals = map(real, inputs[:5], inputs[6:11], inputs[11:])
+    return embed(context, words, segments, *reals, inputs[5], epsilon=epsilon)[:2]
 
 
 def _sum(x: Value, *addends: Value | None) -> Value:

@@ -1,12 +1,19 @@
 """The com.microsoft operators whose weights are quantised in blocks, and packed several to a byte."""
 
-from stolon.core.dims import Dim
+from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, I64, U8, is_float
 from stolon.frontend.operators.quantization import dequantize, dequantize_blocks
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
+
+# What the 16 codes of bitsandbytes stand for: a tiny float with its sign first, and a normal's quantiles.
+_FP4 = [sign * level for sign in (1, -1) for level in (0.0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)]
+_NF4 = [
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+]
 
 
 @operator("MatMulNBits", domain="com.microsoft")
@@ -32,9 +39,9 @@ def matmul_n_bits(
     if any(context.assume.equal(size, 0) for size in packed.shape):  # stands for a projection left out
         y = ops.full(context.builder, (*a.shape[:-1], n), 0, F32)
     else:
-        levels = ops.reshape(_unpack(packed, bits), (n, blocks, block_size))
+        levels = ops.reshape(unpack(packed, bits), (n, blocks, block_size))
         scales = ops.reshape(scales, (n, blocks, 1))
-        zeros = ops.unsqueeze(_zero_points(context, zeros, (n, blocks), bits), -1)
+        zeros = ops.unsqueeze(zero_points(context, zeros, (n, blocks), bits), -1)
         if block_of_row is not None:
             levels = ops.narrow(ops.reshape(levels, (n, blocks * block_size, 1)), 1, 0, k)
             block_of_row = ops.narrow(block_of_row, 0, 0, k)
@@ -47,6 +54,45 @@ def matmul_n_bits(
     if bias is not None:
         y = y + ops.widen(ops.with_shape(bias, (n,), "the bias needs one element for each column"))
     return ops.cast(y, a.dtype)
+
+
+@operator("MatMulBnb4", domain="com.microsoft")
+def matmul_bnb4(
+    context: Context,
+    a: Value,
+    packed: Value,
+    scales: Value,
+    *,
+    k: int,
+    n: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    trans_b: int = 1,
+) -> Value:
+    """The blocks run on from one row of the weights into the next, and a byte has its high bits first."""
+    expect(block_size > 0, f"block_size cannot be {block_size}")
+    expect(quant_type in (0, 1), f"quant_type is 0 for FP4 or 1 for NF4, not {quant_type}")
+    expect(packed.dtype == U8 and a.rank > 0, f"cannot multiply {a} by {packed}")
+    blocks, flat = -(-n * k // block_size), ops.reshape(packed, (product(packed.shape), 1))
+    # Each step on the weights is folded and counts towards the limit on that, so there are few.
+    codes = ops.concat([flat / 16, flat & 15], 1)
+    scales = ops.narrow(ops.reshape(ops.widen(scales), (product(scales.shape), 1)), 0, 0, blocks)
+    table = context.builder.constant(_NF4 if quant_type else _FP4, F32)
+    context.assume.require_at_most(n * k, product(codes.shape), "there are too few weights")
+    weights = _refitted(ops.gather(table, _refitted(codes, blocks, block_size)) * scales, n, k)
+    rows = ops.reshape(ops.widen(a), (product(a.shape[:-1]), a.shape[-1]))
+    y = ops.matmul(rows, ops.move_axis(weights, 0, 1) if trans_b else weights)
+    return ops.cast(ops.reshape(y, (*a.shape[:-1], y.shape[1])), a.dtype)
+
+
+def _refitted(x: Value, rows: int, columns: int) -> Value:
+    """The elements of `x` in order, cut short or followed by zeros."""
+    count = x.builder.assume.concrete(product(x.shape))
+    if count != rows * columns:
+        kept = ops.narrow(ops.reshape(x, (count,)), 0, 0, min(count, rows * columns))
+        x = ops.concat([kept, ops.full(x.builder, (max(rows * columns - count, 0),), 0, x.dtype)], 0)
+    return ops.reshape(x, (rows, columns))
 
 
 @operator("GatherBlockQuantized", domain="com.microsoft")
@@ -74,7 +120,7 @@ def gather_block_quantized(
 
     levels, scales, zeros = picked(table), picked(scales), None if zeros is None else picked(zeros)
     if table.dtype == U8:
-        levels, zeros = _unpack(levels, bits), _zero_points(context, zeros, scales.shape, bits)
+        levels, zeros = unpack(levels, bits), zero_points(context, zeros, scales.shape, bits)
     elif zeros is None:
         zeros = context.builder.constant(0, table.dtype)
     block = block_size or context.assume.concrete(table.shape[blocked])
@@ -83,7 +129,7 @@ def gather_block_quantized(
     return ops.cast(ops.where(inside, y, 0), scales.dtype)
 
 
-def _unpack(packed: Value, bits: int) -> Value:
+def unpack(packed: Value, bits: int) -> Value:
     """The fields of each byte along the last axis, low bits first."""
     expect(packed.dtype == U8 and packed.rank > 0, f"packed values must be bytes, got {packed}")
     expect(bits in (2, 4, 8), f"values of {bits} bits are not supported, only of 2, 4 or 8")
@@ -94,11 +140,11 @@ def _unpack(packed: Value, bits: int) -> Value:
     return ops.reshape(ops.stack(fields, -1), (*packed.shape[:-1], packed.shape[-1] * len(fields)))
 
 
-def _zero_points(context: Context, given: Value | None, shape: tuple[Dim, ...], bits: int) -> Value:
+def zero_points(context: Context, given: Value | None, shape: tuple[Dim, ...], bits: int) -> Value:
     """One for each block, or the middle of the range for all. Each row of packed ones starts a new byte."""
     if given is None:
         return ops.reshape(context.builder.constant(2 ** (bits - 1), U8), (1,) * len(shape))
     if is_float(given.dtype):
         return ops.reshape(given, shape)
     rows = ops.reshape(given, (*shape[:-1], (shape[-1] * bits + 7) // 8))
-    return ops.narrow(_unpack(rows, bits), -1, 0, shape[-1])
+    return ops.narrow(unpack(rows, bits), -1, 0, shape[-1])

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM. The inputs of all steps are projected in one product, and `recur` does the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,8 @@ from stolon.frontend.operators.recurrent_layer import Activation, Direction, Lay
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
+
+LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 
 
 @operator("RNN", since=7)
@@ -23,7 +25,7 @@ def rnn(
 ) -> Sequence[Value]:
     layer = Layer(x, w, r, b, lengths, [initial_h], 1, ("Tanh",), **options)
     return layer.run(
-        lambda way: way.run(partial(_rnn_step, way.activations[0]), way.input_bias + way.state_bias, r=way.r)
+        lambda way: way.run(partial(_rnn_step, way.activations[0]), way.projected() + way.bias, r=way.r)
     )
 
 
@@ -50,10 +52,10 @@ def gru(
         f, g = way.activations
         if linear_before_reset:
             step = partial(_gru_step_resetting_last, f, g)
-            return way.run(step, way.input_bias, r=way.r, bias=way.state_bias)
+            return way.run(step, way.projected() + way.input_bias, r=way.r, bias=way.state_bias)
         r_gates, r_new = ops.split(way.r, 1, [2 * layer.hidden, layer.hidden])
         step = partial(_gru_step, f, g)
-        return way.run(step, way.input_bias + way.state_bias, r_gates=r_gates, r_new=r_new)
+        return way.run(step, way.projected() + way.bias, r_gates=r_gates, r_new=r_new)
 
     return layer.run(run)
 
@@ -89,34 +91,46 @@ def lstm(
     input_forget: int = 0,
     **options: Any,
 ) -> Sequence[Value]:
-    layer = Layer(x, w, r, b, lengths, [initial_h, initial_c], 4, ("Sigmoid", "Tanh", "Tanh"), **options)
+    layer = Layer(x, w, r, b, lengths, [initial_h, initial_c], 4, LSTM_ACTIVATIONS, **options)
+    return layer.run(
+        lambda way: run_lstm(way, way.projected(), peepholes, bool(input_forget), ops.matmul, b=way.r)
+    )
 
-    def run(way: Direction) -> Sequence[Value]:
-        fixed = {} if peepholes is None else {"peepholes": way.own(peepholes, "P", 3 * layer.hidden)}
-        f, g, _ = way.activations
-        # The cell is not clipped, as ONNX Runtime has it: only the gates' sums are.
-        step = partial(_lstm_step, f, g, way.unclipped[2], coupled=bool(input_forget))
-        return way.run(step, way.input_bias + way.state_bias, r=way.r, **fixed)
 
-    return layer.run(run)
+def run_lstm(
+    way: Direction,
+    projected: Value,
+    peepholes: Value | None,
+    coupled: bool,
+    product: Callable[..., Value],
+    /,
+    **weights: Value,
+) -> Sequence[Value]:
+    """`projected` is the inputs' share of the gates, and `product(h, **weights)` is a state's."""
+    fixed = {} if peepholes is None else {"peepholes": way.own(peepholes, "P", 3 * way.layer.hidden)}
+    f, g, _ = way.activations
+    # The cell is not clipped, as ONNX Runtime has it: only the gates' sums are.
+    step = partial(_lstm_step, f, g, way.unclipped[2], product, coupled=coupled)
+    return way.run(step, projected + way.bias, **weights, **fixed)
 
 
 def _lstm_step(
     f: Activation,
     g: Activation,
     squash: Activation,
+    product: Callable[..., Value],
     h: Value,
     cell: Value,
     *,
     x: Value,
-    r: Value,
     peepholes: Value | None = None,
     coupled: bool,
+    **weights: Value,
 ) -> Sequence[Value]:
     def gate(index: int, seen: Value) -> Value:
         return f(sums[index] if peepholes is None else sums[index] + _gates(peepholes, 3)[index] * seen)
 
-    sums = _gates(ops.matmul(h, r) + x, 4)  # input, output, forget, cell
+    sums = _gates(product(h, **weights) + x, 4)  # input, output, forget, cell
     admitted = gate(0, cell)
     cell = (1 - admitted if coupled else gate(2, cell)) * cell + admitted * g(sums[3])
     return [gate(1, cell) * squash(cell), cell]

@@ -7,6 +7,7 @@ from typing import Any
 from stolon.core.dims import Dim
 from stolon.core.dtypes import I64, is_float, is_native
 from stolon.frontend.operators import activations as formulas
+from stolon.frontend.operators import retired
 from stolon.frontend.signatures import checked
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -22,10 +23,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     "relu": (lambda x: ops.maximum(x, 0), {}),
     "tanh": (partial(ops.apply, "tanh"), {}),
     "sigmoid": (partial(ops.apply, "sigmoid"), {}),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
+    "affine": (retired.affine, {"alpha": 1, "beta": 0}),
     "leakyrelu": (formulas.leaky_relu, {"alpha": 0.01}),
     "thresholdedrelu": (formulas.thresholded_relu, {"alpha": 1}),
-    "scaledtanh": (lambda x, alpha, beta: ops.apply("tanh", x * beta) * alpha, {"alpha": 1, "beta": 1}),
+    "scaledtanh": (retired.scaled_tanh, {"alpha": 1, "beta": 1}),
     "hardsigmoid": (formulas.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
     "elu": (formulas.elu, {"alpha": 1}),
     "softsign": (formulas.softsign, {}),
@@ -93,6 +94,7 @@ class Direction:
         self.w = ops.transpose(self.own(layer.w, "W", width, x.shape[2]), [1, 0])
         self.r = ops.transpose(self.own(layer.r, "R", width, layer.hidden), [1, 0])
         self.input_bias, self.state_bias = ops.split(self.own(layer.b, "B", 2 * width), 0, [width, width])
+        self.bias = self.input_bias + self.state_bias
         self.unclipped = layer.activations[index]
         self.activations = [partial(_clipped, function, layer.clip) for function in self.unclipped]
 
@@ -103,13 +105,16 @@ class Direction:
         whole = ops.with_shape(operand, (len(self.layer.reversed), *shape), f"{name} has the wrong shape")
         return ops.widen(ops.squeeze(ops.narrow(whole, 0, self.index, 1), 0))
 
-    def run(self, step: Step, bias: Value, /, **fixed: Value) -> list[Value]:
-        """Y and the last states. `step` takes the states, the projected input as `x`, and `fixed`."""
+    def projected(self) -> Value:
+        return ops.matmul(self.layer.x, self.w)
+
+    def run(self, step: Step, projected: Value, /, **fixed: Value) -> list[Value]:
+        """Y and the last states. `step` takes the states, a row of `projected` as `x`, and `fixed`."""
         layer, (steps, batch, _) = self.layer, self.layer.x.shape
         initial = [self.own(state, "an initial state", batch, layer.hidden) for state in layer.initial]
-        sequences = {"x": ops.matmul(layer.x, self.w) + bias}
+        sequences = {"x": projected}
         if layer.lengths is not None:
-            sequences["live"] = ops.iota(bias.builder, steps, 0, 3) < layer.lengths
+            sequences["live"] = ops.iota(projected.builder, steps, 0, 3) < layer.lengths
             step = partial(_holding_at_padding, step)
         histories = recur(step, initial, {name: self._in_order(x) for name, x in sequences.items()}, fixed)
         y = self._in_order(ops.narrow(histories[0], 0, 1, steps))
