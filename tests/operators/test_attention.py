@@ -38,6 +38,32 @@ def test_a_query_that_sees_nothing_gives_zero_but_nan_still_shows(run):
     assert_close(found, [f32([0, np.nan, 3]).reshape(1, 1, 3, 1)])
 
 
+SPELLINGS = {
+    "operator": "y = Attention<scale=0.0625>(x, k, v)",
+    "scaled keys": """t = Transpose<perm=[0,1,3,2]>(k) small = Mul(t, scale) s = MatMul(x, small)
+        w = Softmax(s) y = MatMul(w, v)""",
+}
+
+
+@pytest.mark.parametrize("nodes", SPELLINGS.values(), ids=SPELLINGS)
+def test_scores_that_fit_only_once_they_are_scaled(run, nodes):
+    x, k, v = (f32(column).reshape(1, 1, -1, 1) for column in ([3e19, -3e19], [3e19, 2e19], [2, 4]))
+    assert_close(outputs(run, nodes, {"x": x, "k": k, "v": v}, 23, scale=f32(0.0625)), [v])
+
+
+def test_a_scale_above_one_does_not_overflow_the_queries(run):
+    x, k, v = (f32(column).reshape(1, 1, -1, 1) for column in ([3e38, -3e38], [3e-9, 2e-9], [2, 4]))
+    assert_close(outputs(run, "y = Attention<scale=4.0>(x, k, v)", {"x": x, "k": k, "v": v}, 23), [v])
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("value", [np.inf, 3e38])
+def test_the_smallest_weights_still_carry_a_huge_value(run, queries, value):
+    x, k, v = (f32(column).reshape(1, 1, -1, 1) for column in ([1] * queries, [0, -87], [1, value]))
+    found = outputs(run, "y = Attention(x, k, v)", {"x": x, "k": k, "v": v}, 23)
+    assert_close(found, [x * f32(1 + value * np.exp(-87))])
+
+
 def test_a_window_follows_each_sequence_of_an_external_cache(run):
     v = np.tile(f32([1, 2, 4, 8]).reshape(4, 1), (2, 1, 1, 1))
     feeds = {"x": noise(2, 1, 1, 1), "k": v * 0, "v": v, "lengths": np.int64([2, 4])}

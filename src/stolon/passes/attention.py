@@ -38,7 +38,7 @@ def fuse_attention(new: Rewriter, node: Node) -> Value | None:
     if keys.op == "mul":
         unscaled, factor = keys.node.inputs
         if (number := scalar(factor)) is not None and 1e-4 < number <= 1:  # spares a copy
-            keys, steps = unscaled, [_Step("mul", 0, [factor], product.output.shape), *steps]
+            queries, keys = queries * number, unscaled
 
     # Each operand, with the shape that the scores have where it meets them.
     placed = [(queries, product.output.shape), (keys, product.output.shape), (values, node.inputs[0].shape)]

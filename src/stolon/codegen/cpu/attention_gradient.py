@@ -22,6 +22,8 @@ from stolon.codegen.terms import Term
 from stolon.core.dims import product
 from stolon.core.dtypes import F32
 
+LOWEST_SCORE = -70.0  # beside the highest. A weight below 2**-100 would make gradients subnormal, and slow
+
 
 @dataclass(frozen=True)
 class AttentionGradient:
@@ -102,7 +104,7 @@ class _Head:
             highest.set(larger(highest.get(), score))
         shift = select(highest.get() > -math.inf, highest.get(), 0.0)  # every key may be masked
         with each_key() as (_, weight, slope):
-            weight.store(share := softmax_exp(weight.load(k.lanes) - shift))
+            weight.store(share := softmax_exp(weight.load(k.lanes) - shift, LOWEST_SCORE))
             total.set(total.get() + share)
             centre.set(fma(share, slope.load(k.lanes), centre.get()))
         defined, scale = forward.is_defined(k, total.get()), 1.0 / total.get()

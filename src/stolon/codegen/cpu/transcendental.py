@@ -20,11 +20,11 @@ def exp(x: Reg) -> Reg:
     return select(vanishes, 0.0, _scale(series, exponent))
 
 
-def softmax_exp(x: Reg) -> Reg:
-    """exp for x <= 0. It is 0 below 2**-100, which a sum that holds a 1 cannot notice."""
-    reduced, exponent = _split_exponent(larger(x, -70.0))
+def softmax_exp(x: Reg, lowest: float = -87.33) -> Reg:
+    """exp for x <= 0. It is 0 below `lowest`, and so never a subnormal number, which would be slow."""
+    reduced, exponent = _split_exponent(larger(x, lowest))
     series = _polynomial(reduced, [1, 0.9999997, 0.49999148, 0.16667637, 0.04189809, 0.008290319])
-    return select(x < -70.0, 0.0, _scale(series, exponent, normal=True))
+    return select(x < lowest, 0.0, _scale(series, exponent, normal=True))
 
 
 def _split_exponent(x: Reg) -> tuple[Reg, Reg]:
