@@ -4,12 +4,12 @@ import ctypes
 import os
 import threading
 import weakref
-from pathlib import Path
 
 import numpy as np
 
 from stolon.backends.cpu.abi import LINE, TRANSFER_KERNELS, Pool
 from stolon.backends.cpu.code import Code
+from stolon.backends.cpu.quota import cpu_quota
 from stolon.core import forks
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
@@ -60,11 +60,7 @@ class ThreadPool:
 def available_cores() -> int:
     """The cores that this process may use, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):  # no control group, or one with no quota
-        return cores
-    return max(1, min(cores, quota // period))
+    return max(1, int(min(cores, cpu_quota())))
 
 
 def _at(words: Array, offset: int) -> ctypes.c_void_p:
