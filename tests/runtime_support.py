@@ -1,7 +1,9 @@
 """Small models and stand-ins for the tests of the runtime."""
 
+import multiprocessing
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -47,6 +49,12 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def in_a_new_process(function, *arguments):
+    """For a measure of a whole process, such as `tracemalloc`'s, which earlier tests would add to."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import tempfile
 import textwrap
 import threading
 import time
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from io import FileIO
 from pathlib import Path
@@ -118,15 +117,24 @@ def test_weights_and_payload_come_back(cache):
     assert cache.info().entries == 1
 
 
-def test_a_large_strided_weight_is_never_copied_whole(cache, monkeypatch):
-    monkeypatch.setattr("stolon.cache.writer._CHUNK_BYTES", 1 << 16)
-    array = np.arange(1 << 20, dtype=np.int32).reshape(1, -1, 2).transpose(0, 2, 1)
-    tracemalloc.start()
-    entry = store(cache, "a", array)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < array.nbytes / 4
-    assert entry.weights[0].tobytes() == array.tobytes()
+def test_a_large_strided_weight_is_never_copied_whole(cache, spawn):
+    child = spawn(  # `tracemalloc` sees the whole process, and so whatever earlier tests left running
+        cache.folder,
+        """
+        import tracemalloc, stolon.cache.writer
+        stolon.cache.writer._CHUNK_BYTES = 1 << 16
+        array = np.arange(1 << 20, dtype=np.int32).reshape(1, -1, 2).transpose(0, 2, 1)
+        tracemalloc.start()
+        with cache.writer("a") as writer:
+            writer.add(array)
+            entry = writer.commit(b"code")
+        _, peak = tracemalloc.get_traced_memory()
+        print(peak / array.nbytes, entry.weights[0].tobytes() == array.tobytes())
+        """,
+    )
+    share, is_whole = child.stdout.read().split()
+    assert float(share) < 1 / 4
+    assert is_whole == "True"
 
 
 def test_a_family_lists_its_own_variants_oldest_first(cache):

@@ -16,10 +16,12 @@ import onnx
 import pytest
 from cli_support import GRAPH, IDS, MODEL, Outcome, X, Y, assert_refused, invoke, save_graph, saved_output
 from numpy.testing import assert_array_equal
+from runtime_support import in_a_new_process
 
 from stolon import load
 from stolon.api import tools
 from stolon.cli import saving
+from stolon.cli.app import main
 from stolon.cli.timing.engine import Job, start
 from stolon.cli.timing.race import Timing, relative_error, speedup
 from stolon.core.errors import StolonError
@@ -223,18 +225,23 @@ def test_a_stream_notices_a_file_that_is_cut_short(stolon):
     assert_refused(run_in_batches(stolon, 1), "ends before")
 
 
+def peak_of_a_stream():
+    def stolon(*arguments):
+        with pytest.raises(SystemExit, match="0"):
+            main(arguments)
+
+    run_in_batches(stolon, 2)  # which imports all that it needs
+    tracemalloc.start()
+    run_in_batches(stolon, 2)
+    return tracemalloc.get_traced_memory()[1]
+
+
 def test_a_stream_holds_only_a_few_batches(stolon):
     save_graph("(float[b, n] x) => (float[b, n] y) { y = Neg(x) }")
     x = np.arange(2**23, dtype=np.float32).reshape(128, -1)
     np.savez("in.npz", x=x)
     stolon("compile", MODEL)
-    tracemalloc.start()
-    try:
-        run_in_batches(stolon, 2)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < x.nbytes / 4
+    assert in_a_new_process(peak_of_a_stream) < x.nbytes / 4
     assert_array_equal(saved_output(), -x)
 
 

@@ -401,9 +401,10 @@ def test_abandoned_maps_and_cancelled_futures_leave_the_whole_limit():
                 future.cancel()
             return last.result(HANG)
 
+        earlier = set(threading.enumerate())
         for result in threads.map(work, range(40)):
             assert_close(result.values(), expected, 0)
-        eventually(lambda: "stolon-data" not in [thread.name for thread in threading.enumerate()])
+        eventually(lambda: "stolon-data" not in [x.name for x in {*threading.enumerate()} - earlier])
         assert_close(model.run(large).values(), run_compiled(DEEP, large), 0)
 
 

@@ -22,6 +22,7 @@ from runtime_support import (
     dense,
     eventually,
     held,
+    in_a_new_process,
     rows,
 )
 from support import assert_close, needing_the_fallback, parse
@@ -94,16 +95,19 @@ def test_models_share_threads_and_workspace(runtime):
     assert first._open().latest._threads is second._open().latest._threads
 
 
-def test_a_device_sums_its_runtimes(runtime):
-    device, model = stolon.device("cpu"), runtime.load(DENSE)
-    gc.collect()
-    before = device.memory_stats().used
-    result = model.run(rows(1024), on_device=True)
-    assert device.memory_stats().used - before == runtime.memory_stats().used == 1024 * 16 * 4
-    del result
-    device.trim()
-    device.reset_peak_stats()
-    assert runtime.memory_stats().peak_reserved == 0
+def sum_runtimes():
+    with stolon.Runtime() as first, stolon.Runtime() as second:
+        device, runtimes = stolon.device("cpu"), (first, second)
+        results = [runtime.load(DENSE).run(rows(1024), on_device=True) for runtime in runtimes]
+        assert device.memory_stats().used / 2 == first.memory_stats().used == 1024 * 16 * 4
+        del results
+        device.trim()
+        device.reset_peak_stats()
+        assert [runtime.memory_stats().peak_reserved for runtime in runtimes] == [0, 0]
+
+
+def test_a_device_sums_its_runtimes():
+    in_a_new_process(sum_runtimes)
 
 
 def test_an_idle_model_uses_no_processor(runtime):

@@ -5,7 +5,7 @@ from concurrent.futures import wait
 
 import numpy as np
 import pytest
-from runtime_support import COUNTER, DENSE, HANG, STEP, W, count_to, dense, held, rows
+from runtime_support import COUNTER, DENSE, HANG, STEP, W, count_to, dense, held, in_a_new_process, rows
 from support import assert_close, parse
 
 import stolon
@@ -59,22 +59,23 @@ def test_a_reader_waits_for_the_writer_and_a_writer_for_readers():
     assert a.numpy().tolist() == [8, 8]
 
 
-@pytest.mark.parametrize("in_place", [True, False], ids=["out", "on_device"])
-def test_a_loop_feeds_results_back_without_allocating(in_place):
-    with stolon.Runtime(threads=1) as runtime:
-        model, (a, b) = runtime.load(STEP), (stolon.tensor(np.zeros(100_000, np.float32)) for _ in "ab")
-        tracemalloc.start()
-        try:
+def feed_results_back():
+    for in_place in True, False:
+        with stolon.Runtime(threads=1) as runtime:
+            model, (a, b) = runtime.load(STEP), (stolon.tensor(np.zeros(100_000, np.float32)) for _ in "ab")
             for turn in range(20):
                 a, b = model.run({"x": a}, out={"y": b} if in_place else None, on_device=True)["y"], a
                 if turn == 4:
-                    tracemalloc.reset_peak()
-                    settled, reserved = tracemalloc.get_traced_memory()[0], runtime.memory_stats().reserved
-            assert tracemalloc.get_traced_memory()[1] - settled < 100_000
-        finally:
+                    reserved = runtime.memory_stats().reserved
+                    tracemalloc.start()
+            assert tracemalloc.get_traced_memory()[1] < 100_000
             tracemalloc.stop()
-        assert runtime.memory_stats().reserved == reserved
-        assert (a.numpy() == 20).all()
+            assert runtime.memory_stats().reserved == reserved
+            assert (a.numpy() == 20).all()
+
+
+def test_a_loop_feeds_results_back_without_allocating():
+    in_a_new_process(feed_results_back)
 
 
 def test_a_host_operators_result_comes_on_the_device_too():
