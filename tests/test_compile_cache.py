@@ -177,10 +177,10 @@ def test_all_that_was_stored_while_a_load_waited_is_used(tmp_path, monkeypatch):
         with stolon.load(path) as model:
             return [model.run(feeds)["y"][0, 0] for feeds in (X, X | {"b": np.float32([3])})]
 
-    def let_another_go_first(cache, family):
+    def let_another_go_first(cache, *arguments):
         monkeypatch.setattr(Cache, "compiling", compiling)
         run_two_variants()
-        return compiling(cache, family)
+        return compiling(cache, *arguments)
 
     monkeypatch.setattr(Cache, "compiling", let_another_go_first)
     assert run_two_variants() == [64, 67]

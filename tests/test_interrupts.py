@@ -1,8 +1,11 @@
 import importlib
 import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -146,3 +149,14 @@ def test_a_child_of_another_thread_can_be_interrupted():
         (thread := threading.Thread(target=fork)).start()
         thread.join()
     assert statuses == [0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts files and workers in /proc")
+@pytest.mark.parametrize("settings", ["plain limited bound", "loading limited-loading", "stages", "opencl"])
+def test_no_call_is_broken_by_ctrl_c(request, settings):
+    if settings == "opencl":
+        request.getfixturevalue("opencl")
+    script, count = Path(__file__).with_name("interruptions.py"), "40" if "bound" in settings else "16"
+    command = [sys.executable, script, "--count", count, *settings.split()]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert sum(int(line.split()[2]) for line in lines) > len(lines)  # or the presses have missed

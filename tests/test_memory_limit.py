@@ -1,10 +1,13 @@
+import errno
 import os
 import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import combinations, pairwise
 from pathlib import Path
 
@@ -19,6 +22,8 @@ from support import assert_close, parse, run_compiled
 import stolon
 from stolon.api.profiles import tracing
 from stolon.cache.packs import Place
+from stolon.cluster.files import ReceivedSource
+from stolon.cluster.stage import LoadedStage, Settings
 from stolon.core.sizes import parse_size
 from stolon.fitting import segments
 from stolon.memory.budget import Claim, Use
@@ -267,6 +272,61 @@ def test_a_full_disk_while_swapping_is_a_clear_error_and_leaves_nothing():
             signal.signal(signal.SIGXFSZ, handler)
         assert set(folder.iterdir()) == before
         assert_close(model.run(feeds).values(), expected.values(), 0)
+
+
+@pytest.fixture(params=["nothing", "a tmpfs"])
+def read_only_root(request, tmp_path, monkeypatch):
+    """The cache is cold, and no more than the parameter can be written."""
+    if not Path("/dev/shm").is_dir():
+        pytest.skip("needs Linux")
+    temporary_file = tempfile.TemporaryFile
+
+    def create(dir=None):
+        if dir in (None, tempfile.gettempdir()) and request.param == "a tmpfs":
+            return temporary_file(dir="/dev/shm")
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr(tempfile, "TemporaryFile", create)
+
+
+def test_weights_that_no_disk_can_take_are_refused_beyond_the_limit(read_only_root):
+    with stolon.Runtime(memory_limit=2 * MIB) as runtime:
+        with pytest.raises(stolon.MemoryLimitError, match=r"no folder on a disk.*STOLON_CACHE_DIR") as caught:
+            runtime.load(DEEP)
+        assert caught.value.needed_bytes > 4 * MIB
+        assert runtime.memory_stats().used == 0
+
+
+def test_weights_that_no_disk_can_take_count_towards_the_limit(read_only_root):
+    feeds = {"h0": noise(3, 256)}
+    with stolon.Runtime(memory_limit=5 * MIB) as runtime:
+        model = runtime.load(DEEP, name="a")
+        assert runtime.memory_stats().used >= 4 * MIB
+        assert_close(model.run(feeds).values(), run_compiled(DEEP, feeds), 0)
+        with pytest.raises(stolon.MemoryLimitError, match="no folder on a disk"):
+            runtime.load(other := chain([256] * 17, seed=50))
+        runtime.unload("a")
+        runtime.load(other)
+        assert runtime.memory_stats().peak_reserved <= 5 * MIB
+
+
+def test_nothing_is_swapped_to_memory(read_only_root):
+    feeds = {"h0": noise(4096, 64)}
+    with (
+        stolon.load(U_SHAPED, memory_limit=least_for(U_SHAPED, feeds) + MIB // 16) as model,
+        pytest.raises(stolon.DeviceError, match=r"cannot swap.*STOLON_CACHE_DIR"),
+    ):
+        model.run(feeds)
+
+
+def test_a_stage_counts_a_model_that_no_disk_can_take(read_only_root):
+    source = ReceivedSource("a stage")
+    source.append("model", DEEP.SerializeToString())
+    source.complete()
+    with closing(source), pytest.raises(stolon.MemoryLimitError, match="no folder on a disk"):
+        LoadedStage(source, Settings("cpu", 1, "exact", 6 * MIB, True, {}))
 
 
 def test_a_tensor_that_is_given_as_out_is_not_charged():

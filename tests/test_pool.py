@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import weakref
 from itertools import pairwise
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
-from runtime_support import HANG, Ledger, held
+from runtime_support import HANG, Ledger
 
 import stolon
 from stolon.memory.arrays import view
@@ -21,16 +22,6 @@ def bytes_of(block):
     return view(block.address, np.dtype(np.uint8), [block.size])
 
 
-class Later:
-    passed = False
-
-    def query(self):
-        return self.passed
-
-    def when_passed(self, callback):
-        self.callback = callback
-
-
 class PoolMachine(RuleBasedStateMachine):
     """Every block is filled with a mark of its own, which must last until the pool has it back."""
 
@@ -40,13 +31,13 @@ class PoolMachine(RuleBasedStateMachine):
         super().__init__()
         self.source = self.allocator()
         self.pool, self.serial = Pool(self.source), 0
-        self.marks, self.waiting, self.is_persistent = {}, {}, {}
+        self.marks, self.is_persistent = {}, weakref.WeakKeyDictionary()
 
     def pick(self, data):
-        return data.draw(st.sampled_from(range(len(self.mine()))).map(self.mine().__getitem__))
+        return self.mine()[data.draw(st.sampled_from(range(len(self.marks))))]
 
     def mine(self):
-        return [block for block in self.marks if block not in self.waiting]
+        return list(self.marks)
 
     @rule(sizes=st.lists(SIZES, min_size=1, max_size=3), persistent=st.booleans())
     def allocate(self, sizes, persistent):
@@ -84,18 +75,8 @@ class PoolMachine(RuleBasedStateMachine):
 
     @precondition(mine)
     @rule(data=st.data())
-    def free_after_an_event(self, data):
-        block = self.pick(data)
-        self.waiting[block] = Later()
-        self.pool.free_after(block, self.waiting[block])
-
-    @precondition(lambda self: self.waiting)
-    @rule()
-    def pass_an_event(self):
-        block, event = self.waiting.popitem()
-        del self.marks[block]
-        event.passed = True
-        event.callback()
+    def drop(self, data):
+        del self.marks[self.pick(data)]
 
     @rule()
     def trim(self):
@@ -136,10 +117,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     def teardown(self):
         self.pool.close()
-        for block in self.mine():
-            self.pool.free_after(block)
-        while self.waiting:
-            self.pass_an_event()
+        self.marks.clear()
         assert not self.source
         assert not self.pool._regions._by_address
 
@@ -167,7 +145,7 @@ def test_a_bad_free_raises_and_changes_nothing():
 
 def test_running_out_names_the_owner_the_request_and_the_state():
     pool = Pool(Ledger(limit=4096))
-    pool.allocate(1024, "a test")
+    _kept = pool.allocate(1024, "a test")
     with pytest.raises(stolon.MemoryLimitError, match=r"8,192 bytes .* Conv.* 1,024 bytes used") as caught:
         pool.allocate(8192, "Conv")
     assert caught.value.needed_bytes == 1024 + 8192
@@ -197,14 +175,13 @@ def test_trim_gives_back_the_idle_pages_around_a_block():
     assert (bytes_of(small) == 7).all()
 
 
-def test_a_block_is_reused_only_after_its_event():
-    pool, stream = Pool(), stolon.device().stream()
+def test_a_block_is_reused_only_once_nobody_refers_to_it():
+    pool = Pool()
     block = pool.allocate(64, "a test")
-    with held(stream):
-        pool.free_after(block, stream.record())
-        assert pool.allocate(64, "a test").address != block.address
-    stream.synchronize()
-    assert pool.allocate(64, "a test").address == block.address
+    address = block.address
+    assert pool.allocate(64, "a test").address != address
+    del block
+    assert pool.allocate(64, "a test").address == address
 
 
 def test_a_closed_pool_frees_what_came_while_it_was_locked():
@@ -212,7 +189,7 @@ def test_a_closed_pool_frees_what_came_while_it_was_locked():
     block = pool.allocate(64, "a test")
     pool.close()
     with pool._settled():
-        pool.free_after(block)
+        del block
         pool.close()  # as a finaliser might, on the thread that has the lock
     assert not ledger.lent
 

@@ -9,6 +9,7 @@ from stolon.api.profiles import profile
 from stolon.api.runtime import Runtime
 from stolon.api.summary import Summary
 from stolon.api.tensor import Tensor, tensor
+from stolon.core import forks as _forks
 from stolon.core.errors import (
     DeviceError,
     InputError,
@@ -42,7 +43,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("stolon")
     if name not in _TRAINING:
         raise AttributeError(f"module 'stolon' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"stolon.train.{_TRAINING[name]}"), name)
+    with _forks.excluded():
+        return getattr(importlib.import_module(f"stolon.train.{_TRAINING[name]}"), name)
 
 
 def __dir__() -> list[str]:

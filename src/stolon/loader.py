@@ -6,6 +6,7 @@ from stolon.api.devices import DeviceLike
 from stolon.api.loading import link_model, new_shared, programs_for
 from stolon.api.model import Model
 from stolon.api.sources import ModelLike
+from stolon.core import forks
 from stolon.core.errors import InputError
 
 MOST_STAGES = 256
@@ -37,7 +38,8 @@ def load(
     """
     devices = _devices_of_stages(device, stages)
     if stages > 1 or cluster is not None:
-        from stolon.cluster.loading import load_in_stages  # and with it onnx and ZeroMQ
+        with forks.excluded():
+            from stolon.cluster.loading import load_in_stages  # and with it onnx and ZeroMQ
 
         return load_in_stages(model, devices, threads, precision, memory_limit, fallback, placement, cluster)
     shared = new_shared(devices[0], threads, memory_limit, None)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
 from typing import Any, TypeVar
 
 from stolon.api.feeds import Fed
@@ -62,9 +61,10 @@ def queued(
                 resources.explain(error, {"queue": queue.history()})
                 unburden(error)
             raise
+        except KeyboardInterrupt as error:
+            unburden(error)
+            raise
         finally:
             slot = None  # or an error's traceback would keep it
 
-    with closing(DataQueue(batches, prepare, prefetch)) as queue:
-        while (result := run_next(queue)) is not None:
-            yield result
+    return DataQueue(batches, prepare, prefetch).consume(run_next)

@@ -12,6 +12,7 @@ from stolon.api.tensor import Tensor
 from stolon.core.dtypes import U8, Array
 from stolon.core.errors import InputError
 from stolon.core.guards import Facts
+from stolon.core.interrupts import deferred
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.program.program import CPU
 from stolon.runtime.executable import Executable
@@ -33,6 +34,7 @@ class Binding:
     def promise(self, executable: Executable, facts: Facts) -> None:
         self._promises.append((executable, facts))
 
+    @deferred()
     def bind(self, variants: Variants, weights: Array | None, workspace: Array | None) -> None:
         if weights is not None and workspace is not None and np.may_share_memory(weights, workspace):
             raise InputError("the buffer for weights and the workspace overlap")

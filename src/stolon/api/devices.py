@@ -11,6 +11,7 @@ from typing import TypeAlias
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.gpu.device import Gpu
 from stolon.backends.gpu.target import Placement
+from stolon.core import forks
 from stolon.core.errors import DeviceError, InputError
 from stolon.program.program import CPU
 
@@ -30,7 +31,7 @@ def devices() -> list[Device]:
 
 def gpus(kind: str) -> list[Gpu]:
     """Raises a `DeviceError` that says why, if there is none."""
-    with _DISCOVERY:
+    with forks.excluded(), _DISCOVERY:
         return _discover(kind)
 
 

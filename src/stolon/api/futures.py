@@ -1,7 +1,7 @@
 """A run on a stream."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,15 @@ from stolon.api.runner import Runner, unburden
 from stolon.api.tensor import Tensor
 from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import Timeout
+from stolon.core.interrupts import deferred
+from stolon.core.waits import SturdyFuture
 from stolon.memory.arrays import lease_of
 from stolon.program.program import CPU
 from stolon.runtime.request import Request, Stop, never
 from stolon.runtime.variants import Variants
 
 
-class RunFuture(Future[dict[str, Any]]):
+class RunFuture(SturdyFuture[dict[str, Any]]):
     """It stays cancellable until the run has ended; a cancelled run stops at the next check.
 
     It lets go of the run's memory before it completes, so that whoever waited for it finds that free.
@@ -29,6 +31,7 @@ class RunFuture(Future[dict[str, Any]]):
     def running(self) -> bool:
         return self._started and not self.done()
 
+    @deferred()
     def cancel(self) -> bool:
         if cancelled := super().cancel():
             self._work = None
@@ -56,6 +59,7 @@ class RunFuture(Future[dict[str, Any]]):
         work = partial(_run, runner, variants, fed, wanted, destinations, stream.priority)
         self.enqueue(work, stream, read.values(), destinations.tensors, deadline)
 
+    @deferred()
     def enqueue(
         self,
         work: Callable[[Stop], dict[str, Any]],

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
+from stolon.core import forks
 from stolon.core.errors import InputError, ModelError
 from stolon.core.source import Source
 
@@ -40,6 +41,7 @@ class HubSource(Source):
     def _download(self, file: str, revision: str | None) -> Path:
         from huggingface_hub import errors, hf_hub_download  # slow to import, and most models are local
 
+        forks.wait_ahead_of("filelock")  # the compiler asks for external data
         try:
             return Path(hf_hub_download(self._repository, file, revision=revision))
         except errors.RevisionNotFoundError as error:

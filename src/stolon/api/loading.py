@@ -15,12 +15,15 @@ from stolon.backends.cpu.target import Target, runnable_targets
 from stolon.backends.cpu.threads import available_cores
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
+from stolon.core import forks
 from stolon.core.errors import InputError
+from stolon.core.finalisers import finalise
 from stolon.core.guards import Facts
 from stolon.core.sizes import parse_size
 from stolon.memory.allocators import Allocator
 from stolon.program.program import CPU
 from stolon.runtime.executable import Executable
+from stolon.runtime.request import Stop
 from stolon.runtime.resources import Resources, Shared
 from stolon.runtime.variants import Variants
 from stolon.runtime.workspaces import PooledWorkspaces
@@ -46,30 +49,41 @@ def new_shared(
         raise InputError("an allocator serves only the cpu device")
     shared = Shared(devices.device(device), threads or available_cores(), allocator)
     if memory_limit is not None:
-        from stolon.runtime.limit import Limit  # a runtime with no limit starts without it
+        with forks.excluded():
+            from stolon.runtime.limit import Limit  # a runtime with no limit starts without it
 
         shared.limit = Limit(parse_size(memory_limit, "memory_limit"), shared.pool, Cache().folder)
     return shared
 
 
+def cache_for(shared: Shared) -> Cache:
+    return Cache(charge=shared.limit.charge_file if shared.limit else None)
+
+
 def programs_for(
     model: ModelLike, shared: Shared, placement: Mapping[str, devices.DeviceLike] | None, precision: str
 ) -> Programs:
-    return _open_programs(model, runnable_targets(), (), devices.placed(shared.device, placement, precision))
+    placed = devices.placed(shared.device, placement, precision)
+    return _open_programs(model, cache_for(shared), runnable_targets(), (), placed)
 
 
 def load_for(model: ModelLike, targets: list[Target], threads: int, without: tuple[str, ...] = ()) -> Model:
     """`stolon.load`, with the choice of instruction sets and of rewrites to leave out."""
-    programs, shared = _open_programs(model, targets, without), Shared(devices.device(), threads)
+    programs, shared = _open_programs(model, Cache(), targets, without), Shared(devices.device(), threads)
     return link_model(programs, programs.name, shared, fallback=True, on_close=shared.close)
 
 
 def _open_programs(
-    model: ModelLike, targets: list[Target], without: tuple[str, ...], placement: Placement | None = None
+    model: ModelLike,
+    cache: Cache,
+    targets: list[Target],
+    without: tuple[str, ...],
+    placement: Placement | None = None,
 ) -> Programs:
-    source = open_source(model)
-    programs = Programs(source, Cache(), targets, without, placement)
-    weakref.finalize(programs, source.close)
+    source = open_source(model)  # no fork should wait for this, which may be a download
+    with forks.excluded():
+        programs = Programs(source, cache, targets, without, placement)
+        finalise(programs, source.close)
     return programs
 
 
@@ -88,16 +102,17 @@ def link_variants(
     supplied: Collection[int] = (),
     resident: Collection[int] = (),
 ) -> tuple[Variants, Resources]:
-    first = next(programs.candidates({}, ()))
-    used = {name: devices.device(name) for name in (CPU, *dict(programs.placement.gpus))}
-    resources = Resources(name, shared, PooledWorkspaces(shared.pool), supplied, used, resident)
-    signature, linker = first.program.signature, _Linker(resources, FallbackPolicy(fallback))
-    variants = Variants(
-        partial(linker.specialise, programs),
-        linker.link(programs, first),
-        fixed_types=not any(port.containers for port in signature.inputs),
-        check_shapes=partial(check_fed_shapes, signature),
-    )
+    with forks.excluded():
+        first = next(programs.candidates({}, ()))
+        used = {name: devices.device(name) for name in (CPU, *dict(programs.placement.gpus))}
+        resources = Resources(name, shared, PooledWorkspaces(shared.pool), supplied, used, resident)
+        signature, linker = first.program.signature, _Linker(resources, FallbackPolicy(fallback))
+        variants = Variants(
+            partial(linker.specialise, programs),
+            linker.link(programs, first),
+            fixed_types=not any(port.containers for port in signature.inputs),
+            check_shapes=partial(check_fed_shapes, signature),
+        )
     return variants, resources
 
 
@@ -109,9 +124,9 @@ class _Linker:
         self._bodies: weakref.WeakValueDictionary[str, Variants] = weakref.WeakValueDictionary()
 
     def specialise(
-        self, programs: Programs, facts: Facts, overridden: tuple[str, ...]
+        self, programs: Programs, facts: Facts, overridden: tuple[str, ...], stop: Stop
     ) -> Iterator[Executable]:
-        return map(partial(self.link, programs), programs.candidates(facts, overridden))
+        return map(partial(self.link, programs), programs.candidates(facts, overridden, stop))
 
     def link(self, programs: Programs, stored: Stored) -> Executable:
         program, shared = stored.program, self._resources.shared
@@ -123,7 +138,7 @@ class _Linker:
             for name in program.bodies
         }
         executable = _kind(shared)(program, stored.entry.places, self._resources, bodies)
-        weakref.finalize(executable, stored.entry.close)
+        finalise(executable, stored.entry.close)
         if not shared.owns_memory and not shared.limit:
             weights, owner = binding.distinct_weights([executable]), f"the weights of {self._resources.name}"
             binding.use_copies(

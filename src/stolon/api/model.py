@@ -8,10 +8,11 @@ from stolon.api.batches import run_batches
 from stolon.api.binding import Binding, as_bytes, weight_bytes
 from stolon.api.destinations import Destinations
 from stolon.api.futures import RunFuture
-from stolon.api.runner import Runner
+from stolon.api.runner import Runner, unburden
 from stolon.api.summary import Summary, summarise, workspace_sizes
 from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import InputError, StolonError
+from stolon.core.interrupts import deferred
 from stolon.core.ports import Port, Signature
 from stolon.runtime.request import PLAIN, Request, Stop, after, check_timeout
 from stolon.runtime.resources import Resources
@@ -58,7 +59,9 @@ class Model:
             for tensor in destinations.tensors:
                 for event in tensor._uses.pending():
                     event.synchronize()
-        fed = self._feeder.take(feeds)
+        fed = self._feeder.check(feeds)  # `take`, less a call that a small run would notice
+        if self._signature.counter:
+            fed = self._feeder.count(fed)
         return self._runner.run(self._variants or self._open(), fed, outputs, request, destinations)
 
     def submit(
@@ -81,6 +84,10 @@ class Model:
             future.start(self._runner, self._open(), feeds, outputs, destinations, stream, after(timeout))
         except StolonError as error:
             future.fail(error)
+        except KeyboardInterrupt as error:
+            future.cancel()  # which the caller never gets
+            unburden(error)
+            raise
         return future
 
     def map(
@@ -117,6 +124,7 @@ class Model:
             weights = as_bytes(weights, "buffer for weights", weight_bytes(executable.with_bodies()))
         self._binding.bind(self._open(), weights, workspace)
 
+    @deferred()
     def close(self) -> None:
         """Frees the model's memory once runs in flight have ended. Results stay valid."""
         if self._variants is not None:

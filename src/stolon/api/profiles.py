@@ -29,13 +29,14 @@ def _report(trace: Trace, file: TextIO) -> None:
 
 @contextmanager
 def tracing() -> Iterator[Trace]:
-    if cpu().trace is not None:
+    host, trace = cpu(), Trace()
+    if host.trace is not None:
         raise InputError("a profile is already being taken")
-    cpu().trace = trace = Trace()
     try:
+        host.trace = trace
         yield trace
     finally:
-        cpu().trace = None
+        host.trace = None
         gather(trace)
 
 

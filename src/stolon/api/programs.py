@@ -21,11 +21,13 @@ from stolon.cache import Cache, Entry
 from stolon.core.errors import ModelError
 from stolon.core.files import writing
 from stolon.core.guards import Facts
+from stolon.core.interrupts import allowed, deferred
 from stolon.core.objective import Objective
 from stolon.core.scratch import Scratch
 from stolon.core.source import Source
 from stolon.program import serialise
 from stolon.program.program import Program, Recipe
+from stolon.runtime.request import Stop, never
 
 if TYPE_CHECKING:
     from stolon.compiler import Compiler
@@ -97,21 +99,28 @@ class Programs:
         return body
 
     def candidates(
-        self, facts: Facts, overridden: tuple[str, ...], compiler: "Compiler | None" = None
+        self,
+        facts: Facts,
+        overridden: tuple[str, ...],
+        stop: Stop = never,
+        compiler: "Compiler | None" = None,
     ) -> Iterator[Stored]:
-        """The cached variants that were not yielded before, and then a new one, made with `facts`."""
+        """The cached variants that were not yielded before, and then a new one, made with `facts`.
+
+        Take them with forks excluded. `stop` may end a wait for whoever else compiles this model.
+        """
         for target in self._targets:
             yield from self._cached(target)
         target, is_shared = self._targets[0], compiler is not None
-        with self._cache.compiling(self._family(target)):
+        with self._cache.compiling(self._family(target), stop):
             if not (is_late := any(self._unseen(target))):  # another process may have got here first
                 compiler = compiler or self._new_compiler()
                 stored = self._compile(compiler, self._recipe._replace(facts=facts, overridden=overridden))
         if is_late:
-            yield from self.candidates(facts, overridden, compiler)
+            yield from self.candidates(facts, overridden, stop, compiler)
             return
         for name in stored.program.bodies:
-            next(self.of_body(name, stored.program).candidates({}, (), compiler)).entry.close()
+            next(self.of_body(name, stored.program).candidates({}, (), stop, compiler)).entry.close()
         assert compiler is not None
         scratch = compiler.scratch
         del compiler  # and the parsed model with it, however long this generator lives
@@ -138,14 +147,16 @@ class Programs:
         from stolon.compiler import Compiler  # and with it onnx, which a warm start does without
 
         self.check_unchanged()
-        return Compiler(
-            self.source, self._without, Scratch(self._cache.folder), self.objective, self.placement
-        )
+        scratch = Scratch(self._cache.folder)
+        with allowed():
+            return Compiler(self.source, self._without, scratch, self.objective, self.placement)
 
     def _compile(self, compiler: "Compiler", recipe: Recipe) -> Stored:
         source, target = self.source, self._targets[0]
         with self._cache.writer(self._family(target)) as writer, compile_progress(str(source)) as progress:
-            program = compiler.compile(recipe, target, writer.add, progress)
+            whole = deferred()
+            with allowed():  # a compiler that is dropped leaves nothing behind
+                program = compiler.compile(recipe, target, whole(writer.add), whole(progress))
             self.check_unchanged()
             weight_digests = {location: self._weights_digest(location) for location in source.weight_files}
             entry = writer.commit(serialise.dumps((weight_digests, program)))
@@ -181,9 +192,10 @@ class Programs:
         return self._weight_digests[location]
 
     def _digest_of(self, content: FileIO | bytes) -> str:
-        return (
-            hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else self._cache.digest(content)
-        )
+        if isinstance(content, bytes):
+            return hashlib.sha256(content).hexdigest()
+        with allowed():
+            return self._cache.digest(content)
 
 
 def _fingerprint(entry: Entry) -> bytes:

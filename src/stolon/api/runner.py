@@ -50,15 +50,16 @@ class Runner:
                 values[position] = _owned(unbox(values[position]))
             if destinations:
                 destinations.deliver(values, self._shared)
+            if trace:
+                trace.span("run", name, int(start * 1e9), model=name)
+            if wanted is not None:
+                return dict(zip(wanted, map(values.__getitem__, map(self._names.index, wanted)), strict=True))
+            return dict(zip(self._names, values))  # noqa: B905  (a keyword costs a twentieth of a small run)
         except BaseException as error:
             del variants, fed, values
             self._shared.recorder.record(name, f"ended with {type(error).__name__}")
             unburden(error)
             raise
-        results = dict(zip(self._names, values))  # noqa: B905  (a keyword costs a twentieth of a small run)
-        if trace:
-            trace.span("run", name, int(start * 1e9), model=name)
-        return results if wanted is None else {key: results[key] for key in wanted}
 
     def make_room(
         self, variants: Variants, fed: Fed, copied: Sequence[Array], stop: Stop, queue: object = None
@@ -66,7 +67,8 @@ class Runner:
         """Under a limit, wait until part of a batch may be uploaded, for a stream or for a `queue`."""
         if self._shared.limit is None:
             return None
-        return self._shared.limit.admit_batch(copied, partial(variants.sufficient_memory, *fed), queue, stop)
+        sufficient = partial(variants.sufficient_memory, *fed, stop)
+        return self._shared.limit.admit_batch(copied, sufficient, queue, stop)
 
     def upload(self, variants: Variants, arrays: Mapping[int, Array], claim: "Claim | None") -> list[Array]:
         """Copy feeds, given by their positions, to the devices that read them."""
@@ -94,9 +96,9 @@ def _owned(content: Any) -> Any:
 def unburden(error: BaseException) -> None:
     """Whoever keeps an error must not keep the run's memory, which Stolon's frames refer to.
 
-    Even a cleared frame holds its closure, so the errors that explain themselves lose those frames.
+    Even a cleared frame holds its closure, so Ctrl-C and errors that explain themselves lose those frames.
     """
-    if not isinstance(error, StolonError | CancelledError):
+    if not isinstance(error, StolonError | CancelledError | KeyboardInterrupt):
         traceback.clear_frames(error.__traceback__)
         return
     link: BaseException | None = error

@@ -13,8 +13,11 @@ from stolon.api.programs import Programs
 from stolon.api.sources import ModelLike
 from stolon.core import forks
 from stolon.core.errors import InputError, StolonError
+from stolon.core.interrupts import allowed, deferred
+from stolon.core.waits import holding
 from stolon.memory.allocators import Allocator
 from stolon.memory.stats import MemoryStats
+from stolon.runtime.request import never
 
 
 class Runtime:
@@ -55,13 +58,15 @@ class Runtime:
             raise InputError("a runtime's models share one process; load one in stages with stolon.load")
         programs = programs_for(model, self._shared, placement, precision)
         name = programs.name if name is None else name
-        with self._loading:
+        with forks.excluded(), holding(self._loading, never):
             models = self._models
             if self._shared.closed:
                 raise StolonError("the runtime is closed")
             if name not in models:
                 forget = partial(models.pop, name, None)
-                models[name] = link_model(programs, name, self._shared, fallback, on_close=forget), programs
+                with allowed():
+                    linked = link_model(programs, name, self._shared, fallback, on_close=forget)
+                models[name] = linked, programs
             elif not models[name][1].has_the_model_of(programs):
                 raise InputError(f"another model is loaded as {name!r}; unload it, or choose another name")
             elif not fallback:
@@ -85,7 +90,7 @@ class Runtime:
 
     def close(self) -> None:
         """Closes every model. Memory that runs or tensors still use goes back when they are done."""
-        with self._loading:
+        with deferred(), holding(self._loading, never):
             for model, _ in list(self._models.values()):
                 model.close()
             self._shared.close()

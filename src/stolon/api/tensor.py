@@ -1,7 +1,6 @@
 """Arrays that live on a device."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from stolon.backends.cpu.streams import Event
 from stolon.backends.gpu.device import GpuArray
 from stolon.core.dtypes import Array, DType
 from stolon.core.errors import InputError
-from stolon.memory.arrays import lease_of, view
+from stolon.core.interrupts import deferred
 
 
 class Uses:
@@ -34,13 +33,6 @@ class Uses:
     def pending(self) -> list[Event]:
         return self._all.copy()
 
-    def query(self) -> bool:
-        return all(event.query() for event in self.pending())
-
-    def when_passed(self, callback: Callable[[], None]) -> None:
-        for event in self.pending():
-            event.when_passed(callback)
-
 
 class Tensor:
     """Made by `stolon.tensor`, or by a run with `on_device=True`. Reading it waits until it is written."""
@@ -48,8 +40,6 @@ class Tensor:
     def __init__(self, memory: Anywhere, home: Device) -> None:
         self.device = home
         self._memory, self._uses = memory, Uses()
-        if lease := lease_of(memory):
-            lease.last_use = self._uses
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,23 +61,25 @@ class Tensor:
         """A copy on that device. If not `blocking`, its default stream makes the copy."""
         target, source = find_device(device), self._memory
         result = Tensor(target.empty(target.pool, self.shape, self.dtype, "a tensor"), target)
-        places, nbytes = (_unowned(result._memory), _unowned(source)), source.nbytes
+        places, nbytes = [result._memory, source], source.nbytes
         is_local = target is self.device
 
         def copy() -> None:
             start = time.monotonic_ns()
             assign(*places)
+            places.clear()  # so that whoever waited for the copy finds a dropped tensor's memory free
             if is_local and (trace := cpu().trace):
                 trace.span("copy", f"copy to {target}", start, bytes=nbytes)
 
         if blocking:
             self._settled()
             copy()
-        else:  # either tensor may be dropped meanwhile: the pool holds its memory back until the event
-            target.default_stream.wait(self._uses.write)
-            done = target.default_stream.enqueue(copy)
-            self._uses.add(done, writes=False)
-            result._uses.add(done, writes=True)
+        else:
+            with deferred():
+                target.default_stream.wait(self._uses.write)
+                done = target.default_stream.enqueue(copy)
+                self._uses.add(done, writes=False)
+                result._uses.add(done, writes=True)
         return result
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
@@ -105,13 +97,6 @@ class Tensor:
     def _settled(self) -> Anywhere:
         self._uses.write.synchronize()
         return self._memory
-
-
-def _unowned(array: Anywhere) -> Anywhere:
-    """The same memory, which this does not keep from going back to its pool."""
-    if isinstance(array, GpuArray):
-        return GpuArray(array.gpu, None, array.address, array.dtype, array.shape)
-    return view(array.ctypes.data, array.dtype, array.shape)
 
 
 def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:

@@ -12,6 +12,7 @@ from stolon.api.sources import ModelLike, open_source
 from stolon.backends.cpu.target import host_target, named_target
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
+from stolon.core import forks
 from stolon.observe.report_data import Arena, Buffer, KernelTime
 from stolon.program.program import Address, Recipe
 
@@ -22,7 +23,7 @@ def precompile(
     model: ModelLike, *, placement: Placement | None = None, target: str | None = None, fallback: bool = True
 ) -> None:
     """Fill the cache, for this processor or for every one of a level such as `x86-64-v3`."""
-    with closing(open_source(model)) as source:
+    with closing(open_source(model)) as source, forks.excluded():
         programs = Programs(
             source, Cache(), [named_target(target) if target else host_target()], (), placement
         )

@@ -1,7 +1,6 @@
 """What a segment's sizes come to in a run, and where its temporaries then lie. It is alike on all devices."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from operator import ge, itemgetter
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -10,7 +9,7 @@ import numpy as np
 from stolon.core.dims import Dim, evaluate, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.limits import MOST_ELEMENTS
-from stolon.core.memo import Memo
+from stolon.core.memo import Memo, cached_property
 from stolon.memory.planner import Planner, rounded
 from stolon.program.program import Lifetime, Segment, Slot
 from stolon.program.sharing import share_in_place

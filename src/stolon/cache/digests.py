@@ -14,6 +14,7 @@ from pathlib import Path
 from stolon.cache import locks
 from stolon.cache.drafts import Draft
 from stolon.cache.folder import DamagedError, Folder
+from stolon.core.interrupts import deferred
 
 # A file changed twice within one tick of its file system's clock keeps its times (git's "racily clean").
 _FINE_TICK_NS = 50_000_000
@@ -105,6 +106,7 @@ def _memo(status: os.stat_result, evidence: str, sha256: bytes) -> bytes:
     return sha256 + hashlib.sha256(sha256 + repr(stamp).encode()).digest()
 
 
+@deferred()
 def _recall(folder: Folder, status: os.stat_result, evidence: str) -> str | None:
     with suppress(OSError, DamagedError), locks.use(memo_path(folder, status)) as file:
         memo = file.readall()
@@ -116,6 +118,7 @@ def _recall(folder: Folder, status: os.stat_result, evidence: str) -> str | None
     return None
 
 
+@deferred()
 def _remember(folder: Folder, status: os.stat_result, evidence: str, sha256: str) -> None:
     with suppress(OSError), closing(Draft.inside(folder)) as draft:
         draft.write(_memo(status, evidence, sha256.encode()))

@@ -3,21 +3,25 @@
 import errno
 import fcntl
 import os
-import sys
+from collections.abc import Callable
 from io import FileIO
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeAlias
 
 from stolon.cache import locks
 from stolon.cache.folder import Folder
+from stolon.core import nameless
+
+# Counts bytes towards a memory limit for as long as its result lives, or raises if they do not fit.
+Charge: TypeAlias = Callable[[int], object]
 
 
 class Draft:
     """A file being written. It is locked, which tells it from the draft of a killed writer."""
 
-    def __init__(self, file: FileIO, path: Path | None) -> None:
-        self.file = file
-        self._path = path
+    def __init__(self, file: FileIO, path: Path | None, charge: Charge | None = None) -> None:
+        self.file, self._path, self._charge = file, path, charge
+        self.claim: object = None  # on a memory limit, for a file that lies in memory
 
     @classmethod
     def inside(cls, folder: Folder) -> Self:
@@ -30,14 +34,16 @@ class Draft:
             raise
 
     @classmethod
-    def anywhere(cls, folder: Folder) -> Self:
+    def anywhere(cls, folder: Folder, charge: Charge | None) -> Self:
         """A draft in the folder or, if that is read-only, one that can be mapped but never published."""
         try:
             return cls.inside(folder)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
-        return cls(_nameless_file(), None)
+        if file := nameless.on_disk():
+            return cls(file, None)
+        return cls(nameless.in_memory(), None, charge)
 
     @property
     def publishable(self) -> bool:
@@ -45,6 +51,9 @@ class Draft:
 
     def write(self, data: bytes | memoryview) -> None:
         remaining = memoryview(data)
+        if self._charge:
+            self.claim = None  # or it would count twice
+            self.claim = self._charge(self.file.tell() + remaining.nbytes)
         while remaining:
             remaining = remaining[self.file.write(remaining) :]
 
@@ -57,15 +66,4 @@ class Draft:
         if self._path is not None:
             locks.remove(self._path)
         locks.release(self.file)
-
-
-def _nameless_file() -> FileIO:
-    import tempfile  # Slow to import, and a warm start never needs it.
-
-    try:
-        with tempfile.TemporaryFile() as file:
-            return FileIO(os.dup(file.fileno()), "r+")
-    except OSError:
-        if sys.platform == "linux":  # A read-only container may have no temporary folder either.
-            return FileIO(os.memfd_create("stolon"), "r+")
-        raise
+        self.claim = None

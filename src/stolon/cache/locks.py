@@ -7,12 +7,15 @@ and the kernel releases them when their holder dies. They lie on the data files 
 
 import fcntl
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
 from stolon.cache.folder import DamagedError, Folder, others_can_write
+from stolon.core import forks
+from stolon.core.limits import POLL_SECONDS
 
 
 def open_locked(path: Path, mode: str, lock: int) -> FileIO:
@@ -62,12 +65,25 @@ def remove_if_idle(path: Path) -> int:
 
 
 @contextmanager
-def exclusively(folder: Folder, name: str) -> Iterator[None]:
-    """Hold a named lock, which is not re-entrant. Where nothing can be written, nothing is held."""
+def exclusively(folder: Folder, name: str, stop: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold a named lock, which is not re-entrant. Where nothing can be written, nothing is held.
+
+    `stop` may end the wait, by raising.
+    """
     path = folder.file(name, "lock")
     with ExitStack() as held:
-        with suppress(OSError):
-            folder.create()
-            held.callback(release, open_locked(path, "a", fcntl.LOCK_EX))
-            held.callback(remove, path)
+        while _is_taken(folder, path, held):
+            time.sleep(POLL_SECONDS)
+            forks.give_way(stop)
         yield
+
+
+def _is_taken(folder: Folder, path: Path, held: ExitStack) -> bool:
+    """By another. If it is not, it is now `held`."""
+    try:
+        folder.create()
+        held.callback(release, open_locked(path, "a", fcntl.LOCK_EX | fcntl.LOCK_NB))
+        held.callback(remove, path)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -21,6 +21,7 @@ from stolon.cache import digests, locks
 from stolon.cache.drafts import Draft
 from stolon.cache.folder import DamagedError, Folder
 from stolon.core.errors import DeviceError
+from stolon.core.finalisers import finalise
 
 ALIGNMENT = 64
 _LENGTH_BYTES = 8
@@ -46,8 +47,9 @@ class Pack:
 
     def __init__(self, name: str, file: FileIO) -> None:
         self.name, self.descriptor = name, os.dup(file.fileno())
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        finalise(self, os.close, self.descriptor, at_exit=False)
         self.memory = np.asarray(_Mapping(self.descriptor))
+        self.claim: object = None  # on a memory limit, if no disk could take the file
 
 
 class Mapped:
@@ -80,7 +82,7 @@ class _Mapping:
         address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, c_size_t(0))
         if address == c_void_p(-1).value:
             raise OSError(code := ctypes.get_errno(), os.strerror(code))
-        weakref.finalize(self, libc.munmap, c_void_p(address), size).atexit = False
+        finalise(self, libc.munmap, c_void_p(address), size, at_exit=False)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",

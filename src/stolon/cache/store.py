@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
 from stolon.cache import digests, entry, eviction, locks, packs
+from stolon.cache.drafts import Charge
 from stolon.cache.entry import Entry
 from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.writer import Writer
@@ -27,12 +28,15 @@ class CacheInfo:
 class Cache:
     """Compiled models on disk, shared between processes.
 
-    A key, in hex, names a family: the few variants of one compiled model.
+    A key, in hex, names a family: the few variants of one compiled model. Weights that no disk
+    can take stay in memory, and are given to `charge`.
     """
 
-    def __init__(self, folder: Path | None = None, limit: int = DEFAULT_LIMIT) -> None:
+    def __init__(
+        self, folder: Path | None = None, limit: int = DEFAULT_LIMIT, charge: Charge | None = None
+    ) -> None:
         self.folder = (Path(folder) if folder else _default_folder()).absolute()
-        self.limit = limit
+        self.limit, self._charge = limit, charge
         self._files = Folder(self.folder)
         self._mapped = packs.Mapped(self._files)
 
@@ -54,11 +58,11 @@ class Cache:
                 yield found
 
     def writer(self, family: str) -> Writer:
-        return Writer(self._files, self._mapped, _checked(family), self.limit)
+        return Writer(self._files, self._mapped, _checked(family), self.limit, self._charge)
 
-    def compiling(self, family: str) -> AbstractContextManager[None]:
+    def compiling(self, family: str, stop: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
         """A lock between processes and threads. Look at the entries again once it is held."""
-        return locks.exclusively(self._files, _checked(family))
+        return locks.exclusively(self._files, _checked(family), stop)
 
     def info(self) -> CacheInfo:
         entries = len(self._files.files("entry"))

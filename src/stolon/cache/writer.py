@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from stolon.cache import digests, entry, eviction, locks, packs
-from stolon.cache.drafts import Draft
+from stolon.cache.drafts import Charge, Draft
 from stolon.cache.entry import Entry, Span
 from stolon.cache.folder import DamagedError, Folder
 from stolon.core import pieces
@@ -27,11 +27,14 @@ _NEW_PACK = ""  # Stands for this writer's own pack, which has no name until it 
 class Writer:
     """A context manager that stores one entry. Without `commit`, it leaves nothing behind."""
 
-    def __init__(self, folder: Folder, mapped: packs.Mapped, family: str, limit: int) -> None:
+    def __init__(
+        self, folder: Folder, mapped: packs.Mapped, family: str, limit: int, charge: Charge | None
+    ) -> None:
         self._folder = folder
         self._mapped = mapped
         self._family = family
         self._limit = limit
+        self._charge = charge
         self._spans: list[Span] = []
         self._open_packs: dict[str, FileIO] = {}
         self._resources = ExitStack()
@@ -64,6 +67,8 @@ class Writer:
                 self._open_packs[new_pack] = self._builder.draft.file
                 self._spans = [span._replace(pack=span.pack or new_pack) for span in self._spans]
             mapped = {name: self._mapped.of_file(name, file) for name, file in self._open_packs.items()}
+            if new_pack and mapped[new_pack].claim is None:  # or an equal pack is in use already
+                mapped[new_pack].claim = self._builder.draft.claim
             places = [packs.Place(mapped[pack], offset, size) for pack, offset, size in self._spans]
             locked = self._publish(payload, new_pack)
         self._close()
@@ -124,7 +129,7 @@ class Writer:
         return packs.PackBuilder(self._new_draft())
 
     def _new_draft(self) -> Draft:
-        return self._resources.enter_context(closing(Draft.anywhere(self._folder)))
+        return self._resources.enter_context(closing(Draft.anywhere(self._folder, self._charge)))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

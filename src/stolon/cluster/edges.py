@@ -131,7 +131,7 @@ class Edges:
                 for (peer, queue), frames in zip(self._departures.items(), messages, strict=True):
                     queue.waiting.append(frames)
                     self._flush(peer)
-            except BaseException:  # Ctrl-C may leave half a message
+            except BaseException:  # it may leave half a message
                 self._fail(EdgeError(f"the sending of step {step} was interrupted"))
                 raise
             self.check()

@@ -1,10 +1,10 @@
 """A stage's files, as its worker keeps them. They have no names, so nothing is left however it ends."""
 
 import os
-import tempfile
 from io import FileIO
 
 from stolon.cache import Cache
+from stolon.core import nameless
 from stolon.core.errors import ModelError, StolonError
 from stolon.core.source import Source
 
@@ -16,16 +16,17 @@ class ReceivedSource(Source):
         super().__init__(b"")
         self._label = label
         self._files: dict[str, FileIO] = {}
+        self._in_memory: list[FileIO] = []  # those that no disk could take
 
     def __str__(self) -> str:
         return self._label
 
     def append(self, name: str, piece: bytes | memoryview) -> None:
-        folder = Cache().folder  # the system's temporary folder is often memory
         try:
             if name not in self._files:
-                with tempfile.TemporaryFile(dir=folder if os.access(folder, os.W_OK) else None) as file:
-                    self._files[name] = FileIO(os.dup(file.fileno()), "r+")
+                if (file := nameless.on_disk(Cache().folder)) is None:
+                    self._in_memory.append(file := nameless.in_memory())
+                self._files[name] = file
             rest = memoryview(piece)
             while rest:
                 rest = rest[self._files[name].write(rest) :]
@@ -39,6 +40,9 @@ class ReceivedSource(Source):
         for file in self._files.values():
             file.seek(0)
         self.content = next(iter(self._files.values()))
+
+    def bytes_in_memory(self) -> int:
+        return sum(os.fstat(file.fileno()).st_size for file in self._in_memory)
 
     def weights_file(self, location: str) -> FileIO:
         if location not in self._files:

@@ -20,8 +20,10 @@ from stolon.cluster.pipeline import Pipeline
 from stolon.cluster.remote import Remote, result_of
 from stolon.cluster.stage import Settings
 from stolon.core.errors import InputError, ModelError, StolonError
+from stolon.core.interrupts import deferred
 from stolon.core.limits import POLL_SECONDS
 from stolon.core.source import Source
+from stolon.core.waits import SturdyFuture
 from stolon.program.stages import OWNER, Split
 from stolon.runtime.request import Stop
 
@@ -44,10 +46,10 @@ class Job:
         # A death before this call is not its failure, and is about to be noticed.
         while (running := self.running()) and any(worker.process.ending() for worker in running.workers):
             time.sleep(POLL_SECONDS)
-        with self._lock:
+        with deferred(), self._lock:
             coming = self._pipeline
             if coming is None or (coming.done() and (coming.exception() or coming.result().error)):
-                coming = self._pipeline = Future()
+                coming = self._pipeline = SturdyFuture()
                 threading.Thread(target=self._build, args=[coming], name="stolon-start", daemon=True).start()
         try:
             return result_of(coming, stop)

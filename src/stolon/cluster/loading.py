@@ -14,7 +14,9 @@ from stolon.cluster.launcher import new_launcher
 from stolon.cluster.model import StagedModel
 from stolon.cluster.stage import Settings
 from stolon.cluster.wire import Format
+from stolon.core import forks
 from stolon.core.errors import DeviceError
+from stolon.core.interrupts import allowed, deferred
 from stolon.core.sizes import parse_size
 from stolon.partition import partition
 
@@ -36,15 +38,17 @@ def load_in_stages(
         threads = max(1, available_cores() // len(devices))
     names, overrides = [*map(_name, devices)], {glob: _name(x) for glob, x in (placement or {}).items()}
     settings = [Settings(name, threads, precision, limit, bool(fallback), overrides) for name in names]
-    with ExitStack() as on_failure:
-        source = open_source(model)
+    source = open_source(model)
+    with deferred(), ExitStack() as on_failure:
         on_failure.callback(source.close)
-        split = partition(source, len(devices), limit)
+        with allowed(), forks.excluded(), allowed():
+            split = partition(source, len(devices), limit)
         for edge in split.edges:
             Format(edge)  # which refuses what no edge can carry, before any worker starts
         crew = Crew(new_launcher(cluster, names, threads), on_close=source.close)
         on_failure.callback(crew.close)
-        staged = StagedModel(Job(source, split, settings, crew))
+        with allowed():
+            staged = StagedModel(Job(source, split, settings, crew))
         on_failure.pop_all()
     return staged
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from stolon.core import forks
 from stolon.core.errors import WorkerError
+from stolon.core.interrupts import deferred
 
 _PR_SET_PDEATHSIG = 1
 
@@ -50,6 +51,7 @@ class LocalProcess:
         self._lifeline.close()
         self._process.returncode = 0  # it is not this process's to kill or to wait for
 
+    @deferred()  # or `poll` may keep a lock that `kill` needs
     def ending(self) -> str | None:
         if (status := self._process.poll()) is None:
             return None

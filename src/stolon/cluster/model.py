@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from stolon.api.destinations import Destinations, position_of
@@ -24,6 +24,8 @@ from stolon.cluster.remote import result_of
 from stolon.cluster.summaries import summarise_stages
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, MemoryLimitError, StolonError
+from stolon.core.finalisers import finalise
+from stolon.core.interrupts import deferred
 from stolon.runtime.data_queue import DataQueue
 from stolon.runtime.request import Stop, never
 from stolon.runtime.resources import Shared
@@ -46,7 +48,7 @@ class StagedModel(Model):
         self._feeder, self._profiles = Feeder(self._signature), Profiles(job.crew.is_local)
         self._shared = Shared(cpu(), 1)  # for results that are tensors
         self._warned: set[str] = set()
-        weakref.finalize(self, job.crew.stop).atexit = False
+        finalise(self, job.crew.stop, at_exit=False)
         job.pipeline(never)
         self._pass_on_warnings()
 
@@ -103,6 +105,7 @@ class StagedModel(Model):
     def bind(self, *, weights: Any = None, workspace: Any = None) -> None:
         raise InputError("a model in stages runs in other processes, so it cannot use the caller's memory")
 
+    @deferred()
     def close(self) -> None:
         """Ends the workers, once runs in flight have ended. Results stay valid."""
         was_closed, self._closed = self._closed, True
@@ -143,11 +146,12 @@ class StagedModel(Model):
                     step.call.fail(error)
                     return
 
+        def finish_next(queue: DataQueue[_Step]) -> dict[str, Any] | None:
+            return self._finish(step, None, None) if (step := self._next_in(queue, timeout)) else None
+
         adding, depth = threading.Lock(), prefetch + len(self._job.split.stages)
         try:
-            with closing(DataQueue(steps(), lambda step: (0, lambda: step), depth)) as queue:
-                while step := self._next_in(queue, timeout):
-                    yield self._finish(step, None, None)
+            yield from DataQueue(steps(), lambda step: (0, lambda: step), depth).consume(finish_next)
         finally:
             with adding:
                 for call in list(unfinished):

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import suppress
 from copy import copy as copy_of  # of an error, since each caller adds its own traceback
 from typing import TypeAlias
@@ -18,6 +18,7 @@ from stolon.cluster.wire import EdgeError
 from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError, Timeout
 from stolon.core.limits import POLL_SECONDS
+from stolon.core.waits import Monitor, SturdyFuture
 from stolon.program.stages import OWNER
 from stolon.runtime.request import Stop, after, never
 
@@ -27,7 +28,7 @@ _URGENT_SECONDS = (-1, 0.2)  # to a deadline. A step that has just missed one ma
 _INQUEST_SECONDS = 0.6  # for a launcher to tell how the worker behind a lost connection ended
 
 
-class Call(Future[Tensors]):
+class Call(SturdyFuture[Tensors]):
     """Once it is done, for whatever reason, the workers spend no more time on its step."""
 
     def __init__(self, timeout: float | None = None, stop: Stop = never) -> None:
@@ -54,7 +55,7 @@ class Pipeline:
         self._next_step = 0
         self._finished = 0  # when the last results came
         self._suspicion: tuple[float, int, str] | None = None
-        self._changed = threading.Condition()
+        self._changed = Monitor()
         threading.Thread(target=self._collect, name="stolon-collect", daemon=True).start()
 
     def start(self, call: Call, feeds: Tensors, *, copy: bool) -> None:
@@ -76,7 +77,7 @@ class Pipeline:
                 with suppress(StolonError):
                     self._edges.skip(step)
                 raise
-        call.add_done_callback(lambda _: self._give_up(step))
+            call.add_done_callback(lambda _: self._give_up(step))
         record_transfer("send", call.sent, step, feeds)
 
     def calls(self) -> list[Call]:

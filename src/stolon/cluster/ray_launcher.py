@@ -22,6 +22,7 @@ from stolon.cluster.local import search_path
 from stolon.core import forks
 from stolon.core.errors import InputError, StolonError, WorkerError
 from stolon.core.extras import pip_install
+from stolon.core.interrupts import allowed
 
 JOIN_SECONDS = 30
 PLACE_SECONDS = 120  # a session's `runtime_env` may have packages to install
@@ -43,7 +44,8 @@ class RayLauncher:
         self._numbers = itertools.count()
         self._driver = _Driver(self._job)
         try:
-            self.host: str | None = self._driver.wait_until_placed()
+            with allowed():
+                self.host: str | None = self._driver.wait_until_placed()
         except BaseException:
             self.close()
             raise

@@ -10,7 +10,9 @@ from stolon.cluster.control import Message, Outbox, decode_error
 from stolon.cluster.launcher import Process
 from stolon.cluster.zeromq import ZeroMq
 from stolon.core.errors import StolonError
+from stolon.core.interrupts import deferred
 from stolon.core.limits import POLL_SECONDS
+from stolon.core.waits import SturdyFuture
 from stolon.runtime.request import Stop, never
 
 _Result = TypeVar("_Result")
@@ -25,7 +27,7 @@ class Remote:
         self.stall = 0.0  # the seconds since it was last known not to be deadlocked
         self.stuck_at: str | None = None
         self.has_started = self.is_loaded = False
-        self.started: Future[None] = Future()
+        self.started: Future[None] = SturdyFuture()
         self._asked: dict[int, Future[Any]] = {0: self.started}
         self._tickets, self._lock = itertools.count(1), threading.Lock()
         self._error: StolonError | None = None
@@ -46,9 +48,10 @@ class Remote:
         if self.has_started:
             self._outbox.send(kind, **fields)
 
+    @deferred()
     def ask(self, method: str, data: memoryview | None = None, **arguments: Any) -> Future[Any]:
         """Once it has `started`. The worker answers in order."""
-        answer: Future[Any] = Future()
+        answer: Future[Any] = SturdyFuture()
         with self._lock:
             if self._error:
                 answer.set_exception(copy.copy(self._error))

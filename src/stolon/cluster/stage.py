@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 
 from stolon.api.devices import placed
-from stolon.api.loading import link_variants, new_shared
+from stolon.api.loading import cache_for, link_variants, new_shared
 from stolon.api.programs import Programs
 from stolon.api.runner import Runner
 from stolon.api.summary import summarise
 from stolon.backends.cpu.target import runnable_targets
-from stolon.cache import Cache
 from stolon.cluster.control import Message
+from stolon.cluster.files import ReceivedSource
 from stolon.core.dtypes import Array
 from stolon.core.scratch import Scratch
 from stolon.core.source import Source
@@ -35,12 +35,14 @@ class Settings:
 
 
 class LoadedStage:
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: ReceivedSource, settings: Settings) -> None:
         shared = new_shared(settings.device, settings.threads, settings.memory_limit, None)
         self.pool, self.budget = shared.pool, shared.limit.budget if shared.limit else None
+        if shared.limit and (nbytes := source.bytes_in_memory()):
+            self._claim = shared.limit.charge_file(nbytes)
         self.placement = _matching(settings.placement, source)
         placement = placed(shared.device, self.placement, settings.precision)
-        programs = Programs(source, Cache(), runnable_targets(), (), placement)
+        programs = Programs(source, cache_for(shared), runnable_targets(), (), placement)
         self._variants, resources = link_variants(programs, str(source), shared, settings.fallback)
         self._runner = Runner(self._variants.latest.program.signature, resources)
 

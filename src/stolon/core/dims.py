@@ -10,9 +10,11 @@ import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from numbers import Integral
 from typing import Literal, TypeAlias
+
+from stolon.core.memo import cached_property
 
 # No axis is longer, which lets "slice up to INT64_MAX" be settled without a guard.
 LARGEST_SIZE = 2**48

@@ -10,10 +10,14 @@ and nothing here affects them.
 import os
 import sys
 import threading
-from contextlib import ContextDecorator
+from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
 from types import FrameType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _signal = import_module("_signal")  # `signal` tries to make each handler an enum, at ten times the cost
 
@@ -51,7 +55,7 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-class _Section(ContextDecorator):
+class _Section:
     def __exit__(self, *_: object) -> None:
         if gate := _this_thread.gate:
             gate.sections.pop()
@@ -74,6 +78,14 @@ class deferred(_Section):
                 return
             _this_thread.gate = gate
         gate.sections.append((gate.sections[-1][0] + 1, None))
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        @wraps(function)
+        def whole(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+            with self:
+                return function(*arguments, **keywords)
+
+        return whole
 
 
 class allowed(_Section):

@@ -1,16 +1,20 @@
-"""A bounded memo. `lru_cache` on a method is a cycle, which would keep a closed model's memory."""
+"""Remembering results, in ways that the standard library's would not be safe for."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from functools import cached_property as _locking_property
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 
 class Memo(Generic[_Key, _Value]):
-    """Once full, it forgets its oldest value for each new one. Threads that race may each make a value."""
+    """Once full, it forgets its oldest value for each new one. Threads that race may each make a value.
+
+    `lru_cache` on a method is a cycle, which would keep a closed model's memory.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -30,3 +34,12 @@ class Memo(Generic[_Key, _Value]):
             with suppress(KeyError):  # another thread has just emptied it
                 self._kept.popitem(last=False)
         return value
+
+
+class cached_property(_locking_property[_Value]):
+    """Python 3.11's takes one lock for all instances, which a forked child may find held for good."""
+
+    if not TYPE_CHECKING:  # which keeps the standard one's overloads
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))

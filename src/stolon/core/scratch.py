@@ -5,7 +5,6 @@ weight, by however many steps, draws on the same allowance.
 """
 
 import ctypes
-import errno
 import gc
 import math
 import mmap
@@ -18,6 +17,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from stolon.core import nameless
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import StolonError
 
@@ -95,30 +95,15 @@ class Scratch:
         spill = self._latest() if self._latest else None
         if spill is not None and spill.used + nbytes <= len(spill):
             return spill
-        if (descriptor := self._nameless_file()) is None:
+        if (file := nameless.on_disk(self._folder)) is None:
             return None
-        try:
-            os.ftruncate(descriptor, max(nbytes, FILE_BYTES))
-            spill = _Spill(descriptor, 0, access=mmap.ACCESS_READ)
-        except OSError:
-            os.close(descriptor)
-            raise
+        with file:
+            os.ftruncate(file.fileno(), max(nbytes, FILE_BYTES))
+            spill = _Spill(file.fileno(), 0, access=mmap.ACCESS_READ)
+            descriptor = os.dup(file.fileno())
         weakref.finalize(spill, os.close, descriptor)
         spill.scratch, spill.descriptor, self._latest = self, descriptor, weakref.ref(spill)
         return spill
-
-    def _nameless_file(self) -> int | None:
-        """None where no folder can be written, as in a read-only container."""
-        import tempfile  # Slow to import, and a warm start never needs it.
-
-        for folder in (self._folder, None):
-            try:
-                with tempfile.TemporaryFile(dir=folder) as file:
-                    return os.dup(file.fileno())
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-        return None
 
 
 def owner_of(array: Array) -> MappedFile | _Held | None:

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from stolon.core.dims import evaluate, symbols_in
 from stolon.core.dtypes import BOX
 from stolon.core.guards import Facts
-from stolon.core.memo import Memo
+from stolon.core.memo import Memo, cached_property
 from stolon.core.sizes import format_size
 from stolon.fitting import costs
 from stolon.fitting.segments import Fit, SegmentFitter

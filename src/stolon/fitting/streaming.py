@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate
 
 from stolon.cache.packs import Place
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import I64, U8
+from stolon.core.memo import cached_property
 from stolon.fitting import transfers
 from stolon.fitting.tape import Tape, Task
 from stolon.fitting.transfers import Extent

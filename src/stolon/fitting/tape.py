@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 from stolon.core.dims import Dim, evaluate
 from stolon.core.dtypes import I64
+from stolon.core.memo import cached_property
 from stolon.program.program import Address, Launch, Repeat, Segment, Slot, lifetimes
 
 

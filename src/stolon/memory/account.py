@@ -82,11 +82,9 @@ class Account:
         self.used += nbytes
         return array
 
-    def _settle(self, key: int, nbytes: int, charge: Block | None) -> None:
+    def _settle(self, key: int, nbytes: int, _ends_with_this: Block | None) -> None:
         del self._held[key]
         self.used -= nbytes
-        if charge is not None:
-            self._pool.free_after(charge)
 
 
 def _on_heap(nbytes: int) -> int:

@@ -7,32 +7,18 @@ from typing import Any
 import numpy as np
 
 from stolon.core.dtypes import Array, DType
-from stolon.memory.pool import Block, Pending, Pool
+from stolon.memory.pool import Block, Pool
 
 
 class Lease:
-    """Holds a block for as long as any array over it lives, and then until `last_use` has passed."""
+    """Holds a block for as long as any array over it lives."""
 
     def __init__(self, pool: Pool, block: Block) -> None:
         self.pool, self.block = pool, block
-        self.last_use: Pending | None = None
         self.claim: object = None  # on a memory limit, which lasts as long as the block
 
     def array(self, dtype: DType, shape: Sequence[int]) -> Array:
         return view(self.block.address, dtype, shape, self)
-
-    def __del__(self) -> None:
-        self.pool.free_after(self.block, self.last_use)
-        if self.claim is not None and self.last_use is not None:
-            _hold_until(self.last_use, [self.claim])
-
-
-def _hold_until(pending: Pending, things: list[object]) -> None:
-    def let_go() -> None:
-        if pending.query():
-            things.clear()
-
-    pending.when_passed(let_go)
 
 
 class _Memory:

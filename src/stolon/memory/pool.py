@@ -2,15 +2,17 @@
 
 import mmap
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
 
 from stolon.core import forks
 from stolon.core.errors import DeviceError, MemoryLimitError, StolonError
+from stolon.core.finalisers import finalise
+from stolon.core.interrupts import deferred
 from stolon.memory.allocators import Allocator, Pages
 from stolon.memory.free_list import Span
 from stolon.memory.planner import ALIGNMENT, aligned
@@ -20,12 +22,7 @@ from stolon.memory.stats import MemoryStats
 ELSEWHERE = 0  # the region of a charge
 
 
-class Pending(Protocol):
-    def query(self) -> bool: ...
-    def when_passed(self, callback: Callable[[], None], /) -> None: ...
-
-
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Block:
     address: int
     size: int
@@ -37,7 +34,10 @@ class Block:
 
 
 class Pool:
-    """Lends blocks to any thread, takes them back when their work is done, and keeps any limit."""
+    """Lends blocks to any thread, and keeps any limit.
+
+    A block is free once nobody refers to it. No Python code runs at that moment, so Ctrl-C cannot lose one.
+    """
 
     def __init__(
         self,
@@ -48,9 +48,9 @@ class Pool:
         # Room to grow costs nothing in the system's pages.
         self._regions = Regions(Pages(), headroom=2) if allocator is None else Regions(allocator, headroom)
         self._on_change = on_change
-        self._live: set[Block] = set()
+        self._live: dict[weakref.ref[Block], Span] = {}
         self.used = self._peak_used = self._peak_reserved = 0
-        self._waiting: deque[tuple[Block, Pending | None]] = deque()
+        self._dropped: deque[weakref.ref[Block]] = deque()  # for the next holder of the lock
         self._closed = self._untidy = False
         self._spares: list[Block] = []
         self._limit: int | None = None
@@ -105,20 +105,16 @@ class Pool:
                 if offset % ALIGNMENT or not position <= offset <= block.size - size:
                     raise DeviceError(f"cannot keep {size} bytes at {offset} of a block of {block.size}")
                 position = offset + size
-            return self._free(block, parts)
-
-    def free_after(self, block: Block, event: Pending | None = None) -> None:
-        """Free a block once the work before `event` is done. A finaliser may call this at any time."""
-        self._waiting.append((block, event))
-        if event is not None:
-            event.when_passed(self._tidy)
-        self._tidy()
+            if (loan := weakref.ref(block)) not in self._live:
+                raise DeviceError(f"the block at {block.address:#x} was freed already, or is not this pool's")
+            return self._free(loan, parts)
 
     def leave_spare(self, block: Block) -> None:
         """Free a block in such a way that the next run can take it with no lock and no search."""
         self._spares.append(block)
         if self._closed:
-            self._tidy()
+            with deferred():
+                self._tidy()
 
     def take_spare(self) -> Block | None:
         try:
@@ -131,9 +127,12 @@ class Pool:
         with self._settled():
             self._regions.trim()
 
+    @deferred()
     def close(self) -> None:
         """Blocks that are still in use stay valid, and their regions go back as they are freed."""
         self._closed = True
+        for loan in list(self._live):
+            self._tidy_after(loan)
         self._tidy()
 
     def stats(self) -> MemoryStats:
@@ -147,28 +146,38 @@ class Pool:
     @contextmanager
     def _settled(self) -> Iterator[None]:
         """Holds the lock, having first freed whatever was left for later."""
-        try:
-            with self._lock:
-                try:
-                    self._settle()
-                    yield
-                except StolonError:
-                    raise
-                except BaseException:  # Ctrl-C can come between any two lines
-                    self._repair()
-                    raise
-        finally:
-            self._tidy()
+        with deferred():
+            try:
+                with self._lock:
+                    try:
+                        self._settle()
+                        yield
+                    except StolonError:
+                        raise
+                    except BaseException:  # such as an allocator's
+                        self._repair()
+                        raise
+            finally:
+                self._tidy()
 
     def _settle(self) -> None:
-        for _ in range(len(self._waiting)):
-            block, event = self._waiting.popleft()
-            if event is None or event.query():
-                self._free(block)
-            else:
-                self._waiting.append((block, event))
         while spare := self.take_spare():
-            self._free(spare)
+            self._free(weakref.ref(spare))
+        while self._dropped:
+            if (loan := self._dropped.popleft()) in self._live:
+                self._free(loan)
+
+    def _tidy_after(self, loan: weakref.ref[Block]) -> None:
+        """A closed pool may never be called again, so a block that is dropped has to call it."""
+
+        def tidy() -> None:
+            self._dropped.append(loan)
+            self._tidy()
+
+        if block := loan():
+            finalise(block, tidy, at_exit=False)
+        else:
+            tidy()
 
     def _tidy(self) -> None:
         """Trim a closed pool. Finalisers call this, so it never waits: the lock's holder does it next."""
@@ -183,30 +192,31 @@ class Pool:
 
     def _repair(self) -> None:
         """After a change that was cut short: whatever lies in no live block is free."""
-        self._regions.rebuild([block.span for block in self._live])
-        self.used = sum(block.size for block in self._live)
-        self._charged = sum(block.size for block in self._live if block.region == ELSEWHERE)
+        spans = list(self._live.values())
+        self._regions.rebuild(spans)
+        self.used = sum(span.size for span in spans)
+        self._charged = sum(span.size for span in spans if span.region == ELSEWHERE)
 
     def _claim(self, address: int, size: int, region: int) -> Block:
         block = Block(address, size, region)
-        self._live.add(block)
+        self._live[loan := weakref.ref(block, self._dropped.append)] = block.span
+        if self._closed:
+            self._tidy_after(loan)
         self.used += size
         self._peak_used = max(self._peak_used, self.used)
         self._peak_reserved = max(self._peak_reserved, self._reserved())
         self._on_change()
         return block
 
-    def _free(self, block: Block, keep: Sequence[tuple[int, int]] = ()) -> list[Block]:
-        if block not in self._live:
-            raise DeviceError(f"the block at {block.address:#x} was freed already, or is not this pool's")
-        self._live.remove(block)
-        self.used -= block.size
-        if block.region == ELSEWHERE:
-            self._charged -= block.size
+    def _free(self, loan: weakref.ref[Block], keep: Sequence[tuple[int, int]] = ()) -> list[Block]:
+        span = self._live.pop(loan)
+        self.used -= span.size
+        if span.region == ELSEWHERE:
+            self._charged -= span.size
         else:
-            self._regions.give_back(block.span, keep)
+            self._regions.give_back(span, keep)
         self._on_change()
-        return [self._claim(block.address + offset, size, block.region) for offset, size in keep]
+        return [self._claim(span.address + offset, size, span.region) for offset, size in keep]
 
     def _take(self, nbytes: int, persistent: bool, owner: object) -> Span | None:
         if self._limit is None:

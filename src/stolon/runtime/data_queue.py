@@ -5,15 +5,19 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from typing import Any, Generic, TypeVar
 
 from stolon.core.errors import Timeout
+from stolon.core.interrupts import deferred
+from stolon.core.waits import Monitor
 
 MOST_BYTES = 256 << 20
 HISTORY = 16
 
 _Slot = TypeVar("_Slot")
+_Result = TypeVar("_Result")
 _log = logging.getLogger("stolon")
 
 # Checks a batch. Gives its size in bytes, and a function that copies it into a slot on the device.
@@ -29,27 +33,37 @@ class DataQueue(Generic[_Slot]):
     def __init__(self, batches: Iterable[Any], prepare: Prepare[_Slot], capacity: int) -> None:
         self._capacity = capacity
         self._ready: deque[tuple[_Slot, int]] = deque()
-        self._changed = threading.Condition()
+        self._changed = Monitor()
         self._uploading = threading.RLock()  # `close` waits for it, so that no slot outlives the queue
         self._ended = self._closed = False
         self.failure: BaseException | None = None
         self._history: deque[tuple[float, str, int]] = deque(maxlen=HISTORY)
         # A daemon, since it may be stuck in the caller's own code.
-        threading.Thread(
+        self._producer = threading.Thread(
             target=self._produce, args=(batches, prepare), name="stolon-data", daemon=True
-        ).start()
+        )
 
     def __len__(self) -> int:
         return len(self._ready)
+
+    def consume(self, take: Callable[["DataQueue[_Slot]"], _Result | None]) -> Generator[_Result, None, None]:
+        """Starts the producer, and yields what `take` makes of the queue until that is None."""
+        try:
+            with closing(self):
+                with deferred():
+                    self._producer.start()
+                while (result := take(self)) is not None:
+                    yield result
+        except KeyboardInterrupt:  # it may have come on the way into `close`
+            self.close()
+            raise
 
     def get(self, timeout: float | None) -> _Slot | None:
         """The next slot, or None at the end. A producer's exception comes after its last batch."""
         patience = math.inf if timeout is None else timeout
         for tenth in range(1, 11):
             with self._changed:
-                if self._changed.wait_for(
-                    lambda: self._ready or self._ended, min(patience / 10, threading.TIMEOUT_MAX)
-                ):
+                if self._changed.wait_for(lambda: self._ready or self._ended, patience / 10):
                     return self._pop()
             if tenth < 10:
                 _log.warning("no batch for %.3g s; giving up after %.3g s", patience * tenth / 10, patience)
@@ -57,7 +71,7 @@ class DataQueue(Generic[_Slot]):
 
     def close(self) -> None:
         """Drops what is queued. The producer asks for no further batch."""
-        with self._uploading, self._changed:
+        with deferred(), self._uploading, self._changed:
             self._closed = True
             self._ready.clear()
             self._changed.notify_all()

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
+from importlib import import_module
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -14,16 +15,17 @@ from stolon.backends.cpu.segment import SegmentTable
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.backends.layout import Layout
 from stolon.cache.packs import Place
+from stolon.core import forks
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Facts, Guard, GuardFailed
-from stolon.core.memo import Memo
+from stolon.core.memo import Memo, cached_property
 from stolon.program.program import CPU, Copy, HostCall, Program, Segment, Slot, Step
 from stolon.runtime.actors import Behaviour, connect
 from stolon.runtime.direct import Direct, Prepared
 from stolon.runtime.early_outputs import past_all_guards
 from stolon.runtime.host_actor import HostActor, first_facts, shaped
-from stolon.runtime.request import PLAIN, Request
+from stolon.runtime.request import PLAIN, Request, Stop, never
 from stolon.runtime.resources import Resources
 from stolon.runtime.scheduler import Run
 from stolon.runtime.segment_actor import SegmentActor
@@ -89,8 +91,9 @@ class Executable:
 
     @cached_property
     def fitter(self) -> "Fitter":
-        from stolon.fitting.plans import Fitter  # a run with no limit never needs it
-        from stolon.fitting.segments import SegmentFitter
+        with forks.excluded():
+            from stolon.fitting.plans import Fitter  # a run with no limit never needs it
+            from stolon.fitting.segments import SegmentFitter
 
         link = partial(_link, self._code, self._threads, self._gpus)
         segments = {
@@ -118,8 +121,8 @@ class Executable:
         later = (step.guards for step in self.program.steps if isinstance(step, HostCall))
         return [*self.program.guards, *(guard for guards in later for guard in guards)]
 
-    def with_bodies(self) -> list["Executable"]:
-        nested = (part for body in self.bodies.values() for part in body.latest.with_bodies())
+    def with_bodies(self, stop: Stop = never) -> list["Executable"]:
+        nested = (part for body in self.bodies.values() for part in body.load_any(stop).with_bodies(stop))
         return [*dict.fromkeys([self, *nested])]
 
     def tables_with_facts(self, facts: Facts) -> Iterator[tuple[Layout[Any], Facts]]:
@@ -206,6 +209,8 @@ class Executable:
 
     def _behaviour(self, step: Step, weights: Sequence[Array]) -> Behaviour:
         if isinstance(step, HostCall):
+            if step.op != "bind":  # now, since a fork or Ctrl-C could cut an import short in a run
+                import_module("stolon.ir.interpreter")
             return HostActor(step, self._resources, {name: self.bodies[name].run for name in step.bodies})
         if not isinstance(step, Segment) or step.device != CPU:
             assert self._gpus is not None

@@ -15,6 +15,7 @@ from stolon.backends.gpu.segment import STATUS_BYTES, Call, GpuTable, SizedCalls
 from stolon.backends.gpu.transfers import transfer
 from stolon.core.dtypes import I64, U8
 from stolon.core.guards import Facts
+from stolon.core.interrupts import allowed
 from stolon.program.program import TRANSFER
 from stolon.runtime.launches import failure, show
 from stolon.runtime.request import NEVER_GIVES_WAY, Request
@@ -48,7 +49,8 @@ def drive_gpu(
                 mark, behind = behind, lane.queue.mark()
                 if mark:
                     mark.synchronize()
-                shared.host.precedence.give_way(request.priority, request.stop)
+                with allowed():
+                    shared.host.precedence.give_way(request.priority, request.stop)
             feed = partial(feeder.feed, table.calls(sized, slice(start, start + BURST), workspace, addresses))
             if can_replay:
                 lane.queue.replay((sized, start, workspace, addresses), table.module, feed)

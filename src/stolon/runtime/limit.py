@@ -1,5 +1,6 @@
 """What the models of a runtime share in order to keep a memory limit."""
 
+import errno
 import os
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stolon.backends.cpu.device import Device, cpu
-from stolon.core import forks
+from stolon.core import forks, nameless
 from stolon.core.dtypes import Array
-from stolon.core.errors import DeviceError
+from stolon.core.errors import DeviceError, MemoryLimitError
 from stolon.core.sizes import format_size
 from stolon.memory.budget import Budget, Claim, Need, Use
 from stolon.memory.planner import aligned
@@ -55,20 +56,30 @@ class Limit:
         use = Use.SUBMITTED if queue is None else Use.KEPT
         return self.budget.admit_batch(Need(nbytes, {}, use, promised, queue), stop)
 
+    def charge_file(self, nbytes: int) -> object:
+        """Counts a file of weights that lies in memory, for as long as the result lives."""
+        nbytes, room = paged(nbytes), self.budget.room(Use.KEPT, Use.SUBMITTED)
+        if nbytes > room:
+            raise MemoryLimitError(
+                "no folder on a disk can be written, so the model's weights would stay in memory, and they "
+                f"take more than the {format_size(room)} that the memory_limit leaves. Set STOLON_CACHE_DIR "
+                "to a writable folder, fill the cache beforehand with `stolon compile`, or raise the limit",
+                self.budget.limit - room + 2 * nbytes,  # more may follow, and a run needs room as well
+            )
+        return self.budget.keep(nbytes), self._pool.charge(nbytes, "weights that no disk can take")
+
     @contextmanager
     def swap_file(self, nbytes: int) -> Iterator[int]:
         """A descriptor. The file has no name, so nothing is left of it however the process ends."""
         if not nbytes:
             yield -1
             return
-        import tempfile  # slow to import
-
-        # The system's own temporary folder is often memory.
-        folder = self._swap_folder if os.access(self._swap_folder, os.W_OK) else tempfile.gettempdir()
+        folder = self._swap_folder
         with ExitStack() as stack:
             try:
-                file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-                os.posix_fallocate(file.fileno(), 0, nbytes)
+                if (file := nameless.on_disk(folder)) is None:  # to swap to memory would save nothing
+                    raise OSError(errno.EROFS, "neither it nor any other folder on a disk can be written")
+                os.posix_fallocate(stack.enter_context(file).fileno(), 0, nbytes)
             except OSError as error:
                 raise DeviceError(
                     f"cannot swap {format_size(nbytes)} to {folder}: {error.strerror}. Free some space, "

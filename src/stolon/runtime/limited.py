@@ -10,6 +10,7 @@ import numpy as np
 
 from stolon.backends.layout import Layout
 from stolon.cache.packs import Place
+from stolon.core import interrupts
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import Array
 from stolon.core.guards import Facts
@@ -65,6 +66,7 @@ class LimitedExecutable(Executable):
 
     def _admit(self, facts: Facts, inputs: Sequence[Array], request: Request) -> list[Array]:
         budget, known = self._limit.budget, self.revealed_by(inputs, facts)
+        self.with_bodies(request.stop)  # which a plan needs, and another process may still be compiling
         plan: Plan | None = None
         room = 0
 
@@ -78,24 +80,29 @@ class LimitedExecutable(Executable):
                 raise budget.refusal(f"{self._resources.name} on these inputs", least)
             return None
 
+        def stop() -> None:
+            interrupts.deliver()
+            request.stop()
+
         claim = budget.admit_run(need, request.priority, request.stop)
         assert plan is not None
-        account, results = Account(budget, self._resources.shared.pool, room, inputs), []
-        try:
-            # To pause while holding room might keep the more urgent run waiting for ever.
-            allowance = Allowance(account, plan.fits if plan.is_complete else {}, plan.share)
-            request = request._replace(priority=NEVER_GIVES_WAY, allowance=allowance)
-            if plan.slicing:
-                results = self._run_in_slices(plan.slicing, known, inputs, request)
-            else:
-                results = self._run(facts, inputs, request)
-            return results
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold weights, and the next run needs the room
-            raise
-        finally:
-            account.close(results)
-            claim.release()
+        with interrupts.deferred():  # the account changes with each array, so Ctrl-C comes as a timeout does
+            account, results = Account(budget, self._resources.shared.pool, room, inputs), []
+            try:
+                # To pause while holding room might keep the more urgent run waiting for ever.
+                allowance = Allowance(account, plan.fits if plan.is_complete else {}, plan.share)
+                admitted = request._replace(stop=stop, priority=NEVER_GIVES_WAY, allowance=allowance)
+                if plan.slicing:
+                    results = self._run_in_slices(plan.slicing, known, inputs, admitted)
+                else:
+                    results = self._run(facts, inputs, admitted)
+                return results
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # they hold weights, whose room others need
+                raise
+            finally:
+                account.close(results)
+                claim.release()
 
     def _run_in_slices(
         self, slicing: Slicing, facts: Facts, inputs: Sequence[Array], request: Request
@@ -110,6 +117,7 @@ class LimitedExecutable(Executable):
             wholes.append(given)
 
         def run(parts: list[Array], out: dict[int, Array]) -> list[Array]:
+            request.stop()
             for part in parts:
                 account.hold(part, name)
             return self._run(slicing.facts, parts, request._replace(out=out, on_device=False))

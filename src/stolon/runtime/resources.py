@@ -16,6 +16,8 @@ from stolon.cache.packs import Place
 from stolon.core import forks
 from stolon.core.dtypes import U8, DType
 from stolon.core.errors import StolonError
+from stolon.core.finalisers import finalise
+from stolon.core.interrupts import deferred
 from stolon.memory.allocators import Allocator
 from stolon.memory.pool import Pool
 from stolon.observe.recorder import FlightRecorder
@@ -39,7 +41,7 @@ class Shared:
         self._thread_count = threads
         self._threads: Callable[[], ThreadPool | None] = lambda: None
         self.closed = False
-        weakref.finalize(self, _close, self._pools)
+        finalise(self, _close, self._pools)
         self.after_fork()
         forks.watch(self)
 
@@ -47,6 +49,7 @@ class Shared:
         self._lock = threading.Lock()
         self.helpers = ThreadPoolExecutor(MOST_HELPERS, "stolon-actor")  # for actors that overlap
 
+    @deferred()
     def close(self) -> None:
         """Runs in flight still finish."""
         self.closed = True
@@ -55,7 +58,7 @@ class Shared:
 
     def pool_on(self, device: Device) -> Pool:
         if (pool := self._pools.get(device)) is None:
-            with self._lock:
+            with deferred(), self._lock:
                 if (pool := self._pools.get(device)) is None:
                     pool = device.new_pool()
                     if self.limit:

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 
 from stolon.core.dtypes import Array
 from stolon.core.guards import Facts, GuardFailed
+from stolon.core.interrupts import deferred
 from stolon.runtime.actors import Actor, label_of
 from stolon.runtime.request import Request
 from stolon.runtime.resources import Shared
@@ -58,7 +59,8 @@ class Run:
             with self._lock:
                 self._failure, self._cutoff = interruption, 0
         if self._helpers:  # they must be done with the tensors
-            wait([helper for helper in self._helpers if not helper.cancel()])
+            with deferred():
+                wait([helper for helper in self._helpers if not helper.cancel()])
         if self._failure is not None:
             self._arrays.clear()
             if isinstance(self._failure, GuardFailed):
@@ -90,7 +92,7 @@ class Run:
                 actor = self._actors[index]
                 self._firing += 1
                 if self._ready and actor.seconds > WORTH_A_THREAD and not self._request.allowance:
-                    with suppress(RuntimeError):  # no thread is to be had, so this one does it all
+                    with deferred(), suppress(RuntimeError):  # no thread is to be had: this one does it all
                         self._helpers.append(self._shared.helpers.submit(_help, weakref.ref(self)))
                 request = self._overlapping(index) if self._helpers else self._request
             start = time.monotonic()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -20,6 +21,7 @@ from stolon.runtime.early_outputs import EarlyOutputs
 from stolon.runtime.launches import failure, show_stamped
 from stolon.runtime.request import NEVER_GIVES_WAY, Request
 from stolon.runtime.resources import Resources
+from stolon.runtime.workspaces import PooledWorkspaces
 
 
 class SegmentActor:
@@ -41,7 +43,7 @@ class SegmentActor:
     def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
         sized, step = self.sized(facts), self.step
         reads = [arrays[slot] for slot in step.reads]
-        if request.on_device and not request.out and not self._resources.workspaces.exclusive:
+        if request.on_device and not request.out and isinstance(self._resources.workspaces, PooledWorkspaces):
             results = self._launch_into_pool(sized, reads, facts, request)
         else:
             results = [
@@ -62,13 +64,16 @@ class SegmentActor:
 
     def launch(self, sized: Sized, arrays: tuple[Array, ...], facts: Facts, request: Request) -> None:
         workspaces = self._resources.workspaces
-        workspace = workspaces.take(sized.workspace_bytes, self.name, request.stop)
-        try:
-            if workspaces.exclusive:  # to pause with it would keep the more urgent run waiting for ever
-                request = request._replace(priority=NEVER_GIVES_WAY)
-            self.drive(self.table, sized, workspace.address, arrays, facts, request)
-        finally:
-            workspaces.give_back(workspace)
+        if isinstance(workspaces, PooledWorkspaces):
+            workspace = workspaces.take(sized.workspace_bytes, self.name)
+            try:
+                self.drive(self.table, sized, workspace.address, arrays, facts, request)
+            finally:
+                workspaces.give_back(workspace)
+        else:  # to pause with it would keep the more urgent run waiting for ever
+            request = request._replace(priority=NEVER_GIVES_WAY)
+            work = partial(self.drive, self.table, sized, arrays=arrays, facts=facts, request=request)
+            workspaces.lend(sized.workspace_bytes, self.name, request.stop, work)
         if self._shared.host.trace:
             self._shared.pool.stats()  # counts the workspace as free, as the trace should show it
 

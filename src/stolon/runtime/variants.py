@@ -9,20 +9,21 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
 from stolon.core.guards import Facts, GuardFailed, check, observe_type
 from stolon.core.memo import Memo
+from stolon.core.waits import holding
 from stolon.runtime.direct import Prepared
 from stolon.runtime.executable import Executable
-from stolon.runtime.request import Request
+from stolon.runtime.request import Request, Stop, never
 
 MOST_VARIANTS = 64
 MOST_ATTEMPTS = 256
 KEPT_SHAPES = 1024
 _shape_of = attrgetter("shape")
 
-Specialise = Callable[[Facts, tuple[str, ...]], Iterable[Executable]]
+Specialise = Callable[[Facts, tuple[str, ...], Stop], Iterable[Executable]]
 
 
 class Variants:
-    """`specialise(facts, overridden)` yields cached variants that are not loaded yet, and last a new one.
+    """`specialise(facts, overridden, stop)` yields the cached variants not loaded yet, and last a new one.
 
     `fixed_types` says that the inputs' types are the same in every run, so that only shapes need a look.
     """
@@ -46,8 +47,11 @@ class Variants:
 
     @property
     def latest(self) -> Executable:
+        return self._executables[0] if self._executables else self.load_any(never)
+
+    def load_any(self, stop: Stop) -> Executable:
         if not self._executables:
-            self._executables = [next(iter(self._specialise({}, ())))]
+            self._load({}, (), lambda _: True, stop)
         return self._executables[0]
 
     def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], request: Request) -> list[Array]:
@@ -57,7 +61,7 @@ class Variants:
         if (chosen := self._chosen.find(key)) is None:
             self._check_shapes(inputs, overridden)
             facts = describe(inputs)
-            chosen = self._remember(key, self.choose(facts, overridden), facts)
+            chosen = self._remember(key, self.choose(facts, overridden, stop=request.stop), facts)
         failed: list[Executable] = []
         while len(failed) < MOST_ATTEMPTS:
             try:
@@ -66,19 +70,24 @@ class Variants:
                 raise MemoryLimitError(f"these inputs need more memory than there is: {error}") from error
             except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
                 failed.append(chosen[0])
-                chosen = self._remember(key, self.choose(failure.facts, overridden, failed), describe(inputs))
+                other = self.choose(failure.facts, overridden, failed, request.stop)
+                chosen = self._remember(key, other, describe(inputs))
         raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
 
-    def sufficient_memory(self, inputs: Sequence[Array], overridden: tuple[str, ...], ample: int) -> int:
+    def sufficient_memory(
+        self, inputs: Sequence[Array], overridden: tuple[str, ...], stop: Stop, ample: int
+    ) -> int:
         """As far as the inputs' shapes tell."""
         self._check_shapes(inputs, overridden)
-        return self.choose(facts := describe(inputs), overridden).fitter.sufficient(facts, ample)
+        executable = self.choose(facts := describe(inputs), overridden, stop=stop)
+        executable.with_bodies(stop)
+        return executable.fitter.sufficient(facts, ample)
 
     def forget_shapes(self) -> None:
         self._chosen.clear()
 
     def choose(
-        self, facts: Facts, overridden: tuple[str, ...], failed: Sequence[Executable] = ()
+        self, facts: Facts, overridden: tuple[str, ...], failed: Sequence[Executable] = (), stop: Stop = never
     ) -> Executable:
         def serves(executable: Executable) -> bool:
             return (
@@ -87,27 +96,25 @@ class Variants:
                 and _may_serve(executable, facts)
             )
 
-        chosen = next(filter(serves, self._executables), None)
-        if chosen is None:
-            with self._loading:  # threads that miss together have it compiled once
-                chosen = next(filter(serves, self._executables), None) or self._load(
-                    facts, overridden, serves
-                )
+        chosen = next(filter(serves, self._executables), None) or self._load(facts, overridden, serves, stop)
         check(chosen.program.guards, facts)
         return chosen
 
     def _load(
-        self, facts: Facts, overridden: tuple[str, ...], serves: Callable[[Executable], bool]
+        self, facts: Facts, overridden: tuple[str, ...], serves: Callable[[Executable], bool], stop: Stop
     ) -> Executable:
-        for executable in self._specialise(facts, overridden):
-            # Whole programs go first: the others only gather facts.
-            loaded = sorted([executable, *self._executables], key=lambda x: x.program.outputs is None)
-            self._executables = loaded[:MOST_VARIANTS]
-            if len(loaded) > MOST_VARIANTS:
-                self.forget_shapes()  # or they would keep the one that was dropped, and its files
-            if serves(executable):
-                break
-        return executable
+        with forks.excluded(stop), holding(self._loading, stop):
+            if found := next(filter(serves, self._executables), None):  # threads that miss together load once
+                return found
+            for executable in self._specialise(facts, overridden, stop):
+                # Whole programs go first: the others only gather facts.
+                loaded = sorted([executable, *self._executables], key=lambda x: x.program.outputs is None)
+                self._executables = loaded[:MOST_VARIANTS]
+                if len(loaded) > MOST_VARIANTS:
+                    self.forget_shapes()  # or they would keep the one that was dropped, and its files
+                if serves(executable):
+                    break
+            return executable
 
     def _remember(self, key: object, executable: Executable, facts: Facts) -> tuple[Executable, Prepared]:
         return self._chosen.keep(key, (executable, executable.prepare(facts)))

@@ -12,6 +12,9 @@ import llvmlite.binding as llvm
 
 LIBRARIES_PER_LINKER = 16  # it keeps some KiB of each that it ever linked, so it is replaced now and then
 _serials = itertools.count()
+# A library is unlinked when the next is linked. A finaliser could be cut short by Ctrl-C or a fork, with
+# llvmlite's lock held.
+_libraries: dict["weakref.ref[Code]", tuple[llvm.ResourceTracker, llvm.LLJIT]] = {}
 
 
 class Code:
@@ -24,6 +27,7 @@ class Code:
         self, objects: Iterable[bytes], names: Iterable[str], others: Mapping[str, int] = {}
     ) -> None:
         self._others = others
+        _unlink_the_unused()
         library = llvm.JITLibraryBuilder().add_current_process()
         for image in objects:
             library.add_object_img(image)
@@ -32,7 +36,7 @@ class Code:
         serial = next(_serials)
         jit = _linker(serial // LIBRARIES_PER_LINKER)
         self._linked = library.link(jit, f"stolon{serial}")
-        weakref.finalize(self, _unlink, self._linked, jit).atexit = False
+        _libraries[weakref.ref(self)] = self._linked, jit
         _page_out_linker()
 
     def __getitem__(self, name: str) -> int:
@@ -47,8 +51,11 @@ def _linker(generation: int) -> llvm.LLJIT:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def _unlink(library: llvm.ResourceTracker, _outlives_it: llvm.LLJIT) -> None:
-    library.close()
+def _unlink_the_unused() -> None:
+    for owner in list(_libraries):
+        if owner() is None and (unused := _libraries.pop(owner, None)):
+            library, _outlives_it = unused
+            library.close()
 
 
 def _page_out_linker() -> None:

@@ -1,12 +1,12 @@
 """Lets an urgent run have the cores to itself."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from stolon.core import forks
 from stolon.core.limits import POLL_SECONDS
+from stolon.core.waits import Monitor
 
 
 class Precedence:
@@ -22,7 +22,7 @@ class Precedence:
         forks.watch(self)
 
     def after_fork(self) -> None:
-        self._changed = threading.Condition()
+        self._changed = Monitor()
         self._running: list[int] = []
         self._publish()
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from stolon.backends.cpu.threads import ThreadPool
 from stolon.backends.layout import Layout
 from stolon.core.dims import Dim, evaluate, minimum
 from stolon.core.dtypes import Array
+from stolon.core.memo import cached_property
 from stolon.memory.planner import aligned
 from stolon.program.program import Address, Launch, Segment, Slot, lifetimes
 
@@ -126,4 +126,5 @@ def _record(kernel: int, units: Dim, grain: Dim, arguments: Sequence[Address | D
 
 def _patches(sources: dict[int, int]) -> tuple[Array, Array]:
     """Which words to fill, and from where."""
-    return np.array(list(sources), np.intp) + Plan.WORDS, np.array(list(sources.values()), np.intp)
+    start = int(Plan.WORDS)  # NumPy would probe an enum, and swallow a Ctrl-C that came meanwhile
+    return np.array(list(sources), np.intp) + start, np.array(list(sources.values()), np.intp)

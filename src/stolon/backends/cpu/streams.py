@@ -4,13 +4,15 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 from stolon.core import forks
 from stolon.core.errors import DeviceError, InputError
+from stolon.core.interrupts import deferred
+from stolon.core.waits import SturdyFuture
 
 
-class _Mark(Future[int]):
+class _Mark(SturdyFuture[int]):
     """Gives the time at which a stream reached some point."""
 
     def __init__(self) -> None:
@@ -86,6 +88,7 @@ class Stream:
     def synchronize(self) -> None:
         self._last.synchronize()
 
+    @deferred()
     def enqueue(self, work: Callable[[], object]) -> Event:
         """`work` must report its own outcome. The event passes when it has ended."""
         event = Event()

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import threading
-import weakref
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from stolon.backends.cpu.quota import cpu_quota
 from stolon.core import forks
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
+from stolon.core.finalisers import finalise
+from stolon.core.interrupts import deferred
 
 _LIBC = ctypes.CDLL(None)
 _WORD = ctypes.c_int64
@@ -33,9 +34,10 @@ class ThreadPool:
         self._workers: list[ctypes.c_void_p] = []
         self.started, self._starting = False, threading.Lock()
         self.after_fork()
-        self.close = weakref.finalize(self, _stop, self._words, self._workers, self._code)
+        finalise(self, _stop, self._words, self._workers, self._code)
         forks.watch(self)
 
+    @deferred()
     def start(self) -> None:
         with self._starting:
             while not self.started and len(self._workers) < self.threads - 1:

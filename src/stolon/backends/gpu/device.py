@@ -15,6 +15,7 @@ from stolon.backends.gpu.lane import Lane
 from stolon.cache.packs import Place
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import DeviceError
+from stolon.core.interrupts import deferred
 from stolon.memory.allocators import Allocator
 from stolon.memory.arrays import Lease
 from stolon.memory.pool import Pool
@@ -46,16 +47,17 @@ class Gpu(Device):
     @contextmanager
     def lane(self, priority: int = 0) -> Iterator[Lane]:
         """Nobody else has it meanwhile, so a copy never waits behind another thread's kernels."""
-        idle = self._idle[priority]
-        try:
-            lane = idle.pop()
-        except IndexError:
-            lane = Lane(self.driver, priority)
-        try:
-            yield lane
-        finally:
-            lane.finish()  # even after an error, since the memory that it works on is freed next
-        idle.append(lane)
+        with deferred():
+            idle = self._idle[priority]
+            try:
+                lane = idle.pop()
+            except IndexError:
+                lane = Lane(self.driver, priority)
+            try:
+                yield lane
+            finally:
+                lane.finish()  # even after an error, since the memory that it works on is freed next
+            idle.append(lane)
 
     def _count_memory(self) -> None:
         if trace := cpu().trace:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from stolon.backends.gpu.device import Gpu, GpuArray
 from stolon.backends.gpu.driver import Module, Pointer
 from stolon.backends.layout import Layout
 from stolon.core.dtypes import Array
+from stolon.core.memo import cached_property
 from stolon.program.program import Address, Segment, Slot
 
 STATUS_BYTES = 8

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from stolon.core import forks
 from stolon.core.dtypes import Array, DType
 from stolon.ir.primitive import Kind, Primitive
 
 
 @lru_cache(maxsize=256)
 def _evaluator(model: bytes) -> Any:
-    import onnx  # which a warm start of any other model does without
-    from onnx.reference import ReferenceEvaluator
+    with forks.excluded():
+        import onnx  # which a warm start of any other model does without
+        from onnx.reference import ReferenceEvaluator
 
-    return ReferenceEvaluator(onnx.ModelProto.FromString(model))
+        return ReferenceEvaluator(onnx.ModelProto.FromString(model))
 
 
 def _evaluate(*operands: Array, model: bytes, dtypes: tuple[DType | None, ...]) -> tuple[Array, ...]:
