@@ -3,7 +3,6 @@
 import math
 from functools import reduce
 
-import ml_dtypes
 import numpy as np
 
 from stolon.core.dtypes import BOOL, F64, I64, Array, DType, is_float, is_half, is_integer, is_native
@@ -148,7 +147,7 @@ def is_inf(context: Context, x: Value, *, detect_negative: int = 1, detect_posit
     size = abs(x) if detect_negative and detect_positive else x if detect_positive else -x
     if not is_half(x.dtype):
         return ops.equal(size, np.inf)
-    limits = ml_dtypes.finfo(x.dtype)  # carried as float32, it is infinite if it would round to infinity
+    limits = format_of(x.dtype)  # carried as float32, it is infinite if it would round to infinity
     return size >= (float(limits.max) + math.ldexp(1, limits.maxexp)) / 2
 
 
