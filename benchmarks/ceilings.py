@@ -13,11 +13,10 @@ import numpy as np
 from stolon.backends.cpu.code import Code
 from stolon.backends.cpu.target import host_target
 from stolon.backends.cpu.threads import available_cores
+from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
+from stolon.codegen.cpu import machine
 from stolon.codegen.cpu.integers import factors_per_word, multiply_add
-from stolon.codegen.llvm import machine
-from stolon.codegen.llvm.function import Function
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Reg
+from stolon.codegen.cpu.tile import pinned
 from stolon.core.dtypes import F32, I8, I32, U8, DType
 
 SUMS = 12  # independent of one another: enough to hide an instruction's latency, and they fit in registers
@@ -54,38 +53,31 @@ def measure_ceilings(threads: int) -> Ceilings:
     )
 
 
-def _multiply(dtype: DType, factors: int, f: Function) -> None:
+def _multiply(dtype: DType, factors: int, f: LlvmFunction) -> None:
     address, steps = f.parameters
     lanes = f.target.vector_bytes // 4
-    operand = f.variable(Pointer.at(address, dtype).load(lanes))
+    operand = f.variable(CpuPointer.at(address, dtype).load(lanes))
     sums = [f.variable(f.constant(index, dtype, lanes)) for index in range(SUMS)]
     with f.loop(0, steps):
         for total in sums:
             factor = operand.get()
-            total.set(_opaque(multiply_add(factor, factor, total.get(), factors)))
-            operand.set(_opaque(factor))  # or equal products would be computed once
+            total.set(pinned(f, multiply_add(factor, factor, total.get(), factors)))
+            operand.set(pinned(f, factor))  # or equal products would be computed once
 
 
-def _read(f: Function) -> None:
+def _read(f: LlvmFunction) -> None:
     address, size = f.parameters
-    memory, length, vector = Pointer.at(address, U8), size // STREAMS, f.target.vector_bytes
+    memory, length, vector = CpuPointer.at(address, U8), size // STREAMS, f.target.vector_bytes
     with f.loop(0, length, CACHE_LINE) as position:
         for stream in range(STREAMS):
             line = memory + (length * stream + position)
             (line + 16 * CACHE_LINE).prefetch()
-            _opaque(line.view(I32).load(vector // 4))
+            pinned(f, line.view(I32).load(vector // 4))
 
 
-def _opaque(value: Reg) -> Reg:
-    """LLVM must compute the value, and knows nothing of the result."""
-    f = value.function
-    kind = "v" if f.target.is_x86 else "w"
-    return f.emit(value.dtype, value.lanes, f'call {value.type} asm sideeffect "", "={kind},0"({value})')
-
-
-def _seconds(write: Callable[[Function], None], addresses: list[int], amount: int) -> float:
+def _seconds(write: Callable[[LlvmFunction], None], addresses: list[int], amount: int) -> float:
     """The best time in which a kernel runs once on each address, all at the same time."""
-    function = Function(host_target(), 2)
+    function = LlvmFunction(host_target(), 2)
     write(function)
     code = Code([machine.object_code([function.finish("probe")], function.target)], ["probe"])
     kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(code["probe"])

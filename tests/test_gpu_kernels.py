@@ -14,8 +14,8 @@ from stolon.backends.cpu.target import host_target
 from stolon.backends.gpu.driver import Pointer
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.gpu.kernel import Kernel
-from stolon.codegen.gpu.library import Library
+from stolon.codegen.gpu.backend import GpuBackend
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.ordered import axes_apart
 from stolon.codegen.gpu.pointwise import pointwise
 from stolon.codegen.lazy import Lazy
@@ -78,7 +78,7 @@ def joint_kernel(target, uses, dtype, count):
     operands = [Lazy.dense(Buffer(x, count), (count,)) for x in (dtype, dtype, BOOL)]
     results = [Lazy.dense(Buffer(x.dtype, count), (count,)) for x in uses]
     terms = [Apply(x.dtype, x.primitive.name, tuple(operands[i].term for i in x.operands)) for x in uses]
-    k = Kernel(target, "pointwise")
+    k = GpuKernel(target, "pointwise")
     pointwise(k, Assignment.of_several([Lazy((count,), term) for term in terms], results))
     return k, operands, results
 
@@ -87,14 +87,14 @@ def run_uses(gpu, uses, arrays):
     """Below the frontend, which does not reach every primitive with every type."""
     driver = importlib.import_module(f"stolon.backends.{gpu}.driver").drivers()[0]
     k, operands, outputs = joint_kernel(driver.target, uses, arrays[0].dtype, arrays[0].size)
-    library, queue, pitch = Library(driver.target), driver.queue(0), arrays[0].size * 8
-    name, buffers = library.add(k), [x.buffer for x in (*operands, *outputs)]
+    backend, queue, pitch = GpuBackend("gpu", driver.target), driver.queue(0), arrays[0].size * 8
+    name, buffers = backend.add(k), [x.buffer for x in (*operands, *outputs)]
     host = driver.pinned(pitch * (len(buffers) + 1))
     host[:] = 0
     views = [host[i * pitch :].view(x.dtype)[: x.count] for i, x in enumerate(buffers)]
     for view, array in zip(views, arrays, strict=False):
         view[:] = array
-    start, module = driver.allocate(host.size, 256), driver.load(library.code())
+    start, module = driver.allocate(host.size, 256), driver.load(backend.code())
     places = [*map(buffers.index, k.arguments), len(buffers)]
     queue.upload(start, host)
     queue.launch(module, name, k.units, k.grain, [*(Pointer(start + i * pitch) for i in places), 1])
@@ -268,18 +268,18 @@ def test_a_kernel_has_no_more_arguments_than_opencl_promises(gpu, outputs, each)
 
 
 def test_too_many_arguments_are_named():
-    k = Kernel(GpuTarget("opencl"), "pointwise")
+    k = GpuKernel(GpuTarget("opencl"), "pointwise")
     for number in range(126):
         k.size(symbol(f"n{number}"))
     with pytest.raises(stolon.DeviceError, match="1032 bytes of arguments"):
-        Library(k.target).add(k)
+        GpuBackend("gpu", k.target).add(k)
 
 
 def test_indices_are_64_bits_wide_unless_the_tensors_are_known_to_fit():
     [neg] = [x for x in uses_of(F32) if x.primitive.name == "neg"]
     for count, width in [(1000, 32), (2**31, 64), (symbol("n"), 64)]:
         k, _, _ = joint_kernel(GpuTarget("cuda"), [neg], F32, count)
-        assert f"typedef i{width} idx" in k.definition("")
+        assert f"typedef i{width} idx" in k.text("")
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
@@ -309,7 +309,7 @@ def test_every_family_compiles_for_cuda(architecture):
 
 
 def test_every_elementwise_primitive_compiles_for_cuda():
-    library = Library(GpuTarget("cuda", "sm_80"))
-    names = [library.add(joint_kernel(library.target, uses_of(x), x, 100)[0]) for x in DTYPES]
-    cubin = library.code()
+    backend = GpuBackend("gpu", GpuTarget("cuda", "sm_80"))
+    names = [backend.add(joint_kernel(backend.target, uses_of(x), x, 100)[0]) for x in DTYPES]
+    cubin = backend.code()
     assert all(name.encode() in cubin for name in names)

@@ -19,7 +19,7 @@ from stolon.backends.cpu.target import runnable_targets
 from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.gpu import nvrtc
-from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.tiling import Tiling
 from stolon.compiler import Compiler
 from stolon.core.dims import evaluate, symbol
@@ -87,7 +87,7 @@ def attention_feeds(queries, keys, depth, columns):
     [(1, 50000, 4, 16), (5, 576, 16, 16), (49, 512, 16, 16), (128, 1536, 32, 32), (8192, 384, 64, 64)],
 )
 def test_a_tile_suits_the_sizes_of_the_run(rows, columns, height, side):
-    tiling = Tiling.choose(Kernel(OPENCL, "dot"), 1, symbol("rows"), columns)
+    tiling = Tiling.choose(GpuKernel(OPENCL, "dot"), 1, symbol("rows"), columns)
     assert [evaluate(size, {"rows": rows}) for size in (tiling.height, tiling.side)] == [height, side]
 
 

@@ -77,11 +77,11 @@ class Compiler:
             slots=tuple(assembler.slots),
             steps=steps,
             outputs=None if graph.outputs is None else outputs,
-            objects=cpu.library.objects(lambda done: progress("compiling kernels", done)),
+            objects=cpu.objects(lambda done: progress("compiling kernels", done)),
             driver=driver_code(target),
             texts=assembler.texts,
             independent=() if recipe.body or self._objective else independent_dimensions(graph),
-            gpu_code={name: gpu.library.code() for name, gpu in gpus.items() if name in used},
+            gpu_code={name: gpu.code() for name, gpu in gpus.items() if name in used},
         )
 
     def assembly(self, target: Target, pattern: str) -> str:

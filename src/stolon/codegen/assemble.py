@@ -8,12 +8,12 @@ from itertools import takewhile
 
 import numpy as np
 
+from stolon.codegen.builder.kernel import FIRST_PIECE, PIECE_COUNT
 from stolon.codegen.drafts import Draft, Part, untangled
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.lowering import Lowered
 from stolon.codegen.schedule import HostStep, KernelStep, RepeatStep
 from stolon.codegen.terms import Buffer, Cursor
-from stolon.codegen.weights import FIRST_PIECE, PIECE_COUNT
 from stolon.core.dims import Dim, exact_quotient
 from stolon.core.dtypes import Array
 from stolon.core.guards import Guard
@@ -121,7 +121,8 @@ class Assembler:
 
     def _launch(self, step: KernelStep) -> tuple[Launch, Dim]:
         device = step.backend.device
-        name, k = step.backend.kernel(step.family, step.write)
+        step.write(k := step.backend.new_kernel(step.family))
+        name = step.backend.add(k)
         arguments = tuple(self._address(x, device) if isinstance(x, Buffer) else x for x in k.arguments)
         launch = Launch(
             name,

@@ -1,82 +1,64 @@
 """What the shared lowering asks of the CPU or of a GPU. One back end serves one device in one program."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from stolon.codegen.assignment import Assignment
+from stolon.codegen.builder.kernel import Kernel
+from stolon.codegen.epilogue import FusedWork
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.terms import Buffer, Term
 from stolon.core.dims import Dim
-from stolon.ir.graph import Origin
 
-if TYPE_CHECKING:
-    from stolon.codegen.schedule import Schedule
-
-# `rule(schedule, *operands, **attributes)`. A back end binds what else its rules need, such as the target.
-Rule = Callable[..., Lazy]
+Rule: TypeAlias = Callable[..., Lazy]  # `rule(schedule, *operands, **attributes)`
+AddLaunch: TypeAlias = Callable[
+    [str, Callable[[Any], None]], None
+]  # takes a family, and what writes the kernel
 
 
-class Written(Protocol):
-    """What a launch needs to know of a kernel, once that has been written."""
+class Backend(ABC):
+    """Its kernels and its epilogues are of its own types, which the shared code only passes along."""
 
-    @property
-    def arguments(self) -> Collection[Buffer | Dim]: ...
-    @property
-    def written(self) -> Collection[Buffer]: ...
-    @property
-    def in_place(self) -> Iterable[tuple[Buffer, Buffer]]: ...
-    @property
-    def checks(self) -> Collection[tuple[Origin, Dim]]: ...
-    @property
-    def units(self) -> Dim: ...
-    @property
-    def grain(self) -> Dim: ...
-    @property
-    def flops(self) -> Dim: ...
-    @property
-    def scratch_bytes(self) -> Dim: ...
-    @property
-    def divisible(self) -> tuple[Buffer, int] | None: ...
+    rules: Mapping[str, Rule]  # for dot, conv, pool, attention and attention_gradient
+    # Each writes one kernel. `pointwise` reads all of a point before it writes any of it.
+    pointwise: Callable[[Any, Assignment], None]
+    scatter: Callable[[Any, Assignment, str | None], None]
+    cumulate: Callable[[Any, Assignment, str, int], None]
+    epilogue: type[FusedWork]
 
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self._names: dict[str, str] = {}
 
-class Backend(Protocol):
-    """The methods that take a schedule add launches to it: any number, with temporary buffers between them.
-
-    Their work awaits no deferred result. A kernel's builder and its epilogue are of the back end's own types,
-    which the shared code only passes along.
-    """
-
-    @property
-    def device(self) -> str: ...
-
-    @property
-    def products(self) -> Mapping[str, Rule]:
-        """For dot, conv, pool, attention and attention_gradient."""
+    def add(self, k: Kernel) -> str:
+        """Takes a kernel that has been written. Gives its name, which it shares with any equal one."""
+        text = k.text("")
+        if text not in self._names:
+            self._names[text] = f"{k.family}_{len(self._names)}"
+            self._define(self._names[text], k)
+        return self._names[text]
 
     def has_room_for(self, terms: Sequence[Term]) -> bool:
         """Whether one kernel may take all the arguments that these need."""
-
-    def pointwise(self, schedule: Schedule, work: Assignment, family: str) -> None:
-        """In exactly one launch, which reads all of a point before it writes any of it."""
-
-    def reduction(self, schedule: Schedule, work: Assignment) -> None: ...
-
-    def scatter(self, schedule: Schedule, work: Assignment, combine: str | None) -> None: ...
-
-    def cumulate(self, schedule: Schedule, work: Assignment, combine: str, axis: int) -> None: ...
+        return True
 
     def over_result(
         self, work: Assignment, family: str, result: Buffer, rows: Dim, columns: Dim
     ) -> Assignment | None:
         """`work` as the kernel that makes the matrix `result` would do it, or None if that cannot."""
+        return work.over_matrix(result, rows, (columns,))
 
-    def epilogue(self, work: Assignment, result: Buffer, columns: Dim) -> Any:
-        """What a deferred kernel is given, to finish its results with."""
+    @abstractmethod
+    def reduction(self, launch: AddLaunch, work: Assignment) -> None:
+        """In any number of launches, with temporary buffers between them."""
 
-    def kernel(self, family: str, write: Callable[[Any], None]) -> tuple[str, Written]:
-        """Has a kernel written, and adds it to the library. Equal kernels share a name."""
+    @abstractmethod
+    def new_kernel(self, family: str) -> Kernel: ...
 
+    @abstractmethod
     def listing(self, names: Iterable[str]) -> str:
         """The code of some kernels, for people to read."""
+
+    @abstractmethod
+    def _define(self, name: str, k: Any) -> None: ...

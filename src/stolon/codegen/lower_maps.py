@@ -137,7 +137,7 @@ def _look_up(schedule: Schedule, table: Lazy, indices: Lazy) -> Lazy:
     if indices.is_constant:
         return rows
     result = Lazy.dense(Buffer(rows.dtype, product(rows.shape)), rows.shape)
-    schedule.backend.pointwise(schedule, Assignment.of(rows, result), LOOKUP)
+    schedule.launch(LOOKUP, schedule.backend.pointwise, Assignment.of(rows, result))
     return result
 
 
@@ -175,14 +175,14 @@ def scatter(
     result = Lazy.dense(Buffer(data.dtype, product(data.shape)), data.shape)
     schedule.assign(data, result)
     work = Assignment.of(_flat(schedule, updates), _indexed(schedule, result, indices, axis))
-    schedule.backend.scatter(schedule, work, combine)
+    schedule.launch("scatter", schedule.backend.scatter, work, combine)
     return result
 
 
 def cumulate(schedule: Schedule, value: Lazy, *, combine: str, axis: int) -> Lazy:
     result = Lazy.dense(Buffer(value.dtype, product(value.shape)), value.shape)
     work = Assignment.of(_flat(schedule, value), result)
-    schedule.backend.cumulate(schedule, work, combine, axis)
+    schedule.launch("cumulate", schedule.backend.cumulate, work, combine, axis)
     return result
 
 

@@ -122,7 +122,7 @@ def _lower(schedule: Schedule, node: Node, operands: list[Lazy], is_output: bool
         return lower_maps.view(schedule, node, *operands)
     if node.op == "concat" and is_output:
         return lower_maps.concat(schedule, *operands, **node.attrs, order=list(range(node.output.rank)))
-    rule = _RULES.get(node.op) or schedule.backend.products[node.op]
+    rule = _RULES.get(node.op) or schedule.backend.rules[node.op]
     return rule(schedule, *operands, **node.attrs)
 
 

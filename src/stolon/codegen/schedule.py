@@ -59,8 +59,9 @@ class Schedule:
         self._fused: set[Buffer] = set()  # deferred, but run once already: the next reader stores them
         self._positions = itertools.count()
 
-    def launch(self, family: str, write: Callable[[Any], None]) -> None:
-        self.steps.append(KernelStep(family, write, self.origin, self.backend))
+    def launch(self, family: str, write: Callable[..., None], *arguments: object) -> None:
+        """The kernel is written later, by `write(kernel, *arguments)`."""
+        self.steps.append(KernelStep(family, lambda k: write(k, *arguments), self.origin, self.backend))
 
     def defer(
         self, family: str, write: Callable[[Any, Any], None], dtype: DType, rows: Dim, columns: Dim
@@ -100,9 +101,9 @@ class Schedule:
     def compute(self, work: Assignment) -> None:
         """Launch work that awaits nothing."""
         if work.pair.sweep:
-            self.backend.reduction(self, work)
+            self.backend.reduction(self.launch, work)
         else:
-            self.backend.pointwise(self, work, "pointwise")
+            self.launch("pointwise", self.backend.pointwise, work)
 
     def store(self, value: Lazy, *, inner: int | None = None) -> Lazy:
         """`value` in memory, contiguous along `inner` if that is given. A broadcast stays one."""

@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 
 from stolon.codegen.terms import Buffer
-from stolon.core.dims import symbol
 from stolon.core.dtypes import F16, F32, U32, Array, DType
 from stolon.core.pieces import derive, every_piece, pieces
 from stolon.core.scratch import Box
@@ -14,7 +13,6 @@ from stolon.core.scratch import Box
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
 SMALLEST_NARROWED = 1 << 14  # fewer weights stay in the cache whatever their type
 SMALLEST_DIVIDED = 2 << 20  # bytes of weights that a memory limit may take a few panels at a time
-FIRST_PIECE, PIECE_COUNT = symbol("first piece"), symbol("piece count")  # those that one launch covers
 
 
 def pack(weights: Array, width: int, stored: DType, adjust: Callable[[Array], None] | None = None) -> Array:

@@ -34,6 +34,10 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def converts_float16(self) -> bool:
+        return self.has("f16c") or not self.is_x86
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
 

@@ -7,24 +7,24 @@ a block at a time, and what has been summed so far is rescaled whenever the maxi
 
 import math
 
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
 from stolon.codegen.cpu.attention_operands import Attention, Matrix, multiply_into_lanes
-from stolon.codegen.cpu.epilogue import Epilogue
-from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
-from stolon.codegen.cpu.point import Point
+from stolon.codegen.cpu.epilogue import RowEpilogue
+from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
+from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.single_query import single_query, suits_single_queries
 from stolon.codegen.cpu.tile import widest
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, fma, larger, least, select
 from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import F32
 
 KEY_BLOCK = 96
 
 
-def attention(k: Kernel, epilogue: Epilogue, work: Attention) -> None:
+def attention(k: CpuKernel, epilogue: RowEpilogue, work: Attention) -> None:
     *batch, queries, depth = work.queries.shape
     keys, columns = work.values.shape[-2:]
     width = widest(k.target) * k.lanes
@@ -47,7 +47,7 @@ class _QueryBlock:
     """Every matrix here has a row of `pitch` lanes, one for each query."""
 
     def __init__(
-        self, k: Kernel, work: Attention, head: list[Index], first: Index, count: Index, width: int
+        self, k: CpuKernel, work: Attention, head: list[Index], first: Index, count: Index, width: int
     ) -> None:
         self.k, self.work, self.head, self.first, self.count = k, work, head, first, count
         self.depth, self.columns = work.queries.shape[-1], work.values.shape[-1]
@@ -77,7 +77,7 @@ class _QueryBlock:
         left = Matrix(self._row(values, key), k.size(self.columns), across, count, along)
         multiply_into_lanes(k, left, self.weights, self.pitch, self.sums, key)
 
-    def finish(self, epilogue: Epilogue, first_row: Index) -> None:
+    def finish(self, epilogue: RowEpilogue, first_row: Index) -> None:
         k, columns, pitch = self.k, self.k.size(self.columns), self._padded(self.columns)
         rows = k.scratch(F32, k.lanes * pitch)
         with k.loop(0, self.pitch, k.lanes) as lane:
@@ -99,7 +99,7 @@ class _QueryBlock:
         with k.loop(0, count) as row:
             cell = self.weights + row * self.pitch + lane
             indices = [*self.head, self.first + lane, key + row]
-            point = Point(k, indices, -2, k.lanes, mask, {work.raw_scores: cell.load(k.lanes)})
+            point = VectorPoint(k, indices, -2, k.lanes, mask, {work.raw_scores: cell.load(k.lanes)})
             cell.store(score := point.value(work.scores))
             highest.set(larger(highest.get(), score))
         (self.maxima + lane).store(highest.get())
@@ -122,7 +122,7 @@ class _QueryBlock:
             cell = self.sums + column * self.pitch + lane
             cell.store(cell.load(k.lanes) * decay)
 
-    def _row(self, tensor: Lazy, row: Index) -> Pointer:
+    def _row(self, tensor: Lazy, row: Index) -> CpuPointer:
         return self.work.row(self.k, tensor, self.head, row)
 
     def _prefetch(self, tensor: Lazy, row: Index) -> None:

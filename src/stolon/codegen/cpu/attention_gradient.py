@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
 from stolon.codegen.cpu.attention_operands import Attention, Matrix, multiply, multiply_into_lanes
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.cpu.point import Point
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.tile import Tile, widest
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy, typical
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, fma, larger, least, select
 from stolon.codegen.terms import Term
 from stolon.core.dims import product
 from stolon.core.dtypes import F32
@@ -35,7 +35,7 @@ class AttentionGradient:
     results: Sequence[Lazy]  # shaped as the queries, the keys and the values
 
 
-def attention_gradient(k: Kernel, work: AttentionGradient) -> None:
+def attention_gradient(k: CpuKernel, work: AttentionGradient) -> None:
     *batch, queries, depth = work.forward.queries.shape
     keys, columns = work.forward.values.shape[-2:]
     k.flops = 2 * product(batch) * queries * keys * (3 * depth + 2 * columns)
@@ -48,7 +48,7 @@ def attention_gradient(k: Kernel, work: AttentionGradient) -> None:
 
 
 class _Head:
-    def __init__(self, k: Kernel, work: AttentionGradient, head: list[Index]) -> None:
+    def __init__(self, k: CpuKernel, work: AttentionGradient, head: list[Index]) -> None:
         self.k, self.work, self.head, self.width = k, work, head, widest(k.target) * k.lanes
         forward = work.forward
         self.depth, self.columns = typical(forward.keys.shape[-1]), typical(forward.values.shape[-1])
@@ -81,7 +81,7 @@ class _Head:
         multiply_into_lanes(k, Matrix(self.keys, depth, 1, self.count, depth), self.slopes, pitch, across, 0)
         transpose(k, across, pitch, depth, pitch, queries, depth)
         with k.loop(0, count) as row, k.loop(0, depth, k.lanes) as column:
-            point = Point(k, [*self.head, first + row, column], -1, k.lanes)
+            point = VectorPoint(k, [*self.head, first + row, column], -1, k.lanes)
             point.write(work.results[0].access, (queries + row * depth + column).load(k.lanes))
 
     def _through_softmax(self, query: Reg, count: Index, pitch: Index, lane: Reg) -> None:
@@ -90,12 +90,12 @@ class _Head:
         mask = k.first_lanes(count, k.lanes)
 
         @contextmanager
-        def each_key() -> Iterator[tuple[Reg, Pointer, Pointer]]:
+        def each_key() -> Iterator[tuple[Reg, CpuPointer, CpuPointer]]:
             with k.loop(0, self.count) as key:
                 yield key, self.weights + key * pitch + lane, self.slopes + key * pitch + lane
 
         def evaluate(term: Term, key: Reg, given: Reg) -> Reg:
-            point = Point(k, [*self.head, query, key], -2, k.lanes, mask, {forward.raw_scores: given})
+            point = VectorPoint(k, [*self.head, query, key], -2, k.lanes, mask, {forward.raw_scores: given})
             return point.value(term)
 
         highest, total, centre = (k.variable(k.constant(x, F32, k.lanes)) for x in (-math.inf, 0, 0))
@@ -113,11 +113,11 @@ class _Head:
             weight.store(share := select(defined, weight.load(k.lanes) * scale, 0.0))
             slope.store(evaluate(self.work.backward, key, share * (slope.load(k.lanes) - mean)))
 
-    def _copy(self, tensor: Lazy, first: Index, count: Index, to: Pointer) -> Pointer:
+    def _copy(self, tensor: Lazy, first: Index, count: Index, to: CpuPointer) -> CpuPointer:
         """A head's rows lie a layer's width apart, where they would push each other out of the cache."""
         k, length = self.k, typical(tensor.shape[-1])
         with k.loop(0, count) as row, k.loop(0, length, k.lanes) as column:
-            point = Point(k, [*self.head, first + row, column], -1, k.lanes)
+            point = VectorPoint(k, [*self.head, first + row, column], -1, k.lanes)
             (to + row * length + column).store(point.value(tensor.term).splat(k.lanes))
         return to
 
@@ -125,7 +125,7 @@ class _Head:
 class _Sums:
     """The gradient of a head's keys or values so far, as [panel][key][width]."""
 
-    def __init__(self, k: Kernel, like: Lazy) -> None:
+    def __init__(self, k: CpuKernel, like: Lazy) -> None:
         self.k, self.keys, self.length = k, k.size(like.shape[-2]), typical(like.shape[-1])
         vectors = next(n for n in range(widest(k.target), 0, -1) if self.length % (n * k.lanes) == 0)
         self.tile = Tile(F32, vectors, F32, step=1, streams=False, pitch=self.length)
@@ -134,7 +134,7 @@ class _Sums:
         with k.loop(0, self.keys * self.length, k.lanes) as position:
             (self.sums + position).store(k.constant(0, F32, k.lanes))
 
-    def add(self, factors: Pointer, pitch: Index, queries: Index, rows: Pointer) -> None:
+    def add(self, factors: CpuPointer, pitch: Index, queries: Index, rows: CpuPointer) -> None:
         """`factors` [keys][pitch], times `rows` [queries][length]."""
         left = Matrix(factors, self.keys, pitch, queries, 1)
         with self.k.loop(0, self.length, self.width) as column:
@@ -145,4 +145,4 @@ class _Sums:
         with k.loop(0, self.keys) as key, k.loop(0, self.length, self.width) as column:
             for lane in range(0, self.width, k.lanes):
                 value = (self.sums + column * self.keys + key * self.width + lane).load(k.lanes)
-                Point(k, [*head, key, column + lane], -1, k.lanes).write(result.access, value)
+                VectorPoint(k, [*head, key, column + lane], -1, k.lanes).write(result.access, value)

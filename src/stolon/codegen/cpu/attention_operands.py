@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, least
+from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile, widest
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, least
 from stolon.codegen.terms import Buffer, Term
 from stolon.core.dtypes import F32, I64
 
@@ -22,11 +22,11 @@ class Attention:
     nan_to_zero: bool
 
     @staticmethod
-    def row(k: Kernel, tensor: Lazy, head: list[Index], row: Index) -> Pointer:
+    def row(k: CpuKernel, tensor: Lazy, head: list[Index], row: Index) -> CpuPointer:
         access = tensor.access
         return k.reads(tensor.buffer) + k.offset([*head, row, 0], access.strides, access.offset)
 
-    def is_defined(self, k: Kernel, total: Reg) -> Reg:
+    def is_defined(self, k: CpuKernel, total: Reg) -> Reg:
         """False where the result is 0 rather than a quotient by `total`, the sum of the weights."""
         return total > 0.0 if self.nan_to_zero else k.index(k.size(self.keys.shape[-2])) > 0
 
@@ -34,14 +34,16 @@ class Attention:
 class Matrix(NamedTuple):
     """The left side of a product, read where it lies."""
 
-    start: Pointer
+    start: CpuPointer
     rows: Index
     across: Index  # the distance between rows
     depth: Index
     along: Index  # the distance between a row's elements
 
 
-def multiply(k: Kernel, tile: Tile, left: Matrix, panel: Pointer, out: Pointer, resume: Index) -> None:
+def multiply(
+    k: CpuKernel, tile: Tile, left: Matrix, panel: CpuPointer, out: CpuPointer, resume: Index
+) -> None:
     table = k.scratch(I64, TABLE_WIDTH)
     with k.loop(0, left.rows, ROWS) as top:
         rows = k.vector(range(TABLE_WIDTH), I64) + top
@@ -52,7 +54,7 @@ def multiply(k: Kernel, tile: Tile, left: Matrix, panel: Pointer, out: Pointer, 
 
 
 def multiply_into_lanes(
-    k: Kernel, left: Matrix, panel: Pointer, pitch: Index, out: Pointer, resume: Index
+    k: CpuKernel, left: Matrix, panel: CpuPointer, pitch: Index, out: CpuPointer, resume: Index
 ) -> None:
     """`panel` and `out` have rows of `pitch` lanes, one for each query."""
     step = left.along if isinstance(left.along, int) else None

@@ -1,51 +1,31 @@
-"""The CPU, as the shared lowering sees it."""
+"""The CPU, as the shared lowering sees it, and the distinct functions of one program."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.backend import Rule
-from stolon.codegen.cpu import lower_products, ordered
-from stolon.codegen.cpu.epilogue import Epilogue
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.cpu.library import Library
+from stolon.codegen.backend import AddLaunch, Backend
+from stolon.codegen.builder.llvm import LlvmDefinition, LlvmFunction
+from stolon.codegen.cpu import lower_products, machine, ordered
+from stolon.codegen.cpu.epilogue import RowEpilogue
+from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.cpu.reduction import reduction
-from stolon.codegen.schedule import Schedule
-from stolon.codegen.terms import Buffer, Term
+from stolon.codegen.terms import Buffer
 from stolon.core.dims import Dim
 from stolon.program.program import CPU
 
+LINES_PER_OBJECT = 6000  # enough to spread LLVM's fixed cost, few enough to show progress
 
-class CpuBackend:
-    device = CPU
+
+class CpuBackend(Backend):
+    epilogue = RowEpilogue
 
     def __init__(self, target: Target) -> None:
-        self.target, self.library = target, Library(target)
-        masks: lower_products.Masks = {}
-        self.products: dict[str, Rule] = {
-            "dot": partial(lower_products.dot, target=target),
-            "conv": partial(lower_products.conv, target=target),
-            "pool": lower_products.pool,
-            "attention": partial(lower_products.attention, target=target, masks=masks),
-            "attention_gradient": partial(lower_products.attention_gradient, masks=masks),
-        }
-
-    def has_room_for(self, terms: Sequence[Term]) -> bool:
-        return True
-
-    def pointwise(self, schedule: Schedule, work: Assignment, family: str) -> None:
-        schedule.launch(family, lambda k: pointwise(k, work))
-
-    def reduction(self, schedule: Schedule, work: Assignment) -> None:
-        schedule.launch("reduction", lambda k: reduction(k, work))
-
-    def scatter(self, schedule: Schedule, work: Assignment, combine: str | None) -> None:
-        schedule.launch("scatter", lambda k: ordered.scatter(k, work, combine))
-
-    def cumulate(self, schedule: Schedule, work: Assignment, combine: str, axis: int) -> None:
-        schedule.launch("cumulate", lambda k: ordered.cumulate(k, work, combine, axis))
+        super().__init__(CPU)
+        self.target, self.rules = target, lower_products.rules(target)
+        self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
+        self._definitions: dict[str, LlvmDefinition] = {}
 
     def over_result(
         self, work: Assignment, family: str, result: Buffer, rows: Dim, columns: Dim
@@ -58,13 +38,36 @@ class CpuBackend:
             return None
         return work.over_matrix(result, rows, (columns // head, head))
 
-    def epilogue(self, work: Assignment, result: Buffer, columns: Dim) -> Epilogue:
-        return Epilogue(work, result, columns)
+    def reduction(self, launch: AddLaunch, work: Assignment) -> None:
+        launch("reduction", lambda k: reduction(k, work))
 
-    def kernel(self, family: str, write: Callable[[Kernel], None]) -> tuple[str, Kernel]:
-        k = Kernel(self.target, family)
-        write(k)
-        return self.library.add(k), k
+    def new_kernel(self, family: str) -> CpuKernel:
+        return CpuKernel(self.target, family)
 
     def listing(self, names: Iterable[str]) -> str:
-        return self.library.assembly(names)
+        kernels = dict.fromkeys(names)
+        called = {name: None for kernel in kernels for name in self._definitions[kernel].declarations}
+        defined = [self._definitions[name] for name in kernels | called if name in self._definitions]
+        return machine.assembly(defined, self.target)
+
+    def objects(self, progress: Callable[[float], None]) -> tuple[bytes, ...]:
+        batches: list[list[LlvmDefinition]] = []
+        room = 0
+        for definition in self._definitions.values():
+            if room <= 0:
+                batches.append([])
+                room = LINES_PER_OBJECT
+            batches[-1].append(definition)
+            room -= definition.text.count("\n")
+        objects = []
+        for batch in batches:
+            objects.append(machine.object_code(batch, self.target))
+            progress(len(objects) / len(batches))
+        return tuple(objects)
+
+    def _define(self, name: str, k: CpuKernel) -> None:
+        self._definitions[name] = k.finish(name)
+        for helper, (arity, define) in k.helpers.items():
+            if helper not in self._definitions:
+                define(function := LlvmFunction(self.target, arity))
+                self._definitions[helper] = function.finish(helper)

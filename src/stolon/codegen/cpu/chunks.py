@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.builder.values import Index, Reg, least, select
+from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.panels import Panels
 from stolon.codegen.cpu.tile import Operands, Tile
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.llvm.registers import Index, Reg, least, select
 from stolon.core.dims import Dim, bounds, ceil_div, maximum
 
 STREAM_DISTANCE = 4096  # how far ahead a single tile prefetches
@@ -25,7 +25,7 @@ class Chunks:
         self.single = self.count == 1
         self.longest = self.group * self.length
 
-    def bounds(self, k: Kernel, chunk: Reg) -> tuple[Index, Index, Index, Index]:
+    def bounds(self, k: CpuKernel, chunk: Reg) -> tuple[Index, Index, Index, Index]:
         group, part = k.unravel(chunk, [-(-self.taps // self.group), self.parts])
         taps, (start, length) = k.block(group, self.group, self.taps), k.block(part, self.length, self.depth)
         if isinstance(length, int) and not isinstance(self.depth, int):  # a depth of 0 has a chunk too
@@ -37,7 +37,7 @@ class Streamer:
     """Feeds `tiles` tiles from panels that were packed when compiling. They prefetch the next chunk."""
 
     def __init__(
-        self, k: Kernel, panels: Panels, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
+        self, k: CpuKernel, panels: Panels, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
     ) -> None:
         assert panels.packed is not None
         self.k, self.panels, self.tile, self.group, self.tiles = k, panels, tile, group, tiles

@@ -13,11 +13,10 @@ from functools import cache
 
 from stolon.backends.cpu.abi import LINE, Base, Jump, Plan, Pool, Record
 from stolon.backends.cpu.target import Target
+from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
+from stolon.codegen.builder.values import Index, Reg, larger, select, smaller
+from stolon.codegen.cpu import machine
 from stolon.codegen.cpu.transfers import transfer_kernels
-from stolon.codegen.llvm import machine
-from stolon.codegen.llvm.function import Function, Unit
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, larger, select, smaller
 from stolon.core.dtypes import I32, I64
 
 SLICE_NS = 20_000_000  # Python handles signals and timeouts at least this often
@@ -37,29 +36,29 @@ def driver_code(target: Target) -> bytes:
     return machine.object_code([*threads, *transfer_kernels(target)], target)
 
 
-def _run(target: Target) -> Unit:
+def _run(target: Target) -> LlvmDefinition:
     """`run(plan, workspace, arrays, position, priority)` runs the records from `position` on.
 
     It returns 0 at the end, the position to resume from once its time is up or something more urgent
     runs, or the complement of `check << 32 | position` if a launch failed.
     """
-    f = Function(target, 5)
-    plan, workspace, arrays = (Pointer.at(address, I64) for address in f.parameters[:3])
+    f = LlvmFunction(target, 5)
+    plan, workspace, arrays = (CpuPointer.at(address, I64) for address in f.parameters[:3])
     length, position = (plan + Plan.LENGTH).load(), f.variable(f.parameters[3])
     with f.when(position.get().equals(0)):
         bases = workspace + length
         (bases + Base.NOTHING).store(0)
         (bases + Base.WORKSPACE).store(workspace.address)
         with f.loop(0, (plan + Plan.ARRAYS).load()) as i:
-            array = Pointer.at((arrays + _TUPLE_ITEMS + i).load(), I64)
+            array = CpuPointer.at((arrays + _TUPLE_ITEMS + i).load(), I64)
             (bases + Base.ARRAYS + i).store((array + _ARRAY_DATA).load())
-        choices = Pointer.at((plan + Plan.BASES).load(), I32)
+        choices = CpuPointer.at((plan + Plan.BASES).load(), I32)
         with f.loop(0, length) as i:
             (workspace + i).store(
                 (plan + Plan.WORDS + i).load() + (bases + (choices + i).load().to(I64)).load()
             )
 
-    pool = Pointer.at((plan + Plan.POOL).load(), I64)
+    pool = CpuPointer.at((plan + Plan.POOL).load(), I64)
     scratch = workspace.address + (plan + Plan.SCRATCH).load()
     deadline, backwards = _now(f) + SLICE_NS, f.variable(0)
     with f.repeat() as leave_if:
@@ -90,12 +89,12 @@ def _run(target: Target) -> Unit:
         f.return_if(failed.get() > 0, ~(failed.get() << 32 | position.get()))
         position.set(following.get())
         leave_if(position.get() >= length)
-        urgency = Pointer.at((pool + Pool.PRECEDENCE).load(), I64).load_atomic()
+        urgency = CpuPointer.at((pool + Pool.PRECEDENCE).load(), I64).load_atomic()
         f.return_if((now > deadline) | (urgency > f.parameters[4]), position.get())
     return f.finish("run")
 
 
-def _jump(records: Pointer, jump: Pointer) -> Reg:
+def _jump(records: CpuPointer, jump: CpuPointer) -> Reg:
     """Take one turn, and return where it leads. The records are this run's own copy."""
     (jump + Jump.TURNS).store((jump + Jump.TURNS).load() - 1)
     with jump.function.loop(int(Jump.MOVES), (jump + Record.LENGTH).load(), 2) as move:
@@ -104,10 +103,10 @@ def _jump(records: Pointer, jump: Pointer) -> Reg:
     return (jump + Jump.TARGET).load()
 
 
-def _share(target: Target) -> Unit:
+def _share(target: Target) -> LlvmDefinition:
     """`share(pool, record)` runs one launch on all threads, and returns the check that failed, or 0."""
-    f = Function(target, 2)
-    pool, record = (Pointer.at(address, I64) for address in f.parameters)
+    f = LlvmFunction(target, 2)
+    pool, record = (CpuPointer.at(address, I64) for address in f.parameters)
     threads, units = (pool + Pool.THREADS).load(), (record + Record.UNITS).load()
     grain = larger((record + Record.GRAIN).load(), units // MOST_TASKS)
     tasks = (units + grain - 1) // grain
@@ -133,10 +132,10 @@ def _share(target: Target) -> Unit:
     return f.finish("share")
 
 
-def _drain(target: Target) -> Unit:
+def _drain(target: Target) -> LlvmDefinition:
     """`drain(pool, thread)` runs tasks until none is left to take."""
-    f = Function(target, 2)
-    pool, me = Pointer.at(f.parameters[0], I64), f.parameters[1]
+    f = LlvmFunction(target, 2)
+    pool, me = CpuPointer.at(f.parameters[0], I64), f.parameters[1]
     threads, done = (pool + Pool.THREADS).load(), f.variable(0)
     with f.loop(me, me + threads) as turn, f.repeat() as leave_if:
         queue = _queue(pool, select(turn < threads, turn, turn - threads))
@@ -146,7 +145,7 @@ def _drain(target: Target) -> Unit:
         leave_if(first >= end)
         with f.when(queue.exchange_if(span, select(from_front, span + 1, span - (1 << 32)))):
             # Only now is it safe to read the launch: it cannot end before this task has.
-            record = Pointer.at((pool + Pool.LAUNCH).load(), I64)
+            record = CpuPointer.at((pool + Pool.LAUNCH).load(), I64)
             grain = (record + Record.GRAIN).load()
             start = select(from_front, first, end - 1) * grain
             scratch = (pool + Pool.SCRATCH).load() + me * (pool + Pool.SCRATCH_STRIDE).load()
@@ -159,10 +158,10 @@ def _drain(target: Target) -> Unit:
     return f.finish("drain")
 
 
-def _work(target: Target) -> Unit:
+def _work(target: Target) -> LlvmDefinition:
     """`work(queue)` is a worker thread's whole life."""
-    f = Function(target, 1)
-    pool = Pointer.at((Pointer.at(f.parameters[0], I64) + 1).load(), I64)
+    f = LlvmFunction(target, 1)
+    pool = CpuPointer.at((CpuPointer.at(f.parameters[0], I64) + 1).load(), I64)
     me = (f.parameters[0] - _queue(pool, 0).address) // (LINE * 8)
     epoch, mutex = pool + Pool.EPOCH, (pool + Pool.MUTEX).address
     with f.repeat() as stop_if:
@@ -183,21 +182,19 @@ def _work(target: Target) -> Unit:
     return f.finish("work")
 
 
-def _queue(pool: Pointer, thread: Index) -> Pointer:
+def _queue(pool: CpuPointer, thread: Index) -> CpuPointer:
     return pool + Pool.QUEUES + thread * LINE
 
 
-def _launch(record: Pointer, first: Index, last: Reg, scratch: Reg) -> Reg:
+def _launch(record: CpuPointer, first: Index, last: Reg, scratch: Reg) -> Reg:
     f = record.function
-    kernel = Pointer.at((record + Record.KERNEL).load(), I64).name
+    kernel = CpuPointer.at((record + Record.KERNEL).load(), I64).name
     return f.emit(
-        I64,
-        1,
-        f"call i64 {kernel}({(record + Record.ARGUMENTS).address}, {f.index(first)}, {last}, {scratch})",
+        f"call i64 {kernel}({(record + Record.ARGUMENTS).address}, {f.index(first)}, {last}, {scratch})"
     )
 
 
-def _relax(f: Function, spins: Reg) -> Reg:
+def _relax(f: LlvmFunction, spins: Reg) -> Reg:
     """One turn of a busy wait. Now and then it offers the core to other threads, and returns 0."""
     if f.target.is_x86:
         f.call_void("llvm.x86.sse2.pause", [])
@@ -209,7 +206,7 @@ def _relax(f: Function, spins: Reg) -> Reg:
     return spins
 
 
-def _now(f: Function) -> Reg:
-    timespec = Pointer(f, I64, f.stack("[2 x i64]"))
+def _now(f: LlvmFunction) -> Reg:
+    timespec = CpuPointer(f, I64, f.stack(I64, 2).name)
     f.call("clock_gettime", [f"i32 {time.CLOCK_MONOTONIC}", str(timespec)], I32)
     return timespec.load() * 1_000_000_000 + (timespec + 1).load()

@@ -1,16 +1,16 @@
 """Finishes a product's or a window's results before they leave the cache."""
 
-from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
-from stolon.codegen.cpu.point import Point
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
+from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.tile import lanes_for
 from stolon.codegen.epilogue import FusedWork
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg
 from stolon.codegen.terms import Buffer, Term, accesses
 
 
-class Epilogue(FusedWork):
-    def prefetch(self, k: Kernel, row: Index, column: Index, count: int) -> None:
+class RowEpilogue(FusedWork):
+    def prefetch(self, k: CpuKernel, row: Index, column: Index, count: int) -> None:
         """Start to fetch what `write` will touch for this row, unless every row touches the same."""
         indices = k.unravel(row, self.row_shape)
         for access in (self.work.destination, *accesses(self.work.value)):
@@ -22,7 +22,9 @@ class Epilogue(FusedWork):
                         start = k.reads(access.buffer)
                     (start + k.offset(point, access.strides, access.offset)).prefetch()
 
-    def write(self, k: Kernel, row: Index, column: Index, count: Index, values: Pointer, whole: bool) -> None:
+    def write(
+        self, k: CpuKernel, row: Index, column: Index, count: Index, values: CpuPointer, whole: bool
+    ) -> None:
         """Finish `count` results of one row. `values` must be readable up to a whole vector."""
         indices = k.unravel(row, self.row_shape)
         lanes = 1 if self.work.shape[-1] == 1 else lanes_for(values.dtype, k.target)
@@ -30,7 +32,7 @@ class Epilogue(FusedWork):
         def step(position: Index, mask: Reg | None) -> None:
             given: dict[Term | Buffer, Reg] = {self.result: (values + position).load(lanes)}
             place = [*indices, *k.unravel(column + position, self.column_shape)]
-            point = Point(k, place, -1, lanes, mask, given)
+            point = VectorPoint(k, place, -1, lanes, mask, given)
             point.write(self.work.destination, point.value(self.work.value))
 
         with k.overwriting(self.in_place):

@@ -5,7 +5,7 @@ widened to 16 bits and summed two at a time: the older instruction for bytes sat
 """
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen.llvm.registers import Reg, fma
+from stolon.codegen.builder.values import Function, Reg, fma
 from stolon.core.dtypes import I8, I16, I32, U8, DType
 
 
@@ -19,15 +19,15 @@ def multiply_add(a: Reg, b: Reg, total: Reg, factors: int) -> Reg:
     if factors == 1:
         return fma(a, b, total)
     f, bits = a.function, a.lanes * 32
-    if _has_vnni(f.target):
+    if _has_vnni(f):
         name, part = ("vpdpbusd", I8) if factors == 4 else ("vpdpwssd", I16)
         return f.call(f"llvm.x86.avx512.{name}.{bits}", [total, a.view(part), b.view(part)], I32, a.lanes)
-    if f.target.is_x86:
+    if f.has("sse2"):
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
         return total + f.call(f"llvm.x86.{name}", [a.view(I16), b.view(I16)], I32, a.lanes)
     products = a.view(I16).to(I32) * b.view(I16).to(I32)
     return total + products.shuffle(range(0, 2 * a.lanes, 2)) + products.shuffle(range(1, 2 * a.lanes, 2))
 
 
-def _has_vnni(target: Target) -> bool:
-    return target.has("avx512vnni") or (target.has("avxvnni") and target.vector_bytes < 64)
+def _has_vnni(target: Target | Function) -> bool:
+    return target.has("avx512vnni") or (target.has("avxvnni") and not target.has("avx512bw"))

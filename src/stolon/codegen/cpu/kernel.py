@@ -4,57 +4,55 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen.frame import Frame
-from stolon.codegen.llvm.function import Function
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, least
+from stolon.codegen.builder.kernel import Kernel
+from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
+from stolon.codegen.builder.values import Index, Reg, least
+from stolon.codegen.cpu import transcendental
 from stolon.codegen.terms import Buffer, Lookup
 from stolon.core.dims import Dim, ceil_div, maximum
-from stolon.core.dtypes import I32, I64, U8, U64, DType
+from stolon.core.dtypes import I32, I64, U8, DType
 
 CACHE_LINE = 64
 # Work is measured in vector instructions. Less than this is not worth handing to another thread.
 SMALLEST_SHARE = 8192
 
 
-class Kernel(Function, Frame[Reg]):
+class CpuKernel(Kernel, LlvmFunction):
     """`kernel(arguments, first, last, scratch)` does the units of work from `first` up to `last`.
 
-    It returns 0, or the number of the check that failed. Buffers and symbolic sizes become arguments as they
-    are first used, so the kernels of two layers that differ only in those have the same text.
+    It returns 0, or the number of the check that failed.
     """
 
+    approximations = transcendental.APPROXIMATIONS
+
     def __init__(self, target: Target, family: str) -> None:
-        Function.__init__(self, target, 4)
-        Frame.__init__(self)
-        self.family = family
+        Kernel.__init__(self, family)
+        LlvmFunction.__init__(self, target, 4)
         self.lanes = target.lanes
-        self.arguments: dict[Buffer | Dim, Reg] = {}
-        self.helpers: dict[str, tuple[int, Callable[[Function], None]]] = {}
-        self.grain: Dim = 1
+        self.helpers: dict[str, tuple[int, Callable[[LlvmFunction], None]]] = {}
 
-    def size(self, dim: Dim) -> Index:
-        return dim if isinstance(dim, int) else self._argument(dim)
+    def text(self, name: str) -> str:
+        return self.finish(name).text
 
-    def reads(self, buffer: Buffer) -> Pointer:
-        self._note_read(buffer)
-        constant = not self.may_alias and buffer not in self._in_step
-        return Pointer.at(self._argument(buffer), buffer.dtype, constant=constant)
+    def reads(self, buffer: Buffer) -> CpuPointer:
+        invariant = not self.may_alias and buffer not in self._in_step
+        return CpuPointer.at(self._to_read(buffer), buffer.dtype, invariant=invariant)
 
-    def writes(self, buffer: Buffer) -> Pointer:
-        self.written[buffer] = None
-        return Pointer.at(self._argument(buffer), buffer.dtype)
+    def writes(self, buffer: Buffer) -> CpuPointer:
+        return CpuPointer.at(self._to_write(buffer), buffer.dtype)
 
-    def scratch(self, dtype: DType, count: Dim) -> Pointer:
+    def scratch(self, dtype: DType, count: Dim) -> CpuPointer:
         """Memory that belongs to this thread for the length of the call."""
         start = self.scratch_bytes
         self.scratch_bytes = start + ceil_div(count * dtype.itemsize, CACHE_LINE) * CACHE_LINE
-        return (Pointer.at(self.parameters[3], U8) + self.size(start)).view(dtype)
+        return (CpuPointer.at(self.parameters[3], U8) + self.size(start)).view(dtype)
 
     def fail_if(self, stray: Reg, lookup: Lookup) -> None:
         self.return_if(stray, self._check_number(lookup))
 
-    def call_helper(self, name: str, arguments: Sequence[Index], define: Callable[[Function], None]) -> None:
+    def call_helper(
+        self, name: str, arguments: Sequence[Index], define: Callable[[LlvmFunction], None]
+    ) -> None:
         """Call a function that kernels share. `define` writes its body, once for each name."""
         self.helpers[name] = len(arguments), define
         self.call(name, arguments)
@@ -99,16 +97,9 @@ class Kernel(Function, Frame[Reg]):
             with self.when(count > full):
                 body(full, self.first_lanes(count - full, lanes))
 
-    def within(self, index: Index, extent: Dim) -> Reg:
-        """0 <= index < extent, in one unsigned comparison."""
-        return self.index(index).view(U64) < self.index(self.size(extent)).view(U64)
-
     def first_lanes(self, count: Index, lanes: int) -> Reg:
         return self.vector(range(lanes), I32) < self.index(count).to(I32)
 
-    def _argument(self, key: Buffer | Dim) -> Reg:
-        if key not in self.arguments:
-            with self.prologue():
-                table = Pointer.at(self.parameters[0], I64, constant=True)
-                self.arguments[key] = (table + len(self.arguments)).load()
-        return self.arguments[key]
+    def _receive(self, number: int) -> Reg:
+        with self.prologue():
+            return CpuPointer.at(self.parameters[0], I64, invariant=True)[number]

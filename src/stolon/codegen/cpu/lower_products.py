@@ -7,6 +7,7 @@ from functools import partial
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen import lower_maps
+from stolon.codegen.backend import Rule
 from stolon.codegen.cpu import lower_integers
 from stolon.codegen.cpu.attention import attention as attention_kernel
 from stolon.codegen.cpu.attention_gradient import AttentionGradient
@@ -47,6 +48,17 @@ LONG_SEQUENCE = 512
 FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
 
 Masks = dict[Lazy, Lazy]  # as attention reads them; every layer has the same
+
+
+def rules(target: Target) -> dict[str, Rule]:
+    masks: Masks = {}
+    return {
+        "dot": partial(dot, target=target),
+        "conv": partial(conv, target=target),
+        "pool": pool,
+        "attention": partial(attention, target=target, masks=masks),
+        "attention_gradient": partial(attention_gradient, masks=masks),
+    }
 
 
 def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:

@@ -2,18 +2,18 @@
 
 from contextlib import ExitStack
 
-from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.cpu import arithmetic
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.cpu.point import Point
-from stolon.codegen.llvm.registers import Index, Reg
+from stolon.codegen.builder import arithmetic
+from stolon.codegen.builder.pointer import register_dtype
+from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.terms import varies_along
 from stolon.core.dims import ceil_div, minimum, product
 from stolon.ir.primitives.reductions import identity
 
 
-def cumulate(k: Kernel, work: Assignment, combine: str, axis: int) -> None:
+def cumulate(k: CpuKernel, work: Assignment, combine: str, axis: int) -> None:
     """A unit walks down `axis`, for one element or, if the last axis is another, a vector of them."""
     last, dtype = len(work.shape) - 1, work.value.dtype
     lanes = 1 if axis == last or work.shape[last] == 1 else k.lanes
@@ -26,12 +26,12 @@ def cumulate(k: Kernel, work: Assignment, combine: str, axis: int) -> None:
             mask = k.first_lanes(count, lanes)
         total = k.variable(k.constant(identity(combine, dtype), register_dtype(dtype), lanes))
         with k.loop(0, k.size(work.shape[axis])) as indices[axis]:
-            point = Point(k, indices, -1, lanes, mask)
+            point = VectorPoint(k, indices, -1, lanes, mask)
             total.set(arithmetic.apply(combine, total.get(), point.value(work.value)))
             point.write(work.destination, total.get())
 
 
-def scatter(k: Kernel, assignment: Assignment, combine: str | None) -> None:
+def scatter(k: CpuKernel, assignment: Assignment, combine: str | None) -> None:
     """One unit, so that repeated indices meet in order. Only runs of neighbours are vectorised."""
     work = assignment.in_loop_order(list(range(len(assignment.shape))))
     destination = work.destination
@@ -46,7 +46,7 @@ def scatter(k: Kernel, assignment: Assignment, combine: str | None) -> None:
         indices: list[Index] = [loops.enter_context(k.loop(0, k.size(size))) for size in work.shape[:-1]]
 
         def step(column: Index, mask: Reg | None) -> None:
-            point = Point(k, [*indices, column], -1, lanes, mask)
+            point = VectorPoint(k, [*indices, column], -1, lanes, mask)
             value, place = point.value(work.value).splat(lanes), memory + point.locate(destination)[0]
             place.store(
                 value if combine is None else arithmetic.apply(combine, place.load(lanes, mask), value), mask

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.cpu.point import Point
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, select
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.tile import UNROLL, Operands, Tile
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, select
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32
 
@@ -21,7 +21,7 @@ class Packer:
     """Feeds `tiles` tiles from `matrix`, which is [*batch, depth, columns]."""
 
     def __init__(
-        self, k: Kernel, matrix: Lazy, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
+        self, k: CpuKernel, matrix: Lazy, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
     ) -> None:
         self.k, self.matrix, self.group = k, matrix, group
         self.lanes = tile.lanes(k.target)
@@ -58,7 +58,7 @@ class Packer:
             with k.when(~self.packs):
                 self.in_place.call(k, operands._replace(panel=self.source.address))
 
-    def _element(self, corner: Corner) -> Pointer:
+    def _element(self, corner: Corner) -> CpuPointer:
         k, access = self.k, self.matrix.access
         return k.reads(self.matrix.buffer) + k.offset([*self.group, *corner], access.strides, access.offset)
 
@@ -67,7 +67,7 @@ class Packer:
         with k.when(self.packs), k.loop(0, steps) as row:
             for lane in range(0, self.width, self.lanes):
                 mask = None if self.is_whole else k.first_lanes(count - lane, self.lanes)
-                point = Point(k, [*self.group, top + row, left + lane], -1, self.lanes, mask)
+                point = VectorPoint(k, [*self.group, top + row, left + lane], -1, self.lanes, mask)
                 (self.ready + row * self.width + lane).store(point.value(self.matrix.term).splat(self.lanes))
 
     def _transpose(self, steps: Index, count: Index) -> None:

@@ -34,7 +34,7 @@ def cut_into_panels(matrix: Lazy, target: Target) -> Panels:
     vectors = panel_vectors(matrix.shape[-1], matrix.dtype, target)
     if not matrix.is_constant:
         return Panels(matrix, vectors, None)
-    stored = narrowest_exact(matrix.array(), reads_float16=target.has("f16c") or not target.is_x86)
+    stored = narrowest_exact(matrix.array(), reads_float16=target.converts_float16)
     return Panels.of_constant(matrix, vectors, stored, target)
 
 

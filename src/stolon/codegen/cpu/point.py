@@ -1,30 +1,31 @@
 """Evaluates terms at one point of an index space, or at a vector of points along one axis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from stolon.codegen.cpu import arithmetic
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.evaluator import Evaluator
-from stolon.codegen.llvm.registers import Index, Reg, select
-from stolon.codegen.terms import Access, Buffer, Term
+from stolon.codegen.builder.evaluator import Evaluator, Given
+from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.terms import Access
 from stolon.core.dims import bounds
 from stolon.core.dtypes import I32, I64, DType
 
 
-class Point(Evaluator[Reg]):
+class VectorPoint(Evaluator):
     """What does not vary along the vector `axis` stays a scalar."""
+
+    kernel: CpuKernel
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: CpuKernel,
         indices: Sequence[Index],
         axis: int = -1,
         lanes: int = 1,
         mask: Reg | None = None,
-        given: Mapping[Term | Buffer, Reg] | None = None,
+        given: Given | None = None,
     ) -> None:
-        super().__init__(arithmetic, given)
-        self.kernel, self.indices, self.axis, self.lanes, self.mask = kernel, indices, axis, lanes, mask
+        super().__init__(kernel, indices, given)
+        self.axis, self.lanes, self.mask = axis, lanes, mask
 
     def write(self, destination: Access, value: Reg) -> None:
         assert destination.buffer is not None
@@ -40,9 +41,8 @@ class Point(Evaluator[Reg]):
         kernel = self.kernel
         start, spread = kernel.offset(self.indices, access.strides, access.offset), None
         for lookup in access.lookups:
-            position, extent = self.value(lookup.position), kernel.index(kernel.size(lookup.extent))
-            position = select(position < 0, position + extent, position)
-            stray = ~kernel.within(position, lookup.extent)
+            position, fits = self._position(lookup)
+            stray = ~fits
             if position.lanes == 1:
                 start = position * kernel.size(lookup.stride) + start
             else:
@@ -50,9 +50,6 @@ class Point(Evaluator[Reg]):
                 spread = position * kernel.size(lookup.stride) + (0 if spread is None else spread)
             kernel.fail_if(stray.any(), lookup)
         return start, spread
-
-    def _constant(self, number: float, dtype: DType) -> Reg:
-        return self.kernel.constant(number, dtype)
 
     def _read(self, access: Access, dtype: DType) -> Reg:
         (start, spread), stride = self.locate(access), self._stride(access)

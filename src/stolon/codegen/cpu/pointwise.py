@@ -5,9 +5,9 @@ enough for the lines that one row touches to serve the next rows too.
 """
 
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.cpu.point import Point
-from stolon.codegen.llvm.registers import Index, Reg
+from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.terms import accesses
 from stolon.core.dims import ceil_div, maximum, minimum
 
@@ -15,7 +15,7 @@ TILE_ELEMENTS = 4096
 TRANSPOSING_WIDTH = 128
 
 
-def pointwise(k: Kernel, assignment: Assignment) -> None:
+def pointwise(k: CpuKernel, assignment: Assignment) -> None:
     work = _nest(assignment)
     *outer, height, width = work.shape
     transposes = any(access.buffer and access.strides[-1] not in (0, 1) for access in accesses(work.value))
@@ -35,7 +35,7 @@ def pointwise(k: Kernel, assignment: Assignment) -> None:
         with k.loop(top, top + rows) as row:
 
             def step(column: Index, mask: Reg | None) -> None:
-                point = Point(k, [*indices, row, left + column], -1, lanes, mask)
+                point = VectorPoint(k, [*indices, row, left + column], -1, lanes, mask)
                 for destination, value in [(place, point.value(term)) for place, term in work.stores]:
                     point.write(destination, value)
 

@@ -5,22 +5,22 @@ the depth at a time, and prefetches the next chunk of weights meanwhile. The dep
 between threads, so every sum has one order.
 """
 
+from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu import blocking
 from stolon.codegen.cpu.chunks import Streamer
-from stolon.codegen.cpu.epilogue import Epilogue
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.epilogue import RowEpilogue
+from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.packing import Packer
 from stolon.codegen.cpu.panels import Panels
 from stolon.codegen.cpu.rows import Rows
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
-from stolon.codegen.llvm.registers import Index, least, select
 from stolon.codegen.weights import is_worth_dividing
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dims import product as volume
 from stolon.core.dtypes import I64
 
 
-def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: bool) -> None:
+def product(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grouped: bool) -> None:
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
     batch, rows, columns = left.data.shape[: left.batch_rank], volume(left.extents), right.matrix.shape[-1]
     depth, step, dtype = left.data.shape[-1] // left.factors, left.data.access.strides[-1], right.matrix.dtype
@@ -83,7 +83,7 @@ def product(k: Kernel, epilogue: Epilogue, left: Rows, right: Panels, grouped: b
                     epilogue.write(k, *place, count, results + row * width, columns % lanes == 0)
 
 
-def _panels_of_this_launch(k: Kernel, right: Panels, count: Dim) -> tuple[Index, Dim]:
+def _panels_of_this_launch(k: CpuKernel, right: Panels, count: Dim) -> tuple[Index, Dim]:
     packed = right.packed
     if packed is None or volume(right.matrix.shape[:-2]) != 1 or not isinstance(count, int):
         return 0, count

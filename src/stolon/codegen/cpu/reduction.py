@@ -7,12 +7,12 @@ The order of a sum depends on the shape alone.
 
 from collections.abc import Callable
 
-from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.cpu import arithmetic
-from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
-from stolon.codegen.cpu.point import Point
-from stolon.codegen.llvm.registers import Index, Reg, select
+from stolon.codegen.builder import arithmetic
+from stolon.codegen.builder.pointer import register_dtype
+from stolon.codegen.builder.values import Index, Reg, select
+from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
+from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.terms import Apply, Buffer, Reduce, Term, accesses, reductions, walk
 from stolon.core.dims import bounds, ceil_div, product
 from stolon.core.dtypes import F32
@@ -24,7 +24,7 @@ FEWEST_STRIPS = 4
 PLAIN = frozenset({"add", "sub", "mul", "div", "neg"})  # LLVM splits these at any width
 
 
-def reduction(k: Kernel, assignment: Assignment) -> None:
+def reduction(k: CpuKernel, assignment: Assignment) -> None:
     work = assignment.in_sweep_order()
     swept, inner = dict(work.pair.sweep), len(work.shape) - 1
     grid = [1 if axis in swept else size for axis, size in enumerate(work.shape)]
@@ -57,7 +57,7 @@ def _strip_vectors(work: Assignment, lanes: int) -> int:
 
 class _Row:
     def __init__(
-        self, k: Kernel, work: Assignment, indices: list[Index], lanes: int, mask: Reg | None
+        self, k: CpuKernel, work: Assignment, indices: list[Index], lanes: int, mask: Reg | None
     ) -> None:
         self.k, self.work, self.indices, self.lanes, self.mask = k, work, indices, lanes, mask
         self.swept, self.inner = dict(work.pair.sweep), len(work.shape) - 1
@@ -71,7 +71,7 @@ class _Row:
 
     def write(self) -> None:
         def finish(indices: list[Index], mask: Reg | None, lanes: int) -> None:
-            point = Point(self.k, indices, -1, lanes, mask, self.results)
+            point = VectorPoint(self.k, indices, -1, lanes, mask, self.results)
             point.write(self.work.destination, point.value(self.work.value))
 
         def visit(axes: list[int], indices: list[Index], mask: Reg | None) -> None:
@@ -91,7 +91,9 @@ class _Row:
             if self.inner not in self.swept:
                 self._prefetch(term, indices)
             value = (
-                Point(k, indices, -1, self.lanes, mask, self.results).value(term.operand).splat(self.lanes)
+                VectorPoint(k, indices, -1, self.lanes, mask, self.results)
+                .value(term.operand)
+                .splat(self.lanes)
             )
             return select(mask, value, neutral) if mask is not None and self.inner in self.swept else value
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, select
+from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, select
 from stolon.core.dims import Shape, bounds
 from stolon.core.dtypes import I64
 from stolon.ir.window import Window
@@ -46,7 +46,7 @@ class Rows:
         is_matrix = self.window is None and self.factors == 1 and len(self.extents) == 1
         return is_matrix and self.data.access.strides[-2] == 1 and self.data.access.strides[-1] not in (0, 1)
 
-    def address(self, k: Kernel, group: list[Index], first: Reg, table: Pointer) -> None:
+    def address(self, k: CpuKernel, group: list[Index], first: Reg, table: CpuPointer) -> None:
         """Fill [taps][TABLE_WIDTH] with the addresses of rows from `first` on. Padding is a row of zeros."""
         data, window, size = self.data, self.window, self.data.dtype.itemsize
         strides = [stride * size for stride in data.access.strides[:-1]]
@@ -72,7 +72,7 @@ class Rows:
             (table + slot * TABLE_WIDTH).store(corners)
 
 
-def _consecutive_points(k: Kernel, first: Reg, extents: Shape) -> list[Reg]:
+def _consecutive_points(k: CpuKernel, first: Reg, extents: Shape) -> list[Reg]:
     """The coordinates of a tile's rows, in lanes. Most tiles do not wrap, and need one division."""
     lanes = k.vector(range(TABLE_WIDTH), I64)
     long = [axis for axis, extent in enumerate(extents) if extent != 1] or [len(extents) - 1]

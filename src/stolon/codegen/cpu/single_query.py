@@ -6,14 +6,14 @@ result. Keys and values are each read once, in order.
 
 import math
 
-from stolon.codegen.cpu.arithmetic import across_lanes
+from stolon.codegen.builder.arithmetic import across_lanes
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
 from stolon.codegen.cpu.attention_operands import Attention
-from stolon.codegen.cpu.epilogue import Epilogue
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.cpu.point import Point
+from stolon.codegen.cpu.epilogue import RowEpilogue
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.transcendental import softmax_exp
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, fma, larger, least, select
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import F32
 
@@ -25,7 +25,7 @@ def suits_single_queries(work: Attention) -> bool:
 
 
 def single_query(
-    k: Kernel, epilogue: Epilogue, work: Attention, head: list[Index], query: Index, row: Index
+    k: CpuKernel, epilogue: RowEpilogue, work: Attention, head: list[Index], query: Index, row: Index
 ) -> None:
     keys, columns = work.values.shape[-2:]
     weights = k.scratch(F32, ceil_div(keys, k.lanes) * k.lanes)
@@ -51,7 +51,7 @@ def single_query(
     epilogue.write(k, row, 0, k.size(columns), results, columns % k.lanes == 0)
 
 
-def _scores(k: Kernel, work: Attention, head: list[Index], query: Index, scores: Pointer) -> Reg:
+def _scores(k: CpuKernel, work: Attention, head: list[Index], query: Index, scores: CpuPointer) -> Reg:
     """Fills `scores`, padded with minus infinity, and returns what softmax should subtract."""
     keys, depth = work.keys.shape[-2:]
     vector = work.row(k, work.queries, head, query)
@@ -69,7 +69,7 @@ def _scores(k: Kernel, work: Attention, head: list[Index], query: Index, scores:
             k.each_vector(k.size(depth), step)
             (scores + key).store(across_lanes("add", products.get()))
         mask = k.first_lanes(count, k.lanes)
-        point = Point(
+        point = VectorPoint(
             k, [*head, query, first], -1, k.lanes, mask, {work.raw_scores: (scores + first).load(k.lanes)}
         )
         score = select(mask, point.value(work.scores), -math.inf)

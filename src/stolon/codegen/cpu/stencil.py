@@ -7,13 +7,13 @@ registers, and loads each input column once for all the windows that cover it.
 import math
 from contextlib import ExitStack
 
-from stolon.codegen.cpu import arithmetic
-from stolon.codegen.cpu.epilogue import Epilogue
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.builder import arithmetic
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, fma, select
+from stolon.codegen.cpu.epilogue import RowEpilogue
+from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.tile import lanes_for
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, fma, select
 from stolon.core.dims import ceil_div, product
 from stolon.ir.primitives.reductions import identity
 from stolon.ir.window import Window
@@ -23,7 +23,7 @@ WIDEST_UNROLLED = 9
 
 
 def stencil(
-    k: Kernel, epilogue: Epilogue, data: Lazy, window: Window, combine: str, weights: Lazy | None
+    k: CpuKernel, epilogue: RowEpilogue, data: Lazy, window: Window, combine: str, weights: Lazy | None
 ) -> None:
     """`data` is [batch, *spatial, channels], and `weights` is [taps, channels]."""
     batch, *spatial, channels = data.shape
@@ -72,7 +72,7 @@ def stencil(
                     if column not in loaded:
                         address = (row + (start + column) * k.size(strides[-2])).address
                         address = select(k.within(start + column, spatial[-1]), address, padding.address)
-                        loaded[column] = Pointer.at(address, dtype).load(lanes, mask)
+                        loaded[column] = CpuPointer.at(address, dtype).load(lanes, mask)
                     value, total = loaded[column], totals[pixel].get()
                     totals[pixel].set(
                         fma(value, factors[i], total) if factors else arithmetic.apply(combine, value, total)

@@ -4,14 +4,13 @@ Each addition rounds at the size of the total so far, so one long sum errs in pr
 length. Where the runs end depends on the depth alone, never on the number of rows or of threads.
 """
 
-from stolon.codegen.llvm.function import Function
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg
+from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
+from stolon.codegen.builder.values import Index, Reg
 
 LONGEST_RUN = 128  # steps; half as many cost a large product 3% of its speed
 
 
-def run_length(f: Function, depth: Reg, multiple: int) -> Reg:
+def run_length(f: LlvmFunction, depth: Reg, multiple: int) -> Reg:
     """Cuts `depth` into the fewest runs, and about equal ones, since those err least."""
     length = f.variable(LONGEST_RUN)
     with f.when(depth > LONGEST_RUN):
@@ -20,10 +19,12 @@ def run_length(f: Function, depth: Reg, multiple: int) -> Reg:
     return length.get()
 
 
-class Sums:
+class BlockedSums:
     """`out` is [rows][vectors][lanes]. It is added to if `resume` is non-zero, or else replaced."""
 
-    def __init__(self, f: Function, out: Pointer, rows: int, vectors: int, lanes: int, resume: Index) -> None:
+    def __init__(
+        self, f: LlvmFunction, out: CpuPointer, rows: int, vectors: int, lanes: int, resume: Index
+    ) -> None:
         self._f, self._lanes = f, lanes
         cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
         self._places = {cell: out + number * lanes for number, cell in enumerate(cells)}

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stolon.backends.cpu.target import Target
+from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction, type_name
+from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu.integers import multiply_add
-from stolon.codegen.cpu.kernel import CACHE_LINE, Kernel
-from stolon.codegen.cpu.sums import Sums, run_length
-from stolon.codegen.llvm.function import Function
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, least
+from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
+from stolon.codegen.cpu.sums import BlockedSums, run_length
 from stolon.core.dtypes import I64, U8, DType, is_float
 
 ROWS = 6
@@ -62,20 +61,22 @@ class Tile:
     def lanes(self, target: Target) -> int:
         return lanes_for(self.dtype, target)
 
-    def call(self, k: Kernel, operands: Operands) -> None:
+    def call(self, k: CpuKernel, operands: Operands) -> None:
         name = "_".join(map(str, ("tile", *vars(self).values())))  # LLVM's names may hold a minus sign
         k.call_helper(name, operands, self._define)
 
-    def _define(self, f: Function) -> None:
+    def _define(self, f: LlvmFunction) -> None:
         operands = Operands(*f.parameters)
         for rows in range(ROWS, 0, -1):
             with f.when(f.index(operands.rows).equals(rows)):
                 self._multiply(f, operands, rows)
 
-    def _multiply(self, f: Function, given: Operands, rows: int) -> None:
+    def _multiply(self, f: LlvmFunction, given: Operands, rows: int) -> None:
         lanes = self.lanes(f.target)
         width = self.vectors * lanes
-        sums = Sums(f, Pointer.at(f.index(given.sums), self.dtype), rows, self.vectors, lanes, given.resume)
+        sums = BlockedSums(
+            f, CpuPointer.at(f.index(given.sums), self.dtype), rows, self.vectors, lanes, given.resume
+        )
         depth, step = self.depth or given.depth, given.step if self.step is None else self.step
         lines = -(-width * self.stored.itemsize // CACHE_LINE)
         prefetches = lines if rows < ROWS - 1 else -(-lines // 2)
@@ -85,14 +86,16 @@ class Tile:
         ahead, gap = f.variable(given.ahead), given.pace // prefetches
         length = run_length(f, f.index(depth), UNROLL)
         with f.loop(0, given.taps) as tap:
-            table = Pointer.at(f.index(given.table), I64) + tap * TABLE_WIDTH
-            left = [Pointer.at((table + row).load(), self.dtype) + given.start * step for row in range(rows)]
+            table = CpuPointer.at(f.index(given.table), I64) + tap * TABLE_WIDTH
+            left = [
+                CpuPointer.at((table + row).load(), self.dtype) + given.start * step for row in range(rows)
+            ]
             left = [left[0] + row for row in range(rows)] if self.crosswise else left
-            panel = Pointer.at(f.index(given.panel), self.stored) + tap * depth * pitch
+            panel = CpuPointer.at(f.index(given.panel), self.stored) + tap * depth * pitch
 
             def advance(first: Index, count: int) -> None:
                 for position in range(count):
-                    run = Pointer.at(ahead.get(), U8) + position % UNROLL * (self.prefetch_gap or 0)
+                    run = CpuPointer.at(ahead.get(), U8) + position % UNROLL * (self.prefetch_gap or 0)
                     for line in range(prefetches * self.streams):
                         (run + gap * line).prefetch(level)
                     if self.crosswise:
@@ -105,7 +108,7 @@ class Tile:
                         for vector in range(self.vectors):
                             total = sums.registers[row, vector]
                             total.set(
-                                _pinned(multiply_add(element, right[vector], total.get(), self.factors))
+                                pinned(f, multiply_add(element, right[vector], total.get(), self.factors))
                             )
 
             def walk(start: Index, stop: Index) -> None:
@@ -128,7 +131,7 @@ class Tile:
         sums.save()
 
 
-def _prefetch_crosswise(row: Pointer, position: Index, step: Index, *, far: bool) -> None:
+def _prefetch_crosswise(row: CpuPointer, position: Index, step: Index, *, far: bool) -> None:
     """No hardware prefetcher follows so long a stride: fetch for this tile soon, and for later ones too.
 
     Tiles that start in the two halves of a cache line take the even and the odd steps, which halves the rate.
@@ -139,8 +142,8 @@ def _prefetch_crosswise(row: Pointer, position: Index, step: Index, *, far: bool
         (row + (position + half) * step + ROWS_AHEAD).prefetch()
 
 
-def _pinned(value: Reg) -> Reg:
+def pinned(f: LlvmFunction, value: Reg) -> Reg:
     """Holds an instruction in its place. LLVM would hoist the next steps' loads, and run out of registers."""
-    f = value.function
     kind = "w" if not f.target.is_x86 else "v" if f.target.registers == 32 else "x"
-    return f.emit(value.dtype, value.lanes, f'call {value.type} asm sideeffect "", "={kind},0"({value})')
+    result = type_name(value.dtype, value.lanes)
+    return f.emit(f'call {result} asm sideeffect "", "={kind},0"({value})', value.dtype, value.lanes)

@@ -6,7 +6,7 @@ The coefficients are minimax fits of relative error, lowest power first.
 import math
 from collections.abc import Sequence
 
-from stolon.codegen.llvm.registers import Reg, fma, intrinsic, larger, select, smaller
+from stolon.codegen.builder.values import Reg, fma, larger, operation, select, smaller
 from stolon.core.dtypes import F32, F64, I32, I64, U32
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first times an exponent is exact
@@ -35,9 +35,10 @@ def _split_exponent(x: Reg) -> tuple[Reg, Reg]:
 
 def _scale(x: Reg, exponent: Reg, *, normal: bool = False) -> Reg:
     """x * 2**exponent. `normal` promises that the power is a normal number."""
-    if x.lanes == 16 and x.function.target.has("avx512f"):
-        operands = [x, exponent, x, "i16 -1", "i32 4"]
-        return x.function.call("llvm.x86.avx512.mask.scalef.ps.512", operands, F32, 16)  # type: ignore[arg-type]
+    if x.lanes == 16 and x.function.has("avx512f"):
+        return x.function.call(
+            "llvm.x86.avx512.mask.scalef.ps.512", [x, exponent, x, "i16 -1", "i32 4"], F32, 16
+        )
     whole = (exponent + _ROUNDER).view(I32) - 0x4B400000
     if normal:
         return x * ((whole + 127) << 23).view(F32)
@@ -58,7 +59,7 @@ def erf(x: Reg) -> Reg:
     power = _polynomial(size, tail)
     whole = power + _ROUNDER - _ROUNDER
     series = _polynomial(power - whole, [1, 0.693147, 0.24022242, 0.055507347, 0.009671519, 0.0013264295])
-    return intrinsic("copysign", select(size < 0.92, near, 1.0 - _scale(series, whole, normal=True)), x)
+    return operation("copysign", select(size < 0.92, near, 1.0 - _scale(series, whole, normal=True)), x)
 
 
 def tanh(x: Reg) -> Reg:
@@ -102,20 +103,7 @@ def _sine(x: Reg, phase: float, name: str) -> Reg:
     result = x.function.variable((series.view(U32) ^ marked.view(I64).to(U32) << 31).view(F32))
     huge = abs(x) > 2.0**22
     with x.function.when(huge.any()):
-        result.set(select(huge, from_c_library(name, x), result.get()))
-    return result.get()
-
-
-def from_c_library(name: str, *operands: Reg) -> Reg:
-    """A function of libm, lane by lane."""
-    first = operands[0]
-    function, symbol = first.function, name + ("f" if first.dtype == F32 else "")
-    if first.lanes == 1:
-        return function.call(symbol, operands, first.dtype)
-    result = function.variable(first)
-    with function.loop(0, first.lanes) as lane:
-        value = function.call(symbol, [x.lane(lane) for x in operands], first.dtype)
-        result.set(result.get().with_lane(lane, value))
+        result.set(select(huge, operation(name, x), result.get()))
     return result.get()
 
 
@@ -124,3 +112,6 @@ def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, float(coefficient))
     return total
+
+
+APPROXIMATIONS = {(function.__name__, F32): function for function in (exp, log, erf, tanh, sigmoid, sin, cos)}

@@ -8,13 +8,12 @@ import os
 
 from stolon.backends.cpu.abi import TRANSFER_BLOCK, TRANSFER_FAILED
 from stolon.backends.cpu.target import Target
-from stolon.codegen.llvm.function import Function, Unit
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Reg, select, smaller
+from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
+from stolon.codegen.builder.values import Reg, select, smaller
 from stolon.core.dtypes import I32, I64
 
 
-def transfer_kernels(target: Target) -> list[Unit]:
+def transfer_kernels(target: Target) -> list[LlvmDefinition]:
     blocks = (
         _blocks(target, "pread").finish("read_blocks"),
         _blocks(target, "pwrite").finish("write_blocks"),
@@ -22,16 +21,16 @@ def transfer_kernels(target: Target) -> list[Unit]:
     return [*blocks, _prefetch(target).finish("prefetch_blocks"), _rows(target).finish("read_rows")]
 
 
-def _blocks(target: Target, call: str) -> Function:
-    f = Function(target, 4)
+def _blocks(target: Target, call: str) -> LlvmFunction:
+    f = LlvmFunction(target, 4)
     file, offset, size, memory = _arguments(f, 4)
     start, end = f.parameters[1] * TRANSFER_BLOCK, smaller(f.parameters[2] * TRANSFER_BLOCK, size)
     _move(f, call, file, memory + start, end - start, offset + start)
     return f
 
 
-def _prefetch(target: Target) -> Function:
-    f = Function(target, 4)
+def _prefetch(target: Target) -> LlvmFunction:
+    f = LlvmFunction(target, 4)
     if hasattr(os, "posix_fadvise"):
         file, offset, size = _arguments(f, 3)
         with f.when(size > 0):  # a length of 0 would mean the rest of the file
@@ -39,24 +38,24 @@ def _prefetch(target: Target) -> Function:
     return f
 
 
-def _rows(target: Target) -> Function:
+def _rows(target: Target) -> LlvmFunction:
     """A unit is one index. Its only check is that of the lookup which it stands in for."""
-    f = Function(target, 4)
+    f = LlvmFunction(target, 4)
     file, offset, rows, row_bytes, indices, result = _arguments(f, 6)
     with f.loop(f.parameters[1], f.parameters[2]) as unit:
-        index = (Pointer.at(indices, I64) + unit).load()
+        index = (CpuPointer.at(indices, I64) + unit).load()
         row = select(index < 0, index + rows, index)
         f.return_if((row < 0) | (row >= rows), 1)
         _move(f, "pread", file, result + unit * row_bytes, row_bytes, offset + row * row_bytes)
     return f
 
 
-def _arguments(f: Function, count: int) -> list[Reg]:
-    file, *others = ((Pointer.at(f.parameters[0], I64) + i).load() for i in range(count))
-    return [Pointer.at(file, I64).load().to(I32), *others]
+def _arguments(f: LlvmFunction, count: int) -> list[Reg]:
+    file, *others = ((CpuPointer.at(f.parameters[0], I64) + i).load() for i in range(count))
+    return [CpuPointer.at(file, I64).load().to(I32), *others]
 
 
-def _move(f: Function, call: str, file: Reg, memory: Reg, size: Reg, offset: Reg) -> None:
+def _move(f: LlvmFunction, call: str, file: Reg, memory: Reg, size: Reg, offset: Reg) -> None:
     """The system may move less than it was asked to."""
     done = f.variable(0)
     with f.repeat() as leave_if:

@@ -1,14 +1,13 @@
 """Transposing float32 matrices in registers, a square of vectors at a time."""
 
-from stolon.codegen.cpu.kernel import Kernel
-from stolon.codegen.llvm.function import Function
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, smaller
+from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
+from stolon.codegen.builder.values import Index, smaller
+from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.core.dtypes import F32, I32
 
 
 def transpose(
-    k: Kernel, source: Pointer, stride: Index, rows: Index, columns: Index, to: Pointer, pitch: Index
+    k: CpuKernel, source: CpuPointer, stride: Index, rows: Index, columns: Index, to: CpuPointer, pitch: Index
 ) -> None:
     """`to[column * pitch + row] = source[row * stride + column]`.
 
@@ -17,12 +16,12 @@ def transpose(
     k.call_helper("transpose", [source.address, stride, rows, columns, to.address, pitch], _define)
 
 
-def _define(f: Function) -> None:
+def _define(f: LlvmFunction) -> None:
     source, stride, rows, columns, to, pitch = f.parameters
     lanes = f.target.lanes
     with f.loop(0, rows, lanes) as top, f.loop(0, columns, lanes) as left:
         mask = f.vector(range(lanes), I32) < smaller(columns - left, lanes).to(I32)
-        corner = Pointer.at(source, F32) + left
+        corner = CpuPointer.at(source, F32) + left
         square = [(corner + smaller(top + i, rows - 1) * stride).load(lanes, mask) for i in range(lanes)]
         distance = 1
         while distance < lanes:  # each round swaps the off-diagonal blocks of one size
@@ -33,4 +32,4 @@ def _define(f: Function) -> None:
                 square[i], square[i + distance] = a.shuffle(upper, b), a.shuffle(lower, b)
             distance *= 2
         for i, vector in enumerate(square):
-            (Pointer.at(to, F32) + (left + i) * pitch + top).store(vector)
+            (CpuPointer.at(to, F32) + (left + i) * pitch + top).store(vector)

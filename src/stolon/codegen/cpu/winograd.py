@@ -10,14 +10,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import product as grid
 
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, fma, least, select
 from stolon.codegen.cpu.chunks import Streamer
-from stolon.codegen.cpu.epilogue import Epilogue
-from stolon.codegen.cpu.kernel import Kernel
+from stolon.codegen.cpu.epilogue import RowEpilogue
+from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
 from stolon.codegen.cpu.winograd_plan import Matrix, WinogradPlan, patches_along
 from stolon.codegen.lazy import Lazy, typical
-from stolon.codegen.llvm.pointer import Pointer
-from stolon.codegen.llvm.registers import Index, Reg, fma, least, select
 from stolon.core.dims import ceil_div, maximum, minimum, product
 from stolon.core.dtypes import F32, I64
 
@@ -28,7 +28,7 @@ UNIT_FILTERS = 64  # each unit transforms its patches anew, and this many filter
 _Patch = dict[tuple[int, ...], Reg]
 
 
-def winograd(k: Kernel, epilogue: Epilogue, data: Lazy, plan: WinogradPlan) -> None:
+def winograd(k: CpuKernel, epilogue: RowEpilogue, data: Lazy, plan: WinogradPlan) -> None:
     """`data` is [batch, *spatial, channels]."""
     unit = _Unit(k, data, plan)
     patches, width = product(unit.patch_grid), unit.width
@@ -50,7 +50,7 @@ def winograd(k: Kernel, epilogue: Epilogue, data: Lazy, plan: WinogradPlan) -> N
 
 
 class _Unit:
-    def __init__(self, k: Kernel, data: Lazy, plan: WinogradPlan) -> None:
+    def __init__(self, k: CpuKernel, data: Lazy, plan: WinogradPlan) -> None:
         self.k, self.data, self.plan, self.window = k, data, plan, plan.window
         _, self.channels, self.filters = map(typical, plan.direct.shape)
         self.inputs = [len(transform.before) for transform in plan.transforms]
@@ -81,7 +81,7 @@ class _Unit:
 
         def step(channel: Index, mask: Reg | None) -> None:
             def load(offset: tuple[int, ...]) -> Reg:
-                pixel = Pointer.at((self.table + offsets.index(offset)).load(), F32)
+                pixel = CpuPointer.at((self.table + offsets.index(offset)).load(), F32)
                 return (pixel + channel).load(k.lanes, mask)
 
             def store(point: tuple[int, ...], value: Reg) -> None:
@@ -107,7 +107,7 @@ class _Unit:
                 shared = (least(count - index * ROWS, ROWS), self.table.address, 1, 0, self.channels, 1)
                 weights.multiply(index, Operands(*shared, 0, sums.address, 0, 0, 0))
 
-    def finish(self, epilogue: Epilogue, number: Reg, slot: Reg, column: Reg) -> None:
+    def finish(self, epilogue: RowEpilogue, number: Reg, slot: Reg, column: Reg) -> None:
         k, (image, *corner) = self.k, self._corner(number)
         points, pixels = (list(grid(*map(range, sizes))) for sizes in (self.inputs, self.outputs))
         poison = k.variable(k.constant(0, F32, k.lanes))
@@ -141,7 +141,7 @@ class _Unit:
             epilogue.write(k, row, column, count, results, self.filters % k.lanes == 0)
 
     def _directly(
-        self, image: Index, position: list[Index], column: Reg, count: Index, results: Pointer
+        self, image: Index, position: list[Index], column: Reg, count: Index, results: CpuPointer
     ) -> None:
         k = self.k
         with k.loop(0, count, k.lanes) as lane:
@@ -161,7 +161,7 @@ class _Unit:
         axes = zip(place, self.outputs, self.window.dilations, strict=True)
         return [image, *(i * m if gap == 1 else i // gap * (m * gap) + i % gap for i, m, gap in axes)]
 
-    def _pixel(self, image: Index, position: list[Index], taps: list[Index]) -> Pointer:
+    def _pixel(self, image: Index, position: list[Index], taps: list[Index]) -> CpuPointer:
         """The channels that a tap covers at an output position, or zeros in the padding."""
         k, data = self.k, self.data
         axes = zip(position, taps, self.window.dilations, self.window.pads, strict=True)
@@ -171,7 +171,7 @@ class _Unit:
         ).address
         for index, extent in zip(point, data.shape[1:-1], strict=True):
             address = select(k.within(index, extent), address, self.zeros.address)
-        return Pointer.at(address, F32)
+        return CpuPointer.at(address, F32)
 
 
 def _transform(

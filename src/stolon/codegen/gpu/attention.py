@@ -8,13 +8,13 @@ very wide values are cut into strips, each of which computes the scores again.
 import math
 from functools import reduce
 
+from stolon.codegen.builder.values import Reg, operation
 from stolon.codegen.gpu.attention_operands import Attention, highest_of, stage, weight
-from stolon.codegen.gpu.epilogue import Epilogue
+from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.few_queries import Parts
-from stolon.codegen.gpu.kernel import Kernel
-from stolon.codegen.gpu.sums import Sums
+from stolon.codegen.gpu.kernel import GpuKernel
+from stolon.codegen.gpu.sums import RegisterTile
 from stolon.codegen.gpu.tiling import square_edge
-from stolon.codegen.gpu.values import Value
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import F32
 
@@ -22,7 +22,7 @@ QUERIES, KEYS, MOST_COLUMNS = 2, 4, 8  # for each thread
 PADDING = 4  # keeps the rows of local memory aligned, and spreads them over its banks
 
 
-def attention(k: Kernel, epilogue: Epilogue, parts: Parts) -> None:
+def attention(k: GpuKernel, epilogue: ThreadEpilogue, parts: Parts) -> None:
     """If the queries turn out to be few, `parts` are ready and this only merges them."""
     work, is_tiled = parts.work, 1 - parts.is_used
     k.flops = work.flops(work.rows[-1] * is_tiled)
@@ -35,7 +35,7 @@ def attention(k: Kernel, epilogue: Epilogue, parts: Parts) -> None:
 class _QueryBlock:
     """The threads are a square. A row of it shares some queries, and deals out the keys and the columns."""
 
-    def __init__(self, k: Kernel, work: Attention) -> None:
+    def __init__(self, k: GpuKernel, work: Attention) -> None:
         self.k, self.work = k, work
         self.edge = edge = square_edge(k)
         needed = -(-work.columns // edge) if isinstance(work.columns, int) else MOST_COLUMNS
@@ -53,15 +53,15 @@ class _QueryBlock:
         self.right = k.local(F32, max(keys, values))
         self.by_lane = k.local(F32, self.height * edge)
 
-        self.weighted = Sums(k, F32, QUERIES, self.held)
+        self.weighted = RegisterTile(k, F32, QUERIES, self.held)
         self.highest = [k.variable(k.constant(-math.inf, F32)) for _ in range(QUERIES)]
         self.totals = [k.variable(k.constant(0, F32)) for _ in range(QUERIES)]  # of this thread's keys
 
-    def attend(self, first_key: Value) -> None:
+    def attend(self, first_key: Reg) -> None:
         k, scores = self.k, self._scores(first_key)
         for i, row in enumerate(scores):
             self.by_lane[(self.query + i) * self.edge + self.lane] = reduce(
-                lambda a, b: k.call("fmax", F32, a, b), row
+                lambda a, b: operation("fmax", a, b), row
             )
         k.barrier()
         for i, row in enumerate(scores):
@@ -76,7 +76,7 @@ class _QueryBlock:
                 self.left[(self.lane * KEYS + j) * self.left_pitch + self.query + i] = share
         self._add_values(first_key)
 
-    def finish(self, epilogue: Epilogue, parts: Parts) -> None:
+    def finish(self, epilogue: ThreadEpilogue, parts: Parts) -> None:
         """Through local memory, so that neighbouring threads write neighbouring results."""
         k, work = self.k, self.work
         for i, total in enumerate(self.totals):
@@ -97,10 +97,10 @@ class _QueryBlock:
                         result.set(parts.merged(k, row, column))
                 epilogue.write(k, row, column, result.get())
 
-    def _scores(self, first_key: Value) -> list[list[Value]]:
+    def _scores(self, first_key: Reg) -> list[list[Reg]]:
         k, work, head = self.k, self.work, self.head
         step, pitch = work.depth_step, self.key_count + PADDING
-        raw, key = Sums(k, F32, QUERIES, KEYS), self.lane * KEYS
+        raw, key = RegisterTile(k, F32, QUERIES, KEYS), self.lane * KEYS
         with k.loop(0, k.size(work.depth), step) as start:
             corner = self.first_query, start
             stage(k, work.queries, head, corner, (self.height, step), self.left, self.left_pitch)
@@ -117,7 +117,7 @@ class _QueryBlock:
             for i, row in enumerate(raw.rows)
         ]
 
-    def _add_values(self, first_key: Value) -> None:
+    def _add_values(self, first_key: Reg) -> None:
         k, step, pitch = self.k, self.height, self.width + PADDING
         with k.loop(0, self.key_count, step) as start:
             corner = self.first_column, first_key + start

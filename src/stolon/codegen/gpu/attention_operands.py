@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.builder.pointer import Pointer
+from stolon.codegen.builder.values import Index, Reg, operation, select
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matrices import Strided
-from stolon.codegen.gpu.memory import Pointer
-from stolon.codegen.gpu.point import Point
-from stolon.codegen.gpu.values import Index, Value, select
+from stolon.codegen.gpu.point import ThreadPoint
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.terms import Buffer, Term
 from stolon.core.dims import Dim, Shape, product
-from stolon.core.dtypes import F32
 
 DEEPEST_STEP = 32
 
@@ -52,36 +51,36 @@ class Attention:
     def flops(self, queries: Dim) -> Dim:
         return 2 * product(self.rows[:-1]) * queries * self.key_count * (self.depth + self.columns)
 
-    def row(self, k: Kernel, head: Sequence[Index], query: Index) -> Index:
+    def row(self, k: GpuKernel, head: Sequence[Index], query: Index) -> Index:
         """In the result, as one matrix."""
         return k.ravel([*head, query], self.rows)
 
-    def score(self, k: Kernel, head: Sequence[Index], query: Index, key: Value, raw: Value) -> Value:
+    def score(self, k: GpuKernel, head: Sequence[Index], query: Index, key: Reg, raw: Reg) -> Reg:
         """Minus infinity beyond the last query or key."""
         exists = k.within(key, self.key_count) & k.within(query, self.rows[-1])
-        point = Point(k, [*head, query, key], {self.raw_scores: raw}, exists)
+        point = ThreadPoint(k, [*head, query, key], {self.raw_scores: raw}, exists)
         return select(exists, point.value(self.scores), -math.inf)
 
-    def normalised(self, k: Kernel, weighted: Value, total: Value) -> Value:
+    def normalised(self, k: GpuKernel, weighted: Reg, total: Reg) -> Reg:
         is_defined = total > 0.0 if self.nan_to_zero else k.index(k.size(self.key_count)) > 0
         return select(is_defined, weighted / total, 0.0)
 
 
-def highest_of(k: Kernel, first: Value, scores: Pointer, count: Index, stride: Index = 1) -> Value:
+def highest_of(k: GpuKernel, first: Reg, scores: Pointer, count: Index, stride: Index = 1) -> Reg:
     """It passes over a NaN, which spoils the sum of the weights anyway."""
     highest = k.variable(first)
     with k.loop(0, count) as i:
-        highest.set(k.call("fmax", F32, highest.get(), scores[i * stride]))
+        highest.set(operation("fmax", highest.get(), scores[i * stride]))
     return highest.get()
 
 
-def weight(k: Kernel, score: Value, highest: Value) -> Value:
+def weight(k: GpuKernel, score: Reg, highest: Reg) -> Reg:
     """Every score so far may be masked, and then has no weight."""
-    return k.call("exp", F32, score - select(highest > -math.inf, highest, 0.0))
+    return operation("exp", score - select(highest > -math.inf, highest, 0.0))
 
 
 def stage(
-    k: Kernel,
+    k: GpuKernel,
     tensor: Lazy,
     head: Sequence[Index],
     corner: tuple[Index, Index],

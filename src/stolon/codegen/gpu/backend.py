@@ -1,25 +1,41 @@
-"""A GPU, as the shared lowering sees it."""
+"""A GPU, as the shared lowering sees it, and the distinct kernels of one program on it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from stolon.backends.gpu.abi import MOST_ARGUMENT_BYTES
 from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.gpu import lower_products, ordered
-from stolon.codegen.gpu.epilogue import Epilogue
-from stolon.codegen.gpu.kernel import Kernel, argument_bytes, group_limit
-from stolon.codegen.gpu.library import Library
+from stolon.codegen.backend import AddLaunch, Backend
+from stolon.codegen.builder.kernel import Kernel
+from stolon.codegen.gpu import lower_products, nvrtc, ordered
+from stolon.codegen.gpu.dialects import prelude
+from stolon.codegen.gpu.epilogue import ThreadEpilogue
+from stolon.codegen.gpu.kernel import GpuKernel, argument_bytes, group_limit
 from stolon.codegen.gpu.pointwise import pointwise
 from stolon.codegen.gpu.reduction import reduction
-from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Buffer, Term, accesses
 from stolon.core.dims import Dim, Expr
+from stolon.core.errors import DeviceError
 
 
-class GpuBackend:
+class GpuBackend(Backend):
+    epilogue = ThreadEpilogue
+
     def __init__(self, device: str, target: GpuTarget) -> None:
-        self.device, self.target, self.library = device, target, Library(target)
-        self.products = lower_products.rules(target)
+        super().__init__(device)
+        self.target, self.rules = target, lower_products.rules(target)
+        self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
+        self._definitions: dict[str, str] = {}
+
+    def add(self, k: Kernel) -> str:
+        assert isinstance(k, GpuKernel)
+        needed = argument_bytes(k.arguments)
+        if self.target.dialect == "opencl" and needed > MOST_ARGUMENT_BYTES:
+            raise DeviceError(
+                f"a {k.family} kernel needs {needed} bytes of arguments, and OpenCL allows "
+                f"{MOST_ARGUMENT_BYTES}: give the model fewer symbolic sizes, or run it on the CPU"
+            )
+        return k.provided or super().add(k)
 
     def has_room_for(self, terms: Sequence[Term]) -> bool:
         """Half is kept for the results, the sizes of the loops, and the operands of a product."""
@@ -30,30 +46,25 @@ class GpuBackend:
             needed.update(x for x in parts if isinstance(x, Buffer | Expr))
         return argument_bytes(needed) <= MOST_ARGUMENT_BYTES // 2
 
-    def pointwise(self, schedule: Schedule, work: Assignment, family: str) -> None:
-        schedule.launch(family, lambda k: pointwise(k, work))
+    def reduction(self, launch: AddLaunch, work: Assignment) -> None:
+        reduction(launch, work, group_limit(self.target))
 
-    def reduction(self, schedule: Schedule, work: Assignment) -> None:
-        reduction(schedule.launch, work, group_limit(self.target))
-
-    def scatter(self, schedule: Schedule, work: Assignment, combine: str | None) -> None:
-        schedule.launch("scatter", lambda k: ordered.scatter(k, work, combine))
-
-    def cumulate(self, schedule: Schedule, work: Assignment, combine: str, axis: int) -> None:
-        schedule.launch("cumulate", lambda k: ordered.cumulate(k, work, combine, axis))
-
-    def over_result(
-        self, work: Assignment, family: str, result: Buffer, rows: Dim, columns: Dim
-    ) -> Assignment | None:
-        return work.over_matrix(result, rows, (columns,))
-
-    def epilogue(self, work: Assignment, result: Buffer, columns: Dim) -> Epilogue:
-        return Epilogue(work, result, columns)
-
-    def kernel(self, family: str, write: Callable[[Kernel], None]) -> tuple[str, Kernel]:
-        k = Kernel(self.target, family)
-        write(k)
-        return self.library.add(k), k
+    def new_kernel(self, family: str) -> GpuKernel:
+        return GpuKernel(self.target, family)
 
     def listing(self, names: Iterable[str]) -> str:
-        return self.library.source(names)
+        """The kernels that the driver provides have no source."""
+        definitions = (self._definitions.get(name, "") for name in dict.fromkeys(names))
+        return "\n".join([prelude(self.target), *definitions])
+
+    def code(self) -> bytes:
+        """A cubin for CUDA. OpenCL's driver takes the source."""
+        source = self.listing(self._definitions)
+        return (
+            nvrtc.cubin(source, self.target.architecture)
+            if self.target.dialect == "cuda"
+            else source.encode()
+        )
+
+    def _define(self, name: str, k: GpuKernel) -> None:
+        self._definitions[name] = k.text(name)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
-from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Buffer, Cursor
@@ -34,7 +34,7 @@ def blas_product(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
         return None
     result = Buffer(F32, count * rows * columns)
 
-    def write(k: Kernel) -> None:
+    def write(k: GpuKernel) -> None:
         arguments: dict[str, Buffer | Dim] = {
             "c": result,
             "rows": rows,

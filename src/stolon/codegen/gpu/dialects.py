@@ -53,16 +53,8 @@ HELPER f32 widen_f16(u16 bits) { f32 x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h
 HELPER u16 narrow_f16(f32 x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
 """
 
-_SHARED = """\
-HELPER f32 widen_bf16(u16 bits) { return as_f32((u32)bits << 16); }
-HELPER u16 narrow_bf16(f32 x) {
-  u32 bits = as_u32(x);
-  return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-"""
-
 
 def prelude(target: GpuTarget) -> str:
     if target.dialect == "cuda":
-        return _CUDA + _SHARED
-    return _OPENCL + (_OPENCL_FLOAT64 if target.has_float64 else "") + _SHARED
+        return _CUDA
+    return _OPENCL + (_OPENCL_FLOAT64 if target.has_float64 else "")

@@ -7,13 +7,13 @@ score and the sum of its weights. Whoever reads those merges them, in the order 
 import math
 from dataclasses import dataclass
 
+from stolon.codegen.builder.pointer import Pointer
+from stolon.codegen.builder.values import Index, Reg, fma
 from stolon.codegen.gpu.attention_operands import Attention, highest_of, stage, weight
-from stolon.codegen.gpu.epilogue import Epilogue
-from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.gpu.epilogue import ThreadEpilogue
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matrices import Strided
-from stolon.codegen.gpu.memory import Pointer
 from stolon.codegen.gpu.tiling import reaches
-from stolon.codegen.gpu.values import Index, Value, fma
 from stolon.codegen.terms import Buffer
 from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import F32
@@ -40,7 +40,7 @@ class Parts:
     def blocks(self) -> Dim:
         return ceil_div(self.work.key_count, KEY_BLOCK)
 
-    def compute(self, k: Kernel) -> None:
+    def compute(self, k: GpuKernel) -> None:
         work, threads = self.work, min(KEY_BLOCK, k.largest_group)
         queries, columns = work.rows[-1] * self.is_used, k.size(work.columns)
         k.flops = work.flops(queries)
@@ -69,7 +69,7 @@ class Parts:
             with k.when(column.equals(0)):
                 part[columns], part[columns + 1] = highest, total.get()
 
-    def merged(self, k: Kernel, row: Index, column: Index) -> Value:
+    def merged(self, k: GpuKernel, row: Index, column: Index) -> Reg:
         columns, blocks = k.size(self.work.columns), k.size(self.blocks)
         parts = k.reads(self.buffer) + row * blocks * (columns + 2)
         highest = highest_of(k, k.constant(-math.inf, F32), parts + columns, blocks, columns + 2)
@@ -81,13 +81,13 @@ class Parts:
             total.set(fma(share, part[columns + 1], total.get()))
         return self.work.normalised(k, weighted.get(), total.get())
 
-    def merge(self, k: Kernel, epilogue: Epilogue) -> None:
+    def merge(self, k: GpuKernel, epilogue: ThreadEpilogue) -> None:
         with k.threads([product(self.work.rows), self.work.columns]) as (row, column):
             epilogue.write(k, row, column, self.merged(k, row, column))
 
     def _raw_scores(
-        self, k: Kernel, head: list[Index], query: Index, first_key: Index, own: list[Value]
-    ) -> list[Value]:
+        self, k: GpuKernel, head: list[Index], query: Index, first_key: Index, own: list[Reg]
+    ) -> list[Reg]:
         work, step, pitch = self.work, self.work.depth_step, KEY_BLOCK + 1
         keys, factors = k.local(F32, step * pitch), k.local(F32, step)
         sums = [k.variable(k.constant(0, F32)) for _ in own]

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 from stolon.backends.gpu.abi import CHECK_BITS, POINTER_BYTES, SIZE_BYTES
 from stolon.backends.gpu.target import GpuTarget
-from stolon.codegen.frame import Frame
-from stolon.codegen.gpu.function import Function
-from stolon.codegen.gpu.memory import Pointer, stored_type
-from stolon.codegen.gpu.values import INDEX, Condition, Index, Value
+from stolon.codegen.builder.c import INDEX, CFunction, c_type
+from stolon.codegen.builder.kernel import Kernel
+from stolon.codegen.builder.pointer import Pointer, memory_dtype
+from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.terms import Buffer, Lookup
 from stolon.core.dims import Dim, bounds, ceil_div, product
-from stolon.core.dtypes import BOOL, DType
+from stolon.core.dtypes import DType
 
 LARGEST_GROUP = 256
 WARP = 32
@@ -30,35 +30,28 @@ def argument_bytes(arguments: Iterable[Buffer | Dim]) -> int:
     return own + POINTER_BYTES + SIZE_BYTES
 
 
-class Kernel(Function, Frame[Value]):
+class GpuKernel(CFunction, Kernel):
     """`units` work-groups of `grain` threads; see `backends.gpu.abi`.
 
-    Buffers and symbolic sizes become arguments as they are first used, so the kernels of two layers that
-    differ only in those have the same text. No thread returns early, since others may wait at a barrier.
+    No thread returns early, since others may wait at a barrier.
     """
 
+    grain: int
+
     def __init__(self, target: GpuTarget, family: str) -> None:
-        Function.__init__(self)
-        Frame.__init__(self)
-        self.target, self.family = target, family
-        self.largest_group = group_limit(target)
-        self.thread = Value(self, "thread", INDEX)  # within its group
-        self.arguments: list[Buffer | Dim] = []
-        self.grain = 1
+        Kernel.__init__(self, family)
+        CFunction.__init__(self)
+        self.target, self.largest_group = target, group_limit(target)
+        self.thread = Reg(self, INDEX, 1, "thread")  # within its group
         self.provided: str | None = None
-        self.local_bytes = 0
+        self._local_bytes = 0
         self._locals: list[str] = []
 
-    def size(self, dim: Dim) -> Index:
-        return dim if isinstance(dim, int) else Value(self, self._argument(dim), INDEX)
-
     def reads(self, buffer: Buffer) -> Pointer:
-        self._note_read(buffer)
-        return Pointer(self, self._argument(buffer), buffer.dtype)
+        return Pointer(self, buffer.dtype, self._to_read(buffer).name)
 
     def writes(self, buffer: Buffer) -> Pointer:
-        self.written[buffer] = None
-        return Pointer(self, self._argument(buffer), buffer.dtype)
+        return Pointer(self, buffer.dtype, self._to_write(buffer).name)
 
     def delegate(self, name: str, arguments: Iterable[Buffer | Dim], result: Buffer) -> None:
         """Stand for a kernel that the driver provides."""
@@ -68,7 +61,7 @@ class Kernel(Function, Frame[Value]):
         """Run a work-group for each point of a grid. Gives this group's point."""
         assert threads <= self.largest_group
         self.units, self.grain = product(extents), threads
-        return self.unravel(Value(self, "group", INDEX), extents)
+        return self.unravel(Reg(self, INDEX, 1, "group"), extents)
 
     @contextmanager
     def threads(self, extents: Sequence[Dim]) -> Iterator[list[Index]]:
@@ -82,33 +75,29 @@ class Kernel(Function, Frame[Value]):
 
     def local(self, dtype: DType, count: int) -> Pointer:
         """An array that the work-group shares."""
-        name = self.name("shared")
-        self.local_bytes += -(-count * dtype.itemsize // 16) * 16
-        assert self.local_bytes <= LOCAL_BYTES
-        self._locals.append(f"  LOCAL({stored_type(dtype)}, {name}, {max(count, 1)});")
-        return Pointer(self, name, dtype)
+        name = self.fresh("shared")
+        self._local_bytes += -(-count * dtype.itemsize // 16) * 16
+        assert self._local_bytes <= LOCAL_BYTES
+        self._locals.append(f"  LOCAL({c_type(memory_dtype(dtype))}, {name}, {max(count, 1)});")
+        return Pointer(self, dtype, name)
 
     def barrier(self) -> None:
         """Every thread of the group must come here. It then sees what the others wrote to local memory."""
-        self.emit("BARRIER();")
+        self.do("BARRIER();")
 
-    def fail_if(self, stray: Value, lookup: Lookup) -> None:
+    def fail_if(self, stray: Reg, lookup: Lookup) -> None:
         check = self._check_number(lookup)
-        self.emit(f"if ({stray} && *status == 0) *status = number << {CHECK_BITS} | {check};")
+        self.do(f"if ({stray} && *status == 0) *status = number << {CHECK_BITS} | {check};")
 
-    def within(self, index: Index, extent: Dim) -> Condition:
-        """0 <= index < extent, in one unsigned comparison."""
-        if isinstance(index, int) and isinstance(extent, int):
-            return 0 <= index < extent
-        return self.let(BOOL, f"(uidx){self.index(index)} < (uidx){self.index(self.size(extent))}")
-
-    def definition(self, name: str) -> str:
-        """The kernel's text, in terms of the macros of `dialects`."""
+    def text(self, name: str) -> str:
+        """In terms of the macros of `dialects`."""
         parameters, opening = [], []
         overlapping = {buffer for pair in self.in_place for buffer in pair}
         for number, argument in enumerate(self.arguments):
             if isinstance(argument, Buffer):
-                element = ("" if argument in self.written else "const ") + stored_type(argument.dtype)
+                element = ("" if argument in self.written else "const ") + c_type(
+                    memory_dtype(argument.dtype)
+                )
                 alone = "" if self.may_alias or argument in overlapping else "RESTRICT "
                 parameters.append(f"BUFFER({element}, {alone}raw{number}, start{number})")
                 opening.append(f"  GLOBAL {element} *a{number} = AT({element}, raw{number}, start{number});")
@@ -135,7 +124,5 @@ class Kernel(Function, Frame[Value]):
         dims = (self.largest_index, self.units * self.grain, *sizes)
         return all(abs(bound) < NARROW_LIMIT for dim in dims for bound in bounds(dim))
 
-    def _argument(self, key: Buffer | Dim) -> str:
-        if key not in self.arguments:
-            self.arguments.append(key)
-        return f"a{self.arguments.index(key)}"
+    def _receive(self, number: int) -> Reg:
+        return Reg(self, INDEX, 1, f"a{number}")

@@ -10,7 +10,7 @@ from stolon.codegen.gpu.attention import attention as attention_kernel
 from stolon.codegen.gpu.attention_operands import Attention
 from stolon.codegen.gpu.blas import blas_product
 from stolon.codegen.gpu.few_queries import Parts
-from stolon.codegen.gpu.matrices import PANEL, Matrix, Panels, Patches, Strided
+from stolon.codegen.gpu.matrices import PANEL, PackedColumns, Patches, Strided, TileSource
 from stolon.codegen.gpu.product import product as product_kernel
 from stolon.codegen.gpu.stencil import stencil
 from stolon.codegen.lazy import Lazy
@@ -156,14 +156,14 @@ def attention_gradient(
     return Lazy.dense(whole, (whole.count,))
 
 
-def _columns(matrix: Lazy, batch: Shape) -> Matrix:
+def _columns(matrix: Lazy, batch: Shape) -> TileSource:
     """The right side of a product. A constant is packed, unless that would be mostly padding."""
     *own, depth, columns = matrix.shape
     if not matrix.is_constant or columns in range(PANEL // 2):
         return Strided(transposed(matrix).broadcast((*batch, columns, depth)))
     stored, size = narrowest_exact(matrix.array()), depth * ceil_div(columns, PANEL) * PANEL
     packed = Buffer(stored, product(own) * size, lambda: pack(matrix.array(), PANEL, stored))
-    return Panels(packed, Lazy.dense(packed, (*own, size)).access.strides[:-1], columns, depth)
+    return PackedColumns(packed, Lazy.dense(packed, (*own, size)).access.strides[:-1], columns, depth)
 
 
 def _stencil(

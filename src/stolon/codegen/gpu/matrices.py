@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from stolon.codegen.gpu.kernel import Kernel
-from stolon.codegen.gpu.memory import Pointer
-from stolon.codegen.gpu.values import INDEX, Index, Value
+from stolon.codegen.builder.c import INDEX
+from stolon.codegen.builder.pointer import Pointer
+from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.terms import Buffer
 from stolon.core.dims import Dim, maximum, product
@@ -16,10 +17,10 @@ from stolon.ir.window import Window
 
 PANEL = 64
 
-Line = Callable[[Value], Value]  # the element at a depth, which is 0 beyond the matrix
+Line = Callable[[Reg], Reg]  # the element at a depth, which is 0 beyond the matrix
 
 
-class Matrix(Protocol):
+class TileSource(Protocol):
     @property
     def lines(self) -> Dim: ...
     @property
@@ -28,7 +29,7 @@ class Matrix(Protocol):
     def lies_along_depth(self) -> bool:
         """Whether neighbouring threads should read along a line, rather than across lines."""
 
-    def line(self, k: Kernel, batch: Sequence[Index], number: Value) -> Line:
+    def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         """Works out here what does not depend on the depth."""
 
 
@@ -48,10 +49,12 @@ class Strided:
     def lies_along_depth(self) -> bool:
         return _is_closer(*reversed(self.data.access.strides[-2:]))
 
-    def line(self, k: Kernel, batch: Sequence[Index], number: Value) -> Line:
+    def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         access, exists = self.data.access, k.within(number, self.lines)
         start = k.reads(self.data.buffer) + k.offset([*batch, number, 0], access.strides, access.offset)
-        return lambda at: (start + at * k.size(access.strides[-1])).load(exists & k.within(at, self.depth))
+        return lambda at: (start + at * k.size(access.strides[-1])).load(
+            mask=exists & k.within(at, self.depth)
+        )
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Patches:
     def lies_along_depth(self) -> bool:
         return _is_closer(*reversed(self.data.access.strides[-2:]))
 
-    def line(self, k: Kernel, batch: Sequence[Index], number: Value) -> Line:
+    def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         access, (_, _, *spatial, channels) = self.data.access, self.data.shape
         exists = k.within(number, self.lines)
         image, *position = k.unravel(number, self._pixels)
@@ -82,7 +85,7 @@ class Patches:
             [*batch, image, *origin, 0], access.strides, access.offset
         )
 
-        def element(at: Value) -> Value:
+        def element(at: Reg) -> Reg:
             # Dividing is most of the work here, and several times quicker in 32 bits.
             flat = at.to(I32) if isinstance(channels, int) else at
             *tap, channel = (
@@ -94,7 +97,7 @@ class Patches:
             for first, shift, extent, pads in zip(origin, shifts, spatial, self.window.pads, strict=True):
                 if pads != (0, 0):
                     inside = inside & k.within(first + shift, extent)
-            return (start + k.offset([*shifts, channel], access.strides[2:])).load(inside)
+            return (start + k.offset([*shifts, channel], access.strides[2:])).load(mask=inside)
 
         return element
 
@@ -104,7 +107,7 @@ class Patches:
 
 
 @dataclass(frozen=True)
-class Panels:
+class PackedColumns:
     """Constant columns, packed when compiling as [*batch][panel][depth][PANEL]."""
 
     packed: Buffer
@@ -113,15 +116,15 @@ class Panels:
     depth: Dim
     lies_along_depth = False
 
-    def line(self, k: Kernel, batch: Sequence[Index], number: Value) -> Line:
+    def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         """The last panel is filled up with zeros, and no tile reaches beyond it."""
         point = [*batch, number // PANEL, number % PANEL]
         strides = [*self.batch_strides, self.depth * PANEL, 1]
         start: Pointer = k.reads(self.packed) + k.offset(point, strides)
-        return lambda at: (start + at * PANEL).load(k.within(at, self.depth))
+        return lambda at: (start + at * PANEL).load(mask=k.within(at, self.depth))
 
 
-def window_origin(k: Kernel, window: Window, position: Sequence[Index]) -> list[Index]:
+def window_origin(k: GpuKernel, window: Window, position: Sequence[Index]) -> list[Index]:
     """Where the first tap falls, which may be in the padding."""
     axes = zip(position, window.strides, window.pads, strict=True)
     return [index * stride - k.size(low) for index, stride, (low, _) in axes]

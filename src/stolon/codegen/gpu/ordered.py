@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack
 
-from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.gpu import arithmetic
-from stolon.codegen.gpu.kernel import Kernel
-from stolon.codegen.gpu.point import Point
-from stolon.codegen.gpu.teams import Layout, Team
-from stolon.codegen.gpu.values import Index, least
+from stolon.codegen.builder import arithmetic
+from stolon.codegen.builder.pointer import register_dtype
+from stolon.codegen.builder.values import Index, least
+from stolon.codegen.gpu.kernel import GpuKernel
+from stolon.codegen.gpu.point import ThreadPoint
+from stolon.codegen.gpu.teams import Team, TeamLayout
 from stolon.codegen.lazy import typical
 from stolon.codegen.terms import Access
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, exact_quotient, maximum, minimum, product
@@ -18,20 +18,22 @@ STRETCH = 32  # elements that a thread runs along, while its team can still grow
 BUSY_THREADS, MOST_OWNERS, UPDATES_PER_OWNER = 1 << 14, 64, 8
 
 
-def cumulate(k: Kernel, work: Assignment, combine: str, axis: int) -> None:
+def cumulate(k: GpuKernel, work: Assignment, combine: str, axis: int) -> None:
     """Each member of a team has a stretch of the row, and starts from the totals of the earlier stretches."""
     dtype, length = work.value.dtype, work.shape[axis]
     neutral = k.constant(identity(combine, dtype), register_dtype(dtype))
     rows = [1 if other == axis else size for other, size in enumerate(work.shape)]
     is_serial = combine == "mul" and neutral.is_float  # a stretch may overflow where the whole does not
     along_rows = work.destination.strides[axis] == 1
-    team = Team(k, Layout.of(product(rows), 1 if is_serial else length, STRETCH, along_rows, k.largest_group))
+    team = Team(
+        k, TeamLayout.of(product(rows), 1 if is_serial else length, STRETCH, along_rows, k.largest_group)
+    )
     indices, stretch = k.unravel(team.row, rows), k.size(ceil_div(length, team.size))
     start, total = team.member * stretch, k.variable(neutral)
 
     def run(writes: bool) -> None:
         with k.when(team.has_row), k.loop(start, least(start + stretch, k.size(length))) as indices[axis]:
-            point = Point(k, indices)
+            point = ThreadPoint(k, indices)
             total.set(arithmetic.apply(combine, total.get(), point.value(work.value)))
             if writes:
                 point.write(work.destination, total.get())
@@ -45,7 +47,7 @@ def cumulate(k: Kernel, work: Assignment, combine: str, axis: int) -> None:
     run(writes=True)
 
 
-def scatter(k: Kernel, assignment: Assignment, combine: str | None) -> None:
+def scatter(k: GpuKernel, assignment: Assignment, combine: str | None) -> None:
     """Every element of the destination belongs to one thread, so that repeated indices meet in order.
 
     Axes along which updates cannot meet get threads of their own. Along the others a few threads each look at
@@ -66,7 +68,7 @@ def scatter(k: Kernel, assignment: Assignment, combine: str | None) -> None:
         own_start: Index = k.offset(indices, destination.strides)
         for axis in serial:
             indices[axis] = loops.enter_context(k.loop(0, k.size(shape[axis])))
-        point = Point(k, indices)
+        point = ThreadPoint(k, indices)
         offset, exists = point.locate(destination)
         if owners != 1:
             place = k.index(offset - own_start) // k.size(maximum(step, 1))

@@ -1,30 +1,27 @@
 """Evaluates terms at one point of an index space."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
-from stolon.codegen.evaluator import Evaluator
-from stolon.codegen.gpu import arithmetic
-from stolon.codegen.gpu.kernel import Kernel
-from stolon.codegen.gpu.values import INDEX, Condition, Index, Value, select
-from stolon.codegen.terms import Access, Buffer, Term
+from stolon.codegen.builder.c import INDEX
+from stolon.codegen.builder.evaluator import Evaluator, Given
+from stolon.codegen.builder.values import Condition, Index, Reg, select
+from stolon.codegen.gpu.kernel import GpuKernel
+from stolon.codegen.terms import Access
 from stolon.core.dtypes import I64, DType
 
 
-class Point(Evaluator[Value]):
+class ThreadPoint(Evaluator):
     """Where `mask` is false, the point may lie outside the tensors: it touches nothing, and loads give 0."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        indices: Sequence[Index],
-        given: Mapping[Term | Buffer, Value] | None = None,
-        mask: Condition = True,
-    ) -> None:
-        super().__init__(arithmetic, given)
-        self.kernel, self.indices, self.mask = kernel, indices, mask
+    kernel: GpuKernel
 
-    def write(self, destination: Access, value: Value) -> None:
+    def __init__(
+        self, kernel: GpuKernel, indices: Sequence[Index], given: Given | None = None, mask: Condition = True
+    ) -> None:
+        super().__init__(kernel, indices, given)
+        self.mask = mask
+
+    def write(self, destination: Access, value: Reg) -> None:
         assert destination.buffer is not None
         offset, exists = self.locate(destination)
         (self.kernel.writes(destination.buffer) + offset).store(value, exists)
@@ -34,22 +31,17 @@ class Point(Evaluator[Value]):
         k = self.kernel
         offset, exists = k.offset(self.indices, access.strides, access.offset), self.mask
         for lookup in access.lookups:
-            position, extent = self.value(lookup.position), k.index(k.size(lookup.extent)).to(I64)
-            position = select(position < 0, position + extent, position)
-            fits = (position >= 0) & (position < extent)
+            position, fits = self._position(lookup)
             k.fail_if(~fits & self.mask, lookup)
             offset = select(fits, position, 0).to(INDEX) * k.size(lookup.stride) + offset
             exists = fits & exists
         return offset, exists
 
-    def _constant(self, number: float, dtype: DType) -> Value:
-        return self.kernel.constant(number, dtype)
-
-    def _read(self, access: Access, dtype: DType) -> Value:
+    def _read(self, access: Access, dtype: DType) -> Reg:
         k = self.kernel
         if access.buffer is not None:
             offset, exists = self.locate(access)
-            return replace(k.reads(access.buffer) + offset, dtype=dtype).load(exists)
+            return (k.reads(access.buffer).view(dtype) + offset).load(mask=exists)
         assert not access.lookups
         number = k.index(k.size(access.offset)).to(I64)  # no tensor bounds it, so an index may be too narrow
         for index, stride in zip(self.indices, access.strides, strict=True):

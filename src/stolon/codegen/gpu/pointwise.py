@@ -5,11 +5,11 @@ An operand that lies transposed is read along its own rows, and turned in local 
 
 from collections.abc import Mapping, Sequence
 
-from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.gpu.kernel import WARP, Kernel
-from stolon.codegen.gpu.point import Point
-from stolon.codegen.gpu.values import Index, Value
+from stolon.codegen.builder.pointer import register_dtype
+from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.gpu.kernel import WARP, GpuKernel
+from stolon.codegen.gpu.point import ThreadPoint
 from stolon.codegen.lazy import typical
 from stolon.codegen.terms import Access, Buffer, Term, accesses
 from stolon.core.dims import ceil_div
@@ -20,7 +20,7 @@ MOST_TILES = 3  # as many as local memory holds, of 64-bit elements
 SHORTEST_SIDE = 8  # below this most of a tile's threads would idle, and the cache does the turning
 
 
-def pointwise(k: Kernel, assignment: Assignment) -> None:
+def pointwise(k: GpuKernel, assignment: Assignment) -> None:
     work = assignment.in_memory_order()
     k.may_alias = len(work.stores) > 1
     with k.overwriting({} if k.may_alias else work.in_place()):
@@ -31,8 +31,8 @@ def pointwise(k: Kernel, assignment: Assignment) -> None:
                 _store(k, work, indices, {})
 
 
-def _store(k: Kernel, work: Assignment, at: Sequence[Index], given: Mapping[Term | Buffer, Value]) -> None:
-    point = Point(k, at, given)
+def _store(k: GpuKernel, work: Assignment, at: Sequence[Index], given: Mapping[Term | Buffer, Reg]) -> None:
+    point = ThreadPoint(k, at, given)
     for destination, value in [(place, point.value(term)) for place, term in work.stores]:
         point.write(destination, value)
 
@@ -57,7 +57,7 @@ def _with_crossing_axis(work: Assignment) -> Assignment | None:
     return None
 
 
-def _in_tiles(k: Kernel, work: Assignment) -> None:
+def _in_tiles(k: GpuKernel, work: Assignment) -> None:
     *outer, height, width = work.shape
     *indices, row_block, column_block = k.groups(
         [*outer, ceil_div(height, TILE), ceil_div(width, TILE)], k.largest_group
@@ -67,7 +67,7 @@ def _in_tiles(k: Kernel, work: Assignment) -> None:
 
     with k.loop(0, TILE, k.grain // TILE, unroll=True) as step:
         row, column = top + lane, left + warp + step
-        point = Point(k, [*indices, row, column], mask=k.within(row, height) & k.within(column, width))
+        point = ThreadPoint(k, [*indices, row, column], mask=k.within(row, height) & k.within(column, width))
         for access, tile in tiles.items():
             tile[(warp + step) * PITCH + lane] = point.value(access)
     k.barrier()

@@ -7,21 +7,22 @@ dealt out among its threads, whose sums are then added in a fixed order.
 
 from collections.abc import Sequence
 
-from stolon.codegen.arithmetic import register_dtype
-from stolon.codegen.gpu.epilogue import Epilogue
-from stolon.codegen.gpu.kernel import Kernel
-from stolon.codegen.gpu.matrices import PANEL, Matrix, Panels
-from stolon.codegen.gpu.memory import Pointer
-from stolon.codegen.gpu.sums import Sums
+from stolon.codegen.builder.pointer import Pointer, register_dtype
+from stolon.codegen.builder.values import Index, Reg, select
+from stolon.codegen.gpu.epilogue import ThreadEpilogue
+from stolon.codegen.gpu.kernel import GpuKernel
+from stolon.codegen.gpu.matrices import PANEL, PackedColumns, TileSource
+from stolon.codegen.gpu.sums import RegisterTile
 from stolon.codegen.gpu.tiling import HELD, Tiling
-from stolon.codegen.gpu.values import Index, Value, select
 from stolon.codegen.lazy import typical
 from stolon.codegen.weights import is_worth_dividing
 from stolon.core.dims import Dim, Shape, ceil_div
 from stolon.core.dims import product as volume
 
 
-def product(k: Kernel, epilogue: Epilogue, batch: Shape, left: Matrix, right: Matrix, grouped: bool) -> None:
+def product(
+    k: GpuKernel, epilogue: ThreadEpilogue, batch: Shape, left: TileSource, right: TileSource, grouped: bool
+) -> None:
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
     rows, columns, dtype = left.lines, right.lines, register_dtype(epilogue.result.dtype)
     k.flops = 2 * volume(batch) * rows * columns * left.depth
@@ -56,7 +57,7 @@ def product(k: Kernel, epilogue: Epilogue, batch: Shape, left: Matrix, right: Ma
 class _Tile:
     """A tiling's sizes, which are all powers of two, and this thread's place in it."""
 
-    def __init__(self, k: Kernel, tiling: Tiling, matrix: Sequence[Index]) -> None:
+    def __init__(self, k: GpuKernel, tiling: Tiling, matrix: Sequence[Index]) -> None:
         self.k, self.threads, self.matrix = k, tiling.threads, matrix
         self.side_bits = k.index(k.size(tiling.doublings) + _log2(tiling.narrowest))
         self.side, self.height = k.index(1) << self.side_bits, k.index(k.size(tiling.height))
@@ -72,8 +73,8 @@ class _Tile:
         self.turns = down  # which is the step over the shares
         self.runs = across + 1  # at one depth of a stage; the spare one spreads them over the banks
 
-    def multiply(self, left: "_Stage", right: "_Stage", depth: Dim) -> Sums:
-        k, sums = self.k, Sums(self.k, left.memory.dtype, HELD, HELD)
+    def multiply(self, left: "_Stage", right: "_Stage", depth: Dim) -> RegisterTile:
+        k, sums = self.k, RegisterTile(self.k, left.memory.dtype, HELD, HELD)
         # In whole runs, so that a compiler sees that they are aligned.
         level, hop = self.share * self.runs, self.shares * self.runs
         row, column = level + self.row, level + self.column
@@ -93,7 +94,7 @@ class _Tile:
 class _Stage:
     """A step of one operand in local memory, as [depth][line]."""
 
-    def __init__(self, tile: _Tile, matrix: Matrix, first: Index, memory: Pointer) -> None:
+    def __init__(self, tile: _Tile, matrix: TileSource, first: Index, memory: Pointer) -> None:
         k, self.memory = tile.k, memory
         inner, bits = (tile.step, tile.step_bits) if matrix.lies_along_depth else (tile.side, tile.side_bits)
         near, far, gap = k.thread & inner - 1, k.thread >> bits, k.index(tile.threads) >> bits
@@ -107,14 +108,16 @@ class _Stage:
             (read, level, memory + (level * tile.runs * HELD + line)) for read, line, level in lines
         ]
 
-    def fetch(self, start: Value) -> list[tuple[Pointer, Value]]:
+    def fetch(self, start: Reg) -> list[tuple[Pointer, Reg]]:
         """This thread's elements, each with its place."""
         return [(place, read(start + level).to(place.dtype)) for read, level, place in self._elements]
 
 
-def _columns_of_this_launch(k: Kernel, batch: Shape, right: Matrix, tiling: Tiling) -> tuple[Index, Dim]:
+def _columns_of_this_launch(
+    k: GpuKernel, batch: Shape, right: TileSource, tiling: Tiling
+) -> tuple[Index, Dim]:
     """The first, and how many tiles they take. The weights that a launch is given start at the first."""
-    if isinstance(right, Panels) and volume(batch) == 1 and is_worth_dividing(right.packed):
+    if isinstance(right, PackedColumns) and volume(batch) == 1 and is_worth_dividing(right.packed):
         first, count = k.in_pieces(right.packed, -(-typical(right.lines) // PANEL))
         return first * PANEL, count * tiling.across * (PANEL // tiling.widest)
     return 0, ceil_div(right.lines, tiling.side)

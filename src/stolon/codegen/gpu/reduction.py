@@ -4,25 +4,23 @@ A team of threads sweeps a row once for each reduction, and a last time to write
 would leave most of a GPU idle, so those are reduced in parts first. No order of a sum depends on timing.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
 
-from stolon.codegen.arithmetic import register_dtype
 from stolon.codegen.assignment import Assignment
-from stolon.codegen.gpu import arithmetic
-from stolon.codegen.gpu.kernel import Kernel
-from stolon.codegen.gpu.point import Point
+from stolon.codegen.backend import AddLaunch
+from stolon.codegen.builder import arithmetic
+from stolon.codegen.builder.pointer import register_dtype
+from stolon.codegen.builder.values import Index, Reg, least
+from stolon.codegen.gpu.kernel import GpuKernel
+from stolon.codegen.gpu.point import ThreadPoint
 from stolon.codegen.gpu.pointwise import pointwise
-from stolon.codegen.gpu.teams import Layout, Team
-from stolon.codegen.gpu.values import Index, Value, least
+from stolon.codegen.gpu.teams import Team, TeamLayout
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.terms import Apply, Buffer, Reduce, Term, reductions, replaced
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, maximum, minimum, product
 from stolon.ir.primitives.reductions import identity
-
-Launcher: TypeAlias = Callable[[str, Callable[[Kernel], None]], None]
 
 SHARE = 8  # elements for a thread, while its team can still grow
 LONG_SHARE = 64  # with more than this for each thread, another launch pays
@@ -31,7 +29,7 @@ BLOCK = 256  # a thread sums in blocks, which keeps the rounding error of a long
 BUSY_GROUPS, MOST_GROUPS = 256, 1024
 
 
-def reduction(launch: Launcher, assignment: Assignment, largest_group: int) -> None:
+def reduction(launch: AddLaunch, assignment: Assignment, largest_group: int) -> None:
     work = assignment.in_sweep_order()
     if not _is_worth_parting(work, _layout(work, largest_group)):
         launch("reduction", partial(_whole_rows, work=work))
@@ -58,18 +56,18 @@ def _length(work: Assignment) -> Dim:
     return product(size for _, size in work.pair.sweep)
 
 
-def _layout(work: Assignment, largest_group: int) -> Layout:
+def _layout(work: Assignment, largest_group: int) -> TeamLayout:
     along_rows = len(work.shape) - 1 in dict(work.pair.sweep)
     written = product(work.shape[axis] for axis, _ in work.pair.sweep)
     longest = _length(work) if bounds(written)[1] <= bounds(_length(work))[1] else written
-    return Layout.of(product(_row_shape(work)), longest, SHARE, along_rows, largest_group)
+    return TeamLayout.of(product(_row_shape(work)), longest, SHARE, along_rows, largest_group)
 
 
 def _is_one_total(work: Assignment) -> bool:
     return work.shape == _row_shape(work) and len(reductions(work.value)) == 1
 
 
-def _is_worth_parting(work: Assignment, layout: Layout) -> bool:
+def _is_worth_parting(work: Assignment, layout: TeamLayout) -> bool:
     """A length that is not known is parted only if that takes just one more launch."""
     length = _length(work)
     if bounds(layout.groups)[0] >= BUSY_GROUPS or bounds(length)[1] <= layout.size * LONG_SHARE:
@@ -77,7 +75,7 @@ def _is_worth_parting(work: Assignment, layout: Layout) -> bool:
     return _is_one_total(work) or (isinstance(length, int) and length > 4 * layout.size * LONG_SHARE)
 
 
-def _in_parts(launch: Launcher, work: Assignment, term: Reduce, largest_group: int) -> Lazy:
+def _in_parts(launch: AddLaunch, work: Assignment, term: Reduce, largest_group: int) -> Lazy:
     """Launch what reduces parts of each row. Gives the reduction that remains."""
     layout, shape, dtype = _layout(work, largest_group), _row_shape(work), register_dtype(term.dtype)
     wanted = ceil_div(_length(work), layout.size * PART_SHARE)
@@ -86,23 +84,23 @@ def _in_parts(launch: Launcher, work: Assignment, term: Reduce, largest_group: i
     spread = tuple(parts if other == axis else size for other, size in enumerate(shape))
     partials = Lazy.dense(Buffer(dtype, product(spread)), spread).access
 
-    def write(k: Kernel) -> None:
+    def write(k: GpuKernel) -> None:
         row = _Row(k, work, parts)
         total, indices = row.total(term), list(row.indices)
         indices[axis] = row.team.part
         with k.when(row.team.has_row & k.index(row.team.member).equals(0)):
-            Point(k, indices).write(partials, total)
+            ThreadPoint(k, indices).write(partials, total)
 
     launch("reduction", write)
     return Lazy(shape, Apply(term.dtype, "cast", (Reduce(dtype, term.combine, partials),)), ((axis, parts),))
 
 
-def _finish(launch: Launcher, pair: Lazy) -> None:
+def _finish(launch: AddLaunch, pair: Lazy) -> None:
     work = Assignment(pair).in_loop_order(list(range(len(pair.shape))))
     launch("reduction", partial(_whole_rows, work=work))
 
 
-def _whole_rows(k: Kernel, work: Assignment) -> None:
+def _whole_rows(k: GpuKernel, work: Assignment) -> None:
     with k.overwriting(work.in_place()):
         row = _Row(k, work)
         for term in reductions(work.value):
@@ -111,19 +109,19 @@ def _whole_rows(k: Kernel, work: Assignment) -> None:
 
 
 class _Row:
-    def __init__(self, k: Kernel, work: Assignment, parts: Dim = 1) -> None:
+    def __init__(self, k: GpuKernel, work: Assignment, parts: Dim = 1) -> None:
         self.k, self.work, self.parts = k, work, parts
         self.team = Team(k, _layout(work, k.largest_group), parts)
         self.indices = k.unravel(self.team.row, _row_shape(work))
-        self.results: dict[Term | Buffer, Value] = {}
+        self.results: dict[Term | Buffer, Reg] = {}
 
-    def total(self, term: Reduce) -> Value:
+    def total(self, term: Reduce) -> Reg:
         """Over this team's part of the row."""
         k, team, swept, length = self.k, self.team, dict(self.work.pair.sweep), _length(self.work)
         neutral = k.constant(identity(term.combine, term.dtype), register_dtype(term.dtype))
         first, step = team.part * team.size + team.member, k.size(self.parts) * team.size
 
-        def run(start: Index, stop: Index) -> Value:
+        def run(start: Index, stop: Index) -> Reg:
             so_far = k.variable(neutral)
             with k.loop(start, stop, step) as position:
                 value = self._point(position, swept).value(term.operand)
@@ -149,8 +147,8 @@ class _Row:
             point = self._point(position, extents)
             point.write(work.destination, point.value(work.value))
 
-    def _point(self, position: Index, extents: Mapping[int, Dim]) -> Point:
+    def _point(self, position: Index, extents: Mapping[int, Dim]) -> ThreadPoint:
         along = dict(zip(extents, self.k.unravel(position, list(extents.values())), strict=True))
-        return Point(
+        return ThreadPoint(
             self.k, [along.get(axis, index) for axis, index in enumerate(self.indices)], self.results
         )

@@ -3,14 +3,15 @@
 import math
 from contextlib import ExitStack
 
-from stolon.codegen.arithmetic import register_dtype
-from stolon.codegen.gpu import arithmetic
-from stolon.codegen.gpu.epilogue import Epilogue
-from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.builder import arithmetic
+from stolon.codegen.builder.pointer import register_dtype
+from stolon.codegen.builder.values import Index, fma, select
+from stolon.codegen.gpu.epilogue import ThreadEpilogue
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matrices import window_origin
-from stolon.codegen.gpu.values import Condition, Index, fma, select
 from stolon.codegen.lazy import Lazy
 from stolon.core.dims import product
+from stolon.core.dtypes import BOOL
 from stolon.ir.primitives.reductions import identity
 from stolon.ir.window import Window
 
@@ -18,7 +19,7 @@ WIDEST_UNROLLED = 7
 
 
 def stencil(
-    k: Kernel, epilogue: Epilogue, data: Lazy, window: Window, combine: str, weights: Lazy | None
+    k: GpuKernel, epilogue: ThreadEpilogue, data: Lazy, window: Window, combine: str, weights: Lazy | None
 ) -> None:
     """`data` is [batch, *spatial, channels], and `weights` is [taps, channels]."""
     batch, *spatial, channels = data.shape
@@ -29,7 +30,7 @@ def stencil(
     with k.threads([product(pixels), channels]) as (pixel, channel):
         image, *position = k.unravel(pixel, pixels)
         point, total = window_origin(k, window, position), k.variable(neutral)
-        inside: Condition = True
+        inside = k.constant(True, BOOL)
         tap: Index = 0
         with ExitStack() as loops:
             for axis, size in enumerate(window.sizes):
@@ -39,7 +40,7 @@ def stencil(
                 if window.pads[axis] != (0, 0):
                     inside = k.within(point[axis], spatial[axis]) & inside
             offset = k.offset([image, *point, channel], data.access.strides, data.access.offset)
-            value = select(inside, (k.reads(data.buffer) + offset).load(inside).to(dtype), neutral)
+            value = select(inside, (k.reads(data.buffer) + offset).load(mask=inside).to(dtype), neutral)
             if weights is None:
                 total.set(arithmetic.apply(combine, value, total.get()))
             else:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from stolon.codegen.gpu.kernel import Kernel
-from stolon.codegen.gpu.memory import Pointer, Variable
-from stolon.codegen.gpu.values import fma
+from stolon.codegen.builder.pointer import Pointer
+from stolon.codegen.builder.values import Variable, fma
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.core.dtypes import DType
 
 
-class Sums:
-    def __init__(self, k: Kernel, dtype: DType, rows: int, columns: int) -> None:
+class RegisterTile:
+    def __init__(self, k: GpuKernel, dtype: DType, rows: int, columns: int) -> None:
         self.rows = [[k.variable(k.constant(0, dtype)) for _ in range(columns)] for _ in range(rows)]
 
     def __iter__(self) -> Iterator[tuple[int, int, Variable]]:

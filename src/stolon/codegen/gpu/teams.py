@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stolon.codegen.gpu import arithmetic
-from stolon.codegen.gpu.kernel import WARP, Kernel
-from stolon.codegen.gpu.memory import Pointer
-from stolon.codegen.gpu.values import Index, Value
+from stolon.codegen.builder import arithmetic
+from stolon.codegen.builder.pointer import Pointer
+from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.gpu.kernel import WARP, GpuKernel
 from stolon.core.dims import Dim, bounds, ceil_div
 from stolon.core.dtypes import DType
 
@@ -14,7 +14,7 @@ FAN_IN = 16  # values that one thread combines between two barriers
 USUAL_TEAM = 64  # when neither the rows nor their length are known
 
 
-class Layout(NamedTuple):
+class TeamLayout(NamedTuple):
     """`along_rows` makes a team's members neighbours. Otherwise neighbours work on neighbouring rows."""
 
     rows: Dim
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     along_rows: bool
 
     @staticmethod
-    def of(rows: Dim, length: Dim, share: int, along_rows: bool, largest_group: int) -> "Layout":
+    def of(rows: Dim, length: Dim, share: int, along_rows: bool, largest_group: int) -> "TeamLayout":
         """Each member gets `share` elements of its row, or more if the team can grow no further."""
         most_rows = _power_of_two(bounds(rows)[1])
         if not along_rows:
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
         else:
             limit = min(largest_group, USUAL_TEAM)
         size = min(limit, _power_of_two(-(-bounds(length)[1] // share)))
-        return Layout(rows, size, min(largest_group // size, most_rows), along_rows)
+        return TeamLayout(rows, size, min(largest_group // size, most_rows), along_rows)
 
     @property
     def groups(self) -> Dim:
@@ -47,7 +47,7 @@ def _power_of_two(at_least: int) -> int:
 class Team:
     """This thread's. With several `parts`, each row has that many teams, in different work-groups."""
 
-    def __init__(self, k: Kernel, layout: Layout, parts: Dim = 1) -> None:
+    def __init__(self, k: GpuKernel, layout: TeamLayout, parts: Dim = 1) -> None:
         self.k, self.size = k, layout.size
         self.part, group = k.groups([parts, layout.groups], layout.size * layout.teams)
         if layout.along_rows:
@@ -59,7 +59,7 @@ class Team:
         self._first, self._step = (team * layout.size, 1) if layout.along_rows else (team, layout.teams)
         self._boards: dict[tuple[DType, int], Pointer] = {}
 
-    def total(self, combine: str, value: Value) -> Value:
+    def total(self, combine: str, value: Reg) -> Reg:
         """The members' values combined, for each of them. Every thread of the group must come here."""
         if self.size == 1:
             return value
@@ -72,7 +72,7 @@ class Team:
             posted = self.post(partial.get(), board=1)
         return _pairwise(combine, [posted(member) for member in range(min(self.size, FAN_IN))])
 
-    def post(self, value: Value, board: int = 0) -> Callable[[Index], Value]:
+    def post(self, value: Reg, board: int = 0) -> Callable[[Index], Reg]:
         """Show `value` to the team. Gives a way to read any member's. It is a barrier."""
         key = value.dtype, board
         if key not in self._boards:
@@ -85,7 +85,7 @@ class Team:
         return lambda member: shared[self._first + member * self._step]
 
 
-def _pairwise(combine: str, values: list[Value]) -> Value:
+def _pairwise(combine: str, values: list[Reg]) -> Reg:
     while len(values) > 1:
         values = [arithmetic.apply(combine, a, b) for a, b in zip(values[::2], values[1::2], strict=True)]
     return values[0]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from stolon.codegen.gpu.kernel import Kernel
+from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.core.dims import Dim, ceil_div, maximum, minimum
 from stolon.core.errors import DeviceError
 
@@ -27,7 +27,7 @@ class Tiling:
         return self.narrowest * 4
 
     @staticmethod
-    def choose(k: Kernel, batch: Dim, rows: Dim, columns: Dim) -> "Tiling":
+    def choose(k: GpuKernel, batch: Dim, rows: Dim, columns: Dim) -> "Tiling":
         """The largest tile that is more than half full and leaves enough groups."""
         edge = square_edge(k)
 
@@ -41,7 +41,7 @@ class Tiling:
         return Tiling(edge * edge, edge, medium + large, side, height, 4 - 2 * medium - large)
 
 
-def square_edge(k: Kernel) -> int:
+def square_edge(k: GpuKernel) -> int:
     """Of the largest square of threads that a work-group can be."""
     if k.largest_group < HELD * HELD:
         raise DeviceError(f"products need work-groups of {HELD * HELD} threads, not {k.target.largest_group}")

@@ -6,26 +6,28 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen.llvm.function import Unit
+from stolon.codegen.builder.llvm import LlvmDefinition
 
 
-def object_code(units: Sequence[Unit], target: Target) -> bytes:
+def object_code(units: Sequence[LlvmDefinition], target: Target) -> bytes:
     machine = _machine(target)
     return bytes(machine.emit_object(_optimised(units, target, machine)))
 
 
-def assembly(units: Sequence[Unit], target: Target) -> str:
+def assembly(units: Sequence[LlvmDefinition], target: Target) -> str:
     machine = _machine(target)
     return str(machine.emit_assembly(_optimised(units, target, machine)))
 
 
-def _optimised(units: Sequence[Unit], target: Target, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _optimised(
+    units: Sequence[LlvmDefinition], target: Target, machine: llvm.TargetMachine
+) -> llvm.ModuleRef:
     defined = {unit.name for unit in units}
     declared = {
         name: text for unit in units for name, text in unit.declarations.items() if name not in defined
     }
     header = [f'target triple = "{target.triple}"', f'target datalayout = "{machine.target_data}"']
-    text = "\n".join([*header, *declared.values(), *(unit.definition for unit in units)])
+    text = "\n".join([*header, *declared.values(), *(unit.text for unit in units)])
     module = llvm.parse_assembly(text, llvm.create_context())
     # Kernels arrive vectorised and unrolled as they should be; LLVM would only add compile time.
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)

@@ -1,1 +1,0 @@
-"""A small builder, so that kernels read as Python, and the compiler behind it."""
