@@ -15,9 +15,11 @@ from stolon.backends.cpu.target import host_target
 from stolon.backends.cpu.threads import available_cores
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.cpu import machine
-from stolon.codegen.cpu.integers import factors_per_word, multiply_add
-from stolon.codegen.cpu.tile import pinned
-from stolon.core.dtypes import F32, I8, I32, U8, DType
+from stolon.codegen.cpu.tile import FLOATS, pinned
+from stolon.codegen.formats import choose_format
+from stolon.codegen.formats.format import WeightFormat
+from stolon.codegen.lazy import Lazy
+from stolon.core.dtypes import I8, I32, U8
 
 SUMS = 12  # independent of one another: enough to hide an instruction's latency, and they fit in registers
 STEPS = 1 << 23
@@ -41,27 +43,27 @@ class Ceilings(NamedTuple):
 
 def measure_ceilings(threads: int) -> Ceilings:
     target = host_target()
-    lanes, factors = target.vector_bytes // 4, factors_per_word(U8, I8, target)
-    operations = 2 * SUMS * lanes * STEPS * threads
+    integers = choose_format(U8, Lazy.constant(np.ones(1, I8)), target)
+    operations = 2 * SUMS * target.lanes * STEPS * threads
     share = MEMORY_BYTES // threads // (STREAMS * CACHE_LINE) * (STREAMS * CACHE_LINE)
     memory = np.ones(threads * share // 4, np.float32)
     starts = [memory.ctypes.data + thread * share for thread in range(threads)]
     return Ceilings(
-        operations / _seconds(partial(_multiply, F32, 1), starts, STEPS),
-        operations * factors / _seconds(partial(_multiply, I32, factors), starts, STEPS),
+        operations / _seconds(partial(_multiply, FLOATS), starts, STEPS),
+        operations * integers.factors / _seconds(partial(_multiply, integers), starts, STEPS),
         memory.nbytes / _seconds(_read, starts, share),
     )
 
 
-def _multiply(dtype: DType, factors: int, f: LlvmFunction) -> None:
+def _multiply(format: WeightFormat, f: LlvmFunction) -> None:
     address, steps = f.parameters
-    lanes = f.target.vector_bytes // 4
+    dtype, lanes = format.dtype, f.target.lanes
     operand = f.variable(CpuPointer.at(address, dtype).load(lanes))
     sums = [f.variable(f.constant(index, dtype, lanes)) for index in range(SUMS)]
     with f.loop(0, steps):
         for total in sums:
             factor = operand.get()
-            total.set(pinned(f, multiply_add(factor, factor, total.get(), factors)))
+            total.set(pinned(f, format.multiply_add(factor, factor, total.get())))
             operand.set(pinned(f, factor))  # or equal products would be computed once
 
 

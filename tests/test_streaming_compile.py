@@ -13,7 +13,10 @@ import pytest
 from support import assert_close, parse, run_compiled, run_onnxruntime
 
 import stolon
+from stolon.backends.cpu.target import host_target
 from stolon.codegen.cpu import panels
+from stolon.codegen.cpu.tile import FLOATS
+from stolon.codegen.lazy import Lazy
 from stolon.core import pieces, scratch
 from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile
@@ -109,7 +112,8 @@ def test_any_view_is_copied_and_computed_on(cramped, mapped, seed):
 def test_the_whole_matrix_decides_whether_subnormals_are_lifted(cramped, mapped, last, expected):
     weights = np.full((300, 64), 2.0**-140, np.float32)
     weights[-1, -1] = last
-    assert panels._pack(mapped(weights), 16, weights.dtype)[0, 0, 0] == expected
+    packed = panels.cut_into_panels(Lazy.constant(mapped(weights)), FLOATS, host_target()).packed
+    assert packed.contents()[0, 0, 0] == expected
 
 
 class TestEmbeddedWeights:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeAlias
 
-from stolon.cluster.zeromq import ZeroMq, zmq
+from stolon.cluster.zeromq import ZeroMq, zmq  # type: ignore[attr-defined]  # it says what to install
 from stolon.core import errors
 from stolon.core.errors import MemoryLimitError, StolonError, WorkerError
 from stolon.program import serialise

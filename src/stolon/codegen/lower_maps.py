@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from stolon.codegen.assignment import Assignment
 from stolon.codegen.lazy import Lazy, typical
+from stolon.codegen.narrowing import narrowest_exact
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Access, Apply, Buffer, Literal, Lookup, Reduce, Term, accesses, cost, walk
-from stolon.codegen.weights import narrowest_exact
 from stolon.core import pieces
 from stolon.core.dims import Dim, Shape, bounds, product
 from stolon.core.dtypes import BOOL, I64, Array, DType, is_float, is_native

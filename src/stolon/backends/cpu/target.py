@@ -5,6 +5,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from stolon.core.dtypes import DType
 from stolon.core.errors import InputError
 
 _V2 = "sse2 sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf"
@@ -45,6 +46,10 @@ class Target:
     def lanes(self) -> int:
         """The 32-bit elements in a vector."""
         return self.vector_bytes // 4
+
+    def lanes_for(self, dtype: DType) -> int:
+        """Smaller types are computed on in 32 bits."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
 
     @property
     def registers(self) -> int:

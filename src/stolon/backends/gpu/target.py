@@ -1,7 +1,7 @@
 """The GPUs that code is made for, and which nodes go to which."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class GpuTarget:
     has_float64: bool = True
     has_blas: bool = False  # large products may be launches of `BLAS_PRODUCT`
     allows_tf32: bool = False
+    converts_float16: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)

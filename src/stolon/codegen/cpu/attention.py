@@ -14,7 +14,7 @@ from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.single_query import single_query, suits_single_queries
-from stolon.codegen.cpu.tile import widest
+from stolon.codegen.cpu.tile import float_tile
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy
@@ -27,7 +27,7 @@ KEY_BLOCK = 96
 def attention(k: CpuKernel, epilogue: RowEpilogue, work: Attention) -> None:
     *batch, queries, depth = work.queries.shape
     keys, columns = work.values.shape[-2:]
-    width = widest(k.target) * k.lanes
+    width = float_tile(k.target).width
     k.flops = 2 * product(batch) * queries * keys * (depth + columns)
     few = k.lanes // 4 if suits_single_queries(work) else 0
     with k.share([*batch, ceil_div(queries, width)], (keys + 8) * (depth + columns + 32)) as (*head, block):

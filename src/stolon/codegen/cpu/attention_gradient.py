@@ -14,7 +14,7 @@ from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
 from stolon.codegen.cpu.attention_operands import Attention, Matrix, multiply, multiply_into_lanes
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.cpu.tile import Tile, widest
+from stolon.codegen.cpu.tile import FLOATS, Tile, float_tile
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy, typical
@@ -49,7 +49,7 @@ def attention_gradient(k: CpuKernel, work: AttentionGradient) -> None:
 
 class _Head:
     def __init__(self, k: CpuKernel, work: AttentionGradient, head: list[Index]) -> None:
-        self.k, self.work, self.head, self.width = k, work, head, widest(k.target) * k.lanes
+        self.k, self.work, self.head, self.width = k, work, head, float_tile(k.target).width
         forward = work.forward
         self.depth, self.columns = typical(forward.keys.shape[-1]), typical(forward.values.shape[-1])
         count = forward.keys.shape[-2]
@@ -127,8 +127,9 @@ class _Sums:
 
     def __init__(self, k: CpuKernel, like: Lazy) -> None:
         self.k, self.keys, self.length = k, k.size(like.shape[-2]), typical(like.shape[-1])
-        vectors = next(n for n in range(widest(k.target), 0, -1) if self.length % (n * k.lanes) == 0)
-        self.tile = Tile(F32, vectors, F32, step=1, streams=False, pitch=self.length)
+        largest = float_tile(k.target)
+        vectors = next(n for n in range(largest.vectors, 0, -1) if self.length % (n * k.lanes) == 0)
+        self.tile = Tile(FLOATS, largest._replace(vectors=vectors), step=1, streams=False, pitch=self.length)
         self.width = vectors * k.lanes
         self.sums = k.scratch(F32, like.shape[-2] * self.length)
         with k.loop(0, self.keys * self.length, k.lanes) as position:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile, widest
+from stolon.codegen.cpu.tile import FLOATS, Operands, Tile, float_tile
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.terms import Buffer, Term
 from stolon.core.dtypes import F32, I64
@@ -44,12 +44,12 @@ class Matrix(NamedTuple):
 def multiply(
     k: CpuKernel, tile: Tile, left: Matrix, panel: CpuPointer, out: CpuPointer, resume: Index
 ) -> None:
-    table = k.scratch(I64, TABLE_WIDTH)
-    with k.loop(0, left.rows, ROWS) as top:
-        rows = k.vector(range(TABLE_WIDTH), I64) + top
+    table = k.scratch(I64, tile.shape.table_width)
+    with k.loop(0, left.rows, tile.shape.rows) as top:
+        rows = k.vector(range(tile.shape.table_width), I64) + top
         table.store(rows * (left.across * F32.itemsize) + left.start.address)
-        sums = out + top * (tile.vectors * k.lanes)
-        shared = (least(left.rows - top, ROWS), table.address, 1, 0, left.depth, left.along)
+        sums = out + top * tile.shape.width
+        shared = (least(left.rows - top, tile.shape.rows), table.address, 1, 0, left.depth, left.along)
         tile.call(k, Operands(*shared, panel.address, sums.address, resume, panel.address, 0))
 
 
@@ -58,7 +58,9 @@ def multiply_into_lanes(
 ) -> None:
     """`panel` and `out` have rows of `pitch` lanes, one for each query."""
     step = left.along if isinstance(left.along, int) else None
-    for vectors in range(1, widest(k.target) + 1):
+    largest = float_tile(k.target)
+    for vectors in range(1, largest.vectors + 1):
         if isinstance(pitch, Reg) or pitch == vectors * k.lanes:
             with k.when(k.index(pitch).equals(vectors * k.lanes)):
-                multiply(k, Tile(F32, vectors, F32, step, streams=False), left, panel, out, resume)
+                tile = Tile(FLOATS, largest._replace(vectors=vectors), step, streams=False)
+                multiply(k, tile, left, panel, out, resume)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from stolon.codegen.cpu.chunks import Chunks
-from stolon.codegen.cpu.tile import ROWS
 from stolon.core.dims import Dim, ceil_div, maximum, minimum
 
 BLOCK_TILES = 24  # the most tiles in a block of rows
@@ -29,25 +28,33 @@ class Blocking(NamedTuple):
     span: Dim = 1
 
 
-def over_constants(rows: Dim, taps: int, depth: Dim, step_bytes: int) -> Blocking:
-    blocks = maximum(ceil_div(rows, ROWS * BLOCK_TILES), minimum(rows // STREAMING_ROWS, 2))
-    tiles = _share(rows, blocks, BLOCK_TILES)
+def over_constants(rows: Dim, height: int, taps: int, depth: Dim, step_bytes: int) -> Blocking:
+    blocks = maximum(ceil_div(rows, height * BLOCK_TILES), minimum(rows // STREAMING_ROWS, 2))
+    tiles = _share(rows, height, blocks, BLOCK_TILES)
     return Blocking(Chunks(taps, depth, CHUNK_BYTES // step_bytes), blocks, tiles, BLOCK_TILES)
 
 
 def while_packing(
-    batch: Dim, rows: Dim, panels: Dim, taps: int, depth: Dim, step_bytes: int, *, crosswise: bool
+    batch: Dim,
+    rows: Dim,
+    height: int,
+    panels: Dim,
+    taps: int,
+    depth: Dim,
+    step_bytes: int,
+    *,
+    crosswise: bool,
 ) -> Blocking:
     """A unit's panels share each chunk of its rows. Units shrink only to leave no thread without work."""
     chunks = Chunks(taps, depth, (CROSSWISE_BYTES if crosswise else PACKING_BYTES) // step_bytes)
-    wanted = minimum(rows // (2 * ROWS), ceil_div(FEWEST_UNITS, maximum(batch * panels, 1)))
-    tiles = _share(rows, maximum(ceil_div(rows, ROWS * PACKING_TILES), wanted), PACKING_TILES)
-    blocks = ceil_div(rows, ROWS * maximum(tiles, 1))  # rounding up may have left nothing for the last
+    wanted = minimum(rows // (2 * height), ceil_div(FEWEST_UNITS, maximum(batch * panels, 1)))
+    tiles = _share(rows, height, maximum(ceil_div(rows, height * PACKING_TILES), wanted), PACKING_TILES)
+    blocks = ceil_div(rows, height * maximum(tiles, 1))  # rounding up may have left nothing for the last
     if chunks.single:  # the next unit finds the rows in the cache
         return Blocking(chunks, blocks, tiles, PACKING_TILES)
     strips = maximum(ceil_div(panels, WIDEST_SPAN), ceil_div(FEWEST_UNITS, maximum(batch * blocks, 1)))
     return Blocking(chunks, blocks, tiles, PACKING_TILES, maximum(ceil_div(panels, maximum(strips, 1)), 1))
 
 
-def _share(rows: Dim, blocks: Dim, tallest: int) -> Dim:
-    return minimum(ceil_div(ceil_div(rows, ROWS), maximum(blocks, 1)), tallest)
+def _share(rows: Dim, height: int, blocks: Dim, tallest: int) -> Dim:
+    return minimum(ceil_div(ceil_div(rows, height), maximum(blocks, 1)), tallest)

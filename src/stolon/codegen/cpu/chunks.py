@@ -42,24 +42,25 @@ class Streamer:
         assert panels.packed is not None
         self.k, self.panels, self.tile, self.group, self.tiles = k, panels, tile, group, tiles
         self.packed, self.longest = panels.packed, longest
-        self.lanes = tile.lanes(k.target)
-        self.width = tile.vectors * self.lanes
+        self.width, self.row_length = tile.shape.width, panels.format.row_length(tile.shape.width)
 
     def prepare(self, panel: Index, first: Index, steps: Index) -> None:
         k, packed, self.steps = self.k, self.packed, steps
         *batch, depth, columns = self.panels.matrix.shape
-        layout = Lazy.dense(packed, (*batch, ceil_div(columns, self.width), depth, self.width))
+        layout = Lazy.dense(packed, (*batch, ceil_div(columns, self.width), depth, self.row_length))
         self.source = k.reads(packed) + k.offset([*self.group, panel, first, 0], layout.access.strides)
         self.ready = self.source
-        if packed.dtype != self.tile.dtype:  # widened once for many tiles; a single one does it in registers
-            self.ready = k.scratch(self.tile.dtype, self.longest * self.width)
-            with k.when(self.tiles > 1), k.loop(0, self.steps * self.width, self.width) as row:
-                for lane in range(0, self.width, self.lanes):
-                    (self.ready + row + lane).store((self.source + row + lane).load(self.lanes))
+        format, lanes = self.panels.format, self.tile.shape.lanes
+        if format != self.tile.format:  # unpacked once for many tiles; a single one does it in registers
+            self.ready = k.scratch(format.dtype, self.longest * self.width)
+            with k.when(self.tiles > 1), k.loop(0, steps) as step:
+                for column in range(0, self.width, lanes):
+                    weights = format.load(self.source + step * self.row_length, column, lanes)
+                    self.ready[step * self.width + column] = weights
 
     def multiply(self, index: Reg, operands: Operands) -> None:
         k, source = self.k, self.source
-        row_bytes = self.width * source.dtype.itemsize
+        row_bytes = self.row_length * source.dtype.itemsize
         pace = row_bytes // self.tiles
         following = source.address + (index * pace + row_bytes) * self.steps
         ahead = select(self.tiles > 1, following, source.address + STREAM_DISTANCE)
@@ -67,10 +68,10 @@ class Streamer:
             ahead = select(self.tiles > 1, ahead, k.index(operands.sums))
             pace = select(self.tiles > 1, k.index(pace), 0)
         operands = operands._replace(panel=self.ready.address, ahead=ahead, pace=pace)
-        if source.dtype == self.tile.dtype:
+        if self.panels.format == self.tile.format:
             self.tile.call(k, operands)
             return
         with k.when(self.tiles > 1):
             self.tile.call(k, operands)
         with k.when(self.tiles <= 1):
-            replace(self.tile, stored=source.dtype).call(k, operands._replace(panel=source.address))
+            replace(self.tile, format=self.panels.format).call(k, operands._replace(panel=source.address))

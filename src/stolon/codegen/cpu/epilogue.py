@@ -4,7 +4,6 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.cpu.tile import lanes_for
 from stolon.codegen.epilogue import FusedWork
 from stolon.codegen.terms import Buffer, Term, accesses
 
@@ -27,7 +26,7 @@ class RowEpilogue(FusedWork):
     ) -> None:
         """Finish `count` results of one row. `values` must be readable up to a whole vector."""
         indices = k.unravel(row, self.row_shape)
-        lanes = 1 if self.work.shape[-1] == 1 else lanes_for(values.dtype, k.target)
+        lanes = 1 if self.work.shape[-1] == 1 else k.target.lanes_for(values.dtype)
 
         def step(position: Index, mask: Reg | None) -> None:
             given: dict[Term | Buffer, Reg] = {self.result: (values + position).load(lanes)}

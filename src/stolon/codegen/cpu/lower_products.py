@@ -8,18 +8,18 @@ from functools import partial
 from stolon.backends.cpu.target import Target
 from stolon.codegen import lower_maps
 from stolon.codegen.backend import Rule
-from stolon.codegen.cpu import lower_integers
 from stolon.codegen.cpu.attention import attention as attention_kernel
 from stolon.codegen.cpu.attention_gradient import AttentionGradient
 from stolon.codegen.cpu.attention_gradient import attention_gradient as attention_gradient_kernel
 from stolon.codegen.cpu.attention_operands import Attention
-from stolon.codegen.cpu.integers import factors_per_word
 from stolon.codegen.cpu.panels import cut_into_panels
 from stolon.codegen.cpu.product import product as product_kernel
 from stolon.codegen.cpu.rows import Rows
 from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.cpu.winograd import winograd
 from stolon.codegen.cpu.winograd_plan import plan_winograd
+from stolon.codegen.formats import choose_format
+from stolon.codegen.formats.integers import widened
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.product_forms import (
     channels_last,
@@ -62,45 +62,42 @@ def rules(target: Target) -> dict[str, Rule]:
 
 
 def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
-    shape = dot_shape(a, b)
-    if (factors := factors_per_word(a.dtype, b.dtype, target)) > 1:
-        a = lower_integers.left_operand(schedule, a, -1, factors)
-        b = lower_integers.right_operand(schedule, b, factors)
+    shape, format = dot_shape(a, b), choose_format(a.dtype, b, target)
+    a, b = format.left_operand(schedule, a, -1), format.right_operand(schedule, b)
     a, b = with_fewest_batches(schedule, schedule.store(a), schedule.store(b))
-    rank, panels = len(b.shape) - 2, cut_into_panels(b, target)
-    panels = replace(panels, warm=schedule.repeated)
-    write = partial(product_kernel, left=Rows(a, rank, None, factors), right=panels, grouped=False)
+    panels = replace(cut_into_panels(b, format, target), warm=schedule.repeated)
+    write = partial(product_kernel, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
     return Lazy.dense(schedule.defer("dot", write, b.dtype, product(shape[:-1]), shape[-1]), shape)
 
 
 def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: Target) -> Lazy:
     filters, depth, taps = weights.shape[0], weights.shape[1], math.prod(window.sizes)
     shape = windowed_shape(x, filters, window)
-    factors = factors_per_word(x.dtype, weights.dtype, target)
     by_tap = weights_by_tap(schedule, weights, groups)
     if is_depthwise(weights, groups):
-        if factors > 1:
-            x, by_tap = lower_integers.cast(schedule, x, I32), lower_integers.cast(schedule, by_tap, I32)
+        if x.dtype.itemsize == 1:
+            x, by_tap = widened(schedule, x, I32), widened(schedule, by_tap, I32)
         return _stencil(schedule, "depthwise", x, window, "add", weights_by_channel(schedule, by_tap))
     if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
         by_patches = partial(winograd, data=stored_by_pixel(schedule, x), plan=plan)
         return channels_last(schedule.defer("winograd", by_patches, F32, pixels(shape), filters), shape)
 
     by_group = (x.shape[0], groups, depth, *x.shape[2:])
-    if factors > 1:
-        x = lower_integers.left_operand(schedule, schedule.reshape(x, by_group), 2, factors)
-        by_tap = lower_integers.right_operand(schedule, by_tap, factors)
+    format = choose_format(x.dtype, weights, target)
+    if format.factors > 1:
+        x = format.left_operand(schedule, schedule.reshape(x, by_group), 2)
     elif x.shape[1] in range(FEW_CHANNELS) and not schedule.awaited(x) and x.natural_order()[-1] != 1:
         x, window = _without_padding(schedule, x, window)
         x = schedule.reshape(schedule.store(x), (*by_group[:3], *x.shape[2:]))
     else:
         x = schedule.reshape(schedule.store(x, inner=1), by_group)
+    by_tap = format.right_operand(schedule, by_tap)
     data = x.transpose([1, 0, *range(3, len(x.shape)), 2])
     is_plain = is_one_pixel(window)
     flat = data.reshape((groups, product(data.shape[1:-1]), data.shape[-1])) if is_plain else None
-    rows = Rows(flat, 1, None, factors) if flat else Rows(data, 1, window, factors)
+    rows = Rows(flat, 1) if flat else Rows(data, 1, window)
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
-    write = partial(product_kernel, left=rows, right=cut_into_panels(matrix, target), grouped=True)
+    write = partial(product_kernel, left=rows, right=cut_into_panels(matrix, format, target), grouped=True)
     return channels_last(schedule.defer("conv", write, matrix.dtype, pixels(shape), filters), shape)
 
 

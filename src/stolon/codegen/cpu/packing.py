@@ -24,9 +24,8 @@ class Packer:
         self, k: CpuKernel, matrix: Lazy, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
     ) -> None:
         self.k, self.matrix, self.group = k, matrix, group
-        self.lanes = tile.lanes(k.target)
-        self.width = tile.vectors * self.lanes
-        self.ready = k.scratch(tile.dtype, ceil_div(longest, self.lanes) * self.lanes * self.width)
+        self.lanes, self.width = tile.shape.lanes, tile.shape.width
+        self.ready = k.scratch(tile.format.dtype, ceil_div(longest, self.lanes) * self.lanes * self.width)
         self.is_whole = matrix.shape[-1] % self.width == 0
         down, self.across = matrix.access.strides[-2:]
         self.is_transposed = matrix.dtype == F32 and down == 1 and self.across not in (0, 1)

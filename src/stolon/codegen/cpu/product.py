@@ -13,8 +13,8 @@ from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.packing import Packer
 from stolon.codegen.cpu.panels import Panels
 from stolon.codegen.cpu.rows import Rows
-from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
-from stolon.codegen.weights import is_worth_dividing
+from stolon.codegen.cpu.tile import Operands, Tile
+from stolon.codegen.formats.format import is_worth_dividing
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dims import product as volume
 from stolon.core.dtypes import I64
@@ -23,31 +23,31 @@ from stolon.core.dtypes import I64
 def product(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grouped: bool) -> None:
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
     batch, rows, columns = left.data.shape[: left.batch_rank], volume(left.extents), right.matrix.shape[-1]
-    depth, step, dtype = left.data.shape[-1] // left.factors, left.data.access.strides[-1], right.matrix.dtype
+    depth, step = left.data.shape[-1] // right.format.factors, left.data.access.strides[-1]
     short = depth if isinstance(depth, int) and 0 < depth < 8 else None
     known_step = step if isinstance(step, int) else None
-    tile = Tile(dtype, right.vectors, dtype, known_step, short, left.factors, crosswise=left.is_crosswise)
-    lanes = tile.lanes(k.target)
-    width = tile.vectors * lanes
+    tile = Tile(right.format.unpacked, right.tile, known_step, short, crosswise=left.is_crosswise)
+    dtype, (height, vectors, lanes) = right.format.dtype, right.tile
+    width, table_width = right.tile.width, right.tile.table_width
     k.flops = 2 * volume(batch) * rows * columns * left.data.shape[-1] * left.taps
 
     first_panel, panels = _panels_of_this_launch(k, right, ceil_div(columns, width))
     walk = left.taps, depth, width * dtype.itemsize
     if right.packed:
-        cut = blocking.over_constants(rows, *walk)
+        cut = blocking.over_constants(rows, height, *walk)
     else:
-        cut = blocking.while_packing(volume(batch), rows, panels, *walk, crosswise=left.is_crosswise)
+        cut = blocking.while_packing(volume(batch), rows, height, panels, *walk, crosswise=left.is_crosswise)
     chunks, blocks, block_tiles, tallest, span = cut
     kept = 1 if chunks.single else tallest  # tiles whose addresses and sums last from chunk to chunk
-    table = k.scratch(I64, kept * left.taps * TABLE_WIDTH)
-    sums = k.scratch(dtype, span * kept * ROWS * width)
-    cost = span * block_tiles * ROWS * tile.vectors * (depth * left.taps // 2 + epilogue.work.cost + 4)
+    table = k.scratch(I64, kept * left.taps * table_width)
+    sums = k.scratch(dtype, span * kept * height * width)
+    cost = span * block_tiles * height * vectors * (depth * left.taps // 2 + epilogue.work.cost + 4)
 
     with k.share([*batch, blocks, ceil_div(panels, span)], cost) as (*group, block, strip):
-        top, height = k.block(block, block_tiles * ROWS, rows)
+        top, taken = k.block(block, block_tiles * height, rows)
         number = k.ravel(group, batch)
         row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
-        tiles = (k.index(height) + (ROWS - 1)) // ROWS
+        tiles = (k.index(taken) + (height - 1)) // height
         leftmost, spanned = k.block(strip, span, panels)
         weights = (
             Streamer(k, right, tile, group, chunks.longest, tiles)
@@ -68,15 +68,15 @@ def product(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grou
                 following = select(goes_right, k.index(first_step), below), onward * width
                 weights.prepare((first_step, first_column), taps * length, count, following)
             with k.loop(0, tiles) as index:
-                first_row, filled = top + index * ROWS, least(height - index * ROWS, ROWS)
+                first_row, filled = top + index * height, least(taken - index * height, height)
                 slot = 0 if chunks.single else index
-                addresses = table + slot * left.taps * TABLE_WIDTH
-                results = sums + (panel * kept + slot) * ROWS * width
+                addresses = table + slot * left.taps * table_width
+                results = sums + (panel * kept + slot) * height * width
                 with k.when((chunk + panel).equals(0)):
-                    left.address(k, group, first_row, addresses)
+                    left.address(k, right.tile, group, first_row, addresses)
                 with k.when(is_last), k.loop(0, filled) as row:
                     epilogue.prefetch(k, row_shift + first_row + row, column_shift + first_column, width)
-                shared = (filled, (addresses + tap * TABLE_WIDTH).address, taps, start, length, k.size(step))
+                shared = (filled, (addresses + tap * table_width).address, taps, start, length, k.size(step))
                 weights.multiply(index, Operands(*shared, 0, results.address, chunk, 0, 0))
                 with k.when(is_last), k.loop(0, filled) as row:
                     place = row_shift + first_row + row, column_shift + first_column

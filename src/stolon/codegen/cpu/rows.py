@@ -9,7 +9,7 @@ import numpy as np
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH
+from stolon.codegen.formats.format import TileShape
 from stolon.codegen.lazy import Lazy
 from stolon.core.dims import Shape, bounds
 from stolon.core.dtypes import I64
@@ -26,7 +26,6 @@ class Rows:
     data: Lazy
     batch_rank: int
     window: Window | None = None
-    factors: int = 1  # small integers are taken this many at a time, as one 32-bit word
 
     @property
     def extents(self) -> Shape:
@@ -43,21 +42,23 @@ class Rows:
     @property
     def is_crosswise(self) -> bool:
         """Whether this is a transposed matrix: neighbours in memory belong to neighbouring rows."""
-        is_matrix = self.window is None and self.factors == 1 and len(self.extents) == 1
+        is_matrix = self.window is None and self.data.dtype.itemsize >= 4 and len(self.extents) == 1
         return is_matrix and self.data.access.strides[-2] == 1 and self.data.access.strides[-1] not in (0, 1)
 
-    def address(self, k: CpuKernel, group: list[Index], first: Reg, table: CpuPointer) -> None:
-        """Fill [taps][TABLE_WIDTH] with the addresses of rows from `first` on. Padding is a row of zeros."""
+    def address(
+        self, k: CpuKernel, tile: TileShape, group: list[Index], first: Reg, table: CpuPointer
+    ) -> None:
+        """Fill [taps][table_width] with the addresses of rows from `first` on. Padding is a row of zeros."""
         data, window, size = self.data, self.window, self.data.dtype.itemsize
         strides = [stride * size for stride in data.access.strides[:-1]]
-        point: list[Index] = [*group, *_consecutive_points(k, first, self.extents)]
+        point: list[Index] = [*group, *_consecutive_points(k, tile, first, self.extents)]
         spatial = range(len(point) - len(window.sizes), len(point)) if window else range(0)
         for axis, stride, (low, _) in (
             zip(spatial, window.strides, window.pads, strict=True) if window else ()
         ):
             point[axis] = point[axis] * stride - k.size(low)
         corners = k.reads(data.buffer).address + k.offset(point, strides, data.access.offset * size)
-        corners, inside = corners.splat(TABLE_WIDTH), None
+        corners, inside = corners.splat(tile.table_width), None
         with ExitStack() as loops:
             slot: Index = 0
             for axis, (taps, _, gap, pads) in zip(spatial, zip(*window or (), strict=True), strict=True):
@@ -69,20 +70,20 @@ class Rows:
             if inside is not None:
                 zeros = Lazy.constant(np.zeros(bounds(data.shape[-1])[1], data.dtype))
                 corners = select(inside, corners, k.reads(zeros.buffer).address)
-            (table + slot * TABLE_WIDTH).store(corners)
+            (table + slot * tile.table_width).store(corners)
 
 
-def _consecutive_points(k: CpuKernel, first: Reg, extents: Shape) -> list[Reg]:
+def _consecutive_points(k: CpuKernel, tile: TileShape, first: Reg, extents: Shape) -> list[Reg]:
     """The coordinates of a tile's rows, in lanes. Most tiles do not wrap, and need one division."""
-    lanes = k.vector(range(TABLE_WIDTH), I64)
+    lanes = k.vector(range(tile.table_width), I64)
     long = [axis for axis, extent in enumerate(extents) if extent != 1] or [len(extents) - 1]
     start = [k.index(index) for index in k.unravel(first, extents)]
     point = [
-        k.variable((index + (lanes if axis == long[-1] else 0)).splat(TABLE_WIDTH))
+        k.variable((index + (lanes if axis == long[-1] else 0)).splat(tile.table_width))
         for axis, index in enumerate(start)
     ]
     if len(long) > 1:
-        with k.when(start[long[-1]] + ROWS > k.size(extents[long[-1]])):
+        with k.when(start[long[-1]] + tile.rows > k.size(extents[long[-1]])):
             for variable, index in zip(point, k.unravel(first + lanes, extents), strict=True):
                 variable.set(index)
     return [variable.get() for variable in point]

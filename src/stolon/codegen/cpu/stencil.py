@@ -12,7 +12,6 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.tile import lanes_for
 from stolon.codegen.lazy import Lazy
 from stolon.core.dims import ceil_div, product
 from stolon.ir.primitives.reductions import identity
@@ -29,7 +28,7 @@ def stencil(
     batch, *spatial, channels = data.shape
     *outer, width = window.positions(tuple(spatial))
     dtype, strides, taps = data.dtype, data.access.strides, math.prod(window.sizes)
-    lanes = lanes_for(dtype, k.target)
+    lanes = k.target.lanes_for(dtype)
     pitch = ceil_div(channels, lanes) * lanes
     k.flops = (2 if weights else 1) * batch * product(outer) * width * channels * taps
     neutral = k.constant(identity(combine, dtype), dtype, lanes)

@@ -1,4 +1,4 @@
-"""The register tile under every product: up to 6 rows by a few vectors of columns.
+"""The register tile under every product: a few rows by a few vectors of columns.
 
 Each step broadcasts one element of each row and multiplies it into one row of a packed panel. Rows are
 given by address, once for each tap of a window, so the same code serves dot, convolution and attention.
@@ -11,29 +11,23 @@ from typing import NamedTuple
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction, type_name
 from stolon.codegen.builder.values import Index, Reg, least
-from stolon.codegen.cpu.integers import multiply_add
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.sums import BlockedSums, run_length
-from stolon.core.dtypes import I64, U8, DType, is_float
+from stolon.codegen.formats.format import TileShape, WeightFormat
+from stolon.core.dtypes import F32, I64, U8, is_float
 
-ROWS = 6
-TABLE_WIDTH = 8  # addresses in the table for each tap: ROWS, rounded up to a vector
+FLOATS = WeightFormat(F32, F32)
 UNROLL = 4
 STEPS_AHEAD, ROWS_AHEAD = 5, 32
 
 
-def widest(target: Target) -> int:
-    """Vectors across a tile: as many as leave registers for one panel row and a broadcast."""
-    return (target.registers - 1) // (ROWS + 1)
-
-
-def lanes_for(dtype: DType, target: Target) -> int:
-    return target.vector_bytes // max(dtype.itemsize, 4)
+def float_tile(target: Target) -> TileShape:
+    return FLOATS.largest_tile(target)
 
 
 class Operands(NamedTuple):
     rows: Index
-    table: Index  # the address of [taps][TABLE_WIDTH] addresses of rows
+    table: Index  # the address of [taps][table_width] addresses of rows
     taps: Index
     start: Index  # the first element to take from each row
     depth: Index  # how many to take
@@ -47,73 +41,66 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
-    dtype: DType
-    vectors: int
-    stored: DType  # the panel's type, which may be a 16-bit float
+    format: WeightFormat
+    shape: TileShape
     step: int | None  # if it is known when compiling
     depth: int | None = None  # a short depth is unrolled whole
-    factors: int = 1  # small integers in each 32-bit word; see `integers.py`
     streams: bool = True  # whether the panel comes from memory, so that the next is worth prefetching
     prefetch_gap: int | None = None  # if given, one prefetch a step, in turn from UNROLL runs this far apart
     pitch: int | None = None  # between the panel's rows, if it is read where it lies
     crosswise: bool = False  # whether the rows are neighbours in memory, as a transposed matrix's are
 
-    def lanes(self, target: Target) -> int:
-        return lanes_for(self.dtype, target)
-
     def call(self, k: CpuKernel, operands: Operands) -> None:
-        name = "_".join(map(str, ("tile", *vars(self).values())))  # LLVM's names may hold a minus sign
+        name = "_".join(map(str, ("tile", self.format, *self.shape, *list(vars(self).values())[2:])))
         k.call_helper(name, operands, self._define)
 
     def _define(self, f: LlvmFunction) -> None:
         operands = Operands(*f.parameters)
-        for rows in range(ROWS, 0, -1):
+        for rows in range(self.shape.rows, 0, -1):
             with f.when(f.index(operands.rows).equals(rows)):
                 self._multiply(f, operands, rows)
 
     def _multiply(self, f: LlvmFunction, given: Operands, rows: int) -> None:
-        lanes = self.lanes(f.target)
-        width = self.vectors * lanes
+        format, (tallest, vectors, lanes) = self.format, self.shape
+        length = format.row_length(self.shape.width)
         sums = BlockedSums(
-            f, CpuPointer.at(f.index(given.sums), self.dtype), rows, self.vectors, lanes, given.resume
+            f, CpuPointer.at(f.index(given.sums), format.dtype), rows, vectors, lanes, given.resume
         )
         depth, step = self.depth or given.depth, given.step if self.step is None else self.step
-        lines = -(-width * self.stored.itemsize // CACHE_LINE)
-        prefetches = lines if rows < ROWS - 1 else -(-lines // 2)
+        lines = -(-length * format.stored.itemsize // CACHE_LINE)
+        prefetches = lines if rows < tallest - 1 else -(-lines // 2)
         prefetches = prefetches if self.prefetch_gap is None else 1
-        pitch = width if self.pitch is None else self.pitch
+        pitch = length if self.pitch is None else self.pitch
         level = 1 if rows <= 2 else 2  # so few rows are a stream, and need each line soon
         ahead, gap = f.variable(given.ahead), given.pace // prefetches
-        length = run_length(f, f.index(depth), UNROLL)
+        run = run_length(f, f.index(depth), UNROLL)
         with f.loop(0, given.taps) as tap:
-            table = CpuPointer.at(f.index(given.table), I64) + tap * TABLE_WIDTH
+            table = CpuPointer.at(f.index(given.table), I64) + tap * self.shape.table_width
             left = [
-                CpuPointer.at((table + row).load(), self.dtype) + given.start * step for row in range(rows)
+                CpuPointer.at((table + row).load(), format.dtype) + given.start * step for row in range(rows)
             ]
             left = [left[0] + row for row in range(rows)] if self.crosswise else left
-            panel = CpuPointer.at(f.index(given.panel), self.stored) + tap * depth * pitch
+            panel = CpuPointer.at(f.index(given.panel), format.stored) + tap * depth * pitch
 
             def advance(first: Index, count: int) -> None:
                 for position in range(count):
-                    run = CpuPointer.at(ahead.get(), U8) + position % UNROLL * (self.prefetch_gap or 0)
-                    for line in range(prefetches * self.streams):
-                        (run + gap * line).prefetch(level)
+                    line = CpuPointer.at(ahead.get(), U8) + position % UNROLL * (self.prefetch_gap or 0)
+                    for number in range(prefetches * self.streams):
+                        (line + gap * number).prefetch(level)
                     if self.crosswise:
-                        _prefetch_crosswise(left[0], first + position, step, far=position % 2 == 0)
+                        _prefetch_crosswise(left[0], tallest, first + position, step, far=position % 2 == 0)
                     ahead.set(ahead.get() + given.pace)
                     across = panel + first * pitch + position * pitch
-                    right = [(across + vector * lanes).load(lanes) for vector in range(self.vectors)]
+                    right = [format.load(across, vector * lanes, lanes) for vector in range(vectors)]
                     for row in range(rows):
                         element: Reg = (left[row] + (first + position) * step).load().splat(lanes)
-                        for vector in range(self.vectors):
+                        for vector in range(vectors):
                             total = sums.registers[row, vector]
-                            total.set(
-                                pinned(f, multiply_add(element, right[vector], total.get(), self.factors))
-                            )
+                            total.set(pinned(f, format.multiply_add(element, right[vector], total.get())))
 
             def walk(start: Index, stop: Index) -> None:
-                unrolled = stop & -UNROLL if rows == ROWS else start
-                if rows == ROWS:
+                unrolled = stop & -UNROLL if rows == tallest else start
+                if rows == tallest:
                     with f.loop(start, unrolled, UNROLL) as first:
                         advance(first, UNROLL)
                 with f.loop(unrolled, stop) as first:
@@ -121,9 +108,9 @@ class Tile:
 
             if self.depth:
                 advance(0, self.depth)
-            elif is_float(self.dtype):
-                with f.loop(0, depth, length) as start:
-                    stop = least(start + length, depth)
+            elif is_float(format.dtype):
+                with f.loop(0, depth, run) as start:
+                    stop = least(start + run, depth)
                     sums.make_room(stop - start)
                     walk(start, stop)
             else:
@@ -131,12 +118,12 @@ class Tile:
         sums.save()
 
 
-def _prefetch_crosswise(row: CpuPointer, position: Index, step: Index, *, far: bool) -> None:
+def _prefetch_crosswise(row: CpuPointer, rows: int, position: Index, step: Index, *, far: bool) -> None:
     """No hardware prefetcher follows so long a stride: fetch for this tile soon, and for later ones too.
 
     Tiles that start in the two halves of a cache line take the even and the odd steps, which halves the rate.
     """
-    (row + (position + STEPS_AHEAD) * step + ROWS // 2).prefetch(1)
+    (row + (position + STEPS_AHEAD) * step + rows // 2).prefetch(1)
     if far:
         half = (row.address // (CACHE_LINE // 2)) & 1
         (row + (position + half) * step + ROWS_AHEAD).prefetch()

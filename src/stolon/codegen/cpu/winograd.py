@@ -15,7 +15,7 @@ from stolon.codegen.builder.values import Index, Reg, fma, least, select
 from stolon.codegen.cpu.chunks import Streamer
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.tile import ROWS, TABLE_WIDTH, Operands, Tile
+from stolon.codegen.cpu.tile import FLOATS, Operands, Tile
 from stolon.codegen.cpu.winograd_plan import Matrix, WinogradPlan, patches_along
 from stolon.codegen.lazy import Lazy, typical
 from stolon.core.dims import ceil_div, maximum, minimum, product
@@ -31,9 +31,9 @@ _Patch = dict[tuple[int, ...], Reg]
 def winograd(k: CpuKernel, epilogue: RowEpilogue, data: Lazy, plan: WinogradPlan) -> None:
     """`data` is [batch, *spatial, channels]."""
     unit = _Unit(k, data, plan)
-    patches, width = product(unit.patch_grid), unit.width
+    patches, width, height = product(unit.patch_grid), unit.width, plan.panels.tile.rows
     blocks = ceil_div(patches, unit.most_patches)
-    block_size = minimum(ceil_div(ceil_div(patches, ROWS), maximum(blocks, 1)) * ROWS, unit.most_patches)
+    block_size = minimum(ceil_div(ceil_div(patches, height), maximum(blocks, 1)) * height, unit.most_patches)
     unit_filters = -(-UNIT_FILTERS // width) * width
     k.flops = 2 * data.shape[0] * product(unit.extents) * product(plan.direct.shape)
     cost = block_size * unit.points * unit.channels * unit_filters // (2 * k.lanes)
@@ -55,20 +55,20 @@ class _Unit:
         _, self.channels, self.filters = map(typical, plan.direct.shape)
         self.inputs = [len(transform.before) for transform in plan.transforms]
         self.outputs = [len(transform.after) for transform in plan.transforms]
-        self.points, self.width = math.prod(self.inputs), plan.panels.vectors * k.lanes
+        self.points, self.width = math.prod(self.inputs), plan.panels.tile.width
         self.extents = self.window.positions(data.shape[1:-1])
         along = map(patches_along, self.extents, self.outputs, self.window.dilations)
         self.patch_grid = [data.shape[0], *along]
 
         self.pitch = -(-self.channels // k.lanes) * k.lanes
-        tiles = BLOCK_BYTES // (4 * ROWS * self.points * (self.pitch + self.width))
-        self.most_patches = ROWS * max(1, min(tiles, MOST_TILES))
+        tiles = BLOCK_BYTES // (4 * plan.panels.tile.rows * self.points * (self.pitch + self.width))
+        self.most_patches = plan.panels.tile.rows * max(1, min(tiles, MOST_TILES))
         # A line between the planes keeps a patch's points out of one cache set.
         self.patch_plane, self.sum_plane = (self.most_patches * n + 16 for n in (self.pitch, self.width))
         self.patches = k.scratch(F32, self.points * self.patch_plane)
         self.sums = k.scratch(F32, self.points * self.sum_plane)
         self.pixels = k.scratch(F32, math.prod(self.outputs) * self.width)
-        self.table = k.scratch(I64, max(self.points, TABLE_WIDTH))
+        self.table = k.scratch(I64, max(self.points, plan.panels.tile.table_width))
         self.zeros = k.scratch(F32, self.pitch)
         with k.loop(0, self.pitch, k.lanes) as channel:
             (self.zeros + channel).store(k.constant(0, F32, k.lanes))
@@ -93,18 +93,20 @@ class _Unit:
         k.each_vector(self.channels, step)
 
     def multiply(self, column: Reg, count: Index) -> None:
-        k, tile = self.k, Tile(F32, self.plan.panels.vectors, F32, step=1)
-        tiles = (k.index(count) + (ROWS - 1)) // ROWS
+        k, tile = self.k, Tile(FLOATS, self.plan.panels.tile, step=1)
+        height = tile.shape.rows
+        tiles = (k.index(count) + (height - 1)) // height
         with k.loop(0, self.points) as point:
             weights = Streamer(k, self.plan.panels, tile, [], self.channels, tiles)
             weights.prepare(column // self.width, point * self.channels, self.channels)
             with k.loop(0, tiles) as index:
-                rows = self.patches + point * self.patch_plane + index * (ROWS * self.pitch)
+                rows = self.patches + point * self.patch_plane + index * (height * self.pitch)
                 self.table.store(
-                    k.vector([4 * self.pitch * row for row in range(TABLE_WIDTH)], I64) + rows.address
+                    k.vector([4 * self.pitch * row for row in range(tile.shape.table_width)], I64)
+                    + rows.address
                 )
-                sums = self.sums + point * self.sum_plane + index * (ROWS * self.width)
-                shared = (least(count - index * ROWS, ROWS), self.table.address, 1, 0, self.channels, 1)
+                sums = self.sums + point * self.sum_plane + index * (height * self.width)
+                shared = (least(count - index * height, height), self.table.address, 1, 0, self.channels, 1)
                 weights.multiply(index, Operands(*shared, 0, sums.address, 0, 0, 0))
 
     def finish(self, epilogue: RowEpilogue, number: Reg, slot: Reg, column: Reg) -> None:

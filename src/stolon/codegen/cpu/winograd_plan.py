@@ -14,7 +14,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen.cpu.panels import Panels, panel_vectors
+from stolon.codegen.cpu.panels import Panels, cut_into_panels
+from stolon.codegen.cpu.tile import FLOATS
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.terms import Buffer
 from stolon.core.dims import Dim, Shape, ceil_div, evaluate, product
@@ -82,9 +83,7 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
     depth = math.prod(best) * channels
     matrix = Buffer(F32, depth * filters, lambda: _transformed(array, transforms).reshape(depth, filters))
     direct = Buffer(F32, array.size, lambda: array.reshape(filters, channels, -1).T, rarely_read=True)
-    panels = Panels.of_constant(
-        Lazy.dense(matrix, (depth, filters)), panel_vectors(filters, F32, target), F32, target
-    )
+    panels = cut_into_panels(Lazy.dense(matrix, (depth, filters)), FLOATS, target)
     return WinogradPlan(
         window,
         transforms,

@@ -6,6 +6,7 @@ from functools import partial
 from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen import lower_maps
 from stolon.codegen.backend import Rule
+from stolon.codegen.formats import choose_format
 from stolon.codegen.gpu.attention import attention as attention_kernel
 from stolon.codegen.gpu.attention_operands import Attention
 from stolon.codegen.gpu.blas import blas_product
@@ -31,7 +32,6 @@ from stolon.codegen.product_forms import (
 )
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Apply, Buffer, Literal
-from stolon.codegen.weights import narrowest_exact, pack
 from stolon.core.dims import Shape, ceil_div, product
 from stolon.core.dtypes import BOOL, F32, I8, I32, U8, DType, is_half
 from stolon.ir.primitive import joint_shape
@@ -57,7 +57,9 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: GpuTarget) -> Lazy:
     if target.has_blas and (result := blas_product(schedule, a, b)):
         return Lazy.dense(result, shape)
     batch = a.shape[:-2]
-    write = partial(product_kernel, batch=batch, left=Strided(a), right=_columns(b, batch), grouped=False)
+    write = partial(
+        product_kernel, batch=batch, left=Strided(a), right=_columns(a.dtype, b, batch, target), grouped=False
+    )
     return Lazy.dense(schedule.defer("dot", write, dtype, product(shape[:-1]), shape[-1]), shape)
 
 
@@ -81,7 +83,11 @@ def conv(
         return channels_last(result, shape)
     left = Strided(flat) if flat else Patches(data, window)
     write = partial(
-        product_kernel, batch=(groups,), left=left, right=_columns(matrix, (groups,)), grouped=True
+        product_kernel,
+        batch=(groups,),
+        left=left,
+        right=_columns(x.dtype, matrix, (groups,), target),
+        grouped=True,
     )
     return channels_last(schedule.defer("conv", write, dtype, pixels(shape), filters), shape)
 
@@ -156,14 +162,14 @@ def attention_gradient(
     return Lazy.dense(whole, (whole.count,))
 
 
-def _columns(matrix: Lazy, batch: Shape) -> TileSource:
+def _columns(left: DType, matrix: Lazy, batch: Shape, target: GpuTarget) -> TileSource:
     """The right side of a product. A constant is packed, unless that would be mostly padding."""
     *own, depth, columns = matrix.shape
     if not matrix.is_constant or columns in range(PANEL // 2):
         return Strided(transposed(matrix).broadcast((*batch, columns, depth)))
-    stored, size = narrowest_exact(matrix.array()), depth * ceil_div(columns, PANEL) * PANEL
-    packed = Buffer(stored, product(own) * size, lambda: pack(matrix.array(), PANEL, stored))
-    return PackedColumns(packed, Lazy.dense(packed, (*own, size)).access.strides[:-1], columns, depth)
+    format = choose_format(left, matrix, target)
+    packed, size = format.packed(matrix, PANEL), depth * ceil_div(columns, PANEL) * format.row_length(PANEL)
+    return PackedColumns(format, packed, Lazy.dense(packed, (*own, size)).access.strides[:-1], columns, depth)
 
 
 def _stencil(

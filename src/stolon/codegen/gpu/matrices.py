@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from stolon.codegen.builder.c import INDEX
-from stolon.codegen.builder.pointer import Pointer
 from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.formats.format import WeightFormat
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.lazy import Lazy, typical
 from stolon.codegen.terms import Buffer
@@ -108,8 +108,9 @@ class Patches:
 
 @dataclass(frozen=True)
 class PackedColumns:
-    """Constant columns, packed when compiling as [*batch][panel][depth][PANEL]."""
+    """Constant columns, packed when compiling as panels of PANEL."""
 
+    format: WeightFormat
     packed: Buffer
     batch_strides: tuple[Dim, ...]
     lines: Dim
@@ -118,10 +119,12 @@ class PackedColumns:
 
     def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         """The last panel is filled up with zeros, and no tile reaches beyond it."""
-        point = [*batch, number // PANEL, number % PANEL]
-        strides = [*self.batch_strides, self.depth * PANEL, 1]
-        start: Pointer = k.reads(self.packed) + k.offset(point, strides)
-        return lambda at: (start + at * PANEL).load(mask=k.within(at, self.depth))
+        length = self.format.row_length(PANEL)
+        start = k.reads(self.packed) + k.offset(
+            [*batch, number // PANEL], [*self.batch_strides, self.depth * length]
+        )
+        column = number % PANEL
+        return lambda at: self.format.load(start + at * length, column, mask=k.within(at, self.depth))
 
 
 def window_origin(k: GpuKernel, window: Window, position: Sequence[Index]) -> list[Index]:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from stolon.codegen.builder.pointer import Pointer, register_dtype
 from stolon.codegen.builder.values import Index, Reg, select
+from stolon.codegen.formats.format import is_worth_dividing
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matrices import PANEL, PackedColumns, TileSource
 from stolon.codegen.gpu.sums import RegisterTile
 from stolon.codegen.gpu.tiling import HELD, Tiling
 from stolon.codegen.lazy import typical
-from stolon.codegen.weights import is_worth_dividing
 from stolon.core.dims import Dim, Shape, ceil_div
 from stolon.core.dims import product as volume
 

@@ -1,0 +1,126 @@
+"""The plain weight format, which keeps weights as they are. Another overrides what it does differently."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from stolon.backends.cpu.target import Target
+from stolon.backends.gpu.target import GpuTarget
+from stolon.codegen.builder.pointer import Pointer
+from stolon.codegen.builder.values import Index, Reg, fma
+from stolon.codegen.lazy import Lazy, typical
+from stolon.codegen.schedule import Schedule
+from stolon.codegen.terms import Buffer
+from stolon.core.dtypes import Array, DType
+from stolon.core.pieces import derive, pieces
+from stolon.core.scratch import Box
+
+AnyTarget: TypeAlias = Target | GpuTarget
+
+SMALLEST_DIVIDED = 2 << 20  # bytes of weights that a memory limit may take a few panels at a time
+
+
+class TileShape(NamedTuple):
+    """The sums that a CPU keeps in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def table_width(self) -> int:
+        """Addresses of rows are computed together, in a vector of this many."""
+        return 1 << (self.rows - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """Constant weights are packed in panels of columns, as [*batch][panel][depth][row of the panel]."""
+
+    dtype: DType  # of what the tile multiplies and sums
+    stored: DType  # of a panel's elements
+    factors: int = 1  # steps along the depth that share one `dtype`
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}_{self.dtype}_{self.stored}_{self.factors}"
+
+    @classmethod
+    def suiting(cls, left: DType, weights: Lazy, target: AnyTarget) -> Self | None:
+        """For weights that are multiplied by a `left`, if this format can hold them exactly."""
+        return cls(weights.dtype, weights.dtype)
+
+    @property
+    def unpacked(self) -> "WeightFormat":
+        """What a panel is turned into once, if many tiles will read it."""
+        return WeightFormat(self.dtype, self.dtype)
+
+    def largest_tile(self, target: Target) -> TileShape:
+        """As many sums as leave registers for one row of a panel and a broadcast."""
+        return TileShape(6, (target.registers - 1) // (6 + 1), target.lanes_for(self.dtype))
+
+    # While compiling
+
+    def left_operand(self, schedule: Schedule, x: Lazy, depth_axis: int) -> Lazy:
+        return x
+
+    def right_operand(self, schedule: Schedule, weights: Lazy) -> Lazy:
+        """From [..., depth, columns] to [..., steps, columns] of `dtype`."""
+        return weights
+
+    def row_length(self, width: int) -> int:
+        """The stored elements in a row of a panel that has `width` columns."""
+        return width
+
+    def encode(self, rows: Array) -> Array:
+        """From [..., width] to [..., row_length]."""
+        return rows.astype(self.stored, copy=False)
+
+    def packed(self, matrix: Lazy, width: int, prepare: Callable[[Array], None] | None = None) -> Buffer:
+        """The panels of a constant, the last filled up with zeros. `prepare` may first change each piece."""
+        *batch, depth, columns = map(typical, matrix.shape)
+        shape = (*batch, -(-columns // width), depth, self.row_length(width))
+
+        def parts(weights: Array) -> Iterator[tuple[Box, Array]]:
+            for (*outer, rows, span), piece in pieces(weights, width):
+                panels = _as_panels(piece, width)
+                if prepare:
+                    prepare(panels)
+                across = slice(span.start // width, -(-span.stop // width))
+                yield (*outer, across, rows, slice(0, shape[-1])), self.encode(panels)
+
+        def contents() -> Array:
+            weights = matrix.array()
+            return derive([weights], shape, self.stored, parts(weights))
+
+        return Buffer(self.stored, math.prod(shape), contents)
+
+    # In a kernel
+
+    def load(self, row: Pointer, column: Index, lanes: int = 1, mask: Reg | None = None) -> Reg:
+        """Neighbouring columns of a panel's row, as `dtype`."""
+        return (row + column).load(lanes, mask)
+
+    def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
+        return fma(left, right, total)
+
+
+def is_worth_dividing(packed: Buffer) -> bool:
+    return isinstance(packed.count, int) and packed.count * packed.dtype.itemsize >= SMALLEST_DIVIDED
+
+
+def _as_panels(weights: Array, width: int) -> Array:
+    *batch, depth, columns = weights.shape
+    whole, rest = divmod(columns, width)
+    panels = np.empty((*batch, whole + bool(rest), depth, width), weights.dtype)
+    cut = weights[..., : whole * width].reshape(*batch, depth, whole, width)
+    panels[..., :whole, :, :] = cut.swapaxes(-2, -3)
+    if rest:
+        panels[..., whole, :, :rest], panels[..., whole, :, rest:] = weights[..., -rest:], 0
+    return panels

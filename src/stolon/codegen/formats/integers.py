@@ -1,0 +1,90 @@
+"""Exact products of 8-bit integers on a CPU, several to each 32-bit word.
+
+With VNNI one instruction sums four products of an unsigned and a signed byte. Any other pair is
+widened to 16 bits and summed two at a time: the older instruction for bytes saturates.
+"""
+
+from typing import Self
+
+import numpy as np
+
+from stolon.backends.cpu.target import Target
+from stolon.codegen import lower_maps
+from stolon.codegen.builder.values import Function, Reg
+from stolon.codegen.formats.format import AnyTarget, WeightFormat
+from stolon.codegen.lazy import Lazy
+from stolon.codegen.schedule import Schedule
+from stolon.codegen.terms import Apply, Literal, Term
+from stolon.core.dims import ceil_div
+from stolon.core.dtypes import I8, I16, I32, U8, DType
+from stolon.core.pieces import derive, elementwise, pieces, set_aside
+
+
+class IntegerWords(WeightFormat):
+    @classmethod
+    def suiting(cls, left: DType, weights: Lazy, target: AnyTarget) -> Self | None:
+        if left.itemsize > 1 or not isinstance(target, Target):
+            return None
+        return cls(I32, I32, 4 if (left, weights.dtype) == (U8, I8) and _has_vnni(target) else 2)
+
+    @property
+    def unpacked(self) -> Self:
+        return self
+
+    def left_operand(self, schedule: Schedule, x: Lazy, depth_axis: int) -> Lazy:
+        """Contiguous along the depth, and a whole number of words long."""
+        x = x if self.factors == 4 else widened(schedule, x, I16)
+        return schedule.store(_padded(schedule, x, depth_axis, self.factors), inner=depth_axis)
+
+    def right_operand(self, schedule: Schedule, weights: Lazy) -> Lazy:
+        """[..., depth, columns] as words, each of which holds `factors` consecutive rows."""
+        factors = self.factors
+        x = _padded(schedule, schedule.store(weights), -2, factors)
+        *batch, depth, columns = x.shape
+        shape, bits = (*batch, depth // factors, columns), 32 // factors
+        if x.is_constant:
+            array = x.array()
+            parts = array.reshape(*array.shape[:-2], array.shape[-2] // factors, factors, array.shape[-1])
+            fields, field_type = parts.swapaxes(-1, -2), np.dtype(f"i{bits // 8}")
+            words = derive([array], fields.shape, field_type, pieces(fields, factors)).view(I32)
+            return Lazy.constant(words[..., 0])
+        word: Term = Literal(I32, 0)
+        for row in range(factors):
+            part = x.slice((*[0] * len(batch), row, 0), shape, (*[1] * len(batch), factors, 1))
+            field = Apply(I32, "and", (Apply(I32, "cast", (part.term,)), Literal(I32, (1 << bits) - 1)))
+            word = Apply(I32, "or", (word, Apply(I32, "shl", (field, Literal(I32, row * bits)))))
+        return Lazy(shape, word)
+
+    def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
+        f, lanes = left.function, left.lanes
+        if _has_vnni(f):
+            name, part = ("vpdpbusd", I8) if self.factors == 4 else ("vpdpwssd", I16)
+            operands = total, left.view(part), right.view(part)
+            return f.call(f"llvm.x86.avx512.{name}.{lanes * 32}", operands, I32, lanes)
+        if f.has("sse2"):
+            name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+            return total + f.call(f"llvm.x86.{name}", [left.view(I16), right.view(I16)], I32, lanes)
+        products = left.view(I16).to(I32) * right.view(I16).to(I32)
+        return total + products.shuffle(range(0, 2 * lanes, 2)) + products.shuffle(range(1, 2 * lanes, 2))
+
+
+def _has_vnni(target: Target | Function) -> bool:
+    return target.has("avx512vnni") or (target.has("avxvnni") and not target.has("avx512bw"))
+
+
+def widened(schedule: Schedule, x: Lazy, dtype: DType) -> Lazy:
+    if x.is_constant:
+        return Lazy.constant(elementwise(lambda piece: piece.astype(dtype), x.array()))
+    return lower_maps.elementwise(schedule, "cast", [x], dtype)
+
+
+def _padded(schedule: Schedule, x: Lazy, axis: int, multiple: int) -> Lazy:
+    axis %= len(x.shape)
+    extra = ceil_div(x.shape[axis], multiple) * multiple - x.shape[axis]
+    if extra == 0:
+        return x
+    pads = tuple((0, extra if i == axis else 0) for i in range(len(x.shape)))
+    if x.is_constant:
+        array = x.array()
+        return Lazy.constant(set_aside(np.pad(array, np.array(pads)), [array]))
+    return lower_maps.pad(schedule, x, Lazy((), Literal(x.dtype, 0)), pads=pads)
