@@ -1,8 +1,10 @@
 """The shapes and terms that products take on every back end."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
+from stolon.codegen.builder.kernel import Kernel
+from stolon.codegen.builder.values import Reg
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.schedule import Schedule
 from stolon.codegen.terms import Apply, Buffer, Term
@@ -90,3 +92,53 @@ def gradient_places(*operands: Lazy) -> tuple[Buffer, list[Lazy]]:
         access = Lazy.dense(whole, x.shape, heads_inside(len(x.shape))).access
         places.append(Lazy(x.shape, replace(access, offset=sum(product(p.shape) for p in places))))
     return whole, places
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What an attention kernel works on."""
+
+    queries: Lazy  # [*batch, queries, depth]
+    keys: Lazy  # [*batch, keys, depth]
+    values: Lazy  # [*batch, keys, columns]
+    raw_scores: Buffer  # never stored
+    scores: Term  # over [*batch, queries, keys]: the raw ones, scaled and masked
+    nan_to_zero: bool
+
+    @staticmethod
+    def of(operands: Sequence[Lazy], steps: Steps, others: Sequence[Lazy], nan_to_zero: bool) -> "Attention":
+        """From stored queries, keys and values, and the operands of the scores' steps."""
+        batch = joint_shape([x.shape[:-2] for x in operands])
+        queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in operands)
+        grid = (*batch, queries.shape[-2], keys.shape[-2])
+        raw = Buffer(F32, product(grid))
+        return Attention(
+            queries, keys, values, raw, stepped(Lazy.dense(raw, grid).term, steps, others), nan_to_zero
+        )
+
+    @property
+    def rows(self) -> Shape:
+        return self.queries.shape[:-1]
+
+    @property
+    def key_count(self) -> Dim:
+        return self.keys.shape[-2]
+
+    @property
+    def depth(self) -> Dim:
+        return self.keys.shape[-1]
+
+    @property
+    def columns(self) -> Dim:
+        return self.values.shape[-1]
+
+    def flops(self, queries: Dim) -> Dim:
+        return 2 * product(self.rows[:-1]) * queries * self.key_count * (self.depth + self.columns)
+
+    def is_defined(self, k: Kernel, total: Reg) -> Reg:
+        """False where the result is 0 rather than a quotient by `total`, the sum of the weights."""
+        return total > 0.0 if self.nan_to_zero else k.index(k.size(self.key_count)) > 0
+
+    def deferred(self, schedule: Schedule, write: Callable[..., None]) -> Lazy:
+        result = schedule.defer("attention", write, F32, product(self.rows), self.columns)
+        return Lazy.dense(result, (*self.rows, self.columns))

@@ -9,7 +9,7 @@ import math
 
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
-from stolon.codegen.cpu.attention_operands import Attention, Matrix, multiply_into_lanes
+from stolon.codegen.cpu.attention_operands import Matrix, multiply_into_lanes, row_of
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
@@ -18,7 +18,8 @@ from stolon.codegen.cpu.tile import float_tile
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy
-from stolon.core.dims import Dim, ceil_div, product
+from stolon.codegen.product_forms import Attention
+from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32
 
 KEY_BLOCK = 96
@@ -28,7 +29,7 @@ def attention(k: CpuKernel, epilogue: RowEpilogue, work: Attention) -> None:
     *batch, queries, depth = work.queries.shape
     keys, columns = work.values.shape[-2:]
     width = float_tile(k.target).width
-    k.flops = 2 * product(batch) * queries * keys * (depth + columns)
+    k.flops = work.flops(queries)
     few = k.lanes // 4 if suits_single_queries(work) else 0
     with k.share([*batch, ceil_div(queries, width)], (keys + 8) * (depth + columns + 32)) as (*head, block):
         first, count = k.block(block, width, queries)
@@ -123,7 +124,7 @@ class _QueryBlock:
             cell.store(cell.load(k.lanes) * decay)
 
     def _row(self, tensor: Lazy, row: Index) -> CpuPointer:
-        return self.work.row(self.k, tensor, self.head, row)
+        return row_of(self.k, tensor, self.head, row)
 
     def _prefetch(self, tensor: Lazy, row: Index) -> None:
         """A head's rows lie far apart, so the hardware does not see them coming."""

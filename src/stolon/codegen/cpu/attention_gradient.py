@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
-from stolon.codegen.cpu.attention_operands import Attention, Matrix, multiply, multiply_into_lanes
+from stolon.codegen.cpu.attention_operands import Matrix, multiply, multiply_into_lanes
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.tile import FLOATS, Tile, float_tile
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.lazy import Lazy, typical
+from stolon.codegen.product_forms import Attention
 from stolon.codegen.terms import Term
 from stolon.core.dims import product
 from stolon.core.dtypes import F32

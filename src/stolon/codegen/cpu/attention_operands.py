@@ -1,6 +1,5 @@
-"""What the attention kernels work on, and how they multiply it."""
+"""How the attention kernels multiply their operands."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from stolon.codegen.builder.llvm import CpuPointer
@@ -8,27 +7,11 @@ from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.tile import FLOATS, Operands, Tile, float_tile
 from stolon.codegen.lazy import Lazy
-from stolon.codegen.terms import Buffer, Term
 from stolon.core.dtypes import F32, I64
 
 
-@dataclass(frozen=True)
-class Attention:
-    queries: Lazy  # [*batch, queries, depth], contiguous along the depth
-    keys: Lazy  # [*batch, keys, depth]
-    values: Lazy  # [*batch, keys, columns]
-    raw_scores: Buffer  # never stored
-    scores: Term  # over [*batch, queries, keys]: the raw ones, scaled and masked
-    nan_to_zero: bool
-
-    @staticmethod
-    def row(k: CpuKernel, tensor: Lazy, head: list[Index], row: Index) -> CpuPointer:
-        access = tensor.access
-        return k.reads(tensor.buffer) + k.offset([*head, row, 0], access.strides, access.offset)
-
-    def is_defined(self, k: CpuKernel, total: Reg) -> Reg:
-        """False where the result is 0 rather than a quotient by `total`, the sum of the weights."""
-        return total > 0.0 if self.nan_to_zero else k.index(k.size(self.keys.shape[-2])) > 0
+def row_of(k: CpuKernel, tensor: Lazy, head: list[Index], row: Index) -> CpuPointer:
+    return k.reads(tensor.buffer) + k.offset([*head, row, 0], tensor.access.strides, tensor.access.offset)
 
 
 class Matrix(NamedTuple):

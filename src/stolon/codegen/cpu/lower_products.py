@@ -1,7 +1,6 @@
 """Lowers dot, convolution, pooling and attention. Each is deferred, to take in the work that follows it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +10,6 @@ from stolon.codegen.backend import Rule
 from stolon.codegen.cpu.attention import attention as attention_kernel
 from stolon.codegen.cpu.attention_gradient import AttentionGradient
 from stolon.codegen.cpu.attention_gradient import attention_gradient as attention_gradient_kernel
-from stolon.codegen.cpu.attention_operands import Attention
 from stolon.codegen.cpu.panels import cut_into_panels
 from stolon.codegen.cpu.product import product as product_kernel
 from stolon.codegen.cpu.rows import Rows
@@ -22,6 +20,7 @@ from stolon.codegen.formats import choose_format
 from stolon.codegen.formats.integers import widened
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.product_forms import (
+    Attention,
     channels_last,
     dot_shape,
     gradient_places,
@@ -37,10 +36,9 @@ from stolon.codegen.product_forms import (
     with_fewest_batches,
 )
 from stolon.codegen.schedule import Schedule
-from stolon.codegen.terms import Buffer, Literal, Term, varies_along
-from stolon.core.dims import Dim, Shape, product
+from stolon.codegen.terms import Literal, varies_along
+from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, I32
-from stolon.ir.primitive import joint_shape
 from stolon.ir.primitives.products import Steps
 from stolon.ir.window import Window
 
@@ -123,20 +121,10 @@ def attention(
     target: Target,
     masks: Masks,
 ) -> Lazy:
-    batch = joint_shape([x.shape[:-2] for x in (queries, keys, values)])
     queries, keys, values = (_by_head(schedule, x, target) for x in (queries, transposed(keys), values))
-    queries = schedule.store(queries, inner=-1)
-    queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (queries, keys, values))
-    grid = (*batch, queries.shape[-2], keys.shape[-2])
-    raw = Buffer(F32, product(grid))
-    work = Attention(
-        queries, keys, values, raw, _stepped(schedule, masks, raw, grid, steps, others), nan_to_zero
-    )
-    shape = (*grid[:-1], values.shape[-1])
-    result = schedule.defer(
-        "attention", lambda k, then: attention_kernel(k, then, work), F32, product(shape[:-1]), shape[-1]
-    )
-    return Lazy.dense(result, shape)
+    operands = schedule.store(queries, inner=-1), keys, values
+    work = Attention.of(operands, steps, [_score_operand(schedule, masks, x) for x in others], nan_to_zero)
+    return work.deferred(schedule, partial(attention_kernel, work=work))
 
 
 def attention_gradient(
@@ -152,23 +140,14 @@ def attention_gradient(
     masks: Masks,
 ) -> Lazy:
     queries, keys, values, incoming = map(schedule.store, (queries, transposed(keys), values, incoming))
-    grid = (*queries.shape[:-1], keys.shape[-2])
-    raw, used = Buffer(F32, product(grid)), sum(count for *_, count in steps)
-    scores = _stepped(schedule, masks, raw, grid, steps, others[:used])
+    operands, used = [_score_operand(schedule, masks, x) for x in others], sum(count for *_, count in steps)
+    forward = Attention.of((queries, keys, values), steps, operands[:used], nan_to_zero)
+    raw = Lazy.dense(forward.raw_scores, (*forward.rows, forward.key_count))
     whole, results = gradient_places(queries, keys, values)
-    forward = Attention(queries, keys, values, raw, scores, nan_to_zero)
-    work = AttentionGradient(
-        forward, incoming, _stepped(schedule, masks, raw, grid, back, others[used:]), results
-    )
+    work = AttentionGradient(forward, incoming, stepped(raw.term, back, operands[used:]), results)
     if whole.count != 0:
         schedule.launch("attention_gradient", lambda k: attention_gradient_kernel(k, work))
     return Lazy.dense(whole, (whole.count,))
-
-
-def _stepped(
-    schedule: Schedule, masks: Masks, raw: Buffer, grid: Shape, steps: Steps, others: Sequence[Lazy]
-) -> Term:
-    return stepped(Lazy.dense(raw, grid).term, steps, [_score_operand(schedule, masks, x) for x in others])
 
 
 def holds_whole_vectors(size: Dim, target: Target) -> bool:

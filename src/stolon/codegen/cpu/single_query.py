@@ -9,11 +9,12 @@ import math
 from stolon.codegen.builder.arithmetic import across_lanes
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
-from stolon.codegen.cpu.attention_operands import Attention
+from stolon.codegen.cpu.attention_operands import row_of
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.transcendental import softmax_exp
+from stolon.codegen.product_forms import Attention
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import F32
 
@@ -43,7 +44,7 @@ def single_query(
         masks = [k.first_lanes(k.size(columns) - first - lane, k.lanes) for lane in lanes]
         parts = [k.variable(k.constant(0, F32, k.lanes)) for _ in lanes]
         with k.loop(0, k.size(keys)) as key:
-            values, weight = work.row(k, work.values, head, key) + first, (weights + key).load()
+            values, weight = row_of(k, work.values, head, key) + first, (weights + key).load()
             for lane, mask, part in zip(lanes, masks, parts, strict=True):
                 part.set(fma((values + lane).load(k.lanes, mask), weight, part.get()))
         for lane, part in zip(lanes, parts, strict=True):
@@ -54,12 +55,12 @@ def single_query(
 def _scores(k: CpuKernel, work: Attention, head: list[Index], query: Index, scores: CpuPointer) -> Reg:
     """Fills `scores`, padded with minus infinity, and returns what softmax should subtract."""
     keys, depth = work.keys.shape[-2:]
-    vector = work.row(k, work.queries, head, query)
+    vector = row_of(k, work.queries, head, query)
     highest = k.variable(k.constant(-math.inf, F32, k.lanes))
     with k.loop(0, k.size(keys), k.lanes) as first:
         count = least(k.size(keys) - first, k.lanes)
         with k.loop(first, first + count) as key:
-            other, products = work.row(k, work.keys, head, key), k.variable(k.constant(0, F32, k.lanes))
+            other, products = row_of(k, work.keys, head, key), k.variable(k.constant(0, F32, k.lanes))
 
             def step(at: Index, mask: Reg | None) -> None:
                 products.set(

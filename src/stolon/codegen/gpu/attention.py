@@ -9,12 +9,13 @@ import math
 from functools import reduce
 
 from stolon.codegen.builder.values import Reg, operation
-from stolon.codegen.gpu.attention_operands import Attention, highest_of, stage, weight
+from stolon.codegen.gpu.attention_operands import depth_step, highest_of, normalised, score_at, stage, weight
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.few_queries import Parts
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.sums import RegisterTile
 from stolon.codegen.gpu.tiling import square_edge
+from stolon.codegen.product_forms import Attention, transposed
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import F32
 
@@ -48,8 +49,8 @@ class _QueryBlock:
 
         # One product after the other goes through these: queries and keys, and then weights and values.
         self.left_pitch = self.height + PADDING
-        self.left = k.local(F32, max(work.depth_step, self.key_count) * self.left_pitch)
-        keys, values = work.depth_step * (self.key_count + PADDING), self.height * (self.width + PADDING)
+        self.left = k.local(F32, max(depth_step(work), self.key_count) * self.left_pitch)
+        keys, values = depth_step(work) * (self.key_count + PADDING), self.height * (self.width + PADDING)
         self.right = k.local(F32, max(keys, values))
         self.by_lane = k.local(F32, self.height * edge)
 
@@ -88,10 +89,10 @@ class _QueryBlock:
             line = place // self.width
             query, column = line + self.first_query, place % self.width + self.first_column
             with k.when(k.within(query, work.rows[-1]) & k.within(column, work.columns)):
-                row, total = work.row(k, self.head, query), k.variable(k.constant(0, F32))
+                row, total = k.ravel([*self.head, query], work.rows), k.variable(k.constant(0, F32))
                 with k.loop(0, self.edge) as lane:
                     total.set(total.get() + self.by_lane[line * self.edge + lane])
-                result = k.variable(work.normalised(k, self.right[place], total.get()))
+                result = k.variable(normalised(k, work, self.right[place], total.get()))
                 if parts.is_used != 0:
                     with k.when(k.index(k.size(parts.is_used)).equals(1)):
                         result.set(parts.merged(k, row, column))
@@ -99,7 +100,7 @@ class _QueryBlock:
 
     def _scores(self, first_key: Reg) -> list[list[Reg]]:
         k, work, head = self.k, self.work, self.head
-        step, pitch = work.depth_step, self.key_count + PADDING
+        step, pitch = depth_step(work), self.key_count + PADDING
         raw, key = RegisterTile(k, F32, QUERIES, KEYS), self.lane * KEYS
         with k.loop(0, k.size(work.depth), step) as start:
             corner = self.first_query, start
@@ -113,7 +114,7 @@ class _QueryBlock:
             k.barrier()
         query, key = self.query + self.first_query, key + first_key
         return [
-            [work.score(k, head, query + i, key + j, cell.get()) for j, cell in enumerate(row)]
+            [score_at(k, work, head, query + i, key + j, cell.get()) for j, cell in enumerate(row)]
             for i, row in enumerate(raw.rows)
         ]
 
@@ -121,7 +122,7 @@ class _QueryBlock:
         k, step, pitch = self.k, self.height, self.width + PADDING
         with k.loop(0, self.key_count, step) as start:
             corner = self.first_column, first_key + start
-            stage(k, self.work.values, self.head, corner, (self.width, step), self.right, pitch)
+            stage(k, transposed(self.work.values), self.head, corner, (self.width, step), self.right, pitch)
             k.barrier()
             with k.loop(0, step, unroll=4) as level:
                 self.weighted.add_outer_product(

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from stolon.codegen.builder.pointer import Pointer
 from stolon.codegen.builder.values import Index, Reg, fma
-from stolon.codegen.gpu.attention_operands import Attention, highest_of, stage, weight
+from stolon.codegen.gpu.attention_operands import depth_step, highest_of, normalised, score_at, stage, weight
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matrices import Strided
 from stolon.codegen.gpu.tiling import reaches
+from stolon.codegen.product_forms import Attention, transposed
 from stolon.codegen.terms import Buffer
 from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import F32
@@ -49,18 +50,18 @@ class Parts:
         own = [k.thread + start for start in range(0, KEY_BLOCK, threads)]
 
         for key, raw in zip(own, self._raw_scores(k, head, query, first_key, own), strict=True):
-            scores[key] = work.score(k, head, query, key + first_key, raw)
+            scores[key] = score_at(k, work, head, query, key + first_key, raw)
         k.barrier()
         highest = highest_of(k, k.constant(-math.inf, F32), scores, KEY_BLOCK)
         for key in own:
             weights[key] = weight(k, scores[key], highest)
         k.barrier()
 
-        part = k.writes(self.buffer) + (work.row(k, head, query) * k.size(self.blocks) + block) * (
+        part = k.writes(self.buffer) + (k.ravel([*head, query], work.rows) * k.size(self.blocks) + block) * (
             columns + 2
         )
         with k.loop(k.thread, columns, threads) as column:
-            values = Strided(work.values).line(k, head, column)
+            values = Strided(transposed(work.values)).line(k, head, column)
             weighted, total = (k.variable(k.constant(0, F32)) for _ in range(2))
             with k.loop(0, KEY_BLOCK, unroll=8) as key:
                 weighted.set(fma(weights[key], values(key + first_key), weighted.get()))
@@ -79,7 +80,7 @@ class Parts:
             share = weight(k, part[columns], highest)
             weighted.set(fma(share, part[column], weighted.get()))
             total.set(fma(share, part[columns + 1], total.get()))
-        return self.work.normalised(k, weighted.get(), total.get())
+        return normalised(k, self.work, weighted.get(), total.get())
 
     def merge(self, k: GpuKernel, epilogue: ThreadEpilogue) -> None:
         with k.threads([product(self.work.rows), self.work.columns]) as (row, column):
@@ -88,7 +89,7 @@ class Parts:
     def _raw_scores(
         self, k: GpuKernel, head: list[Index], query: Index, first_key: Index, own: list[Reg]
     ) -> list[Reg]:
-        work, step, pitch = self.work, self.work.depth_step, KEY_BLOCK + 1
+        work, step, pitch = self.work, depth_step(self.work), KEY_BLOCK + 1
         keys, factors = k.local(F32, step * pitch), k.local(F32, step)
         sums = [k.variable(k.constant(0, F32)) for _ in own]
         with k.loop(0, k.size(work.depth), step) as start:

@@ -8,7 +8,6 @@ from stolon.codegen import lower_maps
 from stolon.codegen.backend import Rule
 from stolon.codegen.formats import choose_format
 from stolon.codegen.gpu.attention import attention as attention_kernel
-from stolon.codegen.gpu.attention_operands import Attention
 from stolon.codegen.gpu.blas import blas_product
 from stolon.codegen.gpu.few_queries import Parts
 from stolon.codegen.gpu.matrices import PANEL, PackedColumns, Patches, Strided, TileSource
@@ -16,6 +15,7 @@ from stolon.codegen.gpu.product import product as product_kernel
 from stolon.codegen.gpu.stencil import stencil
 from stolon.codegen.lazy import Lazy
 from stolon.codegen.product_forms import (
+    Attention,
     channels_last,
     dot_shape,
     gradient_places,
@@ -31,10 +31,9 @@ from stolon.codegen.product_forms import (
     with_fewest_batches,
 )
 from stolon.codegen.schedule import Schedule
-from stolon.codegen.terms import Apply, Buffer, Literal
+from stolon.codegen.terms import Apply, Literal
 from stolon.core.dims import Shape, ceil_div, product
 from stolon.core.dtypes import BOOL, F32, I8, I32, U8, DType, is_half
-from stolon.ir.primitive import joint_shape
 from stolon.ir.primitives.products import Steps
 from stolon.ir.window import Window
 
@@ -105,18 +104,14 @@ def attention(
     steps: Steps,
     nan_to_zero: bool,
 ) -> Lazy:
-    batch = joint_shape([x.shape[:-2] for x in (queries, keys, values)])
-    queries, keys, values = (
-        schedule.store(_unwidened(x)).broadcast((*batch, *x.shape[-2:])) for x in (queries, keys, values)
-    )
-    grid = (*batch, queries.shape[-2], keys.shape[-1])
-    raw, shape = Buffer(F32, product(grid)), (*grid[:-1], values.shape[-1])
-    scores = stepped(Lazy.dense(raw, grid).term, steps, [_score_operand(schedule, x) for x in others])
-    parts = Parts.of(Attention(queries, transposed(keys), transposed(values), raw, scores, nan_to_zero))
+    operands = [schedule.store(_unwidened(x)) for x in (queries, transposed(keys), values)]
+    work = Attention.of(operands, steps, [_score_operand(schedule, x) for x in others], nan_to_zero)
+    parts = Parts.of(work)
     if parts.is_used != 0:
         schedule.launch("attention", parts.compute)
-    write = parts.merge if parts.is_used == 1 else partial(attention_kernel, parts=parts)
-    return Lazy.dense(schedule.defer("attention", write, F32, product(shape[:-1]), shape[-1]), shape)
+    return work.deferred(
+        schedule, parts.merge if parts.is_used == 1 else partial(attention_kernel, parts=parts)
+    )
 
 
 def attention_gradient(
