@@ -15,10 +15,10 @@ from stolon.backends.cpu.target import host_target
 from stolon.backends.cpu.threads import available_cores
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.cpu import machine
-from stolon.codegen.cpu.tile import FLOATS, pinned
+from stolon.codegen.cpu.matmul.tile import FLOATS, pinned
+from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.formats import choose_format
 from stolon.codegen.formats.format import WeightFormat
-from stolon.codegen.lazy import Lazy
 from stolon.core.dtypes import I8, I32, U8
 
 SUMS = 12  # independent of one another: enough to hide an instruction's latency, and they fit in registers

@@ -13,13 +13,13 @@ import stolon
 from stolon.backends.cpu.target import host_target
 from stolon.backends.gpu.driver import Pointer
 from stolon.backends.gpu.target import GpuTarget, Placement
-from stolon.codegen.assignment import Assignment
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.terms import Access, Apply, Buffer, Literal, Lookup
 from stolon.codegen.gpu.backend import GpuBackend
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.ordered import axes_apart
 from stolon.codegen.gpu.pointwise import pointwise
-from stolon.codegen.lazy import Lazy
-from stolon.codegen.terms import Access, Apply, Buffer, Literal, Lookup
 from stolon.compiler import Compiler
 from stolon.core.dims import symbol
 from stolon.core.dtypes import BOOL, F32, I64, is_float, is_half

@@ -20,7 +20,7 @@ from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.gpu import nvrtc
 from stolon.codegen.gpu.kernel import GpuKernel
-from stolon.codegen.gpu.tiling import Tiling
+from stolon.codegen.gpu.matmul.tiling import Tiling
 from stolon.compiler import Compiler
 from stolon.core.dims import evaluate, symbol
 from stolon.core.source import Source

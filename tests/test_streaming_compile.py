@@ -14,9 +14,9 @@ from support import assert_close, parse, run_compiled, run_onnxruntime
 
 import stolon
 from stolon.backends.cpu.target import host_target
-from stolon.codegen.cpu import panels
-from stolon.codegen.cpu.tile import FLOATS
-from stolon.codegen.lazy import Lazy
+from stolon.codegen.cpu.matmul import panels
+from stolon.codegen.cpu.matmul.tile import FLOATS
+from stolon.codegen.expressions.lazy import Lazy
 from stolon.core import pieces, scratch
 from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile

@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 
 from stolon.backends.cpu.target import Target
 from stolon.backends.gpu.target import Placement
-from stolon.codegen.assemble import Assembler
-from stolon.codegen.backend import Backend
 from stolon.codegen.cpu.backend import CpuBackend
 from stolon.codegen.cpu.driver import driver_code
 from stolon.codegen.gpu.backend import GpuBackend
-from stolon.codegen.lowering import lower as schedule
+from stolon.codegen.schedule.assemble import Assembler
+from stolon.codegen.schedule.backend import Backend
+from stolon.codegen.schedule.lowering import lower as schedule
 from stolon.core.dtypes import ABSENT, BOX, Array
 from stolon.core.errors import InputError
 from stolon.core.objective import Objective

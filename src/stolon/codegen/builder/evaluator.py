@@ -7,7 +7,7 @@ from stolon.codegen.builder import arithmetic, halves
 from stolon.codegen.builder.kernel import Kernel
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg, operation, select
-from stolon.codegen.terms import Access, Apply, Buffer, Literal, Lookup, Term
+from stolon.codegen.expressions.terms import Access, Apply, Buffer, Literal, Lookup, Term
 from stolon.core.dtypes import BOOL, I64, U16, DType, is_half
 
 Given = Mapping[Term | Buffer, Reg]  # the values of reductions, and of buffers that exist only in registers

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from stolon.codegen.builder.values import Function, Index, Reg, operation
-from stolon.codegen.terms import Buffer, Lookup
+from stolon.codegen.expressions.terms import Buffer, Lookup
 from stolon.core.dims import Dim, product, symbol
 from stolon.core.dtypes import BOOL
 from stolon.ir.graph import Origin

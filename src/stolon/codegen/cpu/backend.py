@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen.assignment import Assignment
-from stolon.codegen.backend import AddLaunch, Backend
 from stolon.codegen.builder.llvm import LlvmDefinition, LlvmFunction
-from stolon.codegen.cpu import lower_products, machine, ordered
+from stolon.codegen.cpu import lower_contractions, machine, ordered
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.cpu.reduction import reduction
-from stolon.codegen.terms import Buffer
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.terms import Buffer
+from stolon.codegen.schedule.backend import AddLaunch, Backend
 from stolon.core.dims import Dim
 from stolon.program.program import CPU
 
@@ -23,7 +23,7 @@ class CpuBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         super().__init__(CPU)
-        self.target, self.rules = target, lower_products.rules(target)
+        self.target, self.rules = target, lower_contractions.rules(target)
         self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
         self._definitions: dict[str, LlvmDefinition] = {}
 
@@ -34,7 +34,7 @@ class CpuBackend(Backend):
         if (fused := work.over_matrix(result, rows, (columns,))) or family != "dot":
             return fused
         head = next((n for n, step in zip(work.shape, work.destination.strides, strict=True) if step == 1), 1)
-        if not lower_products.holds_whole_vectors(head, self.target) or columns % head != 0:
+        if not lower_contractions.holds_whole_vectors(head, self.target) or columns % head != 0:
             return None
         return work.over_matrix(result, rows, (columns // head, head))
 

@@ -4,8 +4,8 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.epilogue import FusedWork
-from stolon.codegen.terms import Buffer, Term, accesses
+from stolon.codegen.expressions.epilogue import FusedWork
+from stolon.codegen.expressions.terms import Buffer, Term, accesses
 
 
 class RowEpilogue(FusedWork):

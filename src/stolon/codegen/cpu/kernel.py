@@ -8,7 +8,7 @@ from stolon.codegen.builder.kernel import Kernel
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu import transcendental
-from stolon.codegen.terms import Buffer, Lookup
+from stolon.codegen.expressions.terms import Buffer, Lookup
 from stolon.core.dims import Dim, ceil_div, maximum
 from stolon.core.dtypes import I32, I64, U8, DType
 

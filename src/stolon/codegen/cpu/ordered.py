@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack
 
-from stolon.codegen.assignment import Assignment
 from stolon.codegen.builder import arithmetic
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.terms import varies_along
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.terms import varies_along
 from stolon.core.dims import ceil_div, minimum, product
 from stolon.ir.primitives.reductions import identity
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stolon.codegen.builder.evaluator import Evaluator, Given
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.terms import Access
+from stolon.codegen.expressions.terms import Access
 from stolon.core.dims import bounds
 from stolon.core.dtypes import I32, I64, DType
 

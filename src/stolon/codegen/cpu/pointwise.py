@@ -4,11 +4,11 @@ A unit is a tile of the two innermost axes. Where an operand lies transposed, th
 enough for the lines that one row touches to serve the next rows too.
 """
 
-from stolon.codegen.assignment import Assignment
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.terms import accesses
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.terms import accesses
 from stolon.core.dims import ceil_div, maximum, minimum
 
 TILE_ELEMENTS = 4096

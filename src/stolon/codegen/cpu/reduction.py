@@ -7,13 +7,13 @@ The order of a sum depends on the shape alone.
 
 from collections.abc import Callable
 
-from stolon.codegen.assignment import Assignment
 from stolon.codegen.builder import arithmetic
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.terms import Apply, Buffer, Reduce, Term, accesses, reductions, walk
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.terms import Apply, Buffer, Reduce, Term, accesses, reductions, walk
 from stolon.core.dims import bounds, ceil_div, product
 from stolon.core.dtypes import F32
 from stolon.ir.primitives.reductions import identity

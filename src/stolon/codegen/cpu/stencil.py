@@ -12,7 +12,7 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.lazy import Lazy
+from stolon.codegen.expressions.lazy import Lazy
 from stolon.core.dims import ceil_div, product
 from stolon.ir.primitives.reductions import identity
 from stolon.ir.window import Window

@@ -1,9 +1,9 @@
 """How a matmul's weights are stored, and how they reach the register tile. Each format is one file."""
 
+from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.formats.format import AnyTarget, WeightFormat
 from stolon.codegen.formats.halves import Halves
 from stolon.codegen.formats.integers import IntegerWords
-from stolon.codegen.lazy import Lazy
 from stolon.core.dtypes import DType
 
 # The first that suits is taken.

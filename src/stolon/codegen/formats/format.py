@@ -11,9 +11,9 @@ from stolon.backends.cpu.target import Target
 from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen.builder.pointer import Pointer
 from stolon.codegen.builder.values import Index, Reg, fma
-from stolon.codegen.lazy import Lazy, typical
-from stolon.codegen.schedule import Schedule
-from stolon.codegen.terms import Buffer
+from stolon.codegen.expressions.lazy import Lazy, typical
+from stolon.codegen.expressions.terms import Buffer
+from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dtypes import Array, DType
 from stolon.core.pieces import derive, pieces
 from stolon.core.scratch import Box

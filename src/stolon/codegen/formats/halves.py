@@ -2,9 +2,9 @@
 
 from typing import Self
 
+from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.formats.format import AnyTarget, WeightFormat
-from stolon.codegen.lazy import Lazy
-from stolon.codegen.narrowing import narrowest_exact
+from stolon.codegen.schedule.narrowing import narrowest_exact
 from stolon.core.dtypes import DType
 
 

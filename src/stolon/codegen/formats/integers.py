@@ -9,12 +9,12 @@ from typing import Self
 import numpy as np
 
 from stolon.backends.cpu.target import Target
-from stolon.codegen import lower_maps
 from stolon.codegen.builder.values import Function, Reg
+from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.terms import Apply, Literal, Term
 from stolon.codegen.formats.format import AnyTarget, WeightFormat
-from stolon.codegen.lazy import Lazy
-from stolon.codegen.schedule import Schedule
-from stolon.codegen.terms import Apply, Literal, Term
+from stolon.codegen.schedule import lower_maps
+from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import I8, I16, I32, U8, DType
 from stolon.core.pieces import derive, elementwise, pieces, set_aside

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 
 from stolon.backends.gpu.abi import MOST_ARGUMENT_BYTES
 from stolon.backends.gpu.target import GpuTarget
-from stolon.codegen.assignment import Assignment
-from stolon.codegen.backend import AddLaunch, Backend
 from stolon.codegen.builder.kernel import Kernel
-from stolon.codegen.gpu import lower_products, nvrtc, ordered
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.terms import Buffer, Term, accesses
+from stolon.codegen.gpu import lower_contractions, nvrtc, ordered
 from stolon.codegen.gpu.dialects import prelude
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel, argument_bytes, group_limit
 from stolon.codegen.gpu.pointwise import pointwise
 from stolon.codegen.gpu.reduction import reduction
-from stolon.codegen.terms import Buffer, Term, accesses
+from stolon.codegen.schedule.backend import AddLaunch, Backend
 from stolon.core.dims import Dim, Expr
 from stolon.core.errors import DeviceError
 
@@ -23,7 +23,7 @@ class GpuBackend(Backend):
 
     def __init__(self, device: str, target: GpuTarget) -> None:
         super().__init__(device)
-        self.target, self.rules = target, lower_products.rules(target)
+        self.target, self.rules = target, lower_contractions.rules(target)
         self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
         self._definitions: dict[str, str] = {}
 

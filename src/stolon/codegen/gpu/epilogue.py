@@ -1,7 +1,7 @@
 """Finishes a product's or a window's results while they are in registers."""
 
 from stolon.codegen.builder.values import Index, Reg
-from stolon.codegen.epilogue import FusedWork
+from stolon.codegen.expressions.epilogue import FusedWork
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.point import ThreadPoint
 

@@ -9,7 +9,7 @@ from stolon.codegen.builder.c import INDEX, CFunction, c_type
 from stolon.codegen.builder.kernel import Kernel
 from stolon.codegen.builder.pointer import Pointer, memory_dtype
 from stolon.codegen.builder.values import Index, Reg
-from stolon.codegen.terms import Buffer, Lookup
+from stolon.codegen.expressions.terms import Buffer, Lookup
 from stolon.core.dims import Dim, bounds, ceil_div, product
 from stolon.core.dtypes import DType
 

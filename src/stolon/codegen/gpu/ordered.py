@@ -2,15 +2,15 @@
 
 from contextlib import ExitStack
 
-from stolon.codegen.assignment import Assignment
 from stolon.codegen.builder import arithmetic
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, least
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.lazy import typical
+from stolon.codegen.expressions.terms import Access
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.point import ThreadPoint
 from stolon.codegen.gpu.teams import Team, TeamLayout
-from stolon.codegen.lazy import typical
-from stolon.codegen.terms import Access
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, exact_quotient, maximum, minimum, product
 from stolon.ir.primitives.reductions import identity
 

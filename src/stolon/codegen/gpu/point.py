@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from stolon.codegen.builder.c import INDEX
 from stolon.codegen.builder.evaluator import Evaluator, Given
 from stolon.codegen.builder.values import Condition, Index, Reg, select
+from stolon.codegen.expressions.terms import Access
 from stolon.codegen.gpu.kernel import GpuKernel
-from stolon.codegen.terms import Access
 from stolon.core.dtypes import I64, DType
 
 

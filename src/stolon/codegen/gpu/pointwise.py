@@ -5,13 +5,13 @@ An operand that lies transposed is read along its own rows, and turned in local 
 
 from collections.abc import Mapping, Sequence
 
-from stolon.codegen.assignment import Assignment
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.lazy import typical
+from stolon.codegen.expressions.terms import Access, Buffer, Term, accesses
 from stolon.codegen.gpu.kernel import WARP, GpuKernel
 from stolon.codegen.gpu.point import ThreadPoint
-from stolon.codegen.lazy import typical
-from stolon.codegen.terms import Access, Buffer, Term, accesses
 from stolon.core.dims import ceil_div
 
 TILE = WARP

@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from stolon.codegen.assignment import Assignment
-from stolon.codegen.backend import AddLaunch
 from stolon.codegen.builder import arithmetic
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg, least
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.terms import Apply, Buffer, Reduce, Term, reductions, replaced
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.point import ThreadPoint
 from stolon.codegen.gpu.pointwise import pointwise
 from stolon.codegen.gpu.teams import Team, TeamLayout
-from stolon.codegen.lazy import Lazy
-from stolon.codegen.terms import Apply, Buffer, Reduce, Term, reductions, replaced
+from stolon.codegen.schedule.backend import AddLaunch
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, maximum, minimum, product
 from stolon.ir.primitives.reductions import identity
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from stolon.codegen.builder import arithmetic
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, fma, select
+from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
-from stolon.codegen.gpu.matrices import window_origin
-from stolon.codegen.lazy import Lazy
+from stolon.codegen.gpu.matmul.matrices import window_origin
 from stolon.core.dims import product
 from stolon.core.dtypes import BOOL
 from stolon.ir.primitives.reductions import identity

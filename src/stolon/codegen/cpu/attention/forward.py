@@ -1,0 +1,136 @@
+"""Attention as one kernel, in which the matrix of scores never exists.
+
+A unit is a block of queries, held transposed so that each lane is one query. Keys and values are then
+the rows of register tiles, read where they lie, and softmax needs no sum across lanes. Keys are taken
+a block at a time, and what has been summed so far is rescaled whenever the maximum grows.
+"""
+
+import math
+
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
+from stolon.codegen.cpu.attention.operands import Matrix, multiply_into_lanes, row_of
+from stolon.codegen.cpu.attention.single_query import single_query, suits_single_queries
+from stolon.codegen.cpu.epilogue import RowEpilogue
+from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
+from stolon.codegen.cpu.matmul.tile import float_tile
+from stolon.codegen.cpu.point import VectorPoint
+from stolon.codegen.cpu.transcendental import softmax_exp
+from stolon.codegen.cpu.transpose import transpose
+from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.schedule.contractions import Attention
+from stolon.core.dims import Dim, ceil_div
+from stolon.core.dtypes import F32
+
+KEY_BLOCK = 96
+
+
+def attention(k: CpuKernel, epilogue: RowEpilogue, work: Attention) -> None:
+    *batch, queries, depth = work.queries.shape
+    keys, columns = work.values.shape[-2:]
+    width = float_tile(k.target).width
+    k.flops = work.flops(queries)
+    few = k.lanes // 4 if suits_single_queries(work) else 0
+    with k.share([*batch, ceil_div(queries, width)], (keys + 8) * (depth + columns + 32)) as (*head, block):
+        first, count = k.block(block, width, queries)
+        rows = k.ravel(head, [*batch, queries])
+        if few:
+            with k.when(k.index(count) <= few), k.loop(first, first + count) as query:
+                single_query(k, epilogue, work, head, query, rows + query)
+        with k.when(k.index(count) > few):
+            unit = _QueryBlock(k, work, head, first, count, width)
+            with k.loop(0, k.size(keys), KEY_BLOCK) as key:
+                unit.attend(key, least(k.size(keys) - key, KEY_BLOCK))
+            unit.finish(epilogue, rows + first)
+
+
+class _QueryBlock:
+    """Every matrix here has a row of `pitch` lanes, one for each query."""
+
+    def __init__(
+        self, k: CpuKernel, work: Attention, head: list[Index], first: Index, count: Index, width: int
+    ) -> None:
+        self.k, self.work, self.head, self.first, self.count = k, work, head, first, count
+        self.depth, self.columns = work.queries.shape[-1], work.values.shape[-1]
+        self.pitch = (count + (k.lanes - 1)) & -k.lanes
+        self.queries = k.scratch(F32, self._padded(self.depth) * width)
+        self.weights = k.scratch(F32, KEY_BLOCK * width)
+        self.sums = k.scratch(F32, self.columns * width)
+        self.maxima, self.totals = k.scratch(F32, width), k.scratch(F32, width)
+        with k.loop(0, least(k.size(work.keys.shape[-2]), KEY_BLOCK)) as key:
+            self._prefetch(work.keys, key)
+        stride = k.size(work.queries.access.strides[-2])
+        transpose(
+            k, self._row(work.queries, first), stride, count, k.size(self.depth), self.queries, self.pitch
+        )
+        with k.loop(0, self.pitch, k.lanes) as lane:
+            (self.maxima + lane).store(k.constant(-math.inf, F32, k.lanes))
+            (self.totals + lane).store(k.constant(0, F32, k.lanes))
+
+    def attend(self, key: Reg, count: Index) -> None:
+        k, keys, values = self.k, self.work.keys, self.work.values
+        across, along = map(k.size, keys.access.strides[-2:])
+        left = Matrix(self._row(keys, key), count, across, k.size(self.depth), along)
+        multiply_into_lanes(k, left, self.queries, self.pitch, self.weights, 0)
+        with k.loop(0, self.pitch, k.lanes) as lane:
+            self._softmax(key, count, lane)
+        along, across = map(k.size, values.access.strides[-2:])
+        left = Matrix(self._row(values, key), k.size(self.columns), across, count, along)
+        multiply_into_lanes(k, left, self.weights, self.pitch, self.sums, key)
+
+    def finish(self, epilogue: RowEpilogue, first_row: Index) -> None:
+        k, columns, pitch = self.k, self.k.size(self.columns), self._padded(self.columns)
+        rows = k.scratch(F32, k.lanes * pitch)
+        with k.loop(0, self.pitch, k.lanes) as lane:
+            total = (self.totals + lane).load(k.lanes)
+            defined, scale = self.work.is_defined(k, total), 1.0 / total
+            with k.loop(0, columns) as column:
+                cell = self.sums + column * self.pitch + lane
+                cell.store(select(defined, cell.load(k.lanes) * scale, 0.0))
+            transpose(k, self.sums + lane, self.pitch, columns, k.lanes, rows, k.size(pitch))
+            with k.loop(0, least(self.count - lane, k.lanes)) as row:
+                results = rows + row * k.size(pitch)
+                epilogue.write(k, first_row + lane + row, 0, columns, results, pitch == self.columns)
+
+    def _softmax(self, key: Reg, count: Index, lane: Reg) -> None:
+        k, work = self.k, self.work
+        mask = k.first_lanes(self.count - lane, k.lanes)
+        before = (self.maxima + lane).load(k.lanes)
+        highest = k.variable(before)
+        with k.loop(0, count) as row:
+            cell = self.weights + row * self.pitch + lane
+            indices = [*self.head, self.first + lane, key + row]
+            point = VectorPoint(k, indices, -2, k.lanes, mask, {work.raw_scores: cell.load(k.lanes)})
+            cell.store(score := point.value(work.scores))
+            highest.set(larger(highest.get(), score))
+        (self.maxima + lane).store(highest.get())
+        shift = select(highest.get() > -math.inf, highest.get(), 0.0)  # every key so far may be masked
+        added = k.variable(shift.like(0))
+        with k.loop(0, count) as row:
+            cell = self.weights + row * self.pitch + lane
+            weight = softmax_exp(cell.load(k.lanes) - shift)
+            cell.store(weight)
+            added.set(added.get() + weight)
+            with k.when(lane.equals(0)):
+                self._prefetch(work.values, key + row)
+            with k.when(
+                (lane + k.lanes).equals(self.pitch) & (key + row + KEY_BLOCK < k.size(work.keys.shape[-2]))
+            ):
+                self._prefetch(work.keys, key + row + KEY_BLOCK)
+        decay = softmax_exp(before - shift)
+        (self.totals + lane).store(fma((self.totals + lane).load(k.lanes), decay, added.get()))
+        with k.when((key > 0) & (decay < 1.0).any()), k.loop(0, k.size(self.columns)) as column:
+            cell = self.sums + column * self.pitch + lane
+            cell.store(cell.load(k.lanes) * decay)
+
+    def _row(self, tensor: Lazy, row: Index) -> CpuPointer:
+        return row_of(self.k, tensor, self.head, row)
+
+    def _prefetch(self, tensor: Lazy, row: Index) -> None:
+        """A head's rows lie far apart, so the hardware does not see them coming."""
+        if tensor.access.strides[-1] == 1 and isinstance(tensor.shape[-1], int):
+            for column in range(0, min(tensor.shape[-1], 256), CACHE_LINE // 4):
+                (self._row(tensor, row) + column).prefetch()
+
+    def _padded(self, size: Dim) -> Dim:
+        return ceil_div(size, self.k.lanes) * self.k.lanes

@@ -1,0 +1,150 @@
+"""The gradients of attention's queries, keys and values, in one kernel that stores no scores.
+
+A unit is a head. It takes a block of queries at a time, one to a lane as the forward kernel does, and
+computes their weights again. The keys' and values' gradients add up over the blocks in order.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
+from stolon.codegen.cpu.attention.operands import Matrix, multiply, multiply_into_lanes
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.matmul.tile import FLOATS, Tile, float_tile
+from stolon.codegen.cpu.point import VectorPoint
+from stolon.codegen.cpu.transcendental import softmax_exp
+from stolon.codegen.cpu.transpose import transpose
+from stolon.codegen.expressions.lazy import Lazy, typical
+from stolon.codegen.expressions.terms import Term
+from stolon.codegen.schedule.contractions import Attention
+from stolon.core.dims import product
+from stolon.core.dtypes import F32
+
+LOWEST_SCORE = -70.0  # beside the highest. A weight below 2**-100 would make gradients subnormal, and slow
+
+
+@dataclass(frozen=True)
+class AttentionGradient:
+    """Every tensor here has rows of whole vectors, whose length is known when compiling."""
+
+    forward: Attention
+    incoming: Lazy  # [*batch, queries, columns]
+    backward: Term  # the raw scores' gradient, from that of the scores, which stands in `forward.raw_scores`
+    results: Sequence[Lazy]  # shaped as the queries, the keys and the values
+
+
+def attention_gradient(k: CpuKernel, work: AttentionGradient) -> None:
+    *batch, queries, depth = work.forward.queries.shape
+    keys, columns = work.forward.values.shape[-2:]
+    k.flops = 2 * product(batch) * queries * keys * (3 * depth + 2 * columns)
+    with k.share(batch, (queries + 8) * (keys + 8) * (depth + columns) // 8) as head:
+        unit = _Head(k, work, head)
+        with k.loop(0, k.size(queries), unit.width) as first:
+            unit.add_block(first, least(k.size(queries) - first, unit.width))
+        unit.by_key.write(work.results[1], head)
+        unit.by_value.write(work.results[2], head)
+
+
+class _Head:
+    def __init__(self, k: CpuKernel, work: AttentionGradient, head: list[Index]) -> None:
+        self.k, self.work, self.head, self.width = k, work, head, float_tile(k.target).width
+        forward = work.forward
+        self.depth, self.columns = typical(forward.keys.shape[-1]), typical(forward.values.shape[-1])
+        count = forward.keys.shape[-2]
+        self.count = k.size(count)
+        self.keys, self.values = (
+            self._copy(x, 0, self.count, k.scratch(F32, count * x.shape[-1]))
+            for x in (forward.keys, forward.values)
+        )
+        self.weights, self.slopes = (k.scratch(F32, count * self.width) for _ in range(2))
+        self.by_key, self.by_value = _Sums(k, forward.keys), _Sums(k, forward.values)
+
+    def add_block(self, first: Reg, count: Index) -> None:
+        k, work, depth, columns = self.k, self.work, self.depth, self.columns
+        pitch = (count + (k.lanes - 1)) & -k.lanes
+        queries = self._copy(work.forward.queries, first, count, k.scratch(F32, self.width * depth))
+        incoming = self._copy(work.incoming, first, count, k.scratch(F32, self.width * columns))
+        across = k.scratch(F32, max(depth, columns) * self.width)
+        for rows, length, left, out in [
+            (queries, depth, self.keys, self.weights),
+            (incoming, columns, self.values, self.slopes),
+        ]:
+            transpose(k, rows, length, count, length, across, pitch)
+            multiply_into_lanes(k, Matrix(left, self.count, length, length, 1), across, pitch, out, 0)
+        with k.loop(0, pitch, k.lanes) as lane:
+            self._through_softmax(first + lane, count - lane, pitch, lane)
+
+        self.by_value.add(self.weights, pitch, count, incoming)
+        self.by_key.add(self.slopes, pitch, count, queries)
+        multiply_into_lanes(k, Matrix(self.keys, depth, 1, self.count, depth), self.slopes, pitch, across, 0)
+        transpose(k, across, pitch, depth, pitch, queries, depth)
+        with k.loop(0, count) as row, k.loop(0, depth, k.lanes) as column:
+            point = VectorPoint(k, [*self.head, first + row, column], -1, k.lanes)
+            point.write(work.results[0].access, (queries + row * depth + column).load(k.lanes))
+
+    def _through_softmax(self, query: Reg, count: Index, pitch: Index, lane: Reg) -> None:
+        """From raw scores and the weights' gradients, to weights and the raw scores' gradients."""
+        k, forward = self.k, self.work.forward
+        mask = k.first_lanes(count, k.lanes)
+
+        @contextmanager
+        def each_key() -> Iterator[tuple[Reg, CpuPointer, CpuPointer]]:
+            with k.loop(0, self.count) as key:
+                yield key, self.weights + key * pitch + lane, self.slopes + key * pitch + lane
+
+        def evaluate(term: Term, key: Reg, given: Reg) -> Reg:
+            point = VectorPoint(k, [*self.head, query, key], -2, k.lanes, mask, {forward.raw_scores: given})
+            return point.value(term)
+
+        highest, total, centre = (k.variable(k.constant(x, F32, k.lanes)) for x in (-math.inf, 0, 0))
+        with each_key() as (key, weight, _):
+            weight.store(score := evaluate(forward.scores, key, weight.load(k.lanes)))
+            highest.set(larger(highest.get(), score))
+        shift = select(highest.get() > -math.inf, highest.get(), 0.0)  # every key may be masked
+        with each_key() as (_, weight, slope):
+            weight.store(share := softmax_exp(weight.load(k.lanes) - shift, LOWEST_SCORE))
+            total.set(total.get() + share)
+            centre.set(fma(share, slope.load(k.lanes), centre.get()))
+        defined, scale = forward.is_defined(k, total.get()), 1.0 / total.get()
+        mean = select(defined, centre.get() * scale, 0.0)
+        with each_key() as (key, weight, slope):
+            weight.store(share := select(defined, weight.load(k.lanes) * scale, 0.0))
+            slope.store(evaluate(self.work.backward, key, share * (slope.load(k.lanes) - mean)))
+
+    def _copy(self, tensor: Lazy, first: Index, count: Index, to: CpuPointer) -> CpuPointer:
+        """A head's rows lie a layer's width apart, where they would push each other out of the cache."""
+        k, length = self.k, typical(tensor.shape[-1])
+        with k.loop(0, count) as row, k.loop(0, length, k.lanes) as column:
+            point = VectorPoint(k, [*self.head, first + row, column], -1, k.lanes)
+            (to + row * length + column).store(point.value(tensor.term).splat(k.lanes))
+        return to
+
+
+class _Sums:
+    """The gradient of a head's keys or values so far, as [panel][key][width]."""
+
+    def __init__(self, k: CpuKernel, like: Lazy) -> None:
+        self.k, self.keys, self.length = k, k.size(like.shape[-2]), typical(like.shape[-1])
+        largest = float_tile(k.target)
+        vectors = next(n for n in range(largest.vectors, 0, -1) if self.length % (n * k.lanes) == 0)
+        self.tile = Tile(FLOATS, largest._replace(vectors=vectors), step=1, streams=False, pitch=self.length)
+        self.width = vectors * k.lanes
+        self.sums = k.scratch(F32, like.shape[-2] * self.length)
+        with k.loop(0, self.keys * self.length, k.lanes) as position:
+            (self.sums + position).store(k.constant(0, F32, k.lanes))
+
+    def add(self, factors: CpuPointer, pitch: Index, queries: Index, rows: CpuPointer) -> None:
+        """`factors` [keys][pitch], times `rows` [queries][length]."""
+        left = Matrix(factors, self.keys, pitch, queries, 1)
+        with self.k.loop(0, self.length, self.width) as column:
+            multiply(self.k, self.tile, left, rows + column, self.sums + column * self.keys, 1)
+
+    def write(self, result: Lazy, head: list[Index]) -> None:
+        k = self.k
+        with k.loop(0, self.keys) as key, k.loop(0, self.length, self.width) as column:
+            for lane in range(0, self.width, k.lanes):
+                value = (self.sums + column * self.keys + key * self.width + lane).load(k.lanes)
+                VectorPoint(k, [*head, key, column + lane], -1, k.lanes).write(result.access, value)

@@ -1,0 +1,49 @@
+"""How the attention kernels multiply their operands."""
+
+from typing import NamedTuple
+
+from stolon.codegen.builder.llvm import CpuPointer
+from stolon.codegen.builder.values import Index, Reg, least
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile, float_tile
+from stolon.codegen.expressions.lazy import Lazy
+from stolon.core.dtypes import F32, I64
+
+
+def row_of(k: CpuKernel, tensor: Lazy, head: list[Index], row: Index) -> CpuPointer:
+    return k.reads(tensor.buffer) + k.offset([*head, row, 0], tensor.access.strides, tensor.access.offset)
+
+
+class Matrix(NamedTuple):
+    """The left side of a product, read where it lies."""
+
+    start: CpuPointer
+    rows: Index
+    across: Index  # the distance between rows
+    depth: Index
+    along: Index  # the distance between a row's elements
+
+
+def multiply(
+    k: CpuKernel, tile: Tile, left: Matrix, panel: CpuPointer, out: CpuPointer, resume: Index
+) -> None:
+    table = k.scratch(I64, tile.shape.table_width)
+    with k.loop(0, left.rows, tile.shape.rows) as top:
+        rows = k.vector(range(tile.shape.table_width), I64) + top
+        table.store(rows * (left.across * F32.itemsize) + left.start.address)
+        sums = out + top * tile.shape.width
+        shared = (least(left.rows - top, tile.shape.rows), table.address, 1, 0, left.depth, left.along)
+        tile.call(k, Operands(*shared, panel.address, sums.address, resume, panel.address, 0))
+
+
+def multiply_into_lanes(
+    k: CpuKernel, left: Matrix, panel: CpuPointer, pitch: Index, out: CpuPointer, resume: Index
+) -> None:
+    """`panel` and `out` have rows of `pitch` lanes, one for each query."""
+    step = left.along if isinstance(left.along, int) else None
+    largest = float_tile(k.target)
+    for vectors in range(1, largest.vectors + 1):
+        if isinstance(pitch, Reg) or pitch == vectors * k.lanes:
+            with k.when(k.index(pitch).equals(vectors * k.lanes)):
+                tile = Tile(FLOATS, largest._replace(vectors=vectors), step, streams=False)
+                multiply(k, tile, left, panel, out, resume)

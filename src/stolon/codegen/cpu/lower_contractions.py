@@ -1,0 +1,185 @@
+"""Lowers dot, convolution, pooling and attention. Each is deferred, to take in the work that follows it."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from stolon.backends.cpu.target import Target
+from stolon.codegen.cpu.attention.forward import attention as attention_kernel
+from stolon.codegen.cpu.attention.gradient import AttentionGradient
+from stolon.codegen.cpu.attention.gradient import attention_gradient as attention_gradient_kernel
+from stolon.codegen.cpu.matmul.matmul import product as product_kernel
+from stolon.codegen.cpu.matmul.panels import cut_into_panels
+from stolon.codegen.cpu.matmul.rows import Rows
+from stolon.codegen.cpu.matmul.winograd import winograd
+from stolon.codegen.cpu.matmul.winograd_plan import plan_winograd
+from stolon.codegen.cpu.stencil import stencil
+from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.terms import Literal, varies_along
+from stolon.codegen.formats import choose_format
+from stolon.codegen.formats.integers import widened
+from stolon.codegen.schedule import lower_maps
+from stolon.codegen.schedule.backend import Rule
+from stolon.codegen.schedule.contractions import (
+    Attention,
+    channels_last,
+    dot_shape,
+    gradient_places,
+    is_depthwise,
+    is_one_pixel,
+    pixels,
+    stepped,
+    stored_by_pixel,
+    transposed,
+    weights_by_channel,
+    weights_by_tap,
+    windowed_shape,
+    with_fewest_batches,
+)
+from stolon.codegen.schedule.schedule import Schedule
+from stolon.core.dims import Dim, product
+from stolon.core.dtypes import F32, I32
+from stolon.ir.primitives.products import Steps
+from stolon.ir.window import Window
+
+LONG_SEQUENCE = 512
+FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
+
+Masks = dict[Lazy, Lazy]  # as attention reads them; every layer has the same
+
+
+def rules(target: Target) -> dict[str, Rule]:
+    masks: Masks = {}
+    return {
+        "dot": partial(dot, target=target),
+        "conv": partial(conv, target=target),
+        "pool": pool,
+        "attention": partial(attention, target=target, masks=masks),
+        "attention_gradient": partial(attention_gradient, masks=masks),
+    }
+
+
+def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
+    shape, format = dot_shape(a, b), choose_format(a.dtype, b, target)
+    a, b = format.left_operand(schedule, a, -1), format.right_operand(schedule, b)
+    a, b = with_fewest_batches(schedule, schedule.store(a), schedule.store(b))
+    panels = replace(cut_into_panels(b, format, target), warm=schedule.repeated)
+    write = partial(product_kernel, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
+    return Lazy.dense(schedule.defer("dot", write, b.dtype, product(shape[:-1]), shape[-1]), shape)
+
+
+def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: Target) -> Lazy:
+    filters, depth, taps = weights.shape[0], weights.shape[1], math.prod(window.sizes)
+    shape = windowed_shape(x, filters, window)
+    by_tap = weights_by_tap(schedule, weights, groups)
+    if is_depthwise(weights, groups):
+        if x.dtype.itemsize == 1:
+            x, by_tap = widened(schedule, x, I32), widened(schedule, by_tap, I32)
+        return _stencil(schedule, "depthwise", x, window, "add", weights_by_channel(schedule, by_tap))
+    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
+        by_patches = partial(winograd, data=stored_by_pixel(schedule, x), plan=plan)
+        return channels_last(schedule.defer("winograd", by_patches, F32, pixels(shape), filters), shape)
+
+    by_group = (x.shape[0], groups, depth, *x.shape[2:])
+    format = choose_format(x.dtype, weights, target)
+    if format.factors > 1:
+        x = format.left_operand(schedule, schedule.reshape(x, by_group), 2)
+    elif x.shape[1] in range(FEW_CHANNELS) and not schedule.awaited(x) and x.natural_order()[-1] != 1:
+        x, window = _without_padding(schedule, x, window)
+        x = schedule.reshape(schedule.store(x), (*by_group[:3], *x.shape[2:]))
+    else:
+        x = schedule.reshape(schedule.store(x, inner=1), by_group)
+    by_tap = format.right_operand(schedule, by_tap)
+    data = x.transpose([1, 0, *range(3, len(x.shape)), 2])
+    is_plain = is_one_pixel(window)
+    flat = data.reshape((groups, product(data.shape[1:-1]), data.shape[-1])) if is_plain else None
+    rows = Rows(flat, 1) if flat else Rows(data, 1, window)
+    matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
+    write = partial(product_kernel, left=rows, right=cut_into_panels(matrix, format, target), grouped=True)
+    return channels_last(schedule.defer("conv", write, matrix.dtype, pixels(shape), filters), shape)
+
+
+def _without_padding(schedule: Schedule, x: Lazy, window: Window) -> tuple[Lazy, Window]:
+    """The kernel's row of zeros stands in only for contiguous channels, so others are padded in memory."""
+    if set(window.pads) != {(0, 0)}:
+        x = lower_maps.pad(schedule, x, Lazy((), Literal(x.dtype, 0)), pads=((0, 0), (0, 0), *window.pads))
+    return x, window._replace(pads=((0, 0),) * len(window.pads))
+
+
+def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
+    return _stencil(schedule, "pool", x, window, combine, None)
+
+
+def attention(
+    schedule: Schedule,
+    queries: Lazy,
+    keys: Lazy,
+    values: Lazy,
+    *others: Lazy,
+    steps: Steps,
+    nan_to_zero: bool,
+    target: Target,
+    masks: Masks,
+) -> Lazy:
+    queries, keys, values = (_by_head(schedule, x, target) for x in (queries, transposed(keys), values))
+    operands = schedule.store(queries, inner=-1), keys, values
+    work = Attention.of(operands, steps, [_score_operand(schedule, masks, x) for x in others], nan_to_zero)
+    return work.deferred(schedule, partial(attention_kernel, work=work))
+
+
+def attention_gradient(
+    schedule: Schedule,
+    queries: Lazy,
+    keys: Lazy,
+    values: Lazy,
+    incoming: Lazy,
+    *others: Lazy,
+    steps: Steps,
+    back: Steps,
+    nan_to_zero: bool,
+    masks: Masks,
+) -> Lazy:
+    queries, keys, values, incoming = map(schedule.store, (queries, transposed(keys), values, incoming))
+    operands, used = [_score_operand(schedule, masks, x) for x in others], sum(count for *_, count in steps)
+    forward = Attention.of((queries, keys, values), steps, operands[:used], nan_to_zero)
+    raw = Lazy.dense(forward.raw_scores, (*forward.rows, forward.key_count))
+    whole, results = gradient_places(queries, keys, values)
+    work = AttentionGradient(forward, incoming, stepped(raw.term, back, operands[used:]), results)
+    if whole.count != 0:
+        schedule.launch("attention_gradient", lambda k: attention_gradient_kernel(k, work))
+    return Lazy.dense(whole, (whole.count,))
+
+
+def holds_whole_vectors(size: Dim, target: Target) -> bool:
+    return isinstance(size, int) and size > 0 and size % target.lanes == 0
+
+
+def _by_head(schedule: Schedule, x: Lazy, target: Target) -> Lazy:
+    """Each head's rows together, where that is free or the rows are many.
+
+    Rows that lie a whole layer's width apart fall into a few of the cache's sets, and push each other out.
+    """
+    is_free = not x.is_stored or bool(schedule.awaited(x))
+    is_long = isinstance(x.shape[-2], int) and x.shape[-2] >= LONG_SEQUENCE
+    repeats = any(size != 1 and not varies_along(x.term, axis) for axis, size in enumerate(x.shape))
+    suits = holds_whole_vectors(x.shape[-1], target) and x.natural_order()[-1] == len(x.shape) - 1
+    return schedule.dense(x) if (is_free or is_long) and suits and not repeats else schedule.store(x)
+
+
+def _score_operand(schedule: Schedule, masks: Masks, operand: Lazy) -> Lazy:
+    """The kernel's lanes are queries, so a mask should be contiguous along them."""
+    if isinstance(operand.term, Literal):
+        return operand
+    if operand not in masks:
+        inner = -2 if varies_along(operand.term, -2) else None
+        masks[operand] = schedule.store(operand, inner=inner)
+    return masks[operand]
+
+
+def _stencil(
+    schedule: Schedule, family: str, x: Lazy, window: Window, combine: str, weights: Lazy | None
+) -> Lazy:
+    shape = windowed_shape(x, x.shape[1], window)
+    data = stored_by_pixel(schedule, x)
+    write = partial(stencil, data=data, window=window, combine=combine, weights=weights)
+    return channels_last(schedule.defer(family, write, x.dtype, pixels(shape), shape[1]), shape)

@@ -1,0 +1,1 @@
+"""Matmul and convolution on a CPU, and the register tile under them."""

@@ -1,0 +1,135 @@
+"""When a convolution is worth computing in Winograd's way, and the transforms for it.
+
+Along one axis, m outputs of an r-tap filter take m + r - 1 products instead of m * r: filter and
+input are evaluated as polynomials at a few points, multiplied there, and interpolated (Toom-Cook).
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from stolon.backends.cpu.target import Target
+from stolon.codegen.cpu.matmul.panels import Panels, cut_into_panels
+from stolon.codegen.cpu.matmul.tile import FLOATS
+from stolon.codegen.expressions.lazy import Lazy, typical
+from stolon.codegen.expressions.terms import Buffer
+from stolon.core.dims import Dim, Shape, ceil_div, evaluate, product
+from stolon.core.dtypes import F32, Array
+from stolon.core.pieces import every_piece
+from stolon.ir.window import Window
+
+Matrix: TypeAlias = list[list[float]]
+
+# The finite points for each number of products. These keep rounding small, and pair up as x and -x.
+_POINTS = {1: "", 4: "0 1 -1", 6: "0 3/4 -3/4 3/2 -3/2", 8: "0 1 -1 2 -2 1/2 -1/2"}
+FEWEST_CHANNELS = 16
+CACHED_BYTES = 600 << 10  # weights up to this size stay in the L2 cache
+FROM_CACHE, FROM_MEMORY = 8, 32  # multiply-adds in the time that a vector of weights takes to arrive
+FREE_INPUT, FREE_EXTENT = 1024, 96
+WORTHWHILE = 0.8
+
+
+class Transform(NamedTuple):
+    """Along one axis: outputs = after @ ((weights @ filter) * (before @ inputs))."""
+
+    before: Matrix
+    weights: Matrix
+    after: Matrix
+
+
+@dataclass(frozen=True)
+class WinogradPlan:
+    window: Window
+    transforms: tuple[Transform, ...]
+    panels: Panels  # of [points * channels, filters]
+    direct: Lazy  # the weights as they were, [taps, channels, filters]
+
+
+def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -> WinogradPlan | None:
+    filters, channels = typical(weights.shape[0]), typical(weights.shape[1])
+    fits = weights.is_constant and weights.dtype == F32 and set(window.strides) == {1} and len(shape) <= 4
+    if not fits or min(filters, channels) < FEWEST_CHANNELS:
+        return None
+    # A free batch is often 1, where the weights' traffic matters most.
+    extents = [_likely(size) for size in window.positions(shape[2:])]
+    batch, lanes = shape[0] if isinstance(shape[0], int) else 1, target.lanes
+
+    def cost(points: tuple[int, ...]) -> float:
+        """In multiply-adds of one vector. Streaming weights overlaps with computing, but not wholly."""
+        is_direct = points == window.sizes
+        outputs = [n - size + 1 for n, size in zip(points, window.sizes, strict=True)]
+        along = extents if is_direct else map(patches_along, extents, outputs, window.dilations)
+        tiles = batch * typical(product(along))
+        stored = math.prod(points) * channels * -(-filters // lanes)
+        streaming = stored * (FROM_MEMORY if stored * target.vector_bytes > CACHED_BYTES else FROM_CACHE)
+        transforming = 7 * math.prod(points) * (channels * -(-filters // 64) + filters) / lanes
+        return math.hypot(tiles * stored, streaming) + tiles * transforming * (not is_direct)
+
+    long_axes = sum(size > 1 for size in window.sizes)
+    counts = (4, 6, 8) if long_axes == 1 else (4, 6)  # the errors of two axes multiply
+    choices = [tuple(n if size > 1 else 1 for size in window.sizes) for n in counts if n > max(window.sizes)]
+    best = min(choices, key=cost, default=None)
+    if not long_axes or best is None or cost(best) >= WORTHWHILE * cost(window.sizes):
+        return None
+    array = weights.array()
+    if not every_piece(array, lambda piece: np.isfinite(piece).all()):
+        return None
+    transforms = tuple(_toom_cook(n, size) for n, size in zip(best, window.sizes, strict=True))
+    depth = math.prod(best) * channels
+    matrix = Buffer(F32, depth * filters, lambda: _transformed(array, transforms).reshape(depth, filters))
+    direct = Buffer(F32, array.size, lambda: array.reshape(filters, channels, -1).T, rarely_read=True)
+    panels = cut_into_panels(Lazy.dense(matrix, (depth, filters)), FLOATS, target)
+    return WinogradPlan(
+        window,
+        transforms,
+        panels,
+        Lazy.dense(direct, (array.size // (channels * filters), channels, filters)),
+    )
+
+
+def patches_along(extent: Dim, outputs: int, gap: int) -> Dim:
+    """A dilated axis is several interleaved plain ones: for each run, a patch at each phase."""
+    return ceil_div(extent, outputs * gap) * gap
+
+
+def _likely(extent: Dim) -> int:
+    """Free lengths and sides are often long, but less so once strides have divided them many times."""
+    if isinstance(extent, int):
+        return extent
+    return max(1, min(FREE_EXTENT, evaluate(extent, defaultdict(lambda: FREE_INPUT))))
+
+
+def _transformed(weights: Array, transforms: tuple[Transform, ...]) -> Array:
+    """[filters, channels, *taps] as [*points, channels, filters]."""
+    result = np.moveaxis(weights, (0, 1), (-1, -2)).astype(np.float64)
+    for axis, transform in enumerate(transforms):
+        result = np.moveaxis(np.tensordot(transform.weights, result, (1, axis)), 0, axis)
+    return result.astype(F32)
+
+
+@cache
+def _toom_cook(count: int, taps: int) -> Transform:
+    """The last of the `count` points is infinity, where a polynomial's value is its leading coefficient."""
+    points = [Fraction(text) for text in _POINTS[count].split()]
+
+    def with_roots(roots: list[Fraction]) -> list[float]:
+        coefficients = np.polynomial.polynomial.polyfromroots([float(root) for root in roots]).tolist()
+        return [*coefficients, *[0.0] * (count - len(coefficients))]
+
+    def values(length: int, scales: list[Fraction]) -> Matrix:
+        finite = [
+            [float(x**i / scale) for i in range(length)] for x, scale in zip(points, scales, strict=True)
+        ]
+        return [*finite, [float(i == length - 1) for i in range(length)]]
+
+    others = [[y for y in points if y != x] for x in points]
+    scales = [
+        math.prod((x - y for y in rest), start=Fraction(1)) for x, rest in zip(points, others, strict=True)
+    ]
+    after = np.transpose(values(count - taps + 1, [Fraction(1)] * len(points))).tolist()
+    return Transform([*map(with_roots, others), with_roots(points)], values(taps, scales), after)

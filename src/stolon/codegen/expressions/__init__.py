@@ -1,0 +1,1 @@
+"""What a kernel computes: terms whose leaves read memory through strides."""

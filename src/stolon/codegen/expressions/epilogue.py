@@ -1,0 +1,29 @@
+"""The elementwise work that a product or a window does on its results, in the same kernel."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.terms import Buffer
+from stolon.core.dims import Dim, Shape
+
+
+@dataclass(frozen=True)
+class FusedWork:
+    """No result may be finished twice, since it may have overwritten what it was made from."""
+
+    work: Assignment  # its last axis or two run over the columns of `result`, and the others over the rows
+    result: Buffer  # the raw matrix, which is never stored
+    columns: Dim
+
+    @cached_property
+    def in_place(self) -> dict[Buffer, Buffer]:
+        return self.work.in_place()
+
+    @property
+    def row_shape(self) -> Shape:
+        return self.work.shape[: -1 if self.work.shape[-1] == self.columns else -2]
+
+    @property
+    def column_shape(self) -> Shape:
+        return self.work.shape[len(self.row_shape) :]

@@ -1,0 +1,71 @@
+"""Large float32 products, as launches of the driver's own library."""
+
+from typing import NamedTuple
+
+from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
+from stolon.codegen.expressions.lazy import Lazy, typical
+from stolon.codegen.expressions.terms import Buffer, Cursor
+from stolon.codegen.gpu.kernel import GpuKernel
+from stolon.codegen.schedule.schedule import Schedule
+from stolon.core.dims import Dim, bounds, maximum, minimum, product
+from stolon.core.dtypes import F32
+
+# Less than this gains more from a fused epilogue. A symbolic size counts as large.
+SHORTEST_SIDE, FEWEST_PRODUCTS = 32, 1 << 22
+
+
+class _Operand(NamedTuple):
+    buffer: Buffer
+    transposed: int
+    pitch: Dim
+    batch_stride: Dim
+
+
+def blas_product(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
+    """The dense result, if the product is large and BLAS can read both operands where they lie."""
+    *batch, rows, depth = a.shape
+    count, columns = product(batch), b.shape[-1]
+    sides = [typical(size) for size in (rows, columns, depth)]
+    is_large = min(sides) >= SHORTEST_SIDE and typical(count * rows * columns * depth) >= FEWEST_PRODUCTS
+    if not is_large or (a.dtype, b.dtype) != (F32, F32) or len(a.shape) != len(b.shape):
+        return None
+    left, right = (_operand(x, tuple(batch)) for x in (a, b))
+    if left is None or right is None:
+        return None
+    result = Buffer(F32, count * rows * columns)
+
+    def write(k: GpuKernel) -> None:
+        arguments: dict[str, Buffer | Dim] = {
+            "c": result,
+            "rows": rows,
+            "columns": columns,
+            "depth": depth,
+            "batch": count,
+            "allows_tf32": int(k.target.allows_tf32),
+        }
+        for name, operand in [("a", left), ("b", right)]:
+            arguments |= {
+                name: operand.buffer,
+                f"{name}_transposed": operand.transposed,
+                f"{name}_pitch": operand.pitch,
+                f"{name}_batch_stride": operand.batch_stride,
+            }
+        k.delegate(BLAS_PRODUCT, (arguments[field] for field in BlasProduct._fields), result)
+        k.units, k.flops = minimum(result.count, 1), 2 * result.count * depth
+
+    schedule.launch("dot", write)
+    return result
+
+
+def _operand(x: Lazy, batch: tuple[Dim, ...]) -> _Operand | None:
+    flat = x.broadcast((*batch, *x.shape[-2:])).reshape((product(batch), *x.shape[-2:]))
+    if flat is None or isinstance(x.buffer, Cursor):
+        return None
+    between, down, across = flat.access.strides
+    pitch, step, length = (down, across, x.shape[-1]) if across == 1 else (across, down, x.shape[-2])
+    if step != 1 or bounds(pitch - length)[0] < 0 or bounds(between)[0] < 0:
+        return None
+    start, buffer = x.access.offset, x.buffer
+    if start != 0:
+        buffer = Cursor(F32, buffer.count - start, whole=buffer, start=start, step=0)
+    return _Operand(buffer, int(across != 1), maximum(pitch, 1), between)

@@ -1,0 +1,206 @@
+"""Writes the kernels of a schedule, numbers its buffers, and groups its launches into segments.
+
+A buffer has a slot on each device that uses it. The first is its home, from which the others are copied.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import takewhile
+
+import numpy as np
+
+from stolon.codegen.builder.kernel import FIRST_PIECE, PIECE_COUNT
+from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.terms import Buffer, Cursor
+from stolon.codegen.schedule.lowering import Lowered
+from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep
+from stolon.codegen.schedule.segment_cuts import Draft, Part, untangled
+from stolon.core.dims import Dim, exact_quotient
+from stolon.core.dtypes import Array
+from stolon.core.guards import Guard
+from stolon.ir.graph import Origin
+from stolon.program.program import (
+    CPU,
+    Address,
+    Copy,
+    HostCall,
+    Launch,
+    Operand,
+    Pieces,
+    Repeat,
+    Segment,
+    Slot,
+    Step,
+)
+
+
+class Assembler:
+    """`keep` stores a weight and returns its number."""
+
+    def __init__(
+        self,
+        keep: Callable[[Array], int],
+        guards: dict[str, list[Guard]],
+        progress: Callable[[float], None],
+    ) -> None:
+        self.keep, self.guards, self.progress = keep, guards, progress
+        self.slots: list[Slot] = []
+        self.texts: dict[int, tuple[str, ...]] = {}
+        self._numbers: dict[Buffer, dict[str, int]] = {}  # by device
+        self._uncopied: dict[int, int] = {}  # slots that no step fills yet, each with its source
+
+    def assemble(self, lowered: Lowered) -> tuple[tuple[Step, ...], tuple[Operand, ...]]:
+        """The program's steps and its outputs."""
+        existing = {self._slot(buffer, CPU) for buffer in lowered.inputs}
+        parts = _inputs_first(self._parts(lowered.steps), existing)
+        outputs = tuple(self._operand(value, self._home(value.buffer)) for value in lowered.outputs)
+        for buffer, numbers in self._numbers.items():
+            if buffer.rarely_read and buffer.contents:
+                weight = self.keep(buffer.contents())
+                for number in numbers.values():
+                    self.slots[number] = self.slots[number]._replace(weight=weight)
+        weights = (number for number, slot in enumerate(self.slots) if slot.weight is not None)
+        parts = list(untangled(parts, [*existing, *weights]))
+
+        last_part = {}
+        for index, part in enumerate(parts):
+            used = part.lifetimes() if isinstance(part, Draft) else part.reads
+            last_part.update(dict.fromkeys(used, index))
+        last_part.update(dict.fromkeys((output.slot for output in outputs), len(parts)))
+
+        result: list[Step] = []
+        for index, part in enumerate(parts):
+            if not isinstance(part, Draft):
+                result.append(part)
+            else:
+                outliving = {slot for slot in part.lifetimes() if last_part[slot] > index}
+                result.append(self._segment(part, existing, outliving))
+            existing.update(result[-1].creates)
+        return tuple(result), outputs
+
+    def _parts(self, steps: Sequence[KernelStep | HostStep | RepeatStep]) -> list[Part]:
+        """A copy comes before the whole run of launches that needs it, and so never cuts one."""
+        parts: list[Part] = []
+        for done, step in enumerate(steps):
+            self.progress(done / len(steps))
+            if isinstance(step, HostStep):
+                call = self._host_call(step)
+                parts += [*self._copies(call.origin), call]
+            elif kernels := _kernels(step):
+                device = kernels[0].backend.device
+                if not (parts and isinstance(parts[-1], Draft) and parts[-1].device == device):
+                    parts.append(Draft(device))
+                run = parts[-1]
+                assert isinstance(run, Draft)
+                for kernel in kernels:
+                    launch, scratch = self._launch(kernel)
+                    run.launches.append(launch)
+                    run.scratch.append(scratch)
+                    parts[-1:-1] = self._copies(kernel.origin)
+                if isinstance(step, RepeatStep):
+                    end = len(run.launches)
+                    run.repeats.append(Repeat(end - len(kernels), end - 1, step.times))
+        return parts
+
+    def _copies(self, reader: Origin) -> list[Copy]:
+        copies = [Copy(source, destination, reader) for destination, source in self._uncopied.items()]
+        self._uncopied.clear()
+        return copies
+
+    def _segment(self, run: Draft, existing: set[int], outliving: set[int]) -> Segment:
+        used = [life for life in run.lifetimes().values() if self.slots[life.slot].weight is None]
+        new = [life for life in used if life.slot not in existing]
+        return Segment(
+            tuple(run.launches),
+            scratch=tuple(dict.fromkeys(run.scratch)),
+            temporaries=tuple(life for life in new if life.slot not in outliving),
+            reads=tuple(life.slot for life in used if life.slot in existing),
+            creates=tuple(life.slot for life in new if life.slot in outliving),
+            repeats=tuple(run.repeats),
+            device=run.device,
+        )
+
+    def _launch(self, step: KernelStep) -> tuple[Launch, Dim]:
+        device = step.backend.device
+        step.write(k := step.backend.new_kernel(step.family))
+        name = step.backend.add(k)
+        arguments = tuple(self._address(x, device) if isinstance(x, Buffer) else x for x in k.arguments)
+        launch = Launch(
+            name,
+            step.family,
+            k.units,
+            k.grain,
+            arguments,
+            step.origin,
+            k.flops,
+            tuple(k.checks),
+            tuple(dict.fromkeys(self._address(buffer, device).slot for buffer in k.written)),
+            in_place=tuple((self._slot(x, device), self._slot(y, device)) for x, y in k.in_place),
+        )
+        if k.divisible is not None:
+            weight, count = k.divisible
+            launch = _in_pieces(launch, self._slot(weight, device), count)
+        return launch, k.scratch_bytes
+
+    def _host_call(self, step: HostStep) -> HostCall:
+        node = step.node
+        operands = tuple(self._operand(operand, CPU) for operand in step.operands)
+        results = tuple(self._slot(result, CPU) for result in step.results)
+        guards = () if node.label is None else tuple(self.guards[node.label])
+        return HostCall(node.op, node.attrs, operands, results, node.origin, node.label, guards)
+
+    def _operand(self, value: Lazy, device: str) -> Operand:
+        return Operand(self._slot(value.buffer, device), value.shape)
+
+    def _address(self, buffer: Buffer, device: str) -> Address:
+        if not isinstance(buffer, Cursor):
+            return Address(self._slot(buffer, device))
+        itemsize = buffer.dtype.itemsize
+        return Address(self._slot(buffer.whole, device), buffer.start * itemsize, buffer.step * itemsize)
+
+    def _home(self, buffer: Buffer) -> str:
+        return CPU if _is_constant(buffer) else next(iter(self._numbers.get(buffer, [CPU])))
+
+    def _slot(self, buffer: Buffer, device: str) -> int:
+        numbers = self._numbers.setdefault(buffer, {})
+        if device not in numbers:
+            number, weight = len(self.slots), None
+            if not _is_constant(buffer):
+                if numbers:
+                    self._uncopied[number] = numbers[self._home(buffer)]
+            elif not buffer.rarely_read:
+                contents = buffer.contents() if buffer.contents else np.empty(0, buffer.dtype)
+                if buffer.dtype.hasobject:
+                    self.texts[number] = tuple(contents.flat)
+                else:
+                    weight = self.keep(contents)
+            numbers[device] = number
+            self.slots.append(Slot(buffer.dtype, buffer.count, weight, device))
+        return numbers[device]
+
+
+def _is_constant(buffer: Buffer) -> bool:
+    return buffer.contents is not None or buffer.count == 0  # no kernel writes an empty tensor
+
+
+def _kernels(step: KernelStep | RepeatStep) -> list[KernelStep]:
+    body = step.body if isinstance(step, RepeatStep) else [step]
+    kernels = [kernel for kernel in body if isinstance(kernel, KernelStep)]
+    assert len(kernels) == len(body), "only kernels can be repeated"
+    return kernels
+
+
+def _in_pieces(launch: Launch, weight: int, count: int) -> Launch:
+    pieces = Pieces(weight, count, *map(launch.arguments.index, (FIRST_PIECE, PIECE_COUNT)))
+    units = exact_quotient(launch.units, PIECE_COUNT)
+    assert units is not None
+    return launch._replace(units=units * count, pieces=pieces).on_pieces(0, count)
+
+
+def _inputs_first(parts: list[Part], inputs: Collection[int]) -> list[Part]:
+    """The copies of inputs wait only for the first looks at inputs' values, which may reject the program."""
+    uploads: list[Part] = []
+    others: list[Part] = []
+    for part in parts:
+        (uploads if isinstance(part, Copy) and part.source in inputs else others).append(part)
+    looks = list(takewhile(lambda part: isinstance(part, HostCall) and part.op == "bind", others))
+    return [*looks, *uploads, *others[len(looks) :]]

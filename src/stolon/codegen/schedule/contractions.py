@@ -1,0 +1,144 @@
+"""The shapes and terms that products take on every back end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from stolon.codegen.builder.kernel import Kernel
+from stolon.codegen.builder.values import Reg
+from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.terms import Apply, Buffer, Term
+from stolon.codegen.schedule.schedule import Schedule
+from stolon.core.dims import Dim, Shape, product
+from stolon.core.dtypes import F32
+from stolon.ir.primitive import joint_shape
+from stolon.ir.primitives.products import Steps, heads_inside
+from stolon.ir.window import Window
+
+
+def transposed(x: Lazy) -> Lazy:
+    """Each of a batch of matrices."""
+    rank = len(x.shape)
+    return x.transpose([*range(rank - 2), rank - 1, rank - 2])
+
+
+def dot_shape(a: Lazy, b: Lazy) -> Shape:
+    return (*joint_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
+
+
+def with_fewest_batches(schedule: Schedule, a: Lazy, b: Lazy) -> tuple[Lazy, Lazy]:
+    """A dot's stored operands. The inner batch axes along which `b` repeats are just more rows.
+
+    `b` loses those axes. So does `a`, if its strides allow.
+    """
+    batch = joint_shape([a.shape[:-2], b.shape[:-2]])
+    a = a.broadcast((*batch, *a.shape[-2:]))
+    rank = max((axis + 1 for axis in range(len(batch)) if b.shape[axis] != 1), default=0)
+    a = a.reshape((*batch[:rank], product(a.shape[rank:-1]), a.shape[-1])) or a
+    return a, schedule.reshape(b, (*b.shape[:rank], *b.shape[-2:]))
+
+
+def weights_by_tap(schedule: Schedule, weights: Lazy, groups: int) -> Lazy:
+    """A convolution's, as [groups, taps, channels of a group, filters of a group]."""
+    filters, depth, *sizes = weights.shape
+    shape = (groups, filters // groups, depth, product(sizes))
+    return schedule.reshape(weights, shape).transpose([0, 3, 2, 1])
+
+
+def weights_by_channel(schedule: Schedule, by_tap: Lazy) -> Lazy:
+    """A depthwise convolution's, as a dense [taps, channels]."""
+    return schedule.dense(transposed(schedule.reshape(by_tap, by_tap.shape[:2])))
+
+
+def is_depthwise(weights: Lazy, groups: int) -> bool:
+    return groups > 1 and weights.shape[:2] == (groups, 1)
+
+
+def is_one_pixel(window: Window) -> bool:
+    """Whether it visits each pixel once and alone, so that a convolution is a plain product."""
+    return {*window.sizes, *window.strides} == {1} and set(window.pads) == {(0, 0)}
+
+
+def windowed_shape(x: Lazy, channels: Dim, window: Window) -> Shape:
+    return (x.shape[0], channels, *window.positions(x.shape[2:]))
+
+
+def stored_by_pixel(schedule: Schedule, x: Lazy) -> Lazy:
+    """As [batch, *spatial, channels], contiguous along the channels."""
+    return schedule.store(x, inner=1).transpose([0, *range(2, len(x.shape)), 1])
+
+
+def pixels(shape: Shape) -> Dim:
+    return shape[0] * product(shape[2:])
+
+
+def channels_last(buffer: Buffer, shape: Shape) -> Lazy:
+    return Lazy.dense(buffer, shape, [0, *range(2, len(shape)), 1])
+
+
+def stepped(scores: Term, steps: Steps, others: Sequence[Lazy]) -> Term:
+    """Attention's scores, scaled and masked."""
+    unused = [x.term for x in others]
+    for op, position, count in steps:
+        operands, unused = unused[:count], unused[count:]
+        scores = Apply(F32, op, (*operands[:position], scores, *operands[position:]))
+    return scores
+
+
+def gradient_places(*operands: Lazy) -> tuple[Buffer, list[Lazy]]:
+    """The result of `attention_gradient`, and the part of it for each operand."""
+    whole = Buffer(F32, sum(product(x.shape) for x in operands))
+    places: list[Lazy] = []
+    for x in operands:
+        access = Lazy.dense(whole, x.shape, heads_inside(len(x.shape))).access
+        places.append(Lazy(x.shape, replace(access, offset=sum(product(p.shape) for p in places))))
+    return whole, places
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What an attention kernel works on."""
+
+    queries: Lazy  # [*batch, queries, depth]
+    keys: Lazy  # [*batch, keys, depth]
+    values: Lazy  # [*batch, keys, columns]
+    raw_scores: Buffer  # never stored
+    scores: Term  # over [*batch, queries, keys]: the raw ones, scaled and masked
+    nan_to_zero: bool
+
+    @staticmethod
+    def of(operands: Sequence[Lazy], steps: Steps, others: Sequence[Lazy], nan_to_zero: bool) -> "Attention":
+        """From stored queries, keys and values, and the operands of the scores' steps."""
+        batch = joint_shape([x.shape[:-2] for x in operands])
+        queries, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in operands)
+        grid = (*batch, queries.shape[-2], keys.shape[-2])
+        raw = Buffer(F32, product(grid))
+        return Attention(
+            queries, keys, values, raw, stepped(Lazy.dense(raw, grid).term, steps, others), nan_to_zero
+        )
+
+    @property
+    def rows(self) -> Shape:
+        return self.queries.shape[:-1]
+
+    @property
+    def key_count(self) -> Dim:
+        return self.keys.shape[-2]
+
+    @property
+    def depth(self) -> Dim:
+        return self.keys.shape[-1]
+
+    @property
+    def columns(self) -> Dim:
+        return self.values.shape[-1]
+
+    def flops(self, queries: Dim) -> Dim:
+        return 2 * product(self.rows[:-1]) * queries * self.key_count * (self.depth + self.columns)
+
+    def is_defined(self, k: Kernel, total: Reg) -> Reg:
+        """False where the result is 0 rather than a quotient by `total`, the sum of the weights."""
+        return total > 0.0 if self.nan_to_zero else k.index(k.size(self.key_count)) > 0
+
+    def deferred(self, schedule: Schedule, write: Callable[..., None]) -> Lazy:
+        result = schedule.defer("attention", write, F32, product(self.rows), self.columns)
+        return Lazy.dense(result, (*self.rows, self.columns))

@@ -1,0 +1,101 @@
+"""Decides which values are stored. Every other one is computed inside the kernel that needs it."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from stolon.codegen.expressions.terms import operation_cost
+from stolon.ir.graph import Graph, Node, Value
+from stolon.ir.primitive import Kind
+
+PRODUCTS = frozenset({"dot", "conv", "attention", "attention_gradient"})
+MOST_REPEATED = 40  # instructions for a vector; fetching one from memory takes about as long
+
+
+@dataclass(frozen=True)
+class Fusion:
+    stored: set[Value]  # outputs, and what several kernels read
+    swept: set[Value]  # read by several passes of one reduction kernel, as a norm's input is
+    layouts: dict[Value, list[int]]  # an order of axes that spares a later reshape its copy
+
+
+def plan_fusion(graph: Graph) -> Fusion:
+    stored = _roots(graph, through_reductions=True)
+    swept = _roots(graph, through_reductions=False) - stored
+    return Fusion(stored - _recomputed(graph, stored), swept, _layouts(graph))
+
+
+def _roots(graph: Graph, through_reductions: bool) -> set[Value]:
+    """From the outputs back, a value joins its readers' kernel if they all have the same one."""
+    roots = set(graph.outputs or ())
+    kernels: defaultdict[Value, set[Hashable]] = defaultdict(set)
+    for node in reversed(graph.nodes):
+        roots.update(value for value in node.outputs if len(kernels[value]) != 1)
+        for position, operand in enumerate(node.inputs):
+            if not _is_inlined(node, position, through_reductions):
+                kernels[operand].add((node, position))
+            else:
+                kernels[operand] |= {node} if node.output in roots else kernels[node.output]
+    return roots
+
+
+def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
+    """Values that would wait through a product, and follow cheaply from one that waits as long anyway.
+
+    A backward pass reads most steps of every activation and norm. This keeps one tensor for each.
+    """
+    born, dies, needs_memory = _lives(graph)
+    recipes: dict[Value, set[Value]] = {}  # all that an unstored value is made from, back to stored ones
+    found: set[Value] = set()
+    for node in graph.nodes:
+        if node.primitive.kind not in (Kind.ELEMENTWISE, Kind.VIEW):
+            continue
+        value = node.output
+        parts = {part for x in node.inputs for part in recipes.get(x, {x})}
+        steps = [value, *(x for x in parts if x in recipes)]
+        sources = [x for x in parts if x not in recipes and x.node.primitive.kind is not Kind.SOURCE]
+        if sum(operation_cost(x.op) for x in steps) > MOST_REPEATED:
+            continue
+        if value in stored:
+            large = [x for x in sources if x.shape == value.shape]
+            waits = value not in needs_memory and dies[value] > born[value]
+            if not (waits and len(large) == 1 and dies[large[0]] >= dies[value] and stored >= set(sources)):
+                continue
+            found.add(value)
+        recipes[value] = parts | {value}
+    return found
+
+
+def _lives(graph: Graph) -> tuple[dict[Value, int], dict[Value, int], set[Value]]:
+    """How many products precede each value and its last reader, and which values some reader takes whole."""
+    born = dict.fromkeys(graph.inputs, 0)
+    products = 0
+    for node in graph.nodes:
+        products += node.op in PRODUCTS
+        born |= dict.fromkeys(node.outputs, products)
+    dies, needs_memory = dict(born), set(graph.outputs or ())
+    for node in reversed(graph.nodes):
+        for position, operand in enumerate(node.inputs):
+            dies[operand] = max([dies[operand], *(born[x] for x in node.outputs)])
+            is_viewed_whole = node.primitive.kind is Kind.VIEW and node.output in needs_memory
+            if is_viewed_whole or not _is_inlined(node, position, through_reductions=True):
+                needs_memory.add(operand)
+    return born, dies, needs_memory
+
+
+def _layouts(graph: Graph) -> dict[Value, list[int]]:
+    layouts: dict[Value, list[int]] = {}
+    for node in reversed(graph.nodes):
+        if node.op == "reshape" and node.output.rank < node.inputs[0].rank:
+            layouts[node.inputs[0]] = list(range(node.inputs[0].rank))
+        elif node.op == "transpose" and node.output in layouts:
+            layouts[node.inputs[0]] = [node.attrs["order"][axis] for axis in layouts[node.output]]
+    return layouts
+
+
+def _is_inlined(node: Node, position: int, through_reductions: bool) -> bool:
+    if node.op == "gather":
+        return position > 0
+    if node.op == "reduce":
+        return through_reductions
+    return node.primitive.kind in (Kind.ELEMENTWISE, Kind.VIEW)
