@@ -58,7 +58,7 @@ class Kernel(Function):
 
     @property
     def in_place(self) -> list[tuple[Buffer, Buffer]]:
-        """Sources with the results that may overwrite them, which rules out a product's own operands."""
+        """Sources with the results that may overwrite them, which rules out a matmul's own operands."""
         return [pair for pair in self._read_in_step.items() if pair[0] not in self._read_freely]
 
     def in_pieces(self, weight: Buffer, count: int) -> tuple[Index, Dim]:

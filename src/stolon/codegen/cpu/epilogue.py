@@ -1,4 +1,4 @@
-"""Finishes a product's or a window's results before they leave the cache."""
+"""Finishes a matmul's or a window's results before they leave the cache."""
 
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg

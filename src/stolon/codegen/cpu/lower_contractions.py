@@ -8,7 +8,7 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.attention.forward import attention as attention_kernel
 from stolon.codegen.cpu.attention.gradient import AttentionGradient
 from stolon.codegen.cpu.attention.gradient import attention_gradient as attention_gradient_kernel
-from stolon.codegen.cpu.matmul.matmul import product as product_kernel
+from stolon.codegen.cpu.matmul.matmul import matmul
 from stolon.codegen.cpu.matmul.panels import cut_into_panels
 from stolon.codegen.cpu.matmul.rows import Rows
 from stolon.codegen.cpu.matmul.winograd import winograd
@@ -64,7 +64,7 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     a, b = format.left_operand(schedule, a, -1), format.right_operand(schedule, b)
     a, b = with_fewest_batches(schedule, schedule.store(a), schedule.store(b))
     panels = replace(cut_into_panels(b, format, target), warm=schedule.repeated)
-    write = partial(product_kernel, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
+    write = partial(matmul, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
     return Lazy.dense(schedule.defer("dot", write, b.dtype, product(shape[:-1]), shape[-1]), shape)
 
 
@@ -95,7 +95,7 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     flat = data.reshape((groups, product(data.shape[1:-1]), data.shape[-1])) if is_plain else None
     rows = Rows(flat, 1) if flat else Rows(data, 1, window)
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
-    write = partial(product_kernel, left=rows, right=cut_into_panels(matrix, format, target), grouped=True)
+    write = partial(matmul, left=rows, right=cut_into_panels(matrix, format, target), grouped=True)
     return channels_last(schedule.defer("conv", write, matrix.dtype, pixels(shape), filters), shape)
 
 

@@ -1,4 +1,4 @@
-"""The elementwise work that a product or a window does on its results, in the same kernel."""
+"""The elementwise work that a matmul or a window does on its results, in the same kernel."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -38,7 +38,7 @@ class GpuBackend(Backend):
         return k.provided or super().add(k)
 
     def has_room_for(self, terms: Sequence[Term]) -> bool:
-        """Half is kept for the results, the sizes of the loops, and the operands of a product."""
+        """Half is kept for the results, the sizes of the loops, and the operands of a matmul."""
         needed: set[Buffer | Dim] = set()
         for access in accesses(*terms):
             looked_up = (dim for lookup in access.lookups for dim in (lookup.extent, lookup.stride))

@@ -1,4 +1,4 @@
-"""Finishes a product's or a window's results while they are in registers."""
+"""Finishes a matmul's or a window's results while they are in registers."""
 
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.expressions.epilogue import FusedWork

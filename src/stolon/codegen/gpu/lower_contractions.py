@@ -9,8 +9,8 @@ from stolon.codegen.expressions.terms import Apply, Literal
 from stolon.codegen.formats import choose_format
 from stolon.codegen.gpu.attention.few_queries import Parts
 from stolon.codegen.gpu.attention.forward import attention as attention_kernel
-from stolon.codegen.gpu.matmul.blas import blas_product
-from stolon.codegen.gpu.matmul.matmul import product as product_kernel
+from stolon.codegen.gpu.matmul.blas import blas_matmul
+from stolon.codegen.gpu.matmul.matmul import matmul
 from stolon.codegen.gpu.matmul.matrices import PANEL, PackedColumns, Patches, Strided, TileSource
 from stolon.codegen.gpu.stencil import stencil
 from stolon.codegen.schedule import lower_maps
@@ -53,11 +53,11 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: GpuTarget) -> Lazy:
     a, b = (schedule.store(x if target.has_blas else _unwidened(x)) for x in (a, b))
     a, fewest = with_fewest_batches(schedule, a, b)
     b = fewest if len(fewest.shape) == len(a.shape) else b
-    if target.has_blas and (result := blas_product(schedule, a, b)):
+    if target.has_blas and (result := blas_matmul(schedule, a, b)):
         return Lazy.dense(result, shape)
     batch = a.shape[:-2]
     write = partial(
-        product_kernel, batch=batch, left=Strided(a), right=_columns(a.dtype, b, batch, target), grouped=False
+        matmul, batch=batch, left=Strided(a), right=_columns(a.dtype, b, batch, target), grouped=False
     )
     return Lazy.dense(schedule.defer("dot", write, dtype, product(shape[:-1]), shape[-1]), shape)
 
@@ -78,11 +78,11 @@ def conv(
     data = x.transpose([1, 0, *range(3, len(x.shape)), 2])
     flat = data.reshape((groups, pixels(shape), depth)) if is_plain else None
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * depth, filters // groups)))
-    if suits_blas and flat and (result := blas_product(schedule, flat, matrix)):
+    if suits_blas and flat and (result := blas_matmul(schedule, flat, matrix)):
         return channels_last(result, shape)
     left = Strided(flat) if flat else Patches(data, window)
     write = partial(
-        product_kernel,
+        matmul,
         batch=(groups,),
         left=left,
         right=_columns(x.dtype, matrix, (groups,), target),
@@ -126,7 +126,7 @@ def attention_gradient(
     nan_to_zero: bool,
     target: GpuTarget,
 ) -> Lazy:
-    """Five products and two passes over the scores, which exist for one layer at a time."""
+    """Five matmuls and two passes over the scores, which exist for one layer at a time."""
     multiply = partial(dot, schedule, target=target)
     queries, keys, values, incoming = map(schedule.store, (queries, keys, values, incoming))
     operands, used = [_score_operand(schedule, x) for x in others], sum(count for *_, count in steps)
@@ -158,7 +158,7 @@ def attention_gradient(
 
 
 def _columns(left: DType, matrix: Lazy, batch: Shape, target: GpuTarget) -> TileSource:
-    """The right side of a product. A constant is packed, unless that would be mostly padding."""
+    """The right side of a matmul. A constant is packed, unless that would be mostly padding."""
     *own, depth, columns = matrix.shape
     if not matrix.is_constant or columns in range(PANEL // 2):
         return Strided(transposed(matrix).broadcast((*batch, columns, depth)))

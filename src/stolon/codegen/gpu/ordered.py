@@ -10,39 +10,39 @@ from stolon.codegen.expressions.lazy import typical
 from stolon.codegen.expressions.terms import Access
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.point import ThreadPoint
-from stolon.codegen.gpu.teams import Team, TeamLayout
+from stolon.codegen.gpu.subgroups import Subgroup, SubgroupLayout
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, exact_quotient, maximum, minimum, product
 from stolon.ir.primitives.reductions import identity
 
-STRETCH = 32  # elements that a thread runs along, while its team can still grow
+SPAN = 32  # elements that a thread runs along, while its subgroup can still grow
 BUSY_THREADS, MOST_OWNERS, UPDATES_PER_OWNER = 1 << 14, 64, 8
 
 
 def cumulate(k: GpuKernel, work: Assignment, combine: str, axis: int) -> None:
-    """Each member of a team has a stretch of the row, and starts from the totals of the earlier stretches."""
+    """Each member of a subgroup has a span of the row, and starts from the totals of the earlier spans."""
     dtype, length = work.value.dtype, work.shape[axis]
     neutral = k.constant(identity(combine, dtype), register_dtype(dtype))
     rows = [1 if other == axis else size for other, size in enumerate(work.shape)]
-    is_serial = combine == "mul" and neutral.is_float  # a stretch may overflow where the whole does not
+    is_serial = combine == "mul" and neutral.is_float  # a span may overflow where the whole does not
     along_rows = work.destination.strides[axis] == 1
-    team = Team(
-        k, TeamLayout.of(product(rows), 1 if is_serial else length, STRETCH, along_rows, k.largest_group)
+    subgroup = Subgroup(
+        k, SubgroupLayout.of(product(rows), 1 if is_serial else length, SPAN, along_rows, k.largest_group)
     )
-    indices, stretch = k.unravel(team.row, rows), k.size(ceil_div(length, team.size))
-    start, total = team.member * stretch, k.variable(neutral)
+    indices, span = k.unravel(subgroup.row, rows), k.size(ceil_div(length, subgroup.size))
+    start, total = subgroup.member * span, k.variable(neutral)
 
     def run(writes: bool) -> None:
-        with k.when(team.has_row), k.loop(start, least(start + stretch, k.size(length))) as indices[axis]:
+        with k.when(subgroup.has_row), k.loop(start, least(start + span, k.size(length))) as indices[axis]:
             point = ThreadPoint(k, indices)
             total.set(arithmetic.apply(combine, total.get(), point.value(work.value)))
             if writes:
                 point.write(work.destination, total.get())
 
-    if team.size > 1:
+    if subgroup.size > 1:
         run(writes=False)
-        posted = team.post(total.get())
+        posted = subgroup.post(total.get())
         total.set(neutral)
-        with k.loop(0, team.member) as earlier:
+        with k.loop(0, subgroup.member) as earlier:
             total.set(arithmetic.apply(combine, total.get(), posted(earlier)))
     run(writes=True)
 

@@ -1,6 +1,6 @@
 """Reductions with the elementwise work around them: sums, softmax and every kind of norm.
 
-A team of threads sweeps a row once for each reduction, and a last time to write the result. A few long rows
+A subgroup sweeps a row once for each reduction, and a last time to write the result. A few long rows
 would leave most of a GPU idle, so those are reduced in parts first. No order of a sum depends on timing.
 """
 
@@ -17,12 +17,12 @@ from stolon.codegen.expressions.terms import Apply, Buffer, Reduce, Term, reduct
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.point import ThreadPoint
 from stolon.codegen.gpu.pointwise import pointwise
-from stolon.codegen.gpu.teams import Team, TeamLayout
+from stolon.codegen.gpu.subgroups import Subgroup, SubgroupLayout
 from stolon.codegen.schedule.backend import AddLaunch
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, maximum, minimum, product
 from stolon.ir.primitives.reductions import identity
 
-SHARE = 8  # elements for a thread, while its team can still grow
+SHARE = 8  # elements for a thread, while its subgroup can still grow
 LONG_SHARE = 64  # with more than this for each thread, another launch pays
 PART_SHARE = 16
 BLOCK = 256  # a thread sums in blocks, which keeps the rounding error of a long sum small
@@ -56,18 +56,18 @@ def _length(work: Assignment) -> Dim:
     return product(size for _, size in work.pair.sweep)
 
 
-def _layout(work: Assignment, largest_group: int) -> TeamLayout:
+def _layout(work: Assignment, largest_group: int) -> SubgroupLayout:
     along_rows = len(work.shape) - 1 in dict(work.pair.sweep)
     written = product(work.shape[axis] for axis, _ in work.pair.sweep)
     longest = _length(work) if bounds(written)[1] <= bounds(_length(work))[1] else written
-    return TeamLayout.of(product(_row_shape(work)), longest, SHARE, along_rows, largest_group)
+    return SubgroupLayout.of(product(_row_shape(work)), longest, SHARE, along_rows, largest_group)
 
 
 def _is_one_total(work: Assignment) -> bool:
     return work.shape == _row_shape(work) and len(reductions(work.value)) == 1
 
 
-def _is_worth_parting(work: Assignment, layout: TeamLayout) -> bool:
+def _is_worth_parting(work: Assignment, layout: SubgroupLayout) -> bool:
     """A length that is not known is parted only if that takes just one more launch."""
     length = _length(work)
     if bounds(layout.groups)[0] >= BUSY_GROUPS or bounds(length)[1] <= layout.size * LONG_SHARE:
@@ -87,8 +87,8 @@ def _in_parts(launch: AddLaunch, work: Assignment, term: Reduce, largest_group: 
     def write(k: GpuKernel) -> None:
         row = _Row(k, work, parts)
         total, indices = row.total(term), list(row.indices)
-        indices[axis] = row.team.part
-        with k.when(row.team.has_row & k.index(row.team.member).equals(0)):
+        indices[axis] = row.subgroup.part
+        with k.when(row.subgroup.has_row & k.index(row.subgroup.member).equals(0)):
             ThreadPoint(k, indices).write(partials, total)
 
     launch("reduction", write)
@@ -111,15 +111,15 @@ def _whole_rows(k: GpuKernel, work: Assignment) -> None:
 class _Row:
     def __init__(self, k: GpuKernel, work: Assignment, parts: Dim = 1) -> None:
         self.k, self.work, self.parts = k, work, parts
-        self.team = Team(k, _layout(work, k.largest_group), parts)
-        self.indices = k.unravel(self.team.row, _row_shape(work))
+        self.subgroup = Subgroup(k, _layout(work, k.largest_group), parts)
+        self.indices = k.unravel(self.subgroup.row, _row_shape(work))
         self.results: dict[Term | Buffer, Reg] = {}
 
     def total(self, term: Reduce) -> Reg:
-        """Over this team's part of the row."""
-        k, team, swept, length = self.k, self.team, dict(self.work.pair.sweep), _length(self.work)
+        """Over this subgroup's part of the row."""
+        k, subgroup, swept, length = self.k, self.subgroup, dict(self.work.pair.sweep), _length(self.work)
         neutral = k.constant(identity(term.combine, term.dtype), register_dtype(term.dtype))
-        first, step = team.part * team.size + team.member, k.size(self.parts) * team.size
+        first, step = subgroup.part * subgroup.size + subgroup.member, k.size(self.parts) * subgroup.size
 
         def run(start: Index, stop: Index) -> Reg:
             so_far = k.variable(neutral)
@@ -129,20 +129,20 @@ class _Row:
             return so_far.get()
 
         total = k.variable(neutral)
-        with k.when(team.has_row):
-            if term.combine == "add" and neutral.is_float and bounds(length)[1] > team.size * BLOCK:
+        with k.when(subgroup.has_row):
+            if term.combine == "add" and neutral.is_float and bounds(length)[1] > subgroup.size * BLOCK:
                 with k.loop(first, k.size(length), step * BLOCK) as start:
                     total.set(total.get() + run(start, least(start + step * BLOCK, k.size(length))))
             else:
                 total.set(run(first, k.size(length)))
-        return team.total(term.combine, total.get())
+        return subgroup.total(term.combine, total.get())
 
     def write(self) -> None:
-        k, team, work = self.k, self.team, self.work
+        k, subgroup, work = self.k, self.subgroup, self.work
         extents = {axis: work.shape[axis] for axis, _ in work.pair.sweep}
         with (
-            k.when(team.has_row),
-            k.loop(team.member, k.size(product(extents.values())), team.size) as position,
+            k.when(subgroup.has_row),
+            k.loop(subgroup.member, k.size(product(extents.values())), subgroup.size) as position,
         ):
             point = self._point(position, extents)
             point.write(work.destination, point.value(work.value))

@@ -13,7 +13,7 @@ from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer, Cursor
 from stolon.codegen.schedule.lowering import Lowered
 from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep
-from stolon.codegen.schedule.segment_cuts import Draft, Part, untangled
+from stolon.codegen.schedule.segment_cuts import OpenSegment, Part, untangled
 from stolon.core.dims import Dim, exact_quotient
 from stolon.core.dtypes import Array
 from stolon.core.guards import Guard
@@ -63,13 +63,13 @@ class Assembler:
 
         last_part = {}
         for index, part in enumerate(parts):
-            used = part.lifetimes() if isinstance(part, Draft) else part.reads
+            used = part.lifetimes() if isinstance(part, OpenSegment) else part.reads
             last_part.update(dict.fromkeys(used, index))
         last_part.update(dict.fromkeys((output.slot for output in outputs), len(parts)))
 
         result: list[Step] = []
         for index, part in enumerate(parts):
-            if not isinstance(part, Draft):
+            if not isinstance(part, OpenSegment):
                 result.append(part)
             else:
                 outliving = {slot for slot in part.lifetimes() if last_part[slot] > index}
@@ -87,10 +87,10 @@ class Assembler:
                 parts += [*self._copies(call.origin), call]
             elif kernels := _kernels(step):
                 device = kernels[0].backend.device
-                if not (parts and isinstance(parts[-1], Draft) and parts[-1].device == device):
-                    parts.append(Draft(device))
+                if not (parts and isinstance(parts[-1], OpenSegment) and parts[-1].device == device):
+                    parts.append(OpenSegment(device))
                 run = parts[-1]
-                assert isinstance(run, Draft)
+                assert isinstance(run, OpenSegment)
                 for kernel in kernels:
                     launch, scratch = self._launch(kernel)
                     run.launches.append(launch)
@@ -106,7 +106,7 @@ class Assembler:
         self._uncopied.clear()
         return copies
 
-    def _segment(self, run: Draft, existing: set[int], outliving: set[int]) -> Segment:
+    def _segment(self, run: OpenSegment, existing: set[int], outliving: set[int]) -> Segment:
         used = [life for life in run.lifetimes().values() if self.slots[life.slot].weight is None]
         new = [life for life in used if life.slot not in existing]
         return Segment(

@@ -1,4 +1,4 @@
-"""The shapes and terms that products take on every back end."""
+"""The shapes and terms that matmuls take on every back end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -54,7 +54,7 @@ def is_depthwise(weights: Lazy, groups: int) -> bool:
 
 
 def is_one_pixel(window: Window) -> bool:
-    """Whether it visits each pixel once and alone, so that a convolution is a plain product."""
+    """Whether it visits each pixel once and alone, so that a convolution is a plain matmul."""
     return {*window.sizes, *window.strides} == {1} and set(window.pads) == {(0, 0)}
 
 

@@ -8,7 +8,7 @@ from stolon.codegen.expressions.terms import operation_cost
 from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.primitive import Kind
 
-PRODUCTS = frozenset({"dot", "conv", "attention", "attention_gradient"})
+CONTRACTIONS = frozenset({"dot", "conv", "attention", "attention_gradient"})
 MOST_REPEATED = 40  # instructions for a vector; fetching one from memory takes about as long
 
 
@@ -40,7 +40,7 @@ def _roots(graph: Graph, through_reductions: bool) -> set[Value]:
 
 
 def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
-    """Values that would wait through a product, and follow cheaply from one that waits as long anyway.
+    """Values that would wait through a contraction, and follow cheaply from one that waits as long anyway.
 
     A backward pass reads most steps of every activation and norm. This keeps one tensor for each.
     """
@@ -67,12 +67,12 @@ def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
 
 
 def _lives(graph: Graph) -> tuple[dict[Value, int], dict[Value, int], set[Value]]:
-    """How many products precede each value and its last reader, and which values some reader takes whole."""
+    """How many contractions precede each value and its last reader, and the values that are read whole."""
     born = dict.fromkeys(graph.inputs, 0)
-    products = 0
+    contractions = 0
     for node in graph.nodes:
-        products += node.op in PRODUCTS
-        born |= dict.fromkeys(node.outputs, products)
+        contractions += node.op in CONTRACTIONS
+        born |= dict.fromkeys(node.outputs, contractions)
     dies, needs_memory = dict(born), set(graph.outputs or ())
     for node in reversed(graph.nodes):
         for position, operand in enumerate(node.inputs):

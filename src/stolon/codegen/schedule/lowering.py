@@ -66,7 +66,7 @@ def _walk(
         for device in sites.devices[node]:
             schedule.origin, schedule.backend, values = node.origin, backends[device], seen_from[device]
             if node.op == "slice" and schedule.awaited(whole := values[node.inputs[0]]):
-                values[node.inputs[0]] = schedule.store(whole)  # or each slice would run the product again
+                values[node.inputs[0]] = schedule.store(whole)  # or each slice would run the matmul again
             operands = [values[value] for value in node.inputs]
             if runs_on_host(node):
                 values.update(zip(node.outputs, _call_host(schedule, node, operands), strict=True))

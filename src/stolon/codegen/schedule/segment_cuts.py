@@ -8,7 +8,7 @@ from stolon.program.program import Copy, HostCall, Launch, Lifetime, Repeat, lif
 
 
 @dataclass
-class Draft:
+class OpenSegment:
     device: str
     launches: list[Launch] = field(default_factory=list)
     scratch: list[Dim] = field(default_factory=list)
@@ -17,12 +17,12 @@ class Draft:
     def lifetimes(self) -> dict[int, Lifetime]:
         return lifetimes(self.launches, self.repeats)
 
-    def between(self, start: int, end: int) -> "Draft":
+    def between(self, start: int, end: int) -> "OpenSegment":
         repeats = [Repeat(a - start, b - start, times) for a, b, times in self.repeats if start <= a < end]
-        return Draft(self.device, self.launches[start:end], self.scratch[start:end], repeats)
+        return OpenSegment(self.device, self.launches[start:end], self.scratch[start:end], repeats)
 
 
-Part = HostCall | Copy | Draft
+Part = HostCall | Copy | OpenSegment
 
 
 def untangled(parts: Sequence[Part], given: Iterable[int]) -> Iterator[Part]:
@@ -32,7 +32,7 @@ def untangled(parts: Sequence[Part], given: Iterable[int]) -> Iterator[Part]:
     """
     behind: dict[int, frozenset[int]] = dict.fromkeys(given, frozenset())  # the loops that each slot needs
     for index, (part, following) in enumerate(zip(parts, [*parts[1:], None], strict=False)):
-        if not isinstance(part, Draft):
+        if not isinstance(part, OpenSegment):
             is_loop = isinstance(part, HostCall) and part.bodies
             loops = _loops(part.reads, behind) | ({index} if is_loop else set())
             behind |= dict.fromkeys(part.creates, loops)
@@ -45,7 +45,7 @@ def untangled(parts: Sequence[Part], given: Iterable[int]) -> Iterator[Part]:
             yield piece
 
 
-def _cut(draft: Draft, loop: HostCall, behind: dict[int, frozenset[int]]) -> int:
+def _cut(draft: OpenSegment, loop: HostCall, behind: dict[int, frozenset[int]]) -> int:
     """The first launch of a tail that `loop` needs, and that waits for fewer loops than the head; or 0."""
     lives = draft.lifetimes().values()
     made, awaited = [x for x in lives if x.slot not in behind], [x for x in lives if behind.get(x.slot)]

@@ -15,7 +15,7 @@ def row_of(k: CpuKernel, tensor: Lazy, head: list[Index], row: Index) -> CpuPoin
 
 
 class Matrix(NamedTuple):
-    """The left side of a product, read where it lies."""
+    """The left side of a matmul, read where it lies."""
 
     start: CpuPointer
     rows: Index

@@ -1,4 +1,4 @@
-"""How a product is cut into units of work. A sum's order follows the chunks, which ignore the rows."""
+"""How a matmul is cut into units of work. A sum's order follows the chunks, which ignore the rows."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""How a product walks down a panel of weights: a chunk at a time, with the next one on its way."""
+"""How a matmul walks down a panel of weights: a chunk at a time, with the next one on its way."""
 
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ class Chunks:
         return *taps, start, length
 
 
-class Streamer:
+class PanelReader:
     """Feeds `tiles` tiles from panels that were packed when compiling. They prefetch the next chunk."""
 
     def __init__(

@@ -9,34 +9,33 @@ from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul import blocking
-from stolon.codegen.cpu.matmul.chunks import Streamer
+from stolon.codegen.cpu.matmul.chunks import PanelReader
 from stolon.codegen.cpu.matmul.packing import Packer
 from stolon.codegen.cpu.matmul.panels import Panels
 from stolon.codegen.cpu.matmul.rows import Rows
 from stolon.codegen.cpu.matmul.tile import Operands, Tile
 from stolon.codegen.formats.format import is_worth_dividing
-from stolon.core.dims import Dim, ceil_div
-from stolon.core.dims import product as volume
+from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import I64
 
 
-def product(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grouped: bool) -> None:
+def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grouped: bool) -> None:
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
-    batch, rows, columns = left.data.shape[: left.batch_rank], volume(left.extents), right.matrix.shape[-1]
+    batch, rows, columns = left.data.shape[: left.batch_rank], product(left.extents), right.matrix.shape[-1]
     depth, step = left.data.shape[-1] // right.format.factors, left.data.access.strides[-1]
     short = depth if isinstance(depth, int) and 0 < depth < 8 else None
     known_step = step if isinstance(step, int) else None
     tile = Tile(right.format.unpacked, right.tile, known_step, short, crosswise=left.is_crosswise)
     dtype, (height, vectors, lanes) = right.format.dtype, right.tile
     width, table_width = right.tile.width, right.tile.table_width
-    k.flops = 2 * volume(batch) * rows * columns * left.data.shape[-1] * left.taps
+    k.flops = 2 * product(batch) * rows * columns * left.data.shape[-1] * left.taps
 
     first_panel, panels = _panels_of_this_launch(k, right, ceil_div(columns, width))
     walk = left.taps, depth, width * dtype.itemsize
     if right.packed:
         cut = blocking.over_constants(rows, height, *walk)
     else:
-        cut = blocking.while_packing(volume(batch), rows, height, panels, *walk, crosswise=left.is_crosswise)
+        cut = blocking.while_packing(product(batch), rows, height, panels, *walk, crosswise=left.is_crosswise)
     chunks, blocks, block_tiles, tallest, span = cut
     kept = 1 if chunks.single else tallest  # tiles whose addresses and sums last from chunk to chunk
     table = k.scratch(I64, kept * left.taps * table_width)
@@ -50,7 +49,7 @@ def product(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grou
         tiles = (k.index(taken) + (height - 1)) // height
         leftmost, spanned = k.block(strip, span, panels)
         weights = (
-            Streamer(k, right, tile, group, chunks.longest, tiles)
+            PanelReader(k, right, tile, group, chunks.longest, tiles)
             if right.packed
             else Packer(k, right.matrix, tile, group, chunks.longest, tiles)
         )
@@ -58,7 +57,7 @@ def product(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grou
             first_column, count = k.block(first_panel + leftmost + panel, width, columns)
             tap, taps, start, length = chunks.bounds(k, chunk)
             first_step, is_last = tap * k.size(depth) + start, chunk.equals(k.size(chunks.count - 1))
-            if isinstance(weights, Streamer):
+            if isinstance(weights, PanelReader):
                 weights.prepare(leftmost + panel, first_step, taps * length)
             else:
                 # Along the unit's panels, then down to its next chunk, and then on to the next unit.
@@ -85,6 +84,6 @@ def product(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grou
 
 def _panels_of_this_launch(k: CpuKernel, right: Panels, count: Dim) -> tuple[Index, Dim]:
     packed = right.packed
-    if packed is None or volume(right.matrix.shape[:-2]) != 1 or not isinstance(count, int):
+    if packed is None or product(right.matrix.shape[:-2]) != 1 or not isinstance(count, int):
         return 0, count
     return k.in_pieces(packed, count) if is_worth_dividing(packed) else (0, count)

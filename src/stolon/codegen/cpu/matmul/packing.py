@@ -1,4 +1,4 @@
-"""A product's right side when it is no constant, as in training: packed in the cache, a chunk at a time."""
+"""A matmul's right side when it is no constant, as in training: packed in the cache, a chunk at a time."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The right side of a product, cut into panels of columns: [batch][panel][depth][width]."""
+"""The right side of a matmul, cut into panels of columns: [batch][panel][depth][width]."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

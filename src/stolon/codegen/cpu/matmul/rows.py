@@ -1,4 +1,4 @@
-"""The left side of a product, which the register tile reads in place through a table of addresses."""
+"""The left side of a matmul, which the register tile reads in place through a table of addresses."""
 
 import math
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ from stolon.ir.window import Window
 
 @dataclass(frozen=True)
 class Rows:
-    """The left side of a product. `data` is [*batch, *rows, depth].
+    """The left side of a matmul. `data` is [*batch, *rows, depth].
 
     With a window, the last of the row axes are the spatial ones, and the rows are the window's positions.
     """

@@ -7,7 +7,7 @@ length. Where the runs end depends on the depth alone, never on the number of ro
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.builder.values import Index, Reg
 
-LONGEST_RUN = 128  # steps; half as many cost a large product 3% of its speed
+LONGEST_RUN = 128  # steps; half as many cost a large matmul 3% of its speed
 
 
 def run_length(f: LlvmFunction, depth: Reg, multiple: int) -> Reg:

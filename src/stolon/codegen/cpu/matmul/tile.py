@@ -1,4 +1,4 @@
-"""The register tile under every product: a few rows by a few vectors of columns.
+"""The register tile under every matmul: a few rows by a few vectors of columns.
 
 Each step broadcasts one element of each row and multiplies it into one row of a packed panel. Rows are
 given by address, once for each tap of a window, so the same code serves dot, convolution and attention.

@@ -1,7 +1,7 @@
 """Winograd convolution, channels last, with both transforms inside the one kernel.
 
 A unit is a block of patches by a few panels of filters. It transforms the patches into scratch
-memory, runs one small product for each point, and transforms the sums into output pixels. A transform
+memory, runs one small matmul for each point, and transforms the sums into output pixels. A transform
 turns an infinity into NaN, so a result that is not finite is computed again directly.
 """
 
@@ -14,7 +14,7 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.matmul.chunks import Streamer
+from stolon.codegen.cpu.matmul.chunks import PanelReader
 from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile
 from stolon.codegen.cpu.matmul.winograd_plan import Matrix, WinogradPlan, patches_along
 from stolon.codegen.expressions.lazy import Lazy, typical
@@ -97,7 +97,7 @@ class _Unit:
         height = tile.shape.rows
         tiles = (k.index(count) + (height - 1)) // height
         with k.loop(0, self.points) as point:
-            weights = Streamer(k, self.plan.panels, tile, [], self.channels, tiles)
+            weights = PanelReader(k, self.plan.panels, tile, [], self.channels, tiles)
             weights.prepare(column // self.width, point * self.channels, self.channels)
             with k.loop(0, tiles) as index:
                 rows = self.patches + point * self.patch_plane + index * (height * self.pitch)

@@ -47,7 +47,7 @@ class _QueryBlock:
         self.first_query, self.first_column = block * self.height, strip * self.width
         self.query, self.lane = k.thread // edge * QUERIES, k.thread % edge
 
-        # One product after the other goes through these: queries and keys, and then weights and values.
+        # One matmul after the other goes through these: queries and keys, and then weights and values.
         self.left_pitch = self.height + PADDING
         self.left = k.local(F32, max(depth_step(work), self.key_count) * self.left_pitch)
         keys, values = depth_step(work) * (self.key_count + PADDING), self.height * (self.width + PADDING)

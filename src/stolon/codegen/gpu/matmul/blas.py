@@ -1,4 +1,4 @@
-"""Large float32 products, as launches of the driver's own library."""
+"""Large float32 matmuls, as launches of the driver's own library."""
 
 from typing import NamedTuple
 
@@ -21,8 +21,8 @@ class _Operand(NamedTuple):
     batch_stride: Dim
 
 
-def blas_product(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
-    """The dense result, if the product is large and BLAS can read both operands where they lie."""
+def blas_matmul(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
+    """The dense result, if the matmul is large and BLAS can read both operands where they lie."""
     *batch, rows, depth = a.shape
     count, columns = product(batch), b.shape[-1]
     sides = [typical(size) for size in (rows, columns, depth)]

@@ -16,17 +16,16 @@ from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.matrices import PANEL, PackedColumns, TileSource
 from stolon.codegen.gpu.matmul.sums import RegisterTile
 from stolon.codegen.gpu.matmul.tiling import HELD, Tiling
-from stolon.core.dims import Dim, Shape, ceil_div
-from stolon.core.dims import product as volume
+from stolon.core.dims import Dim, Shape, ceil_div, product
 
 
-def product(
+def matmul(
     k: GpuKernel, epilogue: ThreadEpilogue, batch: Shape, left: TileSource, right: TileSource, grouped: bool
 ) -> None:
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
     rows, columns, dtype = left.lines, right.lines, register_dtype(epilogue.result.dtype)
-    k.flops = 2 * volume(batch) * rows * columns * left.depth
-    tiling = Tiling.choose(k, volume(batch), rows, columns)
+    k.flops = 2 * product(batch) * rows * columns * left.depth
+    tiling = Tiling.choose(k, product(batch), rows, columns)
     first_column, strips = _columns_of_this_launch(k, batch, right, tiling)
     strip, *matrix, block = k.groups([strips, *batch, ceil_div(rows, tiling.height)], tiling.threads)
     tile = _Tile(k, tiling, matrix)
@@ -117,7 +116,7 @@ def _columns_of_this_launch(
     k: GpuKernel, batch: Shape, right: TileSource, tiling: Tiling
 ) -> tuple[Index, Dim]:
     """The first, and how many tiles they take. The weights that a launch is given start at the first."""
-    if isinstance(right, PackedColumns) and volume(batch) == 1 and is_worth_dividing(right.packed):
+    if isinstance(right, PackedColumns) and product(batch) == 1 and is_worth_dividing(right.packed):
         first, count = k.in_pieces(right.packed, -(-typical(right.lines) // PANEL))
         return first * PANEL, count * tiling.across * (PANEL // tiling.widest)
     return 0, ceil_div(right.lines, tiling.side)

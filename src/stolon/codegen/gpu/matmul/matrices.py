@@ -1,4 +1,4 @@
-"""The operands of a product, read where they lie. Each is a batch of lines, rows or columns, of one depth."""
+"""The operands of a matmul, read where they lie. Each is a batch of lines, rows or columns, of one depth."""
 
 import math
 from collections.abc import Callable, Sequence

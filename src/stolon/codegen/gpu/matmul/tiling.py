@@ -1,4 +1,4 @@
-"""How a work-group's threads cover a product. One kernel serves every choice, even one made at run time."""
+"""How a work-group's threads cover a matmul. One kernel serves every choice, even one made at run time."""
 
 import math
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Tiling:
 def square_edge(k: GpuKernel) -> int:
     """Of the largest square of threads that a work-group can be."""
     if k.largest_group < HELD * HELD:
-        raise DeviceError(f"products need work-groups of {HELD * HELD} threads, not {k.target.largest_group}")
+        raise DeviceError(f"matmuls need work-groups of {HELD * HELD} threads, not {k.target.largest_group}")
     return 1 << math.isqrt(k.largest_group).bit_length() - 1
 
 

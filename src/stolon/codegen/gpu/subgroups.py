@@ -1,4 +1,4 @@
-"""Deals rows out to teams of threads. A work-group holds one team or several."""
+"""Deals rows out to subgroups of threads. A work-group holds one subgroup or several."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,52 +11,54 @@ from stolon.core.dims import Dim, bounds, ceil_div
 from stolon.core.dtypes import DType
 
 FAN_IN = 16  # values that one thread combines between two barriers
-USUAL_TEAM = 64  # when neither the rows nor their length are known
+USUAL_SUBGROUP = 64  # when neither the rows nor their length are known
 
 
-class TeamLayout(NamedTuple):
-    """`along_rows` makes a team's members neighbours. Otherwise neighbours work on neighbouring rows."""
+class SubgroupLayout(NamedTuple):
+    """`along_rows` makes a subgroup's members neighbours. Otherwise neighbours work on neighbouring rows."""
 
     rows: Dim
     size: int
-    teams: int
+    subgroups: int
     along_rows: bool
 
     @staticmethod
-    def of(rows: Dim, length: Dim, share: int, along_rows: bool, largest_group: int) -> "TeamLayout":
-        """Each member gets `share` elements of its row, or more if the team can grow no further."""
+    def of(rows: Dim, length: Dim, share: int, along_rows: bool, largest_group: int) -> "SubgroupLayout":
+        """Each member gets `share` elements of its row, or more if the subgroup can grow no further."""
         most_rows = _power_of_two(bounds(rows)[1])
         if not along_rows:
             limit = max(largest_group // min(most_rows, WARP), 1)
         elif isinstance(length, int) or most_rows <= largest_group:
             limit = largest_group
         else:
-            limit = min(largest_group, USUAL_TEAM)
+            limit = min(largest_group, USUAL_SUBGROUP)
         size = min(limit, _power_of_two(-(-bounds(length)[1] // share)))
-        return TeamLayout(rows, size, min(largest_group // size, most_rows), along_rows)
+        return SubgroupLayout(rows, size, min(largest_group // size, most_rows), along_rows)
 
     @property
     def groups(self) -> Dim:
-        return ceil_div(self.rows, self.teams)
+        return ceil_div(self.rows, self.subgroups)
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << (max(at_least, 1) - 1).bit_length()
 
 
-class Team:
-    """This thread's. With several `parts`, each row has that many teams, in different work-groups."""
+class Subgroup:
+    """This thread's. With several `parts`, each row has that many subgroups, in different work-groups."""
 
-    def __init__(self, k: GpuKernel, layout: TeamLayout, parts: Dim = 1) -> None:
+    def __init__(self, k: GpuKernel, layout: SubgroupLayout, parts: Dim = 1) -> None:
         self.k, self.size = k, layout.size
-        self.part, group = k.groups([parts, layout.groups], layout.size * layout.teams)
+        self.part, group = k.groups([parts, layout.groups], layout.size * layout.subgroups)
         if layout.along_rows:
-            team, self.member = k.unravel(k.thread, [layout.teams, layout.size])
+            subgroup, self.member = k.unravel(k.thread, [layout.subgroups, layout.size])
         else:
-            self.member, team = k.unravel(k.thread, [layout.size, layout.teams])
-        self.row = group * layout.teams + team
-        self.has_row = layout.rows % layout.teams == 0 or k.within(self.row, layout.rows)
-        self._first, self._step = (team * layout.size, 1) if layout.along_rows else (team, layout.teams)
+            self.member, subgroup = k.unravel(k.thread, [layout.size, layout.subgroups])
+        self.row = group * layout.subgroups + subgroup
+        self.has_row = layout.rows % layout.subgroups == 0 or k.within(self.row, layout.rows)
+        self._first, self._step = (
+            (subgroup * layout.size, 1) if layout.along_rows else (subgroup, layout.subgroups)
+        )
         self._boards: dict[tuple[DType, int], Pointer] = {}
 
     def total(self, combine: str, value: Reg) -> Reg:
@@ -73,7 +75,7 @@ class Team:
         return _pairwise(combine, [posted(member) for member in range(min(self.size, FAN_IN))])
 
     def post(self, value: Reg, board: int = 0) -> Callable[[Index], Reg]:
-        """Show `value` to the team. Gives a way to read any member's. It is a barrier."""
+        """Show `value` to the subgroup. Gives a way to read any member's. It is a barrier."""
         key = value.dtype, board
         if key not in self._boards:
             self._boards[key] = self.k.local(value.dtype, self.k.grain)
