@@ -3,77 +3,27 @@
 import argparse
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import geometric_mean
 
-from stolon.observe.report_markup import Markup, tag
+import jinja2
 
-WIDTH, LEFT, RIGHT, TOP, BOTTOM = 720, 150, 52, 62, 30
-ROW, BAR = 24, 16
-# An image cannot see the page behind it, so each colour has to stand out on both white and black.
-INK, FASTER, SLOWER, MEAN = "#737d89", "#2f7fe0", "#c8641e", "#1f9061"
 NAMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
 def draw(speedups: Mapping[str, float], title: str, subtitle: str) -> str:
     ranked = sorted(speedups.items(), key=lambda row: -row[1])
-    rows = [(case, ratio, FASTER if ratio >= 1 else SLOWER) for case, ratio in ranked]
-    rows.append(("geometric mean", geometric_mean(speedups.values()), MEAN))
     longest = max(1.0, *speedups.values())
-    scale, bottom = (WIDTH - LEFT - RIGHT) / longest, TOP + len(rows) * ROW + ROW // 2
-
-    def axis() -> Iterator[Markup]:
-        step = 0.5 if longest < 4 else math.ceil(longest / 8)
-        for ratio in sorted({1, *(index * step for index in range(int(longest / step) + 1))}):
-            x, label = (
-                LEFT + ratio * scale,
-                "1\N{MULTIPLICATION SIGN}, as fast" if ratio == 1 else _times(ratio, "g"),
-            )
-            yield tag("line", x1=x, x2=x, y1=TOP - 4, y2=bottom, stroke=INK, opacity=0.2)
-            yield tag("text", label, x=x, y=bottom + 17, text_anchor="middle", font_size=12)
-
-    def bars() -> Iterator[Markup]:
-        for index, (case, ratio, colour) in enumerate(rows):
-            y, weight = (
-                TOP + index * ROW + (colour == MEAN) * ROW // 2,
-                "bold" if colour == MEAN else "normal",
-            )
-            yield tag("text", case, x=LEFT - 10, y=y + BAR - 4, text_anchor="end", font_weight=weight)
-            yield tag("rect", x=LEFT, y=y, width=ratio * scale, height=BAR, rx=2, fill=colour)
-            x = LEFT + max(ratio, 1) * scale + 6  # clear of the line of equal speed
-            yield tag("text", _times(ratio, ".2f"), x=x, y=y + BAR - 4, fill=colour, font_weight="bold")
-
-    par = LEFT + scale
-    return tag(
-        "svg",
-        tag("title", title),
-        tag("text", title, x=8, y=20, font_size=16, font_weight="bold"),
-        tag("text", subtitle, x=8, y=40, font_size=12),
-        axis(),
-        bars(),
-        tag(
-            "line",
-            x1=par,
-            x2=par,
-            y1=TOP - 4,
-            y2=bottom,
-            stroke="#a8b1bb",
-            stroke_width=1.5,
-            stroke_dasharray="4 3",
-        ),
-        xmlns="http://www.w3.org/2000/svg",
-        viewBox=f"0 0 {WIDTH} {bottom + BOTTOM}",
-        width=WIDTH,
-        role="img",
-        font_family="system-ui, Helvetica, Arial, sans-serif",
-        font_size=13,
-        fill=INK,
+    step = 0.5 if longest < 4 else math.ceil(longest / 8)
+    source = Path(__file__).with_name("chart.svg.jinja").read_text("utf-8")
+    return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+        title=title,
+        subtitle=subtitle,
+        rows=[*ranked, ("geometric mean", geometric_mean(speedups.values()))],
+        longest=longest,
+        ticks=sorted({1, *(index * step for index in range(int(longest / step) + 1))}),
     )
-
-
-def _times(ratio: float, form: str) -> str:
-    return f"{ratio:{form}}\N{MULTIPLICATION SIGN}"
 
 
 def main() -> None:

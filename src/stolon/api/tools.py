@@ -13,7 +13,7 @@ from stolon.backends.cpu.target import host_target, named_target
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
 from stolon.core import forks
-from stolon.observe.report_data import Arena, Buffer, KernelTime
+from stolon.observe.report import Arena, KernelTime, PlacedBuffer
 from stolon.program.program import Address, Recipe
 
 _seconds = attrgetter("seconds")
@@ -81,7 +81,7 @@ def memory_plans(model: Model) -> list[Arena]:
                 if isinstance(argument, Address)
             }
             buffers = [
-                Buffer(*writers[slot], first, last, offset, size)
+                PlacedBuffer(*writers[slot], first, last, offset, size)
                 for (slot, first, last), offset, size in placements
                 if size
             ]
