@@ -7,8 +7,8 @@ import onnx
 
 import stolon
 from benchmarks.ceilings import Ceilings
-from stolon.api.tools import time_kernels
 from stolon.cli.timing.engine import Job
+from stolon.cli.tools import time_kernels
 
 MEANING = (
     "The floor is the longer of the model's products, computed directly at this machine's peak rate, and its "

@@ -19,11 +19,11 @@ from unittest.mock import patch
 import stolon
 from benchmarks.cases import CASES
 from benchmarks.zoo import MODELS, model_path
-from stolon.api.sources import open_source
 from stolon.backends.cpu.target import host_target
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.gpu import nvrtc
 from stolon.compiler import Compiler
+from stolon.loading.sources import open_source
 from stolon.program.program import Recipe
 
 ARCHITECTURES = ("sm_80", "sm_90")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import stolon
 from benchmarks.cases import CASES, Case, case_name
-from stolon.api.tools import memory_plans
+from stolon.cli.tools import memory_plans
 from stolon.memory.planner import Planner
 
 THREADS = 2

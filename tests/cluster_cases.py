@@ -16,8 +16,8 @@ import pytest
 
 import stolon
 from benchmarks.ray_nodes import Node, descendants, is_isolated, running, workers
-from stolon.cluster import ray_launcher
-from stolon.cluster.ray_launcher import RayLauncher
+from stolon.distributed.launch import ray_launcher
+from stolon.distributed.launch.ray_launcher import RayLauncher
 
 NODES = ("127.0.0.2", "127.0.0.3")
 WEIGHTS = dict(zip("abc", np.random.default_rng(0).standard_normal((3, 32, 32), np.float32) / 6, strict=True))
@@ -62,7 +62,7 @@ def check_results(model, *lengths):
 
 def model_processes():
     """Ray's driver, the actors and their workers."""
-    marks = ("stolon.cluster.", "ray::StageActor")
+    marks = ("stolon.distributed.", "ray::StageActor")
     return [pid for pid, line in descendants().items() if any(word.startswith(marks) for word in line)]
 
 

@@ -16,7 +16,7 @@ from stolon.backends import layout
 from stolon.backends.cpu import segment
 from stolon.memory.arrays import view
 from stolon.memory.planner import Planner, aligned
-from stolon.runtime import direct, segment_actor
+from stolon.runtime.executor import direct, segment_actor
 
 POISON = 0xFF  # NaN in every float type
 GAP = 256

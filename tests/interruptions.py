@@ -32,7 +32,7 @@ from support import assert_close, parse
 import stolon
 from stolon.cache import Cache
 from stolon.compat import ort
-from stolon.memory.budget import Use
+from stolon.runtime.offload.budget import Use
 
 RESUME = dis.opmap["RESUME"]
 FEEDS = rows(5)

@@ -8,16 +8,16 @@ import onnx.parser
 import onnxruntime
 
 import stolon
-from stolon.api.feeds import boxed
 from stolon.core.boxes import unbox
 from stolon.core.guards import GuardFailed
-from stolon.core.source import Source
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.walker import Findings
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
 from stolon.passes.pipeline import optimise
+from stolon.runtime.calls.feeds import boxed
+from stolon.storage.source import Source
 
 onnxruntime.disable_telemetry_events()
 

@@ -4,9 +4,9 @@ import random
 
 from stolon.core.dims import evaluate, symbol
 from stolon.core.dtypes import F32
-from stolon.fitting.tape import Tape
 from stolon.ir.graph import Origin
 from stolon.program.program import TRANSFER, Address, Launch, Repeat, Segment, Slot
+from stolon.runtime.offload.planning.launch_schedule import Tape
 
 BATCH = symbol("batch")
 

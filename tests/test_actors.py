@@ -16,11 +16,11 @@ from stolon.core.dims import symbol
 from stolon.core.guards import Guard, GuardFailed
 from stolon.ir.graph import Origin
 from stolon.program.program import HostCall, Operand
-from stolon.runtime.actors import connect
-from stolon.runtime.host_actor import HostActor
-from stolon.runtime.request import PLAIN
-from stolon.runtime.resources import MOST_HELPERS, Shared
-from stolon.runtime.scheduler import Run
+from stolon.runtime.executor.actors import connect
+from stolon.runtime.executor.host_actor import HostActor
+from stolon.runtime.executor.request import PLAIN
+from stolon.runtime.executor.resources import MOST_HELPERS, Shared
+from stolon.runtime.executor.scheduler import Run
 
 TWO_LOOPS = parse(
     f"""g (float[N] x, int64 n, int64 m) => (float[N] y, float[N] z) {{

@@ -7,8 +7,8 @@ from support import assert_close, parse
 from test_autodiff import compiled_gradients, settled
 from test_kernels import WIDTHS
 
-from stolon.api.loading import load_for
 from stolon.ir.interpreter import interpret
+from stolon.loading.linking import load_for
 
 STEPS = {
     "plain": "p = Softmax(s)",

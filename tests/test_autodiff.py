@@ -16,7 +16,6 @@ import stolon.compiler
 from stolon.core.dims import product
 from stolon.core.dtypes import F64, is_float
 from stolon.core.guards import GuardFailed
-from stolon.core.source import Source
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir import ops
@@ -28,6 +27,7 @@ from stolon.passes.autodiff import gradients
 from stolon.passes.autodiff.table import RULES
 from stolon.passes.pipeline import optimise, simplified
 from stolon.passes.rewrite import rebuild
+from stolon.storage.source import Source
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "12"))
 

@@ -10,11 +10,11 @@ from originals import ORIGINALS
 from support import assert_close, parse, run_compiled, run_onnxruntime
 
 import stolon
-from stolon.api.tools import show_assembly
-from stolon.core.source import Source
+from stolon.cli.tools import show_assembly
 from stolon.frontend import structure
 from stolon.frontend.model_file import ModelFile
 from stolon.ir import folding
+from stolon.storage.source import Source
 
 X = np.float32([1, -2, 3])
 W = np.float32([10, 20, 30])

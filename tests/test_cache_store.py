@@ -409,7 +409,7 @@ def test_a_cache_that_cannot_exist_still_gives_working_entries(tmp_path, monkeyp
     if not has_temporary_folder:
         if sys.platform != "linux":
             pytest.skip("needs memfd_create")
-        monkeypatch.setattr("stolon.core.nameless.SPARE_FOLDERS", [str(blocker)])
+        monkeypatch.setattr("stolon.system.nameless.SPARE_FOLDERS", [str(blocker)])
     cache = Cache(blocker / "cache")
     with cache.compiling("a"):
         entry = store(cache, "a", weight(1))

@@ -19,8 +19,7 @@ from numpy.testing import assert_array_equal
 from runtime_support import in_a_new_process
 
 from stolon import load
-from stolon.api import tools
-from stolon.cli import saving
+from stolon.cli import saving, tools
 from stolon.cli.app import main
 from stolon.cli.timing.engine import Job, start
 from stolon.cli.timing.race import Timing, relative_error, speedup

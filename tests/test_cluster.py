@@ -8,7 +8,7 @@ import pytest
 
 import stolon
 from benchmarks.ray_nodes import isolated, why_not_isolated
-from stolon.cluster.ray_launcher import RayLauncher
+from stolon.distributed.launch.ray_launcher import RayLauncher
 
 
 def test_two_nodes(tmp_path):

@@ -16,11 +16,11 @@ from support import parse
 from test_stages import LAYERS, feeds_of, is_alive, staged, wait_until
 
 import stolon
-from stolon.api import tools
-from stolon.api.loading import load_for
 from stolon.backends.cpu.target import LEVELS, named_target, runnable_targets
 from stolon.cache import Cache, digests
+from stolon.cli import tools
 from stolon.compiler import Compiler
+from stolon.loading.linking import load_for
 from stolon.program import serialise
 
 X = {"x": np.ones((1, 64), np.float32)}

@@ -15,8 +15,8 @@ import rank_scenarios
 from rank_scenarios import SCENARIOS, alone, batch, digest, together
 
 from stolon.program.program import HostCall
-from stolon.runtime.actors import Actor
-from stolon.runtime.early_outputs import past_all_guards
+from stolon.runtime.executor.actors import Actor
+from stolon.runtime.executor.early_outputs import past_all_guards
 
 # Unlike Hydra, it opens no port.
 MPIEXEC = shutil.which("mpiexec.gforker", path=sysconfig.get_path("scripts"))

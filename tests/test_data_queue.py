@@ -9,7 +9,7 @@ from runtime_support import DENSE, HANG, dense, eventually, rows
 from support import assert_close
 
 import stolon
-from stolon.runtime import data_queue
+from stolon.runtime.calls import data_queue
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import pytest
 from tapes import BATCH, Sketch, chain, random_tape, resnet, simulate, transformer
 
 from stolon.core.dims import evaluate
-from stolon.fitting import costs
-from stolon.fitting.dataflow import floor, peak
-from stolon.fitting.eviction import shed
+from stolon.runtime.offload.planning import costs
+from stolon.runtime.offload.planning.dataflow import floor, peak
+from stolon.runtime.offload.planning.eviction import shed
 
 FACTS = {"batch": 32}
 

@@ -12,7 +12,7 @@ from small_run import contents, files_limited_to, fit, model, trainer
 from support import parse
 
 from stolon import InputError, StolonError
-from stolon.core.source import Source
+from stolon.storage.source import Source
 from stolon.train import export as exporting
 from stolon.train.export import export
 
@@ -66,7 +66,7 @@ def test_the_source_may_be_overwritten_in_place_during_training(tmp_path, extern
 
 
 def test_with_no_disk_for_a_copy_an_overwritten_source_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("stolon.core.nameless.on_disk", lambda _=None: None)
+    monkeypatch.setattr("stolon.system.nameless.on_disk", lambda _=None: None)
     (path := tmp_path / "m.onnx").write_bytes(model().SerializeToString())
     run = trainer(path)
     path.write_bytes(model(1).SerializeToString())

@@ -5,7 +5,7 @@ from support import assert_close, needing_the_fallback, parse
 
 import stolon
 from benchmarks.conformance import cases, check
-from stolon.api import tools
+from stolon.cli import tools
 from stolon.frontend import fallback, registry
 from stolon.frontend.signatures import Unsupported
 

@@ -23,10 +23,10 @@ from stolon.codegen.gpu.pointwise import pointwise
 from stolon.compiler import Compiler
 from stolon.core.dims import symbol
 from stolon.core.dtypes import BOOL, F32, I64, is_float, is_half
-from stolon.core.source import Source
 from stolon.ir.primitive import Mismatch, Type
 from stolon.ir.primitives.elementwise import PRIMITIVES
 from stolon.program.program import Recipe, Segment
+from stolon.storage.source import Source
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 DTYPES = [BOOL, *INTEGERS, *map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))]

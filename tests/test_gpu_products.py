@@ -23,9 +23,9 @@ from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.tiling import Tiling
 from stolon.compiler import Compiler
 from stolon.core.dims import evaluate, symbol
-from stolon.core.source import Source
 from stolon.ir.interpreter import interpret
 from stolon.program.program import Recipe, Segment
+from stolon.storage.source import Source
 
 OPENCL = GpuTarget("opencl")
 LINEAR = "g (float[n,70] x, float[n,130] r) => (y) { p = MatMul(x, w) s = Add(p, r) y = Relu(s) }"

@@ -9,8 +9,8 @@ from support import assert_close, parse, run_interpreter
 from test_ordering import launch, tape_of
 from test_random_graphs import GRAPHS, assert_agree
 
-from stolon.api.loading import load_for
 from stolon.backends.cpu.target import runnable_targets
+from stolon.loading.linking import load_for
 from stolon.program.program import Address, Repeat
 from stolon.program.sharing import share_in_place
 

@@ -15,12 +15,12 @@ from stolon.backends.cpu.target import runnable_targets
 from stolon.compiler import Compiler
 from stolon.core.dims import symbol
 from stolon.core.guards import Guard, GuardFailed, observe_type
-from stolon.core.source import Source
-from stolon.fitting.slices import MOST_LENGTHS, copied_bytes, run_in_slices, slicings
 from stolon.ir.interpreter import interpret
 from stolon.passes.independence import independent_dimensions
 from stolon.program.program import Independent, Recipe
 from stolon.program.serialise import dumps, loads
+from stolon.runtime.offload.planning.slices import MOST_LENGTHS, copied_bytes, run_in_slices, slicings
+from stolon.storage.source import Source
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "300"))
 SIZES = {"N": 5, "S": 3}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stolon.core import interrupts
+from stolon.system import interrupts
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,6 @@ from stolon.core.dims import symbol
 from stolon.core.dtypes import F32, I64
 from stolon.core.errors import InputError, ModelError
 from stolon.core.guards import Guard, GuardFailed, check
-from stolon.core.source import Source
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir import ops
@@ -20,6 +19,7 @@ from stolon.ir.primitive import Mismatch, Type
 from stolon.ir.printer import render
 from stolon.ir.reading import read_array, read_dims
 from stolon.ir.verifier import verify
+from stolon.storage.source import Source
 
 N, M = symbol("in0.0"), symbol("in1.0")
 

@@ -9,10 +9,10 @@ from fences import fenced, guarded_memory
 from support import assert_close, parse, run_interpreter, run_onnxruntime
 
 from stolon import compiler
-from stolon.api.loading import load_for
 from stolon.backends.cpu.target import named_target, runnable_targets
-from stolon.core.source import Source
+from stolon.loading.linking import load_for
 from stolon.program.program import Recipe
+from stolon.storage.source import Source
 
 WIDTHS = {target.vector_bytes: target for target in reversed(runnable_targets())}
 rng = np.random.default_rng(0)

@@ -22,12 +22,12 @@ from support import assert_close, parse, run_compiled
 import stolon
 from stolon.api.profiles import tracing
 from stolon.cache.packs import Place
-from stolon.cluster.files import ReceivedSource
-from stolon.cluster.stage import LoadedStage, Settings
 from stolon.core.sizes import parse_size
-from stolon.fitting import segments
-from stolon.memory.budget import Claim, Use
-from stolon.runtime.segment_actor import SegmentActor
+from stolon.distributed.workers.files import ReceivedSource
+from stolon.distributed.workers.stage import LoadedStage, Settings
+from stolon.runtime.executor.segment_actor import SegmentActor
+from stolon.runtime.offload.budget import Claim, Use
+from stolon.runtime.offload.planning import segments
 
 MIB = 1 << 20
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "30"))

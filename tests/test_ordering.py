@@ -3,10 +3,10 @@ import random
 import pytest
 
 from stolon.core.dtypes import U8
-from stolon.fitting.ordering import lighter_order
-from stolon.fitting.tape import Tape, Task
 from stolon.ir.graph import Origin
 from stolon.program.program import Address, Launch, Repeat, Segment, Slot
+from stolon.runtime.offload.planning.launch_schedule import Tape, Task
+from stolon.runtime.offload.planning.ordering import lighter_order
 
 ORIGIN = Origin("", "")
 

@@ -7,7 +7,7 @@ import pytest
 from support import assert_close, parse
 
 import stolon
-from stolon.core.source import Source
+from stolon.storage.source import Source
 from stolon.train.problem import Problem
 
 RANDOM = np.random.default_rng(0)

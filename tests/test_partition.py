@@ -14,12 +14,12 @@ from test_random_graphs import assert_agree
 from typer.testing import CliRunner
 
 import stolon
-from stolon.api.feeds import check_shapes
 from stolon.cli.app import app
 from stolon.core.errors import InputError, ModelError
-from stolon.core.source import Source
-from stolon.partition import partition
+from stolon.distributed.partition import partition
 from stolon.program.stages import OWNER
+from stolon.runtime.calls.feeds import check_shapes
+from stolon.storage.source import Source
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_SPLITS", "30"))
 RANDOM = np.random.default_rng(0)

@@ -13,10 +13,10 @@ from stolon import InputError
 from stolon.backends.cpu.target import runnable_targets
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.compiler import Compiler
-from stolon.core.objective import Objective
 from stolon.core.ports import Port
-from stolon.core.source import Source
+from stolon.program.objective import Objective
 from stolon.program.program import LOOKUP, Copy, HostCall, Recipe, Segment
+from stolon.storage.source import Source
 
 GPU, OTHER = "opencl:0", "opencl:1"
 

@@ -15,15 +15,15 @@ from random_steps import STEPS
 from support import run_interpreter, run_onnxruntime
 
 import stolon
-from stolon.api.loading import load_for
 from stolon.backends.cpu.target import runnable_targets
 from stolon.core.guards import GuardFailed
-from stolon.core.source import Source
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
+from stolon.loading.linking import load_for
 from stolon.passes.pipeline import stages
+from stolon.storage.source import Source
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "60"))
 GPU_GRAPHS = int(os.environ.get("STOLON_RANDOM_GPU_GRAPHS", "4"))  # a driver is slow to compile each

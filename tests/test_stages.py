@@ -21,8 +21,8 @@ import stolon
 from stolon.cache.folder import Folder
 from stolon.cache.locks import exclusively
 from stolon.cli.app import app
-from stolon.cluster import crew, job
-from stolon.cluster.progress import Progress
+from stolon.distributed import job, worker_group
+from stolon.distributed.workers.progress import Progress
 
 WIDTH = 128
 RANDOM = np.random.default_rng(0)
@@ -80,8 +80,10 @@ def workers_of(parent):
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             words = (folder / "cmdline").read_text().split("\0")
-            if "stolon.cluster.local" in words and int(status_of(folder.name)[1]) == parent:
-                found[int(folder.name)] = int(words[words.index("stolon.cluster.local") + 1].split("-")[1])
+            if "stolon.distributed.launch.local" in words and int(status_of(folder.name)[1]) == parent:
+                found[int(folder.name)] = int(
+                    words[words.index("stolon.distributed.launch.local") + 1].split("-")[1]
+                )
     return found
 
 
@@ -292,7 +294,7 @@ def test_timeouts_cancellations_deaths_and_hangs(monkeypatch):
         assert_right(model.run(spin(4)), spin(4), SPINNER)
         assert not is_alive(first[0])
 
-        monkeypatch.setattr(crew, "SILENCE_SECONDS", 0.5)
+        monkeypatch.setattr(worker_group, "SILENCE_SECONDS", 0.5)
         os.kill(pids()[1], signal.SIGSTOP)
         with pytest.raises(stolon.WorkerError, match="stage 1 is stopped or cut off"):
             list(model.map([spin(1)] * 3))
@@ -337,7 +339,7 @@ def test_map_does_not_blame_its_source_for_a_slow_restart(monkeypatch, caplog):
 
 DEADLOCKS = """
 import ctypes, threading
-from stolon.cluster.stage import LoadedStage
+from stolon.distributed.workers.stage import LoadedStage
 
 def run(self, feeds, stop, run=LoadedStage.run):
     match int(feeds.get("turns", 0)):
@@ -354,12 +356,12 @@ LoadedStage.run = run
 def test_a_deadlocked_worker_is_replaced_and_a_busy_one_is_not(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(DEADLOCKS)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(crew, "CHECKUP_TICKS", 1)
+    monkeypatch.setattr(worker_group, "CHECKUP_TICKS", 1)
     with staged(SPINNER) as (model, _):
         for turns, state in [(101, "it has slept in Condition.wait"), (102, "its Python has not answered")]:
             assert_right(model.run(spin(2)), spin(2), SPINNER)
             with monkeypatch.context() as impatient:
-                impatient.setattr(crew, "STALL_SECONDS", 1.5)
+                impatient.setattr(worker_group, "STALL_SECONDS", 1.5)
                 with pytest.raises(stolon.Timeout):
                     model.run(spin(2**60), timeout=2)
                 with pytest.raises(stolon.WorkerError, match=rf"stage \d is deadlocked: {state}"):

@@ -17,9 +17,9 @@ from stolon.backends.cpu.target import host_target
 from stolon.codegen.cpu.matmul import panels
 from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.expressions.lazy import Lazy
-from stolon.core import pieces, scratch
-from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile
+from stolon.storage import pieces, scratch
+from stolon.storage.source import Source
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -11,7 +11,7 @@ from benchmarks import soak
 from benchmarks.soak_work import Work
 from benchmarks.stress import Stress
 from stolon.core import dims
-from stolon.core.memo import Memo
+from stolon.system.memo import Memo
 
 
 def test_mixed_runs_from_four_threads_are_right_and_leave_nothing_behind():
@@ -41,7 +41,7 @@ def _small_caches(monkeypatch, tmp_path):
     """So that a few rounds fill them."""
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Memo, "__init__", lambda memo, _, init=Memo.__init__: init(memo, 1))
-    monkeypatch.setattr("stolon.runtime.variants.MOST_VARIANTS", 8)
+    monkeypatch.setattr("stolon.runtime.executor.variants.MOST_VARIANTS", 8)
 
 
 def sample_without_remembered_sizes():

@@ -15,15 +15,15 @@ import onnx
 import pytest
 import zmq
 
-from stolon.cluster.edges import Edges
-from stolon.cluster.wire import HEADER, EdgeError, Format, Kind, parse
-from stolon.cluster.zeromq import ZeroMq, new_key, private_folder, remove_folder
 from stolon.core.errors import InputError, MemoryLimitError, ModelError, StolonError
 from stolon.core.ports import Port
+from stolon.distributed.transport.edges import Edges
+from stolon.distributed.transport.wire import HEADER, EdgeError, Format, Kind, parse
+from stolon.distributed.transport.zeromq import ZeroMq, new_key, private_folder, remove_folder
 from stolon.memory.arrays import lease_of
-from stolon.memory.budget import Budget, Use
 from stolon.memory.pool import Pool
 from stolon.program.stages import OWNER, Edge
+from stolon.runtime.offload.budget import Budget, Use
 
 PATIENCE = 60
 NUMERIC = {

@@ -3,13 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stolon.api.devices import device, devices
+from stolon.api.load import load
 from stolon.api.model import Model
 from stolon.api.profiles import profile
 from stolon.api.runtime import Runtime
-from stolon.api.summary import Summary
-from stolon.api.tensor import Tensor, tensor
-from stolon.core import forks as _forks
+from stolon.backends.discovery import device, devices
 from stolon.core.errors import (
     DeviceError,
     InputError,
@@ -19,7 +17,9 @@ from stolon.core.errors import (
     Timeout,
     WorkerError,
 )
-from stolon.loader import load
+from stolon.runtime.calls.summary import Summary
+from stolon.runtime.calls.tensor import Tensor, tensor
+from stolon.system import forks as _forks
 
 if TYPE_CHECKING:
     from stolon.train.callbacks import Callback

@@ -15,10 +15,7 @@ from stolon.codegen.schedule.backend import Backend
 from stolon.codegen.schedule.lowering import lower as schedule
 from stolon.core.dtypes import ABSENT, BOX, Array
 from stolon.core.errors import InputError
-from stolon.core.objective import Objective
 from stolon.core.ports import Port, Signature
-from stolon.core.scratch import Scratch
-from stolon.core.source import Source
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.node_names import node_names
@@ -27,7 +24,10 @@ from stolon.ir.graph import Graph, Value
 from stolon.passes.independence import independent_dimensions
 from stolon.passes.pipeline import optimise
 from stolon.passes.training import differentiate
+from stolon.program.objective import Objective
 from stolon.program.program import CPU, Program, Recipe, Segment
+from stolon.storage.scratch import Scratch
+from stolon.storage.source import Source
 
 Progress = Callable[[str, float], None]  # a stage, and the fraction of it that is done
 

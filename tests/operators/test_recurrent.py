@@ -5,10 +5,10 @@ from support import assert_close, run_compiled, run_onnxruntime
 
 import stolon
 from stolon.core.errors import InputError, ModelError, Timeout
-from stolon.core.source import Source
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir.printer import render
+from stolon.storage.source import Source
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 every_operator = pytest.mark.parametrize("op", GATES)

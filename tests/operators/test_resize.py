@@ -9,9 +9,9 @@ from sweeps import Draw, attributes
 
 import stolon
 from stolon.core.errors import ModelError
-from stolon.core.source import Source
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
+from stolon.storage.source import Source
 
 f32, i64 = np.float32, np.int64
 TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]

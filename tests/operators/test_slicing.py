@@ -3,10 +3,10 @@ import pytest
 from sketches import assert_agrees, assert_gives, noise, outputs, sketch, words
 
 from stolon.core.errors import InputError
-from stolon.core.source import Source
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir.interpreter import interpret
+from stolon.storage.source import Source
 
 f32, i64 = np.float32, np.int64
 LOWEST, HIGHEST = -(2**63), 2**63 - 1

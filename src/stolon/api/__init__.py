@@ -1,1 +1,1 @@
-"""What users call: loading, running and describing models."""
+"""The public classes, and `load`."""

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from stolon.api.batches import run_batches
-from stolon.api.binding import Binding, as_bytes, weight_bytes
-from stolon.api.destinations import Destinations
-from stolon.api.futures import RunFuture
-from stolon.api.runner import Runner, unburden
-from stolon.api.summary import Summary, summarise, workspace_sizes
 from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import InputError, StolonError
-from stolon.core.interrupts import deferred
 from stolon.core.ports import Port, Signature
-from stolon.runtime.request import PLAIN, Request, Stop, after, check_timeout
-from stolon.runtime.resources import Resources
-from stolon.runtime.variants import Variants, describe
+from stolon.runtime.calls.batches import run_batches
+from stolon.runtime.calls.binding import Binding, as_bytes, weight_bytes
+from stolon.runtime.calls.destinations import Destinations
+from stolon.runtime.calls.futures import RunFuture
+from stolon.runtime.calls.runner import Runner, unburden
+from stolon.runtime.calls.summary import Summary, summarise, workspace_sizes
+from stolon.runtime.executor.request import PLAIN, Request, Stop, after, check_timeout
+from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.variants import Variants, describe
+from stolon.system.interrupts import deferred
 
 Feeds = Mapping[str, Any]
 

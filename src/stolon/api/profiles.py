@@ -9,8 +9,8 @@ from typing import TextIO
 
 from stolon.backends.cpu.device import cpu
 from stolon.core.errors import InputError
-from stolon.core.files import as_path, writing
 from stolon.observe.trace import Trace
+from stolon.system.files import as_path, writing
 
 
 @contextmanager

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Self
 
-from stolon.api import devices
-from stolon.api.fallbacks import FallbackPolicy
-from stolon.api.loading import link_model, new_shared, programs_for
 from stolon.api.model import Model
-from stolon.api.programs import Programs
-from stolon.api.sources import ModelLike
-from stolon.core import forks
+from stolon.backends import discovery
 from stolon.core.errors import InputError, StolonError
-from stolon.core.interrupts import allowed, deferred
-from stolon.core.waits import holding
+from stolon.loading.fallbacks import FallbackPolicy
+from stolon.loading.linking import link_model, new_shared, programs_for
+from stolon.loading.programs import Programs
+from stolon.loading.sources import ModelLike
 from stolon.memory.allocators import Allocator
 from stolon.memory.stats import MemoryStats
-from stolon.runtime.request import never
+from stolon.runtime.executor.request import never
+from stolon.system import forks
+from stolon.system.interrupts import allowed, deferred
+from stolon.system.waits import holding
 
 
 class Runtime:
@@ -29,7 +29,7 @@ class Runtime:
     def __init__(
         self,
         *,
-        device: devices.DeviceLike = "cpu",
+        device: discovery.DeviceLike = "cpu",
         threads: int | None = None,
         memory_limit: int | str | None = None,
         allocator: Allocator | None = None,
@@ -49,7 +49,7 @@ class Runtime:
         name: str | None = None,
         precision: str = "exact",
         fallback: bool = True,
-        placement: Mapping[str, devices.DeviceLike] | None = None,
+        placement: Mapping[str, discovery.DeviceLike] | None = None,
         stages: int = 1,
         cluster: str | None = None,
     ) -> Model:

@@ -14,7 +14,7 @@ from pathlib import Path
 from stolon.cache import locks
 from stolon.cache.drafts import Draft
 from stolon.cache.folder import DamagedError, Folder
-from stolon.core.interrupts import deferred
+from stolon.system.interrupts import deferred
 
 # A file changed twice within one tick of its file system's clock keeps its times (git's "racily clean").
 _FINE_TICK_NS = 50_000_000

@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 
 from stolon.cache import locks
 from stolon.cache.folder import Folder
-from stolon.core import nameless
+from stolon.system import nameless
 
 # Counts bytes towards a memory limit for as long as its result lives, or raises if they do not fit.
 Charge: TypeAlias = Callable[[int], object]

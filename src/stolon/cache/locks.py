@@ -14,8 +14,8 @@ from io import FileIO
 from pathlib import Path
 
 from stolon.cache.folder import DamagedError, Folder, others_can_write
-from stolon.core import forks
 from stolon.core.limits import POLL_SECONDS
+from stolon.system import forks
 
 
 def open_locked(path: Path, mode: str, lock: int) -> FileIO:

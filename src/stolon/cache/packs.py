@@ -21,7 +21,7 @@ from stolon.cache import digests, locks
 from stolon.cache.drafts import Draft
 from stolon.cache.folder import DamagedError, Folder
 from stolon.core.errors import DeviceError
-from stolon.core.finalisers import finalise
+from stolon.system.finalisers import finalise
 
 ALIGNMENT = 64
 _LENGTH_BYTES = 8

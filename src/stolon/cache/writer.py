@@ -14,9 +14,9 @@ from stolon.cache import digests, entry, eviction, locks, packs
 from stolon.cache.drafts import Charge, Draft
 from stolon.cache.entry import Entry, Span
 from stolon.cache.folder import DamagedError, Folder
-from stolon.core import pieces
 from stolon.core.errors import StolonError
-from stolon.core.scratch import owner_of
+from stolon.storage import pieces
+from stolon.storage.scratch import owner_of
 
 _CHUNK_BYTES = 16 << 20
 # Unrelated models share small constants. Borrowing one would keep the other model's whole pack alive.

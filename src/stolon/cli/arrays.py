@@ -14,8 +14,8 @@ from numpy.lib import format as npy
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.core.files import expanded
-from stolon.core.lookalikes import lookalike
+from stolon.storage.lookalikes import lookalike
+from stolon.system.files import expanded
 
 ZIP_MAGIC = b"PK"
 CHUNK_BYTES = 1 << 20  # an archive's reader copies whatever it is asked for

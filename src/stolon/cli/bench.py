@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from stolon.api.sources import local_file
 from stolon.backends.cpu.threads import available_cores
 from stolon.cli.feeds import gather_feeds
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
@@ -14,6 +13,7 @@ from stolon.cli.timing.engine import Job
 from stolon.cli.timing.race import ROUNDS, parse_peers, race, relative_error, speedup, started
 from stolon.core.errors import InputError
 from stolon.core.sizes import format_size
+from stolon.loading.sources import local_file
 
 TOLERANCE = 1e-3
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import typer
 
 import stolon
-from stolon.api.devices import GPU_KINDS, gpus
 from stolon.backends.cpu.target import host_target
 from stolon.backends.cpu.threads import available_cores
+from stolon.backends.discovery import GPU_KINDS, gpus
 
 
 def list_devices() -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 import stolon
-from stolon.api.feeds import converted, is_scalar_for
 from stolon.cli import arrays
 from stolon.cli.arrays import Content, StoredArray
 from stolon.cli.shapes import Shape, complete_shapes, parse_shapes
@@ -15,6 +14,7 @@ from stolon.cli.terminal import note, tensor_type
 from stolon.core.dtypes import Array, DType, is_float
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
+from stolon.runtime.calls.feeds import converted, is_scalar_for
 
 
 class InputFile:

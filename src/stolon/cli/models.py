@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 import stolon
-from stolon.api import tools
 from stolon.backends.cpu.threads import available_cores
 from stolon.cache import Cache
+from stolon.cli import tools
 from stolon.cli.devices import describe_cpu
 from stolon.cli.feeds import gather_feeds, input_paths
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
@@ -20,8 +20,8 @@ from stolon.cli.stages import print_split
 from stolon.cli.terminal import note, print_json, tensor_type
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
-from stolon.core.files import replacing, writing
 from stolon.observe import report
+from stolon.system.files import replacing, writing
 
 REPORT_RUNS = 7
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import stolon
-from stolon.api.devices import placed
+from stolon.backends.discovery import placed
 from stolon.backends.gpu.target import Placement
 from stolon.core.errors import InputError
 from stolon.core.sizes import parse_size

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 
-from stolon.api.sources import local_file, open_source
 from stolon.core.errors import InputError
-from stolon.core.files import check_writable, expanded
+from stolon.loading.sources import local_file, open_source
+from stolon.system.files import check_writable, expanded
 
 _RESULT_SUFFIXES = ".npz", ".json", ".html", ".onnx"
 

@@ -16,7 +16,7 @@ from stolon.cli.options import Archive, Files, LoadOptions, Shapes, Source, with
 from stolon.cli.overwrites import check_outputs
 from stolon.cli.terminal import note, tensor_type
 from stolon.core.errors import InputError
-from stolon.core.files import expanded
+from stolon.system.files import expanded
 
 
 @with_load_options

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.core.files import expanded, is_stream, replacing, writing
+from stolon.system.files import expanded, is_stream, replacing, writing
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -4,18 +4,18 @@ from contextlib import closing
 
 import typer
 
-from stolon.api.feeds import check_shapes
-from stolon.api.sources import open_source
 from stolon.cli.options import LoadOptions, Shapes
 from stolon.cli.shapes import assumed_shapes
 from stolon.cli.terminal import print_json, print_table
 from stolon.core.sizes import format_size, parse_size
+from stolon.loading.sources import open_source
 from stolon.program.stages import OWNER, Split
+from stolon.runtime.calls.feeds import check_shapes
 
 
 def print_split(model: str, options: LoadOptions, flags: Shapes, as_json: bool) -> None:
+    from stolon.distributed.partition import partition
     from stolon.frontend.model_file import ModelFile
-    from stolon.partition import partition
 
     limit = None if options.memory_limit is None else parse_size(options.memory_limit, "memory_limit")
     with closing(open_source(model)) as source:

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from stolon.api import devices
+from stolon.api.load import load
 from stolon.api.model import Model
+from stolon.backends import discovery
 from stolon.backends.cpu.device import Device
 from stolon.core.errors import DeviceError, InputError
-from stolon.loader import load
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -79,7 +79,7 @@ class Backend(base.Backend):
 
 
 def _device(name: str) -> Device:
-    return devices.device("cpu" if name.upper().partition(":")[0] == "CPU" else name.lower())
+    return discovery.device("cpu" if name.upper().partition(":")[0] == "CPU" else name.lower())
 
 
 def _declare(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> onnx.ValueInfoProto:

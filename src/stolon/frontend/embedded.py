@@ -3,8 +3,8 @@
 import numpy as np
 
 from stolon.core.dtypes import U8, Array
-from stolon.core.pieces import SMALL_BYTES, release
 from stolon.frontend.wire import GRAPH, INITIALIZER, RAW_DATA, fields, header
+from stolon.storage.pieces import SMALL_BYTES, release
 
 
 def split(model: memoryview) -> tuple[bytes | memoryview, dict[int, Array]]:

@@ -7,7 +7,6 @@ from stolon.core.counters import COUNTER
 from stolon.core.dims import Dim, Expr, symbol
 from stolon.core.dtypes import ABSENT, BOX
 from stolon.core.guards import dtype_code
-from stolon.core.objective import Objective
 from stolon.core.ports import Port
 from stolon.frontend.containers import Boxed, Datum, Guess, from_value, to_value
 from stolon.frontend.fallback import survey
@@ -20,6 +19,7 @@ from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.builder import Builder
 from stolon.ir.graph import Graph, Origin, Value
+from stolon.program.objective import Objective
 
 
 def lower(

@@ -17,15 +17,15 @@ from stolon.core.counters import COUNTER
 from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
-from stolon.core.lookalikes import HEAD_BYTES, lookalike
-from stolon.core.objective import EditedModel
-from stolon.core.pieces import release, set_aside
 from stolon.core.ports import Metadata, Port, Signature
-from stolon.core.scratch import Scratch
-from stolon.core.source import Source
 from stolon.frontend import embedded
 from stolon.frontend.structure import nodes_in
 from stolon.frontend.validation import validate
+from stolon.program.objective import EditedModel
+from stolon.storage.lookalikes import HEAD_BYTES, lookalike
+from stolon.storage.pieces import release, set_aside
+from stolon.storage.scratch import Scratch
+from stolon.storage.source import Source
 
 LFS_POINTER = b"version https://git-lfs"
 GUESSED = "stolon.guessed"  # the denotation of an input whose shape is likely, and not required

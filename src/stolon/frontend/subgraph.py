@@ -14,13 +14,13 @@ import onnx
 from stolon.core.counters import COUNTER
 from stolon.core.dims import symbols_in
 from stolon.core.dtypes import I64, Array
-from stolon.core.pieces import contiguous, pieces
 from stolon.frontend.containers import Datum, Guess, declared, from_value, guess_of
 from stolon.frontend.structure import nodes_in, sort_nodes
 from stolon.ir import ops
 from stolon.ir.assumptions import Undecided
 from stolon.ir.graph import Origin, Value
 from stolon.ir.primitive import expect
+from stolon.storage.pieces import contiguous, pieces
 
 if TYPE_CHECKING:
     from stolon.frontend.walker import Walker

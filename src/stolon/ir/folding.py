@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stolon.core import dims, pieces
+from stolon.core import dims
 from stolon.core.dims import Dim, Expr
 from stolon.core.dtypes import BOOL, I32, I64, Array, DType
 from stolon.core.errors import ModelError
@@ -16,6 +16,7 @@ from stolon.core.limits import FOLDED_BYTES_PER_BYTE, MOST_AXES, MOST_ELEMENTS, 
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, expect
+from stolon.storage import pieces
 
 # A result of more elements than this, and than its operands have, is computed at run time instead.
 LARGEST_GROWTH = 1 << 16

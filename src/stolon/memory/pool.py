@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
-from stolon.core import forks
 from stolon.core.errors import DeviceError, MemoryLimitError, StolonError
-from stolon.core.finalisers import finalise
-from stolon.core.interrupts import deferred
 from stolon.memory.allocators import Allocator, Pages
 from stolon.memory.free_list import Span
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.memory.regions import Regions
 from stolon.memory.stats import MemoryStats
+from stolon.system import forks
+from stolon.system.finalisers import finalise
+from stolon.system.interrupts import deferred
 
 ELSEWHERE = 0  # the region of a charge
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stolon.core.dims import Dim, product
-from stolon.core.objective import IGNORED
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
+from stolon.program.objective import IGNORED
 
 
 class Mean(NamedTuple):

@@ -2,10 +2,10 @@
 
 from stolon.core.dims import Shape, product
 from stolon.core.dtypes import F32
-from stolon.core.pieces import elementwise
 from stolon.ir import ops, quantized
 from stolon.ir.graph import Node, Value
 from stolon.passes.rewrite import Rewriter
+from stolon.storage.pieces import elementwise
 
 DEEPEST = (2**31 - 1) // 255**2  # a longer sum could overflow int32, where the model's floats would not
 

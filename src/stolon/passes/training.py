@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from stolon.core.dtypes import is_float
 from stolon.core.errors import InputError, ModelError
-from stolon.core.objective import Objective
 from stolon.ir import ops
 from stolon.ir.graph import Graph, Node, Origin, Value
 from stolon.ir.primitive import Mismatch, Type
@@ -12,6 +11,7 @@ from stolon.passes import losses
 from stolon.passes.autodiff import gradients
 from stolon.passes.pipeline import simplified
 from stolon.passes.rewrite import Rewriter, rebuild
+from stolon.program.objective import Objective
 
 
 def differentiate(graph: Graph, objective: Objective, without: Collection[str] = ()) -> Graph:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError
 
 from stolon.core.errors import InputError
-from stolon.core.files import as_path, replacing, sync, writing
-from stolon.core.interrupts import deferred
+from stolon.system.files import as_path, replacing, sync, writing
+from stolon.system.interrupts import deferred
 from stolon.train import checkpoint_file
 from stolon.train.callbacks import Cadence, Callback
 from stolon.train.checks import check_whole

@@ -18,7 +18,7 @@ from tensorboardX.record_writer import masked_crc32c
 
 from stolon.core.dtypes import F64, U8, Array
 from stolon.core.errors import InputError
-from stolon.core.files import writing
+from stolon.system.files import writing
 
 BINS = 64
 

@@ -17,14 +17,14 @@ from onnx import TensorProto
 
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import InputError
-from stolon.core.files import as_path, replacing, sync, writing
-from stolon.core.interrupts import deferred, deliver
-from stolon.core.objective import EditedModel
-from stolon.core.pieces import SMALL_BYTES, pieces, release
-from stolon.core.scratch import Scratch
-from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile, dtype_of, tensors_in
 from stolon.frontend.wire import GRAPH, INITIALIZER, RAW_DATA, SIZED, fields, header
+from stolon.program.objective import EditedModel
+from stolon.storage.pieces import SMALL_BYTES, pieces, release
+from stolon.storage.scratch import Scratch
+from stolon.storage.source import Source
+from stolon.system.files import as_path, replacing, sync, writing
+from stolon.system.interrupts import deferred, deliver
 from stolon.train.model.modes import switch_to_inference
 
 MOST_BYTES = 2**31 - 1  # in a protobuf message

@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from stolon.api.batches import queued
-from stolon.core.interrupts import deferred
-from stolon.runtime.request import never
+from stolon.runtime.calls.batches import queued
+from stolon.runtime.executor.request import never
+from stolon.system.interrupts import deferred
 from stolon.train.epochs import Mark, over_epochs
 from stolon.train.problem import Problem
 from stolon.train.state import STATISTICS, Snapshot

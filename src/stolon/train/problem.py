@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from stolon.api.destinations import position_of
-from stolon.api.feeds import Feeder
 from stolon.core.dtypes import F32, F64, I64, Array
 from stolon.core.errors import InputError
-from stolon.core.objective import IGNORED, LOSSES, EditedModel, Objective
-from stolon.core.pieces import release
 from stolon.core.ports import Port
-from stolon.core.source import Source
 from stolon.frontend.model_file import ModelFile, dtype_of
+from stolon.program.objective import IGNORED, LOSSES, EditedModel, Objective
+from stolon.runtime.calls.destinations import position_of
+from stolon.runtime.calls.feeds import Feeder
+from stolon.storage.pieces import release
+from stolon.storage.source import Source
 from stolon.train.model import version_1
 from stolon.train.model.modes import inline_training_functions
 from stolon.train.model.parameters import select

@@ -12,7 +12,7 @@ from stolon.core.ports import Port
 from stolon.memory.arrays import Lease
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.memory.pool import paged
-from stolon.runtime.resources import Shared
+from stolon.runtime.executor.resources import Shared
 
 ROW = 1024  # a buffer is a matrix of this width, so that threads can share a sum over it
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from stolon.api.loading import link_variants
-from stolon.api.programs import Programs
-from stolon.api.runner import Runner
-from stolon.api.summary import Summary, summarise
 from stolon.backends.arrays import assign, overlap
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import StolonError
-from stolon.core.interrupts import deferred
+from stolon.loading.linking import link_variants
+from stolon.loading.programs import Programs
 from stolon.memory.pool import paged
-from stolon.runtime.request import Request
-from stolon.runtime.resources import Shared
-from stolon.runtime.variants import describe
+from stolon.runtime.calls.runner import Runner
+from stolon.runtime.calls.summary import Summary, summarise
+from stolon.runtime.executor.request import Request
+from stolon.runtime.executor.resources import Shared
+from stolon.runtime.executor.variants import describe
+from stolon.system.interrupts import deferred
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
 from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, WEIGHTS, Layout, Snapshot, zeros

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stolon.core.errors import InputError, StolonError
 from stolon.core.extras import pip_install
-from stolon.core.files import as_path
+from stolon.system.files import as_path
 from stolon.train.callbacks import Cadence, Callback
 from stolon.train.state import WEIGHTS
 

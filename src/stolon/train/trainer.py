@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Any, Self
 
-from stolon.api.devices import DeviceLike
-from stolon.api.loading import new_shared, programs_for
-from stolon.api.sources import ModelLike
-from stolon.api.summary import Summary
+from stolon.backends.discovery import DeviceLike
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
-from stolon.core.interrupts import deferred
 from stolon.core.ports import Port
+from stolon.loading.linking import new_shared, programs_for
+from stolon.loading.sources import ModelLike
 from stolon.memory.stats import MemoryStats
-from stolon.runtime.request import check_timeout
+from stolon.runtime.calls.summary import Summary
+from stolon.runtime.executor.request import check_timeout
+from stolon.system.interrupts import deferred
 from stolon.train.callbacks import hooks_of, is_true
 from stolon.train.checks import check_range, check_whole
 from stolon.train.epochs import check_batches, length_of, progress_bar

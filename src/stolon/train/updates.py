@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx.parser
 
-from stolon.api.loading import link_variants, programs_for
 from stolon.core.dtypes import F64, Array, DType
-from stolon.runtime.request import Request
-from stolon.runtime.resources import Shared
+from stolon.loading.linking import link_variants, programs_for
+from stolon.runtime.executor.request import Request
+from stolon.runtime.executor.resources import Shared
 from stolon.train.optimizers import Optimizer
 from stolon.train.state import ROW
 

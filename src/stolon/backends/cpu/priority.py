@@ -4,9 +4,9 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from stolon.core import forks
 from stolon.core.limits import POLL_SECONDS
-from stolon.core.waits import Monitor
+from stolon.system import forks
+from stolon.system.waits import Monitor
 
 
 class Precedence:

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from stolon.core import forks
 from stolon.core.errors import DeviceError, InputError
-from stolon.core.interrupts import deferred
-from stolon.core.waits import SturdyFuture
+from stolon.system import forks
+from stolon.system.interrupts import deferred
+from stolon.system.waits import SturdyFuture
 
 
 class _Mark(SturdyFuture[int]):

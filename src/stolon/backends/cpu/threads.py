@@ -8,12 +8,12 @@ import numpy as np
 
 from stolon.backends.cpu.abi import LINE, TRANSFER_KERNELS, Pool
 from stolon.backends.cpu.code import Code
-from stolon.backends.cpu.quota import cpu_quota
-from stolon.core import forks
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
-from stolon.core.finalisers import finalise
-from stolon.core.interrupts import deferred
+from stolon.system import forks
+from stolon.system.finalisers import finalise
+from stolon.system.interrupts import deferred
+from stolon.system.quota import cpu_quota
 
 _LIBC = ctypes.CDLL(None)
 _WORD = ctypes.c_int64

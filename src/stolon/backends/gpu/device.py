@@ -15,10 +15,10 @@ from stolon.backends.gpu.lane import Lane
 from stolon.cache.packs import Place
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import DeviceError
-from stolon.core.interrupts import deferred
 from stolon.memory.allocators import Allocator
 from stolon.memory.arrays import Lease
 from stolon.memory.pool import Pool
+from stolon.system.interrupts import deferred
 
 HEADROOM = 1.25  # a region is this much larger than was asked for, so that growing shapes seldom need another
 

@@ -12,8 +12,8 @@ import numpy as np
 from stolon.codegen.expressions.terms import Access, Buffer, Term, accesses, map_accesses, varies_along
 from stolon.core.dims import Dim, Shape, evaluate, exact_quotient, product
 from stolon.core.dtypes import U8, Array, DType
-from stolon.core.pieces import contiguous
 from stolon.ir.window import Window
+from stolon.storage.pieces import contiguous
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,8 +15,8 @@ from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dtypes import Array, DType
-from stolon.core.pieces import derive, pieces
-from stolon.core.scratch import Box
+from stolon.storage.pieces import derive, pieces
+from stolon.storage.scratch import Box
 
 AnyTarget: TypeAlias = Target | GpuTarget
 

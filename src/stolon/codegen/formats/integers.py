@@ -17,7 +17,7 @@ from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import I8, I16, I32, U8, DType
-from stolon.core.pieces import derive, elementwise, pieces, set_aside
+from stolon.storage.pieces import derive, elementwise, pieces, set_aside
 
 
 class IntegerWords(WeightFormat):

@@ -18,12 +18,12 @@ from stolon.codegen.expressions.terms import (
 )
 from stolon.codegen.schedule.narrowing import narrowest_exact
 from stolon.codegen.schedule.schedule import Schedule
-from stolon.core import pieces
 from stolon.core.dims import Dim, Shape, bounds, product
 from stolon.core.dtypes import BOOL, I64, Array, DType, is_float, is_native
 from stolon.ir.graph import Node
 from stolon.ir.primitive import joint_shape
 from stolon.program.program import LOOKUP
+from stolon.storage import pieces
 
 LARGEST_TERM = 96  # bounds a kernel's size, and with it the time to compile
 CHEAP = 8  # work up to this many instructions is repeated rather than stored

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from stolon.core.dtypes import F16, F32, U32, Array, DType
-from stolon.core.pieces import every_piece
+from stolon.storage.pieces import every_piece
 
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
 SMALLEST_NARROWED = 1 << 14  # fewer weights stay in the cache whatever their type

@@ -11,8 +11,8 @@ from pathlib import Path
 from stolon.api.profiles import gather, open_trace_file, tracing
 from stolon.backends.cpu.device import cpu
 from stolon.core.errors import InputError
-from stolon.core.files import writing
 from stolon.observe.trace import Trace
+from stolon.system.files import writing
 
 
 class _Recording:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from stolon.api.devices import device
-from stolon.api.fallbacks import callers_level
+from stolon.backends.discovery import device
 from stolon.core.errors import DeviceError, InputError
+from stolon.loading.fallbacks import callers_level
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 ProviderOptions: TypeAlias = Sequence[Mapping[str, Any]] | None

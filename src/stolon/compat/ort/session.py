@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from stolon.api.devices import device
+from stolon.api.load import load
+from stolon.backends.discovery import device
 from stolon.compat.ort.options import TERMINATED, RunOptions, SessionOptions
 from stolon.compat.ort.profiling import Profile
 from stolon.compat.ort.providers import CPU, ProviderOptions, Providers, first_available
 from stolon.core.dtypes import DType
 from stolon.core.ports import Metadata, Port
-from stolon.loader import load
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 

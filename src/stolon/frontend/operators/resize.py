@@ -7,7 +7,7 @@ from stolon.core import dims
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32, F64, is_float
 from stolon.frontend.operators.interpolation import REACH, clamped_index, filter_weight
-from stolon.frontend.operators.stretches import Stretch, by_scales, by_sizes, cropped
+from stolon.frontend.operators.resize_axes import Stretch, by_scales, by_sizes, cropped
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from stolon.core import forks
 from stolon.core.dtypes import Array, DType
 from stolon.ir.primitive import Kind, Primitive
+from stolon.system import forks
 
 
 @lru_cache(maxsize=256)

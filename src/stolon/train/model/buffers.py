@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from stolon.core.dtypes import F64, Array, is_float
-from stolon.core.pieces import every_piece, pieces, release
 from stolon.frontend.model_file import dtype_of
+from stolon.storage.pieces import every_piece, pieces, release
 from stolon.train.model.inventory import Inventory, Read, StoredTensor, operands_of
 
 # The inputs, from this position on, that are statistics or settings and no weights.

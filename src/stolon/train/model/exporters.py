@@ -14,7 +14,7 @@ import onnx
 from onnx.numpy_helper import from_array
 
 from stolon.core.dtypes import Array
-from stolon.core.pieces import pieces, release
+from stolon.storage.pieces import pieces, release
 from stolon.train.model.buffers import LAYERS, Usage
 from stolon.train.model.inventory import Inventory, Read, StoredTensor, add_initializer, remove
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import onnx
 
 from stolon.core.dtypes import Array, is_float
-from stolon.core.pieces import every_piece, release
 from stolon.frontend.model_file import ModelFile, dtype_of
 from stolon.frontend.structure import subgraphs
+from stolon.storage.pieces import every_piece, release
 
 # From this position on, an input gives only its shape or its type.
 _FIRST_UNREAD = {"Shape": 0, "Size": 0, "CastLike": 1, "RandomNormalLike": 0, "RandomUniformLike": 0}

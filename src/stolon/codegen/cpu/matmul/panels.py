@@ -11,7 +11,7 @@ from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.formats.format import TileShape, WeightFormat
 from stolon.core.dtypes import F32, U32, Array
-from stolon.core.pieces import pieces
+from stolon.storage.pieces import pieces
 
 
 @dataclass(frozen=True)

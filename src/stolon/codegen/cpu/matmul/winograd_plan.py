@@ -20,8 +20,8 @@ from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer
 from stolon.core.dims import Dim, Shape, ceil_div, evaluate, product
 from stolon.core.dtypes import F32, Array
-from stolon.core.pieces import every_piece
 from stolon.ir.window import Window
+from stolon.storage.pieces import every_piece
 
 Matrix: TypeAlias = list[list[float]]
 

@@ -1,0 +1,57 @@
+"""`stolon.load`: a model in this process, or in stages."""
+
+from collections.abc import Mapping, Sequence
+
+from stolon.api.model import Model
+from stolon.backends.discovery import DeviceLike
+from stolon.core.errors import InputError
+from stolon.loading.linking import link_model, new_shared, programs_for
+from stolon.loading.sources import ModelLike
+from stolon.system import forks
+
+MOST_STAGES = 256
+
+
+def load(
+    model: ModelLike,
+    *,
+    device: DeviceLike | Sequence[DeviceLike] = "cpu",
+    threads: int | None = None,
+    precision: str = "exact",
+    memory_limit: int | str | None = None,
+    fallback: bool = True,
+    placement: Mapping[str, DeviceLike] | None = None,
+    stages: int = 1,
+    cluster: str | None = None,
+) -> Model:
+    """Compile a model, or take it from the cache.
+
+    `model` is a path, bytes, an `onnx.ModelProto` or `"hf://owner/repository[@revision]/file.onnx"`.
+    `threads` defaults to the cores that the process may use, and never changes a result.
+    `memory_limit` is in bytes, or text such as `"256MiB"`.
+    `placement` sends the nodes whose names match a glob to another device than `device`.
+    `precision="tf32"` allows products of reduced precision on GPUs that have them.
+    If the model needs ONNX's reference evaluator, `fallback=True` warns and `fallback=False` refuses.
+
+    `stages` splits the model among that many worker processes, on this machine or on the Ray `cluster` at
+    that address. `threads` and `memory_limit` are then for each stage, and `device` may list one for each.
+    """
+    devices = _devices_of_stages(device, stages)
+    if stages > 1 or cluster is not None:
+        with forks.excluded():
+            from stolon.distributed.loading import load_in_stages  # and with it onnx and ZeroMQ
+
+        return load_in_stages(model, devices, threads, precision, memory_limit, fallback, placement, cluster)
+    shared = new_shared(devices[0], threads, memory_limit, None)
+    programs = programs_for(model, shared, placement, precision)
+    return link_model(programs, programs.name, shared, fallback, on_close=shared.close)
+
+
+def _devices_of_stages(device: DeviceLike | Sequence[DeviceLike], stages: int) -> list[DeviceLike]:
+    if not isinstance(stages, int) or isinstance(stages, bool) or not 1 <= stages <= MOST_STAGES:
+        raise InputError(f"stages must be a whole number from 1 to {MOST_STAGES}, not {stages!r}")
+    if isinstance(device, str) or not isinstance(device, Sequence):
+        return [device] * stages
+    if len(device) != stages:
+        raise InputError(f"a list of devices has one for each stage, so {stages}, not {len(device)}")
+    return list(device)

@@ -1,0 +1,89 @@
+"""What the command line needs beyond loading and running."""
+
+from collections import defaultdict
+from contextlib import closing
+from operator import attrgetter
+
+from stolon.api.model import Feeds, Model
+from stolon.api.profiles import tracing
+from stolon.backends.cpu.target import host_target, named_target
+from stolon.backends.gpu.target import Placement
+from stolon.cache import Cache
+from stolon.loading.fallbacks import FallbackPolicy
+from stolon.loading.programs import Programs
+from stolon.loading.sources import ModelLike, open_source
+from stolon.observe.report import Arena, KernelTime, PlacedBuffer
+from stolon.program.program import Address, Recipe
+from stolon.system import forks
+
+_seconds = attrgetter("seconds")
+
+
+def precompile(
+    model: ModelLike, *, placement: Placement | None = None, target: str | None = None, fallback: bool = True
+) -> None:
+    """Fill the cache, for this processor or for every one of a level such as `x86-64-v3`."""
+    with closing(open_source(model)) as source, forks.excluded():
+        programs = Programs(
+            source, Cache(), [named_target(target) if target else host_target()], (), placement
+        )
+        stored = next(programs.candidates({}, ()))
+        stored.entry.close()
+    FallbackPolicy(fallback).review(stored.program.fallback_ops)
+
+
+def show_ir(model: ModelLike) -> str:
+    from stolon.compiler import Compiler
+    from stolon.ir.printer import render
+
+    with closing(open_source(model)) as source:
+        return render(Compiler(source).graph(Recipe({})))
+
+
+def show_assembly(model: ModelLike, pattern: str, placement: Placement | None = None) -> str:
+    from stolon.compiler import Compiler
+
+    with closing(open_source(model)) as source:
+        return Compiler(source, placement=placement).assembly(host_target(), pattern)
+
+
+def time_kernels(model: Model, feeds: Feeds, runs: int) -> list[KernelTime]:
+    """Each kernel's median time in a run, the slowest first. A first run, which warms up, is not counted."""
+    model.run(feeds)
+    samples: defaultdict[tuple[str, str, str], list[KernelTime]] = defaultdict(list)
+    for _ in range(runs):
+        with tracing() as trace:
+            model.run(feeds)
+        spans = defaultdict(list)
+        for event in trace.events:
+            if event.get("cat") == "kernel":
+                spans[event["name"], event["args"]["operator"], event["args"]["kernel"]].append(event)
+        for key, calls in spans.items():
+            seconds, flops = sum(x["dur"] for x in calls) / 1e6, sum(x["args"]["flops"] for x in calls)
+            samples[key].append(KernelTime(*key, len(calls), seconds, flops))
+    typical = (sorted(each, key=_seconds)[len(each) // 2] for each in samples.values())
+    return sorted(typical, key=_seconds, reverse=True)
+
+
+def memory_plans(model: Model) -> list[Arena]:
+    """The arena of each segment that has run, bodies included. Only a run knows sizes that depend on data."""
+    arenas = []
+    for part in model._open().latest.with_bodies():
+        for table in part.tables_in_use:
+            if (placements := table.placements()) is None:
+                continue
+            launches = table.segment.launches
+            nodes = [launch.origin.name for launch in launches]
+            writers = {
+                argument.slot: (launch.origin.name, launch.origin.op_type, launch.family)
+                for launch in reversed(launches)
+                for argument in launch.arguments
+                if isinstance(argument, Address)
+            }
+            buffers = [
+                PlacedBuffer(*writers[slot], first, last, offset, size)
+                for (slot, first, last), offset, size in placements
+                if size
+            ]
+            arenas.append(Arena(nodes, buffers, bool(part.program.recipe.body)))
+    return arenas

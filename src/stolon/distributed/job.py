@@ -1,0 +1,134 @@
+"""Brings a split model's workers up, at first and after each failure."""
+
+import copy
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import asdict
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from stolon.cache import Cache
+from stolon.core.errors import InputError, ModelError, StolonError
+from stolon.core.limits import POLL_SECONDS
+from stolon.distributed.pipeline import Pipeline
+from stolon.distributed.transport.edges import Edges
+from stolon.distributed.worker_group import Crew
+from stolon.distributed.workers.control import PIECE_BYTES, encode_edges
+from stolon.distributed.workers.remote import Remote, result_of
+from stolon.distributed.workers.stage import Settings
+from stolon.program.stages import OWNER, Split
+from stolon.runtime.executor.request import Stop
+from stolon.storage.source import Source
+from stolon.system.interrupts import deferred
+from stolon.system.waits import SturdyFuture
+
+PIECES_IN_FLIGHT = 4
+MOST_STEPS_IN_FLIGHT = 128  # a socket queues 1,000 messages, of tensors and of credit
+
+
+class Job:
+    def __init__(self, source: Source, split: Split, settings: Sequence[Settings], crew: Crew) -> None:
+        self.split, self.crew, self._source, self._settings = split, crew, source, settings
+        self._name = "the model" if isinstance(source.content, bytes) else Path(str(source)).name
+        self._digests: dict[FileIO, str] = {}
+        self._check_unchanged()
+        self._epochs, self._lock = itertools.count(), threading.Lock()
+        self._pipeline: Future[Pipeline] | None = None
+
+    def pipeline(self, stop: Stop) -> Pipeline:
+        """Restarts what was lost. That goes on in a thread, even if `stop` ends the wait for it."""
+        self.crew.check()
+        # A death before this call is not its failure, and is about to be noticed.
+        while (running := self.running()) and any(worker.process.ending() for worker in running.workers):
+            time.sleep(POLL_SECONDS)
+        with deferred(), self._lock:
+            coming = self._pipeline
+            if coming is None or (coming.done() and (coming.exception() or coming.result().error)):
+                coming = self._pipeline = SturdyFuture()
+                threading.Thread(target=self._build, args=[coming], name="stolon-start", daemon=True).start()
+        try:
+            return result_of(coming, stop)
+        except StolonError as error:  # which other callers may have too
+            raise copy.copy(error) from None
+
+    def label(self, stage: int) -> str:
+        return f"stage {stage} of {self._name}"
+
+    def running(self) -> Pipeline | None:
+        pipeline = self.crew.pipeline
+        return pipeline if pipeline and pipeline.error is None else None
+
+    def _build(self, coming: Future[Pipeline]) -> None:
+        try:
+            coming.set_result(self._connect(self._staff()))
+        except BaseException as error:
+            coming.set_exception(error)
+
+    def _staff(self) -> list[Remote]:
+        workers = [self.crew.workers.get(x.index) or self.crew.hire(x.index) for x in self.split.stages]
+        loads = {worker: self._load(worker) for worker in workers if not worker.is_loaded}
+        matched = {glob for load in loads.values() for glob in load.result()}
+        if len(loads) == len(workers):
+            for glob in self._settings[0].placement.keys() - matched:
+                raise InputError(f"the placement {glob!r} matches no node of the model")
+        for worker in loads:
+            worker.is_loaded = True
+        return workers
+
+    def _load(self, worker: Remote) -> Future[Any]:
+        """The worker compiles while the next one's files are sent."""
+        self._check_unchanged()
+        worker.started.result()
+        unanswered = deque([worker.ask("begin", label=self.label(worker.stage))])
+        for name, pieces in self.split.stages[worker.stage].files():
+            for piece in itertools.chain([memoryview(b"")], pieces):  # even an empty file exists
+                data = piece.cast("B") if piece.nbytes else memoryview(b"")
+                for start in range(0, len(data) or 1, PIECE_BYTES):
+                    unanswered.append(worker.ask("piece", data[start : start + PIECE_BYTES], name=name))
+                    if len(unanswered) > PIECES_IN_FLIGHT:
+                        unanswered.popleft().result()
+        for answer in unanswered:
+            answer.result()
+        self._check_unchanged()
+        return worker.ask("load", settings=asdict(self._settings[worker.stage]))
+
+    def _connect(self, workers: list[Remote]) -> Pipeline:
+        epoch, edges = next(self._epochs), self.split.edges
+        depth = min(2 * len(workers) + 2, MOST_STEPS_IN_FLIGHT)
+        credits = 2 * depth  # half are always in hand, so `depth` is what bounds the queues
+        text = encode_edges(edges)
+        asked = {
+            x.stage: x.ask("listen", epoch=epoch, stage=x.stage, edges=text, credits=credits) for x in workers
+        }
+        routes = {stage: answer.result() for stage, answer in asked.items()}
+        with self.crew.connecting:
+            self.crew.check()
+            ends = Edges(OWNER, edges, self.crew.network, credits)
+            routes[OWNER] = ends.address
+            try:
+                ends.connect(routes)
+            except BaseException:
+                ends.close()
+                raise
+            self.crew.pipeline = pipeline = Pipeline(epoch, ends, workers, depth)
+        try:
+            for answer in [worker.ask("connect", routes=[*routes.items()]) for worker in workers]:
+                answer.result()
+        except StolonError as error:
+            with self.crew.connecting:
+                pipeline.end(error)
+            raise
+        return pipeline
+
+    def _check_unchanged(self) -> None:
+        """Or a restarted stage would mix another model's weights with its neighbours'."""
+        for file in (self._source.content, *self._source.weight_files.values()):
+            if isinstance(file, FileIO):
+                digest = Cache().digest(file)
+                if self._digests.setdefault(file, digest) != digest:
+                    raise ModelError(f"{file.name} was overwritten while the model was in use; load it again")

@@ -1,0 +1,60 @@
+"""`stolon.load`, for a model in stages."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from stolon.backends.cpu.device import Device
+from stolon.backends.cpu.threads import available_cores
+from stolon.backends.discovery import DeviceLike, check_placing
+from stolon.core.errors import DeviceError
+from stolon.core.sizes import parse_size
+from stolon.distributed.job import Job
+from stolon.distributed.launch.launcher import new_launcher
+from stolon.distributed.model import StagedModel
+from stolon.distributed.partition import partition
+from stolon.distributed.transport.wire import Format
+from stolon.distributed.worker_group import Crew
+from stolon.distributed.workers.stage import Settings
+from stolon.loading.linking import check_threads
+from stolon.loading.sources import ModelLike, open_source
+from stolon.system import forks
+from stolon.system.interrupts import allowed, deferred
+
+
+def load_in_stages(
+    model: ModelLike,
+    devices: Sequence[DeviceLike],
+    threads: int | None,
+    precision: str,
+    memory_limit: int | str | None,
+    fallback: bool,
+    placement: Mapping[str, DeviceLike] | None,
+    cluster: str | None,
+) -> StagedModel:
+    check_threads(threads)
+    check_placing(placement, precision)
+    limit = None if memory_limit is None else parse_size(memory_limit, "memory_limit")
+    if threads is None and cluster is None:
+        threads = max(1, available_cores() // len(devices))
+    names, overrides = [*map(_name, devices)], {glob: _name(x) for glob, x in (placement or {}).items()}
+    settings = [Settings(name, threads, precision, limit, bool(fallback), overrides) for name in names]
+    source = open_source(model)
+    with deferred(), ExitStack() as on_failure:
+        on_failure.callback(source.close)
+        with allowed(), forks.excluded(), allowed():
+            split = partition(source, len(devices), limit)
+        for edge in split.edges:
+            Format(edge)  # which refuses what no edge can carry, before any worker starts
+        crew = Crew(new_launcher(cluster, names, threads), on_close=source.close)
+        on_failure.callback(crew.close)
+        with allowed():
+            staged = StagedModel(Job(source, split, settings, crew))
+        on_failure.pop_all()
+    return staged
+
+
+def _name(device: DeviceLike) -> str:
+    """Only the worker can tell whether its machine has the device."""
+    if not isinstance(device, str | Device):
+        raise DeviceError(f"there is no device {device!r}; a name is 'cpu', 'opencl[:N]' or 'cuda[:N]'")
+    return device if isinstance(device, str) else device.name

@@ -1,0 +1,193 @@
+"""From a model to its stages and the edges between them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import onnx
+
+from stolon.core.counters import COUNTER
+from stolon.core.dtypes import ABSENT, F32, OBJECT, is_half
+from stolon.core.errors import InputError, ModelError
+from stolon.core.ports import Port, Signature
+from stolon.distributed.partition import carriers
+from stolon.distributed.partition.cuts import choose_cuts
+from stolon.distributed.partition.files import files_of
+from stolon.distributed.partition.flow import Flow
+from stolon.distributed.partition.line import line_of
+from stolon.distributed.partition.survey import Survey
+from stolon.frontend import fallback
+from stolon.frontend.halves import CARRY, Rounding
+from stolon.frontend.model_file import GUESSED, ModelFile
+from stolon.frontend.node_names import name_of
+from stolon.program.stages import OWNER, Edge, File, Split, Stage
+from stolon.storage.source import Source
+
+
+def partition(
+    source: Source,
+    count: int,
+    memory_limit: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Split:
+    """`memory_limit` is for each stage. The inputs' `shapes` are for the estimates, and move no cut."""
+    if count < 1:
+        raise InputError(f"a model has at least one stage, not {count}")
+    model = ModelFile(source)
+    model.open_weights()
+    fallback.survey(model.proto)  # refuses unknown operators, all at once
+    declared = model.signature(counted=True)
+    _refuse_containers([*declared.inputs, *(port for port in declared.outputs if port.dtype != ABSENT)])
+    survey = Survey(model, {})
+    flow = Flow(model.proto, survey)
+    for name in flow.outputs:
+        if not survey.can_cross(name):
+            raise ModelError(
+                f"a model in stages gives only numeric tensors, and {name!r} is not known as one"
+            )
+    cuts = choose_cuts(line_of(flow, survey), count, memory_limit)
+    plan = _Plan(model, survey, flow, [flow.steps[start:end] for start, end in pairwise(cuts)])
+    estimates = Survey(model, shapes) if shapes else survey
+    stages = tuple(plan.stage(index, estimates) for index in range(count))
+    return Split(_signature(declared, survey), stages, tuple(plan.edges))
+
+
+def _refuse_containers(ports: Sequence[Port]) -> None:
+    for port in ports:
+        if port.containers or port.dtype == OBJECT:
+            raise ModelError(
+                f"a model in stages takes and gives only numeric tensors, but {port.name!r} is {port}: "
+                "load it with stages=1"
+            )
+
+
+def _signature(declared: Signature, survey: Survey) -> Signature:
+    outputs = (
+        replace(survey.port(port.name), shape=None) if port.dtype == ABSENT else port
+        for port in declared.outputs
+    )
+    return replace(declared, outputs=tuple(outputs))
+
+
+class _Plan:
+    def __init__(self, model: ModelFile, survey: Survey, flow: Flow, shares: Sequence[list[int]]) -> None:
+        self._model, self._survey, self._flow, self._shares = model, survey, flow, shares
+        self._inputs = {port.name: port for port in model.signature().inputs}
+        self._carried: dict[str, str] = {}  # for each carrier, the tensor whose shape it has
+        self._widened: dict[str, str] = {}  # for each stand-in of float32, its tensor of half floats
+        self._rounding = Rounding(flow.nodes, flow.outputs)
+        self.edges: list[Edge] = []
+
+        makers = {
+            name: stage for stage, steps in enumerate(shares) for i in steps for name in flow.nodes[i].output
+        }
+        last, leftovers = len(shares) - 1, [name for name in flow.outputs if name not in makers]
+        self._needs = [flow.needs(x, leftovers if i == last else ()) for i, x in enumerate(shares)]
+        holders = dict(makers)
+        for stage, needs in enumerate(self._needs):
+            for name in sorted(needs.tensors | needs.shapes):
+                # The owner makes no carriers, so the first stage to measure an input gets all of it.
+                if name in needs.tensors or name not in holders:
+                    self._connect(
+                        self._inputs.get(name) or self._crossing(name), makers.get(name, OWNER), stage
+                    )
+                    holders.setdefault(name, stage)
+                else:
+                    carrier = self._alias("shape of", name, self._carried)
+                    self._connect(Port(carrier, carriers.DTYPE, None), holders[name], stage)
+        if model.signature(counted=True).counter:  # the owner counts the runs, since a worker may restart
+            for stage in range(len(shares)):
+                self._connect(COUNTER, OWNER, stage)
+        for name in flow.outputs:
+            self._connect(survey.port(name), makers.get(name, last), OWNER)
+
+    def stage(self, index: int, estimates: Survey) -> Stage:
+        flow, steps, needs = self._flow, self._shares[index], self._needs[index]
+        names = [name_of(flow.nodes[step]) for step in steps] or [""]
+        tensors = [edge for edge in self.edges if edge.name not in self._carried and edge.port != COUNTER]
+
+        def nbytes(edge: Edge) -> int:
+            return estimates.count(self._widened.get(edge.name, edge.name)) * edge.port.dtype.itemsize
+
+        return Stage(
+            index=index,
+            nodes=len(steps),
+            first_node=names[0],
+            last_node=names[-1],
+            weight_bytes=flow.weight_bytes(needs),
+            seconds=sum(estimates.work[node].seconds for node in needs.nodes),
+            bytes_in=sum(nbytes(edge) for edge in tensors if edge.destination == index),
+            bytes_out=sum(nbytes(edge) for edge in tensors if edge.source == index),
+            files=partial(self._files, index),
+        )
+
+    def _connect(self, port: Port, source: int, destination: int) -> None:
+        self.edges.append(Edge(len(self.edges), port.name, source, destination, port))
+
+    def _crossing(self, tensor: str) -> Port:
+        """Half floats cross as the float32 that they are carried in."""
+        port = self._survey.port(tensor)
+        if not is_half(port.dtype):
+            return port
+        return Port(self._alias("float32 of", tensor, self._widened), F32, port.shape)
+
+    def _alias(self, prefix: str, tensor: str, aliases: dict[str, str]) -> str:
+        name = f"{prefix} {tensor}"
+        while name in self._survey.types or aliases.setdefault(name, tensor) != tensor:
+            name += "'"
+        return name
+
+    def _widening(self, alias: str) -> onnx.NodeProto:
+        """A stage rounds what the whole model would, though the reader that asks for it is elsewhere."""
+        tensor = self._widened[alias]
+        domain, op_type = ("", "Cast") if tensor in self._rounding.taken_in_16_bits else CARRY
+        return onnx.helper.make_node(op_type, [tensor], [alias], domain=domain, to=onnx.TensorProto.FLOAT)
+
+    def _narrowing(self, alias: str) -> onnx.NodeProto:
+        tensor, (domain, op_type) = self._widened[alias], CARRY
+        code = onnx.helper.np_dtype_to_tensor_dtype(self._survey.port(tensor).dtype)
+        return onnx.helper.make_node(op_type, [alias], [tensor], domain=domain, to=code)
+
+    def _files(self, index: int) -> Iterator[File]:
+        return files_of(self._stage_model(index), self._model)
+
+    def _stage_model(self, index: int) -> onnx.ModelProto:
+        whole, needs, carried = self._model.proto, self._needs[index], self._carried
+        inputs = [edge.port for edge in self.edges if edge.destination == index]
+        outputs = {edge.name: edge.port for edge in self.edges if edge.source == index}.values()
+        unpacking = [carriers.unpack(x.name, carried[x.name]) for x in inputs if x.name in carried]
+        packing = [carriers.pack(carried[x.name], x.name) for x in outputs if x.name in carried]
+        narrowing = [self._narrowing(x.name) for x in inputs if x.name in self._widened]
+        widening = [self._widening(x.name) for x in outputs if x.name in self._widened]
+        own = (self._flow.nodes[node] for node in sorted(needs.nodes))
+        declared = {info.name: info for info in whole.graph.input}
+        declared[COUNTER.name] = _value_info(COUNTER, COUNTER.shape)
+        graph = onnx.GraphProto(
+            name=whole.graph.name,
+            node=[*unpacking, *narrowing, *own, *widening, *packing],
+            input=[declared[port.name] if port.name in declared else self._guessed(port) for port in inputs],
+            output=[_value_info(port, None) for port in outputs],
+            initializer=[x for x in whole.graph.initializer if x.name in needs.initializers],
+            sparse_initializer=[
+                x for x in whole.graph.sparse_initializer if x.values.name in needs.initializers
+            ],
+        )
+        rest = {x.name: value for x, value in whole.ListFields() if x.name not in ("graph", "training_info")}
+        stage = onnx.ModelProto(graph=graph, **rest)
+        if packing or unpacking:
+            carriers.define_in(stage)
+        if narrowing or widening:
+            stage.opset_import.add(domain=CARRY[0], version=1)
+        return stage
+
+    def _guessed(self, port: Port) -> onnx.ValueInfoProto:
+        shape = self._survey.likely_shape((self._carried | self._widened).get(port.name, port.name))
+        info = _value_info(port, (0, *shape) if shape is not None and port.name in self._carried else shape)
+        info.type.denotation = GUESSED
+        return info
+
+
+def _value_info(port: Port, shape: Sequence[int | str | None] | None) -> onnx.ValueInfoProto:
+    code = onnx.helper.np_dtype_to_tensor_dtype(port.dtype)
+    return onnx.helper.make_tensor_value_info(port.name, code, shape)

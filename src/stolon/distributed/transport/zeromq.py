@@ -1,0 +1,208 @@
+"""ZeroMQ sockets: IPC in a private folder, or TCP with CURVE. Edges and the control channel both use them."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypeAlias
+
+from stolon.core.errors import InputError, StolonError
+from stolon.core.extras import pip_install
+from stolon.distributed.transport.interface import Frames, LinkLost, Mailbox, Sending
+
+try:
+    import zmq
+except ImportError as error:
+    remedy = f"{pip_install('stolon[stages]')}, or 'stolon[ray]' for a cluster"
+    raise StolonError(f"stages need ZeroMQ: {remedy}") from error
+
+if TYPE_CHECKING:
+    from zmq.auth.thread import ThreadAuthenticator
+
+Socket: TypeAlias = "zmq.Socket[bytes]"
+
+MOST_PATH_BYTES = 103  # of a Unix socket: 107 on Linux, and this on macOS
+MOST_CONTROL_BYTES = 64 << 20
+SILENCE_SECONDS = 30  # after which TCP gives up on a peer that acknowledges nothing
+_NAME_BYTES = 12
+_FRAMING_BYTES = 1024  # ZeroMQ's limit on a frame also covers its handshake, and what CURVE adds
+_LEAST_LENT_BYTES = 256 << 10  # giving a frame back wakes a thread, which costs more than copying this
+_NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+
+
+def new_key() -> str:
+    """A job's secret. Whoever has it is a member of the job."""
+    return zmq.curve_keypair()[1].decode()
+
+
+def private_folder() -> str:
+    """A new folder that only this user can enter, whose path leaves room for a socket's name."""
+    for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
+        with suppress(OSError):
+            folder = tempfile.mkdtemp(prefix="stolon-", dir=parent)
+            if len(os.fsencode(folder)) + 1 + _NAME_BYTES <= MOST_PATH_BYTES:
+                return folder
+            Path(folder).rmdir()
+    raise StolonError("cannot make a folder for sockets: set TMPDIR to a writable folder with a short path")
+
+
+def remove_folder(folder: str) -> None:
+    """Any node may do it, so that the folder goes even if the owner is killed."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class ZeroMq:
+    """One process's sockets for a job. Make it with `ipc` or `tcp`."""
+
+    def __init__(self, folder: str | None, interface: str | None, key: str | None) -> None:
+        self._folder, self._interface = folder, interface
+        self._keys = None if key is None else (zmq.curve_public(key.encode()), key.encode())
+        self.context: zmq.Context[Socket] = zmq.Context()
+        self.context.setsockopt(zmq.LINGER, 0)
+        self._guard = None if self._keys is None else _guard(self.context, self._keys[0])
+
+    @classmethod
+    def ipc(cls, folder: str) -> Self:
+        """`folder` is from `private_folder`."""
+        return cls(folder, None, None)
+
+    @classmethod
+    def tcp(cls, interface: str, key: str) -> Self:
+        """`interface` is the IP address at which the others reach this machine. `key` is from `new_key`."""
+        if interface in ("", "*", "0.0.0.0", "::"):
+            raise InputError(f"stages listen on the address of one interface, not on {interface!r}")
+        return cls(None, interface, key)
+
+    def bind(self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES) -> tuple[Socket, str]:
+        """A socket of a kind such as `zmq.PULL`, and the free address at which it listens.
+
+        Read with `zmq.DONTWAIT` even after a poll: a peer that ends in mid-message can make it look ready.
+        """
+        socket = self.socket(kind, most_frame_bytes, is_server=True)
+        if self._interface is None:
+            wanted = f"ipc://{self._folder}/{secrets.token_hex(_NAME_BYTES // 2)}"
+        else:
+            wanted = (
+                f"tcp://[{self._interface}]:*" if ":" in self._interface else f"tcp://{self._interface}:*"
+            )
+        try:
+            socket.bind(wanted)
+        except zmq.ZMQError as error:
+            socket.close()
+            raise StolonError(f"cannot listen at {wanted}: {zmq.strerror(error.errno or 0)}") from error
+        return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def socket(
+        self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES, *, is_server: bool = False
+    ) -> Socket:
+        """Secured, but not yet bound or connected."""
+        socket = self.context.socket(kind)
+        socket.maxmsgsize = most_frame_bytes + _FRAMING_BYTES
+        if self._keys is not None:
+            socket.curve_publickey, socket.curve_secretkey = self._keys
+            if is_server:
+                socket.curve_server, socket.zap_domain = True, b"stolon"
+            else:
+                socket.curve_serverkey = self._keys[0]
+            socket.ipv6 = ":" in (self._interface or "")
+            socket.tcp_keepalive, socket.tcp_maxrt = 1, SILENCE_SECONDS * 1000
+            socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = SILENCE_SECONDS // 3
+        return socket
+
+    def mailbox(self, most_frame_bytes: int) -> Mailbox:
+        return _Mailbox(self, most_frame_bytes)
+
+    def close(self) -> None:
+        """Closes any socket that is still open, so the threads that use them must have ended."""
+        if self._guard is not None:
+            self._guard.stop()
+        self.context.destroy(linger=0)
+
+
+class _OneKey:
+    def __init__(self, public: bytes) -> None:
+        self._public = public
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self._public
+
+
+def _guard(context: "zmq.Context[Socket]", public: bytes) -> "ThreadAuthenticator":
+    """Without it, CURVE would let in any client that knows the public key."""
+    from zmq.auth.thread import ThreadAuthenticator  # slow to import
+
+    guard = ThreadAuthenticator(context)
+    guard.configure_curve_callback("stolon", _OneKey(public))
+    guard.start()
+    return guard
+
+
+class _Mailbox:
+    def __init__(self, network: ZeroMq, most_frame_bytes: int) -> None:
+        self._network = network
+        self._inbox, self.address = network.bind(zmq.PULL, most_frame_bytes)
+        self._links: dict[str, Socket] = {}
+        self._monitors: dict[Socket, str] = {}
+        self._bell, self._button = network.context.socket(zmq.PAIR), network.context.socket(zmq.PAIR)
+        self._bell.bind(f"inproc://{self.address}")
+        self._button.connect(f"inproc://{self.address}")
+        self._poller = zmq.Poller()
+        self._poller.register(self._inbox, zmq.POLLIN)
+        self._poller.register(self._bell, zmq.POLLIN)
+
+    def connect(self, address: str) -> None:
+        link = self._links[address] = self._network.socket(zmq.PUSH, 0)
+        link.copy_threshold = _LEAST_LENT_BYTES
+        link.reconnect_ivl = -1  # a new connection would hide the messages that the old one lost
+        monitor = link.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+        self._monitors[monitor] = address
+        self._poller.register(monitor, zmq.POLLIN)
+        link.connect(address)
+
+    def send(self, address: str, frames: Frames, track: bool) -> Sending | None:
+        """pyzmq copies small frames, and lends ZeroMQ the others."""
+        send: Callable[..., zmq.MessageTracker] = self._links[address].send
+        try:
+            trackers = [send(frame, _MORE, copy=False, track=track) for frame in frames[:-1]]
+            trackers.append(send(frames[-1], _NOW, copy=False, track=track))
+        except zmq.Again as error:
+            raise LinkLost(address) from error
+        return _Sending(zmq.MessageTracker(*trackers)) if track else None
+
+    def receive(self) -> list[memoryview] | None:
+        while True:
+            with suppress(zmq.Again):  # even after a poll, if a connection ended in mid-message
+                # Not `recv_into`, which makes the same one copy but tells a frame's length only afterwards.
+                frames = [self._inbox.recv(_NOW, copy=False)]
+                while frames[-1].more:
+                    frames.append(self._inbox.recv(_NOW, copy=False))
+                return [frame.buffer for frame in frames]
+            if self._bell in (ready := dict(self._poller.poll())):
+                return None
+            if self._inbox not in ready:
+                raise LinkLost(self._monitors[next(iter(ready))])
+
+    def interrupt(self) -> None:
+        self._button.send(b"", _NOW)
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.disable_monitor()
+        for socket in (*self._links.values(), *self._monitors, self._inbox, self._bell, self._button):
+            socket.close()
+        if self.address.startswith("ipc://"):
+            with suppress(OSError):
+                Path(self.address.removeprefix("ipc://")).unlink()
+
+
+class _Sending:
+    def __init__(self, tracker: zmq.MessageTracker) -> None:
+        self._tracker = tracker
+
+    def has_left(self, seconds: float) -> bool:
+        with suppress(zmq.NotDone):
+            self._tracker.wait(seconds)
+        return self._tracker.done

@@ -1,0 +1,1 @@
+"""A worker's program, and its control channel to the owner."""

@@ -1,0 +1,71 @@
+"""One stage's model, as its worker has loaded it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+
+from stolon.backends.cpu.target import runnable_targets
+from stolon.backends.discovery import placed
+from stolon.core.dtypes import Array
+from stolon.distributed.workers.control import Message
+from stolon.distributed.workers.files import ReceivedSource
+from stolon.loading.linking import cache_for, link_variants, new_shared
+from stolon.loading.programs import Programs
+from stolon.memory.planner import aligned
+from stolon.memory.pool import paged
+from stolon.runtime.calls.runner import Runner
+from stolon.runtime.calls.summary import summarise
+from stolon.runtime.executor.request import Request, Stop
+from stolon.runtime.executor.variants import describe
+from stolon.storage.scratch import Scratch
+from stolon.storage.source import Source
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `load`, for one stage."""
+
+    device: str
+    threads: int | None
+    precision: str
+    memory_limit: int | None
+    fallback: bool
+    placement: dict[str, str]
+
+
+class LoadedStage:
+    def __init__(self, source: ReceivedSource, settings: Settings) -> None:
+        shared = new_shared(settings.device, settings.threads, settings.memory_limit, None)
+        self.pool, self.budget = shared.pool, shared.limit.budget if shared.limit else None
+        if shared.limit and (nbytes := source.bytes_in_memory()):
+            self._claim = shared.limit.charge_file(nbytes)
+        self.placement = _matching(settings.placement, source)
+        placement = placed(shared.device, self.placement, settings.precision)
+        programs = Programs(source, cache_for(shared), runnable_targets(), (), placement)
+        self._variants, resources = link_variants(programs, str(source), shared, settings.fallback)
+        self._runner = Runner(self._variants.latest.program.signature, resources)
+
+    def run(self, feeds: Mapping[str, Array], stop: Stop) -> dict[str, Array]:
+        return self._runner.run(self._variants, self._runner.feeder.take(feeds), None, Request(stop), None)
+
+    def summary(self, shapes: Mapping[str, Sequence[int]], specialise: bool) -> Message:
+        """Unlike a caller's arrays, the tensors that a stage receives count towards its limit."""
+        stand_ins, overridden = self._runner.feeder.stand_ins(shapes)
+        facts = describe(stand_ins)
+        executable = self._variants.choose(facts, overridden) if specialise else self._variants.latest
+        received = paged(sum(aligned(math.prod(x.shape) * x.itemsize) for x in stand_ins))
+        room = None if self.budget is None else max(0, self.budget.limit - received)
+        summary = summarise(executable, facts, room)
+        return asdict(replace(summary, min_memory_bytes=summary.min_memory_bytes + received))
+
+
+def _matching(placement: Mapping[str, str], source: Source) -> dict[str, str]:
+    """The other globs may be for other stages."""
+    if not placement:
+        return {}
+    from stolon.frontend.model_file import ModelFile  # and with it onnx, which a warm start does without
+    from stolon.frontend.node_names import node_names
+
+    names = list(node_names(ModelFile(source, Scratch()).proto))
+    return {glob: to for glob, to in placement.items() if any(fnmatchcase(name, glob) for name in names)}

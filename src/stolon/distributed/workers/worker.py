@@ -1,0 +1,127 @@
+"""The program of a worker process."""
+
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stolon.backends.cpu.device import cpu
+from stolon.distributed.transport.edges import Edges
+from stolon.distributed.transport.zeromq import ZeroMq, remove_folder
+from stolon.distributed.workers import control
+from stolon.distributed.workers.control import Bootstrap, Inbox, Message, Outbox
+from stolon.distributed.workers.files import ReceivedSource
+from stolon.distributed.workers.progress import Progress
+from stolon.distributed.workers.stage import LoadedStage, Settings
+from stolon.distributed.workers.steps import Steps
+from stolon.observe.trace import Trace
+
+EVENTS_PER_MESSAGE = 20_000
+
+
+def serve(bootstrap: str, host: str | None = None) -> None:
+    """Load a stage and run its steps. On a cluster it returns if the owner falls silent, and else never.
+
+    `host` is this machine's address on the cluster's network. The process should end with the call.
+    """
+    given = Bootstrap.loads(bootstrap)
+    network = ZeroMq.ipc(given.folder) if given.folder else ZeroMq.tcp(host or "", given.key or "")
+    inbox, tell = Inbox(network), partial(Outbox(network, given.owner).send, worker=given.number)
+    warnings.showwarning = lambda message, *_: tell("warning", text=str(message))
+    tell("hello", address=inbox.address, echo=control.start_echo(network, given.owner))
+    worker, requests = _Worker(network, tell), ThreadPoolExecutor(1, "stolon-requests")
+    while message := inbox.receive(None if given.folder else control.ORPHAN_SECONDS):
+        match message.pop("kind"):
+            case "checkup":  # a worker that is deadlocked with the GIL held gives no answer
+                tell("progress", stuck_at=worker.progress.stuck_at())
+            case "cancel":
+                worker.cancel(**message)
+            case "request":
+                requests.submit(worker.answer, **message)
+
+
+def abandon(bootstrap: str) -> None:
+    """Tidy up after an owner that has gone. Other threads and workers may still be making sockets."""
+    if folder := Bootstrap.loads(bootstrap).folder:
+        for _ in range(10):
+            remove_folder(folder)
+            if not Path(folder).exists():
+                return
+
+
+class _Worker:
+    """What the owner can ask for, one request at a time. An epoch is one set of connected edges."""
+
+    _source: ReceivedSource
+    _stage: LoadedStage
+
+    def __init__(self, network: ZeroMq, tell: Callable[..., None]) -> None:
+        self._network, self._tell = network, tell
+        self.progress, self._epoch = Progress(), -1
+        self._steps: Steps | None = None
+        self._events: list[Message] = []
+
+    def answer(self, ticket: int, method: str, **arguments: Any) -> None:
+        try:
+            with self.progress:
+                result = getattr(self, f"on_{method}")(**arguments)
+            self._tell("answer", ticket=ticket, result=result)
+        except Exception as error:
+            self._tell("answer", ticket=ticket, error=control.encode_error(error))
+
+    def cancel(self, epoch: int, step: int) -> None:
+        if (steps := self._steps) and epoch == self._epoch:
+            steps.cancel(step)
+
+    def on_begin(self, label: str) -> None:
+        self._source = ReceivedSource(label)
+
+    def on_piece(self, name: str, data: bytes) -> None:
+        self._source.append(name, data)
+
+    def on_load(self, settings: Message) -> list[str]:
+        """Gives the placement's globs that match in this stage."""
+        self._source.complete()
+        self._stage = LoadedStage(self._source, Settings(**settings))
+        return list(self._stage.placement)
+
+    def on_listen(self, epoch: int, stage: int, edges: str, credits: int) -> str:
+        """Gives the address of this end of the edges."""
+        self.on_disconnect(self._epoch)
+        loaded, tell = self._stage, partial(self._tell, epoch=epoch)
+        ends = Edges(stage, control.decode_edges(edges), self._network, credits, loaded.pool, loaded.budget)
+        self._epoch, self._steps = epoch, Steps(loaded, ends, self.progress, tell)
+        return ends.address
+
+    def on_connect(self, routes: list[tuple[int, str]]) -> None:
+        assert self._steps
+        self._steps.edges.connect(dict(routes))
+        self._steps.start()
+
+    def on_disconnect(self, epoch: int) -> None:
+        if self._steps and epoch == self._epoch:
+            self._steps.edges.close()
+            self._steps = None
+
+    def on_summary(self, shapes: dict[str, list[int]], specialise: bool) -> Message:
+        return self._stage.summary(shapes, specialise)
+
+    def on_clock(self) -> int:
+        return time.monotonic_ns()
+
+    def on_trace(self) -> int:
+        """Gives the time from which the trace counts."""
+        cpu().trace = trace = Trace()
+        return trace.origin
+
+    def on_events(self) -> list[Message]:
+        """Ends the trace, and gives its next few events."""
+        if trace := cpu().trace:
+            if self._steps and self._steps.sending.acquire(timeout=0.1):  # the last send may be unrecorded
+                self._steps.sending.release()
+            cpu().trace, self._events = None, trace.all_events()
+        some, self._events = self._events[:EVENTS_PER_MESSAGE], self._events[EVENTS_PER_MESSAGE:]
+        return some

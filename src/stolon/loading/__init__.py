@@ -1,0 +1,1 @@
+"""From a model's source, through the cache and the compiler, to something that runs."""

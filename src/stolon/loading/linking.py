@@ -1,0 +1,156 @@
+"""From a model's file and the options of `load`, through its stored programs, to a `Model`."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+
+from stolon.api.model import Model
+from stolon.backends import discovery
+from stolon.backends.arrays import copies
+from stolon.backends.cpu.target import Target, runnable_targets
+from stolon.backends.cpu.threads import available_cores
+from stolon.backends.gpu.target import Placement
+from stolon.cache import Cache
+from stolon.core.errors import InputError
+from stolon.core.guards import Facts
+from stolon.core.sizes import parse_size
+from stolon.loading.fallbacks import FallbackPolicy
+from stolon.loading.programs import Programs, Stored
+from stolon.loading.sources import ModelLike, open_source
+from stolon.memory.allocators import Allocator
+from stolon.program.program import CPU
+from stolon.runtime.calls import binding
+from stolon.runtime.calls.feeds import check_fed_shapes
+from stolon.runtime.executor.executable import Executable
+from stolon.runtime.executor.request import Stop
+from stolon.runtime.executor.resources import Resources, Shared
+from stolon.runtime.executor.variants import Variants
+from stolon.runtime.executor.workspaces import PooledWorkspaces
+from stolon.system import forks
+from stolon.system.finalisers import finalise
+
+MOST_THREADS = 1024
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+
+
+def new_shared(
+    device: discovery.DeviceLike,
+    threads: int | None,
+    memory_limit: int | str | None,
+    allocator: Allocator | None,
+) -> Shared:
+    check_threads(threads)
+    if allocator is not None and not (hasattr(allocator, "allocate") and hasattr(allocator, "free")):
+        raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
+    if allocator is not None and discovery.device(device).name != "cpu":
+        raise InputError("an allocator serves only the cpu device")
+    shared = Shared(discovery.device(device), threads or available_cores(), allocator)
+    if memory_limit is not None:
+        with forks.excluded():
+            from stolon.runtime.offload.limit import Limit  # a runtime with no limit starts without it
+
+        shared.limit = Limit(parse_size(memory_limit, "memory_limit"), shared.pool, Cache().folder)
+    return shared
+
+
+def cache_for(shared: Shared) -> Cache:
+    return Cache(charge=shared.limit.charge_file if shared.limit else None)
+
+
+def programs_for(
+    model: ModelLike, shared: Shared, placement: Mapping[str, discovery.DeviceLike] | None, precision: str
+) -> Programs:
+    placed = discovery.placed(shared.device, placement, precision)
+    return _open_programs(model, cache_for(shared), runnable_targets(), (), placed)
+
+
+def load_for(model: ModelLike, targets: list[Target], threads: int, without: tuple[str, ...] = ()) -> Model:
+    """`stolon.load`, with the choice of instruction sets and of rewrites to leave out."""
+    programs, shared = _open_programs(model, Cache(), targets, without), Shared(discovery.device(), threads)
+    return link_model(programs, programs.name, shared, fallback=True, on_close=shared.close)
+
+
+def _open_programs(
+    model: ModelLike,
+    cache: Cache,
+    targets: list[Target],
+    without: tuple[str, ...],
+    placement: Placement | None = None,
+) -> Programs:
+    source = open_source(model)  # no fork should wait for this, which may be a download
+    with forks.excluded():
+        programs = Programs(source, cache, targets, without, placement)
+        finalise(programs, source.close)
+    return programs
+
+
+def link_model(
+    programs: Programs, name: str, shared: Shared, fallback: bool, on_close: Callable[[], object]
+) -> Model:
+    variants, resources = link_variants(programs, name, shared, fallback)
+    return Model(variants.latest.program.signature, variants, resources, on_close)
+
+
+def link_variants(
+    programs: Programs,
+    name: str,
+    shared: Shared,
+    fallback: bool = True,
+    supplied: Collection[int] = (),
+    resident: Collection[int] = (),
+) -> tuple[Variants, Resources]:
+    with forks.excluded():
+        first = next(programs.candidates({}, ()))
+        used = {name: discovery.device(name) for name in (CPU, *dict(programs.placement.gpus))}
+        resources = Resources(name, shared, PooledWorkspaces(shared.pool), supplied, used, resident)
+        signature, linker = first.program.signature, _Linker(resources, FallbackPolicy(fallback))
+        variants = Variants(
+            partial(linker.specialise, programs),
+            linker.link(programs, first),
+            fixed_types=not any(port.containers for port in signature.inputs),
+            check_shapes=partial(check_fed_shapes, signature),
+        )
+    return variants, resources
+
+
+class _Linker:
+    """Makes a model's stored programs ready to run. They share its resources and its bodies."""
+
+    def __init__(self, resources: Resources, policy: FallbackPolicy) -> None:
+        self._resources, self._policy = resources, policy
+        self._bodies: weakref.WeakValueDictionary[str, Variants] = weakref.WeakValueDictionary()
+
+    def specialise(
+        self, programs: Programs, facts: Facts, overridden: tuple[str, ...], stop: Stop
+    ) -> Iterator[Executable]:
+        return map(partial(self.link, programs), programs.candidates(facts, overridden, stop))
+
+    def link(self, programs: Programs, stored: Stored) -> Executable:
+        program, shared = stored.program, self._resources.shared
+        self._policy.review(program.fallback_ops)
+        bodies = {
+            name: self._bodies.setdefault(
+                name, Variants(partial(self.specialise, programs.of_body(name, program)))
+            )
+            for name in program.bodies
+        }
+        executable = _kind(shared)(program, stored.entry.places, self._resources, bodies)
+        finalise(executable, stored.entry.close)
+        if not shared.owns_memory and not shared.limit:
+            weights, owner = binding.distinct_weights([executable]), f"the weights of {self._resources.name}"
+            binding.use_copies(
+                [executable], copies(shared.host, shared.pool, [*weights.values()], owner, persistent=True)
+            )
+        return executable
+
+
+def _kind(shared: Shared) -> type[Executable]:
+    if shared.limit is None:
+        return Executable
+    from stolon.runtime.offload.limited import LimitedExecutable  # and with it all of fitting
+
+    return LimitedExecutable

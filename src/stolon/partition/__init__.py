@@ -1,5 +1,0 @@
-"""Splits a model into stages, each of which is an ONNX model of its own."""
-
-from stolon.partition.split import partition
-
-__all__ = ["partition"]

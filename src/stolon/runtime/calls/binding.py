@@ -1,0 +1,112 @@
+"""Memory that the caller owns, for a model's weights or its workspace."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from stolon.core.dtypes import U8, Array
+from stolon.core.errors import InputError
+from stolon.core.guards import Facts
+from stolon.memory.planner import ALIGNMENT, aligned
+from stolon.program.program import CPU
+from stolon.runtime.calls.tensor import Tensor
+from stolon.runtime.executor.executable import Executable
+from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.variants import Variants
+from stolon.runtime.executor.workspaces import BoundWorkspace, PooledWorkspaces
+from stolon.system.interrupts import deferred
+
+KEPT_PROMISES = 16
+
+
+class Binding:
+    """What one model has been given, and the sizes that `summary` has quoted for it."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._moved: list[Executable] = []  # those whose weights lie in the caller's buffer
+        self._promises: deque[tuple[Executable, Facts]] = deque(maxlen=KEPT_PROMISES)
+
+    def promise(self, executable: Executable, facts: Facts) -> None:
+        self._promises.append((executable, facts))
+
+    @deferred()
+    def bind(self, variants: Variants, weights: Array | None, workspace: Array | None) -> None:
+        if weights is not None and workspace is not None and np.may_share_memory(weights, workspace):
+            raise InputError("the buffer for weights and the workspace overlap")
+        changed = [*self._moved, *(parts := variants.latest.with_bodies())]
+        if weights is not None:
+            for executable in self._moved:  # which may be other variants than are moved now
+                executable.use_weights(executable.stored_weights)
+            copy_weights(parts, weights)
+            self._moved = parts
+        if workspace is not None:
+            if isinstance(self._resources.workspaces, BoundWorkspace):
+                self._resources.workspaces.move_to(workspace)
+            else:
+                self._resources.workspaces = BoundWorkspace(workspace)
+        for executable, facts in self._promises.copy():
+            for table, sizes in executable.tables_with_facts(facts):
+                with suppress(KeyError):  # it depends on data
+                    table.reserve(sizes)
+        for each in (variants, *(body for part in changed for body in part.bodies.values())):
+            each.forget_shapes()
+
+    def release(self) -> None:
+        self._moved = []
+        self._promises.clear()
+        self._resources.workspaces = PooledWorkspaces(self._resources.shared.pool)
+
+
+def as_bytes(buffer: Any, purpose: str, least: int) -> Array:
+    if isinstance(buffer, Tensor) and buffer.device.name != CPU:  # NumPy would be given a copy
+        raise InputError(f"the {purpose} must be in the host's memory, and is on {buffer.device}")
+    try:
+        array = np.asarray(buffer if hasattr(buffer, "__array__") else memoryview(buffer))
+    except TypeError as error:
+        raise InputError(
+            f"the {purpose} must be an array or a buffer, not {type(buffer).__name__}"
+        ) from error
+    if not (array.flags.writeable and array.flags.c_contiguous) or array.dtype.hasobject:
+        raise InputError(f"the {purpose} must be writable and contiguous")
+    if array.nbytes < least:
+        raise InputError(
+            f"the {purpose} is too small: it has {array.nbytes:,} bytes, and {least:,} are needed"
+        )
+    if array.size and array.ctypes.data % ALIGNMENT:
+        raise InputError(f"the {purpose} is misaligned: its address must be a multiple of {ALIGNMENT}")
+    return array.reshape(-1).view(U8)
+
+
+def distinct_weights(executables: Sequence[Executable]) -> dict[tuple[int, int], Array]:
+    return {_identity(weight): weight for executable in executables for weight in executable.stored_weights}
+
+
+def weight_bytes(executables: Sequence[Executable]) -> int:
+    return sum(aligned(weight.nbytes) for weight in distinct_weights(executables).values())
+
+
+def copy_weights(executables: Sequence[Executable], buffer: Array) -> None:
+    weights = distinct_weights(executables)
+    starts = accumulate((aligned(weight.nbytes) for weight in weights.values()), initial=0)
+    places = [
+        buffer[start : start + weight.nbytes] for start, weight in zip(starts, weights.values(), strict=False)
+    ]
+    for place, weight in zip(places, weights.values(), strict=True):
+        place[:] = weight
+    use_copies(executables, places)
+
+
+def use_copies(executables: Sequence[Executable], copies: Sequence[Array]) -> None:
+    """`copies` are in the order of `distinct_weights`."""
+    places = dict(zip(distinct_weights(executables), copies, strict=True))
+    for executable in executables:
+        executable.use_weights([places[_identity(weight)] for weight in executable.stored_weights])
+
+
+def _identity(weight: Array) -> tuple[int, int]:
+    return weight.ctypes.data, weight.nbytes

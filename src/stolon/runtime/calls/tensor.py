@@ -1,0 +1,118 @@
+"""Arrays that live on a device."""
+
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stolon.backends.arrays import Anywhere, assign, copies
+from stolon.backends.cpu.device import Device, cpu
+from stolon.backends.cpu.streams import Event
+from stolon.backends.discovery import DeviceLike
+from stolon.backends.discovery import device as find_device
+from stolon.backends.gpu.device import GpuArray
+from stolon.core.dtypes import Array, DType
+from stolon.core.errors import InputError
+from stolon.system.interrupts import deferred
+
+
+class Uses:
+    """The work on streams with a tensor. A reader waits for the last writer, and a writer for all."""
+
+    def __init__(self) -> None:
+        self.write = Event()
+        self._all: list[Event] = []
+
+    def add(self, event: Event, *, writes: bool) -> None:
+        if writes:
+            self.write = event
+        self._all.append(event)
+        event.when_passed(partial(self._all.remove, event))
+
+    def pending(self) -> list[Event]:
+        return self._all.copy()
+
+
+class Tensor:
+    """Made by `stolon.tensor`, or by a run with `on_device=True`. Reading it waits until it is written."""
+
+    def __init__(self, memory: Anywhere, home: Device) -> None:
+        self.device = home
+        self._memory, self._uses = memory, Uses()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._memory.shape)
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self._memory.dtype
+        return dtype
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}{list(self.shape)} on {self.device})"
+
+    def numpy(self) -> Array:
+        """A copy on the host."""
+        return np.array(self._settled())
+
+    def to(self, device: DeviceLike, blocking: bool = True) -> "Tensor":
+        """A copy on that device. If not `blocking`, its default stream makes the copy."""
+        target, source = find_device(device), self._memory
+        result = Tensor(target.empty(target.pool, self.shape, self.dtype, "a tensor"), target)
+        places, nbytes = [result._memory, source], source.nbytes
+        is_local = target is self.device
+
+        def copy() -> None:
+            start = time.monotonic_ns()
+            assign(*places)
+            places.clear()  # so that whoever waited for the copy finds a dropped tensor's memory free
+            if is_local and (trace := cpu().trace):
+                trace.span("copy", f"copy to {target}", start, bytes=nbytes)
+
+        if blocking:
+            self._settled()
+            copy()
+        else:
+            with deferred():
+                target.default_stream.wait(self._uses.write)
+                done = target.default_stream.enqueue(copy)
+                self._uses.add(done, writes=False)
+                result._uses.add(done, writes=True)
+        return result
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return np.array(self._settled(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """A tensor on a GPU gives a copy on the host."""
+        if isinstance(self._memory, GpuArray) and options.get("copy") is False:
+            raise BufferError(f"a tensor on {self.device} is exported only as a copy")
+        return np.asarray(self._settled()).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def _settled(self) -> Anywhere:
+        self._uses.write.synchronize()
+        return self._memory
+
+
+def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:
+    """A copy, on the device, of an array or of anything that speaks DLPack."""
+    if isinstance(array, Tensor):
+        return array.to(device)
+    foreign = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
+    try:
+        host = np.from_dlpack(array) if foreign else np.asarray(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot make a tensor of this {type(array).__name__}: {error}") from error
+    if host.dtype.kind in "OUST":
+        raise InputError(f"a tensor holds numbers, not {host.dtype}")
+    home = find_device(device)
+    native = host.astype(host.dtype.newbyteorder("="), copy=False)
+    start, (memory,) = time.monotonic_ns(), copies(home, home.pool, [native], "a tensor")
+    if trace := home.trace:  # a GPU has none, and a copy to one shows by itself
+        trace.span("copy", f"copy to {home}", start, bytes=memory.nbytes)
+    return Tensor(memory, home)

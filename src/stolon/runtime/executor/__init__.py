@@ -1,0 +1,1 @@
+"""Runs a compiled program: picks its variant, and fires its steps as actors."""

@@ -1,0 +1,63 @@
+"""The short way through a program that is one segment, as most are: make the results, and launch."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from stolon.core.dims import evaluate
+from stolon.core.dtypes import Array
+from stolon.core.errors import StolonError
+from stolon.core.guards import Facts
+from stolon.program.program import Operand
+from stolon.runtime.executor.request import Request
+from stolon.runtime.executor.segment_actor import SegmentActor
+
+# Runs a program on inputs of the shapes that it was prepared for.
+Prepared: TypeAlias = Callable[[Sequence[Array], Request], list[Array]]
+
+
+class Direct:
+    """For one set of sizes. The segment creates all `outputs`. Whatever is unusual goes to `scheduled`."""
+
+    def __init__(
+        self,
+        actor: SegmentActor,
+        outputs: Sequence[Operand],
+        facts: Facts,
+        scheduled: Prepared,
+        explain: Callable[[StolonError, list[str]], None],
+    ) -> None:
+        self._actor, self._facts, self._scheduled, self._explain = actor, facts, scheduled, explain
+        self._sized, self._reads = actor.sized(facts), actor.step.reads
+        self._creates = [actor.outputs[slot] for slot in actor.step.creates]
+        self._types = [
+            (tuple(evaluate(size, facts) for size in output.shape), actor.slots[output.slot].dtype)
+            for output in outputs
+        ]
+
+    def run(self, inputs: Sequence[Array], request: Request) -> list[Array]:
+        if request.on_device:
+            return self._scheduled(inputs, request)
+        try:
+            if request.out:
+                results = self._given_or_new(request)
+            else:
+                results = [np.empty(shape, dtype) for shape, dtype in self._types]
+        except (MemoryError, ValueError):  # the long way names the result that is too large
+            return self._scheduled(inputs, request)
+        arrays = (*map(inputs.__getitem__, self._reads), *map(results.__getitem__, self._creates))
+        try:
+            self._actor.launch(self._sized, arrays, self._facts, request)
+        except StolonError as error:
+            self._explain(error, [f"{self._actor.name}: failed"])
+            raise
+        return results
+
+    def _given_or_new(self, request: Request) -> list[Array]:
+        return [
+            given
+            if isinstance(given := request.out.get(position), np.ndarray) and given.shape == shape
+            else np.empty(shape, dtype)
+            for position, (shape, dtype) in enumerate(self._types)
+        ]

@@ -1,0 +1,104 @@
+"""Hands a segment's launches to a GPU's queue, a burst at a time, and waits for them."""
+
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from stolon.backends.arrays import Anywhere
+from stolon.backends.gpu.abi import CHECK_BITS
+from stolon.backends.gpu.device import GpuArray
+from stolon.backends.gpu.driver import Mark, Pointer
+from stolon.backends.gpu.lane import Lane
+from stolon.backends.gpu.segment import STATUS_BYTES, Call, GpuTable, SizedCalls
+from stolon.backends.gpu.transfers import transfer
+from stolon.core.dtypes import I64, U8
+from stolon.core.guards import Facts
+from stolon.program.program import TRANSFER
+from stolon.runtime.executor.launches import failure, show
+from stolon.runtime.executor.request import NEVER_GIVES_WAY, Request
+from stolon.runtime.executor.resources import Shared
+from stolon.system.interrupts import allowed
+
+BURST = 64  # launches. Timeouts and priorities are attended to between bursts, while the next is queued
+MOST_REPLAYED = 32 * BURST
+
+
+def drive_gpu(
+    table: GpuTable,
+    sized: SizedCalls,
+    workspace: int,
+    arrays: Sequence[Anywhere],
+    facts: Facts,
+    request: Request,
+    shared: Shared,
+) -> None:
+    addresses = tuple(x.address if isinstance(x, GpuArray) else x.ctypes.data for x in arrays)
+    launches, trace = table.segment.launches, shared.host.trace
+    can_replay = (
+        not trace and len(sized.order) <= MOST_REPLAYED and all(x.family != TRANSFER for x in launches)
+    )
+    with table.gpu.lane(0 if request.priority == NEVER_GIVES_WAY else request.priority) as lane:
+        feeder = _Feeder(table, lane, workspace, facts, timed=bool(trace))
+        if table.has_checks:
+            lane.queue.zero(workspace, STATUS_BYTES)
+        behind: Mark | None = None
+        for start in range(0, len(sized.order), BURST):
+            if start:
+                mark, behind = behind, lane.queue.mark()
+                if mark:
+                    mark.synchronize()
+                with allowed():
+                    shared.host.precedence.give_way(request.priority, request.stop)
+            feed = partial(feeder.feed, table.calls(sized, slice(start, start + BURST), workspace, addresses))
+            if can_replay:
+                lane.queue.replay((sized, start, workspace, addresses), table.module, feed)
+            else:
+                feed()
+        feeder.check()
+    if trace:
+        flops = table.flops(facts)
+        for number, start, end in feeder.spans():
+            show(trace, launches[number], start, end, flops[number], device=table.gpu.name)
+    request.stop()
+
+
+class _Feeder:
+    def __init__(self, table: GpuTable, lane: Lane, workspace: int, facts: Facts, timed: bool) -> None:
+        self._table, self._lane, self._status, self._facts = table, lane, Pointer(workspace), facts
+        self._marks: list[tuple[int, Mark]] = []
+        if timed:  # ties the device's clock to the host's
+            self._marks.append((0, lane.queue.mark()))
+            self._marks[0][1].synchronize()
+        self._started = time.monotonic_ns()
+
+    def feed(self, calls: Iterable[Call]) -> None:
+        table, queue = self._table, self._lane.queue
+        for number, groups, arguments in calls:
+            launch = table.segment.launches[number]
+            if launch.family != TRANSFER:
+                assert isinstance(launch.grain, int)
+                queue.launch(
+                    table.module, launch.kernel, groups, launch.grain, [*arguments, self._status, number]
+                )
+            elif check := transfer(self._lane, launch.kernel, groups, *arguments):
+                self.check()  # an earlier failure may be the cause
+                raise failure(launch, check, self._facts)
+            if self._marks:
+                self._marks.append((number, queue.mark()))
+
+    def check(self) -> None:
+        if not self._table.has_checks:
+            return
+        status = np.empty(1, I64)
+        self._lane.download(self._status, STATUS_BYTES, lambda piece, _: np.copyto(status.view(U8), piece))
+        if status[0]:
+            number, check = divmod(int(status[0]), 1 << CHECK_BITS)
+            raise failure(self._table.segment.launches[number], check, self._facts)
+
+    def spans(self) -> Iterable[tuple[int, int, int]]:
+        """Each launch with its start and its end on the host's clock."""
+        (_, first), start = self._marks[0], self._started
+        for number, mark in self._marks[1:]:
+            yield number, start, (start := self._started + mark.nanoseconds_since(first))

@@ -1,0 +1,72 @@
+"""What an executable needs in order to use GPUs: their code and weights, and the ways in and out."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from stolon.backends.arrays import Anywhere, assign, device_of
+from stolon.backends.cpu.device import Device
+from stolon.backends.gpu.device import Gpu, GpuArray
+from stolon.backends.gpu.segment import GpuTable
+from stolon.cache.packs import Place
+from stolon.program.program import CPU, Copy, Program, Segment, Slot
+from stolon.runtime.executor.actors import Behaviour
+from stolon.runtime.executor.gpu_actors import CopyActor, GpuSegmentActor
+from stolon.runtime.executor.request import Request
+from stolon.runtime.executor.resources import Resources
+
+
+class GpuParts:
+    def __init__(self, program: Program, places: Sequence[Place], resources: Resources) -> None:
+        self._slots, self._places, self._resources = program.slots, places, resources
+        self._gpus = {name: x for name, x in resources.devices.items() if isinstance(x, Gpu)}
+        self._modules = {name: self._gpus[name].driver.load(code) for name, code in program.gpu_code.items()}
+        self._readers: defaultdict[int, set[str]] = defaultdict(set)  # the devices that need each slot
+        for step in program.steps:
+            for slot in step.reads:
+                self._readers[slot].add(
+                    self._slots[step.destination].device if isinstance(step, Copy) else CPU
+                )
+        for output in program.outputs or ():
+            self._readers[output.slot].add(CPU)
+
+    def actor(self, step: Segment | Copy, handed_over: dict[int, int]) -> Behaviour:
+        if isinstance(step, Copy):
+            return CopyActor(step, self._slots, self._resources)
+        shared, gpu, weights = self._resources.shared, self._gpus[step.device], {}
+        for slot in () if shared.limit else {slot for launch in step.launches for slot in launch.slots}:
+            if (number := self._slots[slot].weight) is not None:
+                weights[slot] = shared.weight_on(gpu, self._places[number])
+        return GpuSegmentActor(
+            self.table(step, self._slots, weights), self._slots, handed_over, self._resources
+        )
+
+    def table(self, segment: Segment, slots: Sequence[Slot], weights: Mapping[int, GpuArray]) -> GpuTable:
+        return GpuTable(segment, slots, weights, self._gpus[segment.device], self._modules[segment.device])
+
+    def home_of(self, position: int) -> Device:
+        readers = self._readers.get(position, set())
+        return self._resources.devices[next(iter(readers)) if len(readers) == 1 else CPU]
+
+    def within_reach(self, inputs: Sequence[Anywhere]) -> list[Anywhere]:
+        """Feeds on a GPU stay there, unless the CPU reads them."""
+        feeds = list(inputs)
+        for slot, feed in enumerate(inputs):
+            if isinstance(feed, GpuArray) and CPU in self._readers.get(slot, ()):
+                feeds[slot] = np.empty(feed.shape, feed.dtype)
+                assign(feeds[slot], feed)
+        return feeds
+
+    def deliver(self, result: GpuArray, given: Anywhere, is_own: bool, request: Request) -> Anywhere:
+        """An output where the caller wants it. `given` is the caller's buffer, if there is one."""
+        if given is not None and given.shape == result.shape:
+            if device_of(given) is not result.gpu or given.address != result.address:
+                assign(given, result)
+            return given
+        if request.on_device and is_own:
+            return result
+        shared = self._resources.shared
+        device = result.gpu if request.on_device else shared.host
+        assign(copy := shared.empty(device, result.shape, result.dtype, "an output", request), result)
+        return copy

@@ -1,0 +1,83 @@
+"""The actor of a call into NumPy, which may in turn run the bodies of a branch or a loop."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stolon.core.dims import evaluate, symbols_in
+from stolon.core.dtypes import Array
+from stolon.core.errors import MemoryLimitError
+from stolon.core.guards import Facts, check, observe_values
+from stolon.program.program import HostCall, Operand
+from stolon.runtime.executor.actors import symbols_within
+from stolon.runtime.executor.request import Request
+from stolon.runtime.executor.resources import Resources
+
+RunBody = Callable[[Sequence[Array], tuple[str, ...], Request], list[Array]]
+
+
+class HostActor:
+    def __init__(self, step: HostCall, resources: Resources, bodies: dict[str, RunBody]) -> None:
+        self.step, self.name = step, str(step.origin)
+        self._device, self._bodies = resources.shared.host, bodies
+
+    def symbols(self) -> set[str]:
+        guarded = tuple((guard.left, guard.right) for guard in self.step.guards)
+        return set(symbols_within((self.step.operands, tuple(self.step.attrs.values()), guarded)))
+
+    def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
+        step, start = self.step, time.monotonic_ns()
+        if step.op == "bind" and step.label:
+            observe_values(facts, step.label, arrays[step.operands[0].slot])
+            check(step.guards, facts)
+            return
+        results = self._call([shaped(operand, arrays, facts) for operand in step.operands], facts, request)
+        check(step.guards, facts)
+        try:
+            for slot, result in zip(step.creates, results, strict=False):
+                arrays[slot] = np.require(result, requirements=("C", "A"))
+        except MemoryError as error:  # a view that repeats elements
+            raise MemoryLimitError(f"{step.origin} needs more memory than there is: {error}") from error
+        if trace := self._device.trace:
+            trace.span("host", step.origin.name, start, operator=step.origin.op_type)
+        request.stop()
+
+    def _call(self, operands: list[Array], facts: Facts, request: Request) -> list[Array]:
+        from stolon.ir.interpreter import run_primitive  # most models never need it
+        from stolon.ir.primitives import PRIMITIVES
+
+        step, inner = self.step, Request(request.stop, request.priority, allowance=request.allowance)
+
+        def run_body(name: str, inputs: Sequence[Array]) -> list[Array]:
+            self._device.precedence.give_way(request.priority, request.stop)
+            return self._bodies[name](inputs, (), inner)
+
+        return run_primitive(
+            PRIMITIVES[step.op], operands, step.attrs, step.origin, step.label, facts, run_body
+        )
+
+
+def first_facts(step: HostCall, facts: Facts) -> list[Facts]:
+    """The sizes of each body's inputs at its first call, as far as `facts` give them."""
+    shapes = [operand.shape for operand in step.operands]
+    if step.op == "if":
+        inputs = [shapes[1:][: step.attrs["split"]], shapes[1:][step.attrs["split"] :]]
+    elif step.op == "loop":
+        inputs = [[*((1,) * rank for rank in step.attrs["ranks"]), *shapes[2:]]]
+    else:
+        scanned = range(step.attrs["carried"], step.attrs["carried"] + step.attrs["scanned"])
+        inputs = [[shape[1:] if index in scanned else shape for index, shape in enumerate(shapes)]]
+    return [
+        {
+            f"in{index}.{axis}": evaluate(size, facts)
+            for index, shape in enumerate(body)
+            for axis, size in enumerate(shape)
+            if symbols_in(size) <= facts.keys()
+        }
+        for body in inputs
+    ]
+
+
+def shaped(operand: Operand, arrays: dict[int, Array], facts: Facts) -> Array:
+    return arrays[operand.slot].reshape([evaluate(size, facts) for size in operand.shape])

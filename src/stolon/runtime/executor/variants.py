@@ -1,0 +1,138 @@
+"""Picks, for each run, a variant of the model whose guards hold, and has one built if there is none."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+
+from stolon.core.dtypes import Array
+from stolon.core.errors import MemoryLimitError, ModelError
+from stolon.core.guards import Facts, GuardFailed, check, observe_type
+from stolon.runtime.executor.direct import Prepared
+from stolon.runtime.executor.executable import Executable
+from stolon.runtime.executor.request import Request, Stop, never
+from stolon.system import forks
+from stolon.system.memo import Memo
+from stolon.system.waits import holding
+
+MOST_VARIANTS = 64
+MOST_ATTEMPTS = 256
+KEPT_SHAPES = 1024
+_shape_of = attrgetter("shape")
+
+Specialise = Callable[[Facts, tuple[str, ...], Stop], Iterable[Executable]]
+
+
+class Variants:
+    """`specialise(facts, overridden, stop)` yields the cached variants not loaded yet, and last a new one.
+
+    `fixed_types` says that the inputs' types are the same in every run, so that only shapes need a look.
+    """
+
+    def __init__(
+        self,
+        specialise: Specialise,
+        first: Executable | None = None,
+        *,
+        fixed_types: bool = False,
+        check_shapes: Callable[[Sequence[Array], tuple[str, ...]], None] = lambda inputs, overridden: None,
+    ) -> None:
+        self._executables = [first] if first else []
+        self._specialise, self._fixed_types, self._check_shapes = specialise, fixed_types, check_shapes
+        self._chosen: Memo[object, tuple[Executable, Prepared]] = Memo(KEPT_SHAPES)
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._loading = threading.Lock()
+
+    @property
+    def latest(self) -> Executable:
+        return self._executables[0] if self._executables else self.load_any(never)
+
+    def load_any(self, stop: Stop) -> Executable:
+        if not self._executables:
+            self._load({}, (), lambda _: True, stop)
+        return self._executables[0]
+
+    def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], request: Request) -> list[Array]:
+        key: object = (overridden, *map(_shape_of, inputs))
+        if not self._fixed_types:
+            key = (key, *[array.dtype for array in inputs])
+        if (chosen := self._chosen.find(key)) is None:
+            self._check_shapes(inputs, overridden)
+            facts = describe(inputs)
+            chosen = self._remember(key, self.choose(facts, overridden, stop=request.stop), facts)
+        failed: list[Executable] = []
+        while len(failed) < MOST_ATTEMPTS:
+            try:
+                return chosen[1](inputs, request)
+            except (MemoryError, OverflowError) as error:
+                raise MemoryLimitError(f"these inputs need more memory than there is: {error}") from error
+            except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
+                failed.append(chosen[0])
+                other = self.choose(failure.facts, overridden, failed, request.stop)
+                chosen = self._remember(key, other, describe(inputs))
+        raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
+
+    def sufficient_memory(
+        self, inputs: Sequence[Array], overridden: tuple[str, ...], stop: Stop, ample: int
+    ) -> int:
+        """As far as the inputs' shapes tell."""
+        self._check_shapes(inputs, overridden)
+        executable = self.choose(facts := describe(inputs), overridden, stop=stop)
+        executable.with_bodies(stop)
+        return executable.fitter.sufficient(facts, ample)
+
+    def forget_shapes(self) -> None:
+        self._chosen.clear()
+
+    def choose(
+        self, facts: Facts, overridden: tuple[str, ...], failed: Sequence[Executable] = (), stop: Stop = never
+    ) -> Executable:
+        def serves(executable: Executable) -> bool:
+            return (
+                executable.program.recipe.overridden == overridden
+                and executable not in failed
+                and _may_serve(executable, facts)
+            )
+
+        chosen = next(filter(serves, self._executables), None) or self._load(facts, overridden, serves, stop)
+        check(chosen.program.guards, facts)
+        return chosen
+
+    def _load(
+        self, facts: Facts, overridden: tuple[str, ...], serves: Callable[[Executable], bool], stop: Stop
+    ) -> Executable:
+        with forks.excluded(stop), holding(self._loading, stop):
+            if found := next(filter(serves, self._executables), None):  # threads that miss together load once
+                return found
+            for executable in self._specialise(facts, overridden, stop):
+                # Whole programs go first: the others only gather facts.
+                loaded = sorted([executable, *self._executables], key=lambda x: x.program.outputs is None)
+                self._executables = loaded[:MOST_VARIANTS]
+                if len(loaded) > MOST_VARIANTS:
+                    self.forget_shapes()  # or they would keep the one that was dropped, and its files
+                if serves(executable):
+                    break
+            return executable
+
+    def _remember(self, key: object, executable: Executable, facts: Facts) -> tuple[Executable, Prepared]:
+        return self._chosen.keep(key, (executable, executable.prepare(facts)))
+
+
+def describe(inputs: Sequence[Array]) -> Facts:
+    facts: Facts = {}
+    for index, array in enumerate(inputs):
+        observe_type(facts, f"in{index}", array)
+    return facts
+
+
+def _may_serve(executable: Executable, facts: Mapping[str, int]) -> bool:
+    """True as well if it would refuse the input as wrong, or if the facts end before its guards do."""
+    for guard in executable.guards:
+        try:
+            if not guard.holds(facts):
+                return guard.error is not None
+        except KeyError:
+            return True
+    return True

@@ -1,0 +1,97 @@
+"""The tensors of one run under a memory limit."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stolon.core.dtypes import BOX, Array, DType
+from stolon.memory.arrays import Lease, lease_of, root_of
+from stolon.memory.pool import Block, Pool, paged
+from stolon.runtime.offload.budget import Budget
+
+ARRAY_OVERHEAD = 1 << 10  # of Python's objects for one array, which is charged for them if it is small
+
+Home: TypeAlias = tuple[
+    Pool, Callable[[Lease, DType, Sequence[int]], Any]
+]  # a pool, and how to see its blocks
+
+
+class Account:
+    """Charges each array to the pool for as long as it lives, or until the run hands it to the caller.
+
+    `room` is what the run has claimed. `fed` are the caller's own arrays.
+    """
+
+    def __init__(self, budget: Budget, pool: Pool, room: int, fed: Sequence[Array]) -> None:
+        self.budget, self._pool, self._room = budget, pool, room
+        self._fed = {id(root_of(array)) for given in fed for array in _within(given)}
+        self._held: dict[int, weakref.finalize[..., Array]] = {}
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self.used = 0
+        self.host: Home = pool, Lease.array
+
+    @property
+    def left(self) -> int:
+        return self._room - self.used
+
+    def require(self, nbytes: int, owner: object) -> None:
+        if nbytes > self.left:
+            needed = 2 * self.used + nbytes  # what has grown so far, as in a loop, may well go on growing
+            raise self.budget.refusal(f"the run as far as {owner}", needed)
+
+    def empty(self, shape: Sequence[int], dtype: DType, owner: object, home: Home | None = None) -> Any:
+        """In NumPy's own memory, unless it is given a `home`."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if home and not dtype.hasobject:
+            self.require(nbytes := paged(nbytes), owner)
+            pool, make = home
+            lease = Lease(pool, pool.allocate(nbytes, owner))
+            self._leases.add(lease)
+            return self._track(make(lease, dtype, shape), nbytes)
+        self.require(nbytes := _on_heap(nbytes), owner)
+        return self._track(np.empty(shape, dtype), nbytes, self._pool.charge(nbytes, owner))
+
+    def adopt(self, result: Array, owner: object) -> Array:
+        """Charge what NumPy has made. A part of an array is copied, or it would keep the whole alive."""
+        if result.dtype != BOX and root_of(result).nbytes > result.nbytes:
+            result = result.copy()
+        self.hold(result, owner)
+        return result
+
+    def hold(self, array: Array, owner: object) -> None:
+        """Charge the memory under an array, unless it is the caller's or is charged already."""
+        for root in map(root_of, _within(array)):
+            if id(root) not in self._held and id(root) not in self._fed:
+                self.require(nbytes := _on_heap(root.nbytes), owner)
+                self._track(root, nbytes, self._pool.charge(nbytes, owner))
+
+    def close(self, results: Sequence[Array]) -> None:
+        """Results in the pool stay within the limit, and the others are now the caller's."""
+        for lease in filter(None, map(lease_of, results)):
+            if lease in self._leases:  # or it is a tensor that was given as `out`
+                lease.claim = self.budget.keep(lease.block.size)
+        for settle in self._held.copy().values():
+            settle()
+
+    def _track(self, array: Array, nbytes: int, charge: Block | None = None) -> Array:
+        root = root_of(array)
+        self._held[id(root)] = weakref.finalize(root, self._settle, id(root), nbytes, charge)
+        self.used += nbytes
+        return array
+
+    def _settle(self, key: int, nbytes: int, _ends_with_this: Block | None) -> None:
+        del self._held[key]
+        self.used -= nbytes
+
+
+def _on_heap(nbytes: int) -> int:
+    """Small arrays share pages. It matters to a loop, which may keep thousands."""
+    return min(paged(nbytes), nbytes + ARRAY_OVERHEAD)
+
+
+def _within(array: Array) -> Iterator[Array]:
+    content = array["content"][()] if array.dtype == BOX else [array]
+    return (item for item in content if isinstance(item, np.ndarray))

@@ -1,0 +1,90 @@
+"""A tape's temporaries as values that never change: each write to a slot makes a new one."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from stolon.runtime.offload.planning.costs import task_seconds
+from stolon.runtime.offload.planning.launch_schedule import Tape, Task
+
+NEVER = -1
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    slot: int
+    size: int  # in bytes
+    producer: "Node"
+    last_use: int
+    uses: list[int] = field(default_factory=list)  # positions on the tape
+
+    def next_use(self, now: int) -> int:
+        return self.uses[bisect_left(self.uses, now)]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A task. It may write only part of a slot, so the slot's earlier value is among its inputs."""
+
+    task: Task
+    position: int
+    seconds: float
+    expiry: int  # the last position before which it can run again
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+
+def dataflow(tape: Tape, facts: Mapping[str, int]) -> list[Node]:
+    sizes, nodes = tape.sizes(facts), []
+    current: dict[int, Value] = {}
+    described = zip(tape.tasks, task_seconds(tape, facts), _expiries(tape), strict=True)
+    for position, (task, seconds, expiry) in enumerate(described):
+        node = Node(task, position, seconds, expiry)
+        for slot in filter(tape.temporaries.__contains__, task.slots):
+            if value := current.get(slot):
+                node.inputs.append(value)
+                value.uses.append(position)
+                value.last_use = position
+            if value is None or slot in task.writes:
+                current[slot] = Value(slot, sizes[slot], node, position)
+                node.outputs.append(current[slot])
+        nodes.append(node)
+    return nodes
+
+
+def total_size(values: Iterable[Value]) -> int:
+    return sum(value.size for value in values)
+
+
+def peak(tape: Tape, facts: Mapping[str, int]) -> int:
+    """The most bytes of temporaries that are alive at any task."""
+    sizes = tape.sizes(facts)
+    uses = [(slot, position) for position, task in enumerate(tape.tasks) for slot in task.slots]
+    first, last = dict(reversed(uses)), dict(uses)
+    changes = [0] * (len(tape.tasks) + 1)
+    for slot in tape.temporaries:
+        changes[first[slot]] += sizes[slot]
+        changes[last[slot] + 1] -= sizes[slot]
+    return max(accumulate(changes))
+
+
+def floor(tape: Tape, facts: Mapping[str, int]) -> int:
+    """The most bytes of temporaries that one task uses."""
+    sizes, temporaries = tape.sizes(facts), tape.temporaries
+    needs = (sum(sizes[slot] for slot in task.slots if slot in temporaries) for task in tape.tasks)
+    return max(needs, default=0)
+
+
+def _expiries(tape: Tape) -> list[int]:
+    """A task that writes outside the arena runs once. Others can, until what they read there changes."""
+    end = len(tape.tasks)
+    next_write: dict[int, int] = {}
+    expiries = []
+    for position, task in reversed(list(enumerate(tape.tasks))):
+        if lasting := task.writes - tape.temporaries:
+            expiries.append(NEVER)
+            next_write.update(dict.fromkeys(lasting, position))
+        else:
+            expiries.append(min((next_write.get(slot, end) for slot in task.slots), default=end))
+    return expiries[::-1]

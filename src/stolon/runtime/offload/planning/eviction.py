@@ -1,0 +1,111 @@
+"""Lowers a tape's peak by dropping long-lived values, and recomputing them or swapping them back in.
+
+The tape is played through with the target as its memory. When that is full, the value to go is the one that
+costs least to get back, for its size and for the time until it is next used.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from stolon.runtime.offload.planning.dataflow import Node, Value, dataflow, floor, peak, total_size
+from stolon.runtime.offload.planning.launch_schedule import Tape
+from stolon.runtime.offload.planning.recovery import Recovery
+from stolon.runtime.offload.planning.replay import Replay
+
+PRICE_SLACK = 1.2  # a value goes if it is this near to the best, which spares pricing all again each time
+PATIENCE = 0.5  # the power of the distance to its next use by which a value's price is divided
+
+
+def shed(tape: Tape, facts: Mapping[str, int], target: int) -> Tape:
+    """A tape with the same results, whose temporaries peak at `target` bytes, or at `floor` if that is more.
+
+    The results are the same for all sizes, and the peak holds for `facts`.
+    """
+    height = peak(tape, facts)
+    if height <= target or height <= (limit := max(target, floor(tape, facts))):
+        return tape
+    return _Player(tape, limit).play(dataflow(tape, facts))
+
+
+class _Player:
+    def __init__(self, tape: Tape, limit: int) -> None:
+        self._limit, self._replay = limit, Replay(tape)
+        self._recovery = Recovery(self._replay, limit)
+        self._now = 0  # the first task that has not yet run
+        self._pins: Counter[Value] = Counter()  # uses by the tasks in hand
+        self._unpriced: dict[Value, None] = {}
+        self._offers: list[tuple[float, int, Value]] = []  # a heap. Scores mostly rise as they grow stale
+        self._latest_offer: dict[Value, int] = {}
+        self._serials = itertools.count()
+
+    def play(self, nodes: Iterable[Node]) -> Tape:
+        for node in nodes:
+            self._pins.update(node.inputs)
+            missing = [value for value in node.inputs if value not in self._replay.held]
+            for value in sorted(missing, key=lambda value: value.producer.position):
+                if value not in self._replay.held:  # it may have come back with another
+                    self._recover(value, node)
+            self._run(node)
+        return self._replay.tape()
+
+    def _recover(self, value: Value, user: Node) -> None:
+        recipe = self._recovery.recipe(value, user)
+        self._pins.update(source for node in recipe for source in node.inputs)
+        for node in recipe:
+            self._run(node)
+        self._swap_in([value])
+
+    def _swap_in(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if value not in self._replay.held:
+                self._make_room(value.size)
+                self._replay.swap_in(value)
+
+    def _run(self, node: Node) -> None:
+        for value in node.outputs:  # a task that runs again for one of them makes them all anew
+            self._replay.drop(value)
+        overwritten = {value.slot for value in node.inputs}
+        self._swap_in(node.inputs)
+        self._make_room(total_size(value for value in node.outputs if value.slot not in overwritten))
+        self._replay.run(node)
+        self._now = max(self._now, node.position + 1)
+        self._pins.subtract(node.inputs)
+        for value in (*node.inputs, *node.outputs):
+            if self._pins[value]:
+                continue
+            if value.last_use < self._now:
+                self._replay.drop(value)
+            elif value.size:
+                self._unpriced[value] = None
+
+    def _make_room(self, size: int) -> None:
+        replay, offers = self._replay, self._offers
+        if replay.held_bytes + size <= self._limit:
+            return
+        for value in self._unpriced:
+            self._offer(value, self._score(value))
+        self._unpriced.clear()
+        while offers and replay.held_bytes + size > self._limit:
+            offered, serial, value = heapq.heappop(offers)
+            if serial != self._latest_offer[value] or (score := self._score(value)) is None:
+                continue
+            if score <= PRICE_SLACK * (offers[0][0] if offers else offered):
+                replay.drop(value)
+            else:
+                self._offer(value, score)
+
+    def _offer(self, value: Value, score: float | None) -> None:
+        if score is not None:
+            self._latest_offer[value] = serial = next(self._serials)
+            heapq.heappush(self._offers, (score, serial, value))
+
+    def _score(self, value: Value) -> float | None:
+        """The lowest goes first. None if it cannot go before it has been used again."""
+        if value not in self._replay.held or self._pins[value]:
+            return None
+        price = self._recovery.price(value, self._now)
+        distance = value.next_use(self._now) - self._now + 1
+        return price / (value.size * math.pow(distance, PATIENCE))

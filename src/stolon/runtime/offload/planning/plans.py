@@ -1,0 +1,200 @@
+"""The cheapest way to run a whole program in a given room."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stolon.core.dims import evaluate, symbols_in
+from stolon.core.dtypes import BOX
+from stolon.core.guards import Facts
+from stolon.core.sizes import format_size
+from stolon.memory.pool import paged
+from stolon.program.program import CPU, HostCall, Program
+from stolon.runtime.offload.planning import costs
+from stolon.runtime.offload.planning.segments import Fit, SegmentFitter
+from stolon.runtime.offload.planning.slices import Slicing, copied_bytes, slicings
+from stolon.system.memo import Memo, cached_property
+
+KEPT_PLANS = 256
+SLICE_SECONDS = 1e-4  # of Python
+
+
+class _Part(NamedTuple):
+    """A segment whose sizes are known, and the tensors that are alive while it runs."""
+
+    fitter: SegmentFitter
+    tensors: int
+
+
+class _Outline(NamedTuple):
+    """What is known of a run before any choice is made for its segments."""
+
+    facts: Facts
+    slicing: Slicing | None
+    parts: list[_Part]
+    peak: int  # of tensors alone, and of bodies at their tightest
+    is_complete: bool  # no size depends on data
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An incomplete plan takes all the room, and has its segments fitted as they come."""
+
+    facts: Facts
+    slicing: Slicing | None
+    fits: Mapping[SegmentFitter, Fit]
+    working: int  # the most in tensors and workspace at once
+    share: float  # of the weights that may stay in memory
+    is_complete: bool
+
+    @cached_property
+    def shelves(self) -> dict[Hashable, int]:
+        return {shelf.key: shelf.nbytes for fit in self.fits.values() for shelf in fit.arrangement.shelves}
+
+    def seconds(self) -> float:
+        once = SLICE_SECONDS + sum(costs.seconds(x.arrangement.tape, self.facts) for x in self.fits.values())
+        return once * (self.slicing.count if self.slicing else 1)
+
+    def measures(self) -> list[str]:
+        """What it does to fit, in words."""
+        parts, slicing = [fit.arrangement for fit in self.fits.values()], self.slicing
+        streamed, recomputed = sum(x.streamed_bytes for x in parts), sum(x.recomputed for x in parts)
+        swapped = sum(evaluate(x.tape.swap_bytes, self.facts) for x in parts)
+        measures = {
+            "reorders kernels": any(x.reordered for x in parts),
+            f"runs in {slicing.count} slices of {slicing.length}" if slicing else "": slicing,
+            f"streams {format_size(streamed)} of weights": streamed,
+            f"repeats {recomputed} kernels": recomputed,
+            f"swaps {format_size(swapped)} to disk": swapped,
+        }
+        return [text for text, applies in measures.items() if applies]
+
+
+class Fitter:
+    """`segments` are by position among the steps. `body_need` gives the least that a step's bodies take.
+
+    The caller has the memory of the `brought` slots. Outputs among them may be inputs too, so such a program
+    is never run in slices.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        segments: Mapping[int, SegmentFitter],
+        handed_over: Mapping[int, int],
+        body_need: Callable[[HostCall, Facts], int],
+        brought: Collection[int] = (),
+    ) -> None:
+        self._program, self.segments, self._body_need = program, segments, body_need
+        self._brought = brought
+        own = set(handed_over.values())
+        self._copied = [
+            x.slot
+            for position, x in enumerate(program.outputs or ())
+            if position not in own or (program.slots[x.slot].device != CPU and x.slot not in brought)
+        ]
+        self._plans: Memo[object, Plan | None] = Memo(KEPT_PLANS)
+        self._least: Memo[object, int] = Memo(KEPT_PLANS)
+
+    def least(self, facts: Facts) -> int:
+        """The smallest room for which there is a plan."""
+
+        def need(outline: _Outline) -> int:
+            parts = (x.tensors + x.fitter.tightest(outline.facts).nbytes for x in outline.parts)
+            return max(outline.peak, *parts, 1)
+
+        return self._least.get((*facts.items(),), lambda: min(map(need, self._extremes(facts))))
+
+    def sufficient(self, facts: Facts, ample: int) -> int:
+        """A room for which there is a plan. The search for the least is spared if `ample` plainly does."""
+        whole = self._outline(facts, None)
+        rough = max(whole.peak, *(x.tensors + x.fitter.bare(facts).nbytes for x in whole.parts), 1)
+        return rough if rough <= ample else self.least(facts)
+
+    def plan(self, facts: Facts, room: int, other_weights: int = 0) -> Plan | None:
+        """`other_weights` are those of its bodies, which compete for the room."""
+        return self._plans.get((room, *facts.items()), lambda: self._choose(facts, room, other_weights))
+
+    def _choose(self, facts: Facts, room: int, other_weights: int) -> Plan | None:
+        def planned(outlines: Iterable[_Outline], evict: bool) -> Iterable[Plan]:
+            return filter(None, (self._plan(x, room, other_weights, evict) for x in outlines))
+
+        whole = self._outline(facts, None)
+        best = self._plan(whole, room, other_weights, evict=False)
+        if best and not any(fit.arrangement.streamed_bytes for fit in best.fits.values()):
+            return best
+        for plan in planned(
+            (self._outline(facts, slicing) for slicing in self._slicings(whole)), evict=False
+        ):
+            if best and best.seconds() <= plan.seconds():
+                break  # shorter slices only read the weights more often
+            best = plan
+        return best or min(planned(self._extremes(facts), evict=True), key=Plan.seconds, default=None)
+
+    def _slicings(self, whole: _Outline) -> list[Slicing]:
+        return slicings(self._program, whole.facts) if whole.is_complete and not self._brought else []
+
+    def _extremes(self, facts: Facts) -> list[_Outline]:
+        """The whole, and the shortest slices of each dimension."""
+        whole = self._outline(facts, None)
+        shortest = {x.along: x for x in self._slicings(whole)}
+        return [whole, *(self._outline(facts, slicing) for slicing in shortest.values())]
+
+    def _plan(self, outline: _Outline, room: int, other_weights: int, evict: bool) -> Plan | None:
+        if outline.peak > room:
+            return None
+        share, fits, working = self._share(outline, room, other_weights), {}, outline.peak
+        for fitter, tensors in outline.parts:
+            if (fit := fitter.fit(outline.facts, room - tensors, share, evict=evict)) is None:
+                return None
+            fits[fitter], working = fit, max(working, tensors + fit.workspace)
+        return Plan(outline.facts, outline.slicing, fits, working, share, outline.is_complete)
+
+    def _share(self, outline: _Outline, room: int, other_weights: int) -> float:
+        """If each of several segments took what it could, they would push out one another's weights."""
+        if len(self.segments) == 1 and not other_weights:
+            return 1
+        weights = other_weights + sum(fitter.weight_bytes for fitter in self.segments.values())
+        parts = (
+            x.tensors + paged(x.fitter.plain.sized(outline.facts).workspace_bytes) for x in outline.parts
+        )
+        return min(max(room - max(outline.peak, *parts, 0), 0) / max(weights, 1), 1)
+
+    def _outline(self, whole: Facts, slicing: Slicing | None) -> _Outline:
+        """Follows the tensors between steps. What depends on data counts as nothing."""
+        program, facts = self._program, slicing.facts if slicing else whole
+        outputs = [output.slot for output in program.outputs or ()]
+        readers = Counter([*(slot for step in program.steps for slot in step.reads), *outputs])
+        sizes = {slot: self._bytes(slot, facts) for step in program.steps for slot in step.creates}
+        sizes |= dict.fromkeys(self._brought, 0)
+        complete, parts = program.outputs is not None and None not in sizes.values(), []
+        alive = peak = 0
+        if slicing:
+            copied = copied_bytes(slicing, program)
+            copied += len(slicing.along.inputs) * paged(1) if copied else 0  # each is charged in whole pages
+            alive = peak = copied + sum(self._bytes(slot, whole) or 0 for slot in outputs)
+        for position, step in enumerate(program.steps):
+            alive += sum(sizes[slot] or 0 for slot in step.creates)
+            if isinstance(step, HostCall):
+                weights = (x for x in set(step.reads) if program.slots[x].weight is not None)
+                passing = sum(self._bytes(slot, facts) or 0 for slot in weights)
+                peak = max(peak, alive + passing + (self._body_need(step, facts) if step.bodies else 0))
+                complete &= not step.bodies
+            elif fitter := self.segments.get(position):
+                if facts.keys() >= set(fitter.plain.symbols):
+                    parts.append(_Part(fitter, alive))
+                else:
+                    complete = False
+            peak = max(peak, alive)
+            readers.subtract(step.reads)
+            alive -= sum(sizes.get(slot) or 0 for slot in set(step.reads) if not readers[slot])
+        copies = [self._bytes(slot, facts) for slot in self._copied]
+        peak = max(peak, alive + sum(filter(None, copies)))
+        return _Outline(facts, slicing, parts, peak, complete and None not in copies)
+
+    def _bytes(self, number: int, facts: Facts) -> int | None:
+        slot = self._program.slots[number]
+        if slot.dtype == BOX or not symbols_in(slot.size) <= facts.keys():
+            return None
+        return paged(evaluate(slot.size, facts) * slot.dtype.itemsize)

@@ -1,0 +1,79 @@
+"""Ways to wait for another thread that Ctrl-C can end, and cannot break.
+
+The standard library takes and releases the lock of a `Condition` in Python code, and so of a `Future` too.
+Ctrl-C there leaves the lock held for good, or releases it twice.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from time import monotonic
+from typing import TypeVar
+
+from stolon.core.limits import POLL_SECONDS
+from stolon.system import forks
+from stolon.system.interrupts import allowed, deferred
+
+_Result = TypeVar("_Result")
+
+
+class Monitor:
+    """A `threading.Condition` that defers Ctrl-C while it is held. It is re-entrant, but not for a `wait`."""
+
+    def __init__(self) -> None:
+        self._lock, self._section = threading.RLock(), deferred()
+        self._waiters: set[threading.Lock] = set()
+
+    def acquire(self) -> None:
+        self._section.__enter__()
+        self._lock.acquire()
+
+    def release(self, *_: object) -> None:
+        self._lock.release()
+        self._section.__exit__()
+
+    __enter__, __exit__ = acquire, release
+
+    def wait(self, timeout: float | None = None) -> None:
+        (waiter := threading.Lock()).acquire()
+        self._waiters.add(waiter)
+        self._lock.release()
+        try:
+            with allowed():
+                waiter.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+        finally:
+            self._lock.acquire()
+            self._waiters.discard(waiter)
+
+    def wait_for(self, predicate: Callable[[], object], timeout: float = float("inf")) -> bool:
+        deadline = monotonic() + timeout
+        while not (holds := predicate()) and (left := deadline - monotonic()) > 0:
+            self.wait(left)
+        return bool(holds)
+
+    def notify_all(self) -> None:
+        waiters, self._waiters = self._waiters, set()
+        for waiter in waiters:
+            waiter.release()
+
+
+class SturdyFuture(Future[_Result]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = Monitor()  # type: ignore[assignment]
+
+    @deferred()
+    def cancel(self) -> bool:
+        return super().cancel()  # with all of its callbacks
+
+
+@contextmanager
+def holding(lock: threading.Lock, stop: Callable[[], None]) -> Iterator[None]:
+    """For a lock that may be held for long, in a deferred section. `stop` may end the wait, by raising."""
+    while not lock.acquire(timeout=POLL_SECONDS):
+        forks.give_way(stop)
+    try:
+        yield
+    finally:
+        lock.release()
