@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from benchmarks.zoo import model_path
-from stolon.cli.timing.engine import Job
+from stolon.cli.timing.engine import TimingJob
 from stolon.core.dtypes import Array
 
 Feeds = dict[str, Array]
@@ -25,8 +25,8 @@ class Case:
         """The same inputs every time, whichever cases ran before."""
         return self.draw(np.random.default_rng(0))
 
-    def job(self, threads: int) -> Job:
-        return Job(str(model_path(self.model)), self.feeds(), {"threads": threads})
+    def job(self, threads: int) -> TimingJob:
+        return TimingJob(str(model_path(self.model)), self.feeds(), {"threads": threads})
 
 
 def noise(random: Generator, *shape: int) -> Array:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stolon.backends.cpu.code import Code
+from stolon.backends.cpu.code import LinkedCode
 from stolon.backends.cpu.target import host_target
 from stolon.backends.cpu.threads import available_cores
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
@@ -81,7 +81,7 @@ def _seconds(write: Callable[[LlvmFunction], None], addresses: list[int], amount
     """The best time in which a kernel runs once on each address, all at the same time."""
     function = LlvmFunction(host_target(), 2)
     write(function)
-    code = Code([machine.object_code([function.finish("probe")], function.target)], ["probe"])
+    code = LinkedCode([machine.object_code([function.finish("probe")], function.target)], ["probe"])
     kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(code["probe"])
     together = threading.Barrier(len(addresses))
 

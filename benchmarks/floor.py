@@ -7,7 +7,7 @@ import onnx
 
 import stolon
 from benchmarks.ceilings import Ceilings
-from stolon.cli.timing.engine import Job
+from stolon.cli.timing.engine import TimingJob
 from stolon.cli.tools import time_kernels
 
 MEANING = (
@@ -31,7 +31,7 @@ class Work(NamedTuple):
         return max(computing, self.weight_bytes / ceilings.bytes_read)
 
 
-def count_work(job: Job) -> Work:
+def count_work(job: TimingJob) -> Work:
     with stolon.load(job.model, **job.options) as model:
         kernels = time_kernels(model, job.feeds, runs=1)
     integers = sum(kernel.flops for kernel in kernels if kernel.operator in INTEGER_PRODUCTS)

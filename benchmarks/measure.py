@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from benchmarks.cases import Case
 from benchmarks.floor import Work, count_work
 from benchmarks.zoo import model_path
-from stolon.cli.timing.engine import Job, run_once
+from stolon.cli.timing.engine import TimingJob, run_once
 from stolon.cli.timing.race import Timing, race, relative_error, speedup, started
 from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
@@ -50,7 +50,7 @@ def measure(case: Case, names: Sequence[str], threads: int, rounds: int) -> Resu
     return Result(agreements, timings, count_work(job))
 
 
-def _judge(case: Case, job: Job, outputs: Mapping[str, list[Array]]) -> dict[str, Agreement]:
+def _judge(case: Case, job: TimingJob, outputs: Mapping[str, list[Array]]) -> dict[str, Agreement]:
     expected = outputs.get(ORACLE) or run_once(ORACLE, job)
     truth, tolerance = expected, case.tolerance
     if case.quantises:

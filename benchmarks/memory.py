@@ -18,7 +18,7 @@ from benchmarks.cases import CASES, tokens
 from benchmarks.report import describe_setup
 from benchmarks.shapes import check
 from benchmarks.zoo import model_path
-from stolon.cli.timing.engine import Job, run_once, start
+from stolon.cli.timing.engine import TimingJob, run_once, start
 from stolon.cli.timing.race import ROUNDS, race, relative_error, speedup
 from stolon.cli.timing.worker import peak_memory
 
@@ -35,13 +35,13 @@ def fixed_cost(folder: Path) -> int:
 
     text = '<ir_version: 10, opset_import: ["" : 21]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
     onnx.save(onnx.parser.parse_model(text), path := folder / "one.onnx")
-    job = Job(str(path), {"x": np.ones(1, np.float32)}, {"threads": THREADS})
+    job = TimingJob(str(path), {"x": np.ones(1, np.float32)}, {"threads": THREADS})
     run_once("stolon", job)
     with start("stolon", job) as engine:
         return engine.take_turn(0)[1]
 
 
-def limited(name: str, job: Job, limit: int, most_slowdown: float, fixed: int) -> Iterator[bool]:
+def limited(name: str, job: TimingJob, limit: int, most_slowdown: float, fixed: int) -> Iterator[bool]:
     under = replace(job, options={**job.options, "memory_limit": limit})
     run_once("stolon", under)
     with start("stolon", job) as free, start("stolon", under) as held:

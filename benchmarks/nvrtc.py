@@ -24,7 +24,7 @@ from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.gpu import nvrtc
 from stolon.compiler import Compiler
 from stolon.loading.sources import open_source
-from stolon.program.program import Recipe
+from stolon.program.program import Specialisation
 
 ARCHITECTURES = ("sm_80", "sm_90")
 USAGE = re.compile(
@@ -38,7 +38,7 @@ class Usage(NamedTuple):
     registers: int
 
 
-def recipes_of(model: str) -> list[Recipe]:
+def specialisations_of(model: str) -> list[Specialisation]:
     with (
         tempfile.TemporaryDirectory() as cache,
         patch.dict(os.environ, STOLON_CACHE_DIR=cache),
@@ -50,15 +50,15 @@ def recipes_of(model: str) -> list[Recipe]:
     return [call.args[1] for call in compiled.call_args_list]
 
 
-def compile_all(model: str, recipes: list[Recipe], target: GpuTarget) -> list[Usage]:
+def compile_all(model: str, specialisations: list[Specialisation], target: GpuTarget) -> list[Usage]:
     report = io.StringIO()
     with (
         closing(open_source(model_path(model))) as source,
         patch.object(nvrtc, "cubin", partial(nvrtc.cubin, report=report)),
     ):
         compiler = Compiler(source, placement=Placement("cuda:0", gpus=(("cuda:0", target),)))
-        for recipe in recipes:
-            compiler.compile(recipe, host_target(), lambda _: 0, lambda *_: None)
+        for specialisation in specialisations:
+            compiler.compile(specialisation, host_target(), lambda _: 0, lambda *_: None)
     return [Usage(name, int(spilled), int(used)) for name, spilled, used in USAGE.findall(report.getvalue())]
 
 
@@ -69,10 +69,10 @@ def main() -> None:
     print("| Model | Target | cuBLAS | Kernels | Seconds | Most registers | Spilled bytes |")
     print("|---|---|---|--:|--:|---|---|")
     for model in (model for model in MODELS if fnmatchcase(model, pattern)):
-        recipes = recipes_of(model)
+        specialisations = specialisations_of(model)
         for architecture, has_blas in itertools.product(ARCHITECTURES, (False, True)):
             start = time.perf_counter()
-            usages = compile_all(model, recipes, GpuTarget("cuda", architecture, has_blas=has_blas))
+            usages = compile_all(model, specialisations, GpuTarget("cuda", architecture, has_blas=has_blas))
             seconds, largest = time.perf_counter() - start, max(usages, key=lambda x: x.registers)
             spills = ", ".join(f"{x.spilled_bytes} ({x.kernel})" for x in usages if x.spilled_bytes) or "none"
             print(

@@ -13,7 +13,7 @@ from benchmarks.cases import CASES
 from benchmarks.report import describe_setup
 from benchmarks.shapes import check
 from stolon.backends.cpu.threads import available_cores
-from stolon.cli.timing.engine import Job, start
+from stolon.cli.timing.engine import TimingJob, start
 from stolon.cli.timing.race import ROUNDS, race, speedup
 
 THREADED_CASES = ("minilm-1x128", "resnet50")
@@ -24,7 +24,7 @@ SETTLING_SECONDS, IDLE_SECONDS = 0.5, 2.0
 MOST_IDLE_CPU_SECONDS = 0.001  # the measuring thread's own sleeping and waking
 
 
-def times_as_long(job: Job, baseline: Job, rounds: int) -> float:
+def times_as_long(job: TimingJob, baseline: TimingJob, rounds: int) -> float:
     """The median over paired rounds, with each job in a process that is frozen while the other runs."""
     with start("stolon", baseline) as first, start("stolon", job) as second:
         timings = race({"baseline": first, "job": second}, rounds)

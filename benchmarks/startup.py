@@ -8,24 +8,24 @@ from statistics import median
 
 from benchmarks.cases import CASES
 from benchmarks.report import describe_setup
-from stolon.cli.timing.engine import Job, start
+from stolon.cli.timing.engine import TimingJob, start
 from stolon.cli.timing.race import rotated
 
 ENGINES = ("stolon", "onnxruntime")
 
 
-def seconds_to_first_result(engine: str, job: Job, cache: str) -> float:
+def seconds_to_first_result(engine: str, job: TimingJob, cache: str) -> float:
     began = time.perf_counter()
     with start(engine, replace(job, environment={"STOLON_CACHE_DIR": cache})):
         return time.perf_counter() - began
 
 
-def cold_start(job: Job) -> float:
+def cold_start(job: TimingJob) -> float:
     with tempfile.TemporaryDirectory() as cache:
         return seconds_to_first_result("stolon", job, cache)
 
 
-def warm_starts(job: Job, rounds: int) -> dict[str, list[float]]:
+def warm_starts(job: TimingJob, rounds: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {engine: [] for engine in ENGINES}
     with tempfile.TemporaryDirectory() as cache:
         for engine in ENGINES:  # untimed: fills Stolon's cache, and the system's with both engines' files

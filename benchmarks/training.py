@@ -19,7 +19,7 @@ from benchmarks.report import describe_setup
 from benchmarks.shapes import check
 from benchmarks.zoo import model_path
 from stolon.cli.terminal import milliseconds
-from stolon.cli.timing.engine import Job, run_once, start
+from stolon.cli.timing.engine import TimingJob, run_once, start
 from stolon.cli.timing.race import race, relative_error, speedup, started
 from stolon.core.dtypes import Array
 from stolon.core.sizes import format_size
@@ -32,11 +32,11 @@ SAME_LOSSES = 1e-4
 Batch = Mapping[str, Array]
 
 
-def job_of(model: Path, batches: Sequence[Batch], **options: Any) -> Job:
+def job_of(model: Path, batches: Sequence[Batch], **options: Any) -> TimingJob:
     feeds = {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {"PYTHONPATH": os.pathsep.join(paths)}
-    return Job(str(model), feeds, {"threads": THREADS, **options}, environment, trainers.__file__)
+    return TimingJob(str(model), feeds, {"threads": THREADS, **options}, environment, trainers.__file__)
 
 
 def token_batches(count: int, batch: int, length: int) -> list[Batch]:
@@ -52,7 +52,7 @@ def same_losses(name: str, actual: list[Array], expected: list[Array]) -> bool:
     return check(error <= SAME_LOSSES, f"{name}: {steps} losses differ by {error:.1e} ({SAME_LOSSES:g})")
 
 
-def against_pytorch(name: str, job: Job, least_speedup: float) -> Iterator[bool]:
+def against_pytorch(name: str, job: TimingJob, least_speedup: float) -> Iterator[bool]:
     with started(["stolon", "pytorch"], job) as engines:
         yield same_losses(name, engines["stolon"].outputs, engines["pytorch"].outputs)
         ours, theirs = race(engines, ROUNDS).values()

@@ -39,14 +39,14 @@ def run_interpreter(model, feeds):
     findings = Findings()
 
     def settle(build, inputs):
-        facts = {}
+        bindings = {}
         for _ in range(32):
-            graph = build(facts, findings)
+            graph = build(bindings, findings)
             verify(graph)
             try:
                 return interpret(graph, inputs, lambda body, x: settle(partial(lower_body, file, body), x))
             except GuardFailed as failure:
-                facts = failure.facts
+                bindings = failure.bindings
         raise AssertionError("the guards never held")
 
     inputs = [boxed(p, feeds.get(p.name)) if p.containers else np.asarray(feeds[p.name]) for p in ports]

@@ -6,7 +6,7 @@ from stolon.core.dims import evaluate, symbol
 from stolon.core.dtypes import F32
 from stolon.ir.graph import Origin
 from stolon.program.program import TRANSFER, Address, Launch, Repeat, Segment, Slot
-from stolon.runtime.offload.planning.launch_schedule import Tape
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 
 BATCH = symbol("batch")
 
@@ -65,7 +65,7 @@ class Sketch:
 
     def tape(self):
         parts = self.launches, (), (), self.reads, self.creates, self.repeats
-        return Tape.of(Segment(*map(tuple, parts)), self.slots)
+        return LaunchSchedule.of(Segment(*map(tuple, parts)), self.slots)
 
 
 def transformer(layers, length=256, width=384, heads=12):
@@ -166,12 +166,12 @@ def random_tape(seed):
     return s.tape()
 
 
-def simulate(tape, facts):
+def simulate(tape, bindings):
     """What each kernel saw, and the last contents of the slots that outlive the tape.
 
     A write is a hash of all the launch's slots, its own among them, since it may leave part of that alone.
     """
-    sizes = tape.sizes(facts)
+    sizes = tape.sizes(bindings)
     memory = {slot: ("given", slot) for slot in tape.original.reads}
     file, seen = {}, set()
     for task in tape.tasks:
@@ -183,15 +183,17 @@ def simulate(tape, facts):
                 continue
             descriptor, offset, size, *address = launch.arguments
             assert descriptor == Address(tape.swap_file)
-            assert all(sizes[x.slot] == evaluate(size, facts) for x in address)
+            assert all(sizes[x.slot] == evaluate(size, bindings) for x in address)
             if launch.kernel == "write_blocks":
                 assert (offset, size) not in file
                 file[offset, size] = memory[address[0].slot]
             else:
                 memory.update(dict.fromkeys(launch.writes, file[offset, size]))
     end = 0
-    for offset, size in sorted((evaluate(offset, facts), evaluate(size, facts)) for offset, size in file):
+    for offset, size in sorted(
+        (evaluate(offset, bindings), evaluate(size, bindings)) for offset, size in file
+    ):
         assert offset >= end
         end = offset + size
-    assert end <= evaluate(tape.swap_bytes, facts)
+    assert end <= evaluate(tape.swap_bytes, bindings)
     return seen, [memory[slot] for slot in (*tape.original.reads, *tape.original.creates)]

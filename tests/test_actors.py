@@ -19,7 +19,7 @@ from stolon.program.program import HostCall, Operand
 from stolon.runtime.executor.actors import connect
 from stolon.runtime.executor.host_actor import HostActor
 from stolon.runtime.executor.request import PLAIN
-from stolon.runtime.executor.resources import MOST_HELPERS, Shared
+from stolon.runtime.executor.resources import MOST_HELPERS, SharedResources
 from stolon.runtime.executor.scheduler import Run
 
 TWO_LOOPS = parse(
@@ -33,9 +33,9 @@ TWO_LOOPS = parse(
 def actor(name, reads=(), creates=(), does=lambda request: None, op="call", guards=()):
     operands = tuple(Operand(slot, ()) for slot in reads)
 
-    def fire(arrays, facts, request):
+    def fire(arrays, bindings, request):
         assert all(slot in arrays for slot in reads)
-        facts[f"{name}/0.0"] = 1
+        bindings[f"{name}/0.0"] = 1
         does(request)
         arrays.update(dict.fromkeys(creates, name))
 
@@ -46,7 +46,7 @@ def actor(name, reads=(), creates=(), does=lambda request: None, op="call", guar
 def schedule(*behaviours, shared=None):
     reads = [slot for behaviour in behaviours for slot in behaviour.step.reads]
     readers = {slot: reads.count(slot) for slot in reads}
-    return Run(connect(behaviours), readers, shared or Shared(stolon.device(), 1), {}, {}, PLAIN)
+    return Run(connect(behaviours), readers, shared or SharedResources(stolon.device(), 1), {}, {}, PLAIN)
 
 
 def throw(error):
@@ -83,7 +83,7 @@ def test_a_helper_goes_on_to_the_successors():
 
 @pytest.mark.parametrize("helpers", ["busy", "gone"])
 def test_a_run_needs_no_helper(helpers):
-    shared, gate = Shared(stolon.device(), 1), threading.Event()
+    shared, gate = SharedResources(stolon.device(), 1), threading.Event()
     for _ in range(MOST_HELPERS):
         shared.helpers.submit(gate.wait)
     if helpers == "gone":
@@ -136,12 +136,12 @@ def test_an_interruption_waits_for_the_helpers_to_stop():
 def test_a_failed_guard_reports_no_facts_of_later_actors():
     later = threading.Event()
     run = schedule(
-        actor("a", does=lambda _: (later.wait(HANG), throw(GuardFailed(run._facts)))),
+        actor("a", does=lambda _: (later.wait(HANG), throw(GuardFailed(run._bindings)))),
         actor("b", does=lambda _: later.set()),
     )
     with pytest.raises(GuardFailed) as caught:
         run.finish()
-    assert caught.value.facts == {"a/0.0": 1}
+    assert caught.value.bindings == {"a/0.0": 1}
 
 
 OWN, OTHER, THIRD = map(symbol, ("a/0.0", "in0.0", "in1.0"))

@@ -53,15 +53,15 @@ def differentiated(graph):
 
 
 def settled(model, feeds, finish=differentiated):
-    file, facts = ModelFile(Source(model.SerializeToString())), {}
+    file, bindings = ModelFile(Source(model.SerializeToString())), {}
     ports = file.signature().inputs
     inputs = [feeds[port.name] for port in ports]
     for _ in range(32):
-        forward = lower(file, ports, facts)
+        forward = lower(file, ports, bindings)
         try:
             interpret(forward, inputs)
         except GuardFailed as failure:
-            facts = failure.facts
+            bindings = failure.bindings
         else:  # the backward pass has no guard of its own that could fail
             return finish(forward), inputs
     raise AssertionError("the guards never held")

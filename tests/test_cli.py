@@ -21,7 +21,7 @@ from runtime_support import in_a_new_process
 from stolon import load
 from stolon.cli import saving, tools
 from stolon.cli.app import main
-from stolon.cli.timing.engine import Job, start
+from stolon.cli.timing.engine import TimingJob, start
 from stolon.cli.timing.race import Timing, relative_error, speedup
 from stolon.core.errors import StolonError
 
@@ -412,7 +412,7 @@ def test_bench_names_the_engines_that_it_knows(stolon):
 
 
 def test_an_engine_that_fails_is_named():
-    job = Job("absent.onnx", {}, {"threads": 1})
+    job = TimingJob("absent.onnx", {}, {"threads": 1})
     with pytest.raises(StolonError, match=r"onnxruntime failed: .*absent\.onnx"), start("onnxruntime", job):
         pass
 

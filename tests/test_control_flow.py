@@ -32,13 +32,13 @@ W = rng.standard_normal((4, 32), f32)
 
 @pytest.fixture
 def compiled(monkeypatch, tmp_path):
-    """The recipes that are compiled, into an empty cache."""
-    recipes, compile_ = [], Compiler.compile
+    """The specialisations that are compiled, into an empty cache."""
+    specialisations, compile_ = [], Compiler.compile
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        Compiler, "compile", lambda self, r, *rest: recipes.append(r) or compile_(self, r, *rest)
+        Compiler, "compile", lambda self, r, *rest: specialisations.append(r) or compile_(self, r, *rest)
     )
-    return recipes
+    return specialisations
 
 
 def check(run, model, **feeds):
@@ -112,7 +112,7 @@ def test_a_loop_whose_state_grows(run, trips):
 
 def test_bodies_are_compiled_at_load_and_serve_all_sizes(compiled):
     with stolon.load(parse(GROWING), threads=1) as model:
-        assert [bool(recipe.body) for recipe in compiled] == [False, True]
+        assert [bool(specialisation.body) for specialisation in compiled] == [False, True]
         for trips in (0, 1, 40):
             assert model.run({"n": trips, "x": X})["y"].shape == (3 * trips + 3, 4)
         assert model.summary().host_ops == ["Loop"]
@@ -131,7 +131,7 @@ def test_a_guard_that_fails_in_a_body_recompiles_only_that_body(compiled):
     for _ in range(2):
         with stolon.load(model, threads=1) as loaded:
             assert_close(loaded.run(feeds).values(), run_onnxruntime(model, feeds))
-        assert [bool(recipe.body) for recipe in compiled] == [False, True, True]
+        assert [bool(specialisation.body) for specialisation in compiled] == [False, True, True]
 
 
 @pytest.mark.parametrize(("trips", "start"), [('""', True), ("n", True), ("n", False), ("fixed", True)])

@@ -11,9 +11,9 @@ from stolon.runtime.offload.planning.eviction import shed
 FACTS = {"batch": 32}
 
 
-def arena_peak(tape, facts):
+def arena_peak(tape, bindings):
     """From the lifetimes that the planner is given."""
-    segment, sizes = tape.segment(), tape.sizes(facts)
+    segment, sizes = tape.segment(), tape.sizes(bindings)
     return max(
         sum(sizes[slot] for slot, first, last in segment.temporaries if first <= position <= last)
         for position in range(len(segment.launches))
@@ -23,12 +23,12 @@ def arena_peak(tape, facts):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_tapes_keep_their_results_and_meet_the_target(seed):
     tape, rng = random_tape(seed), random.Random(seed)
-    facts = {"batch": rng.choice([1, 5, 32])}
-    lowest, highest = floor(tape, facts), arena_peak(tape, facts)
+    bindings = {"batch": rng.choice([1, 5, 32])}
+    lowest, highest = floor(tape, bindings), arena_peak(tape, bindings)
     for target in (0, rng.randint(lowest, highest), rng.randint(lowest, highest)):
-        fitted = shed(tape, facts, target)
-        assert peak(fitted, facts) == arena_peak(fitted, facts) <= max(target, lowest)
-        for sizes in (facts, {"batch": 77}):
+        fitted = shed(tape, bindings, target)
+        assert peak(fitted, bindings) == arena_peak(fitted, bindings) <= max(target, lowest)
+        for sizes in (bindings, {"batch": 77}):
             assert simulate(fitted, sizes) == simulate(tape, sizes)
 
 

@@ -13,7 +13,7 @@ from test_trainer import BATCH, BATCHES, LINEAR, assert_weights
 
 import stolon
 from stolon.api.profiles import tracing
-from stolon.backends.gpu.lane import STAGING_BYTES
+from stolon.backends.gpu.command_queue import STAGING_BYTES
 
 # `shared` has two readers on the CPU, and `w` is needed on both devices.
 FORKED = parse(

@@ -11,7 +11,7 @@ from support import assert_close, parse, run_interpreter
 
 import stolon
 from stolon.backends.cpu.target import host_target
-from stolon.backends.gpu.driver import Pointer
+from stolon.backends.gpu.driver import DeviceAddress
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import Lazy
@@ -25,7 +25,7 @@ from stolon.core.dims import symbol
 from stolon.core.dtypes import BOOL, F32, I64, is_float, is_half
 from stolon.ir.primitive import Mismatch, Type
 from stolon.ir.primitives.elementwise import PRIMITIVES
-from stolon.program.program import Recipe, Segment
+from stolon.program.program import Segment, Specialisation
 from stolon.storage.source import Source
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
@@ -97,7 +97,7 @@ def run_uses(gpu, uses, arrays):
     start, module = driver.allocate(host.size, 256), driver.load(backend.code())
     places = [*map(buffers.index, k.arguments), len(buffers)]
     queue.upload(start, host)
-    queue.launch(module, name, k.units, k.grain, [*(Pointer(start + i * pitch) for i in places), 1])
+    queue.launch(module, name, k.units, k.grain, [*(DeviceAddress(start + i * pitch) for i in places), 1])
     queue.download(host, start)
     queue.mark().synchronize()
     driver.free(start)
@@ -261,7 +261,7 @@ def test_a_kernel_has_no_more_arguments_than_opencl_promises(gpu, outputs, each)
     model, feeds = sums_of_many(outputs, each)
     placement = Placement("gpu", gpus=(("gpu", GpuTarget("opencl")),))
     compiler = Compiler(Source(model.SerializeToString()), placement=placement)
-    program = compiler.compile(Recipe({}), host_target(), lambda _: 0, lambda *_: None)
+    program = compiler.compile(Specialisation({}), host_target(), lambda _: 0, lambda *_: None)
     launches = [x for step in program.steps if isinstance(step, Segment) for x in step.launches]
     assert max(16 * len(launch.arguments) for launch in launches) + 24 <= 1024
     check(gpu, model, feeds)
@@ -299,7 +299,7 @@ def test_every_family_compiles_for_cuda(architecture):
     )
     placement = Placement("cuda:0", gpus=(("cuda:0", GpuTarget("cuda", architecture)),))
     compiler = Compiler(Source(model.SerializeToString()), placement=placement)
-    program = compiler.compile(Recipe({}), host_target(), lambda _: 0, lambda *_: None)
+    program = compiler.compile(Specialisation({}), host_target(), lambda _: 0, lambda *_: None)
     launches = [x for step in program.steps if isinstance(step, Segment) for x in step.launches]
     families = {"pointwise", "reduction", "scatter", "cumulate", "dot", "conv", "pool", "attention"}
     assert {launch.family for launch in launches} >= families

@@ -24,7 +24,7 @@ from stolon.codegen.gpu.matmul.tiling import Tiling
 from stolon.compiler import Compiler
 from stolon.core.dims import evaluate, symbol
 from stolon.ir.interpreter import interpret
-from stolon.program.program import Recipe, Segment
+from stolon.program.program import Segment, Specialisation
 from stolon.storage.source import Source
 
 OPENCL = GpuTarget("opencl")
@@ -52,7 +52,7 @@ def compiler_for(model, target):
 
 def program_for(model, target=OPENCL):
     return compiler_for(model, target).compile(
-        Recipe({}), runnable_targets()[0], lambda _: 0, lambda *_: None
+        Specialisation({}), runnable_targets()[0], lambda _: 0, lambda *_: None
     )
 
 

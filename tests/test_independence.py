@@ -17,7 +17,7 @@ from stolon.core.dims import symbol
 from stolon.core.guards import Guard, GuardFailed, observe_type
 from stolon.ir.interpreter import interpret
 from stolon.passes.independence import independent_dimensions
-from stolon.program.program import Independent, Recipe
+from stolon.program.program import Independent, Specialisation
 from stolon.program.serialise import dumps, loads
 from stolon.runtime.offload.planning.slices import MOST_LENGTHS, copied_bytes, run_in_slices, slicings
 from stolon.storage.source import Source
@@ -60,22 +60,22 @@ def noise_for(model):
     return [random.normal(size=shape).astype(np.float32) for shape in shapes]
 
 
-def facts_of(inputs):
-    facts = {}
+def bindings_of(inputs):
+    bindings = {}
     for position, array in enumerate(inputs):
-        observe_type(facts, f"in{position}", array)
-    return facts
+        observe_type(bindings, f"in{position}", array)
+    return bindings
 
 
 def settled(model, inputs):
     """The optimised graph that serves `inputs`, and its results."""
-    compiler, facts = Compiler(Source(model.SerializeToString())), {}
+    compiler, bindings = Compiler(Source(model.SerializeToString())), {}
     for _ in range(32):
-        graph = compiler.graph(Recipe(facts))
+        graph = compiler.graph(Specialisation(bindings))
         try:
             return graph, interpret(graph, inputs)
         except GuardFailed as failure:
-            facts = failure.facts
+            bindings = failure.bindings
     raise AssertionError("the guards never held")
 
 
@@ -83,7 +83,7 @@ def check_slices(model, inputs):
     """Compares every slicing with the whole run, and gives the dimensions that had one."""
     graph, whole = settled(model, inputs)
     program = SimpleNamespace(independent=independent_dimensions(graph), guards=graph.guards[""])
-    ways = slicings(program, facts_of(inputs))
+    ways = slicings(program, bindings_of(inputs))
     for slicing in ways:
         outputs = [np.full_like(x, 77) for x in whole]
         run_in_slices(slicing, inputs, outputs, lambda parts, _: interpret(graph, parts))
@@ -211,7 +211,7 @@ def test_slicings_cover_the_dimension_from_halves_to_single_rows(total):
     assert lengths[:1] + lengths[-1:] == ([(total + 1) // 2, 1] if total > 1 else [])
     for way in ways:
         assert (way.count - 1) * way.length < total <= way.count * way.length
-        assert way.facts == {"in0.0": way.length}
+        assert way.bindings == {"in0.0": way.length}
 
 
 def test_slicings_keep_the_guards():
@@ -232,7 +232,7 @@ def test_contiguous_slices_are_not_copied_and_copies_do_not_last(axis):
         earlier.extend(map(weakref.ref, (inputs[0], result)))
         return [result]
 
-    slicing = slicings(program_with(along=Independent((axis,), (axis,))), facts_of([x]))[0]
+    slicing = slicings(program_with(along=Independent((axis,), (axis,))), bindings_of([x]))[0]
     run_in_slices(slicing, [x], [y], run)
     np.testing.assert_array_equal(y, -x)
 
@@ -240,11 +240,13 @@ def test_contiguous_slices_are_not_copied_and_copies_do_not_last(axis):
 def test_a_compiled_program_keeps_its_dimensions_and_runs_in_slices():
     model = model_of("p = MatMul(x, w); y = Softmax(p)")
     compiler, (x,) = Compiler(Source(model.SerializeToString())), noise_for(model)
-    program = loads(dumps(compiler.compile(Recipe({}), runnable_targets()[0], lambda _: 0, lambda *_: None)))
+    program = loads(
+        dumps(compiler.compile(Specialisation({}), runnable_targets()[0], lambda _: 0, lambda *_: None))
+    )
     assert program.independent == (Independent((0,), (0,)), Independent((1,), (1,)))
     with stolon.load(model, threads=1) as loaded:
         whole = loaded.run({"x": x})["y"]
-        for slicing in slicings(program, facts_of([x])):
+        for slicing in slicings(program, bindings_of([x])):
             y = np.empty_like(whole)
             run_in_slices(slicing, [x], [y], lambda parts, _: [loaded.run({"x": parts[0]})["y"]])
             assert_close([y], [whole])

@@ -129,7 +129,7 @@ class TestFolding:
             build(first)
         with pytest.raises(GuardFailed) as failure:
             interpret(first.finish(None), [scales])
-        np.testing.assert_array_equal(build(Builder(Assumptions(failure.value.facts))), scales)
+        np.testing.assert_array_equal(build(Builder(Assumptions(failure.value.bindings))), scales)
 
 
 class TestGuards:
@@ -157,15 +157,15 @@ class TestGuards:
         rng = random.Random(0)
         points = [{"in0.0": n, "in1.0": m} for n in range(7) for m in range(7)]
         for _ in range(150):
-            facts = rng.choice(points)
-            assume, answers = Assumptions(facts), []
+            bindings = rng.choice(points)
+            assume, answers = Assumptions(bindings), []
             for _ in range(6):
                 left = rng.choice([N, N - M, N // 2, N % 3]) * rng.choice([-3, -1, 1, 2])
                 question = Guard(left, rng.choice(["==", "<="]), rng.randint(-6, 6))
                 ask = assume.equal if question.relation == "==" else assume.at_most
                 answers.append((question, ask(question.left, question.right)))
             served = [point for point in points if all(guard.holds(point) for guard in assume.guards[""])]
-            assert facts in served
+            assert bindings in served
             assert all(question.holds(point) == answer for point in served for question, answer in answers)
 
 

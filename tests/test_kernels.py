@@ -11,7 +11,7 @@ from support import assert_close, parse, run_interpreter, run_onnxruntime
 from stolon import compiler
 from stolon.backends.cpu.target import named_target, runnable_targets
 from stolon.loading.linking import load_for
-from stolon.program.program import Recipe
+from stolon.program.program import Specialisation
 from stolon.storage.source import Source
 
 WIDTHS = {target.vector_bytes: target for target in reversed(runnable_targets())}
@@ -33,7 +33,7 @@ def check(loaded, model, **feeds):
 
 def families(model):
     program = compiler.Compiler(Source(model.SerializeToString())).compile(
-        Recipe({}),
+        Specialisation({}),
         runnable_targets()[0],
         lambda _: 0,
         lambda *_: None,
@@ -290,7 +290,7 @@ def test_code_is_generated_for_other_processors(level, machine, instruction):
     )
     for model in (dense_layer(64, 64), parse(ATTENTION, root=np.float32(5)), convolution):
         source, target = Source(model.SerializeToString()), named_target(level)
-        program = compiler.Compiler(source).compile(Recipe({}), target, lambda _: 0, lambda *_: None)
+        program = compiler.Compiler(source).compile(Specialisation({}), target, lambda _: 0, lambda *_: None)
         for image in (*program.objects, program.driver):
             assert (image[:4], image[18]) == (b"\x7fELF", machine)
         assert instruction in compiler.Compiler(source).assembly(target, "*")

@@ -5,7 +5,7 @@ import pytest
 from stolon.core.dtypes import U8
 from stolon.ir.graph import Origin
 from stolon.program.program import Address, Launch, Repeat, Segment, Slot
-from stolon.runtime.offload.planning.launch_schedule import Tape, Task
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 from stolon.runtime.offload.planning.ordering import lighter_order
 
 ORIGIN = Origin("", "")
@@ -19,7 +19,7 @@ def launch(name, reads, writes, in_place=()):
 def tape_of(launches, sizes, repeats=()):
     """The first slot is the input, and the last the output."""
     segment = Segment(tuple(launches), (0,), (), (0,), (len(sizes) - 1,), tuple(repeats))
-    return Tape.of(segment, [Slot(U8, size) for size in sizes])
+    return LaunchSchedule.of(segment, [Slot(U8, size) for size in sizes])
 
 
 def peak(tape):

@@ -15,7 +15,7 @@ from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.compiler import Compiler
 from stolon.core.ports import Port
 from stolon.program.objective import Objective
-from stolon.program.program import LOOKUP, Copy, HostCall, Recipe, Segment
+from stolon.program.program import LOOKUP, Copy, HostCall, Segment, Specialisation
 from stolon.storage.source import Source
 
 GPU, OTHER = "opencl:0", "opencl:1"
@@ -28,9 +28,9 @@ def compiler(model, device=GPU, overrides=None, has_float64=True, objective=None
 
 
 def compiled(model, *args, **options):
-    recipe = Recipe({})
+    specialisation = Specialisation({})
     program = compiler(model, *args, **options).compile(
-        recipe, runnable_targets()[0], np.size, lambda *_: None
+        specialisation, runnable_targets()[0], np.size, lambda *_: None
     )
     check_devices(program)
     return program

@@ -31,17 +31,17 @@ GPU_GRAPHS = int(os.environ.get("STOLON_RANDOM_GPU_GRAPHS", "4"))  # a driver is
 
 def interpret_stages(model, feeds):
     """The outputs before the first pass, and after each."""
-    file, facts = ModelFile(Source(model.SerializeToString())), {}
+    file, bindings = ModelFile(Source(model.SerializeToString())), {}
     ports = file.signature().inputs
     for _ in range(32):
-        first = lower(file, ports, facts)
+        first = lower(file, ports, bindings)
         graphs = [first, *stages(first)]
         for graph in graphs:
             verify(graph)
         try:
             return [interpret(graph, [feeds[port.name] for port in ports]) for graph in graphs]
         except GuardFailed as failure:
-            facts = failure.facts
+            bindings = failure.bindings
     raise AssertionError("the guards never held")
 
 

@@ -131,7 +131,7 @@ def test_an_urgent_run_pauses_another_at_a_kernel_boundary(model):
     counter, out = stolon.load(COUNTER, threads=1), np.zeros((64, 16), np.float32)
     urgent = counter.submit(count_to(FOREVER), device.stream(priority=1))
     try:
-        eventually(lambda: device.precedence._running)
+        eventually(lambda: device.priority_gate._running)
         paused = model.submit(rows(64), out={"y": out})
         assert not wait([paused], 0.1).done
         assert paused.running()

@@ -18,7 +18,7 @@ import zmq
 from stolon.core.errors import InputError, MemoryLimitError, ModelError, StolonError
 from stolon.core.ports import Port
 from stolon.distributed.transport.edges import Edges
-from stolon.distributed.transport.wire import HEADER, EdgeError, Format, Kind, parse
+from stolon.distributed.transport.wire import HEADER, EdgeError, Format, MessageKind, parse
 from stolon.distributed.transport.zeromq import ZeroMq, new_key, private_folder, remove_folder
 from stolon.memory.arrays import lease_of
 from stolon.memory.pool import Pool
@@ -162,14 +162,14 @@ BAD_MESSAGES = {
     "24 bytes for .* takes 1200000000": [header(shape=(10**8, 3), nbytes=12 * 10**8), bytes(24)],
     "more frames": [header(), bytes(24), b""],
     "unused bytes": [header(shape=(2, 3, 1), rank=2), bytes(24)],
-    "are not zero": [header(kind=Kind.SKIP)],
+    "are not zero": [header(kind=MessageKind.SKIP)],
     "step 1 in a message for step 0": [header() + header(step=1), bytes(24), bytes(24)],
 }
 BAD_ORDER = {
     "step 0, but step 1 was due": [header() * 2, bytes(24), bytes(24)],
     "step 1, but step 0 was due": [header(step=1), bytes(24)],
     "step 4, but had credit only for steps below 4": [header(step=4), bytes(24)],
-    "credit in the wrong direction": [signal(Kind.CREDIT)],
+    "credit in the wrong direction": [signal(MessageKind.CREDIT)],
 }
 
 
@@ -228,7 +228,7 @@ def test_the_parser_takes_only_what_a_sender_could_have_written():
         headers, payloads = b"", []
         for part in parts:
             form = Format(part.edge)
-            if part.kind == Kind.TENSOR:
+            if part.kind == MessageKind.TENSOR:
                 first, data = form.encode(part.step, np.frombuffer(part.data, form.dtype).reshape(part.shape))
                 headers += first
                 payloads.append(bytes(data))
@@ -243,7 +243,7 @@ def test_a_live_receiver_survives_damaged_messages(job):
     for _ in range(60):
         receiver, sender = job.receiver_and_raw_sender(FUZZED, pool=Pool())
         sender.send_multipart(damaged_message(rng))
-        sender.send(signal(Kind.SKIP, step=99))  # ends the wait if the damage was harmless
+        sender.send(signal(MessageKind.SKIP, step=99))  # ends the wait if the damage was harmless
         with pytest.raises(EdgeError, match=r"edge \d \('t\d'") as caught:
             receive_all(receiver)
         refused += "step 99" not in str(caught.value)
@@ -254,9 +254,9 @@ def test_a_live_receiver_survives_damaged_messages(job):
 
 def test_a_step_that_was_taken_cannot_come_again(job):
     receiver, sender = job.receiver_and_raw_sender()
-    sender.send(signal(Kind.SKIP))
+    sender.send(signal(MessageKind.SKIP))
     assert receiver.receive() is None
-    sender.send(signal(Kind.SKIP))
+    sender.send(signal(MessageKind.SKIP))
     with pytest.raises(EdgeError, match="step 0, but step 1 was due"):
         receiver.receive()
 

@@ -25,7 +25,7 @@ from stolon.passes.independence import independent_dimensions
 from stolon.passes.pipeline import optimise
 from stolon.passes.training import differentiate
 from stolon.program.objective import Objective
-from stolon.program.program import CPU, Program, Recipe, Segment
+from stolon.program.program import CPU, Program, Segment, Specialisation
 from stolon.storage.scratch import Scratch
 from stolon.storage.source import Source
 
@@ -53,25 +53,25 @@ class Compiler:
             if not any(fnmatchcase(name, glob) for name in node_names(self._model.proto)):
                 raise InputError(f"the placement {glob!r} matches no node of the model")
 
-    def graph(self, recipe: Recipe) -> Graph:
+    def graph(self, specialisation: Specialisation) -> Graph:
         """The IR after all passes."""
-        graph = self._lower(recipe)
-        if self._objective and not recipe.body:
+        graph = self._lower(specialisation)
+        if self._objective and not specialisation.body:
             graph = differentiate(graph, self._objective, self._without)
         return optimise(graph, self._without)
 
     def compile(
-        self, recipe: Recipe, target: Target, keep: Callable[[Array], int], progress: Progress
+        self, specialisation: Specialisation, target: Target, keep: Callable[[Array], int], progress: Progress
     ) -> Program:
         """`keep` stores a packed weight and returns its number."""
         progress("reading", 0)
-        graph, cpu, gpus = self.graph(recipe), CpuBackend(target), self._gpus()
+        graph, cpu, gpus = self.graph(specialisation), CpuBackend(target), self._gpus()
         assembler = Assembler(keep, graph.guards, lambda done: progress("packing weights", done))
         steps, outputs = assembler.assemble(schedule(graph, self._placement, {CPU: cpu, **gpus}))
         used = {step.device for step in steps if isinstance(step, Segment)}
         return Program(
-            signature=self._signature(None if recipe.body else graph.outputs),
-            recipe=recipe,
+            signature=self._signature(None if specialisation.body else graph.outputs),
+            specialisation=specialisation,
             fallback_ops=tuple(sorted(self._findings.fallback_ops)),
             guards=tuple(graph.guards[""]),
             slots=tuple(assembler.slots),
@@ -80,13 +80,13 @@ class Compiler:
             objects=cpu.objects(lambda done: progress("compiling kernels", done)),
             driver=driver_code(target),
             texts=assembler.texts,
-            independent=() if recipe.body or self._objective else independent_dimensions(graph),
+            independent=() if specialisation.body or self._objective else independent_dimensions(graph),
             gpu_code={name: gpu.code() for name, gpu in gpus.items() if name in used},
         )
 
     def assembly(self, target: Target, pattern: str) -> str:
         """The code of the kernels whose ONNX nodes match a glob, and of what they call."""
-        graph = self.graph(Recipe({}))
+        graph = self.graph(Specialisation({}))
         backends: dict[str, Backend] = {CPU: CpuBackend(target), **self._gpus()}
         assembler = Assembler(lambda _: 0, graph.guards, lambda _: None)
         steps, _ = assembler.assemble(schedule(graph, self._placement, backends))
@@ -104,13 +104,13 @@ class Compiler:
         declared = self._model.signature(counted=not self._objective)
         return self._objective.signature(declared) if self._objective else _completed(declared, results)
 
-    def _lower(self, recipe: Recipe) -> Graph:
-        if recipe.parent is None:
-            inputs = self._model.signature(counted=not self._objective).fed(recipe.overridden)
-            return lower(self._model, inputs, recipe.facts, self._findings, self._objective)
-        if recipe.body not in self._findings.closures:
-            self._lower(recipe.parent)
-        return lower_body(self._model, recipe.body, recipe.facts, self._findings)
+    def _lower(self, specialisation: Specialisation) -> Graph:
+        if specialisation.parent is None:
+            inputs = self._model.signature(counted=not self._objective).fed(specialisation.overridden)
+            return lower(self._model, inputs, specialisation.bindings, self._findings, self._objective)
+        if specialisation.body not in self._findings.closures:
+            self._lower(specialisation.parent)
+        return lower_body(self._model, specialisation.body, specialisation.bindings, self._findings)
 
 
 def _completed(signature: Signature, results: Sequence[Value] | None) -> Signature:

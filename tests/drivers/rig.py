@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stolon import DeviceError
-from stolon.backends.gpu.driver import Pointer
+from stolon.backends.gpu.driver import DeviceAddress
 
 OPENCL = b"""
 kernel void add(global char *y, long y_offset, global char *x, long x_offset, long amount) {
@@ -67,4 +67,4 @@ class Rig:
         return host.view(dtype).tolist()
 
     def add(self, y, x, amount, groups=1, threads=1):
-        self.queue.launch(self.module, "add", groups, threads, [Pointer(y), Pointer(x), amount])
+        self.queue.launch(self.module, "add", groups, threads, [DeviceAddress(y), DeviceAddress(x), amount])

@@ -14,7 +14,7 @@ import pytest
 from rig import OPENCL, Rig, first_driver
 
 from stolon import DeviceError
-from stolon.backends.gpu.driver import Pointer
+from stolon.backends.gpu.driver import DeviceAddress
 
 
 @pytest.fixture(scope="module", params=["opencl", "cuda"])
@@ -79,7 +79,7 @@ def test_threads_share_a_kernel(rig):
     x = rig.put(np.zeros(4, np.int64))
 
     def count(index):
-        queue, counter = rig.driver.queue(index - 2), Pointer(x + 8 * index)
+        queue, counter = rig.driver.queue(index - 2), DeviceAddress(x + 8 * index)
         for _ in range(200):
             queue.launch(rig.module, "add", 1, 1, [counter, counter, index + 1])
         queue.mark().synchronize()
@@ -167,7 +167,7 @@ def test_opencl_refuses_too_few_arguments_and_freed_memory():
     with closing(Rig("opencl")) as rig:
         x = rig.driver.allocate(8, 8)
         with pytest.raises(DeviceError, match="5 parameters, and got 2"):
-            rig.queue.launch(rig.module, "add", 1, 1, [Pointer(x)])
+            rig.queue.launch(rig.module, "add", 1, 1, [DeviceAddress(x)])
         rig.driver.free(x)
         with pytest.raises(DeviceError, match="not an address"):
             rig.add(x, x, 1)

@@ -8,13 +8,13 @@ from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import InputError, StolonError
 from stolon.core.ports import Port, Signature
 from stolon.runtime.calls.batches import run_batches
-from stolon.runtime.calls.binding import Binding, as_bytes, weight_bytes
+from stolon.runtime.calls.binding import BoundMemory, as_bytes, weight_bytes
 from stolon.runtime.calls.destinations import Destinations
 from stolon.runtime.calls.futures import RunFuture
-from stolon.runtime.calls.runner import Runner, unburden
+from stolon.runtime.calls.runner import Runner, drop_frames
 from stolon.runtime.calls.summary import Summary, summarise, workspace_sizes
 from stolon.runtime.executor.request import PLAIN, Request, Stop, after, check_timeout
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.variants import Variants, describe
 from stolon.system.interrupts import deferred
 
@@ -25,11 +25,15 @@ class Model:
     """Made by `stolon.load` or `Runtime.load`. Any number of threads may run it at once."""
 
     def __init__(
-        self, signature: Signature, variants: Variants, resources: Resources, on_close: Callable[[], object]
+        self,
+        signature: Signature,
+        variants: Variants,
+        resources: ModelResources,
+        on_close: Callable[[], object],
     ) -> None:
         self._signature, self._resources, self._on_close = signature, resources, on_close
         self._variants: Variants | None = variants
-        self._runner, self._binding = Runner(signature, resources), Binding(resources)
+        self._runner, self._binding = Runner(signature, resources), BoundMemory(resources)
         self._feeder = self._runner.feeder
 
     @property
@@ -86,7 +90,7 @@ class Model:
             future.fail(error)
         except KeyboardInterrupt as error:
             future.cancel()  # which the caller never gets
-            unburden(error)
+            drop_frames(error)
             raise
         return future
 
@@ -104,11 +108,11 @@ class Model:
     def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Summary:
         """What a run on inputs of these shapes needs. A free size that is not given is taken as 1."""
         stand_ins, overridden = self._feeder.stand_ins(shapes or {})
-        facts, variants = describe(stand_ins), self._open()
-        executable = variants.choose(facts, overridden) if shapes else variants.latest
-        self._binding.promise(executable, facts)
+        bindings, variants = describe(stand_ins), self._open()
+        executable = variants.choose(bindings, overridden) if shapes else variants.latest
+        self._binding.promise(executable, bindings)
         limit = self._resources.shared.limit
-        return summarise(executable, facts, limit.budget.limit if limit else None)
+        return summarise(executable, bindings, limit.budget.limit if limit else None)
 
     def bind(self, *, weights: Any = None, workspace: Any = None) -> None:
         """Use the caller's memory, sized by `summary` and aligned to 64 bytes, until the next `bind`."""

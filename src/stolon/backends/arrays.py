@@ -12,14 +12,14 @@ from stolon.backends.gpu.device import GpuArray
 from stolon.memory.arrays import Lease
 from stolon.memory.pool import Pool
 
-Anywhere: TypeAlias = Any  # an array of either kind. Most of the runtime needs only its type and shape
+AnyArray: TypeAlias = Any  # an array of either kind. Most of the runtime needs only its type and shape
 
 
-def device_of(array: Anywhere) -> Device:
+def device_of(array: AnyArray) -> Device:
     return array.gpu if isinstance(array, GpuArray) else cpu()
 
 
-def overlap(a: Anywhere, b: Anywhere) -> bool:
+def overlap(a: AnyArray, b: AnyArray) -> bool:
     """Whether they may share memory."""
     if device_of(a) is not device_of(b):
         return False
@@ -28,7 +28,7 @@ def overlap(a: Anywhere, b: Anywhere) -> bool:
     return np.may_share_memory(a, b)
 
 
-def assign(destination: Anywhere, source: Anywhere, **details: Any) -> None:
+def assign(destination: AnyArray, source: AnyArray, **details: Any) -> None:
     """Copy between arrays of one size. A profile shows it if it crosses devices."""
     start, (here, there) = time.monotonic_ns(), map(device_of, (source, destination))
     if isinstance(source, GpuArray) and there is cpu() and destination.flags.c_contiguous:
@@ -42,12 +42,12 @@ def assign(destination: Anywhere, source: Anywhere, **details: Any) -> None:
 def copies(
     device: Device,
     pool: Pool,
-    arrays: Sequence[Anywhere],
+    arrays: Sequence[AnyArray],
     owner: object,
     *,
     persistent: bool = False,
     claim: object = None,
-) -> list[Anywhere]:
+) -> list[AnyArray]:
     """The arrays in a device's pool, one after another. Those of Python objects are copied outside it."""
     blocks = pool.allocate_together([array.nbytes for array in arrays], owner, persistent=persistent)
     leases = [Lease(pool, block) for block in blocks]

@@ -28,7 +28,7 @@ class Sized(Protocol):
 _Sized = TypeVar("_Sized", bound=Sized)
 
 
-class Placement(NamedTuple):
+class ArenaEntry(NamedTuple):
     """Where a temporary lies in its arena, in bytes."""
 
     life: Lifetime
@@ -36,7 +36,7 @@ class Placement(NamedTuple):
     size: int
 
 
-class Layout(Generic[_Sized]):
+class LaunchTable(Generic[_Sized]):
     """A device's table numbers the expressions of its launches, and fills in their values for new sizes."""
 
     header_bytes: int  # at the start of the workspace
@@ -58,28 +58,28 @@ class Layout(Generic[_Sized]):
     def symbols(self) -> list[str]:
         return sorted(symbols_in(*self._dims))
 
-    def sized(self, facts: Mapping[str, int]) -> _Sized:
-        return self._sized.get(tuple([facts[name] for name in self.symbols]), lambda: self._size(facts))
+    def sized(self, bindings: Mapping[str, int]) -> _Sized:
+        return self._sized.get(tuple([bindings[name] for name in self.symbols]), lambda: self._size(bindings))
 
-    def reserve(self, facts: Mapping[str, int]) -> None:
+    def reserve(self, bindings: Mapping[str, int]) -> None:
         """From now on, smaller sizes need no larger an arena than these. A greedy plan alone may."""
-        sizes = self._rounded(self._values(facts))
+        sizes = self._rounded(self._values(bindings))
         self._reserved = self._reserved | {sizes: self._place(sizes)}
         self._forget_sizes()
 
-    def lower_bound(self, facts: Mapping[str, int]) -> int:
+    def lower_bound(self, bindings: Mapping[str, int]) -> int:
         """The workspace's size if its arena had no gaps."""
-        values = self._values(facts)
+        values = self._values(bindings)
         arena = self._planner.lower_bound([values[number] for number in self._sizes])
         return self.header_bytes + arena + self.threads * max(values[number] for number in self._scratch)
 
-    def placements(self) -> list[Placement] | None:
+    def placements(self) -> list[ArenaEntry] | None:
         """The arena for the largest sizes that this segment has met, if it has met any."""
         if self._largest is None:
             return None
         _, values = self._largest
         offsets, _ = self._place(self._rounded(values))
-        placements: list[Placement] = []
+        placements: list[ArenaEntry] = []
         latest: dict[int, int] = {}
         for life in sorted(self.segment.temporaries, key=lambda life: life.first):
             home = self._homes[life.slot]
@@ -87,19 +87,19 @@ class Layout(Generic[_Sized]):
                 old = placements[latest[home]]
                 placements[latest[home]] = old._replace(life=old.life._replace(last=life.first - 1))
             latest[home] = len(placements)
-            placements.append(Placement(life, int(offsets[home]), values[self._sizes[home]]))
+            placements.append(ArenaEntry(life, int(offsets[home]), values[self._sizes[home]]))
         return placements
 
-    def flops(self, facts: Mapping[str, int]) -> list[int]:
+    def flops(self, bindings: Mapping[str, int]) -> list[int]:
         """For one turn of each launch."""
-        return [evaluate(launch.flops, facts) for launch in self.segment.launches]
+        return [evaluate(launch.flops, bindings) for launch in self.segment.launches]
 
     def _fill_in(self, values: list[int], offsets: Array, height: int, counts: tuple[int, ...]) -> _Sized:
         """From the expressions' values, each buffer's offset in the arena, and the arena's size."""
         raise NotImplementedError
 
-    def _size(self, facts: Mapping[str, int]) -> _Sized:
-        values = self._values(facts)
+    def _size(self, bindings: Mapping[str, int]) -> _Sized:
+        values = self._values(bindings)
         if max(values[number] for number in (*self._sizes, *self._counts, *self._scratch)) > MOST_ELEMENTS:
             raise MemoryError("a tensor is larger than any memory")  # and its offsets might overflow
         sizes = self._rounded(values)
@@ -118,8 +118,8 @@ class Layout(Generic[_Sized]):
         self._sized: Memo[tuple[int, ...], _Sized] = Memo(KEPT_PLANS)
         self._arenas: Memo[tuple[int, ...], tuple[Array, int]] = Memo(KEPT_PLANS)
 
-    def _values(self, facts: Mapping[str, int]) -> list[int]:
-        values = [evaluate(dim, facts) for dim in self._dims]
+    def _values(self, bindings: Mapping[str, int]) -> list[int]:
+        values = [evaluate(dim, bindings) for dim in self._dims]
         for number in self._distinct_sizes:  # a summary may ask about inputs that are too small to run
             values[number] = max(values[number], 0)
         return values

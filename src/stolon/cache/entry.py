@@ -24,7 +24,7 @@ from stolon.cache.packs import Pack, Place
 _FORMAT = 1
 
 
-class Span(NamedTuple):
+class PackRange(NamedTuple):
     """A `Place` in a pack that is known only by its name."""
 
     pack: str
@@ -52,7 +52,7 @@ class Entry:
             self._release()
 
 
-def encode(family: str, spans: Sequence[Span], payload: bytes) -> bytes:
+def encode(family: str, spans: Sequence[PackRange], payload: bytes) -> bytes:
     packs = sorted({span.pack for span in spans})
     table = json.dumps([(packs.index(pack), offset, size) for pack, offset, size in spans])
     body = f"{' '.join(packs)}\n{table}\n".encode() + payload

@@ -12,7 +12,7 @@ import numpy as np
 
 from stolon.cache import digests, entry, eviction, locks, packs
 from stolon.cache.drafts import Charge, Draft
-from stolon.cache.entry import Entry, Span
+from stolon.cache.entry import Entry, PackRange
 from stolon.cache.folder import DamagedError, Folder
 from stolon.core.errors import StolonError
 from stolon.storage import pieces
@@ -35,7 +35,7 @@ class Writer:
         self._family = family
         self._limit = limit
         self._charge = charge
-        self._spans: list[Span] = []
+        self._spans: list[PackRange] = []
         self._open_packs: dict[str, FileIO] = {}
         self._resources = ExitStack()
         self._closed = False
@@ -74,7 +74,7 @@ class Writer:
         self._close()
         return Entry(payload, places, locked)
 
-    def _borrow(self, digest: str, size: int) -> Span | None:
+    def _borrow(self, digest: str, size: int) -> PackRange | None:
         """Find a tensor in a pack of the cache, and keep that pack from eviction."""
         if size < _SMALLEST_BORROWED_BYTES or digest not in self._stored:
             return None
@@ -83,14 +83,14 @@ class Writer:
             with suppress(OSError, DamagedError):
                 self._open_packs[name] = packs.open_pack(self._folder, name)
                 self._resources.callback(locks.release, self._open_packs[name])
-        return Span(name, offset, size) if name in self._open_packs else None
+        return PackRange(name, offset, size) if name in self._open_packs else None
 
-    def _store(self, digest: str, array: np.ndarray) -> Span:
+    def _store(self, digest: str, array: np.ndarray) -> PackRange:
         if digest not in self._builder.index:
             self._builder.begin_tensor(digest)
             for chunk in _chunks(array):
                 self._builder.write(chunk)
-        return Span(_NEW_PACK, self._builder.index[digest], array.nbytes)
+        return PackRange(_NEW_PACK, self._builder.index[digest], array.nbytes)
 
     def _publish(self, payload: bytes, new_pack: str | None) -> FileIO | None:
         """Make the entry visible, where the folder allows it, and return its locked file."""

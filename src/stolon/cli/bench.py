@@ -9,7 +9,7 @@ from stolon.backends.cpu.threads import available_cores
 from stolon.cli.feeds import gather_feeds
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
 from stolon.cli.terminal import milliseconds, note, print_json, print_table
-from stolon.cli.timing.engine import Job
+from stolon.cli.timing.engine import TimingJob
 from stolon.cli.timing.race import ROUNDS, parse_peers, race, relative_error, speedup, started
 from stolon.core.errors import InputError
 from stolon.core.sizes import format_size
@@ -41,7 +41,7 @@ def bench(
     # Engines count cores differently, so each is told.
     threads = options.threads or available_cores()
     keywords = options.keywords() | ({} if options.uses_workers else {"threads": threads})
-    job = Job(str(local_file(source)) if peers else source, feeds, keywords)
+    job = TimingJob(str(local_file(source)) if peers else source, feeds, keywords)
     if options.uses_workers:
         note("the latency is that of one run through all stages, and the peak memory leaves out the workers")
     with started(["stolon", *peers], job) as engines:

@@ -13,7 +13,7 @@ from stolon.loading.fallbacks import FallbackPolicy
 from stolon.loading.programs import Programs
 from stolon.loading.sources import ModelLike, open_source
 from stolon.observe.report import Arena, KernelTime, PlacedBuffer
-from stolon.program.program import Address, Recipe
+from stolon.program.program import Address, Specialisation
 from stolon.system import forks
 
 _seconds = attrgetter("seconds")
@@ -37,7 +37,7 @@ def show_ir(model: ModelLike) -> str:
     from stolon.ir.printer import render
 
     with closing(open_source(model)) as source:
-        return render(Compiler(source).graph(Recipe({})))
+        return render(Compiler(source).graph(Specialisation({})))
 
 
 def show_assembly(model: ModelLike, pattern: str, placement: Placement | None = None) -> str:
@@ -85,5 +85,5 @@ def memory_plans(model: Model) -> list[Arena]:
                 for (slot, first, last), offset, size in placements
                 if size
             ]
-            arenas.append(Arena(nodes, buffers, bool(part.program.recipe.body)))
+            arenas.append(Arena(nodes, buffers, bool(part.program.specialisation.body)))
     return arenas

@@ -1,4 +1,4 @@
-"""Guards: what a compiled program assumed about sizes, and the facts that they are checked against."""
+"""Guards: what a compiled program assumed about sizes, and the bindings that they are checked against."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from stolon.core.dims import Dim, evaluate
 from stolon.core.dtypes import Array, DType, dtype_named
 from stolon.core.errors import InputError
 
-Facts: TypeAlias = dict[str, int]
+Bindings: TypeAlias = dict[str, int]
 Relation: TypeAlias = Literal["==", "!=", "<=", ">"]
 
 
@@ -22,43 +22,43 @@ class Guard:
     right: Dim
     error: str | None = None
 
-    def holds(self, facts: Mapping[str, int]) -> bool:
-        difference = evaluate(self.left, facts) - evaluate(self.right, facts)
+    def holds(self, bindings: Mapping[str, int]) -> bool:
+        difference = evaluate(self.left, bindings) - evaluate(self.right, bindings)
         if self.relation in ("==", "!="):
             return (difference == 0) == (self.relation == "==")
         return (difference <= 0) == (self.relation == "<=")
 
-    def explain(self, facts: Mapping[str, int]) -> str:
-        left, right = evaluate(self.left, facts), evaluate(self.right, facts)
+    def explain(self, bindings: Mapping[str, int]) -> str:
+        left, right = evaluate(self.left, bindings), evaluate(self.right, bindings)
         return f"{self.error} (needs {left} {self.relation} {right})"
 
 
 class GuardFailed(Exception):
-    """The inputs are sound, but need code that is built with these facts in mind."""
+    """The inputs are sound, but need code that is built with these bindings in mind."""
 
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+    def __init__(self, bindings: Bindings) -> None:
+        self.bindings = bindings
 
 
-def check(guards: Iterable[Guard], facts: Facts) -> None:
+def check(guards: Iterable[Guard], bindings: Bindings) -> None:
     """Order matters: a guard may be meaningful only if those before it hold."""
     for guard in guards:
-        if not guard.holds(facts):
-            raise GuardFailed(facts) if guard.error is None else InputError(guard.explain(facts))
+        if not guard.holds(bindings):
+            raise GuardFailed(bindings) if guard.error is None else InputError(guard.explain(bindings))
 
 
-def observe_type(facts: Facts, name: str, array: Array) -> None:
+def observe_type(bindings: Bindings, name: str, array: Array) -> None:
     """Record an array's type under the symbols `name.dtype`, `name.rank`, `name.0`, `name.1`..."""
-    facts[f"{name}.dtype"] = dtype_code(array.dtype)
-    facts[f"{name}.rank"] = array.ndim
+    bindings[f"{name}.dtype"] = dtype_code(array.dtype)
+    bindings[f"{name}.rank"] = array.ndim
     for axis, size in enumerate(array.shape):
-        facts[f"{name}.{axis}"] = size
+        bindings[f"{name}.{axis}"] = size
 
 
-def observe_values(facts: Facts, name: str, array: Array) -> None:
+def observe_values(bindings: Bindings, name: str, array: Array) -> None:
     """Record an integer array's elements under the symbols `name[0]`, `name[1]`..."""
     for index, value in enumerate(array.ravel().tolist()):
-        facts[f"{name}[{index}]"] = int(value)
+        bindings[f"{name}[{index}]"] = int(value)
 
 
 @cache

@@ -17,7 +17,7 @@ from stolon.core.errors import InputError, ModelError, StolonError
 from stolon.core.limits import POLL_SECONDS
 from stolon.distributed.pipeline import Pipeline
 from stolon.distributed.transport.edges import Edges
-from stolon.distributed.worker_group import Crew
+from stolon.distributed.worker_group import WorkerGroup
 from stolon.distributed.workers.control import PIECE_BYTES, encode_edges
 from stolon.distributed.workers.remote import Remote, result_of
 from stolon.distributed.workers.stage import Settings
@@ -32,7 +32,7 @@ MOST_STEPS_IN_FLIGHT = 128  # a socket queues 1,000 messages, of tensors and of 
 
 
 class Job:
-    def __init__(self, source: Source, split: Split, settings: Sequence[Settings], crew: Crew) -> None:
+    def __init__(self, source: Source, split: Split, settings: Sequence[Settings], crew: WorkerGroup) -> None:
         self.split, self.crew, self._source, self._settings = split, crew, source, settings
         self._name = "the model" if isinstance(source.content, bytes) else Path(str(source)).name
         self._digests: dict[FileIO, str] = {}

@@ -13,7 +13,7 @@ from stolon.distributed.launch.launcher import new_launcher
 from stolon.distributed.model import StagedModel
 from stolon.distributed.partition import partition
 from stolon.distributed.transport.wire import Format
-from stolon.distributed.worker_group import Crew
+from stolon.distributed.worker_group import WorkerGroup
 from stolon.distributed.workers.stage import Settings
 from stolon.loading.linking import check_threads
 from stolon.loading.sources import ModelLike, open_source
@@ -45,7 +45,7 @@ def load_in_stages(
             split = partition(source, len(devices), limit)
         for edge in split.edges:
             Format(edge)  # which refuses what no edge can carry, before any worker starts
-        crew = Crew(new_launcher(cluster, names, threads), on_close=source.close)
+        crew = WorkerGroup(new_launcher(cluster, names, threads), on_close=source.close)
         on_failure.callback(crew.close)
         with allowed():
             staged = StagedModel(Job(source, split, settings, crew))

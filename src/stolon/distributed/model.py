@@ -15,7 +15,7 @@ from stolon.backends.cpu.streams import Stream
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, MemoryLimitError, StolonError
 from stolon.distributed.job import Job
-from stolon.distributed.pipeline import Call
+from stolon.distributed.pipeline import PendingStep
 from stolon.distributed.summaries import summarise_stages
 from stolon.distributed.workers.profiles import Profiles
 from stolon.distributed.workers.remote import result_of
@@ -26,7 +26,7 @@ from stolon.runtime.calls.feeds import Feeder, check_fed_shapes
 from stolon.runtime.calls.futures import RunFuture
 from stolon.runtime.calls.summary import Summary
 from stolon.runtime.executor.request import Stop, never
-from stolon.runtime.executor.resources import Shared
+from stolon.runtime.executor.resources import SharedResources
 from stolon.runtime.executor.variants import Variants
 from stolon.system.finalisers import finalise
 from stolon.system.interrupts import deferred
@@ -35,7 +35,7 @@ CLOSING_SECONDS = 2  # for which `close` waits for runs in flight
 
 
 class _Step(NamedTuple):
-    call: Call
+    call: PendingStep
     feeds: dict[str, Array]  # until they are sent
     shapes: dict[str, tuple[int, ...]]
 
@@ -46,7 +46,7 @@ class StagedModel(Model):
     def __init__(self, job: Job) -> None:
         self._job, self._signature, self._closed = job, job.split.signature, False
         self._feeder, self._profiles = Feeder(self._signature), Profiles(job.crew.is_local)
-        self._shared = Shared(cpu(), 1)  # for results that are tensors
+        self._shared = SharedResources(cpu(), 1)  # for results that are tensors
         self._warned: set[str] = set()
         finalise(self, job.crew.stop, at_exit=False)
         job.pipeline(never)
@@ -65,7 +65,7 @@ class StagedModel(Model):
         for tensor in destinations.tensors:
             for event in tensor._uses.pending():
                 event.synchronize()
-        self._start(step := self._prepare(feeds, Call(timeout)), copy=False)
+        self._start(step := self._prepare(feeds, PendingStep(timeout)), copy=False)
         return self._finish(step, wanted, destinations)
 
     def submit(
@@ -84,7 +84,7 @@ class StagedModel(Model):
             stream = check_stream(cpu().default_stream if stream is None else stream)
             wanted = self._wanted(outputs)
             destinations = Destinations(self._signature.outputs, out, on_device)
-            self._start(step := self._prepare(feeds, Call(timeout)), copy=True)
+            self._start(step := self._prepare(feeds, PendingStep(timeout)), copy=True)
             call = weakref.ref(step.call)  # which has the results too
             future.add_done_callback(lambda _: (pending := call()) and pending.cancel())
             future.enqueue(
@@ -122,7 +122,7 @@ class StagedModel(Model):
         else:
             self._job.crew.close()
 
-    def _close_after(self, calls: Iterable[Call]) -> None:
+    def _close_after(self, calls: Iterable[PendingStep]) -> None:
         for call in calls:
             with suppress(CancelledError):
                 call.exception()
@@ -132,11 +132,11 @@ class StagedModel(Model):
         self, batches: Iterable[Feeds], prefetch: int, timeout: float | None
     ) -> Iterator[dict[str, Any]]:
         """The queue's thread starts the steps, so a slow source never holds back a result."""
-        unfinished: weakref.WeakSet[Call] = weakref.WeakSet()
+        unfinished: weakref.WeakSet[PendingStep] = weakref.WeakSet()
 
         def steps() -> Iterator[_Step]:
             for feeds in batches:
-                step = self._prepare(feeds, Call())
+                step = self._prepare(feeds, PendingStep())
                 with adding:
                     unfinished.add(step.call)
                 yield step  # first, or a wait for room or for a restart would be blamed on the source
@@ -165,7 +165,7 @@ class StagedModel(Model):
 
     def _run_until(self, feeds: Feeds, outputs: Sequence[str] | None, stop: Stop) -> dict[str, Any]:
         wanted = self._wanted(outputs)
-        self._start(step := self._prepare(feeds, Call(stop=stop)), copy=False)
+        self._start(step := self._prepare(feeds, PendingStep(stop=stop)), copy=False)
         return self._finish(step, wanted, None)
 
     def _open(self) -> Variants:
@@ -185,7 +185,7 @@ class StagedModel(Model):
         check_fed_shapes(self._signature, arrays, overridden)
         return {port.name: array for port, array in zip(self._signature.fed(()), arrays, strict=True)}
 
-    def _prepare(self, feeds: Feeds, call: Call) -> _Step:
+    def _prepare(self, feeds: Feeds, call: PendingStep) -> _Step:
         fed = self._named(*self._feeder.take(feeds))
         return _Step(call, fed, {name: array.shape for name, array in fed.items()})
 

@@ -28,7 +28,7 @@ _URGENT_SECONDS = (-1, 0.2)  # to a deadline. A step that has just missed one ma
 _INQUEST_SECONDS = 0.6  # for a launcher to tell how the worker behind a lost connection ended
 
 
-class Call(SturdyFuture[Tensors]):
+class PendingStep(SturdyFuture[Tensors]):
     """Once it is done, for whatever reason, the workers spend no more time on its step."""
 
     def __init__(self, timeout: float | None = None, stop: Stop = never) -> None:
@@ -50,7 +50,7 @@ class Pipeline:
         self.workers = workers
         self.error: StolonError | None = None
         self._epoch, self._edges, self._depth = epoch, edges, depth
-        self._calls: dict[int, Call] = {}  # by step, even if they were given up
+        self._calls: dict[int, PendingStep] = {}  # by step, even if they were given up
         self._failures: dict[int, StolonError] = {}
         self._next_step = 0
         self._finished = 0  # when the last results came
@@ -58,7 +58,7 @@ class Pipeline:
         self._changed = Monitor()
         threading.Thread(target=self._collect, name="stolon-collect", daemon=True).start()
 
-    def start(self, call: Call, feeds: Tensors, *, copy: bool) -> None:
+    def start(self, call: PendingStep, feeds: Tensors, *, copy: bool) -> None:
         with self._changed:
             while self.error is None and len(self._calls) >= self._depth:
                 self._changed.wait(None if call.stop is never else POLL_SECONDS)
@@ -80,7 +80,7 @@ class Pipeline:
             call.add_done_callback(lambda _: self._give_up(step))
         record_transfer("send", call.sent, step, feeds)
 
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[PendingStep]:
         return list(self._calls.copy().values())
 
     def has_deadline(self) -> bool:

@@ -24,7 +24,7 @@ STALL_SECONDS = 60  # far more than one library call may hold the GIL, or wait f
 URGENT_SILENCE_SECONDS = 0.25  # enough to blame a worker for a call that is about to time out
 
 
-class Crew:
+class WorkerGroup:
     """It takes over `launcher`, and calls `on_close` when its last worker has gone."""
 
     def __init__(self, launcher: Launcher, on_close: Callable[[], object]) -> None:

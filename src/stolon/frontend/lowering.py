@@ -25,29 +25,29 @@ from stolon.program.objective import Objective
 def lower(
     model: ModelFile,
     inputs: Sequence[Port],
-    facts: Mapping[str, int] | None = None,
+    bindings: Mapping[str, int] | None = None,
     findings: Findings | None = None,
     objective: Objective | None = None,
 ) -> Graph:
-    """The model's IR when it is fed `inputs`. `facts` come from a run that no earlier variant served.
+    """The model's IR when it is fed `inputs`. `bindings` come from a run that no earlier variant served.
 
     With an `objective` the graph has its inputs as well, and gives the trained output and any moments.
     """
     findings = findings or Findings()
     findings.fallback_ops |= survey(model.proto)
-    assume = Assumptions(facts)
+    assume = Assumptions(bindings)
     used: dict[str, Dim] = {}
     graph = _lower_main(Walker(model, assume, findings), inputs, used, objective)
     # Sizes that proved equal on the way are one symbol from the start the second time round.
     aliases = {name: dim for name, dim in assume.aliases.items() if name not in used}
     if not aliases:
         return graph
-    return _lower_main(Walker(model, Assumptions(facts), findings), inputs, aliases, objective)
+    return _lower_main(Walker(model, Assumptions(bindings), findings), inputs, aliases, objective)
 
 
-def lower_body(model: ModelFile, key: str, facts: Mapping[str, int], findings: Findings) -> Graph:
+def lower_body(model: ModelFile, key: str, bindings: Mapping[str, int], findings: Findings) -> Graph:
     """`findings` are those of the graph that names the body."""
-    closure, walker = findings.closures[key], Walker(model, Assumptions(facts), findings)
+    closure, walker = findings.closures[key], Walker(model, Assumptions(bindings), findings)
     walker.builder.enter(Origin(closure.graph.name, "graph"), "")
     try:
         results = closure.walk(walker, _declare_guessed(walker.builder, closure.inputs), "")
@@ -100,7 +100,7 @@ def _finish(builder: Builder, results: Sequence[Datum]) -> Graph:
 
 
 def _likely(assume: Assumptions, guess: Port, place: str) -> Port:
-    """As much of a guessed shape as the facts leave standing, under guards."""
+    """As much of a guessed shape as the bindings leave standing, under guards."""
     if guess.shape is None or not assume.equal(symbol(f"{place}.rank"), len(guess.shape), likely=True):
         return replace(guess, shape=None)
     sizes = (

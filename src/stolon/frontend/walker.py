@@ -46,7 +46,7 @@ class Walker:
 
     def understudy(self) -> "Walker":
         """A walker whose work is thrown away. It blames no mismatch on the model, and unrolls nothing."""
-        walker = Walker(self.model, Assumptions(self.builder.assume.facts), self.findings)
+        walker = Walker(self.model, Assumptions(self.builder.assume.bindings), self.findings)
         walker.builder.assume.guesses, walker._unrolled = 1, MOST_UNROLLED_NODES + 1
         return walker
 
@@ -100,7 +100,7 @@ class Walker:
                 raise
             except Mismatch as error:
                 self._doubt_guesses(error)
-                blamed = InputError if self.builder.assume.facts else ModelError
+                blamed = InputError if self.builder.assume.bindings else ModelError
                 raise blamed(f"{origin}: {error}") from error
             except MemoryError as error:
                 raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error

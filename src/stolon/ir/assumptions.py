@@ -1,6 +1,6 @@
 """Decisions about sizes that are not known yet.
 
-A question is answered by proof where there is one. Otherwise it is answered from the facts of a run
+A question is answered by proof where there is one. Otherwise it is answered from the bindings of a run
 whose guard failed, or by a guess, and the answer becomes a guard.
 """
 
@@ -49,12 +49,12 @@ class _Range:
 
 
 class Assumptions:
-    def __init__(self, facts: Mapping[str, int] | None = None) -> None:
-        self.facts = facts or {}
+    def __init__(self, bindings: Mapping[str, int] | None = None) -> None:
+        self.bindings = bindings or {}
         self.guards: dict[str, list[Guard]] = {"": []}
         self.aliases: dict[str, Dim] = {}  # symbols that were taken to equal something simpler
         self.place = ""  # the start of a requirement's error message
-        self.guesses = 0  # how many answers came from neither proof nor facts
+        self.guesses = 0  # how many answers came from neither proof nor bindings
         self._recent = self.guards[""]
         self._ranges: dict[Dim, _Range] = {}
 
@@ -85,7 +85,7 @@ class Assumptions:
         return bool(self._settled(Guard(a, "==", b)))
 
     def known(self, *dims: Dim) -> bool:
-        return symbols_in(*dims) <= self.facts.keys()
+        return symbols_in(*dims) <= self.bindings.keys()
 
     def concrete(self, dim: Dim, *, guess: int | None = None) -> int:
         """Specialise on the value of `dim`. Every other value then costs a compilation."""
@@ -93,7 +93,7 @@ class Assumptions:
             return dim
         value: int | None
         if self.known(dim):
-            value = evaluate(dim, self.facts)
+            value = evaluate(dim, self.bindings)
         elif (value := self._pinned(dim)) is None:
             if guess is None:
                 raise Undecided
@@ -115,7 +115,7 @@ class Assumptions:
             self.guesses += not known
             if known or likely is None:
                 names = symbols_in(question.left, question.right)
-                answer = question.holds({name: self.facts.get(name, TYPICAL_SIZE) for name in names})
+                answer = question.holds({name: self.bindings.get(name, TYPICAL_SIZE) for name in names})
             else:
                 answer = likely
             relation = question.relation if answer else _NEGATION[question.relation]

@@ -9,7 +9,7 @@ from stolon.core.dims import Dim, Expr, Shape, symbol
 from stolon.core.dtypes import I64, OBJECT, Array, DType
 from stolon.core.guards import dtype_code, dtype_of_code
 from stolon.ir.assumptions import Assumptions
-from stolon.ir.folding import Allowance, evaluate_now, fold, is_static
+from stolon.ir.folding import FoldingBudget, evaluate_now, fold, is_static
 from stolon.ir.graph import Graph, Node, Operand, Origin, Value
 from stolon.ir.primitive import Kind, Mismatch, Type, expect
 from stolon.ir.primitives import PRIMITIVES
@@ -23,7 +23,7 @@ class Builder:
         self.origin = Origin("", "")
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
-        self._allowance = Allowance()
+        self._allowance = FoldingBudget()
         self._merged: dict[Hashable, Value] = {}
         self._merged_hosts: dict[Hashable, tuple[Value, ...]] = {}
         self._scope, self._labels = "", 0
@@ -168,7 +168,7 @@ class Builder:
         return node.outputs
 
     def observed_type(self, name: str, dtype: DType | None, shape: Sequence[Dim | None] | None) -> Type:
-        """The type of the array recorded under `name`, taken to be the given one unless the facts differ."""
+        """The type of the array recorded under `name`: the given one, unless the bindings differ."""
         code = self.assume.concrete(
             symbol(f"{name}.dtype"), guess=None if dtype is None else dtype_code(dtype)
         )
@@ -226,4 +226,4 @@ class Builder:
                 needed.update(value.node for value in node.inputs)
         nodes = [node for node in self._nodes if node in needed]
         results = None if outputs is None else tuple(outputs)
-        return Graph(tuple(self._inputs), nodes, results, self.assume.guards, self.assume.facts)
+        return Graph(tuple(self._inputs), nodes, results, self.assume.guards, self.assume.bindings)

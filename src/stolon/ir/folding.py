@@ -24,7 +24,7 @@ MOST_SIZES = 256
 LONG_AXIS = 1 << 24  # arithmetic that is safe with sizes like this is not worth a guard against overflow
 
 
-class Allowance:
+class FoldingBudget:
     """The bytes that folding may still compute. Each step of a chain may be modest and the whole absurd."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ def fold(
     attrs: dict[str, Any],
     result: Type,
     assume: Assumptions,
-    allowance: Allowance,
+    allowance: FoldingBudget,
 ) -> Array | None:
     """The result, if it is known now. Symbolic integers come back as an array of objects."""
     shape = tuple(size for size in result.shape if isinstance(size, int))

@@ -124,7 +124,7 @@ Operand: TypeAlias = Value | Dim | float
 class Node:
     """One use of a primitive.
 
-    Running a node with a `label` yields facts: result i's type is recorded under `label/i`, and the
+    Running a node with a `label` yields bindings: result i's type is recorded under `label/i`, and the
     elements of a `bind`'s operand under `label`. Such nodes are never dropped or reordered.
     """
 
@@ -151,14 +151,14 @@ class Graph:
 
     Input i's type is recorded under `in{i}`. `guards[label]` must hold once the node of that label has
     run, and `guards[""]` at the start. `outputs` is None if the rest of the model cannot be built without
-    the facts that running these nodes yields.
+    the bindings that running these nodes yields.
     """
 
     inputs: tuple[Value, ...]
     nodes: list[Node]
     outputs: tuple[Value, ...] | None
     guards: dict[str, list[Guard]]
-    facts: Mapping[str, int]  # those that it was built with
+    bindings: Mapping[str, int]  # those that it was built with
 
     def readers(self) -> defaultdict[Value, list[Node]]:
         found: defaultdict[Value, list[Node]] = defaultdict(list)

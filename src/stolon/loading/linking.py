@@ -12,7 +12,7 @@ from stolon.backends.cpu.threads import available_cores
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
 from stolon.core.errors import InputError
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.core.sizes import parse_size
 from stolon.loading.fallbacks import FallbackPolicy
 from stolon.loading.programs import Programs, Stored
@@ -23,7 +23,7 @@ from stolon.runtime.calls import binding
 from stolon.runtime.calls.feeds import check_fed_shapes
 from stolon.runtime.executor.executable import Executable
 from stolon.runtime.executor.request import Stop
-from stolon.runtime.executor.resources import Resources, Shared
+from stolon.runtime.executor.resources import ModelResources, SharedResources
 from stolon.runtime.executor.variants import Variants
 from stolon.runtime.executor.workspaces import PooledWorkspaces
 from stolon.system import forks
@@ -42,13 +42,13 @@ def new_shared(
     threads: int | None,
     memory_limit: int | str | None,
     allocator: Allocator | None,
-) -> Shared:
+) -> SharedResources:
     check_threads(threads)
     if allocator is not None and not (hasattr(allocator, "allocate") and hasattr(allocator, "free")):
         raise InputError("an allocator must have allocate(nbytes, alignment) and free(address)")
     if allocator is not None and discovery.device(device).name != "cpu":
         raise InputError("an allocator serves only the cpu device")
-    shared = Shared(discovery.device(device), threads or available_cores(), allocator)
+    shared = SharedResources(discovery.device(device), threads or available_cores(), allocator)
     if memory_limit is not None:
         with forks.excluded():
             from stolon.runtime.offload.limit import Limit  # a runtime with no limit starts without it
@@ -57,12 +57,15 @@ def new_shared(
     return shared
 
 
-def cache_for(shared: Shared) -> Cache:
+def cache_for(shared: SharedResources) -> Cache:
     return Cache(charge=shared.limit.charge_file if shared.limit else None)
 
 
 def programs_for(
-    model: ModelLike, shared: Shared, placement: Mapping[str, discovery.DeviceLike] | None, precision: str
+    model: ModelLike,
+    shared: SharedResources,
+    placement: Mapping[str, discovery.DeviceLike] | None,
+    precision: str,
 ) -> Programs:
     placed = discovery.placed(shared.device, placement, precision)
     return _open_programs(model, cache_for(shared), runnable_targets(), (), placed)
@@ -70,7 +73,10 @@ def programs_for(
 
 def load_for(model: ModelLike, targets: list[Target], threads: int, without: tuple[str, ...] = ()) -> Model:
     """`stolon.load`, with the choice of instruction sets and of rewrites to leave out."""
-    programs, shared = _open_programs(model, Cache(), targets, without), Shared(discovery.device(), threads)
+    programs, shared = (
+        _open_programs(model, Cache(), targets, without),
+        SharedResources(discovery.device(), threads),
+    )
     return link_model(programs, programs.name, shared, fallback=True, on_close=shared.close)
 
 
@@ -89,7 +95,7 @@ def _open_programs(
 
 
 def link_model(
-    programs: Programs, name: str, shared: Shared, fallback: bool, on_close: Callable[[], object]
+    programs: Programs, name: str, shared: SharedResources, fallback: bool, on_close: Callable[[], object]
 ) -> Model:
     variants, resources = link_variants(programs, name, shared, fallback)
     return Model(variants.latest.program.signature, variants, resources, on_close)
@@ -98,15 +104,15 @@ def link_model(
 def link_variants(
     programs: Programs,
     name: str,
-    shared: Shared,
+    shared: SharedResources,
     fallback: bool = True,
     supplied: Collection[int] = (),
     resident: Collection[int] = (),
-) -> tuple[Variants, Resources]:
+) -> tuple[Variants, ModelResources]:
     with forks.excluded():
         first = next(programs.candidates({}, ()))
         used = {name: discovery.device(name) for name in (CPU, *dict(programs.placement.gpus))}
-        resources = Resources(name, shared, PooledWorkspaces(shared.pool), supplied, used, resident)
+        resources = ModelResources(name, shared, PooledWorkspaces(shared.pool), supplied, used, resident)
         signature, linker = first.program.signature, _Linker(resources, FallbackPolicy(fallback))
         variants = Variants(
             partial(linker.specialise, programs),
@@ -120,14 +126,14 @@ def link_variants(
 class _Linker:
     """Makes a model's stored programs ready to run. They share its resources and its bodies."""
 
-    def __init__(self, resources: Resources, policy: FallbackPolicy) -> None:
+    def __init__(self, resources: ModelResources, policy: FallbackPolicy) -> None:
         self._resources, self._policy = resources, policy
         self._bodies: weakref.WeakValueDictionary[str, Variants] = weakref.WeakValueDictionary()
 
     def specialise(
-        self, programs: Programs, facts: Facts, overridden: tuple[str, ...], stop: Stop
+        self, programs: Programs, bindings: Bindings, overridden: tuple[str, ...], stop: Stop
     ) -> Iterator[Executable]:
-        return map(partial(self.link, programs), programs.candidates(facts, overridden, stop))
+        return map(partial(self.link, programs), programs.candidates(bindings, overridden, stop))
 
     def link(self, programs: Programs, stored: Stored) -> Executable:
         program, shared = stored.program, self._resources.shared
@@ -148,7 +154,7 @@ class _Linker:
         return executable
 
 
-def _kind(shared: Shared) -> type[Executable]:
+def _kind(shared: SharedResources) -> type[Executable]:
     if shared.limit is None:
         return Executable
     from stolon.runtime.offload.limited import LimitedExecutable  # and with it all of fitting

@@ -18,11 +18,11 @@ from stolon.backends.cpu.target import Target
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache, Entry
 from stolon.core.errors import ModelError
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.loading.progress import compile_progress
 from stolon.program import serialise
 from stolon.program.objective import Objective
-from stolon.program.program import Program, Recipe
+from stolon.program.program import Program, Specialisation
 from stolon.runtime.executor.request import Stop, never
 from stolon.storage.scratch import Scratch
 from stolon.storage.source import Source
@@ -60,7 +60,7 @@ class Programs:
         # At once, or an edit while the model compiles would store the old weights under the new digest.
         source.on_open = lambda location, file: digests.setdefault(location, cache.digest(file))
         self._seen: deque[bytes] = deque(maxlen=MOST_SEEN)
-        self._recipe = Recipe({})
+        self._specialisation = Specialisation({})
         self.objective: Objective | None = None
 
     @property
@@ -95,17 +95,20 @@ class Programs:
     def of_body(self, name: str, parent: Program) -> "Programs":
         """The variants of a branch's or a loop's body."""
         body = copy.copy(self)
-        body._seen, body._recipe = deque(maxlen=MOST_SEEN), Recipe({}, body=name, parent=parent.recipe)
+        body._seen, body._specialisation = (
+            deque(maxlen=MOST_SEEN),
+            Specialisation({}, body=name, parent=parent.specialisation),
+        )
         return body
 
     def candidates(
         self,
-        facts: Facts,
+        bindings: Bindings,
         overridden: tuple[str, ...],
         stop: Stop = never,
         compiler: "Compiler | None" = None,
     ) -> Iterator[Stored]:
-        """The cached variants that were not yielded before, and then a new one, made with `facts`.
+        """The cached variants that were not yielded before, and then a new one, made with `bindings`.
 
         Take them with forks excluded. `stop` may end a wait for whoever else compiles this model.
         """
@@ -115,9 +118,11 @@ class Programs:
         with self._cache.compiling(self._family(target), stop):
             if not (is_late := any(self._unseen(target))):  # another process may have got here first
                 compiler = compiler or self._new_compiler()
-                stored = self._compile(compiler, self._recipe._replace(facts=facts, overridden=overridden))
+                stored = self._compile(
+                    compiler, self._specialisation._replace(bindings=bindings, overridden=overridden)
+                )
         if is_late:
-            yield from self.candidates(facts, overridden, stop, compiler)
+            yield from self.candidates(bindings, overridden, stop, compiler)
             return
         for name in stored.program.bodies:
             next(self.of_body(name, stored.program).candidates({}, (), stop, compiler)).entry.close()
@@ -151,12 +156,12 @@ class Programs:
         with allowed():
             return Compiler(self.source, self._without, scratch, self.objective, self.placement)
 
-    def _compile(self, compiler: "Compiler", recipe: Recipe) -> Stored:
+    def _compile(self, compiler: "Compiler", specialisation: Specialisation) -> Stored:
         source, target = self.source, self._targets[0]
         with self._cache.writer(self._family(target)) as writer, compile_progress(str(source)) as progress:
             whole = deferred()
             with allowed():  # a compiler that is dropped leaves nothing behind
-                program = compiler.compile(recipe, target, whole(writer.add), whole(progress))
+                program = compiler.compile(specialisation, target, whole(writer.add), whole(progress))
             self.check_unchanged()
             weight_digests = {location: self._weights_digest(location) for location in source.weight_files}
             entry = writer.commit(serialise.dumps((weight_digests, program)))
@@ -179,7 +184,7 @@ class Programs:
             _compiler_digest(),
             target,
             self._without,
-            self._recipe.body,
+            self._specialisation.body,
             self.objective,
             self.placement,
         )

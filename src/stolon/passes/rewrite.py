@@ -12,7 +12,7 @@ class Rewriter:
     """`rewriter[value]` is what a value of the old graph has become."""
 
     def __init__(self, graph: Graph) -> None:
-        self.builder = Builder(Assumptions(graph.facts))
+        self.builder = Builder(Assumptions(graph.bindings))
         self.readers, self._outputs = graph.readers(), set(graph.outputs or ())
         self.values = {value: self.builder.input(value.dtype, value.shape) for value in graph.inputs}
 

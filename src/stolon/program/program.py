@@ -120,7 +120,7 @@ class Operand(NamedTuple):
 
 
 class HostCall(NamedTuple):
-    """A primitive that runs in NumPy. If it has a label, it yields facts, and `guards` must then hold."""
+    """A primitive that runs in NumPy. If it has a label, it yields bindings, and `guards` must then hold."""
 
     op: str
     attrs: dict[str, Any]
@@ -159,13 +159,13 @@ class Copy(NamedTuple):
 Step: TypeAlias = Segment | HostCall | Copy
 
 
-class Recipe(NamedTuple):
+class Specialisation(NamedTuple):
     """Which variant of which graph a program is."""
 
-    facts: dict[str, int]
+    bindings: dict[str, int]
     overridden: tuple[str, ...] = ()  # initializers that feeds replace; they follow the required inputs
     body: str = ""  # its name, if it is the body of a branch or a loop
-    parent: "Recipe | None" = None  # of a program that runs that body, whose lowering leads to it
+    parent: "Specialisation | None" = None  # of a program that runs that body, whose lowering leads to it
 
 
 class Independent(NamedTuple):
@@ -182,12 +182,12 @@ class Independent(NamedTuple):
 @dataclass(frozen=True)
 class Program:
     signature: Signature  # the whole model's
-    recipe: Recipe
+    specialisation: Specialisation
     fallback_ops: tuple[str, ...]  # its bodies' too
     guards: tuple[Guard, ...]
     slots: tuple[Slot, ...]
     steps: tuple[Step, ...]
-    outputs: tuple[Operand, ...] | None  # None if the steps only gather the facts that compiling needs
+    outputs: tuple[Operand, ...] | None  # None if the steps only gather the bindings that compiling needs
     objects: tuple[bytes, ...]  # the kernels' machine code
     driver: bytes  # the thread pool's
     texts: dict[int, tuple[str, ...]]  # constant tensors of strings, by slot

@@ -23,10 +23,10 @@ from stolon.program.program import (
     Operand,
     Pieces,
     Program,
-    Recipe,
     Repeat,
     Segment,
     Slot,
+    Specialisation,
 )
 
 _MAKERS: dict[str, Any] = {
@@ -37,7 +37,20 @@ _MAKERS: dict[str, Any] = {
 } | {
     record.__name__: record
     for record in (
-        *(Program, Recipe, Slot, Address, Pieces, Launch, Lifetime, Repeat, Segment, Operand, HostCall, Copy),
+        *(
+            Program,
+            Specialisation,
+            Slot,
+            Address,
+            Pieces,
+            Launch,
+            Lifetime,
+            Repeat,
+            Segment,
+            Operand,
+            HostCall,
+            Copy,
+        ),
         *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window, Independent),
     )
 }

@@ -11,7 +11,7 @@ import numpy as np
 from stolon.backends.cpu.device import cpu
 from stolon.core.dtypes import Array
 from stolon.train.ranks import Ranks
-from stolon.train.state import Layout
+from stolon.train.state import ParameterLayout
 
 BUCKET_BYTES = 2 << 20
 MOST_OPEN = 4  # MPI takes memory for each
@@ -21,7 +21,7 @@ QUIET_POLLS = 16  # a sum takes several rounds, and each needs a call into MPI
 class Reduction:
     """Of one step. Buckets are equal cuts of the flat buffer, and start in its order on every rank."""
 
-    def __init__(self, ranks: Ranks, layout: Layout, gradients: Array) -> None:
+    def __init__(self, ranks: Ranks, layout: ParameterLayout, gradients: Array) -> None:
         self._ranks, self._flat, self._starts = ranks, gradients.reshape(-1), layout.starts
         self._size = BUCKET_BYTES // gradients.itemsize
         self._unfinished = np.ones(len(self._starts), bool)

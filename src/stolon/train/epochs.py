@@ -11,7 +11,7 @@ from typing import Any
 from stolon.core.errors import InputError
 
 
-class Mark(Enum):
+class BatchMarker(Enum):
     """What takes the place of a batch."""
 
     SKIPPED = auto()  # on a resume. Were they dropped, all together would have to come within one timeout
@@ -34,7 +34,7 @@ def over_epochs(batches: Iterable[Any], epochs: int, skip: int, *, mark_ends: bo
     The mark at an epoch's end counts as a batch for `skip`.
     """
     every = _repeated(batches, epochs, mark_ends)
-    return chain((Mark.SKIPPED for _ in islice(every, skip)), every)
+    return chain((BatchMarker.SKIPPED for _ in islice(every, skip)), every)
 
 
 def _repeated(batches: Iterable[Any], epochs: int, mark_ends: bool) -> Iterator[Any]:
@@ -48,7 +48,7 @@ def _repeated(batches: Iterable[Any], epochs: int, mark_ends: bool) -> Iterator[
             raise InputError(f"the batches were used up: epoch {epoch + 1} has none")
         had_any = has_any
         if mark_ends:
-            yield Mark.END_OF_EPOCH
+            yield BatchMarker.END_OF_EPOCH
 
 
 def length_of(batches: object) -> float:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from stolon.runtime.calls.batches import queued
 from stolon.runtime.executor.request import never
 from stolon.system.interrupts import deferred
-from stolon.train.epochs import Mark, over_epochs
+from stolon.train.epochs import BatchMarker, over_epochs
 from stolon.train.problem import Problem
 from stolon.train.state import STATISTICS, Snapshot
 from stolon.train.stepper import Stepper
 
 if TYPE_CHECKING:
-    from stolon.train.parallel import Team
+    from stolon.train.parallel import RankGroup
 
 PREFETCH = 2
 MOST_REPLAYED = 32  # batches, to estimate the running statistics that a checkpoint of version 1 lacks
@@ -25,7 +25,7 @@ MOST_REPLAYED = 32  # batches, to estimate the running statistics that a checkpo
 
 class Loop:
     def __init__(
-        self, problem: Problem, stepper: Stepper, team: "Team | None", digest: Callable[[], str]
+        self, problem: Problem, stepper: Stepper, team: "RankGroup | None", digest: Callable[[], str]
     ) -> None:
         self.problem, self.stepper, self.team, self._digest = problem, stepper, team, digest
         self._run = uuid.uuid4().hex
@@ -94,21 +94,21 @@ class Loop:
         )
 
     def _prepare(self, batch: Any) -> tuple[int, Callable[[], Any]]:
-        if isinstance(batch, Mark):
+        if isinstance(batch, BatchMarker):
             return 0, lambda: batch
         runner, variants, arrays = self.stepper.runner, self.stepper.variants, self.problem.take(batch)
         claim = runner.make_room(variants, (self.stepper.inputs(arrays), ()), arrays, never, self.problem)
         return sum(x.nbytes for x in arrays), lambda: runner.upload(variants, dict(enumerate(arrays)), claim)
 
     def _losses_of(self, batch: Any) -> Iterable[Any]:
-        if batch is Mark.SKIPPED:
+        if batch is BatchMarker.SKIPPED:
             return ()
         if self._to_replay:
             self._to_replay -= 1
-            if batch is not Mark.END_OF_EPOCH:
+            if batch is not BatchMarker.END_OF_EPOCH:
                 self._replayed += 1
                 self.stepper.estimate_statistics(batch, 1 / self._replayed)
             return ()
         if self.team:
-            return self.team.end_epoch() if batch is Mark.END_OF_EPOCH else [self.team.step(batch)]
+            return self.team.end_epoch() if batch is BatchMarker.END_OF_EPOCH else [self.team.step(batch)]
         return [self.stepper.step(batch)]

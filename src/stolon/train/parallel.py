@@ -18,7 +18,7 @@ from stolon.train.statistics import joined
 from stolon.train.stepper import Stepper
 
 
-class Team:
+class RankGroup:
     """Each rank differentiates its part of the joined loss, so the gradients only need to be added.
 
     What is collective must be called inside `Ranks.failing_together`.
@@ -100,12 +100,12 @@ class Team:
 
     def resume(self, restore: Callable[[], Snapshot]) -> Snapshot:
         """Only rank 0 calls `restore`, which leaves the arrays in its buffers. The result has none."""
-        facts: Any = None
+        bindings: Any = None
         if self._ranks.rank == 0:
             saved = replace(restore(), arrays={})
-            facts = {field.name: getattr(saved, field.name) for field in fields(saved)}
+            bindings = {field.name: getattr(saved, field.name) for field in fields(saved)}
         self._ranks.meet("resuming")
-        saved = Snapshot(**self._ranks.broadcast_json(facts))
+        saved = Snapshot(**self._ranks.broadcast_json(bindings))
         self._broadcast(self._stepper.lasting)
         self.places[:] = [int(place) for place in saved.places.split()]
         return saved

@@ -12,7 +12,7 @@ from stolon.core.ports import Port
 from stolon.memory.arrays import Lease
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.memory.pool import paged
-from stolon.runtime.executor.resources import Shared
+from stolon.runtime.executor.resources import SharedResources
 
 ROW = 1024  # a buffer is a matrix of this width, so that threads can share a sum over it
 
@@ -21,7 +21,7 @@ STATISTICS = "statistics"  # the running ones, which lie beside the buffers
 VERSION = 2  # of checkpoints
 
 
-class Layout:
+class ParameterLayout:
     """Where each parameter lies in a buffer. The gaps hold zeros, which no update changes.
 
     `order` lists their names from the buffer's start on, if that is not their own order.
@@ -45,7 +45,7 @@ class Layout:
         }
 
 
-def zeros(name: str, shape: tuple[int, int], dtype: DType, shared: Shared, claim: object) -> Array:
+def zeros(name: str, shape: tuple[int, int], dtype: DType, shared: SharedResources, claim: object) -> Array:
     """On the trainer's device. They keep `claim` for as long as they live."""
     pool, nbytes = shared.pool_on(shared.device), paged(math.prod(shape) * dtype.itemsize)
     lease = Lease(pool, pool.allocate(nbytes, f"the trainer's {name}", persistent=True))

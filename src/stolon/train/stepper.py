@@ -16,12 +16,12 @@ from stolon.memory.pool import paged
 from stolon.runtime.calls.runner import Runner
 from stolon.runtime.calls.summary import Summary, summarise
 from stolon.runtime.executor.request import Request
-from stolon.runtime.executor.resources import Shared
+from stolon.runtime.executor.resources import SharedResources
 from stolon.runtime.executor.variants import describe
 from stolon.system.interrupts import deferred
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
-from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, WEIGHTS, Layout, Snapshot, zeros
+from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, WEIGHTS, ParameterLayout, Snapshot, zeros
 from stolon.train.statistics import RunningStatistics
 from stolon.train.updates import Updates
 
@@ -35,7 +35,7 @@ class Stepper:
         self,
         problem: Problem,
         programs: Programs,
-        shared: Shared,
+        shared: SharedResources,
         optimizer: Optimizer,
         *,
         clip_norm: float | None,
@@ -49,7 +49,7 @@ class Stepper:
         self._rank = rank
         self.steps = self.updates = self.pending = 0
         self.gradient_norm = math.nan
-        self.layout = layout = Layout(problem.objective.parameters, problem.order)
+        self.layout = layout = ParameterLayout(problem.objective.parameters, problem.order)
         self.statistics = RunningStatistics(problem.norms, problem.statistics, layout.dtype)
         gradients_at = range(1, 1 + len(layout.shapes))
         first = len(problem.batch) + 1 + bool(problem.objective.share)  # in `inputs`
@@ -153,9 +153,9 @@ class Stepper:
 
     def summary(self, shapes: Mapping[str, Sequence[int]]) -> Summary:
         limit = self._shared.limit
-        facts = describe(self.inputs(self._problem.feeder.stand_ins(shapes)[0]))
+        bindings = describe(self.inputs(self._problem.feeder.stand_ins(shapes)[0]))
         room = None if limit is None else max(limit.budget.limit - self._kept_bytes, 0)
-        step = summarise(self.variants.choose(facts, ()), facts, room)
+        step = summarise(self.variants.choose(bindings, ()), bindings, room)
         return replace(
             step,
             weight_bytes=step.weight_bytes + self._state_bytes,

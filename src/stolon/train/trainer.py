@@ -23,7 +23,7 @@ from stolon.train.checks import check_range, check_whole
 from stolon.train.epochs import check_batches, length_of, progress_bar
 from stolon.train.loop import Loop
 from stolon.train.optimizers import AdamW, Optimizer
-from stolon.train.parallel import Team
+from stolon.train.parallel import RankGroup
 from stolon.train.problem import Problem
 from stolon.train.ranks import world
 from stolon.train.state import GRADIENTS, WEIGHTS
@@ -232,7 +232,7 @@ class Trainer:
 
     def _new_loop(self, problem: Problem) -> Loop:
         stepper = self._new_stepper(problem, self._programs.of_objective(problem.objective))
-        team = Team(self._ranks, problem, stepper, self._precision) if self._ranks else None
+        team = RankGroup(self._ranks, problem, stepper, self._precision) if self._ranks else None
         return Loop(problem, stepper, team, self._programs.model_digest)
 
     def _begin(self, epochs: int, resume: str | os.PathLike[str] | None) -> Loop:

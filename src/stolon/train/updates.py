@@ -9,7 +9,7 @@ import onnx.parser
 from stolon.core.dtypes import F64, Array, DType
 from stolon.loading.linking import link_variants, programs_for
 from stolon.runtime.executor.request import Request
-from stolon.runtime.executor.resources import Shared
+from stolon.runtime.executor.resources import SharedResources
 from stolon.train.optimizers import Optimizer
 from stolon.train.state import ROW
 
@@ -19,7 +19,7 @@ _Kernel = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 class Updates:
     """Three small models. They write into buffers that exist, so they fit wherever a backward pass does."""
 
-    def __init__(self, optimizer: Optimizer, dtype: DType, shared: Shared) -> None:
+    def __init__(self, optimizer: Optimizer, dtype: DType, shared: SharedResources) -> None:
         self._optimizer, self._dtype, self._shared = optimizer, dtype, shared
         self._type = "double" if dtype == F64 else "float"
         self._squares = self._compile(

@@ -8,10 +8,10 @@ TRANSFER_KERNELS = ("read_blocks", "write_blocks", "prefetch_blocks", "read_rows
 TRANSFER_FAILED = 1 << 16  # in place of the number of a check
 
 
-class Pool(IntEnum):
+class PoolField(IntEnum):
     THREADS = 0
     STOP = 1
-    PRECEDENCE = 2  # the address of the highest priority among the runs in progress
+    TOP_PRIORITY = 2  # the address of the highest priority among the runs in progress
     BUSY = LINE  # a caller is using the workers
     EPOCH = 2 * LINE  # counts the launches that were shared
     LAUNCH = 2 * LINE + 1
@@ -26,7 +26,7 @@ class Pool(IntEnum):
     QUEUES = 7 * LINE  # a line for each thread: its tasks, as (end << 32 | next), then the pool's address
 
 
-class Plan(IntEnum):
+class TableField(IntEnum):
     """A segment for one set of sizes. Its words, each plus its base, are the launch records."""
 
     POOL = 0

@@ -14,10 +14,10 @@ LIBRARIES_PER_LINKER = 16  # it keeps some KiB of each that it ever linked, so i
 _serials = itertools.count()
 # A library is unlinked when the next is linked. A finaliser could be cut short by Ctrl-C or a fork, with
 # llvmlite's lock held.
-_libraries: dict["weakref.ref[Code]", tuple[llvm.ResourceTracker, llvm.LLJIT]] = {}
+_libraries: dict["weakref.ref[LinkedCode]", tuple[llvm.ResourceTracker, llvm.LLJIT]] = {}
 
 
-class Code:
+class LinkedCode:
     """`code[name]` is a function's address, which is valid for as long as this object lives.
 
     `others` are functions that were linked elsewhere.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from stolon.backends.cpu.priority import Precedence
+from stolon.backends.cpu.priority import PriorityGate
 from stolon.backends.cpu.streams import Event, Stream
 from stolon.cache.packs import Place
 from stolon.core.dtypes import DType
@@ -21,7 +21,7 @@ class Device:
     name = "cpu"
 
     def __init__(self) -> None:
-        self.precedence = Precedence()  # the CPU's serves all devices, and so does its trace
+        self.priority_gate = PriorityGate()  # the CPU's serves all devices, and so does its trace
         self.trace: Trace | None = None  # while a profile is taken
         self._pools: list[weakref.ref[Pool]] = []  # unlike a WeakSet, a list can be copied while others add
         self._streams: list[weakref.ref[Stream]] = []

@@ -9,7 +9,7 @@ from stolon.system import forks
 from stolon.system.waits import Monitor
 
 
-class Precedence:
+class PriorityGate:
     """The highest priority among the runs in progress, in a word that the driver reads after each kernel.
 
     A plain `run` has priority 0 and is not counted, which keeps it cheap: it gives way, but holds nobody up.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stolon.backends.cpu.abi import Base, Jump, Plan, Record
-from stolon.backends.cpu.code import Code
+from stolon.backends.cpu.abi import Base, Jump, Record, TableField
+from stolon.backends.cpu.code import LinkedCode
 from stolon.backends.cpu.threads import ThreadPool
-from stolon.backends.layout import Layout
+from stolon.backends.layout import LaunchTable
 from stolon.core.dims import Dim, evaluate, minimum
 from stolon.core.dtypes import Array
 from stolon.memory.planner import aligned
@@ -24,11 +24,16 @@ class SizedSegment:
     counts: tuple[int, ...]
 
 
-class SegmentTable(Layout[SizedSegment]):
+class SegmentTable(LaunchTable[SizedSegment]):
     """Everything that no size affects is laid out once. New sizes only evaluate and fill in."""
 
     def __init__(
-        self, segment: Segment, slots: Sequence[Slot], weights: Sequence[Array], code: Code, pool: ThreadPool
+        self,
+        segment: Segment,
+        slots: Sequence[Slot],
+        weights: Sequence[Array],
+        code: LinkedCode,
+        pool: ThreadPool,
     ) -> None:
         super().__init__(segment, slots, pool.threads)
         self.pool, self._pointed_into = pool, (weights, code)
@@ -74,11 +79,11 @@ class SegmentTable(Layout[SizedSegment]):
         lives = lifetimes(self.segment.launches, self.segment.repeats)
         return {slot: following[lives[slot].last if slot in lives else -1] for slot in self.segment.creates}
 
-    def flops(self, facts: Mapping[str, int]) -> list[int]:
+    def flops(self, bindings: Mapping[str, int]) -> list[int]:
         """As with time, a repeat's first launch is charged with all turns but the last."""
-        flops = super().flops(facts)
+        flops = super().flops(bindings)
         for first, last, times in self.segment.repeats:
-            flops[first] += (evaluate(times, facts) - 1) * sum(flops[first : last + 1])
+            flops[first] += (evaluate(times, bindings) - 1) * sum(flops[first : last + 1])
         return flops
 
     def _fill_in(
@@ -89,12 +94,12 @@ class SegmentTable(Layout[SizedSegment]):
         words[self._dim_words[0]] += np.array(values, np.int64)[self._dim_words[1]]
         words[self._offset_words[0]] += offsets[self._offset_words[1]]
         # Scratch goes first, where it stays warm whatever the sizes are.
-        words[Plan.SCRATCH], words[Plan.SCRATCH_STRIDE] = self.header_bytes, stride
+        words[TableField.SCRATCH], words[TableField.SCRATCH_STRIDE] = self.header_bytes, stride
         words[self._offset_words[0]] += (start := self.header_bytes + stride * self.threads)
         return SizedSegment(words, words.ctypes.data, start + height, counts)
 
 
-def _records(segment: Segment, code: Code) -> Iterator[tuple[Launch | None, list[Address | Dim]]]:
+def _records(segment: Segment, code: LinkedCode) -> Iterator[tuple[Launch | None, list[Address | Dim]]]:
     """The launches' records. One jump before a repeat skips it if it is empty, and one after it goes back."""
     repeats = {repeat.first: repeat for repeat in segment.repeats}
     position = index = 0
@@ -126,5 +131,5 @@ def _record(kernel: int, units: Dim, grain: Dim, arguments: Sequence[Address | D
 
 def _patches(sources: dict[int, int]) -> tuple[Array, Array]:
     """Which words to fill, and from where."""
-    start = int(Plan.WORDS)  # NumPy would probe an enum, and swallow a Ctrl-C that came meanwhile
+    start = int(TableField.WORDS)  # NumPy would probe an enum, and swallow a Ctrl-C that came meanwhile
     return np.array(list(sources), np.intp) + start, np.array(list(sources.values()), np.intp)

@@ -6,8 +6,8 @@ import threading
 
 import numpy as np
 
-from stolon.backends.cpu.abi import LINE, TRANSFER_KERNELS, Pool
-from stolon.backends.cpu.code import Code
+from stolon.backends.cpu.abi import LINE, TRANSFER_KERNELS, PoolField
+from stolon.backends.cpu.code import LinkedCode
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
 from stolon.system import forks
@@ -23,12 +23,12 @@ _RUN = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, ctypes.py_object, _WORD, _WORD)
 class ThreadPool:
     """`threads` counts the caller's own. `run` is the driver's entry point, and releases the GIL."""
 
-    def __init__(self, threads: int, driver: bytes, precedence: int) -> None:
-        self.threads, self._precedence = threads, precedence
-        self._code = Code([driver], ["run", "work", *TRANSFER_KERNELS])
+    def __init__(self, threads: int, driver: bytes, priority_gate: int) -> None:
+        self.threads, self._precedence = threads, priority_gate
+        self._code = LinkedCode([driver], ["run", "work", *TRANSFER_KERNELS])
         self.kernels = {name: self._code[name] for name in TRANSFER_KERNELS}
         self.run = _RUN(self._code["run"])
-        spacious = np.zeros(Pool.QUEUES + (threads + 1) * LINE, np.int64)
+        spacious = np.zeros(PoolField.QUEUES + (threads + 1) * LINE, np.int64)
         self._words = spacious[-spacious.ctypes.data // 8 % LINE :]
         self.address = self._words.ctypes.data
         self._workers: list[ctypes.c_void_p] = []
@@ -41,7 +41,7 @@ class ThreadPool:
     def start(self) -> None:
         with self._starting:
             while not self.started and len(self._workers) < self.threads - 1:
-                worker, queue = ctypes.c_void_p(), Pool.QUEUES + (len(self._workers) + 1) * LINE
+                worker, queue = ctypes.c_void_p(), PoolField.QUEUES + (len(self._workers) + 1) * LINE
                 self._words[queue + 1] = self.address
                 work = ctypes.c_void_p(self._code["work"])
                 if error := _LIBC.pthread_create(ctypes.byref(worker), None, work, _at(self._words, queue)):
@@ -54,9 +54,9 @@ class ThreadPool:
         self.started, self._starting = False, threading.Lock()
         self._workers.clear()
         self._words[:] = 0
-        self._words[Pool.THREADS], self._words[Pool.PRECEDENCE] = self.threads, self._precedence
-        _LIBC.pthread_mutex_init(_at(self._words, Pool.MUTEX), None)
-        _LIBC.pthread_cond_init(_at(self._words, Pool.WAKE), None)
+        self._words[PoolField.THREADS], self._words[PoolField.TOP_PRIORITY] = self.threads, self._precedence
+        _LIBC.pthread_mutex_init(_at(self._words, PoolField.MUTEX), None)
+        _LIBC.pthread_cond_init(_at(self._words, PoolField.WAKE), None)
 
 
 def available_cores() -> int:
@@ -69,11 +69,11 @@ def _at(words: Array, offset: int) -> ctypes.c_void_p:
     return ctypes.c_void_p(words.ctypes.data + 8 * offset)
 
 
-def _stop(words: Array, workers: list[ctypes.c_void_p], _keep_alive: Code) -> None:
-    _LIBC.pthread_mutex_lock(_at(words, Pool.MUTEX))
-    words[Pool.STOP] = 1
-    words[Pool.EPOCH] = -1
-    _LIBC.pthread_cond_broadcast(_at(words, Pool.WAKE))
-    _LIBC.pthread_mutex_unlock(_at(words, Pool.MUTEX))
+def _stop(words: Array, workers: list[ctypes.c_void_p], _keep_alive: LinkedCode) -> None:
+    _LIBC.pthread_mutex_lock(_at(words, PoolField.MUTEX))
+    words[PoolField.STOP] = 1
+    words[PoolField.EPOCH] = -1
+    _LIBC.pthread_cond_broadcast(_at(words, PoolField.WAKE))
+    _LIBC.pthread_mutex_unlock(_at(words, PoolField.MUTEX))
     while workers:
         _LIBC.pthread_join(workers.pop(), None)

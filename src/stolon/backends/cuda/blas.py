@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from stolon.backends.cuda.calls import call
-from stolon.backends.cuda.context import Context
+from stolon.backends.cuda.context import CudaContext
 from stolon.backends.gpu.abi import BlasProduct
 from stolon.core.errors import DeviceError
 from stolon.core.extras import pip_install
@@ -60,7 +60,7 @@ def load_cublas() -> ctypes.CDLL | None:
 class Blas:
     """A handle for one stream. The context must be current."""
 
-    def __init__(self, context: Context, stream: Any) -> None:
+    def __init__(self, context: CudaContext, stream: Any) -> None:
         library = load_cublas()
         if library is None:
             raise DeviceError(

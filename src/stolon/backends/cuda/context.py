@@ -14,7 +14,7 @@ from stolon.backends.cuda.calls import call
 from stolon.core.errors import DeviceError
 
 
-class Context:
+class CudaContext:
     """Current within `with`, on any thread. Afterwards the thread has the context that it had before."""
 
     def __init__(self, name: str, device: Any) -> None:

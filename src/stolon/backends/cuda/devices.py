@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.blas import load_cublas
 from stolon.backends.cuda.calls import CudaError, call
-from stolon.backends.cuda.context import Context
+from stolon.backends.cuda.context import CudaContext
 from stolon.backends.cuda.modules import CudaModule
 from stolon.backends.cuda.queues import CudaQueue
 from stolon.backends.gpu.driver import Module, Queue
@@ -43,7 +43,7 @@ class CudaDriver:
         self.target = GpuTarget("cuda", f"sm_{major}{minor}", has_blas=load_cublas() is not None)
         memory = f"{call(cu.cuDeviceTotalMem, device) / 2**30:.1f} GiB"
         self.description = f"{model}, {memory} ({self.target.architecture})"
-        self._context = Context(self.name, device)
+        self._context = CudaContext(self.name, device)
 
     def allocate(self, nbytes: int, alignment: int, /) -> int:
         """CUDA aligns to 256 bytes."""

@@ -7,20 +7,20 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.calls import call
-from stolon.backends.cuda.context import Context
+from stolon.backends.cuda.context import CudaContext
 
 
-class Code:
+class Cubin:
     """Stays loaded as long as its module, or a graph of its kernels."""
 
-    def __init__(self, context: Context, cubin: bytes) -> None:
+    def __init__(self, context: CudaContext, cubin: bytes) -> None:
         self.handle = call(cu.cuModuleLoadData, cubin)
         context.release_with(self, partial(call, cu.cuModuleUnload, self.handle))
 
 
 class CudaModule:
-    def __init__(self, context: Context, cubin: bytes) -> None:
-        self.code = Code(context, cubin)
+    def __init__(self, context: CudaContext, cubin: bytes) -> None:
+        self.code = Cubin(context, cubin)
         self._functions: dict[str, Any] = {}
 
     def function(self, name: str) -> Any:
@@ -29,10 +29,10 @@ class CudaModule:
         return self._functions[name]
 
 
-class Graph:
+class CudaGraph:
     """What `enqueue` puts on a stream, none of which runs until the graph is launched."""
 
-    def __init__(self, context: Context, stream: Any, code: Code, enqueue: Callable[[], None]) -> None:
+    def __init__(self, context: CudaContext, stream: Any, code: Cubin, enqueue: Callable[[], None]) -> None:
         with context.capturing():
             # A stricter mode would forbid harmless calls, such as a finaliser's query of an event.
             call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
@@ -45,5 +45,5 @@ class Graph:
         context.release_with(self, partial(_destroy_graph, self.handle, code))
 
 
-def _destroy_graph(handle: Any, kept_loaded: Code) -> None:
+def _destroy_graph(handle: Any, kept_loaded: Cubin) -> None:
     call(cu.cuGraphExecDestroy, handle)  # a launch that is under way still ends

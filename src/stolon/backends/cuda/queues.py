@@ -12,10 +12,10 @@ from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.blas import Blas
 from stolon.backends.cuda.calls import CudaError, call
-from stolon.backends.cuda.context import Context
-from stolon.backends.cuda.modules import CudaModule, Graph
+from stolon.backends.cuda.context import CudaContext
+from stolon.backends.cuda.modules import CudaGraph, CudaModule
 from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
-from stolon.backends.gpu.driver import Mark, Module
+from stolon.backends.gpu.driver import GpuEvent, Module
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
 
@@ -24,7 +24,7 @@ MOST_GRAPHS = 128  # for one module on one queue
 
 
 class CudaMark:
-    def __init__(self, context: Context, stream: Any) -> None:
+    def __init__(self, context: CudaContext, stream: Any) -> None:
         self._context = context
         self._event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DEFAULT.value)
         context.release_with(self, partial(call, cu.cuEventDestroy, self._event))
@@ -44,14 +44,14 @@ class CudaMark:
         with self._context:
             call(cu.cuEventSynchronize, self._event)
 
-    def nanoseconds_since(self, earlier: Mark) -> int:
+    def nanoseconds_since(self, earlier: GpuEvent) -> int:
         with self._context:
             milliseconds: float = call(cu.cuEventElapsedTime, cast(CudaMark, earlier)._event, self._event)
         return round(milliseconds * 1e6)
 
 
 class CudaQueue:
-    def __init__(self, context: Context, priority: int) -> None:
+    def __init__(self, context: CudaContext, priority: int) -> None:
         self._context = context
         with context:
             # CUDA counts the other way. Ours start from the middle, so that some can be lower.
@@ -65,7 +65,7 @@ class CudaQueue:
         self._table = self._arguments.ctypes.data + np.arange(MOST_ARGUMENTS) * self._arguments.itemsize
         self._table_address = self._table.ctypes.data
         # Least recently used first. A key that has been seen only once has no graph.
-        self._graphs: WeakKeyDictionary[Module, OrderedDict[Hashable, Graph | None]] = WeakKeyDictionary()
+        self._graphs: WeakKeyDictionary[Module, OrderedDict[Hashable, CudaGraph | None]] = WeakKeyDictionary()
         self._recording: list[Callable[[], None]] | None = None
 
     def upload(self, destination: int, source: Array) -> None:
@@ -116,7 +116,7 @@ class CudaQueue:
         launch_all = self._record(enqueue)
         try:
             with self._context:
-                graphs[key] = graph = Graph(
+                graphs[key] = graph = CudaGraph(
                     self._context, self._stream, cast(CudaModule, module).code, launch_all
                 )
         except DeviceError:  # another library spoils a capture by waiting for the device; a real fault recurs
@@ -124,7 +124,7 @@ class CudaQueue:
         else:
             self._enqueue(cu.cuGraphLaunch, graph.handle)
 
-    def mark(self) -> Mark:
+    def mark(self) -> GpuEvent:
         with self._context:
             return CudaMark(self._context, self._stream)
 

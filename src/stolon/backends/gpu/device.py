@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from stolon.backends.cpu.device import Device, cpu
+from stolon.backends.gpu.command_queue import CommandQueue
 from stolon.backends.gpu.driver import Driver
-from stolon.backends.gpu.lane import Lane
 from stolon.cache.packs import Place
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import DeviceError
@@ -28,7 +28,7 @@ class Gpu(Device):
 
     def __init__(self, driver: Driver) -> None:
         self.name, self.driver = driver.name, driver
-        self._idle: defaultdict[int, list[Lane]] = defaultdict(list)
+        self._idle: defaultdict[int, list[CommandQueue]] = defaultdict(list)
         super().__init__()
 
     def new_pool(self, allocator: Allocator | None = None) -> Pool:
@@ -41,23 +41,23 @@ class Gpu(Device):
         def fill(piece: Array, start: int) -> None:
             Place(place.pack, place.offset + start, piece.nbytes).read_into(piece)
 
-        with self.lane() as lane:
-            lane.upload(into.address, place.size, fill)
+        with self.borrow_queue() as queue:
+            queue.upload(into.address, place.size, fill)
 
     @contextmanager
-    def lane(self, priority: int = 0) -> Iterator[Lane]:
+    def borrow_queue(self, priority: int = 0) -> Iterator[CommandQueue]:
         """Nobody else has it meanwhile, so a copy never waits behind another thread's kernels."""
         with deferred():
             idle = self._idle[priority]
             try:
-                lane = idle.pop()
+                queue = idle.pop()
             except IndexError:
-                lane = Lane(self.driver, priority)
+                queue = CommandQueue(self.driver, priority)
             try:
-                yield lane
+                yield queue
             finally:
-                lane.finish()  # even after an error, since the memory that it works on is freed next
-            idle.append(lane)
+                queue.finish()  # even after an error, since the memory that it works on is freed next
+            idle.append(queue)
 
     def _count_memory(self) -> None:
         if trace := cpu().trace:
@@ -88,14 +88,14 @@ class GpuArray:
         if not isinstance(source, GpuArray) or source.gpu is not self.gpu:
             source = np.asarray(source, self.dtype, order="C")
         self._require_like(source)
-        with self.gpu.lane() as lane:
+        with self.gpu.borrow_queue() as queue:
             if not isinstance(source, GpuArray):
                 raw = source.reshape(-1).view(U8)
-                lane.upload(
+                queue.upload(
                     self.address, self.nbytes, lambda piece, at: np.copyto(piece, raw[at:][: len(piece)])
                 )
             elif self.nbytes:
-                lane.queue.copy(self.address, source.address, self.nbytes)
+                queue.native.copy(self.address, source.address, self.nbytes)
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -107,15 +107,15 @@ class GpuArray:
         """`into` is contiguous."""
         self._require_like(into)
         raw = into.reshape(-1).view(U8)
-        with self.gpu.lane() as lane:
-            lane.download(
+        with self.gpu.borrow_queue() as queue:
+            queue.download(
                 self.address, self.nbytes, lambda piece, at: np.copyto(raw[at:][: len(piece)], piece)
             )
 
     def fill(self, zero: int) -> None:
         assert zero == 0
-        with self.gpu.lane() as lane:
-            lane.queue.zero(self.address, self.nbytes)
+        with self.gpu.borrow_queue() as queue:
+            queue.native.zero(self.address, self.nbytes)
 
     def _view(self, start: int, shape: tuple[int, ...]) -> "GpuArray":
         root = self.base if isinstance(self.base, GpuArray) else self

@@ -7,16 +7,16 @@ from stolon.backends.gpu.target import GpuTarget
 from stolon.core.dtypes import Array
 
 
-class Pointer(int):
+class DeviceAddress(int):
     """An address on a device, as a kernel's argument."""
 
 
-class Mark(Protocol):
+class GpuEvent(Protocol):
     """A point in a queue."""
 
     def query(self) -> bool: ...
     def synchronize(self) -> None: ...
-    def nanoseconds_since(self, earlier: "Mark") -> int:
+    def nanoseconds_since(self, earlier: "GpuEvent") -> int:
         """By the device's clock. Both are of one queue, and have passed."""
 
 
@@ -41,7 +41,7 @@ class Queue(Protocol):
     def replay(self, key: Hashable, module: Module, enqueue: Callable[[], None]) -> None:
         """`enqueue()`, or a recording of it. It only launches, and does the very same for an equal `key`."""
 
-    def mark(self) -> Mark:
+    def mark(self) -> GpuEvent:
         """All that came before it is on its way to the device."""
 
 

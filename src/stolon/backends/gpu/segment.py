@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stolon.backends.gpu.device import Gpu, GpuArray
-from stolon.backends.gpu.driver import Module, Pointer
-from stolon.backends.layout import Layout
+from stolon.backends.gpu.driver import DeviceAddress, Module
+from stolon.backends.layout import LaunchTable
 from stolon.core.dtypes import Array
 from stolon.program.program import Address, Segment, Slot
 from stolon.system.memo import cached_property
@@ -25,7 +25,7 @@ class _Argument(NamedTuple):
     fixed: int = 0
 
 
-class Call(NamedTuple):
+class GpuCall(NamedTuple):
     number: int  # of the launch in its segment
     groups: int
     arguments: list[int]
@@ -45,7 +45,7 @@ class SizedCalls:
         return [(number, turn) for run, times in self.turns for turn in range(times) for number in run]
 
 
-class GpuTable(Layout[SizedCalls]):
+class GpuTable(LaunchTable[SizedCalls]):
     """The workspace starts with the status. `weights` are by slot, and empty under a memory limit."""
 
     header_bytes = 256
@@ -83,7 +83,7 @@ class GpuTable(Layout[SizedCalls]):
 
     def calls(
         self, sized: SizedCalls, part: slice, workspace: int, addresses: Sequence[int]
-    ) -> Iterator[Call]:
+    ) -> Iterator[GpuCall]:
         """Those of a part of `sized.order` that have any work. `addresses` are its reads' and results'."""
         values, bases = sized.values, (0, workspace + self.header_bytes, *addresses)
 
@@ -91,11 +91,11 @@ class GpuTable(Layout[SizedCalls]):
             if x.base is None:
                 return values[x.start]
             place = x.fixed if x.home is None else sized.offsets[x.home]
-            return Pointer(bases[x.base] + place + values[x.start] + turn * values[x.step])
+            return DeviceAddress(bases[x.base] + place + values[x.start] + turn * values[x.step])
 
         for number, turn in sized.order[part]:
             if (groups := values[self._groups[number]]) > 0:
-                yield Call(number, groups, [resolved(x, turn) for x in self._arguments[number]])
+                yield GpuCall(number, groups, [resolved(x, turn) for x in self._arguments[number]])
 
     def _fill_in(self, values: list[int], offsets: Array, height: int, counts: tuple[int, ...]) -> SizedCalls:
         turns, position = [], 0

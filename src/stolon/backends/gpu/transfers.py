@@ -1,4 +1,4 @@
-"""The launches that a memory limit adds, on a GPU: bytes pass between files and the device through a lane."""
+"""The launches that a memory limit adds, on a GPU: bytes pass between files and the device."""
 
 import ctypes
 import os
@@ -7,41 +7,48 @@ from collections.abc import Callable
 import numpy as np
 
 from stolon.backends.cpu.abi import TRANSFER_FAILED
-from stolon.backends.gpu.lane import Lane
+from stolon.backends.gpu.command_queue import CommandQueue
 from stolon.core.dtypes import I64, U8, Array
 
 
-def transfer(lane: Lane, kernel: str, units: int, file: int, *arguments: int) -> int:
+def transfer(queue: CommandQueue, kernel: str, units: int, file: int, *arguments: int) -> int:
     """As the CPU's kernel of that name: 0, or the number of the check that failed."""
     descriptor = ctypes.c_int64.from_address(file).value
     try:
         if kernel == "read_rows":
-            return _read_rows(lane, descriptor, units, *arguments)
-        _BLOCKS[kernel](lane, descriptor, *arguments)
+            return _read_rows(queue, descriptor, units, *arguments)
+        _BLOCKS[kernel](queue, descriptor, *arguments)
     except OSError:
         return TRANSFER_FAILED
     return 0
 
 
-def _read(lane: Lane, file: int, offset: int, size: int, address: int) -> None:
-    lane.upload(address, size, lambda piece, start: _move(os.preadv, file, piece, offset + start))
+def _read(queue: CommandQueue, file: int, offset: int, size: int, address: int) -> None:
+    queue.upload(address, size, lambda piece, start: _move(os.preadv, file, piece, offset + start))
 
 
-def _write(lane: Lane, file: int, offset: int, size: int, address: int) -> None:
-    lane.download(address, size, lambda piece, start: _move(os.pwritev, file, piece, offset + start))
+def _write(queue: CommandQueue, file: int, offset: int, size: int, address: int) -> None:
+    queue.download(address, size, lambda piece, start: _move(os.pwritev, file, piece, offset + start))
 
 
-def _prefetch(_: Lane, file: int, offset: int, size: int) -> None:
+def _prefetch(_: CommandQueue, file: int, offset: int, size: int) -> None:
     if size and hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
 
 
 def _read_rows(
-    lane: Lane, file: int, count: int, offset: int, rows: int, row_bytes: int, indices: int, result: int
+    queue: CommandQueue,
+    file: int,
+    count: int,
+    offset: int,
+    rows: int,
+    row_bytes: int,
+    indices: int,
+    result: int,
 ) -> int:
     picked = np.empty(count, I64)
     raw = picked.view(U8)
-    lane.download(indices, raw.nbytes, lambda piece, start: np.copyto(raw[start:][: len(piece)], piece))
+    queue.download(indices, raw.nbytes, lambda piece, start: np.copyto(raw[start:][: len(piece)], piece))
     if not ((-rows <= picked) & (picked < rows)).all():
         return 1
 
@@ -52,7 +59,7 @@ def _read_rows(
             _move(os.preadv, file, part, offset + int(picked[row]) % rows * row_bytes + within)
             start += len(part)
 
-    lane.upload(result, count * row_bytes, fill)
+    queue.upload(result, count * row_bytes, fill)
     return 0
 
 

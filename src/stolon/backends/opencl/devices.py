@@ -14,7 +14,7 @@ from stolon.backends.gpu.driver import Module, Queue
 from stolon.backends.gpu.target import GpuTarget
 from stolon.backends.opencl.buffers import Buffers
 from stolon.backends.opencl.calls import Calls
-from stolon.backends.opencl.programs import Program
+from stolon.backends.opencl.programs import OpenClProgram
 from stolon.backends.opencl.queues import OpenClQueue
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
@@ -83,7 +83,7 @@ class OpenClDriver:
 
     def load(self, code: bytes) -> Module:
         with self._calls:
-            return Program(self._open().context, code)
+            return OpenClProgram(self._open().context, code)
 
     def queue(self, priority: int) -> Queue:
         with self._calls:

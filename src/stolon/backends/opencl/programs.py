@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from stolon.backends.gpu.driver import Pointer
+from stolon.backends.gpu.driver import DeviceAddress
 from stolon.backends.opencl.buffers import Buffers
 from stolon.core.errors import DeviceError
 
 
-class Program:
+class OpenClProgram:
     """PoCL and NVIDIA's driver keep what they build on disk, and pyopencl does so for the others."""
 
     def __init__(self, context: cl.Context, source: bytes) -> None:
@@ -22,16 +22,16 @@ class Program:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # for any log at all
             self._program = cl.Program(context, source.decode()).build(options)
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels: dict[str, OpenClKernel] = {}
 
-    def kernel(self, name: str, arguments: Sequence[int]) -> "Kernel":
+    def kernel(self, name: str, arguments: Sequence[int]) -> "OpenClKernel":
         """The first launch's arguments show which parameters are pointers."""
         if name not in self._kernels:
-            self._kernels[name] = Kernel(self._program, name, arguments)
+            self._kernels[name] = OpenClKernel(self._program, name, arguments)
         return self._kernels[name]
 
 
-class Kernel:
+class OpenClKernel:
     def __init__(self, program: cl.Program, name: str, arguments: Sequence[int]) -> None:
         self._name = name
         self._kernel = cl.Kernel(program, name)
@@ -39,7 +39,7 @@ class Kernel:
         self._lock = threading.Lock()  # arguments are state of the kernel until it is enqueued
         types: list[type[np.int64] | None] = []
         for argument in arguments:
-            types += (None, np.int64) if isinstance(argument, Pointer) else (np.int64,)
+            types += (None, np.int64) if isinstance(argument, DeviceAddress) else (np.int64,)
         self._check_count(types)
         self._kernel.set_scalar_arg_dtypes(types)  # or pyopencl guesses, which takes longer than a launch
 
@@ -48,7 +48,7 @@ class Kernel:
     ) -> None:
         values: list[Any] = []
         for argument in arguments:
-            values += buffers.locate(argument) if isinstance(argument, Pointer) else (argument,)
+            values += buffers.locate(argument) if isinstance(argument, DeviceAddress) else (argument,)
         self._check_count(values)
         with self._lock:
             self._kernel.set_args(*values)

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import pyopencl as cl
 
-from stolon.backends.gpu.driver import Mark, Module
+from stolon.backends.gpu.driver import GpuEvent, Module
 from stolon.backends.opencl.buffers import Buffers
 from stolon.backends.opencl.calls import Calls
-from stolon.backends.opencl.programs import Program
+from stolon.backends.opencl.programs import OpenClProgram
 from stolon.core.dtypes import Array
 
 QUEUE_PRIORITY_KHR = 0x1096  # from cl_ext.h; pyopencl has no names for these
@@ -31,7 +31,7 @@ class OpenClMark:
         with self._calls:
             self._event.wait()
 
-    def nanoseconds_since(self, earlier: Mark) -> int:
+    def nanoseconds_since(self, earlier: GpuEvent) -> int:
         with self._calls:
             return self._event.profile.end - cast(OpenClMark, earlier)._event.profile.end
 
@@ -77,13 +77,13 @@ class OpenClQueue:
     ) -> None:
         if groups:
             with self._calls:
-                function = cast(Program, module).kernel(kernel, arguments)
+                function = cast(OpenClProgram, module).kernel(kernel, arguments)
                 function.enqueue(self._queue, groups, threads, arguments, self._buffers)
 
     def replay(self, key: Hashable, module: Module, enqueue: Callable[[], None]) -> None:
         enqueue()
 
-    def mark(self) -> Mark:
+    def mark(self) -> GpuEvent:
         with self._calls:
             self._forget_ended_transfers()
             event = cl.enqueue_marker(self._queue)

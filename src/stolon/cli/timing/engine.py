@@ -16,7 +16,7 @@ from stolon.core.errors import StolonError
 
 
 @dataclass(frozen=True)
-class Job:
+class TimingJob:
     model: str
     feeds: Mapping[str, Array]
     options: Mapping[str, Any]  # for `stolon.load`; the peers take `threads` from them
@@ -25,7 +25,7 @@ class Job:
 
 
 class Engine:
-    def __init__(self, name: str, job: Job, process: subprocess.Popen[bytes]) -> None:
+    def __init__(self, name: str, job: TimingJob, process: subprocess.Popen[bytes]) -> None:
         self.name = name
         self._process = process
         self.outputs: list[Array] = self._ask((name, job.model, job.feeds, job.options))
@@ -53,7 +53,7 @@ class Engine:
 
 
 @contextmanager
-def start(name: str, job: Job) -> Iterator[Engine]:
+def start(name: str, job: TimingJob) -> Iterator[Engine]:
     """Start an engine, and wait for its first result."""
     with subprocess.Popen(
         [sys.executable, "-P", job.script],
@@ -68,6 +68,6 @@ def start(name: str, job: Job) -> Iterator[Engine]:
             process.kill()
 
 
-def run_once(name: str, job: Job) -> list[Array]:
+def run_once(name: str, job: TimingJob) -> list[Array]:
     with start(name, job) as engine:
         return engine.outputs

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stolon.cli.timing.engine import Engine, Job, run_once, start
+from stolon.cli.timing.engine import Engine, TimingJob, run_once, start
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 from stolon.core.extras import pip_install
@@ -52,7 +52,7 @@ def parse_peers(text: str) -> list[str]:
 
 
 @contextmanager
-def started(names: Sequence[str], job: Job) -> Iterator[dict[str, Engine]]:
+def started(names: Sequence[str], job: TimingJob) -> Iterator[dict[str, Engine]]:
     if "stolon" in names:
         run_once("stolon", job)  # fills the cache, so that the compiler's memory is not counted
     with ExitStack() as stack:

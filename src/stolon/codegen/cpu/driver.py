@@ -11,7 +11,7 @@ ended on, which are still in the cache even if the whole of them does not fit.
 import time
 from functools import cache
 
-from stolon.backends.cpu.abi import LINE, Base, Jump, Plan, Pool, Record
+from stolon.backends.cpu.abi import LINE, Base, Jump, PoolField, Record, TableField
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
 from stolon.codegen.builder.values import Index, Reg, larger, select, smaller
@@ -44,22 +44,22 @@ def _run(target: Target) -> LlvmDefinition:
     """
     f = LlvmFunction(target, 5)
     plan, workspace, arrays = (CpuPointer.at(address, I64) for address in f.parameters[:3])
-    length, position = (plan + Plan.LENGTH).load(), f.variable(f.parameters[3])
+    length, position = (plan + TableField.LENGTH).load(), f.variable(f.parameters[3])
     with f.when(position.get().equals(0)):
         bases = workspace + length
         (bases + Base.NOTHING).store(0)
         (bases + Base.WORKSPACE).store(workspace.address)
-        with f.loop(0, (plan + Plan.ARRAYS).load()) as i:
+        with f.loop(0, (plan + TableField.ARRAYS).load()) as i:
             array = CpuPointer.at((arrays + _TUPLE_ITEMS + i).load(), I64)
             (bases + Base.ARRAYS + i).store((array + _ARRAY_DATA).load())
-        choices = CpuPointer.at((plan + Plan.BASES).load(), I32)
+        choices = CpuPointer.at((plan + TableField.BASES).load(), I32)
         with f.loop(0, length) as i:
             (workspace + i).store(
-                (plan + Plan.WORDS + i).load() + (bases + (choices + i).load().to(I64)).load()
+                (plan + TableField.WORDS + i).load() + (bases + (choices + i).load().to(I64)).load()
             )
 
-    pool = CpuPointer.at((plan + Plan.POOL).load(), I64)
-    scratch = workspace.address + (plan + Plan.SCRATCH).load()
+    pool = CpuPointer.at((plan + TableField.POOL).load(), I64)
+    scratch = workspace.address + (plan + TableField.SCRATCH).load()
     deadline, backwards = _now(f) + SLICE_NS, f.variable(0)
     with f.repeat() as leave_if:
         record = workspace + position.get()
@@ -70,14 +70,14 @@ def _run(target: Target) -> LlvmDefinition:
             backwards.set((record + Jump.TURNS).load() & 1)
         units = select(is_jump, f.index(0), (record + Record.UNITS).load())
         failed, shared = f.variable(0), f.variable(0)
-        with f.when((units > (record + Record.GRAIN).load()) & ((pool + Pool.THREADS).load() > 1)):
+        with f.when((units > (record + Record.GRAIN).load()) & ((pool + PoolField.THREADS).load() > 1)):
             # If another caller has the workers, this one goes on alone.
-            with f.when((pool + Pool.BUSY).exchange_if(0, 1)):
-                (pool + Pool.SCRATCH).store(scratch)
-                (pool + Pool.SCRATCH_STRIDE).store((plan + Plan.SCRATCH_STRIDE).load())
-                (pool + Pool.BACKWARDS).store(backwards.get())
+            with f.when((pool + PoolField.BUSY).exchange_if(0, 1)):
+                (pool + PoolField.SCRATCH).store(scratch)
+                (pool + PoolField.SCRATCH_STRIDE).store((plan + TableField.SCRATCH_STRIDE).load())
+                (pool + PoolField.BACKWARDS).store(backwards.get())
                 failed.set(f.call("share", [pool.address, record.address]))
-                (pool + Pool.BUSY).release(0)
+                (pool + PoolField.BUSY).release(0)
                 shared.set(1)
         with f.when(shared.get().equals(0) & (units > 0)):
             piece = larger((record + Record.GRAIN).load(), units // BACKWARD_PIECES)
@@ -89,7 +89,7 @@ def _run(target: Target) -> LlvmDefinition:
         f.return_if(failed.get() > 0, ~(failed.get() << 32 | position.get()))
         position.set(following.get())
         leave_if(position.get() >= length)
-        urgency = CpuPointer.at((pool + Pool.PRECEDENCE).load(), I64).load_atomic()
+        urgency = CpuPointer.at((pool + PoolField.TOP_PRIORITY).load(), I64).load_atomic()
         f.return_if((now > deadline) | (urgency > f.parameters[4]), position.get())
     return f.finish("run")
 
@@ -107,27 +107,27 @@ def _share(target: Target) -> LlvmDefinition:
     """`share(pool, record)` runs one launch on all threads, and returns the check that failed, or 0."""
     f = LlvmFunction(target, 2)
     pool, record = (CpuPointer.at(address, I64) for address in f.parameters)
-    threads, units = (pool + Pool.THREADS).load(), (record + Record.UNITS).load()
+    threads, units = (pool + PoolField.THREADS).load(), (record + Record.UNITS).load()
     grain = larger((record + Record.GRAIN).load(), units // MOST_TASKS)
     tasks = (units + grain - 1) // grain
     (record + Record.GRAIN).store(grain)
-    (pool + Pool.LAUNCH).store(record.address)
-    (pool + Pool.DONE).store(0)
-    (pool + Pool.FAILED).store(0)
+    (pool + PoolField.LAUNCH).store(record.address)
+    (pool + PoolField.DONE).store(0)
+    (pool + PoolField.FAILED).store(0)
     with f.loop(0, threads) as thread:
         first, end = ((tasks * share + threads - 1) // threads for share in (thread, thread + 1))
         _queue(pool, thread).release(end << 32 | first)
-    (pool + Pool.EPOCH).add_atomic(1)
-    with f.when((pool + Pool.SLEEPERS).load_atomic() > 0):
-        f.call("pthread_mutex_lock", [(pool + Pool.MUTEX).address], I32)
-        f.call("pthread_mutex_unlock", [(pool + Pool.MUTEX).address], I32)
-        f.call("pthread_cond_broadcast", [(pool + Pool.WAKE).address], I32)
+    (pool + PoolField.EPOCH).add_atomic(1)
+    with f.when((pool + PoolField.SLEEPERS).load_atomic() > 0):
+        f.call("pthread_mutex_lock", [(pool + PoolField.MUTEX).address], I32)
+        f.call("pthread_mutex_unlock", [(pool + PoolField.MUTEX).address], I32)
+        f.call("pthread_cond_broadcast", [(pool + PoolField.WAKE).address], I32)
     f.call("drain", [pool.address, 0])
     spins = f.variable(0)
     with f.repeat() as leave_if:
-        leave_if((pool + Pool.DONE).load_atomic().equals(tasks))
+        leave_if((pool + PoolField.DONE).load_atomic().equals(tasks))
         spins.set(_relax(f, spins.get()))
-    failed = (pool + Pool.FAILED).load_atomic()
+    failed = (pool + PoolField.FAILED).load_atomic()
     f.return_if(failed > 0, failed)
     return f.finish("share")
 
@@ -136,25 +136,25 @@ def _drain(target: Target) -> LlvmDefinition:
     """`drain(pool, thread)` runs tasks until none is left to take."""
     f = LlvmFunction(target, 2)
     pool, me = CpuPointer.at(f.parameters[0], I64), f.parameters[1]
-    threads, done = (pool + Pool.THREADS).load(), f.variable(0)
+    threads, done = (pool + PoolField.THREADS).load(), f.variable(0)
     with f.loop(me, me + threads) as turn, f.repeat() as leave_if:
         queue = _queue(pool, select(turn < threads, turn, turn - threads))
-        from_front = turn.equals(me).to(I64).equals(1 - (pool + Pool.BACKWARDS).load_atomic())
+        from_front = turn.equals(me).to(I64).equals(1 - (pool + PoolField.BACKWARDS).load_atomic())
         span = queue.load_atomic()
         first, end = span & 0xFFFFFFFF, span >> 32
         leave_if(first >= end)
         with f.when(queue.exchange_if(span, select(from_front, span + 1, span - (1 << 32)))):
             # Only now is it safe to read the launch: it cannot end before this task has.
-            record = CpuPointer.at((pool + Pool.LAUNCH).load(), I64)
+            record = CpuPointer.at((pool + PoolField.LAUNCH).load(), I64)
             grain = (record + Record.GRAIN).load()
             start = select(from_front, first, end - 1) * grain
-            scratch = (pool + Pool.SCRATCH).load() + me * (pool + Pool.SCRATCH_STRIDE).load()
+            scratch = (pool + PoolField.SCRATCH).load() + me * (pool + PoolField.SCRATCH_STRIDE).load()
             failed = _launch(record, start, smaller(start + grain, (record + Record.UNITS).load()), scratch)
             with f.when(failed > 0):
-                (pool + Pool.FAILED).release(failed)
+                (pool + PoolField.FAILED).release(failed)
             done.set(done.get() + 1)
     with f.when(done.get() > 0):
-        (pool + Pool.DONE).add_atomic(done.get())
+        (pool + PoolField.DONE).add_atomic(done.get())
     return f.finish("drain")
 
 
@@ -163,10 +163,10 @@ def _work(target: Target) -> LlvmDefinition:
     f = LlvmFunction(target, 1)
     pool = CpuPointer.at((CpuPointer.at(f.parameters[0], I64) + 1).load(), I64)
     me = (f.parameters[0] - _queue(pool, 0).address) // (LINE * 8)
-    epoch, mutex = pool + Pool.EPOCH, (pool + Pool.MUTEX).address
+    epoch, mutex = pool + PoolField.EPOCH, (pool + PoolField.MUTEX).address
     with f.repeat() as stop_if:
         seen = epoch.load_atomic()
-        stop_if((pool + Pool.STOP).load_atomic() > 0)
+        stop_if((pool + PoolField.STOP).load_atomic() > 0)
         f.call("drain", [pool.address, me])
         spins, bedtime = f.variable(0), _now(f) + SPIN_NS
         with f.repeat() as wake_if:
@@ -174,16 +174,16 @@ def _work(target: Target) -> LlvmDefinition:
             spins.set(_relax(f, spins.get()))
             with f.when(spins.get().equals(0)), f.when(_now(f) > bedtime):
                 f.call("pthread_mutex_lock", [mutex], I32)
-                (pool + Pool.SLEEPERS).add_atomic(1)
+                (pool + PoolField.SLEEPERS).add_atomic(1)
                 with f.when(epoch.load_atomic().equals(seen)):
-                    f.call("pthread_cond_wait", [(pool + Pool.WAKE).address, mutex], I32)
-                (pool + Pool.SLEEPERS).add_atomic(-1)
+                    f.call("pthread_cond_wait", [(pool + PoolField.WAKE).address, mutex], I32)
+                (pool + PoolField.SLEEPERS).add_atomic(-1)
                 f.call("pthread_mutex_unlock", [mutex], I32)
     return f.finish("work")
 
 
 def _queue(pool: CpuPointer, thread: Index) -> CpuPointer:
-    return pool + Pool.QUEUES + thread * LINE
+    return pool + PoolField.QUEUES + thread * LINE
 
 
 def _launch(record: CpuPointer, first: Index, last: Reg, scratch: Reg) -> Reg:

@@ -45,15 +45,17 @@ def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
     A backward pass reads most steps of every activation and norm. This keeps one tensor for each.
     """
     born, dies, needs_memory = _lives(graph)
-    recipes: dict[Value, set[Value]] = {}  # all that an unstored value is made from, back to stored ones
+    specialisations: dict[
+        Value, set[Value]
+    ] = {}  # all that an unstored value is made from, back to stored ones
     found: set[Value] = set()
     for node in graph.nodes:
         if node.primitive.kind not in (Kind.ELEMENTWISE, Kind.VIEW):
             continue
         value = node.output
-        parts = {part for x in node.inputs for part in recipes.get(x, {x})}
-        steps = [value, *(x for x in parts if x in recipes)]
-        sources = [x for x in parts if x not in recipes and x.node.primitive.kind is not Kind.SOURCE]
+        parts = {part for x in node.inputs for part in specialisations.get(x, {x})}
+        steps = [value, *(x for x in parts if x in specialisations)]
+        sources = [x for x in parts if x not in specialisations and x.node.primitive.kind is not Kind.SOURCE]
         if sum(operation_cost(x.op) for x in steps) > MOST_REPEATED:
             continue
         if value in stored:
@@ -62,7 +64,7 @@ def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
             if not (waits and len(large) == 1 and dies[large[0]] >= dies[value] and stored >= set(sources)):
                 continue
             found.add(value)
-        recipes[value] = parts | {value}
+        specialisations[value] = parts | {value}
     return found
 
 

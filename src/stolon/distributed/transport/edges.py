@@ -13,8 +13,8 @@ from stolon.distributed.transport.wire import (
     HEADER,
     EdgeError,
     Format,
-    Kind,
-    Part,
+    MessageKind,
+    MessagePart,
     edge_name,
     node_name,
     parse,
@@ -103,7 +103,7 @@ class Edges:
         parts = arrivals.take()
         if self._budget is None and arrivals.ceiling - arrivals.step <= self._credits // 2:
             self._allow(arrivals.step + self._credits)  # half at a time, to spare messages
-        if any(part.kind == Kind.SKIP for part in parts):
+        if any(part.kind == MessageKind.SKIP for part in parts):
             return None
         if self._pool is None:
             return land_in_numpy(parts)
@@ -149,7 +149,7 @@ class Edges:
         self._arrivals.ceiling = ceiling
         with self._sending:
             for peer, form in self._sources.items():
-                self._transmit(peer, [form.signal(Kind.CREDIT, ceiling)], track=False)
+                self._transmit(peer, [form.signal(MessageKind.CREDIT, ceiling)], track=False)
 
     def _flush(self, peer: int) -> None:
         for frames in self._departures[peer].take_ready():
@@ -169,7 +169,7 @@ class Edges:
             try:
                 frames = self._mailbox.receive()
                 for part in () if frames is None else parse(frames, self._formats):
-                    if part.kind == Kind.CREDIT:
+                    if part.kind == MessageKind.CREDIT:
                         self._accept_credit(part)
                     else:
                         self._arrivals.add(part)
@@ -179,7 +179,7 @@ class Edges:
                 self._fail(error)
         self.check()
 
-    def _accept_credit(self, part: Part) -> None:
+    def _accept_credit(self, part: MessagePart) -> None:
         if part.edge.source != self._node:
             raise EdgeError(f"{edge_name(part.edge)} was sent credit in the wrong direction")
         with self._sending:

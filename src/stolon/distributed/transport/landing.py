@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from stolon.core.dtypes import U8, Array
-from stolon.distributed.transport.wire import Part
+from stolon.distributed.transport.wire import MessagePart
 from stolon.memory.arrays import Lease
 from stolon.memory.planner import aligned
 from stolon.memory.pool import Pool, paged
@@ -14,12 +14,14 @@ from stolon.runtime.executor.request import Stop
 from stolon.runtime.offload.budget import Budget, Need, Use
 
 
-def land_in_numpy(parts: Sequence[Part]) -> dict[str, Array]:
+def land_in_numpy(parts: Sequence[MessagePart]) -> dict[str, Array]:
     """Each array owns its memory."""
     return {x.edge.name: np.ndarray(x.shape, x.edge.port.dtype, x.data).copy() for x in parts}
 
 
-def land_in_pool(parts: Sequence[Part], pool: Pool, budget: Budget | None, stop: Stop) -> dict[str, Array]:
+def land_in_pool(
+    parts: Sequence[MessagePart], pool: Pool, budget: Budget | None, stop: Stop
+) -> dict[str, Array]:
     """In one block, which is freed when the last of the arrays is."""
     if not parts:
         return {}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from stolon.core.dtypes import Array
 from stolon.distributed.transport.interface import Frames
-from stolon.distributed.transport.wire import EdgeError, Format, Kind, Part, edge_name
+from stolon.distributed.transport.wire import EdgeError, Format, MessageKind, MessagePart, edge_name
 from stolon.program.stages import Edge
 
 
@@ -18,9 +18,9 @@ class Arrivals:
 
     def __init__(self, edges: Iterable[Edge]) -> None:
         self.step = self.ceiling = 0
-        self._queues: dict[int, deque[Part]] = {edge.number: deque() for edge in edges}
+        self._queues: dict[int, deque[MessagePart]] = {edge.number: deque() for edge in edges}
 
-    def add(self, part: Part) -> None:
+    def add(self, part: MessagePart) -> None:
         if (queue := self._queues.get(part.edge.number)) is None:
             raise EdgeError(f"{edge_name(part.edge)} was sent step {part.step} in the wrong direction")
         if part.step >= self.ceiling:
@@ -32,12 +32,12 @@ class Arrivals:
     def has_all(self) -> bool:
         return all(self._queues.values())
 
-    def take(self) -> list[Part]:
+    def take(self) -> list[MessagePart]:
         self.step += 1
         return [queue.popleft() for queue in self._queues.values()]
 
 
-def _refusal(part: Part, reason: str) -> EdgeError:
+def _refusal(part: MessagePart, reason: str) -> EdgeError:
     return EdgeError(f"{edge_name(part.edge)} was sent step {part.step}, but {reason}", part.edge.source)
 
 
@@ -55,7 +55,7 @@ class Departures:
         return [b"".join(headers), *payloads]
 
     def skipping(self, step: int) -> Frames:
-        return [b"".join(form.signal(Kind.SKIP, step) for form in self.formats)]
+        return [b"".join(form.signal(MessageKind.SKIP, step) for form in self.formats)]
 
     def take_ready(self) -> Iterator[Frames]:
         while self.waiting and self._step < self.ceiling:

@@ -39,13 +39,13 @@ class EdgeError(StolonError):
         self.peer = peer
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     TENSOR = 1
     SKIP = 2  # the step failed or was cancelled upstream
     CREDIT = 3  # from the receiver: steps below this one may be sent
 
 
-class Part(NamedTuple):
+class MessagePart(NamedTuple):
     """One edge's share of a message."""
 
     edge: Edge
@@ -82,7 +82,7 @@ class Format:
         static_bytes = math.prod(size for _, size in self._fixed) * port.dtype.itemsize
         self.most_bytes = min(static_bytes, MOST_TENSOR_BYTES) if is_static else MOST_TENSOR_BYTES
 
-    def signal(self, kind: Kind, step: int) -> bytes:
+    def signal(self, kind: MessageKind, step: int) -> bytes:
         """A header with no tensor."""
         return _FIELDS.pack(MAGIC, VERSION, kind, 0, 0, self.edge.number, step, 0, b"")
 
@@ -93,7 +93,7 @@ class Format:
         if array.shape != self._last_shape and (problem := self._problem_with(array.shape)):
             raise InputError(f"{edge_name(self.edge)} cannot carry {problem}")
         sizes = _SIZES[array.ndim].pack(*array.shape)
-        fields = Kind.TENSOR, self.code, array.ndim, self.edge.number, step, array.nbytes
+        fields = MessageKind.TENSOR, self.code, array.ndim, self.edge.number, step, array.nbytes
         dense = np.array(array, order="C", copy=copy or None)
         return _FIELDS.pack(MAGIC, VERSION, *fields, sizes), dense.reshape(-1).view(U8)
 
@@ -126,14 +126,14 @@ class Format:
         return None
 
 
-def parse(frames: Sequence[memoryview], formats: Mapping[int, Format]) -> list[Part]:
+def parse(frames: Sequence[memoryview], formats: Mapping[int, Format]) -> list[MessagePart]:
     """Checks a whole message against the edges, by their numbers. It copies no tensor."""
     size = len(frames[0]) if frames else 0
     if size >= len(MAGIC) + 1:  # another version's header may have another size
         _check_version(bytes(frames[0][: len(MAGIC)]), frames[0][len(MAGIC)], formats)
     if not size or size % HEADER.size:
         raise _unreadable(f"{size} bytes of headers, where each takes {HEADER.size}", formats)
-    parts: list[Part] = []
+    parts: list[MessagePart] = []
     payloads = iter(frames[1:])
     for magic, version, kind, code, rank, number, step, nbytes, sizes in _FIELDS.iter_unpack(frames[0]):
         _check_version(magic, version, formats)
@@ -141,18 +141,18 @@ def parse(frames: Sequence[memoryview], formats: Mapping[int, Format]) -> list[P
             raise _unreadable(f"a message for edge {number}, which is not this node's", formats)
         if parts and step != parts[0].step:
             raise form.refusal(f"step {step} in a message for step {parts[0].step}")
-        if kind == Kind.TENSOR:
+        if kind == MessageKind.TENSOR:
             shape, data = form.shape_from(code, rank, sizes, nbytes), next(payloads, None)
             if data is None or len(data) != nbytes:
                 sent = "no" if data is None else len(data)
                 raise form.refusal(f"{sent} bytes for {form.dtype}{list(shape)}, which takes {nbytes}")
-            parts.append(Part(form.edge, kind, step, shape, data))
-        elif kind not in (Kind.SKIP, Kind.CREDIT):
+            parts.append(MessagePart(form.edge, kind, step, shape, data))
+        elif kind not in (MessageKind.SKIP, MessageKind.CREDIT):
             raise form.refusal(f"a message of the unknown kind {kind}")
         elif code or rank or nbytes or any(sizes):
             raise form.refusal("a header whose unused bytes are not zero")
         else:
-            parts.append(Part(form.edge, kind, step))
+            parts.append(MessagePart(form.edge, kind, step))
     if next(payloads, None) is not None:
         raise formats[parts[-1].edge.number].refusal("more frames than the headers describe")
     return parts

@@ -52,11 +52,11 @@ class LoadedStage:
     def summary(self, shapes: Mapping[str, Sequence[int]], specialise: bool) -> Message:
         """Unlike a caller's arrays, the tensors that a stage receives count towards its limit."""
         stand_ins, overridden = self._runner.feeder.stand_ins(shapes)
-        facts = describe(stand_ins)
-        executable = self._variants.choose(facts, overridden) if specialise else self._variants.latest
+        bindings = describe(stand_ins)
+        executable = self._variants.choose(bindings, overridden) if specialise else self._variants.latest
         received = paged(sum(aligned(math.prod(x.shape) * x.itemsize) for x in stand_ins))
         room = None if self.budget is None else max(0, self.budget.limit - received)
-        summary = summarise(executable, facts, room)
+        summary = summarise(executable, bindings, room)
         return asdict(replace(summary, min_memory_bytes=summary.min_memory_bytes + received))
 
 

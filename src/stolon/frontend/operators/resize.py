@@ -7,7 +7,7 @@ from stolon.core import dims
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32, F64, is_float
 from stolon.frontend.operators.interpolation import REACH, clamped_index, filter_weight
-from stolon.frontend.operators.resize_axes import Stretch, by_scales, by_sizes, cropped
+from stolon.frontend.operators.resize_axes import ResizeAxis, by_scales, by_sizes, cropped
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -96,7 +96,7 @@ def resize(
     return y
 
 
-def _nearest(stretch: Stretch, transform: str, rounding: str) -> Value:
+def _nearest(stretch: ResizeAxis, transform: str, rounding: str) -> Value:
     factor = dims.exact_quotient(stretch.numerator, stretch.denominator)
     if isinstance(factor, int) and (transform, rounding) in _REPEATING:
         return ops.iota(stretch.builder, stretch.size) / factor
@@ -125,7 +125,7 @@ def _picked(x: Value, indices: Mapping[int, Value]) -> Value:
 def _filtered(
     x: Value,
     axis: int,
-    stretch: Stretch,
+    stretch: ResizeAxis,
     places: Value,
     mode: str,
     sharpness: float,

@@ -18,7 +18,7 @@ LONGEST_SIDE = 4096  # of the ratios of sizes that a float32 scale is taken to s
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ResizeAxis:
     """One axis, from `extent` pixels to `size`. The scale is a ratio of its own, as `size` is rounded."""
 
     builder: Builder
@@ -71,7 +71,7 @@ class Stretch:
         return ops.where(abs(places - tie) <= margin, tie, places)
 
 
-def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch]:
+def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, ResizeAxis]:
     expect(is_float(scales.dtype), f"the scales must be floats, got {scales}")
     factors = _factors(scales)
     expect(len(factors) == len(axes), f"needs {len(axes)} scales, got {len(factors)}")
@@ -79,7 +79,7 @@ def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch
     for axis, factor in zip(axes, factors, strict=True):
         if isinstance(factor, Value):
             (size,) = read_dims(ops.cast(x.builder.value(x.shape[axis], F32) * factor, I64))
-            stretches[axis] = Stretch(x.builder, x.shape[axis], size, size, x.shape[axis], computed=factor)
+            stretches[axis] = ResizeAxis(x.builder, x.shape[axis], size, size, x.shape[axis], computed=factor)
             continue
         expect(2**-32 < factor < 2**32, f"the scales {factors} are out of range")
         extent, (numerator, denominator) = x.shape[axis], factor.as_integer_ratio()
@@ -87,7 +87,7 @@ def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, Stretch
             size = extent * numerator // denominator
         else:  # 0.7 is stored as a little less, yet in float32 it takes 10 pixels to 7
             (size,) = read_dims(ops.cast(x.builder.value(extent, F32) * factor, I64))
-        stretches[axis] = Stretch(x.builder, extent, size, *_meant(factor).as_integer_ratio())
+        stretches[axis] = ResizeAxis(x.builder, extent, size, *_meant(factor).as_integer_ratio())
     return stretches
 
 
@@ -112,7 +112,7 @@ def _factors(scales: Value) -> list[float | Value]:
     return factors
 
 
-def by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> dict[int, Stretch]:
+def by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> dict[int, ResizeAxis]:
     expect(
         policy in ("stretch", "not_larger", "not_smaller"), f"keep_aspect_ratio_policy cannot be {policy!r}"
     )
@@ -123,7 +123,7 @@ def by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> dict[i
         extent = x.shape[axis]
         # The batch and the channels nearly always stay as they are, and knowing it spares their gathers.
         new = extent if axis < min(2, x.rank - 2) and assume.equal(size, extent, likely=True) else size
-        stretches[axis] = Stretch(x.builder, extent, new, new, extent)
+        stretches[axis] = ResizeAxis(x.builder, extent, new, new, extent)
     if policy == "stretch":
         return stretches
 
@@ -132,14 +132,14 @@ def by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> dict[i
         if assume.at_most(other.size * lead.extent, lead.size * other.extent) == (policy == "not_larger"):
             lead = other
 
-    def in_proportion(extent: Dim) -> Stretch:
+    def in_proportion(extent: Dim) -> ResizeAxis:
         rounded = (2 * extent * lead.size + lead.extent) // (2 * lead.extent)
         return lead if extent == lead.extent else replace(lead, extent=extent, size=rounded)
 
     return {axis: in_proportion(stretch.extent) for axis, stretch in stretches.items()}
 
 
-def cropped(stretches: Mapping[int, Stretch], roi: Value) -> dict[int, Stretch]:
+def cropped(stretches: Mapping[int, ResizeAxis], roi: Value) -> dict[int, ResizeAxis]:
     """`roi` lists all the starts and then all the ends. It stays a tensor, so one program serves all."""
     count = len(stretches)
     sides = ops.split(ops.with_shape(roi, [2 * count], "roi does not fit the axes"), 0, [1] * 2 * count)

@@ -32,13 +32,15 @@ def _recur(*operands: Array, body: Graph, sequences: int, symbols: tuple[tuple[s
     return np.array(history).swapaxes(0, 1)
 
 
-def _step(body: Graph, inputs: Sequence[Array], facts: dict[str, int]) -> tuple[Array, ...]:
+def _step(body: Graph, inputs: Sequence[Array], bindings: dict[str, int]) -> tuple[Array, ...]:
     from stolon.ir.interpreter import run_primitive  # it may run any primitive, this one included
 
     arrays = dict(zip(body.inputs, inputs, strict=True))
     for node in body.nodes:
         operands = [arrays[value] for value in node.inputs]
-        (arrays[node.output],) = run_primitive(node.primitive, operands, node.attrs, node.origin, None, facts)
+        (arrays[node.output],) = run_primitive(
+            node.primitive, operands, node.attrs, node.origin, None, bindings
+        )
     return tuple(arrays[value] for value in body.outputs or ())
 
 

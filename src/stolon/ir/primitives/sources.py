@@ -20,6 +20,6 @@ PRIMITIVES = (
     Primitive(
         "iota", Kind.SOURCE, lambda *, size: Type(I64, (size,)), lambda *, size: np.arange(size, dtype=I64)
     ),
-    # Has no results: whoever runs it records the operand's elements as facts.
+    # Has no results: whoever runs it records the operand's elements as bindings.
     Primitive("bind", Kind.HOST, None, lambda x: ()),
 )

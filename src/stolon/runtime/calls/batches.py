@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from stolon.core.errors import StolonError
 from stolon.runtime.calls.data_queue import DataQueue, Prepare
 from stolon.runtime.calls.feeds import Fed
-from stolon.runtime.calls.runner import Runner, unburden
+from stolon.runtime.calls.runner import Runner, drop_frames
 from stolon.runtime.executor.request import PLAIN, never
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.variants import Variants
 
 _Slot = TypeVar("_Slot")
@@ -44,7 +44,7 @@ def queued(
     batches: Iterable[Any],
     prepare: Prepare[_Slot],
     run: Callable[[_Slot], _Result],
-    resources: Resources,
+    resources: ModelResources,
     prefetch: int,
     timeout: float | None,
 ) -> Generator[_Result, None, None]:
@@ -59,10 +59,10 @@ def queued(
         except StolonError as error:
             if error is not queue.failure:
                 resources.explain(error, {"queue": queue.history()})
-                unburden(error)
+                drop_frames(error)
             raise
         except KeyboardInterrupt as error:
-            unburden(error)
+            drop_frames(error)
             raise
         finally:
             slot = None  # or an error's traceback would keep it

@@ -10,12 +10,12 @@ import numpy as np
 
 from stolon.core.dtypes import U8, Array
 from stolon.core.errors import InputError
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.program.program import CPU
 from stolon.runtime.calls.tensor import Tensor
 from stolon.runtime.executor.executable import Executable
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.variants import Variants
 from stolon.runtime.executor.workspaces import BoundWorkspace, PooledWorkspaces
 from stolon.system.interrupts import deferred
@@ -23,16 +23,16 @@ from stolon.system.interrupts import deferred
 KEPT_PROMISES = 16
 
 
-class Binding:
+class BoundMemory:
     """What one model has been given, and the sizes that `summary` has quoted for it."""
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: ModelResources) -> None:
         self._resources = resources
         self._moved: list[Executable] = []  # those whose weights lie in the caller's buffer
-        self._promises: deque[tuple[Executable, Facts]] = deque(maxlen=KEPT_PROMISES)
+        self._promises: deque[tuple[Executable, Bindings]] = deque(maxlen=KEPT_PROMISES)
 
-    def promise(self, executable: Executable, facts: Facts) -> None:
-        self._promises.append((executable, facts))
+    def promise(self, executable: Executable, bindings: Bindings) -> None:
+        self._promises.append((executable, bindings))
 
     @deferred()
     def bind(self, variants: Variants, weights: Array | None, workspace: Array | None) -> None:
@@ -49,8 +49,8 @@ class Binding:
                 self._resources.workspaces.move_to(workspace)
             else:
                 self._resources.workspaces = BoundWorkspace(workspace)
-        for executable, facts in self._promises.copy():
-            for table, sizes in executable.tables_with_facts(facts):
+        for executable, bindings in self._promises.copy():
+            for table, sizes in executable.tables_with_bindings(bindings):
                 with suppress(KeyError):  # it depends on data
                     table.reserve(sizes)
         for each in (variants, *(body for part in changed for body in part.bodies.values())):

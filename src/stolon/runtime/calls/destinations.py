@@ -14,7 +14,7 @@ from stolon.memory.arrays import lease_of
 from stolon.memory.pool import paged
 from stolon.runtime.calls.feeds import suggestion
 from stolon.runtime.calls.tensor import Tensor
-from stolon.runtime.executor.resources import Shared
+from stolon.runtime.executor.resources import SharedResources
 
 
 def position_of(name: str, ports: Sequence[Port]) -> int:
@@ -56,7 +56,7 @@ class Destinations:
             and not any(overlap(array, feed) for feed in inputs)
         }
 
-    def deliver(self, results: list[Any], shared: Shared) -> None:
+    def deliver(self, results: list[Any], shared: SharedResources) -> None:
         for position, array in self._arrays.items():
             if array.shape != results[position].shape:
                 name, shape = self._ports[position].name, list(results[position].shape)
@@ -70,7 +70,7 @@ class Destinations:
                 results[position] = Tensor(_pooled(result, f"output {port.name!r}", shared), shared.device)
 
 
-def _pooled(result: Array, owner: str, shared: Shared) -> Array:
+def _pooled(result: Array, owner: str, shared: SharedResources) -> Array:
     if lease_of(result) and device_of(result) is shared.device:
         return result
     claim = shared.limit and shared.limit.budget.keep(paged(result.nbytes))

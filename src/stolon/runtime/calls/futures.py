@@ -11,7 +11,7 @@ from stolon.memory.arrays import lease_of
 from stolon.program.program import CPU
 from stolon.runtime.calls.destinations import Destinations
 from stolon.runtime.calls.feeds import Fed
-from stolon.runtime.calls.runner import Runner, unburden
+from stolon.runtime.calls.runner import Runner, drop_frames
 from stolon.runtime.calls.tensor import Tensor
 from stolon.runtime.executor.request import Request, Stop, never
 from stolon.runtime.executor.variants import Variants
@@ -39,7 +39,7 @@ class RunFuture(SturdyFuture[dict[str, Any]]):
 
     def fail(self, error: BaseException) -> None:
         self._work = None
-        unburden(error)
+        drop_frames(error)
         if self.set_running_or_notify_cancel():
             self.set_exception(error)
 
@@ -129,5 +129,5 @@ def _run(
     except Timeout as error:
         runner.resources.explain(error, {"actors": ["none fired: the run was waiting for its stream"]})
         raise
-    with runner.resources.shared.host.precedence.running(priority):
+    with runner.resources.shared.host.priority_gate.running(priority):
         return runner.run(variants, fed, outputs, Request(stop, priority, queued=True), destinations)

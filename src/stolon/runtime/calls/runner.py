@@ -16,7 +16,7 @@ from stolon.core.ports import Signature
 from stolon.runtime.calls.destinations import Destinations, position_of
 from stolon.runtime.calls.feeds import Fed, Feeder
 from stolon.runtime.executor.request import Request, Stop
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.variants import Variants
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    def __init__(self, signature: Signature, resources: Resources) -> None:
+    def __init__(self, signature: Signature, resources: ModelResources) -> None:
         self.ports, self.resources = signature.outputs, resources
         self.feeder = Feeder(signature, resources.uses_gpus)
         self._shared, self._names = resources.shared, [port.name for port in self.ports]
@@ -58,7 +58,7 @@ class Runner:
         except BaseException as error:
             del variants, fed, values
             self._shared.recorder.record(name, f"ended with {type(error).__name__}")
-            unburden(error)
+            drop_frames(error)
             raise
 
     def make_room(
@@ -93,7 +93,7 @@ def _owned(content: Any) -> Any:
     return [copy.copy(item) for item in content] if isinstance(content, list) else content
 
 
-def unburden(error: BaseException) -> None:
+def drop_frames(error: BaseException) -> None:
     """Whoever keeps an error must not keep the run's memory, which Stolon's frames refer to.
 
     Even a cleared frame holds its closure, so Ctrl-C and errors that explain themselves lose those frames.

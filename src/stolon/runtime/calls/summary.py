@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from stolon.core.dims import Dim, evaluate
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.core.sizes import format_size
 from stolon.program.program import CPU, Copy, HostCall, Program
 from stolon.runtime.calls.binding import weight_bytes
@@ -45,31 +45,31 @@ class Summary:
         return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
 
-def workspace_sizes(executable: Executable, facts: Facts) -> tuple[int, int]:
+def workspace_sizes(executable: Executable, bindings: Bindings) -> tuple[int, int]:
     """The bytes that a run with no limit takes, and their lower bound."""
     workspace = lower_bound = 0
-    for table, sizes in executable.tables_with_facts(facts):
+    for table, sizes in executable.tables_with_bindings(bindings):
         with suppress(KeyError):
             workspace = max(workspace, table.sized(sizes).workspace_bytes)
             lower_bound = max(lower_bound, table.lower_bound(sizes))
     return workspace, lower_bound
 
 
-def summarise(executable: Executable, facts: Facts, limit: int | None = None) -> Summary:
+def summarise(executable: Executable, bindings: Bindings, limit: int | None = None) -> Summary:
     program = executable.program
-    workspace, lower_bound = workspace_sizes(executable, facts)
+    workspace, lower_bound = workspace_sizes(executable, bindings)
     fitting = []
-    if limit is not None and (plan := executable.plan(facts, limit)):
+    if limit is not None and (plan := executable.plan(bindings, limit)):
         fitting, tables = plan.measures(), [fit.arrangement.table for fit in plan.fits.values()]
         if plan.is_complete:
-            workspace = max((table.sized(plan.facts).workspace_bytes for table in tables), default=0)
-            lower_bound = max((table.lower_bound(plan.facts) for table in tables), default=0)
+            workspace = max((table.sized(plan.bindings).workspace_bytes for table in tables), default=0)
+            lower_bound = max((table.lower_bound(plan.bindings) for table in tables), default=0)
     elif limit is not None:
         fitting = ["does not fit"]
 
     def size(dim: Dim) -> int | None:
         with suppress(KeyError):
-            return max(evaluate(dim, facts), 0)
+            return max(evaluate(dim, bindings), 0)
         return None
 
     shapes: dict[str, tuple[int | None, ...] | None] = dict.fromkeys(
@@ -84,7 +84,7 @@ def summarise(executable: Executable, facts: Facts, limit: int | None = None) ->
         weight_bytes=weights,
         workspace_bytes=workspace,
         workspace_lower_bound=lower_bound,
-        min_memory_bytes=executable.fitter.least(facts),
+        min_memory_bytes=executable.fitter.least(bindings),
         kernels=sum(len(table.segment.launches) for part in parts for table in part.tables),
         copies=sum(_copies(part.program) for part in parts),
         host_ops=sorted({call.origin.op_type for call in calls}),

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stolon.backends.arrays import Anywhere, assign, copies
+from stolon.backends.arrays import AnyArray, assign, copies
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.cpu.streams import Event
 from stolon.backends.discovery import DeviceLike
@@ -37,7 +37,7 @@ class Uses:
 class Tensor:
     """Made by `stolon.tensor`, or by a run with `on_device=True`. Reading it waits until it is written."""
 
-    def __init__(self, memory: Anywhere, home: Device) -> None:
+    def __init__(self, memory: AnyArray, home: Device) -> None:
         self.device = home
         self._memory, self._uses = memory, Uses()
 
@@ -94,7 +94,7 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
 
-    def _settled(self) -> Anywhere:
+    def _settled(self) -> AnyArray:
         self._uses.write.synchronize()
         return self._memory
 

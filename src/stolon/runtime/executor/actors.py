@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from stolon.core.dims import Expr, symbol, symbols_in
 from stolon.core.dtypes import Array
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.program.program import HostCall, Step
 from stolon.runtime.executor.request import Request
 
@@ -21,7 +21,7 @@ class Behaviour(Protocol):
     name: str
 
     def symbols(self) -> set[str]: ...
-    def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
+    def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
         """Read `step.reads` from `arrays`, and add `step.creates`."""
 
 

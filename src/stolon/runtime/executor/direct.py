@@ -8,7 +8,7 @@ import numpy as np
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.program.program import Operand
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.segment_actor import SegmentActor
@@ -24,15 +24,15 @@ class Direct:
         self,
         actor: SegmentActor,
         outputs: Sequence[Operand],
-        facts: Facts,
+        bindings: Bindings,
         scheduled: Prepared,
         explain: Callable[[StolonError, list[str]], None],
     ) -> None:
-        self._actor, self._facts, self._scheduled, self._explain = actor, facts, scheduled, explain
-        self._sized, self._reads = actor.sized(facts), actor.step.reads
+        self._actor, self._bindings, self._scheduled, self._explain = actor, bindings, scheduled, explain
+        self._sized, self._reads = actor.sized(bindings), actor.step.reads
         self._creates = [actor.outputs[slot] for slot in actor.step.creates]
         self._types = [
-            (tuple(evaluate(size, facts) for size in output.shape), actor.slots[output.slot].dtype)
+            (tuple(evaluate(size, bindings) for size in output.shape), actor.slots[output.slot].dtype)
             for output in outputs
         ]
 
@@ -48,7 +48,7 @@ class Direct:
             return self._scheduled(inputs, request)
         arrays = (*map(inputs.__getitem__, self._reads), *map(results.__getitem__, self._creates))
         try:
-            self._actor.launch(self._sized, arrays, self._facts, request)
+            self._actor.launch(self._sized, arrays, self._bindings, request)
         except StolonError as error:
             self._explain(error, [f"{self._actor.name}: failed"])
             raise

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stolon.backends.cpu.code import Code
+from stolon.backends.cpu.code import LinkedCode
 from stolon.backends.cpu.device import Device
 from stolon.backends.cpu.segment import SegmentTable
 from stolon.backends.cpu.threads import ThreadPool
-from stolon.backends.layout import Layout
+from stolon.backends.layout import LaunchTable
 from stolon.cache.packs import Place
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
-from stolon.core.guards import Facts, Guard, GuardFailed
+from stolon.core.guards import Bindings, Guard, GuardFailed
 from stolon.program.program import CPU, Copy, HostCall, Program, Segment, Slot, Step
 from stolon.runtime.executor.actors import Behaviour, connect
 from stolon.runtime.executor.direct import Direct, Prepared
 from stolon.runtime.executor.early_outputs import past_all_guards
-from stolon.runtime.executor.host_actor import HostActor, first_facts, shaped
+from stolon.runtime.executor.host_actor import HostActor, first_bindings, shaped
 from stolon.runtime.executor.request import PLAIN, Request, Stop, never
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.scheduler import Run
 from stolon.runtime.executor.segment_actor import SegmentActor
 from stolon.system import forks
@@ -33,7 +33,7 @@ from stolon.system.memo import Memo, cached_property
 if TYPE_CHECKING:
     from stolon.runtime.executor.gpu_parts import GpuParts
     from stolon.runtime.executor.variants import Variants
-    from stolon.runtime.offload.planning.plans import Fitter, Plan
+    from stolon.runtime.offload.planning.plans import OffloadPlan, OffloadPlanner
 
 KEPT_VALUES = 64
 
@@ -43,7 +43,7 @@ class Executable:
         self,
         program: Program,
         places: Sequence[Place],
-        resources: Resources,
+        resources: ModelResources,
         bodies: Mapping[str, "Variants"],
     ) -> None:
         self.program, self._places, self.bodies, self._resources = program, places, bodies, resources
@@ -52,7 +52,7 @@ class Executable:
         segments = [step for step in program.steps if isinstance(step, Segment)]
         self._threads = resources.shared.threads(program.driver)
         kernels = {launch.kernel for x in segments if x.device == CPU for launch in x.launches}
-        self._code = Code(program.objects, kernels, self._threads.kernels)
+        self._code = LinkedCode(program.objects, kernels, self._threads.kernels)
         self._gpus: GpuParts | None = None
         if resources.uses_gpus:
             from stolon.runtime.executor import gpu_parts
@@ -82,36 +82,38 @@ class Executable:
                     actor.behaviour.early = early
 
     @property
-    def tables(self) -> list[Layout[Any]]:
+    def tables(self) -> list[LaunchTable[Any]]:
         return [step.table for step in self._steps if isinstance(step, SegmentActor)]
 
     @property
-    def tables_in_use(self) -> list[Layout[Any]]:
+    def tables_in_use(self) -> list[LaunchTable[Any]]:
         return self.tables
 
     @cached_property
-    def fitter(self) -> "Fitter":
+    def fitter(self) -> "OffloadPlanner":
         with forks.excluded():
-            from stolon.runtime.offload.planning.plans import Fitter  # a run with no limit never needs it
-            from stolon.runtime.offload.planning.segments import SegmentFitter
+            from stolon.runtime.offload.planning.plans import (
+                OffloadPlanner,  # a run with no limit never needs it
+            )
+            from stolon.runtime.offload.planning.segments import SegmentPlanner
 
         link = partial(_link, self._code, self._threads, self._gpus)
         segments = {
-            position: SegmentFitter(step.table, self.program.slots, self._places, link)
+            position: SegmentPlanner(step.table, self.program.slots, self._places, link)
             for position, step in enumerate(self._steps)
             if isinstance(step, SegmentActor)
         }
         body_need = partial(_least_of_bodies, self.bodies)
-        return Fitter(self.program, segments, self._handed_over, body_need, self._brought())
+        return OffloadPlanner(self.program, segments, self._handed_over, body_need, self._brought())
 
-    def plan(self, facts: Facts, room: int) -> "Plan | None":
+    def plan(self, bindings: Bindings, room: int) -> "OffloadPlan | None":
         inner = self.with_bodies()[1:] if self.bodies else ()
         weights = sum(x.weight_bytes for part in inner for x in part.fitter.segments.values())
-        return self.fitter.plan(facts, room, weights)
+        return self.fitter.plan(bindings, room, weights)
 
-    def revealed_by(self, inputs: Sequence[Array], facts: Facts) -> Facts:
+    def revealed_by(self, inputs: Sequence[Array], bindings: Bindings) -> Bindings:
         """With the values of the inputs that the first steps read as sizes."""
-        revealed = dict(facts)
+        revealed = dict(bindings)
         for bind in takewhile(lambda x: self._binds_an_input(x.step), self._steps):
             bind.fire(dict(enumerate(inputs)), revealed, PLAIN)
         return revealed
@@ -125,17 +127,17 @@ class Executable:
         nested = (part for body in self.bodies.values() for part in body.load_any(stop).with_bodies(stop))
         return [*dict.fromkeys([self, *nested])]
 
-    def tables_with_facts(self, facts: Facts) -> Iterator[tuple[Layout[Any], Facts]]:
+    def tables_with_bindings(self, bindings: Bindings) -> Iterator[tuple[LaunchTable[Any], Bindings]]:
         """Its own segments and its bodies', each with what is known of its sizes before a run."""
-        yield from ((table, facts) for table in self.tables)
+        yield from ((table, bindings) for table in self.tables)
         for step in self.program.steps:
             if isinstance(step, HostCall) and step.bodies:
-                for name, inner in zip(step.bodies, first_facts(step, facts), strict=True):
-                    yield from self.bodies[name].latest.tables_with_facts(inner)
+                for name, inner in zip(step.bodies, first_bindings(step, bindings), strict=True):
+                    yield from self.bodies[name].latest.tables_with_bindings(inner)
 
-    def prepare(self, facts: Facts) -> Prepared:
-        """A function for the inputs that `facts` describe. Guards after the first may raise `GuardFailed`."""
-        run, gpus = self._prepare(facts), self._gpus
+    def prepare(self, bindings: Bindings) -> Prepared:
+        """A function for inputs of these sizes. Guards after the first may raise `GuardFailed`."""
+        run, gpus = self._prepare(bindings), self._gpus
         return run if gpus is None else lambda inputs, request: run(gpus.within_reach(inputs), request)
 
     def home_of(self, position: int) -> Device:
@@ -145,32 +147,32 @@ class Executable:
     def _brought(self) -> set[int]:
         """The slots, other than inputs, that lie in memory which every run brings."""
         program, supplied, resident = self.program, self._resources.supplied, self._resources.resident
-        if program.recipe.body:
+        if program.specialisation.body:
             return set()
         outputs = (slot for slot, position in self._handed_over.items() if position in supplied)
         copies = (x.destination for x in program.steps if isinstance(x, Copy) and x.source in resident)
         return {slot for slot in (*outputs, *copies) if program.slots[slot].device == self.device.name}
 
-    def _prepare(self, facts: Facts) -> Prepared:
+    def _prepare(self, bindings: Bindings) -> Prepared:
         """Most models are one segment, perhaps after a look at some inputs, and need no scheduler."""
-        outputs, steps, scheduled = self.program.outputs, self._steps, partial(self._run, facts)
+        outputs, steps, scheduled = self.program.outputs, self._steps, partial(self._run, bindings)
         if outputs is None or not steps or self._gpus or len(self._handed_over) != len(outputs):
             return scheduled
         *binds, segment = steps
         if not isinstance(segment, SegmentActor) or not all(self._binds_an_input(x.step) for x in binds):
             return scheduled
 
-        def direct(revealed: Facts) -> Prepared:
+        def direct(revealed: Bindings) -> Prepared:
             return Direct(segment, outputs, revealed, scheduled, self._explain).run
 
         if not binds:
-            return direct(facts)
+            return direct(bindings)
         slots = [bind.step.reads[0] for bind in binds]
         by_values: Memo[tuple[bytes, ...], Prepared] = Memo(KEPT_VALUES)
 
         def run(inputs: Sequence[Array], request: Request) -> list[Array]:
             values = tuple([inputs[slot].tobytes() for slot in slots])
-            return by_values.get(values, lambda: direct(self.revealed_by(inputs, facts)))(inputs, request)
+            return by_values.get(values, lambda: direct(self.revealed_by(inputs, bindings)))(inputs, request)
 
         return run
 
@@ -178,27 +180,31 @@ class Executable:
         return isinstance(step, HostCall) and step.op == "bind" and step.reads[0] not in self._constants
 
     def _explain(self, error: StolonError, actors: list[str]) -> None:
-        self._resources.explain(error, {"actors of a body" if self.program.recipe.body else "actors": actors})
+        self._resources.explain(
+            error, {"actors of a body" if self.program.specialisation.body else "actors": actors}
+        )
 
-    def _run(self, facts: Facts, inputs: Sequence[Array], request: Request) -> list[Array]:
-        arrays, facts = self._constants | dict(enumerate(inputs)), dict(facts)
-        run = Run(self._actors, self._readers, self._resources.shared, arrays, facts, request)
+    def _run(self, bindings: Bindings, inputs: Sequence[Array], request: Request) -> list[Array]:
+        arrays, bindings = self._constants | dict(enumerate(inputs)), dict(bindings)
+        run = Run(self._actors, self._readers, self._resources.shared, arrays, bindings, request)
         try:
             run.finish()
         except StolonError as error:
             self._explain(error, run.describe())
             raise
         if self.program.outputs is None:
-            raise GuardFailed(facts)
-        return self._results(arrays, facts, request)
+            raise GuardFailed(bindings)
+        return self._results(arrays, bindings, request)
 
-    def _results(self, arrays: dict[int, Array], facts: Facts, request: Request) -> list[Array]:
-        results = [shaped(output, arrays, facts) for output in self.program.outputs or ()]
+    def _results(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> list[Array]:
+        results = [shaped(output, arrays, bindings) for output in self.program.outputs or ()]
         own = set(self._handed_over.values())
         for position, result in enumerate(results):
             if not isinstance(result, np.ndarray):
                 results[position] = self._from_gpu(result, position, request)
-            elif position not in own and not self.program.recipe.body:  # only the user writes in place
+            elif (
+                position not in own and not self.program.specialisation.body
+            ):  # only the user writes in place
                 results[position] = result.copy()
         return results
 
@@ -220,14 +226,14 @@ class Executable:
 
 
 def _link(
-    code: Code, threads: ThreadPool, gpus: "GpuParts | None", segment: Segment, slots: Sequence[Slot]
-) -> Layout[Any]:
+    code: LinkedCode, threads: ThreadPool, gpus: "GpuParts | None", segment: Segment, slots: Sequence[Slot]
+) -> LaunchTable[Any]:
     """A segment that fitting has rearranged, and that names no weight any more."""
     if gpus and segment.device != CPU:
         return gpus.table(segment, slots, {})
     return SegmentTable(segment, slots, (), code, threads)
 
 
-def _least_of_bodies(bodies: Mapping[str, "Variants"], step: HostCall, facts: Facts) -> int:
-    inner = zip(step.bodies, first_facts(step, facts), strict=True)
+def _least_of_bodies(bodies: Mapping[str, "Variants"], step: HostCall, bindings: Bindings) -> int:
+    inner = zip(step.bodies, first_bindings(step, bindings), strict=True)
     return max(bodies[name].latest.fitter.least(known) for name, known in inner)

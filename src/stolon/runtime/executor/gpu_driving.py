@@ -6,19 +6,19 @@ from functools import partial
 
 import numpy as np
 
-from stolon.backends.arrays import Anywhere
+from stolon.backends.arrays import AnyArray
 from stolon.backends.gpu.abi import CHECK_BITS
+from stolon.backends.gpu.command_queue import CommandQueue
 from stolon.backends.gpu.device import GpuArray
-from stolon.backends.gpu.driver import Mark, Pointer
-from stolon.backends.gpu.lane import Lane
-from stolon.backends.gpu.segment import STATUS_BYTES, Call, GpuTable, SizedCalls
+from stolon.backends.gpu.driver import DeviceAddress, GpuEvent
+from stolon.backends.gpu.segment import STATUS_BYTES, GpuCall, GpuTable, SizedCalls
 from stolon.backends.gpu.transfers import transfer
 from stolon.core.dtypes import I64, U8
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.program.program import TRANSFER
 from stolon.runtime.executor.launches import failure, show
 from stolon.runtime.executor.request import NEVER_GIVES_WAY, Request
-from stolon.runtime.executor.resources import Shared
+from stolon.runtime.executor.resources import SharedResources
 from stolon.system.interrupts import allowed
 
 BURST = 64  # launches. Timeouts and priorities are attended to between bursts, while the next is queued
@@ -29,52 +29,59 @@ def drive_gpu(
     table: GpuTable,
     sized: SizedCalls,
     workspace: int,
-    arrays: Sequence[Anywhere],
-    facts: Facts,
+    arrays: Sequence[AnyArray],
+    bindings: Bindings,
     request: Request,
-    shared: Shared,
+    shared: SharedResources,
 ) -> None:
     addresses = tuple(x.address if isinstance(x, GpuArray) else x.ctypes.data for x in arrays)
     launches, trace = table.segment.launches, shared.host.trace
     can_replay = (
         not trace and len(sized.order) <= MOST_REPLAYED and all(x.family != TRANSFER for x in launches)
     )
-    with table.gpu.lane(0 if request.priority == NEVER_GIVES_WAY else request.priority) as lane:
-        feeder = _Feeder(table, lane, workspace, facts, timed=bool(trace))
+    with table.gpu.borrow_queue(0 if request.priority == NEVER_GIVES_WAY else request.priority) as queue:
+        feeder = _Feeder(table, queue, workspace, bindings, timed=bool(trace))
         if table.has_checks:
-            lane.queue.zero(workspace, STATUS_BYTES)
-        behind: Mark | None = None
+            queue.native.zero(workspace, STATUS_BYTES)
+        behind: GpuEvent | None = None
         for start in range(0, len(sized.order), BURST):
             if start:
-                mark, behind = behind, lane.queue.mark()
+                mark, behind = behind, queue.native.mark()
                 if mark:
                     mark.synchronize()
                 with allowed():
-                    shared.host.precedence.give_way(request.priority, request.stop)
+                    shared.host.priority_gate.give_way(request.priority, request.stop)
             feed = partial(feeder.feed, table.calls(sized, slice(start, start + BURST), workspace, addresses))
             if can_replay:
-                lane.queue.replay((sized, start, workspace, addresses), table.module, feed)
+                queue.native.replay((sized, start, workspace, addresses), table.module, feed)
             else:
                 feed()
         feeder.check()
     if trace:
-        flops = table.flops(facts)
+        flops = table.flops(bindings)
         for number, start, end in feeder.spans():
             show(trace, launches[number], start, end, flops[number], device=table.gpu.name)
     request.stop()
 
 
 class _Feeder:
-    def __init__(self, table: GpuTable, lane: Lane, workspace: int, facts: Facts, timed: bool) -> None:
-        self._table, self._lane, self._status, self._facts = table, lane, Pointer(workspace), facts
-        self._marks: list[tuple[int, Mark]] = []
+    def __init__(
+        self, table: GpuTable, queue: CommandQueue, workspace: int, bindings: Bindings, timed: bool
+    ) -> None:
+        self._table, self._queue, self._status, self._bindings = (
+            table,
+            queue,
+            DeviceAddress(workspace),
+            bindings,
+        )
+        self._marks: list[tuple[int, GpuEvent]] = []
         if timed:  # ties the device's clock to the host's
-            self._marks.append((0, lane.queue.mark()))
+            self._marks.append((0, queue.native.mark()))
             self._marks[0][1].synchronize()
         self._started = time.monotonic_ns()
 
-    def feed(self, calls: Iterable[Call]) -> None:
-        table, queue = self._table, self._lane.queue
+    def feed(self, calls: Iterable[GpuCall]) -> None:
+        table, queue = self._table, self._queue.native
         for number, groups, arguments in calls:
             launch = table.segment.launches[number]
             if launch.family != TRANSFER:
@@ -82,9 +89,9 @@ class _Feeder:
                 queue.launch(
                     table.module, launch.kernel, groups, launch.grain, [*arguments, self._status, number]
                 )
-            elif check := transfer(self._lane, launch.kernel, groups, *arguments):
+            elif check := transfer(self._queue, launch.kernel, groups, *arguments):
                 self.check()  # an earlier failure may be the cause
-                raise failure(launch, check, self._facts)
+                raise failure(launch, check, self._bindings)
             if self._marks:
                 self._marks.append((number, queue.mark()))
 
@@ -92,10 +99,10 @@ class _Feeder:
         if not self._table.has_checks:
             return
         status = np.empty(1, I64)
-        self._lane.download(self._status, STATUS_BYTES, lambda piece, _: np.copyto(status.view(U8), piece))
+        self._queue.download(self._status, STATUS_BYTES, lambda piece, _: np.copyto(status.view(U8), piece))
         if status[0]:
             number, check = divmod(int(status[0]), 1 << CHECK_BITS)
-            raise failure(self._table.segment.launches[number], check, self._facts)
+            raise failure(self._table.segment.launches[number], check, self._bindings)
 
     def spans(self) -> Iterable[tuple[int, int, int]]:
         """Each launch with its start and its end on the host's clock."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stolon.backends.arrays import Anywhere, assign, device_of
+from stolon.backends.arrays import AnyArray, assign, device_of
 from stolon.backends.cpu.device import Device
 from stolon.backends.gpu.device import Gpu, GpuArray
 from stolon.backends.gpu.segment import GpuTable
@@ -14,11 +14,11 @@ from stolon.program.program import CPU, Copy, Program, Segment, Slot
 from stolon.runtime.executor.actors import Behaviour
 from stolon.runtime.executor.gpu_actors import CopyActor, GpuSegmentActor
 from stolon.runtime.executor.request import Request
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 
 
 class GpuParts:
-    def __init__(self, program: Program, places: Sequence[Place], resources: Resources) -> None:
+    def __init__(self, program: Program, places: Sequence[Place], resources: ModelResources) -> None:
         self._slots, self._places, self._resources = program.slots, places, resources
         self._gpus = {name: x for name, x in resources.devices.items() if isinstance(x, Gpu)}
         self._modules = {name: self._gpus[name].driver.load(code) for name, code in program.gpu_code.items()}
@@ -49,7 +49,7 @@ class GpuParts:
         readers = self._readers.get(position, set())
         return self._resources.devices[next(iter(readers)) if len(readers) == 1 else CPU]
 
-    def within_reach(self, inputs: Sequence[Anywhere]) -> list[Anywhere]:
+    def within_reach(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         """Feeds on a GPU stay there, unless the CPU reads them."""
         feeds = list(inputs)
         for slot, feed in enumerate(inputs):
@@ -58,7 +58,7 @@ class GpuParts:
                 assign(feeds[slot], feed)
         return feeds
 
-    def deliver(self, result: GpuArray, given: Anywhere, is_own: bool, request: Request) -> Anywhere:
+    def deliver(self, result: GpuArray, given: AnyArray, is_own: bool, request: Request) -> AnyArray:
         """An output where the caller wants it. `given` is the caller's buffer, if there is one."""
         if given is not None and given.shape == result.shape:
             if device_of(given) is not result.gpu or given.address != result.address:

@@ -8,17 +8,17 @@ import numpy as np
 from stolon.core.dims import evaluate, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError
-from stolon.core.guards import Facts, check, observe_values
+from stolon.core.guards import Bindings, check, observe_values
 from stolon.program.program import HostCall, Operand
 from stolon.runtime.executor.actors import symbols_within
 from stolon.runtime.executor.request import Request
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 
 RunBody = Callable[[Sequence[Array], tuple[str, ...], Request], list[Array]]
 
 
 class HostActor:
-    def __init__(self, step: HostCall, resources: Resources, bodies: dict[str, RunBody]) -> None:
+    def __init__(self, step: HostCall, resources: ModelResources, bodies: dict[str, RunBody]) -> None:
         self.step, self.name = step, str(step.origin)
         self._device, self._bodies = resources.shared.host, bodies
 
@@ -26,14 +26,16 @@ class HostActor:
         guarded = tuple((guard.left, guard.right) for guard in self.step.guards)
         return set(symbols_within((self.step.operands, tuple(self.step.attrs.values()), guarded)))
 
-    def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
+    def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
         step, start = self.step, time.monotonic_ns()
         if step.op == "bind" and step.label:
-            observe_values(facts, step.label, arrays[step.operands[0].slot])
-            check(step.guards, facts)
+            observe_values(bindings, step.label, arrays[step.operands[0].slot])
+            check(step.guards, bindings)
             return
-        results = self._call([shaped(operand, arrays, facts) for operand in step.operands], facts, request)
-        check(step.guards, facts)
+        results = self._call(
+            [shaped(operand, arrays, bindings) for operand in step.operands], bindings, request
+        )
+        check(step.guards, bindings)
         try:
             for slot, result in zip(step.creates, results, strict=False):
                 arrays[slot] = np.require(result, requirements=("C", "A"))
@@ -43,23 +45,23 @@ class HostActor:
             trace.span("host", step.origin.name, start, operator=step.origin.op_type)
         request.stop()
 
-    def _call(self, operands: list[Array], facts: Facts, request: Request) -> list[Array]:
+    def _call(self, operands: list[Array], bindings: Bindings, request: Request) -> list[Array]:
         from stolon.ir.interpreter import run_primitive  # most models never need it
         from stolon.ir.primitives import PRIMITIVES
 
         step, inner = self.step, Request(request.stop, request.priority, allowance=request.allowance)
 
         def run_body(name: str, inputs: Sequence[Array]) -> list[Array]:
-            self._device.precedence.give_way(request.priority, request.stop)
+            self._device.priority_gate.give_way(request.priority, request.stop)
             return self._bodies[name](inputs, (), inner)
 
         return run_primitive(
-            PRIMITIVES[step.op], operands, step.attrs, step.origin, step.label, facts, run_body
+            PRIMITIVES[step.op], operands, step.attrs, step.origin, step.label, bindings, run_body
         )
 
 
-def first_facts(step: HostCall, facts: Facts) -> list[Facts]:
-    """The sizes of each body's inputs at its first call, as far as `facts` give them."""
+def first_bindings(step: HostCall, bindings: Bindings) -> list[Bindings]:
+    """The sizes of each body's inputs at its first call, as far as `bindings` give them."""
     shapes = [operand.shape for operand in step.operands]
     if step.op == "if":
         inputs = [shapes[1:][: step.attrs["split"]], shapes[1:][step.attrs["split"] :]]
@@ -70,14 +72,14 @@ def first_facts(step: HostCall, facts: Facts) -> list[Facts]:
         inputs = [[shape[1:] if index in scanned else shape for index, shape in enumerate(shapes)]]
     return [
         {
-            f"in{index}.{axis}": evaluate(size, facts)
+            f"in{index}.{axis}": evaluate(size, bindings)
             for index, shape in enumerate(body)
             for axis, size in enumerate(shape)
-            if symbols_in(size) <= facts.keys()
+            if symbols_in(size) <= bindings.keys()
         }
         for body in inputs
     ]
 
 
-def shaped(operand: Operand, arrays: dict[int, Array], facts: Facts) -> Array:
-    return arrays[operand.slot].reshape([evaluate(size, facts) for size in operand.shape])
+def shaped(operand: Operand, arrays: dict[int, Array], bindings: Bindings) -> Array:
+    return arrays[operand.slot].reshape([evaluate(size, bindings) for size in operand.shape])

@@ -10,7 +10,7 @@ from stolon.core.errors import InputError, Timeout
 
 if TYPE_CHECKING:
     from stolon.runtime.offload.account import Account
-    from stolon.runtime.offload.planning.segments import Fit, SegmentFitter
+    from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
 
 NEVER_GIVES_WAY = 2**62  # a priority
 
@@ -40,11 +40,11 @@ def after(seconds: float | None) -> Stop:
     return stop
 
 
-class Allowance(NamedTuple):
+class MemoryGrant(NamedTuple):
     """A run's part of a memory limit."""
 
     account: "Account"
-    fits: "Mapping[SegmentFitter, Fit]"  # for the segments that were planned ahead
+    fits: "Mapping[SegmentPlanner, SegmentPlan]"  # for the segments that were planned ahead
     share: float  # of the weights that the others may keep in memory
 
 
@@ -54,7 +54,7 @@ class Request(NamedTuple):
     out: Mapping[int, Array] = {}  # where outputs should go, by position; kernels write there if they can
     on_device: bool = False  # outputs should lie in the pool
     queued: bool = False  # it is on a stream, and so must not wait for what is behind it
-    allowance: Allowance | None = None
+    allowance: MemoryGrant | None = None
     # Called between kernels with the positions of those of `out` that the run has newly done with, if any.
     # It is for a model's `supplied` outputs, and need not hear of them all.
     on_finished: Callable[[Sequence[int]], None] | None = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stolon.backends.arrays import Anywhere
+from stolon.backends.arrays import AnyArray
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.cache.packs import Place
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 MOST_HELPERS = 4
 
 
-class Shared:
+class SharedResources:
     def __init__(self, device: Device, threads: int, allocator: Allocator | None = None) -> None:
         self.device, self.host, self.recorder = device, cpu(), FlightRecorder()
         self.pool, self.owns_memory = self.host.new_pool(allocator), allocator is None  # the host's
         self._pools = {self.host: self.pool}
-        self._weights: weakref.WeakValueDictionary[object, Anywhere] = weakref.WeakValueDictionary()
+        self._weights: weakref.WeakValueDictionary[object, AnyArray] = weakref.WeakValueDictionary()
         self.limit: Limit | None = None
         self._thread_count = threads
         self._threads: Callable[[], ThreadPool | None] = lambda: None
@@ -68,7 +68,7 @@ class Shared:
 
     def empty(
         self, device: Device, shape: Sequence[int], dtype: DType, owner: object, request: Request
-    ) -> Anywhere:
+    ) -> AnyArray:
         """For a tensor between steps, or an output: NumPy's own memory on the CPU, the pool's on a GPU."""
         if request.allowance:
             home = None if device is self.host else (self.pool_on(device), device.array)
@@ -77,7 +77,7 @@ class Shared:
             return np.empty(shape, dtype)
         return device.empty(self.pool_on(device), shape, dtype, owner)
 
-    def weight_on(self, device: Device, place: Place) -> Anywhere:
+    def weight_on(self, device: Device, place: Place) -> AnyArray:
         """A copy of a stored weight, which all variants and models share."""
         key = device, place.pack.name, place.offset, place.size
         if (weight := self._weights.get(key)) is None:
@@ -90,7 +90,7 @@ class Shared:
         """The workers, which last as long as some model uses them."""
         with self._lock:
             if (threads := self._threads()) is None:
-                threads = ThreadPool(self._thread_count, driver, self.host.precedence.address)
+                threads = ThreadPool(self._thread_count, driver, self.host.priority_gate.address)
                 self._threads = weakref.ref(threads)
             return threads
 
@@ -101,9 +101,9 @@ def _close(pools: Mapping[Device, Pool]) -> None:
 
 
 @dataclass
-class Resources:
+class ModelResources:
     name: str
-    shared: Shared
+    shared: SharedResources
     workspaces: PooledWorkspaces | BoundWorkspace
     supplied: Collection[int] = ()  # the outputs for which every run brings its own memory
     devices: Mapping[str, Device] = field(default_factory=lambda: {CPU: cpu()})  # that its programs name

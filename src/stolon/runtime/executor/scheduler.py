@@ -2,7 +2,7 @@
 
 The caller's thread fires them, so a chain pays no hop. Before a thread starts on a slow actor, it calls
 a helper for the others that are ready, unless a memory limit was planned for one actor at a time.
-Every run has its own tensors and facts, so runs never mix.
+Every run has its own tensors and bindings, so runs never mix.
 """
 
 import heapq
@@ -16,10 +16,10 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from stolon.core.dtypes import Array
-from stolon.core.guards import Facts, GuardFailed
+from stolon.core.guards import Bindings, GuardFailed
 from stolon.runtime.executor.actors import Actor, label_of
 from stolon.runtime.executor.request import Request
-from stolon.runtime.executor.resources import Shared
+from stolon.runtime.executor.resources import SharedResources
 from stolon.system.interrupts import deferred
 
 WORTH_A_THREAD = 1e-3  # seconds
@@ -33,13 +33,13 @@ class Run:
         self,
         actors: Sequence[Actor],
         readers: dict[int, int],
-        shared: Shared,
+        shared: SharedResources,
         arrays: dict[int, Array],
-        facts: Facts,
+        bindings: Bindings,
         request: Request,
     ) -> None:
         self._actors, self._readers, self._shared = actors, readers.copy(), shared
-        self._arrays, self._facts, self._request = arrays, facts, request
+        self._arrays, self._bindings, self._request = arrays, bindings, request
         self._lock = threading.Lock()  # for all that follows
         self._waits = [actor.waits_for for actor in actors]
         self._ready = [index for index, count in enumerate(self._waits) if not count]
@@ -64,7 +64,7 @@ class Run:
         if self._failure is not None:
             self._arrays.clear()
             if isinstance(self._failure, GuardFailed):
-                self._forget_later_facts()
+                self._forget_later_bindings()
             try:
                 raise self._failure
             finally:
@@ -98,7 +98,7 @@ class Run:
             start = time.monotonic()
             self._shared.recorder.events.append((start, actor.behaviour.name, "fired"))
             try:
-                actor.behaviour.fire(self._arrays, self._facts, request)
+                actor.behaviour.fire(self._arrays, self._bindings, request)
             except BaseException as error:
                 if not (is_helper or isinstance(error, Exception)):
                     raise
@@ -138,11 +138,11 @@ class Run:
                 if not self._waits[successor]:
                     heapq.heappush(self._ready, successor)
 
-    def _forget_later_facts(self) -> None:
+    def _forget_later_bindings(self) -> None:
         """The next variant must not depend on which of the later actors happened to run."""
         later = {getattr(x.behaviour.step, "label", None) for x in self._actors[self._cutoff + 1 :]}
-        for name in [name for name in self._facts if label_of(name) in later]:
-            del self._facts[name]
+        for name in [name for name in self._bindings if label_of(name) in later]:
+            del self._bindings[name]
 
 
 def _help(reference: "weakref.ref[Run]") -> None:

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from stolon.backends.arrays import device_of
-from stolon.backends.layout import Layout, Sized
+from stolon.backends.layout import LaunchTable, Sized
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import MemoryLimitError
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.memory.arrays import Lease, view
 from stolon.memory.planner import aligned
 from stolon.program.program import Address, Slot
 from stolon.runtime.executor.early_outputs import EarlyOutputs
 from stolon.runtime.executor.launches import failure, show_stamped
 from stolon.runtime.executor.request import NEVER_GIVES_WAY, Request
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.workspaces import PooledWorkspaces
 
 
@@ -28,7 +28,11 @@ class SegmentActor:
     """`outputs` gives the position among the model's outputs of those slots that are handed to the caller."""
 
     def __init__(
-        self, table: Layout[Any], slots: Sequence[Slot], outputs: dict[int, int], resources: Resources
+        self,
+        table: LaunchTable[Any],
+        slots: Sequence[Slot],
+        outputs: dict[int, int],
+        resources: ModelResources,
     ) -> None:
         self.table, self.step, self.slots, self.outputs = table, table.segment, slots, outputs
         self._resources, self._shared = resources, resources.shared
@@ -40,45 +44,51 @@ class SegmentActor:
     def symbols(self) -> set[str]:
         return set(self.table.symbols)
 
-    def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
-        sized, step = self.sized(facts), self.step
+    def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
+        sized, step = self.sized(bindings), self.step
         reads = [arrays[slot] for slot in step.reads]
         if request.on_device and not request.out and isinstance(self._resources.workspaces, PooledWorkspaces):
-            results = self._launch_into_pool(sized, reads, facts, request)
+            results = self._launch_into_pool(sized, reads, bindings, request)
         else:
             results = [
                 self._result(slot, count, request)
                 for slot, count in zip(step.creates, sized.counts, strict=True)
             ]
-            self.launch(sized, (*reads, *results), facts, request)
+            self.launch(sized, (*reads, *results), bindings, request)
         arrays.update(zip(step.creates, results, strict=True))
 
-    def sized(self, facts: Facts) -> Sized:
+    def sized(self, bindings: Bindings) -> Sized:
         try:
-            sized: Sized = self.table.sized(facts)
+            sized: Sized = self.table.sized(bindings)
         except (MemoryError, OverflowError) as error:
             raise MemoryLimitError(
-                f"the run needs more memory than there is: {self._largest(facts)}"
+                f"the run needs more memory than there is: {self._largest(bindings)}"
             ) from error
         return sized
 
-    def launch(self, sized: Sized, arrays: tuple[Array, ...], facts: Facts, request: Request) -> None:
+    def launch(self, sized: Sized, arrays: tuple[Array, ...], bindings: Bindings, request: Request) -> None:
         workspaces = self._resources.workspaces
         if isinstance(workspaces, PooledWorkspaces):
             workspace = workspaces.take(sized.workspace_bytes, self.name)
             try:
-                self.drive(self.table, sized, workspace.address, arrays, facts, request)
+                self.drive(self.table, sized, workspace.address, arrays, bindings, request)
             finally:
                 workspaces.give_back(workspace)
         else:  # to pause with it would keep the more urgent run waiting for ever
             request = request._replace(priority=NEVER_GIVES_WAY)
-            work = partial(self.drive, self.table, sized, arrays=arrays, facts=facts, request=request)
+            work = partial(self.drive, self.table, sized, arrays=arrays, bindings=bindings, request=request)
             workspaces.lend(sized.workspace_bytes, self.name, request.stop, work)
         if self._shared.host.trace:
             self._shared.pool.stats()  # counts the workspace as free, as the trace should show it
 
     def drive(
-        self, table: Any, sized: Any, workspace: int, arrays: tuple[Any, ...], facts: Facts, request: Request
+        self,
+        table: Any,
+        sized: Any,
+        workspace: int,
+        arrays: tuple[Any, ...],
+        bindings: Bindings,
+        request: Request,
     ) -> None:
         """Has the native driver walk `table`, its own or a fitted one. It comes back about every 20 ms."""
         threads, host, priority = table.pool, self._shared.host, request.priority
@@ -91,12 +101,12 @@ class SegmentActor:
                 self._shared.recorder.record(self.name, f"reached {launch.origin}")
             if outputs:
                 outputs.reach(position)
-            host.precedence.give_way(priority, request.stop)
+            host.priority_gate.give_way(priority, request.stop)
         if position < 0:
             check, position = divmod(~position, 1 << 32)
-            raise failure(table.launches[position], check, facts)
+            raise failure(table.launches[position], check, bindings)
         if trace:
-            show_stamped(trace, table, workspace, started, facts)
+            show_stamped(trace, table, workspace, started, bindings)
         if outputs:
             outputs.reach(0)
 
@@ -119,7 +129,7 @@ class SegmentActor:
             ) from error
 
     def _launch_into_pool(
-        self, sized: Sized, reads: list[Array], facts: Facts, request: Request
+        self, sized: Sized, reads: list[Array], bindings: Bindings, request: Request
     ) -> list[Array]:
         """Results and workspace are one allocation, of which the results are kept."""
         pool, dtypes = self._shared.pool, [self.slots[slot].dtype for slot in self.step.creates]
@@ -131,7 +141,7 @@ class SegmentActor:
         try:
             places = [view(block.address + offset, I64, ()) for offset in offsets]
             arrays = (*reads, *places)
-            self.drive(self.table, sized, block.address + end, arrays, facts, request)
+            self.drive(self.table, sized, block.address + end, arrays, bindings, request)
             keep = list(zip(offsets, sizes, strict=True))
         finally:
             kept = pool.free(block, keep)
@@ -140,9 +150,9 @@ class SegmentActor:
             for part, dtype, count in zip(kept, dtypes, sized.counts, strict=True)
         ]
 
-    def _largest(self, facts: Facts) -> str:
+    def _largest(self, bindings: Bindings) -> str:
         nbytes, origin = max(
-            (evaluate(self.slots[x.slot].size, facts) * self.slots[x.slot].dtype.itemsize, launch.origin)
+            (evaluate(self.slots[x.slot].size, bindings) * self.slots[x.slot].dtype.itemsize, launch.origin)
             for launch in self.step.launches
             for x in launch.arguments
             if isinstance(x, Address)

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
-from stolon.core.guards import Facts, GuardFailed, check, observe_type
+from stolon.core.guards import Bindings, GuardFailed, check, observe_type
 from stolon.runtime.executor.direct import Prepared
 from stolon.runtime.executor.executable import Executable
 from stolon.runtime.executor.request import Request, Stop, never
@@ -19,11 +19,11 @@ MOST_ATTEMPTS = 256
 KEPT_SHAPES = 1024
 _shape_of = attrgetter("shape")
 
-Specialise = Callable[[Facts, tuple[str, ...], Stop], Iterable[Executable]]
+Specialise = Callable[[Bindings, tuple[str, ...], Stop], Iterable[Executable]]
 
 
 class Variants:
-    """`specialise(facts, overridden, stop)` yields the cached variants not loaded yet, and last a new one.
+    """`specialise(bindings, overridden, stop)` yields the cached variants not loaded yet, and last a new one.
 
     `fixed_types` says that the inputs' types are the same in every run, so that only shapes need a look.
     """
@@ -60,8 +60,8 @@ class Variants:
             key = (key, *[array.dtype for array in inputs])
         if (chosen := self._chosen.find(key)) is None:
             self._check_shapes(inputs, overridden)
-            facts = describe(inputs)
-            chosen = self._remember(key, self.choose(facts, overridden, stop=request.stop), facts)
+            bindings = describe(inputs)
+            chosen = self._remember(key, self.choose(bindings, overridden, stop=request.stop), bindings)
         failed: list[Executable] = []
         while len(failed) < MOST_ATTEMPTS:
             try:
@@ -70,7 +70,7 @@ class Variants:
                 raise MemoryLimitError(f"these inputs need more memory than there is: {error}") from error
             except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
                 failed.append(chosen[0])
-                other = self.choose(failure.facts, overridden, failed, request.stop)
+                other = self.choose(failure.bindings, overridden, failed, request.stop)
                 chosen = self._remember(key, other, describe(inputs))
         raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
 
@@ -79,35 +79,45 @@ class Variants:
     ) -> int:
         """As far as the inputs' shapes tell."""
         self._check_shapes(inputs, overridden)
-        executable = self.choose(facts := describe(inputs), overridden, stop=stop)
+        executable = self.choose(bindings := describe(inputs), overridden, stop=stop)
         executable.with_bodies(stop)
-        return executable.fitter.sufficient(facts, ample)
+        return executable.fitter.sufficient(bindings, ample)
 
     def forget_shapes(self) -> None:
         self._chosen.clear()
 
     def choose(
-        self, facts: Facts, overridden: tuple[str, ...], failed: Sequence[Executable] = (), stop: Stop = never
+        self,
+        bindings: Bindings,
+        overridden: tuple[str, ...],
+        failed: Sequence[Executable] = (),
+        stop: Stop = never,
     ) -> Executable:
         def serves(executable: Executable) -> bool:
             return (
-                executable.program.recipe.overridden == overridden
+                executable.program.specialisation.overridden == overridden
                 and executable not in failed
-                and _may_serve(executable, facts)
+                and _may_serve(executable, bindings)
             )
 
-        chosen = next(filter(serves, self._executables), None) or self._load(facts, overridden, serves, stop)
-        check(chosen.program.guards, facts)
+        chosen = next(filter(serves, self._executables), None) or self._load(
+            bindings, overridden, serves, stop
+        )
+        check(chosen.program.guards, bindings)
         return chosen
 
     def _load(
-        self, facts: Facts, overridden: tuple[str, ...], serves: Callable[[Executable], bool], stop: Stop
+        self,
+        bindings: Bindings,
+        overridden: tuple[str, ...],
+        serves: Callable[[Executable], bool],
+        stop: Stop,
     ) -> Executable:
         with forks.excluded(stop), holding(self._loading, stop):
             if found := next(filter(serves, self._executables), None):  # threads that miss together load once
                 return found
-            for executable in self._specialise(facts, overridden, stop):
-                # Whole programs go first: the others only gather facts.
+            for executable in self._specialise(bindings, overridden, stop):
+                # Whole programs go first: the others only gather bindings.
                 loaded = sorted([executable, *self._executables], key=lambda x: x.program.outputs is None)
                 self._executables = loaded[:MOST_VARIANTS]
                 if len(loaded) > MOST_VARIANTS:
@@ -116,22 +126,24 @@ class Variants:
                     break
             return executable
 
-    def _remember(self, key: object, executable: Executable, facts: Facts) -> tuple[Executable, Prepared]:
-        return self._chosen.keep(key, (executable, executable.prepare(facts)))
+    def _remember(
+        self, key: object, executable: Executable, bindings: Bindings
+    ) -> tuple[Executable, Prepared]:
+        return self._chosen.keep(key, (executable, executable.prepare(bindings)))
 
 
-def describe(inputs: Sequence[Array]) -> Facts:
-    facts: Facts = {}
+def describe(inputs: Sequence[Array]) -> Bindings:
+    bindings: Bindings = {}
     for index, array in enumerate(inputs):
-        observe_type(facts, f"in{index}", array)
-    return facts
+        observe_type(bindings, f"in{index}", array)
+    return bindings
 
 
-def _may_serve(executable: Executable, facts: Mapping[str, int]) -> bool:
-    """True as well if it would refuse the input as wrong, or if the facts end before its guards do."""
+def _may_serve(executable: Executable, bindings: Mapping[str, int]) -> bool:
+    """True as well if it would refuse the input as wrong, or if the bindings end before its guards do."""
     for guard in executable.guards:
         try:
-            if not guard.holds(facts):
+            if not guard.holds(bindings):
                 return guard.error is not None
         except KeyError:
             return True

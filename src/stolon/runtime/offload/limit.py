@@ -15,7 +15,7 @@ from stolon.memory.planner import aligned
 from stolon.memory.pool import Pool, paged
 from stolon.runtime.executor.request import Stop
 from stolon.runtime.offload.budget import Budget, Claim, Need, Use
-from stolon.runtime.offload.weight_cache import Shelves
+from stolon.runtime.offload.weight_cache import WeightCache
 from stolon.system import forks, nameless
 
 AMPLE_SHARE = 4  # to promise a run this fraction of the room, though less would do, is in nobody's way
@@ -26,12 +26,12 @@ class Limit:
 
     def __init__(self, nbytes: int, pool: Pool, swap_folder: Path) -> None:
         self.budget, self._pool, self._swap_folder = Budget(nbytes), pool, swap_folder
-        self.shelves: dict[Device, Shelves] = {}
+        self.shelves: dict[Device, WeightCache] = {}
         self.cover(cpu(), pool)
         forks.watch(self)
 
     def cover(self, device: Device, pool: Pool) -> None:
-        self.shelves[device] = Shelves(device, pool)
+        self.shelves[device] = WeightCache(device, pool)
         _cap(pool, self.budget.limit, self.shelves[device])
 
     def drop_shelves(self, keys: Collection[str]) -> None:
@@ -88,6 +88,6 @@ class Limit:
             yield file.fileno()
 
 
-def _cap(pool: Pool, nbytes: int, shelves: Shelves) -> None:
+def _cap(pool: Pool, nbytes: int, shelves: WeightCache) -> None:
     drop_oldest = weakref.WeakMethod(shelves.drop_oldest)
     pool.limit_to(nbytes, lambda: bool((drop := drop_oldest()) and drop()))

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stolon.backends.layout import Layout
+from stolon.backends.layout import LaunchTable
 from stolon.cache.packs import Place
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import Array
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.program.program import Program
 from stolon.runtime.executor.actors import Behaviour, connect
 from stolon.runtime.executor.direct import Prepared
 from stolon.runtime.executor.executable import Executable
 from stolon.runtime.executor.host_actor import HostActor, shaped
-from stolon.runtime.executor.request import NEVER_GIVES_WAY, Allowance, Request
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.request import NEVER_GIVES_WAY, MemoryGrant, Request
+from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.segment_actor import SegmentActor
 from stolon.runtime.offload.account import Account
 from stolon.runtime.offload.budget import Need, Use
 from stolon.runtime.offload.limited_actors import LimitedHostActor, LimitedSegmentActor, ReadWeight
-from stolon.runtime.offload.planning.plans import Plan
+from stolon.runtime.offload.planning.plans import OffloadPlan
 from stolon.runtime.offload.planning.slices import Slicing, run_in_slices
 from stolon.system import interrupts
 
@@ -39,7 +39,7 @@ class LimitedExecutable(Executable):
         self,
         program: Program,
         places: Sequence[Place],
-        resources: Resources,
+        resources: ModelResources,
         bodies: Mapping[str, "Variants"],
     ) -> None:
         super().__init__(program, places, resources, bodies)
@@ -57,17 +57,17 @@ class LimitedExecutable(Executable):
         weakref.finalize(self, self._limit.drop_shelves, shelves)
 
     @property
-    def tables_in_use(self) -> list[Layout[Any]]:
+    def tables_in_use(self) -> list[LaunchTable[Any]]:
         actors = (actor.behaviour for actor in self._actors)
         return [x.latest for x in actors if isinstance(x, LimitedSegmentActor) and x.latest]
 
-    def _prepare(self, facts: Facts) -> Prepared:
-        return partial(self._run if self.program.recipe.body else self._admit, facts)
+    def _prepare(self, bindings: Bindings) -> Prepared:
+        return partial(self._run if self.program.specialisation.body else self._admit, bindings)
 
-    def _admit(self, facts: Facts, inputs: Sequence[Array], request: Request) -> list[Array]:
-        budget, known = self._limit.budget, self.revealed_by(inputs, facts)
+    def _admit(self, bindings: Bindings, inputs: Sequence[Array], request: Request) -> list[Array]:
+        budget, known = self._limit.budget, self.revealed_by(inputs, bindings)
         self.with_bodies(request.stop)  # which a plan needs, and another process may still be compiling
-        plan: Plan | None = None
+        plan: OffloadPlan | None = None
         room = 0
 
         def need() -> Need | None:
@@ -90,12 +90,12 @@ class LimitedExecutable(Executable):
             account, results = Account(budget, self._resources.shared.pool, room, inputs), []
             try:
                 # To pause while holding room might keep the more urgent run waiting for ever.
-                allowance = Allowance(account, plan.fits if plan.is_complete else {}, plan.share)
+                allowance = MemoryGrant(account, plan.fits if plan.is_complete else {}, plan.share)
                 admitted = request._replace(stop=stop, priority=NEVER_GIVES_WAY, allowance=allowance)
                 if plan.slicing:
                     results = self._run_in_slices(plan.slicing, known, inputs, admitted)
                 else:
-                    results = self._run(facts, inputs, admitted)
+                    results = self._run(bindings, inputs, admitted)
                 return results
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # they hold weights, whose room others need
@@ -105,12 +105,12 @@ class LimitedExecutable(Executable):
                 claim.release()
 
     def _run_in_slices(
-        self, slicing: Slicing, facts: Facts, inputs: Sequence[Array], request: Request
+        self, slicing: Slicing, bindings: Bindings, inputs: Sequence[Array], request: Request
     ) -> list[Array]:
         assert request.allowance is not None
         account, name, wholes = request.allowance.account, self._resources.name, []
         for position, output in enumerate(self.program.outputs or ()):
-            shape, given = tuple(evaluate(size, facts) for size in output.shape), request.out.get(position)
+            shape, given = tuple(evaluate(size, bindings) for size in output.shape), request.out.get(position)
             if not isinstance(given, np.ndarray) or given.shape != shape:
                 home = account.host if request.on_device else None
                 given = account.empty(shape, self.program.slots[output.slot].dtype, name, home)
@@ -120,21 +120,21 @@ class LimitedExecutable(Executable):
             request.stop()
             for part in parts:
                 account.hold(part, name)
-            return self._run(slicing.facts, parts, request._replace(out=out, on_device=False))
+            return self._run(slicing.bindings, parts, request._replace(out=out, on_device=False))
 
         run_in_slices(slicing, [np.asarray(x) for x in inputs], wholes, run)
         return wholes
 
-    def _results(self, arrays: dict[int, Array], facts: Facts, request: Request) -> list[Array]:
+    def _results(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> list[Array]:
         assert request.allowance is not None
         account, own, results = request.allowance.account, set(self._handed_over.values()), []
         for position, output in enumerate(self.program.outputs or ()):
-            result = shaped(output, arrays, facts)
+            result = shaped(output, arrays, bindings)
             if (weight := self._read_weight(output.slot, account, pooled=request.on_device)) is not None:
                 result = weight.reshape(result.shape)
             elif not isinstance(result, np.ndarray):
                 result = self._from_gpu(result, position, request)
-            elif position not in own and not self.program.recipe.body:
+            elif position not in own and not self.program.specialisation.body:
                 home = account.host if request.on_device else None
                 copy = account.empty(result.shape, result.dtype, "an output", home)
                 copy[...], result = result, copy

@@ -5,33 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from stolon.backends.layout import Layout
+from stolon.backends.layout import LaunchTable
 from stolon.cache.packs import Place
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import I64, Array
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.program.program import Slot
 from stolon.runtime.executor.host_actor import HostActor
 from stolon.runtime.executor.request import Request
-from stolon.runtime.executor.resources import Resources
+from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.segment_actor import SegmentActor
 from stolon.runtime.offload.account import Account
-from stolon.runtime.offload.planning.segments import Fit, SegmentFitter
+from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
 
 
 class LimitedSegmentActor:
-    def __init__(self, plain: SegmentActor, fitter: SegmentFitter, resources: Resources) -> None:
+    def __init__(self, plain: SegmentActor, fitter: SegmentPlanner, resources: ModelResources) -> None:
         self.step, self.name, self.symbols = plain.step, plain.name, plain.symbols
         self._plain, self._fitter, self._shared = plain, fitter, resources.shared
-        self.latest: Layout[Any] | None = None
+        self.latest: LaunchTable[Any] | None = None
 
-    def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
+    def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
         assert request.allowance is not None
         step, (account, fits, share) = self.step, request.allowance
-        counts = zip(step.creates, self._plain.sized(facts).counts, strict=True)
+        counts = zip(step.creates, self._plain.sized(bindings).counts, strict=True)
         results = [self._result(slot, count, account, request) for slot, count in counts]
-        fit = fits.get(self._fitter) or self._fit_now(facts, account, share)
-        self._launch(fit, [arrays[slot] for slot in step.reads], results, facts, request)
+        fit = fits.get(self._fitter) or self._fit_now(bindings, account, share)
+        self._launch(fit, [arrays[slot] for slot in step.reads], results, bindings, request)
         arrays.update(zip(step.creates, results, strict=True))
 
     def _result(self, slot: int, count: int, account: Account, request: Request) -> Any:
@@ -42,23 +42,23 @@ class LimitedSegmentActor:
             return account.empty([count], dtype, self.name, account.host)
         return self._shared.empty(plain.device, [count], dtype, self.name, request)
 
-    def _fit_now(self, facts: Facts, account: Account, share: float) -> Fit:
-        if (fit := self._fitter.fit(facts, account.left, share)) is None:
-            account.require((fit := self._fitter.tightest(facts)).nbytes, self.name)
+    def _fit_now(self, bindings: Bindings, account: Account, share: float) -> SegmentPlan:
+        if (fit := self._fitter.fit(bindings, account.left, share)) is None:
+            account.require((fit := self._fitter.tightest(bindings)).nbytes, self.name)
         return fit
 
     def _launch(
-        self, fit: Fit, reads: list[Array], results: list[Array], facts: Facts, request: Request
+        self, fit: SegmentPlan, reads: list[Array], results: list[Array], bindings: Bindings, request: Request
     ) -> None:
         chosen, pool, limit = fit.arrangement, self._shared.pool_on(self._plain.device), self._shared.limit
         assert limit is not None
         self.latest = table = chosen.table
-        with limit.swap_file(evaluate(chosen.tape.swap_bytes, facts)) as swap_file:
+        with limit.swap_file(evaluate(chosen.tape.swap_bytes, bindings)) as swap_file:
             files = np.array([swap_file], I64), np.array([pack.descriptor for pack in chosen.packs], I64)
             arrays = (*reads, *files, *limit.shelves[self._plain.device].take(chosen.shelves), *results)
             workspace = pool.allocate(fit.workspace, self.name)
             try:
-                self._plain.drive(table, table.sized(facts), workspace.address, arrays, facts, request)
+                self._plain.drive(table, table.sized(bindings), workspace.address, arrays, bindings, request)
             finally:
                 pool.free(workspace)
 
@@ -70,11 +70,11 @@ class LimitedHostActor:
         self.step, self.name, self.symbols = plain.step, plain.name, plain.symbols
         self._plain, self._read = plain, read
 
-    def fire(self, arrays: dict[int, Array], facts: Facts, request: Request) -> None:
+    def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
         assert request.allowance is not None
         account, own = request.allowance.account, {slot: arrays[slot] for slot in self.step.reads}
         own |= {slot: weight for slot in own if (weight := self._read(slot, account)) is not None}
-        self._plain.fire(own, facts, request)
+        self._plain.fire(own, bindings, request)
         for slot in self.step.creates:
             arrays[slot] = account.adopt(own.pop(slot), self.name)
 

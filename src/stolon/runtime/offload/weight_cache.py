@@ -8,11 +8,11 @@ from stolon.backends.cpu.device import Device
 from stolon.core.dtypes import U8, Array
 from stolon.memory.arrays import root_of
 from stolon.memory.pool import Pool
-from stolon.runtime.offload.planning.streaming import Shelf
+from stolon.runtime.offload.planning.streaming import WeightGroup
 from stolon.system import forks
 
 
-class Shelves:
+class WeightCache:
     """They are read and not mapped: a mapping makes far more resident than is touched."""
 
     def __init__(self, device: Device, pool: Pool) -> None:
@@ -25,7 +25,7 @@ class Shelves:
     def after_fork(self) -> None:
         self._loading = threading.Lock()
 
-    def take(self, shelves: Collection[Shelf]) -> list[Array]:
+    def take(self, shelves: Collection[WeightGroup]) -> list[Array]:
         """Each stays for as long as its array is referred to."""
         with self._loading:
             found = [self._alive.get(shelf.key) for shelf in shelves]  # so that loading others spares these
@@ -46,7 +46,7 @@ class Shelves:
         for key in keys:
             self._kept.pop(key, None)
 
-    def _load(self, shelf: Shelf) -> Array:
+    def _load(self, shelf: WeightGroup) -> Array:
         array: Array = root_of(self._device.empty(self._pool, [shelf.nbytes], U8, "weights", persistent=True))
         for place, offset in zip(shelf.places, shelf.offsets, strict=False):
             self._device.read(place, array[offset:])

@@ -5,7 +5,7 @@ from functools import cache
 
 from stolon.core.dims import Dim, evaluate
 from stolon.program.program import TRANSFER, Address, Launch
-from stolon.runtime.offload.planning.launch_schedule import Tape, Task
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 
 FLOP_RATE = 250e9  # all rates are for a second, and the others are in bytes
 MEMORY_RATE = 20e9
@@ -14,13 +14,13 @@ WRITE_RATE = 2e9
 LAUNCH_SECONDS = 1.5e-6
 
 
-def seconds(tape: Tape, facts: Mapping[str, int]) -> float:
-    return sum(task_seconds(tape, facts))
+def seconds(tape: LaunchSchedule, bindings: Mapping[str, int]) -> float:
+    return sum(task_seconds(tape, bindings))
 
 
-def task_seconds(tape: Tape, facts: Mapping[str, int]) -> list[float]:
-    sizes = tape.sizes(facts)
-    number = cache(lambda dim: evaluate(dim, facts))
+def task_seconds(tape: LaunchSchedule, bindings: Mapping[str, int]) -> list[float]:
+    sizes = tape.sizes(bindings)
+    number = cache(lambda dim: evaluate(dim, bindings))
     return [_task_seconds(task, sizes, number) for task in tape.tasks]
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from stolon.runtime.offload.planning.costs import task_seconds
-from stolon.runtime.offload.planning.launch_schedule import Tape, Task
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 
 NEVER = -1
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class SlotVersion:
     slot: int
     size: int  # in bytes
-    producer: "Node"
+    producer: "DataflowNode"
     last_use: int
     uses: list[int] = field(default_factory=list)  # positions on the tape
 
@@ -24,42 +24,42 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class DataflowNode:
     """A task. It may write only part of a slot, so the slot's earlier value is among its inputs."""
 
     task: Task
     position: int
     seconds: float
     expiry: int  # the last position before which it can run again
-    inputs: list[Value] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
+    inputs: list[SlotVersion] = field(default_factory=list)
+    outputs: list[SlotVersion] = field(default_factory=list)
 
 
-def dataflow(tape: Tape, facts: Mapping[str, int]) -> list[Node]:
-    sizes, nodes = tape.sizes(facts), []
-    current: dict[int, Value] = {}
-    described = zip(tape.tasks, task_seconds(tape, facts), _expiries(tape), strict=True)
+def dataflow(tape: LaunchSchedule, bindings: Mapping[str, int]) -> list[DataflowNode]:
+    sizes, nodes = tape.sizes(bindings), []
+    current: dict[int, SlotVersion] = {}
+    described = zip(tape.tasks, task_seconds(tape, bindings), _expiries(tape), strict=True)
     for position, (task, seconds, expiry) in enumerate(described):
-        node = Node(task, position, seconds, expiry)
+        node = DataflowNode(task, position, seconds, expiry)
         for slot in filter(tape.temporaries.__contains__, task.slots):
             if value := current.get(slot):
                 node.inputs.append(value)
                 value.uses.append(position)
                 value.last_use = position
             if value is None or slot in task.writes:
-                current[slot] = Value(slot, sizes[slot], node, position)
+                current[slot] = SlotVersion(slot, sizes[slot], node, position)
                 node.outputs.append(current[slot])
         nodes.append(node)
     return nodes
 
 
-def total_size(values: Iterable[Value]) -> int:
+def total_size(values: Iterable[SlotVersion]) -> int:
     return sum(value.size for value in values)
 
 
-def peak(tape: Tape, facts: Mapping[str, int]) -> int:
+def peak(tape: LaunchSchedule, bindings: Mapping[str, int]) -> int:
     """The most bytes of temporaries that are alive at any task."""
-    sizes = tape.sizes(facts)
+    sizes = tape.sizes(bindings)
     uses = [(slot, position) for position, task in enumerate(tape.tasks) for slot in task.slots]
     first, last = dict(reversed(uses)), dict(uses)
     changes = [0] * (len(tape.tasks) + 1)
@@ -69,14 +69,14 @@ def peak(tape: Tape, facts: Mapping[str, int]) -> int:
     return max(accumulate(changes))
 
 
-def floor(tape: Tape, facts: Mapping[str, int]) -> int:
+def floor(tape: LaunchSchedule, bindings: Mapping[str, int]) -> int:
     """The most bytes of temporaries that one task uses."""
-    sizes, temporaries = tape.sizes(facts), tape.temporaries
+    sizes, temporaries = tape.sizes(bindings), tape.temporaries
     needs = (sum(sizes[slot] for slot in task.slots if slot in temporaries) for task in tape.tasks)
     return max(needs, default=0)
 
 
-def _expiries(tape: Tape) -> list[int]:
+def _expiries(tape: LaunchSchedule) -> list[int]:
     """A task that writes outside the arena runs once. Others can, until what they read there changes."""
     end = len(tape.tasks)
     next_write: dict[int, int] = {}

@@ -10,8 +10,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from stolon.runtime.offload.planning.dataflow import Node, Value, dataflow, floor, peak, total_size
-from stolon.runtime.offload.planning.launch_schedule import Tape
+from stolon.runtime.offload.planning.dataflow import (
+    DataflowNode,
+    SlotVersion,
+    dataflow,
+    floor,
+    peak,
+    total_size,
+)
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 from stolon.runtime.offload.planning.recovery import Recovery
 from stolon.runtime.offload.planning.replay import Replay
 
@@ -19,29 +26,31 @@ PRICE_SLACK = 1.2  # a value goes if it is this near to the best, which spares p
 PATIENCE = 0.5  # the power of the distance to its next use by which a value's price is divided
 
 
-def shed(tape: Tape, facts: Mapping[str, int], target: int) -> Tape:
+def shed(tape: LaunchSchedule, bindings: Mapping[str, int], target: int) -> LaunchSchedule:
     """A tape with the same results, whose temporaries peak at `target` bytes, or at `floor` if that is more.
 
-    The results are the same for all sizes, and the peak holds for `facts`.
+    The results are the same for all sizes, and the peak holds for `bindings`.
     """
-    height = peak(tape, facts)
-    if height <= target or height <= (limit := max(target, floor(tape, facts))):
+    height = peak(tape, bindings)
+    if height <= target or height <= (limit := max(target, floor(tape, bindings))):
         return tape
-    return _Player(tape, limit).play(dataflow(tape, facts))
+    return _Player(tape, limit).play(dataflow(tape, bindings))
 
 
 class _Player:
-    def __init__(self, tape: Tape, limit: int) -> None:
+    def __init__(self, tape: LaunchSchedule, limit: int) -> None:
         self._limit, self._replay = limit, Replay(tape)
         self._recovery = Recovery(self._replay, limit)
         self._now = 0  # the first task that has not yet run
-        self._pins: Counter[Value] = Counter()  # uses by the tasks in hand
-        self._unpriced: dict[Value, None] = {}
-        self._offers: list[tuple[float, int, Value]] = []  # a heap. Scores mostly rise as they grow stale
-        self._latest_offer: dict[Value, int] = {}
+        self._pins: Counter[SlotVersion] = Counter()  # uses by the tasks in hand
+        self._unpriced: dict[SlotVersion, None] = {}
+        self._offers: list[
+            tuple[float, int, SlotVersion]
+        ] = []  # a heap. Scores mostly rise as they grow stale
+        self._latest_offer: dict[SlotVersion, int] = {}
         self._serials = itertools.count()
 
-    def play(self, nodes: Iterable[Node]) -> Tape:
+    def play(self, nodes: Iterable[DataflowNode]) -> LaunchSchedule:
         for node in nodes:
             self._pins.update(node.inputs)
             missing = [value for value in node.inputs if value not in self._replay.held]
@@ -51,20 +60,20 @@ class _Player:
             self._run(node)
         return self._replay.tape()
 
-    def _recover(self, value: Value, user: Node) -> None:
-        recipe = self._recovery.recipe(value, user)
-        self._pins.update(source for node in recipe for source in node.inputs)
-        for node in recipe:
+    def _recover(self, value: SlotVersion, user: DataflowNode) -> None:
+        specialisation = self._recovery.specialisation(value, user)
+        self._pins.update(source for node in specialisation for source in node.inputs)
+        for node in specialisation:
             self._run(node)
         self._swap_in([value])
 
-    def _swap_in(self, values: Iterable[Value]) -> None:
+    def _swap_in(self, values: Iterable[SlotVersion]) -> None:
         for value in values:
             if value not in self._replay.held:
                 self._make_room(value.size)
                 self._replay.swap_in(value)
 
-    def _run(self, node: Node) -> None:
+    def _run(self, node: DataflowNode) -> None:
         for value in node.outputs:  # a task that runs again for one of them makes them all anew
             self._replay.drop(value)
         overwritten = {value.slot for value in node.inputs}
@@ -97,12 +106,12 @@ class _Player:
             else:
                 self._offer(value, score)
 
-    def _offer(self, value: Value, score: float | None) -> None:
+    def _offer(self, value: SlotVersion, score: float | None) -> None:
         if score is not None:
             self._latest_offer[value] = serial = next(self._serials)
             heapq.heappush(self._offers, (score, serial, value))
 
-    def _score(self, value: Value) -> float | None:
+    def _score(self, value: SlotVersion) -> float | None:
         """The lowest goes first. None if it cannot go before it has been used again."""
         if value not in self._replay.held or self._pins[value]:
             return None

@@ -33,7 +33,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Tape:
+class LaunchSchedule:
     """`slots` are the program's, and then those that fitting has added."""
 
     tasks: tuple[Task, ...]
@@ -63,10 +63,10 @@ class Tape:
         used = {slot for task in self.tasks for slot in task.slots}
         return frozenset(slot for slot in used - outside if self.slots[slot].weight is None)
 
-    def sizes(self, facts: Mapping[str, int]) -> dict[int, int]:
+    def sizes(self, bindings: Mapping[str, int]) -> dict[int, int]:
         """The bytes of every slot that is used."""
         slots = {slot: self.slots[slot] for task in self.tasks for slot in task.slots}
-        counts = {size: evaluate(size, facts) for size in {slot.size for slot in slots.values()}}
+        counts = {size: evaluate(size, bindings) for size in {slot.size for slot in slots.values()}}
         return {number: counts[slot.size] * slot.dtype.itemsize for number, slot in slots.items()}
 
     def segment(self) -> Segment:

@@ -5,19 +5,19 @@ from heapq import heappop, heappush
 
 from stolon.memory.planner import Timeline
 from stolon.program.sharing import share_in_place
-from stolon.runtime.offload.planning.launch_schedule import Tape
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 
 
-def lighter_order(tape: Tape, facts: Mapping[str, int]) -> Tape:
+def lighter_order(tape: LaunchSchedule, bindings: Mapping[str, int]) -> LaunchSchedule:
     """The best of a few cheap orders, which is `tape` itself unless another has a lower peak."""
-    sizes = tape.sizes(facts)
+    sizes = tape.sizes(bindings)
     orders = dict.fromkeys(map(tuple, _Graph(tape, sizes).orders()))
     orders.pop(tuple(range(len(tape.tasks))), None)
     others = (tape.with_tasks(tape.tasks[task] for task in order) for order in orders)
     return min([tape, *others], key=lambda candidate: _peak(candidate, sizes))
 
 
-def _peak(tape: Tape, sizes: Mapping[int, int]) -> int:
+def _peak(tape: LaunchSchedule, sizes: Mapping[int, int]) -> int:
     buffers = share_in_place(tape.segment(), tape.slots).buffers
     return Timeline([(life.first, life.last) for life in buffers]).peak([sizes[b.slot] for b in buffers])
 
@@ -25,7 +25,7 @@ def _peak(tape: Tape, sizes: Mapping[int, int]) -> int:
 class _Graph:
     """Tasks go by their positions on the tape."""
 
-    def __init__(self, tape: Tape, sizes: Mapping[int, int]) -> None:
+    def __init__(self, tape: LaunchSchedule, sizes: Mapping[int, int]) -> None:
         self.tasks, self.sizes = range(len(tape.tasks)), sizes
         self.before = _prerequisites(tape)
         self.after: list[list[int]] = [[] for _ in self.tasks]
@@ -106,7 +106,7 @@ class _Graph:
         return needs
 
 
-def _prerequisites(tape: Tape) -> list[list[int]]:
+def _prerequisites(tape: LaunchSchedule) -> list[list[int]]:
     """A slot's writers keep their order, and its readers stay between the same two of them."""
     writer: dict[int, int] = {}
     readers: dict[int, list[int]] = {}

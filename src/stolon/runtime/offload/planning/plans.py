@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from stolon.core.dims import evaluate, symbols_in
 from stolon.core.dtypes import BOX
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.core.sizes import format_size
 from stolon.memory.pool import paged
 from stolon.program.program import CPU, HostCall, Program
 from stolon.runtime.offload.planning import costs
-from stolon.runtime.offload.planning.segments import Fit, SegmentFitter
+from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
 from stolon.runtime.offload.planning.slices import Slicing, copied_bytes, slicings
 from stolon.system.memo import Memo, cached_property
 
@@ -23,14 +23,14 @@ SLICE_SECONDS = 1e-4  # of Python
 class _Part(NamedTuple):
     """A segment whose sizes are known, and the tensors that are alive while it runs."""
 
-    fitter: SegmentFitter
+    fitter: SegmentPlanner
     tensors: int
 
 
 class _Outline(NamedTuple):
     """What is known of a run before any choice is made for its segments."""
 
-    facts: Facts
+    bindings: Bindings
     slicing: Slicing | None
     parts: list[_Part]
     peak: int  # of tensors alone, and of bodies at their tightest
@@ -38,12 +38,12 @@ class _Outline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class OffloadPlan:
     """An incomplete plan takes all the room, and has its segments fitted as they come."""
 
-    facts: Facts
+    bindings: Bindings
     slicing: Slicing | None
-    fits: Mapping[SegmentFitter, Fit]
+    fits: Mapping[SegmentPlanner, SegmentPlan]
     working: int  # the most in tensors and workspace at once
     share: float  # of the weights that may stay in memory
     is_complete: bool
@@ -53,14 +53,16 @@ class Plan:
         return {shelf.key: shelf.nbytes for fit in self.fits.values() for shelf in fit.arrangement.shelves}
 
     def seconds(self) -> float:
-        once = SLICE_SECONDS + sum(costs.seconds(x.arrangement.tape, self.facts) for x in self.fits.values())
+        once = SLICE_SECONDS + sum(
+            costs.seconds(x.arrangement.tape, self.bindings) for x in self.fits.values()
+        )
         return once * (self.slicing.count if self.slicing else 1)
 
     def measures(self) -> list[str]:
         """What it does to fit, in words."""
         parts, slicing = [fit.arrangement for fit in self.fits.values()], self.slicing
         streamed, recomputed = sum(x.streamed_bytes for x in parts), sum(x.recomputed for x in parts)
-        swapped = sum(evaluate(x.tape.swap_bytes, self.facts) for x in parts)
+        swapped = sum(evaluate(x.tape.swap_bytes, self.bindings) for x in parts)
         measures = {
             "reorders kernels": any(x.reordered for x in parts),
             f"runs in {slicing.count} slices of {slicing.length}" if slicing else "": slicing,
@@ -71,7 +73,7 @@ class Plan:
         return [text for text, applies in measures.items() if applies]
 
 
-class Fitter:
+class OffloadPlanner:
     """`segments` are by position among the steps. `body_need` gives the least that a step's bodies take.
 
     The caller has the memory of the `brought` slots. Outputs among them may be inputs too, so such a program
@@ -81,9 +83,9 @@ class Fitter:
     def __init__(
         self,
         program: Program,
-        segments: Mapping[int, SegmentFitter],
+        segments: Mapping[int, SegmentPlanner],
         handed_over: Mapping[int, int],
-        body_need: Callable[[HostCall, Facts], int],
+        body_need: Callable[[HostCall, Bindings], int],
         brought: Collection[int] = (),
     ) -> None:
         self._program, self.segments, self._body_need = program, segments, body_need
@@ -94,62 +96,64 @@ class Fitter:
             for position, x in enumerate(program.outputs or ())
             if position not in own or (program.slots[x.slot].device != CPU and x.slot not in brought)
         ]
-        self._plans: Memo[object, Plan | None] = Memo(KEPT_PLANS)
+        self._plans: Memo[object, OffloadPlan | None] = Memo(KEPT_PLANS)
         self._least: Memo[object, int] = Memo(KEPT_PLANS)
 
-    def least(self, facts: Facts) -> int:
+    def least(self, bindings: Bindings) -> int:
         """The smallest room for which there is a plan."""
 
         def need(outline: _Outline) -> int:
-            parts = (x.tensors + x.fitter.tightest(outline.facts).nbytes for x in outline.parts)
+            parts = (x.tensors + x.fitter.tightest(outline.bindings).nbytes for x in outline.parts)
             return max(outline.peak, *parts, 1)
 
-        return self._least.get((*facts.items(),), lambda: min(map(need, self._extremes(facts))))
+        return self._least.get((*bindings.items(),), lambda: min(map(need, self._extremes(bindings))))
 
-    def sufficient(self, facts: Facts, ample: int) -> int:
+    def sufficient(self, bindings: Bindings, ample: int) -> int:
         """A room for which there is a plan. The search for the least is spared if `ample` plainly does."""
-        whole = self._outline(facts, None)
-        rough = max(whole.peak, *(x.tensors + x.fitter.bare(facts).nbytes for x in whole.parts), 1)
-        return rough if rough <= ample else self.least(facts)
+        whole = self._outline(bindings, None)
+        rough = max(whole.peak, *(x.tensors + x.fitter.bare(bindings).nbytes for x in whole.parts), 1)
+        return rough if rough <= ample else self.least(bindings)
 
-    def plan(self, facts: Facts, room: int, other_weights: int = 0) -> Plan | None:
+    def plan(self, bindings: Bindings, room: int, other_weights: int = 0) -> OffloadPlan | None:
         """`other_weights` are those of its bodies, which compete for the room."""
-        return self._plans.get((room, *facts.items()), lambda: self._choose(facts, room, other_weights))
+        return self._plans.get((room, *bindings.items()), lambda: self._choose(bindings, room, other_weights))
 
-    def _choose(self, facts: Facts, room: int, other_weights: int) -> Plan | None:
-        def planned(outlines: Iterable[_Outline], evict: bool) -> Iterable[Plan]:
+    def _choose(self, bindings: Bindings, room: int, other_weights: int) -> OffloadPlan | None:
+        def planned(outlines: Iterable[_Outline], evict: bool) -> Iterable[OffloadPlan]:
             return filter(None, (self._plan(x, room, other_weights, evict) for x in outlines))
 
-        whole = self._outline(facts, None)
+        whole = self._outline(bindings, None)
         best = self._plan(whole, room, other_weights, evict=False)
         if best and not any(fit.arrangement.streamed_bytes for fit in best.fits.values()):
             return best
         for plan in planned(
-            (self._outline(facts, slicing) for slicing in self._slicings(whole)), evict=False
+            (self._outline(bindings, slicing) for slicing in self._slicings(whole)), evict=False
         ):
             if best and best.seconds() <= plan.seconds():
                 break  # shorter slices only read the weights more often
             best = plan
-        return best or min(planned(self._extremes(facts), evict=True), key=Plan.seconds, default=None)
+        return best or min(
+            planned(self._extremes(bindings), evict=True), key=OffloadPlan.seconds, default=None
+        )
 
     def _slicings(self, whole: _Outline) -> list[Slicing]:
-        return slicings(self._program, whole.facts) if whole.is_complete and not self._brought else []
+        return slicings(self._program, whole.bindings) if whole.is_complete and not self._brought else []
 
-    def _extremes(self, facts: Facts) -> list[_Outline]:
+    def _extremes(self, bindings: Bindings) -> list[_Outline]:
         """The whole, and the shortest slices of each dimension."""
-        whole = self._outline(facts, None)
+        whole = self._outline(bindings, None)
         shortest = {x.along: x for x in self._slicings(whole)}
-        return [whole, *(self._outline(facts, slicing) for slicing in shortest.values())]
+        return [whole, *(self._outline(bindings, slicing) for slicing in shortest.values())]
 
-    def _plan(self, outline: _Outline, room: int, other_weights: int, evict: bool) -> Plan | None:
+    def _plan(self, outline: _Outline, room: int, other_weights: int, evict: bool) -> OffloadPlan | None:
         if outline.peak > room:
             return None
         share, fits, working = self._share(outline, room, other_weights), {}, outline.peak
         for fitter, tensors in outline.parts:
-            if (fit := fitter.fit(outline.facts, room - tensors, share, evict=evict)) is None:
+            if (fit := fitter.fit(outline.bindings, room - tensors, share, evict=evict)) is None:
                 return None
             fits[fitter], working = fit, max(working, tensors + fit.workspace)
-        return Plan(outline.facts, outline.slicing, fits, working, share, outline.is_complete)
+        return OffloadPlan(outline.bindings, outline.slicing, fits, working, share, outline.is_complete)
 
     def _share(self, outline: _Outline, room: int, other_weights: int) -> float:
         """If each of several segments took what it could, they would push out one another's weights."""
@@ -157,16 +161,16 @@ class Fitter:
             return 1
         weights = other_weights + sum(fitter.weight_bytes for fitter in self.segments.values())
         parts = (
-            x.tensors + paged(x.fitter.plain.sized(outline.facts).workspace_bytes) for x in outline.parts
+            x.tensors + paged(x.fitter.plain.sized(outline.bindings).workspace_bytes) for x in outline.parts
         )
         return min(max(room - max(outline.peak, *parts, 0), 0) / max(weights, 1), 1)
 
-    def _outline(self, whole: Facts, slicing: Slicing | None) -> _Outline:
+    def _outline(self, whole: Bindings, slicing: Slicing | None) -> _Outline:
         """Follows the tensors between steps. What depends on data counts as nothing."""
-        program, facts = self._program, slicing.facts if slicing else whole
+        program, bindings = self._program, slicing.bindings if slicing else whole
         outputs = [output.slot for output in program.outputs or ()]
         readers = Counter([*(slot for step in program.steps for slot in step.reads), *outputs])
-        sizes = {slot: self._bytes(slot, facts) for step in program.steps for slot in step.creates}
+        sizes = {slot: self._bytes(slot, bindings) for step in program.steps for slot in step.creates}
         sizes |= dict.fromkeys(self._brought, 0)
         complete, parts = program.outputs is not None and None not in sizes.values(), []
         alive = peak = 0
@@ -178,23 +182,23 @@ class Fitter:
             alive += sum(sizes[slot] or 0 for slot in step.creates)
             if isinstance(step, HostCall):
                 weights = (x for x in set(step.reads) if program.slots[x].weight is not None)
-                passing = sum(self._bytes(slot, facts) or 0 for slot in weights)
-                peak = max(peak, alive + passing + (self._body_need(step, facts) if step.bodies else 0))
+                passing = sum(self._bytes(slot, bindings) or 0 for slot in weights)
+                peak = max(peak, alive + passing + (self._body_need(step, bindings) if step.bodies else 0))
                 complete &= not step.bodies
             elif fitter := self.segments.get(position):
-                if facts.keys() >= set(fitter.plain.symbols):
+                if bindings.keys() >= set(fitter.plain.symbols):
                     parts.append(_Part(fitter, alive))
                 else:
                     complete = False
             peak = max(peak, alive)
             readers.subtract(step.reads)
             alive -= sum(sizes.get(slot) or 0 for slot in set(step.reads) if not readers[slot])
-        copies = [self._bytes(slot, facts) for slot in self._copied]
+        copies = [self._bytes(slot, bindings) for slot in self._copied]
         peak = max(peak, alive + sum(filter(None, copies)))
-        return _Outline(facts, slicing, parts, peak, complete and None not in copies)
+        return _Outline(bindings, slicing, parts, peak, complete and None not in copies)
 
-    def _bytes(self, number: int, facts: Facts) -> int | None:
+    def _bytes(self, number: int, bindings: Bindings) -> int | None:
         slot = self._program.slots[number]
-        if slot.dtype == BOX or not symbols_in(slot.size) <= facts.keys():
+        if slot.dtype == BOX or not symbols_in(slot.size) <= bindings.keys():
             return None
-        return paged(evaluate(slot.size, facts) * slot.dtype.itemsize)
+        return paged(evaluate(slot.size, bindings) * slot.dtype.itemsize)

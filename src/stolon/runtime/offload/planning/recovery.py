@@ -4,7 +4,7 @@ from collections.abc import Container
 from operator import attrgetter
 
 from stolon.runtime.offload.planning.costs import read_seconds, write_seconds
-from stolon.runtime.offload.planning.dataflow import Node, Value, total_size
+from stolon.runtime.offload.planning.dataflow import DataflowNode, SlotVersion, total_size
 from stolon.runtime.offload.planning.replay import Replay
 
 DEPTHS = (12, 6, 3, 1)  # of the recomputations that are tried before swapping
@@ -16,15 +16,15 @@ class Recovery:
     def __init__(self, replay: Replay, limit: int) -> None:
         self._replay, self._limit = replay, limit
 
-    def price(self, value: Value, now: int) -> float:
+    def price(self, value: SlotVersion, now: int) -> float:
         """The seconds that dropping it would add."""
         return self._quote(value, value.next_use(now), DEPTHS[0], {})
 
-    def recipe(self, value: Value, user: Node) -> list[Node]:
+    def specialisation(self, value: SlotVersion, user: DataflowNode) -> list[DataflowNode]:
         """The tasks to run again, in order. What they lack, or `value` if there are none, is swapped in."""
         held = self._replay.held
         for depth in DEPTHS:
-            quotes: dict[Value, float] = {}
+            quotes: dict[SlotVersion, float] = {}
             self._quote(value, user.position, depth, quotes)
             cheaper = {x for x, seconds in quotes.items() if seconds < self._swap_seconds(x)}
             nodes = _producers(value, cheaper)
@@ -33,7 +33,7 @@ class Recovery:
                 return nodes
         return []
 
-    def _quote(self, value: Value, when: int, depth: int, quotes: dict[Value, float]) -> float:
+    def _quote(self, value: SlotVersion, when: int, depth: int, quotes: dict[SlotVersion, float]) -> float:
         """The seconds that the cheaper way takes. `quotes` gains them, and those of the sources."""
         swapping, node = self._swap_seconds(value), value.producer
         seconds = node.seconds if depth and when <= node.expiry else swapping
@@ -49,13 +49,13 @@ class Recovery:
         quotes[value] = min(seconds, swapping)
         return quotes[value]
 
-    def _swap_seconds(self, value: Value) -> float:
+    def _swap_seconds(self, value: SlotVersion) -> float:
         return read_seconds(value.size) + (0 if value in self._replay.swapped else write_seconds(value.size))
 
 
-def _producers(value: Value, recomputed: Container[Value]) -> list[Node]:
+def _producers(value: SlotVersion, recomputed: Container[SlotVersion]) -> list[DataflowNode]:
     """In the tape's order, so that none overwrites what another has yet to read."""
-    found: set[Node] = set()
+    found: set[DataflowNode] = set()
     wanted = [value]
     while wanted:
         if (value := wanted.pop()) in recomputed and value.producer not in found:

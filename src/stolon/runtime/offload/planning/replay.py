@@ -6,8 +6,8 @@ from dataclasses import replace
 from stolon.core.dims import Dim
 from stolon.program.program import Address, Slot
 from stolon.runtime.offload.planning import transfers
-from stolon.runtime.offload.planning.dataflow import Node, Value
-from stolon.runtime.offload.planning.launch_schedule import Tape, Task
+from stolon.runtime.offload.planning.dataflow import DataflowNode, SlotVersion
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 from stolon.runtime.offload.planning.transfers import Extent
 
 PREFETCH_LEAD = 3  # tasks
@@ -16,18 +16,20 @@ PREFETCH_LEAD = 3  # tasks
 class Replay:
     """Dropping a value takes no task. If it is to be read back, its write is put in with hindsight."""
 
-    def __init__(self, tape: Tape) -> None:
-        self.held: dict[Value, int] = {}  # the slot that each is in
+    def __init__(self, tape: LaunchSchedule) -> None:
+        self.held: dict[SlotVersion, int] = {}  # the slot that each is in
         self.held_bytes = 0
-        self.swapped: dict[Value, Extent] = {}
+        self.swapped: dict[SlotVersion, Extent] = {}
         self._tape = tape
         self._tasks: list[Task] = []
         self._after: defaultdict[int, list[Task]] = defaultdict(list)  # transfers that follow each task
-        self._births: dict[Value, tuple[int, int]] = {}  # the task that first made each, and its slot then
+        self._births: dict[
+            SlotVersion, tuple[int, int]
+        ] = {}  # the task that first made each, and its slot then
         self._added: list[Slot] = []
         self._swap_bytes: Dim = tape.swap_bytes
 
-    def run(self, node: Node) -> None:
+    def run(self, node: DataflowNode) -> None:
         """Its inputs must be held, and its outputs not. An input that it overwrites is no longer held."""
         inputs = {value.slot: value for value in node.inputs}
         names = {slot: self.held[value] for slot, value in inputs.items()}
@@ -41,7 +43,7 @@ class Replay:
             self._births.setdefault(value, (len(self._tasks), slot))
         self._tasks.append(node.task.renamed({old: new for old, new in names.items() if old != new}))
 
-    def swap_in(self, value: Value) -> None:
+    def swap_in(self, value: SlotVersion) -> None:
         origin = value.producer.task.launches[-1].origin
         birth, first_slot = self._births[value]
         if value not in self.swapped:
@@ -57,18 +59,18 @@ class Replay:
         self._tasks.append(transfers.read(extent, slot, origin))
         self._hold(value, slot)
 
-    def drop(self, value: Value) -> None:
+    def drop(self, value: SlotVersion) -> None:
         if self.held.pop(value, None) is not None:
             self.held_bytes -= value.size
 
-    def tape(self) -> Tape:
+    def tape(self) -> LaunchSchedule:
         tasks = (x for index, task in enumerate(self._tasks) for x in (task, *self._after.get(index, ())))
         return replace(self._tape.with_tasks(tasks, self._added), swap_bytes=self._swap_bytes)
 
-    def _hold(self, value: Value, slot: int) -> None:
+    def _hold(self, value: SlotVersion, slot: int) -> None:
         self.held[value] = slot
         self.held_bytes += value.size
 
-    def _fresh_slot(self, value: Value) -> int:
+    def _fresh_slot(self, value: SlotVersion) -> int:
         self._added.append(self._tape.slots[value.slot])
         return len(self._tape.slots) + len(self._added) - 1

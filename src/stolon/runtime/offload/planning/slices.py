@@ -8,7 +8,7 @@ import numpy as np
 
 from stolon.core.dims import evaluate
 from stolon.core.dtypes import Array
-from stolon.core.guards import Facts
+from stolon.core.guards import Bindings
 from stolon.program.program import Independent, Program
 
 MOST_LENGTHS = 16  # that are tried for one dimension
@@ -23,17 +23,17 @@ class Slicing(NamedTuple):
     along: Independent
     length: int
     count: int  # type: ignore[assignment]  # hides `tuple.count`
-    facts: Facts  # of one slice's inputs
+    bindings: Bindings  # of one slice's inputs
 
 
-def slicings(program: Program, facts: Facts) -> list[Slicing]:
-    """The ways to cut the inputs that `facts` describe into slices that `program` runs, fewest first."""
+def slicings(program: Program, bindings: Bindings) -> list[Slicing]:
+    """The ways to cut the inputs that `bindings` describe into slices that `program` runs, fewest first."""
     found = []
     for along in program.independent:
         names = [f"in{position}.{axis}" for position, axis in enumerate(along.inputs) if axis is not None]
-        total = facts[names[0]]
+        total = bindings[names[0]]
         for length in _lengths(total):
-            sliced = facts | dict.fromkeys(names, length)
+            sliced = bindings | dict.fromkeys(names, length)
             if all(guard.holds(sliced) for guard in program.guards):
                 found.append(Slicing(along, length, math.ceil(total / length), sliced))
     return sorted(found, key=lambda slicing: slicing.count)
@@ -55,11 +55,11 @@ def _counts(total: int) -> Iterator[int]:
 
 def copied_bytes(slicing: Slicing, program: Program) -> int:
     """What one slice needs for copies of the inputs of which it is not a contiguous part."""
-    facts = slicing.facts
+    bindings = slicing.bindings
     return sum(
-        evaluate(slot.size, facts) * slot.dtype.itemsize
+        evaluate(slot.size, bindings) * slot.dtype.itemsize
         for position, (axis, slot) in enumerate(zip(slicing.along.inputs, program.slots, strict=False))
-        if axis is not None and any(facts[f"in{position}.{before}"] > 1 for before in range(axis))
+        if axis is not None and any(bindings[f"in{position}.{before}"] > 1 for before in range(axis))
     )
 
 

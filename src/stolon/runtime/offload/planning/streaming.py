@@ -11,7 +11,7 @@ from stolon.memory.planner import aligned
 from stolon.memory.pool import paged
 from stolon.program.program import LOOKUP, TRANSFER, Address, Launch, Slot
 from stolon.runtime.offload.planning import transfers
-from stolon.runtime.offload.planning.launch_schedule import Tape, Task
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 from stolon.runtime.offload.planning.transfers import Extent
 from stolon.system.memo import cached_property
 
@@ -22,7 +22,7 @@ ROWS_PER_TASK = 16
 
 
 @dataclass(frozen=True)
-class Shelf:
+class WeightGroup:
     """Weights that are loaded and dropped together."""
 
     slots: tuple[int, ...]
@@ -42,7 +42,7 @@ class Shelf:
         return paged(self.offsets[-1])
 
 
-def shelve(tape: Tape, places: Sequence[Place]) -> list[Shelf]:
+def shelve(tape: LaunchSchedule, places: Sequence[Place]) -> list[WeightGroup]:
     """The most deserving first: small weights, and then the largest, which would not stream through a cache.
 
     Tables that are only looked up come last, since a run needs just a few of their rows.
@@ -61,7 +61,7 @@ def shelve(tape: Tape, places: Sequence[Place]) -> list[Shelf]:
             room = capacity
         groups[-1].append(slot)
         room -= weights[slot].size
-    return [Shelf(tuple(group), tuple(weights[slot] for slot in group)) for group in groups]
+    return [WeightGroup(tuple(group), tuple(weights[slot] for slot in group)) for group in groups]
 
 
 class Streamer:
@@ -70,7 +70,9 @@ class Streamer:
     A run supplies the descriptors of `packs` in one slot, and then each shelf in one.
     """
 
-    def __init__(self, tape: Tape, places: Sequence[Place], shelves: Collection[Shelf], threads: int) -> None:
+    def __init__(
+        self, tape: LaunchSchedule, places: Sequence[Place], shelves: Collection[WeightGroup], threads: int
+    ) -> None:
         self._tape, self._places, self._threads = tape, places, threads
         self._slots = list(tape.slots)
         self.packs = [*dict.fromkeys(place.pack for place in places)]
@@ -82,7 +84,7 @@ class Streamer:
             self._homes.update(zip(shelf.slots, homes, strict=False))
         self.streamed_bytes = 0
 
-    def tape(self, *, smallest_pieces: bool = False) -> Tape:
+    def tape(self, *, smallest_pieces: bool = False) -> LaunchSchedule:
         stages = [stage for task in self._tape.tasks for stage in self._stages(task, smallest_pieces)]
         tasks: list[Task] = []
         ahead = iter([reads for reads, _ in stages if reads][1:])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from stolon.backends.gpu.driver import Driver, Mark
+from stolon.backends.gpu.driver import Driver, GpuEvent
 from stolon.core.dtypes import Array
 
 STAGING_BYTES = 2 << 20
@@ -12,23 +12,23 @@ STAGING_BYTES = 2 << 20
 Stage = Callable[[Array, int], object]
 
 
-class Lane:
+class CommandQueue:
     """There are two buffers, so that the host works on one while the device copies the other."""
 
     def __init__(self, driver: Driver, priority: int) -> None:
-        self._driver, self.queue = driver, driver.queue(priority)
-        self._busy: list[Mark | None] = [None, None]
+        self._driver, self.native = driver, driver.queue(priority)
+        self._busy: list[GpuEvent | None] = [None, None]
         self._turn = 0
 
     def upload(self, destination: int, nbytes: int, fill: Stage) -> None:
         """The source is done with on return, while the copy may still be in the queue."""
         for start, piece in self._pieces(nbytes):
             fill(piece, start)
-            self.queue.upload(destination + start, piece)
-            self._busy[self._turn] = self.queue.mark()
+            self.native.upload(destination + start, piece)
+            self._busy[self._turn] = self.native.mark()
 
     def download(self, source: int, nbytes: int, empty: Stage) -> None:
-        arriving: list[tuple[Mark, Array, int]] = []
+        arriving: list[tuple[GpuEvent, Array, int]] = []
 
         def receive() -> None:
             mark, piece, start = arriving.pop(0)
@@ -36,15 +36,15 @@ class Lane:
             empty(piece, start)
 
         for start, piece in self._pieces(nbytes):
-            self.queue.download(piece, source + start)
-            arriving.append((self.queue.mark(), piece, start))
+            self.native.download(piece, source + start)
+            arriving.append((self.native.mark(), piece, start))
             if len(arriving) > 1:
                 receive()
         if arriving:
             receive()
 
     def finish(self) -> None:
-        self.queue.mark().synchronize()
+        self.native.mark().synchronize()
 
     @cached_property
     def _staging(self) -> Array:
