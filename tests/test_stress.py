@@ -11,7 +11,7 @@ from benchmarks import soak
 from benchmarks.soak_work import Work
 from benchmarks.stress import Stress
 from stolon.core import dims
-from stolon.system.memo import Memo
+from stolon.core.memo import Memo
 
 
 def test_mixed_runs_from_four_threads_are_right_and_leave_nothing_behind():

@@ -9,10 +9,10 @@ import numpy as np
 from stolon.core.dims import Dim, evaluate, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.limits import MOST_ELEMENTS
+from stolon.core.memo import Memo, cached_property
 from stolon.memory.planner import Planner, rounded
 from stolon.program.program import Lifetime, Segment, Slot
 from stolon.program.sharing import share_in_place
-from stolon.system.memo import Memo, cached_property
 
 KEPT_PLANS = 256
 

@@ -14,7 +14,7 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Literal, TypeAlias
 
-from stolon.system.memo import cached_property
+from stolon.core.memo import cached_property
 
 # No axis is longer, which lets "slice up to INT64_MAX" be settled without a guard.
 LARGEST_SIZE = 2**48

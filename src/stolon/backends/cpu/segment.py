@@ -11,9 +11,9 @@ from stolon.backends.cpu.threads import ThreadPool
 from stolon.backends.layout import LaunchTable
 from stolon.core.dims import Dim, evaluate, minimum
 from stolon.core.dtypes import Array
+from stolon.core.memo import cached_property
 from stolon.memory.planner import aligned
 from stolon.program.program import Address, Launch, Segment, Slot, lifetimes
-from stolon.system.memo import cached_property
 
 
 @dataclass(frozen=True, slots=True)

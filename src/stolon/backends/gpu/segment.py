@@ -8,8 +8,8 @@ from stolon.backends.gpu.device import Gpu, GpuArray
 from stolon.backends.gpu.driver import DeviceAddress, Module
 from stolon.backends.layout import LaunchTable
 from stolon.core.dtypes import Array
+from stolon.core.memo import cached_property
 from stolon.program.program import Address, Segment, Slot
-from stolon.system.memo import cached_property
 
 STATUS_BYTES = 8
 _WEIGHT, _WORKSPACE, _ARRAYS = range(3)  # what an address is relative to

@@ -18,6 +18,7 @@ from stolon.cache.packs import Place
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Bindings, Guard, GuardFailed
+from stolon.core.memo import Memo, cached_property
 from stolon.program.program import CPU, Copy, HostCall, Program, Segment, Slot, Step
 from stolon.runtime.executor.actors import Behaviour, connect
 from stolon.runtime.executor.direct import Direct, Prepared
@@ -28,7 +29,6 @@ from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.scheduler import Run
 from stolon.runtime.executor.segment_actor import SegmentActor
 from stolon.system import forks
-from stolon.system.memo import Memo, cached_property
 
 if TYPE_CHECKING:
     from stolon.runtime.executor.gpu_parts import GpuParts

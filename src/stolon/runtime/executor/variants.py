@@ -7,11 +7,11 @@ from operator import attrgetter
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
 from stolon.core.guards import Bindings, GuardFailed, check, observe_type
+from stolon.core.memo import Memo
 from stolon.runtime.executor.direct import Prepared
 from stolon.runtime.executor.executable import Executable
 from stolon.runtime.executor.request import Request, Stop, never
 from stolon.system import forks
-from stolon.system.memo import Memo
 from stolon.system.waits import holding
 
 MOST_VARIANTS = 64

@@ -6,8 +6,8 @@ from typing import Self
 
 from stolon.core.dims import Dim, evaluate
 from stolon.core.dtypes import I64
+from stolon.core.memo import cached_property
 from stolon.program.program import Address, Launch, Repeat, Segment, Slot, lifetimes
-from stolon.system.memo import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from stolon.core.dims import evaluate, symbols_in
 from stolon.core.dtypes import BOX
 from stolon.core.guards import Bindings
+from stolon.core.memo import Memo, cached_property
 from stolon.core.sizes import format_size
 from stolon.memory.pool import paged
 from stolon.program.program import CPU, HostCall, Program
 from stolon.runtime.offload.planning import costs
 from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
 from stolon.runtime.offload.planning.slices import Slicing, copied_bytes, slicings
-from stolon.system.memo import Memo, cached_property
 
 KEPT_PLANS = 256
 SLICE_SECONDS = 1e-4  # of Python

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from stolon.backends.layout import LaunchTable
 from stolon.cache.packs import Pack, Place
 from stolon.core.guards import Bindings
+from stolon.core.memo import Memo
 from stolon.memory.planner import rounded
 from stolon.memory.pool import paged
 from stolon.program.program import TRANSFER, Segment, Slot
@@ -15,7 +16,6 @@ from stolon.runtime.offload.planning.eviction import shed
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 from stolon.runtime.offload.planning.ordering import lighter_order
 from stolon.runtime.offload.planning.streaming import Streamer, WeightGroup, shelve
-from stolon.system.memo import Memo
 
 KEPT_TABLES = 24
 SHEDDING_ATTEMPTS = 6

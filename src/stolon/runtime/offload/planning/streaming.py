@@ -7,13 +7,13 @@ from itertools import accumulate
 from stolon.cache.packs import Place
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import I64, U8
+from stolon.core.memo import cached_property
 from stolon.memory.planner import aligned
 from stolon.memory.pool import paged
 from stolon.program.program import LOOKUP, TRANSFER, Address, Launch, Slot
 from stolon.runtime.offload.planning import transfers
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 from stolon.runtime.offload.planning.transfers import Extent
-from stolon.system.memo import cached_property
 
 SMALL_WEIGHT = 64 << 10  # to stream one costs more in the call than in the bytes
 SHELVES, LARGEST_SHELF = 16, 4 << 20
