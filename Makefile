@@ -43,7 +43,7 @@ classical: .venv/.estimators
 	$(ESTIMATORS) -m benchmarks.classical $(ARGS)
 
 docs: .venv/.base
-	$(BIN)/python tests/operator_page.py > docs/operators.md
+	$(BIN)/python -m tests.helpers.operator_page > docs/operators.md
 
 # The target is pip, since a failed attempt leaves a `python` behind.
 $(BIN)/pip:

@@ -1,11 +1,16 @@
 import os
+from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# So that the programs that tests start can import the helpers too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[1])])
+)
 
 import pytest
-from support import run_compiled, run_interpreter
 
 import stolon
+from tests.helpers.models import run_compiled, run_interpreter
 
 
 @pytest.fixture(scope="session", autouse=True)

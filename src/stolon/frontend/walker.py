@@ -25,7 +25,7 @@ MOST_UNROLLED_TRIPS = 16
 MOST_UNROLLED_NODES = 1024  # in one program
 MOST_CONDITIONS = 4  # on inputs, in one program; each may double the number of its variants
 
-# The net under the operators' own checks. `tests/mutants.py` counts what falls into it as a fault.
+# The net under the operators' own checks. `tests/stress/mutants.py` counts what falls into it as a fault.
 _STUMBLES = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError)
 
 

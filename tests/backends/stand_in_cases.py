@@ -1,0 +1,107 @@
+"""What only the stand-in can see of the CUDA driver. `test_stand_in.py` runs these."""
+
+import ctypes
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from stolon import DeviceError
+from stolon.backends.cuda.queues import MOST_GRAPHS
+from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
+from tests.backends.rig import Rig, code_for
+
+KINDS = ["dead", "device", "host", "stream", "event", "module", "graph", "exec", "blas"]
+library = ctypes.CDLL("libcuda.so.1")
+
+
+def variable(name):
+    return ctypes.c_int.in_dll(library, name)
+
+
+def live():
+    gc.collect()
+    return dict(zip(KINDS, (ctypes.c_int * len(KINDS)).in_dll(library, "live"), strict=True))
+
+
+@pytest.fixture(params=["cuda"])
+def rig(request):
+    with closing(Rig(request.param)) as rig:
+        yield rig
+    assert library.contexts_on_this_thread() == 0
+
+
+def test_the_target_is_the_devices(rig):
+    assert rig.driver.description == "Stand-in, 1.0 GiB (sm_86)"
+
+
+def test_higher_priorities_are_lower_numbers_within_the_range(rig):
+    levels = [rig.driver.queue(p) and variable("last_priority").value for p in (-99, -1, 0, 1, 99)]
+    assert levels == [0, -2, -3, -4, -5]
+
+
+def test_a_graph_is_made_the_second_time(rig):
+    x, calls = rig.put(np.array([0])), []
+    variable("direct_launches").value = variable("graph_launches").value = 0
+    for step in range(4):
+        rig.queue.replay("key", rig.module, lambda step=step: (calls.append(step), rig.add(x, x, 1)))
+    assert (calls, variable("direct_launches").value, variable("graph_launches").value) == ([0, 1], 1, 3)
+
+
+def test_graphs_are_bounded_and_go_with_their_module(rig):
+    x, before = rig.put(np.array([0])), live()
+    for step in range(2 * (MOST_GRAPHS + 5)):
+        rig.queue.replay(step // 2, rig.module, lambda: rig.add(x, x, 1))
+    assert live() == before | {"exec": before["exec"] + MOST_GRAPHS}
+    rig.module = rig.driver.load(code_for(rig.driver))
+    assert live() == before
+
+
+def test_a_spoiled_capture_runs_directly(rig):
+    x = rig.put(np.array([0]))
+    variable("spoils_next_capture").value = 1
+    for _ in range(4):
+        once = iter([1])
+        rig.queue.replay("key", rig.module, lambda once=once: [rig.add(x, x, amount) for amount in once])
+    assert (rig.get(x, 1), variable("spoils_next_capture").value) == ([4], 0)
+
+
+@pytest.mark.parametrize(("threads", "failure"), [(1 << 20, DeviceError), ("many", TypeError)])
+def test_a_failure_ends_the_capture(rig, threads, failure):
+    x, before = rig.put(np.array([7])), live()
+    rig.queue.replay("key", rig.module, lambda: None)
+    with pytest.raises(failure):
+        rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1, threads=threads))
+    assert (rig.get(x, 1), live()) == ([7], before)
+
+
+def test_releases_wait_for_the_end_of_a_capture(rig, monkeypatch):
+    x, before = rig.put(np.array([0])), live()
+    address = rig.driver.allocate(8, 8)
+    garbage = [rig.driver.pinned(8), rig.driver.load(code_for(rig.driver))]
+
+    def collect_and_find(name, find=rig.module.function):
+        rig.driver.free(address)
+        garbage.clear()
+        return find(name)
+
+    rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1))
+    monkeypatch.setattr(rig.module, "function", collect_and_find)
+    rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1))
+    assert live() == before | {"exec": before["exec"] + 1}
+
+
+@pytest.mark.parametrize(("allows_tf32", "compute_type"), [(0, 68), (1, 77)])
+def test_everything_is_released_on_a_new_thread(allows_tf32, compute_type):
+    before = live()
+    with closing(Rig("cuda")) as rig:
+        x = rig.put(np.ones(1, np.float32))
+        product = BlasProduct(x, x, x, 1, 1, 1, 0, 0, 1, 1, 1, 0, 0, allows_tf32)
+        rig.queue.launch(rig.module, BLAS_PRODUCT, 1, 1, product)
+        garbage = [rig, rig.queue.mark(), rig.driver.pinned(8)]
+    del rig
+    with ThreadPoolExecutor() as threads:
+        threads.submit(garbage.clear).result()
+    assert (live(), variable("last_compute_type").value) == (before, compute_type)

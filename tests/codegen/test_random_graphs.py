@@ -1,0 +1,96 @@
+"""Random graphs, compiled, against the interpreter and ONNX Runtime. Faults of fusion live in combinations.
+
+`STOLON_RANDOM_GRAPHS=5000 pytest tests/codegen/test_random_graphs.py` runs more of them, and
+`STOLON_RANDOM_GPU_GRAPHS` does the same for GPUs.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+
+import stolon
+from stolon.backends.cpu.target import runnable_targets
+from stolon.core.guards import GuardFailed
+from stolon.frontend.lowering import lower
+from stolon.frontend.model_file import ModelFile
+from stolon.ir.interpreter import interpret
+from stolon.ir.verifier import verify
+from stolon.loading.linking import load_for
+from stolon.passes.pipeline import stages
+from stolon.storage.source import Source
+from tests.helpers.fences import fenced, guarded_memory
+from tests.helpers.models import run_interpreter, run_onnxruntime
+from tests.helpers.random_graphs import Sketch
+from tests.helpers.random_steps import STEPS
+
+GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "60"))
+GPU_GRAPHS = int(os.environ.get("STOLON_RANDOM_GPU_GRAPHS", "4"))  # a driver is slow to compile each
+
+
+def interpret_stages(model, feeds):
+    """The outputs before the first pass, and after each."""
+    file, bindings = ModelFile(Source(model.SerializeToString())), {}
+    ports = file.signature().inputs
+    for _ in range(32):
+        first = lower(file, ports, bindings)
+        graphs = [first, *stages(first)]
+        for graph in graphs:
+            verify(graph)
+        try:
+            return [interpret(graph, [feeds[port.name] for port in ports]) for graph in graphs]
+        except GuardFailed as failure:
+            bindings = failure.bindings
+    raise AssertionError("the guards never held")
+
+
+def assert_agree(sketch, actual, expected, who):
+    for output, got, wanted in zip(sketch.outputs, actual, expected, strict=True):
+        place = f"{who}, output {output.name}"
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), place
+        if output.is_float:
+            tolerance = output.error * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=place)
+        else:
+            np.testing.assert_array_equal(got, wanted, place)
+
+
+@pytest.mark.parametrize("seed", range(GRAPHS))
+def test_random_graph(seed):
+    sketch = Sketch(seed, STEPS)
+    model, at_start = sketch.model(), sketch.chance(0.3)
+    target, threads = sketch.pick(runnable_targets()), sketch.pick((1, 1, 2, 3))
+    with guarded_memory(at_start), load_for(model, [target], threads) as compiled:
+        for run, feeds in enumerate(sketch.feeds if sketch.symbols else sketch.feeds[:1]):
+            expected, *rewritten = interpret_stages(model, feeds)
+            for number, outputs in enumerate(rewritten):
+                assert_agree(sketch, outputs, expected, f"run {run}, pass {number}")
+            outputs = compiled.run({name: fenced(array, at_start) for name, array in feeds.items()})
+            assert_agree(sketch, outputs.values(), expected, f"run {run}, compiled")
+            if not sketch.is_empty_somewhere(run):  # ONNX Runtime refuses many empty tensors
+                try:
+                    reference = run_onnxruntime(model, feeds)
+                except NoKernel:
+                    continue
+                assert_agree(sketch, outputs.values(), reference, f"run {run}, ONNX Runtime")
+
+
+def check_against_interpreter(sketch, model, **options):
+    with stolon.load(model, threads=1, **options) as compiled:
+        for run, feeds in enumerate(sketch.feeds if sketch.symbols else sketch.feeds[:1]):
+            assert_agree(sketch, compiled.run(feeds).values(), run_interpreter(model, feeds), f"run {run}")
+
+
+@pytest.mark.parametrize("seed", range(GPU_GRAPHS))
+def test_random_graph_on_a_gpu(gpu, seed):
+    sketch = Sketch(seed, STEPS)
+    check_against_interpreter(sketch, sketch.model(), device=gpu)
+
+
+@pytest.mark.parametrize("seed", range(GPU_GRAPHS, 2 * GPU_GRAPHS))
+def test_random_graph_with_random_placement(gpu, seed):
+    sketch = Sketch(seed, STEPS)
+    model, devices = sketch.model(), ("cpu", gpu)
+    placement = {node.name: sketch.pick(devices) for node in model.graph.node}
+    check_against_interpreter(sketch, model, device=sketch.pick(devices), placement=placement)

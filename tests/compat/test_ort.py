@@ -1,0 +1,225 @@
+"""The drop-ins. onnxruntime itself says what `stolon.compat.ort` should do."""
+
+import json
+import queue
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import stolon
+from stolon.compat import backend, ort
+from tests.helpers.models import assert_close, parse
+from tests.helpers.runtime import COUNTER, FOREVER, HANG, count_to
+
+X = np.float32([[1, -2, 3]])
+
+
+@pytest.fixture
+def model():
+    model = parse(
+        "g (float[N, 3] x, float[3] w) => (float[N, 3] sum, int64[N, 3] whole) {"
+        " sum = Add(x, w) whole = Cast <to = 7> (x) }",
+        w=X[0],
+    )
+    model.producer_name, model.domain, model.doc_string, model.graph.doc_string = "p", "d", "a", "b"
+    onnx.helper.set_model_props(model, {"character": "a\n字"})
+    return model
+
+
+def sessions(model):
+    return [engine.InferenceSession(model.SerializeToString()) for engine in (ort, onnxruntime)]
+
+
+def described(arguments):
+    return [(argument.name, argument.type, argument.shape) for argument in arguments]
+
+
+class TestOrt:
+    def test_describes_a_model(self, model):
+        ours, theirs = sessions(model)
+        for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
+            assert described(getattr(ours, method)()) == described(getattr(theirs, method)())
+        for name, value in vars(ours.get_modelmeta()).items():
+            assert value == getattr(theirs.get_modelmeta(), name), name
+
+    @pytest.mark.parametrize(
+        "declared",
+        [
+            *("double", "float16[?, 2]", "bfloat16[1]", "string[N]", "bool[1]", "uint8[1]"),
+            *("seq(float[2])", "optional(int64[2])", "optional(seq(float[2]))"),
+        ],
+    )
+    def test_types(self, declared):
+        ours, theirs = sessions(parse(f"g ({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
+        assert described(ours.get_inputs()) == described(theirs.get_inputs())
+
+    @pytest.mark.parametrize("names", [None, [], ["whole", "sum"], ["whole"], ("sum", "sum")])
+    @pytest.mark.parametrize("feeds", [{"x": X}, {"x": X.tolist()}, {"x": X, "w": -X[0]}])
+    def test_runs(self, model, names, feeds):
+        ours, theirs = (session.run(names, feeds) for session in sessions(model))
+        assert isinstance(ours, list)
+        assert_close(ours, theirs)
+
+    def test_a_subclass_with_options_and_providers(self, model, tmp_path):
+        class Session(ort.InferenceSession):
+            def __init__(self, path, **options):
+                super().__init__(path, **options)
+                self.model = self._model = "the subclass's own"
+
+        onnx.save(model, tmp_path / "model.onnx")
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        providers = [("TensorrtExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"]
+        with pytest.warns(UserWarning, match="TensorrtExecutionProvider"):
+            session = Session(tmp_path / "model.onnx", sess_options=options, providers=providers)
+        session.set_providers(["CPUExecutionProvider"], [{}])
+        assert session.get_providers() == ["CPUExecutionProvider"]
+        assert session._model_path == str(tmp_path / "model.onnx")
+        assert_close(session.run(["sum"], {"x": X}), [2 * X])
+
+    @pytest.mark.parametrize(("asked", "given"), [(0, None), (3, 3)])
+    def test_threads(self, monkeypatch, asked, given):
+        monkeypatch.setattr(ort.session, "load", lambda _, device, threads=None: threads)
+        assert ort.InferenceSession(b"", ort.SessionOptions(intra_op_num_threads=asked))._sess == given
+
+    @pytest.mark.parametrize("name", ["SessionOptions", "RunOptions"])
+    def test_options_have_the_same_defaults(self, name):
+        ours, theirs = getattr(ort, name)(), getattr(onnxruntime, name)()
+        for field in (field for field in ours.__slots__ if not field.startswith("_")):
+            value = getattr(theirs, field)
+            assert getattr(ours, field) == getattr(value, "value", value), field
+
+    def test_terminate(self):
+        products = " ".join(f"a{i + 1} = MatMul(a{i}, a0)" for i in range(200))
+        session, _ = sessions(parse(f"g (float[N, N] a0) => (float[N, N] a200) {{ {products} }}"))
+        options = ort.RunOptions()
+        threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+        for size in (1024, 1):  # stopped on the way, and before it starts
+            with pytest.raises(stolon.StolonError, match="terminate"):
+                session.run(None, {"a0": np.eye(size, dtype="f")}, options)
+        options.terminate = False
+        assert_close(session.run(None, {"a0": np.eye(2, dtype="f")}, options), [np.eye(2, dtype="f")])
+
+    def test_the_first_available_provider_is_the_device(self, model, opencl):
+        name, cpu = "OpenCLExecutionProvider", "CPUExecutionProvider"
+        assert ort.get_available_providers()[-2:] == [cpu, name]
+        session = ort.InferenceSession(model.SerializeToString(), providers=[cpu, name])
+        assert session._sess.summary().stages == ["cpu"]
+        session.set_providers([name, cpu], [{"device_id": 0}, {}])
+        assert session._sess.summary().stages == ["opencl:0"]
+        assert session.get_provider_options() == {name: {"device_id": "0"}, cpu: {}}
+        with pytest.raises(stolon.DeviceError, match="opencl:99"):
+            session.set_providers([(name, {"device_id": 99})])
+        assert session.get_providers() == [name, cpu]
+        assert_close(session.run(["sum"], {"x": X}), [2 * X])
+
+    @pytest.mark.parametrize(
+        ("key", "text", "cause"),
+        [
+            ("stolon.memory", "1g", "stolon.memory_limit"),
+            ("stolon.memory_limit", "much", "number of bytes"),
+            ("stolon.stages", "two", "stolon.stages"),
+            ("stolon.placement", "*=cpu", "stolon.placement"),
+            ("stolon.precision", "low", "tf32"),
+        ],
+    )
+    def test_wrong_config_entries(self, model, key, text, cause):
+        options = ort.SessionOptions()
+        options.add_session_config_entry(key, text)
+        with pytest.raises(stolon.InputError, match=cause):
+            ort.InferenceSession(model.SerializeToString(), options)
+
+    @pytest.mark.parametrize("engine", [ort, onnxruntime])
+    def test_run_async(self, model, engine):
+        options, answers = engine.SessionOptions(), queue.SimpleQueue()
+        options.intra_op_num_threads = 2  # onnxruntime's least for it
+        session = engine.InferenceSession(model.SerializeToString(), options)
+        feeds = {"x": X}, {"x": np.ones((1, 2), "f")}
+        session.run_async(["whole", "sum"], feeds[0], lambda *answer: answers.put(answer), "mine")
+        results, *rest = answers.get(timeout=HANG)
+        assert_close(results, [X.astype(np.int64), 2 * X])
+        assert rest == ["mine", ""]
+        session.run_async(None, feeds[1], lambda *answer: answers.put(answer), 7)
+        results, user_data, error = answers.get(timeout=HANG)
+        assert (results, user_data) == ([], 7)
+        assert "input" in error
+
+    def test_terminate_stops_run_async(self):
+        session, options = ort.InferenceSession(COUNTER.SerializeToString()), ort.RunOptions()
+        errors = queue.SimpleQueue()
+        for turns in (FOREVER, 1):  # stopped on the way, and before it starts
+            session.run_async(None, count_to(turns), lambda *answer: errors.put(answer[2]), None, options)
+            options.terminate = True
+            assert "terminate" in errors.get(timeout=HANG)
+
+    def test_profiles_may_overlap_and_are_written_when_a_session_is_dropped(self, model, tmp_path):
+        def profiled(prefix):
+            options = ort.SessionOptions(enable_profiling=True, profile_file_prefix=str(tmp_path / prefix))
+            session = ort.InferenceSession(model.SerializeToString(), options)
+            session.run(None, {"x": X})
+            return session
+
+        def runs_in(path):
+            return sum(event.get("cat") == "run" for event in json.loads(Path(path).read_text()))
+
+        with pytest.raises(stolon.InputError, match="cannot write"):
+            profiled("absent/folder")
+        assert stolon.device().trace is None
+        first, second = profiled("first"), profiled("second")
+        assert runs_in(first.end_profiling()) == 2
+        assert first.end_profiling() == sessions(model)[0].end_profiling() == ""
+        second.run(None, {"x": X})
+        del second
+        assert [runs_in(path) for path in tmp_path.glob("second_*.json")] == [2]
+        assert stolon.device().trace is None
+
+    def test_install_and_a_warm_start_without_onnx(self, model, tmp_path):
+        onnx.save(model, tmp_path / "model.onnx")
+        ort.InferenceSession(tmp_path / "model.onnx")
+        script = """if True:
+            import importlib.util, sys, stolon.compat.ort
+            stolon.compat.ort.install()
+            stolon.compat.ort.install()
+            import onnxruntime, onnxruntime.capi._pybind_state
+            from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+            from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+            assert onnxruntime is stolon.compat.ort and importlib.util.find_spec("onnxruntime")
+            session = InferenceSession(sys.argv[1])
+            try:
+                session.run(None, {})
+            except InvalidArgument:
+                print(session.get_modelmeta().producer_name, "onnx" in sys.modules)
+        """
+        command = [sys.executable, "-c", script, tmp_path / "model.onnx"]
+        assert subprocess.check_output(command, text=True) == "p False\n"
+
+
+class TestBackend:
+    @pytest.mark.parametrize("inputs", [X, [X], {"x": X}])
+    def test_run_model(self, model, inputs):
+        outputs = backend.run_model(model, inputs)
+        assert_close([outputs[0], outputs["whole"]], [2 * X, X.astype(np.int64)])
+
+    def test_run_node(self):
+        node = onnx.helper.make_node("Clip", ["x", "", "high"], ["y"])
+        assert_close(backend.run_node(node, [X, np.float32(2)], opset_version=13), [X.clip(max=2)])
+
+    def test_on_a_gpu(self, model, gpu):
+        prepared = backend.prepare(model, gpu.upper(), threads=1)
+        assert prepared.model.summary().stages == [f"{gpu}:0"]
+        assert_close([prepared.run(X)["sum"]], [2 * X])
+
+    def test_refusals(self, model):
+        assert not backend.supports_device("CUDA:99")
+        with pytest.raises(stolon.DeviceError):
+            backend.prepare(model, "CUDA:99")
+        with pytest.raises(stolon.InputError, match="2 were given"):
+            backend.run_model(model, [X, X])
