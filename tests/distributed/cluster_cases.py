@@ -96,7 +96,8 @@ def test_two_stages_take_a_node_each_and_survive_failures(cluster, path):
 
 def test_three_stages_end_with_a_killed_owner(cluster, path):
     script = f"""if True:
-        import cluster_cases, stolon
+        import stolon
+        from tests.distributed import cluster_cases
         model = stolon.load({str(path)!r}, stages=3, cluster={cluster!r})
         cluster_cases.check_results(model, 4, 33, 1)
         print("right", flush=True)
