@@ -17,7 +17,8 @@ def draw(speedups: Mapping[str, float], title: str, subtitle: str) -> str:
     longest = max(1.0, *speedups.values())
     step = 0.5 if longest < 4 else math.ceil(longest / 8)
     source = Path(__file__).with_name("chart.svg.jinja").read_text("utf-8")
-    return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+    template: jinja2.Template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return template.render(
         title=title,
         subtitle=subtitle,
         rows=[*ranked, ("geometric mean", geometric_mean(speedups.values()))],

@@ -22,6 +22,7 @@ from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.contractions import (
     Attention,
+    Stencil,
     channels_last,
     dot_shape,
     gradient_places,
@@ -31,7 +32,6 @@ from stolon.codegen.schedule.contractions import (
     stepped,
     stored_by_pixel,
     transposed,
-    weights_by_channel,
     weights_by_tap,
     windowed_shape,
     with_fewest_batches,
@@ -75,7 +75,7 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     if is_depthwise(weights, groups):
         if x.dtype.itemsize == 1:
             x, by_tap = widened(schedule, x, I32), widened(schedule, by_tap, I32)
-        return _stencil(schedule, "depthwise", x, window, "add", weights_by_channel(schedule, by_tap))
+        return Stencil.depthwise(schedule, x, window, by_tap).deferred(schedule, stencil, x.dtype)
     if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
         by_patches = partial(winograd, data=stored_by_pixel(schedule, x), plan=plan)
         return channels_last(schedule.defer("winograd", by_patches, F32, pixels(shape), filters), shape)
@@ -107,7 +107,7 @@ def _without_padding(schedule: Schedule, x: Lazy, window: Window) -> tuple[Lazy,
 
 
 def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
-    return _stencil(schedule, "pool", x, window, combine, None)
+    return Stencil(stored_by_pixel(schedule, x), window, combine).deferred(schedule, stencil, x.dtype)
 
 
 def attention(
@@ -174,12 +174,3 @@ def _score_operand(schedule: Schedule, masks: Masks, operand: Lazy) -> Lazy:
         inner = -2 if varies_along(operand.term, -2) else None
         masks[operand] = schedule.store(operand, inner=inner)
     return masks[operand]
-
-
-def _stencil(
-    schedule: Schedule, family: str, x: Lazy, window: Window, combine: str, weights: Lazy | None
-) -> Lazy:
-    shape = windowed_shape(x, x.shape[1], window)
-    data = stored_by_pixel(schedule, x)
-    write = partial(stencil, data=data, window=window, combine=combine, weights=weights)
-    return channels_last(schedule.defer(family, write, x.dtype, pixels(shape), shape[1]), shape)

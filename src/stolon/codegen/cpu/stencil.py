@@ -12,25 +12,22 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.expressions.lazy import Lazy
-from stolon.core.dims import ceil_div, product
+from stolon.codegen.schedule.contractions import Stencil
+from stolon.core.dims import ceil_div
 from stolon.ir.primitives.reductions import identity
-from stolon.ir.window import Window
 
 PIXELS = 8
 WIDEST_UNROLLED = 9
 
 
-def stencil(
-    k: CpuKernel, epilogue: RowEpilogue, data: Lazy, window: Window, combine: str, weights: Lazy | None
-) -> None:
-    """`data` is [batch, *spatial, channels], and `weights` is [taps, channels]."""
+def stencil(k: CpuKernel, epilogue: RowEpilogue, work: Stencil) -> None:
+    data, window, combine, weights = work
     batch, *spatial, channels = data.shape
     *outer, width = window.positions(tuple(spatial))
     dtype, strides, taps = data.dtype, data.access.strides, math.prod(window.sizes)
     lanes = k.target.lanes_for(dtype)
     pitch = ceil_div(channels, lanes) * lanes
-    k.flops = (2 if weights else 1) * batch * product(outer) * width * channels * taps
+    k.flops = work.flops
     neutral = k.constant(identity(combine, dtype), dtype, lanes)
     padding, results = k.scratch(dtype, lanes), k.scratch(dtype, PIXELS * pitch)
     padding.store(neutral)

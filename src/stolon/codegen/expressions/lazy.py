@@ -38,6 +38,10 @@ class Lazy:
         return Lazy(shape, Access(buffer, 0, tuple(strides)))
 
     @staticmethod
+    def empty(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Lazy:
+        return Lazy.dense(Buffer(dtype, product(shape)), shape, order)
+
+    @staticmethod
     def constant(array: Array) -> Lazy:
         return Lazy.dense(Buffer(array.dtype, array.size, lambda: array), array.shape)
 

@@ -17,6 +17,7 @@ from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.contractions import (
     Attention,
+    Stencil,
     channels_last,
     dot_shape,
     gradient_places,
@@ -26,7 +27,6 @@ from stolon.codegen.schedule.contractions import (
     stepped,
     stored_by_pixel,
     transposed,
-    weights_by_channel,
     weights_by_tap,
     windowed_shape,
     with_fewest_batches,
@@ -69,7 +69,7 @@ def conv(
     shape, dtype = windowed_shape(x, filters, window), _sum_dtype(x)
     by_tap = weights_by_tap(schedule, weights, groups)
     if is_depthwise(weights, groups):
-        return _stencil(schedule, "depthwise", x, window, "add", weights_by_channel(schedule, by_tap), dtype)
+        return Stencil.depthwise(schedule, _unwidened(x), window, by_tap).deferred(schedule, stencil, dtype)
 
     is_plain = is_one_pixel(window)
     suits_blas = target.has_blas and is_plain and groups == 1
@@ -92,7 +92,8 @@ def conv(
 
 
 def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
-    return _stencil(schedule, "pool", x, window, combine, None, x.dtype)
+    work = Stencil(stored_by_pixel(schedule, _unwidened(x)), window, combine)
+    return work.deferred(schedule, stencil, x.dtype)
 
 
 def attention(
@@ -165,15 +166,6 @@ def _columns(left: DType, matrix: Lazy, batch: Shape, target: GpuTarget) -> Tile
     format = choose_format(left, matrix, target)
     packed, size = format.packed(matrix, PANEL), depth * ceil_div(columns, PANEL) * format.row_length(PANEL)
     return PackedColumns(format, packed, Lazy.dense(packed, (*own, size)).access.strides[:-1], columns, depth)
-
-
-def _stencil(
-    schedule: Schedule, family: str, x: Lazy, window: Window, combine: str, weights: Lazy | None, dtype: DType
-) -> Lazy:
-    shape = windowed_shape(x, x.shape[1], window)
-    data = stored_by_pixel(schedule, _unwidened(x))
-    write = partial(stencil, data=data, window=window, combine=combine, weights=weights)
-    return channels_last(schedule.defer(family, write, dtype, pixels(shape), shape[1]), shape)
 
 
 def _score_operand(schedule: Schedule, operand: Lazy) -> Lazy:

@@ -41,7 +41,7 @@ def reduction(launch: AddLaunch, assignment: Assignment, largest_group: int) -> 
         while pending := reductions(work.value):
             term = pending[0]
             partials = _in_parts(launch, work, term, largest_group)
-            totals = Lazy.dense(Buffer(term.dtype, product(partials.shape)), partials.shape)
+            totals = Lazy.empty(term.dtype, partials.shape)
             _finish(launch, Assignment.of(partials, totals).pair)
             work = Assignment(replace(work.pair, term=replaced(work.pair.term, term, totals.term)))
         launch("pointwise", partial(pointwise, assignment=Assignment(Lazy(work.shape, work.pair.term))))
@@ -82,7 +82,7 @@ def _in_parts(launch: AddLaunch, work: Assignment, term: Reduce, largest_group: 
     parts = maximum(minimum(wanted, MOST_GROUPS // maximum(layout.groups, 1)), 1)
     axis = work.pair.sweep[-1][0]
     spread = tuple(parts if other == axis else size for other, size in enumerate(shape))
-    partials = Lazy.dense(Buffer(dtype, product(spread)), spread).access
+    partials = Lazy.empty(dtype, spread).access
 
     def write(k: GpuKernel) -> None:
         row = _Row(k, work, parts)

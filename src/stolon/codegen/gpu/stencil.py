@@ -1,30 +1,25 @@
 """Windows that treat each channel alone: depthwise convolution and pooling. A thread makes one result."""
 
-import math
 from contextlib import ExitStack
 
 from stolon.codegen.builder import arithmetic
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, fma, select
-from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.matrices import window_origin
+from stolon.codegen.schedule.contractions import Stencil
 from stolon.core.dims import product
 from stolon.core.dtypes import BOOL
 from stolon.ir.primitives.reductions import identity
-from stolon.ir.window import Window
 
 WIDEST_UNROLLED = 7
 
 
-def stencil(
-    k: GpuKernel, epilogue: ThreadEpilogue, data: Lazy, window: Window, combine: str, weights: Lazy | None
-) -> None:
-    """`data` is [batch, *spatial, channels], and `weights` is [taps, channels]."""
-    batch, *spatial, channels = data.shape
-    pixels, dtype = (batch, *window.positions(tuple(spatial))), register_dtype(epilogue.result.dtype)
-    k.flops = (2 if weights else 1) * product(pixels) * channels * math.prod(window.sizes)
+def stencil(k: GpuKernel, epilogue: ThreadEpilogue, work: Stencil) -> None:
+    data, window, combine, weights = work
+    (_, *spatial, channels), pixels, k.flops = data.shape, work.pixels, work.flops
+    dtype = register_dtype(epilogue.result.dtype)
     neutral = k.constant(identity(combine, dtype), dtype)
 
     with k.threads([product(pixels), channels]) as (pixel, channel):

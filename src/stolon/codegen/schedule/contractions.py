@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from stolon.codegen.builder.kernel import Kernel
 from stolon.codegen.builder.values import Reg
@@ -9,7 +11,7 @@ from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Apply, Buffer, Term
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import Dim, Shape, product
-from stolon.core.dtypes import F32
+from stolon.core.dtypes import F32, DType
 from stolon.ir.primitive import joint_shape
 from stolon.ir.primitives.products import Steps, heads_inside
 from stolon.ir.window import Window
@@ -42,11 +44,6 @@ def weights_by_tap(schedule: Schedule, weights: Lazy, groups: int) -> Lazy:
     filters, depth, *sizes = weights.shape
     shape = (groups, filters // groups, depth, product(sizes))
     return schedule.reshape(weights, shape).transpose([0, 3, 2, 1])
-
-
-def weights_by_channel(schedule: Schedule, by_tap: Lazy) -> Lazy:
-    """A depthwise convolution's, as a dense [taps, channels]."""
-    return schedule.dense(transposed(schedule.reshape(by_tap, by_tap.shape[:2])))
 
 
 def is_depthwise(weights: Lazy, groups: int) -> bool:
@@ -142,3 +139,31 @@ class Attention:
     def deferred(self, schedule: Schedule, write: Callable[..., None]) -> Lazy:
         result = schedule.defer("attention", write, F32, product(self.rows), self.columns)
         return Lazy.dense(result, (*self.rows, self.columns))
+
+
+class Stencil(NamedTuple):
+    """A window that treats each channel alone: a pool, or with `weights` a depthwise convolution."""
+
+    data: Lazy  # [batch, *spatial, channels], contiguous along the channels
+    window: Window
+    combine: str
+    weights: Lazy | None = None  # [taps, channels]
+
+    @staticmethod
+    def depthwise(schedule: Schedule, x: Lazy, window: Window, by_tap: Lazy) -> "Stencil":
+        weights = schedule.dense(transposed(schedule.reshape(by_tap, by_tap.shape[:2])))
+        return Stencil(stored_by_pixel(schedule, x), window, "add", weights)
+
+    @property
+    def pixels(self) -> Shape:
+        return self.data.shape[0], *self.window.positions(self.data.shape[1:-1])
+
+    @property
+    def flops(self) -> Dim:
+        return (2 if self.weights else 1) * product((*self.pixels, self.data.shape[-1], *self.window.sizes))
+
+    def deferred(self, schedule: Schedule, write: Callable[..., None], dtype: DType) -> Lazy:
+        (batch, *positions), channels = self.pixels, self.data.shape[-1]
+        family, write = "depthwise" if self.weights else "pool", partial(write, work=self)
+        result = schedule.defer(family, write, dtype, product(self.pixels), channels)
+        return channels_last(result, (batch, channels, *positions))

@@ -45,17 +45,15 @@ def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
     A backward pass reads most steps of every activation and norm. This keeps one tensor for each.
     """
     born, dies, needs_memory = _lives(graph)
-    specialisations: dict[
-        Value, set[Value]
-    ] = {}  # all that an unstored value is made from, back to stored ones
+    ingredients: dict[Value, set[Value]] = {}  # what an unstored value is made from, back to stored ones
     found: set[Value] = set()
     for node in graph.nodes:
         if node.primitive.kind not in (Kind.ELEMENTWISE, Kind.VIEW):
             continue
         value = node.output
-        parts = {part for x in node.inputs for part in specialisations.get(x, {x})}
-        steps = [value, *(x for x in parts if x in specialisations)]
-        sources = [x for x in parts if x not in specialisations and x.node.primitive.kind is not Kind.SOURCE]
+        parts = {part for x in node.inputs for part in ingredients.get(x, {x})}
+        steps = [value, *(x for x in parts if x in ingredients)]
+        sources = [x for x in parts if x not in ingredients and x.node.primitive.kind is not Kind.SOURCE]
         if sum(operation_cost(x.op) for x in steps) > MOST_REPEATED:
             continue
         if value in stored:
@@ -64,7 +62,7 @@ def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
             if not (waits and len(large) == 1 and dies[large[0]] >= dies[value] and stored >= set(sources)):
                 continue
             found.add(value)
-        specialisations[value] = parts | {value}
+        ingredients[value] = parts | {value}
     return found
 
 

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import Lazy
-from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.schedule.schedule import Schedule
-from stolon.core.dims import product
 from stolon.core.dtypes import is_native
 from stolon.ir.graph import Graph
 from stolon.ir.primitive import Kind
@@ -31,6 +29,6 @@ def is_elementwise(graph: Graph) -> bool:
 def store_jointly(schedule: Schedule, values: Sequence[Lazy]) -> list[Lazy]:
     if not schedule.backend.has_room_for([x.term for x in values]):
         return [schedule.dense(x) for x in values]
-    results = [Lazy.dense(Buffer(x.dtype, product(x.shape)), x.shape) for x in values]
+    results = [Lazy.empty(x.dtype, x.shape) for x in values]
     schedule.compute(Assignment.of_several(values, results))
     return results

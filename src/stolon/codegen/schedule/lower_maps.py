@@ -147,7 +147,7 @@ def _look_up(schedule: Schedule, table: Lazy, indices: Lazy) -> Lazy:
     rows = _indexed(schedule, table, (indices,), 0)
     if indices.is_constant:
         return rows
-    result = Lazy.dense(Buffer(rows.dtype, product(rows.shape)), rows.shape)
+    result = Lazy.empty(rows.dtype, rows.shape)
     schedule.launch(LOOKUP, schedule.backend.pointwise, Assignment.of(rows, result))
     return result
 
@@ -183,7 +183,7 @@ def _counts_within(position: Access, shape: Shape, extent: Dim) -> bool:
 def scatter(
     schedule: Schedule, data: Lazy, updates: Lazy, *indices: Lazy, axis: int, combine: str | None
 ) -> Lazy:
-    result = Lazy.dense(Buffer(data.dtype, product(data.shape)), data.shape)
+    result = Lazy.empty(data.dtype, data.shape)
     schedule.assign(data, result)
     work = Assignment.of(_flat(schedule, updates), _indexed(schedule, result, indices, axis))
     schedule.launch("scatter", schedule.backend.scatter, work, combine)
@@ -191,7 +191,7 @@ def scatter(
 
 
 def cumulate(schedule: Schedule, value: Lazy, *, combine: str, axis: int) -> Lazy:
-    result = Lazy.dense(Buffer(value.dtype, product(value.shape)), value.shape)
+    result = Lazy.empty(value.dtype, value.shape)
     work = Assignment.of(_flat(schedule, value), result)
     schedule.launch("cumulate", schedule.backend.cumulate, work, combine, axis)
     return result
@@ -202,7 +202,7 @@ def concat(schedule: Schedule, *parts: Lazy, axis: int, order: list[int] | None 
     length = sum(part.shape[axis] for part in parts)
     shape = (*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :])
     order = order or max(parts, key=lambda part: typical(part.shape[axis])).natural_order()
-    result = Lazy.dense(Buffer(parts[0].dtype, product(shape)), shape, order)
+    result = Lazy.empty(parts[0].dtype, shape, order)
     start: Dim = 0
     for part in parts:
         schedule.assign(part, result.narrow(axis, start, part.shape[axis]))
@@ -212,7 +212,7 @@ def concat(schedule: Schedule, *parts: Lazy, axis: int, order: list[int] | None 
 
 def pad(schedule: Schedule, value: Lazy, fill: Lazy, *, pads: tuple[tuple[Dim, Dim], ...]) -> Lazy:
     shape = tuple(low + size + high for size, (low, high) in zip(value.shape, pads, strict=True))
-    result = Lazy.dense(Buffer(value.dtype, product(shape)), shape, value.natural_order())
+    result = Lazy.empty(value.dtype, shape, value.natural_order())
     fill = schedule.reshape(fill if is_cheap(schedule, fill) else schedule.store(fill), (1,) * len(shape))
     inside = result
     for axis, (size, (low, high)) in enumerate(zip(value.shape, pads, strict=True)):

@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from stolon.codegen.expressions.lazy import Lazy
-from stolon.codegen.expressions.terms import Access, Buffer, Cursor
+from stolon.codegen.expressions.terms import Access, Cursor
 from stolon.codegen.schedule.schedule import RepeatStep, Schedule
-from stolon.core.dims import product
 from stolon.ir.graph import Graph, Node, Value
 
 # Lowers a graph on the given inputs, writes some values to the given places, and returns the outputs.
@@ -20,7 +19,7 @@ Walk = Callable[[Schedule, Graph, Sequence[Lazy], Mapping[Value, Lazy]], list[La
 def recur(schedule: Schedule, node: Node, operands: list[Lazy], walk: Walk) -> Lazy:
     body, shape = node.attrs["body"], node.output.shape
     states, steps = len(body.outputs), shape[1] - 1
-    result = Lazy.dense(Buffer(node.output.dtype, product(shape)), shape)
+    result = Lazy.empty(node.output.dtype, shape)
     histories = [_row(result, index) for index in range(states)]
     for history, initial in zip(histories, operands, strict=False):
         schedule.assign(initial, _row(history, 0))

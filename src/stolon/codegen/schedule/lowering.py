@@ -13,7 +13,6 @@ from stolon.codegen.schedule.fusion import Fusion, plan_fusion
 from stolon.codegen.schedule.lower_jointly import is_elementwise, store_jointly
 from stolon.codegen.schedule.placement import Sites, place, runs_on_host
 from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep, Schedule
-from stolon.core.dims import product
 from stolon.core.dtypes import is_native
 from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.primitive import Kind
@@ -36,7 +35,10 @@ class Lowered(NamedTuple):
 
 
 def lower(graph: Graph, placement: Placement, backends: Mapping[str, Backend]) -> Lowered:
-    schedule, inputs = Schedule(backends[CPU]), [_fresh(value) for value in graph.inputs]
+    schedule, inputs = (
+        Schedule(backends[CPU]),
+        [Lazy.empty(value.dtype, value.shape) for value in graph.inputs],
+    )
     sites, outputs = place(graph, placement), graph.outputs or ()
     homes = [backends[sites.home(value)] for value in outputs]
     if is_elementwise(graph) and not sites.crossing and len(set(homes)) == 1:
@@ -89,7 +91,7 @@ def _walk_body(
 
 
 def _call_host(schedule: Schedule, node: Node, operands: Sequence[Lazy]) -> list[Lazy]:
-    results = [_fresh(value) for value in node.outputs]
+    results = [Lazy.empty(value.dtype, value.shape) for value in node.outputs]
     dense = [schedule.dense(operand) for operand in operands]
     schedule.steps.append(HostStep(node, dense, [result.buffer for result in results]))
     return results
@@ -124,10 +126,6 @@ def _lower(schedule: Schedule, node: Node, operands: list[Lazy], is_output: bool
         return lower_maps.concat(schedule, *operands, **node.attrs, order=list(range(node.output.rank)))
     rule = _RULES.get(node.op) or schedule.backend.rules[node.op]
     return rule(schedule, *operands, **node.attrs)
-
-
-def _fresh(value: Value) -> Lazy:
-    return Lazy.dense(Buffer(value.dtype, product(value.shape)), value.shape)
 
 
 def _kept(
