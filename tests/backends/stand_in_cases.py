@@ -10,7 +10,7 @@ import pytest
 
 from stolon import DeviceError
 from stolon.backends.cuda.queues import MOST_GRAPHS
-from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
+from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from tests.backends.rig import Rig, code_for
 
 KINDS = ["dead", "device", "host", "stream", "event", "module", "graph", "exec", "blas"]
@@ -98,8 +98,8 @@ def test_everything_is_released_on_a_new_thread(allows_tf32, compute_type):
     before = live()
     with closing(Rig("cuda")) as rig:
         x = rig.put(np.ones(1, np.float32))
-        product = BlasProduct(x, x, x, 1, 1, 1, 0, 0, 1, 1, 1, 0, 0, allows_tf32)
-        rig.queue.launch(rig.module, BLAS_PRODUCT, 1, 1, product)
+        product = BlasMatmul(x, x, x, 1, 1, 1, 0, 0, 1, 1, 1, 0, 0, allows_tf32)
+        rig.queue.launch(rig.module, BLAS_MATMUL, 1, 1, product)
         garbage = [rig, rig.queue.mark(), rig.driver.pinned(8)]
     del rig
     with ThreadPoolExecutor() as threads:

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 from stolon.cache import Cache, digests
-from stolon.cache.drafts import Draft
+from stolon.cache.partial_file import PartialFile
 from stolon.core.errors import StolonError
 
 SIZE = 16384
@@ -283,7 +283,7 @@ def test_an_abandoned_writer_leaves_nothing(cache):
     assert files(cache) == []
 
 
-@pytest.mark.parametrize(("owner", "step"), [(Draft, "write"), (Draft, "publish"), (os, "fsync")])
+@pytest.mark.parametrize(("owner", "step"), [(PartialFile, "write"), (PartialFile, "publish"), (os, "fsync")])
 def test_a_full_disk_is_a_clear_error_that_leaves_nothing(cache, monkeypatch, owner, step):
     original = getattr(owner, step)
 
@@ -479,22 +479,22 @@ def test_a_killed_writer_frees_its_lock_and_its_litter_is_removed(cache, spawn):
     waiter.start()
     waiter.join(0.1)
     assert waiter.is_alive()
-    assert len(files(cache, "draft")) == 1
+    assert len(files(cache, "partial")) == 1
     child.kill()
     child.wait()
     waiter.join(30)
     assert len(entries(cache, "a")) == 1
-    store(cache, "b")  # A dying process drops its locks one by one, so the first commit may miss the draft.
-    assert files(cache, "draft") == files(cache, "lock") == []
+    store(cache, "b")  # A dying process drops its locks one by one, so the first commit may miss the file.
+    assert files(cache, "partial") == files(cache, "lock") == []
 
 
 def test_the_pack_of_a_writer_that_died_before_its_entry_is_removed(cache, spawn):
     child = spawn(
         cache.folder,
         """
-        from stolon.cache.drafts import Draft
-        publish = Draft.publish
-        Draft.publish = lambda draft, path: (publish(draft, path), os._exit(0))
+        from stolon.cache.partial_file import PartialFile
+        publish = PartialFile.publish
+        PartialFile.publish = lambda file, path: (publish(file, path), os._exit(0))
         with cache.writer("a") as writer:
             writer.add(np.ones(1000))
             writer.commit(b"")

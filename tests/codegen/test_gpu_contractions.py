@@ -13,7 +13,7 @@ import pytest
 
 import stolon
 from stolon.backends.cpu.target import runnable_targets
-from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
+from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.gpu import nvrtc
 from stolon.codegen.gpu.kernel import GpuKernel
@@ -218,9 +218,9 @@ def blas_calls(gpu, monkeypatch):
         return matrices.mT if transposed else matrices
 
     def launch_or_multiply(queue, module, kernel, groups, threads, arguments):
-        if kernel != BLAS_PRODUCT:
+        if kernel != BLAS_MATMUL:
             return launch(queue, module, kernel, groups, threads, arguments)
-        calls.append(p := BlasProduct(*arguments[: len(BlasProduct._fields)]))
+        calls.append(p := BlasMatmul(*arguments[: len(BlasMatmul._fields)]))
         a = read(queue, p.a, p.batch, p.a_batch_stride, (p.rows, p.depth), p.a_pitch, p.a_transposed)
         b = read(queue, p.b, p.batch, p.b_batch_stride, (p.depth, p.columns), p.b_pitch, p.b_transposed)
         result = driver.pinned(p.batch * p.rows * p.columns * 4)

@@ -201,7 +201,7 @@ def test_an_interruption_leaves_the_pool_whole(monkeypatch):
     pool = Pool()
     first = pool.allocate(64, "a test")
     with monkeypatch.context() as patch:
-        patch.setattr(FreeList, "take", lambda free, _: interrupt(free.remove(next(iter(free)))))
+        patch.setattr(FreeList, "remove_best_fit", lambda free, _: interrupt(free.remove(next(iter(free)))))
         with pytest.raises(KeyboardInterrupt):
             pool.allocate(64, "a test")
     assert pool.allocate(64, "a test").address == first.address + 64

@@ -12,8 +12,8 @@ from io import FileIO
 from pathlib import Path
 
 from stolon.cache import locks
-from stolon.cache.drafts import Draft
 from stolon.cache.folder import DamagedError, Folder
+from stolon.cache.partial_file import PartialFile
 from stolon.system.interrupts import deferred
 
 # A file changed twice within one tick of its file system's clock keeps its times (git's "racily clean").
@@ -120,6 +120,6 @@ def _recall(folder: Folder, status: os.stat_result, evidence: str) -> str | None
 
 @deferred()
 def _remember(folder: Folder, status: os.stat_result, evidence: str, sha256: str) -> None:
-    with suppress(OSError), closing(Draft.inside(folder)) as draft:
-        draft.write(_memo(status, evidence, sha256.encode()))
-        draft.publish(memo_path(folder, status))
+    with suppress(OSError), closing(PartialFile.inside(folder)) as partial:
+        partial.write(_memo(status, evidence, sha256.encode()))
+        partial.publish(memo_path(folder, status))

@@ -42,8 +42,8 @@ def clear(folder: Folder) -> int:
 
 
 def _remove_litter(folder: Folder, memos_unused_since: float) -> int:
-    """Return the bytes of drafts freed. Drafts and locks are idle only if their process was killed."""
-    freed = sum(map(locks.remove_if_idle, folder.files("draft") + folder.files("lock")))
+    """Return the bytes freed. Partial files and locks are idle only if their process was killed."""
+    freed = sum(map(locks.remove_if_idle, folder.files("partial") + folder.files("lock")))
     for memo in folder.files("digest"):
         with suppress(OSError):
             if memo.stat().st_mtime < memos_unused_since:

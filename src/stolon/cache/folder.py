@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["entry", "pack", "digest", "draft", "lock"]
+Kind = Literal["entry", "pack", "digest", "partial", "lock"]
 
 
 class DamagedError(Exception):

@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stolon.cache import digests, locks
-from stolon.cache.drafts import Draft
 from stolon.cache.folder import DamagedError, Folder
+from stolon.cache.partial_file import PartialFile
 from stolon.core.errors import DeviceError
 from stolon.system.finalisers import finalise
 
@@ -129,23 +129,23 @@ def read_index(path: Path) -> dict[str, int]:
 class PackBuilder:
     """Writes a new pack, one tensor at a time."""
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    def __init__(self, partial: PartialFile) -> None:
+        self.partial = partial
         self.index: dict[str, int] = {}
         self._sha256 = hashlib.sha256()
 
     def begin_tensor(self, digest: str) -> None:
-        self.write(bytes(-self.draft.file.tell() % ALIGNMENT))
-        self.index[digest] = self.draft.file.tell()
+        self.write(bytes(-self.partial.file.tell() % ALIGNMENT))
+        self.index[digest] = self.partial.file.tell()
 
     def write(self, data: bytes | memoryview) -> None:
         self._sha256.update(data)
-        self.draft.write(data)
+        self.partial.write(data)
 
     def finish(self) -> str:
         """Complete the file and return the pack's name."""
         index = json.dumps(self.index).encode()
         self.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
-        if self.draft.publishable:
-            os.fsync(self.draft.file)  # Or, after a power cut, a memo could vouch for bytes that were lost.
+        if self.partial.publishable:
+            os.fsync(self.partial.file)  # Or, after a power cut, a memo could vouch for bytes that were lost.
         return self._sha256.hexdigest()

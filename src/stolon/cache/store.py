@@ -9,9 +9,9 @@ from io import FileIO
 from pathlib import Path
 
 from stolon.cache import digests, entry, eviction, locks, packs
-from stolon.cache.drafts import Charge
 from stolon.cache.entry import Entry
 from stolon.cache.folder import DamagedError, Folder
+from stolon.cache.partial_file import Charge
 from stolon.cache.writer import Writer
 
 DEFAULT_LIMIT = 16 << 30

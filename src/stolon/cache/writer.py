@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from stolon.cache import digests, entry, eviction, locks, packs
-from stolon.cache.drafts import Charge, Draft
 from stolon.cache.entry import Entry, PackRange
 from stolon.cache.folder import DamagedError, Folder
+from stolon.cache.partial_file import Charge, PartialFile
 from stolon.core.errors import StolonError
 from stolon.storage import pieces
 from stolon.storage.scratch import owner_of
@@ -64,11 +64,11 @@ class Writer:
             new_pack = None
             if any(span.pack == _NEW_PACK for span in self._spans):
                 new_pack = self._builder.finish()
-                self._open_packs[new_pack] = self._builder.draft.file
+                self._open_packs[new_pack] = self._builder.partial.file
                 self._spans = [span._replace(pack=span.pack or new_pack) for span in self._spans]
             mapped = {name: self._mapped.of_file(name, file) for name, file in self._open_packs.items()}
             if new_pack and mapped[new_pack].claim is None:  # or an equal pack is in use already
-                mapped[new_pack].claim = self._builder.draft.claim
+                mapped[new_pack].claim = self._builder.partial.claim
             places = [packs.Place(mapped[pack], offset, size) for pack, offset, size in self._spans]
             locked = self._publish(payload, new_pack)
         self._close()
@@ -94,22 +94,22 @@ class Writer:
 
     def _publish(self, payload: bytes, new_pack: str | None) -> FileIO | None:
         """Make the entry visible, where the folder allows it, and return its locked file."""
-        draft = self._new_draft()
-        if not draft.publishable or (new_pack and not self._builder.draft.publishable):
+        partial = self._new_file()
+        if not partial.publishable or (new_pack and not self._builder.partial.publishable):
             return None
-        draft.write(entry.encode(self._family, self._spans, payload))
-        entry.mark_used(draft.file)
+        partial.write(entry.encode(self._family, self._spans, payload))
+        entry.mark_used(partial.file)
         with eviction.changing(self._folder), ExitStack() as on_failure:
             if new_pack:
                 pack_path = self._folder.file(new_pack, "pack")
                 if not pack_path.exists():
                     on_failure.callback(locks.remove, pack_path)
-                self._builder.draft.publish(pack_path)
+                self._builder.partial.publish(pack_path)
             path = self._folder.file(f"{self._family}-{time.time_ns():016x}", "entry")
-            draft.publish(path)
+            partial.publish(path)
             on_failure.pop_all()
             if new_pack:
-                digests.vouch_for(self._folder, self._builder.draft.file, new_pack)
+                digests.vouch_for(self._folder, self._builder.partial.file, new_pack)
             eviction.trim(self._folder, self._family, self._limit)
             with suppress(DamagedError):  # A file system without permissions shows every file as exposed.
                 return locks.use(path)
@@ -126,10 +126,10 @@ class Writer:
 
     @cached_property
     def _builder(self) -> packs.PackBuilder:
-        return packs.PackBuilder(self._new_draft())
+        return packs.PackBuilder(self._new_file())
 
-    def _new_draft(self) -> Draft:
-        return self._resources.enter_context(closing(Draft.anywhere(self._folder, self._charge)))
+    def _new_file(self) -> PartialFile:
+        return self._resources.enter_context(closing(PartialFile.anywhere(self._folder, self._charge)))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -70,7 +70,9 @@ class Job:
             coming.set_exception(error)
 
     def _staff(self) -> list[Remote]:
-        workers = [self.crew.workers.get(x.index) or self.crew.hire(x.index) for x in self.split.stages]
+        workers = [
+            self.crew.workers.get(x.index) or self.crew.start_worker(x.index) for x in self.split.stages
+        ]
         loads = {worker: self._load(worker) for worker in workers if not worker.is_loaded}
         matched = {glob for load in loads.values() for glob in load.result()}
         if len(loads) == len(workers):

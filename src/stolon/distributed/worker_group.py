@@ -33,7 +33,7 @@ class WorkerGroup:
         self.warnings: deque[str] = deque()
         self.is_local = launcher.host is None
         self._launcher, self._numbers, self._process = launcher, itertools.count(), os.getpid()
-        self._stopping, self._hiring = False, threading.Lock()
+        self._stopping, self._lock = False, threading.Lock()
         with ExitStack() as stack:
             stack.callback(on_close)
             stack.callback(launcher.close)
@@ -63,16 +63,16 @@ class WorkerGroup:
         if self._stopping:
             raise StolonError("the model is closed")
 
-    def hire(self, stage: int) -> Remote:
-        with self._hiring:
+    def start_worker(self, stage: int) -> Remote:
+        with self._lock:
             self.check()
             number = next(self._numbers)
             bootstrap = Bootstrap(number, self._inbox.address, self._folder, self._key)
             self.workers[stage] = Remote(stage, number, self._launcher.start(stage, bootstrap.dumps()))
             return self.workers[stage]
 
-    def dismiss(self, worker: Remote, error: StolonError) -> None:
-        with self._hiring:
+    def end_worker(self, worker: Remote, error: StolonError) -> None:
+        with self._lock:
             if self.workers.get(worker.stage) is worker:
                 del self.workers[worker.stage]
         worker.end(error)
@@ -100,14 +100,14 @@ class WorkerGroup:
         finally:
             self._stopping, error = True, StolonError("the model is closed")
             for worker in self._everyone():
-                self.dismiss(worker, error)
+                self.end_worker(worker, error)
             with self.connecting, self._resources:
                 if self.pipeline:
                     self.pipeline.end(error)
             atexit.unregister(self.close)
 
     def _everyone(self) -> list[Remote]:
-        with self._hiring:
+        with self._lock:
             return list(self.workers.values())
 
     def _hear(self, message: Message) -> None:
@@ -159,7 +159,7 @@ class WorkerGroup:
         error = WorkerError(f"{what}. The next call restarts it")
         for worker in workers:
             if worker.stage in faults:
-                self.dismiss(worker, error)
+                self.end_worker(worker, error)
         if pipeline := self.pipeline:
             pipeline.end(error)
 

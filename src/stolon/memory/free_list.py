@@ -38,7 +38,7 @@ class FreeList:
         )
         insort(self._by_size, merged)
 
-    def take(self, size: int) -> Span | None:
+    def remove_best_fit(self, size: int) -> Span | None:
         """The start of the smallest span that is large enough."""
         index = bisect_left(self._by_size, (size,))
         if index == len(self._by_size):

@@ -43,7 +43,7 @@ def in_turn(events: Iterable[tuple[int, bool]], sizes: Sequence[int]) -> list[in
     offsets, arena = [0] * len(sizes), _Arena()
     for buffer, is_born in events:
         if sizes[buffer] and is_born:
-            offsets[buffer] = arena.take(sizes[buffer])
+            offsets[buffer] = arena.allocate(sizes[buffer])
         elif sizes[buffer]:
             arena.free(offsets[buffer], offsets[buffer] + sizes[buffer])
     return offsets
@@ -58,7 +58,7 @@ class _Arena:
         self._ends: dict[int, int] = {}  # of the gaps, by their starts
         self._starts: dict[int, int] = {}
 
-    def take(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
         fit = bisect_left(self._by_size, (size, 0))
         start = (
             self._by_size[fit][1] if fit < len(self._by_size) else self._starts.get(self.height, self.height)

@@ -89,7 +89,7 @@ class Pool:
         if not sizes:
             return []
         with self._settled():
-            if (span := self._take(sum(sizes), persistent, owner)) is None:
+            if (span := self._find_room(sum(sizes), persistent, owner)) is None:
                 raise self._refusal(sum(sizes), owner)
             addresses = accumulate(sizes, initial=span.address)
             return [
@@ -218,7 +218,7 @@ class Pool:
         self._on_change()
         return [self._claim(span.address + offset, size, span.region) for offset, size in keep]
 
-    def _take(self, nbytes: int, persistent: bool, owner: object) -> Span | None:
+    def _find_room(self, nbytes: int, persistent: bool, owner: object) -> Span | None:
         if self._limit is None:
             return self._regions.take_best_fit(nbytes, persistent)
         if span := self._regions.take_idle(nbytes, persistent, paged(nbytes)):

@@ -36,7 +36,7 @@ class Regions:
 
     def take_best_fit(self, nbytes: int, persistent: bool) -> Span | None:
         """From a new region if need be. None if the allocator refuses that."""
-        if span := self._free_list(persistent).take(nbytes):
+        if span := self._free_list(persistent).remove_best_fit(nbytes):
             return self._touched(span)
         self.drop_idle()  # or growing shapes would pile up regions that were too small
         is_roomy = not persistent and self._headroom > 1

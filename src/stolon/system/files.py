@@ -13,9 +13,9 @@ from stolon.core.errors import InputError, StolonError
 
 @contextmanager
 def replacing(path: Path, prefix: str = ".stolon-", *, through_link: bool = True) -> Iterator[Path]:
-    """Yield a draft, which takes the place of `path` if nothing fails. A bad path is refused at once.
+    """Yield a temporary path, whose file replaces `path` if nothing fails. A bad path is refused at once.
 
-    The draft lies in a folder of its own, whose name starts with `prefix`.
+    It lies in a folder of its own, whose name starts with `prefix`.
     """
     check_writable(path, through_link=through_link)
     target = expanded(path)
@@ -26,13 +26,13 @@ def replacing(path: Path, prefix: str = ".stolon-", *, through_link: bool = True
     with writing(path):
         staging = tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent)
     with staging as folder:
-        draft = Path(folder, target.name)
-        yield draft
+        temporary = Path(folder, target.name)
+        yield temporary
         with suppress(OSError):  # there may be no such file, or no modes where it lies
-            shutil.copymode(target, draft)
+            shutil.copymode(target, temporary)
         with writing(path):
-            sync(draft)
-            draft.replace(target)
+            sync(temporary)
+            temporary.replace(target)
             with suppress(PermissionError):  # a folder may be writable and not readable
                 sync(target.parent)
 
@@ -95,5 +95,5 @@ def as_path(name: str, given: object) -> Path:
 
 
 def expanded(path: str | Path) -> Path:
-    """With `~` as the home folder. `Path.expanduser` raises on a name such as `~draft.npz`."""
+    """With `~` as the home folder. `Path.expanduser` raises on a name such as `~old.npz`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

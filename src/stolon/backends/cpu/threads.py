@@ -11,9 +11,9 @@ from stolon.backends.cpu.code import LinkedCode
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
 from stolon.system import forks
+from stolon.system.cores import cpu_quota
 from stolon.system.finalisers import finalise
 from stolon.system.interrupts import deferred
-from stolon.system.quota import cpu_quota
 
 _LIBC = ctypes.CDLL(None)
 _WORD = ctypes.c_int64
@@ -24,7 +24,7 @@ class ThreadPool:
     """`threads` counts the caller's own. `run` is the driver's entry point, and releases the GIL."""
 
     def __init__(self, threads: int, driver: bytes, priority_gate: int) -> None:
-        self.threads, self._precedence = threads, priority_gate
+        self.threads, self._priority_gate = threads, priority_gate
         self._code = LinkedCode([driver], ["run", "work", *TRANSFER_KERNELS])
         self.kernels = {name: self._code[name] for name in TRANSFER_KERNELS}
         self.run = _RUN(self._code["run"])
@@ -54,7 +54,10 @@ class ThreadPool:
         self.started, self._starting = False, threading.Lock()
         self._workers.clear()
         self._words[:] = 0
-        self._words[PoolField.THREADS], self._words[PoolField.TOP_PRIORITY] = self.threads, self._precedence
+        self._words[PoolField.THREADS], self._words[PoolField.TOP_PRIORITY] = (
+            self.threads,
+            self._priority_gate,
+        )
         _LIBC.pthread_mutex_init(_at(self._words, PoolField.MUTEX), None)
         _LIBC.pthread_cond_init(_at(self._words, PoolField.WAKE), None)
 

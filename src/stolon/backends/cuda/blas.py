@@ -1,4 +1,4 @@
-"""Products by cuBLAS."""
+"""Matmuls by cuBLAS."""
 
 import ctypes
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -10,7 +10,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from stolon.backends.cuda.calls import call
 from stolon.backends.cuda.context import CudaContext
-from stolon.backends.gpu.abi import BlasProduct
+from stolon.backends.gpu.abi import BlasMatmul
 from stolon.core.errors import DeviceError
 from stolon.core.extras import pip_install
 
@@ -79,7 +79,7 @@ class Blas:
         library.cublasSetStream_v2(self._handle, int(stream))  # first, because it resets the workspace
         library.cublasSetWorkspace_v2(self._handle, int(workspace), WORKSPACE_BYTES)
 
-    def multiply(self, p: BlasProduct) -> None:
+    def multiply(self, p: BlasMatmul) -> None:
         count = p.batch * p.rows * p.columns
         if not count:
             return
@@ -111,5 +111,5 @@ def _pitch(pitch: int, height: int, width: int) -> int:
 
 
 def _destroy(library: ctypes.CDLL, handle: c_void_p, workspace: Any) -> None:
-    library.cublasDestroy_v2(handle)  # waits for the products that use the workspace
+    library.cublasDestroy_v2(handle)  # waits for the matmuls that use the workspace
     call(cu.cuMemFree, workspace)

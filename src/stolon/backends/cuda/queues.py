@@ -14,7 +14,7 @@ from stolon.backends.cuda.blas import Blas
 from stolon.backends.cuda.calls import CudaError, call
 from stolon.backends.cuda.context import CudaContext
 from stolon.backends.cuda.modules import CudaGraph, CudaModule
-from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
+from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from stolon.backends.gpu.driver import GpuEvent, Module
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
@@ -93,8 +93,8 @@ class CudaQueue:
             self._recording.append(partial(self.launch, module, kernel, groups, threads, tuple(arguments)))
             return
         with self._context:
-            if kernel == BLAS_PRODUCT:
-                self._blas.multiply(BlasProduct(*map(int, arguments[: len(BlasProduct._fields)])))
+            if kernel == BLAS_MATMUL:
+                self._blas.multiply(BlasMatmul(*map(int, arguments[: len(BlasMatmul._fields)])))
                 return
             function = cast(CudaModule, module).function(kernel)
             struct.pack_into(f"{len(arguments)}q", self._arguments.data, 0, *arguments)

@@ -13,10 +13,10 @@ CHECK_BITS = 16
 POINTER_BYTES, SIZE_BYTES = 16, 8  # among the arguments, in OpenCL
 MOST_ARGUMENT_BYTES = 1024  # all that OpenCL promises. CUDA has room for at least four times as much
 
-BLAS_PRODUCT = "blas_product"  # a kernel that the driver provides; its arguments are a `BlasProduct`
+BLAS_MATMUL = "blas_matmul"  # a kernel that the driver provides; its arguments are a `BlasMatmul`
 
 
-class BlasProduct(NamedTuple):
+class BlasMatmul(NamedTuple):
     """`c[i] = a[i] @ b[i]` in float32, for `i` up to `batch`. Matrices are row-major, and sizes in elements.
 
     A transposed operand lies as [depth, rows] or [columns, depth]. `c` is dense. `depth` may be 0.

@@ -10,7 +10,7 @@ class GpuTarget:
     architecture: str = ""  # CUDA's, such as sm_80. OpenCL's driver compiles the source itself
     largest_group: int = 256  # threads; kernels use no more than 256, and no more than 32 KiB of local memory
     has_float64: bool = True
-    has_blas: bool = False  # large products may be launches of `BLAS_PRODUCT`
+    has_blas: bool = False  # large matmuls may be launches of `BLAS_MATMUL`
     allows_tf32: bool = False
     converts_float16: ClassVar[bool] = True
 

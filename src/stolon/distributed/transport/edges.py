@@ -100,7 +100,7 @@ class Edges:
             self._allow(arrivals.step + 1)
         while not arrivals.has_all():
             self._listen()
-        parts = arrivals.take()
+        parts = arrivals.pop_step()
         if self._budget is None and arrivals.ceiling - arrivals.step <= self._credits // 2:
             self._allow(arrivals.step + self._credits)  # half at a time, to spare messages
         if any(part.kind == MessageKind.SKIP for part in parts):
@@ -152,7 +152,7 @@ class Edges:
                 self._transmit(peer, [form.signal(MessageKind.CREDIT, ceiling)], track=False)
 
     def _flush(self, peer: int) -> None:
-        for frames in self._departures[peer].take_ready():
+        for frames in self._departures[peer].pop_ready():
             self._transmit(peer, frames, track=self._budget is not None)
 
     def _transmit(self, peer: int, frames: Frames, *, track: bool) -> None:

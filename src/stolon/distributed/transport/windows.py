@@ -32,7 +32,7 @@ class Arrivals:
     def has_all(self) -> bool:
         return all(self._queues.values())
 
-    def take(self) -> list[MessagePart]:
+    def pop_step(self) -> list[MessagePart]:
         self.step += 1
         return [queue.popleft() for queue in self._queues.values()]
 
@@ -57,7 +57,7 @@ class Departures:
     def skipping(self, step: int) -> Frames:
         return [b"".join(form.signal(MessageKind.SKIP, step) for form in self.formats)]
 
-    def take_ready(self) -> Iterator[Frames]:
+    def pop_ready(self) -> Iterator[Frames]:
         while self.waiting and self._step < self.ceiling:
             self._step += 1
             yield self.waiting.popleft()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stolon.backends.gpu.abi import BLAS_PRODUCT, BlasProduct
+from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer, Cursor
 from stolon.codegen.gpu.kernel import GpuKernel
@@ -50,7 +50,7 @@ def blas_matmul(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
                 f"{name}_pitch": operand.pitch,
                 f"{name}_batch_stride": operand.batch_stride,
             }
-        k.delegate(BLAS_PRODUCT, (arguments[field] for field in BlasProduct._fields), result)
+        k.delegate(BLAS_MATMUL, (arguments[field] for field in BlasMatmul._fields), result)
         k.units, k.flops = minimum(result.count, 1), 2 * result.count * depth
 
     schedule.launch("dot", write)

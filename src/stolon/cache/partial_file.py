@@ -16,8 +16,8 @@ from stolon.system import nameless
 Charge: TypeAlias = Callable[[int], object]
 
 
-class Draft:
-    """A file being written. It is locked, which tells it from the draft of a killed writer."""
+class PartialFile:
+    """A file being written. It is locked, which tells it from one that a killed writer left."""
 
     def __init__(self, file: FileIO, path: Path | None, charge: Charge | None = None) -> None:
         self.file, self._path, self._charge = file, path, charge
@@ -26,7 +26,7 @@ class Draft:
     @classmethod
     def inside(cls, folder: Folder) -> Self:
         folder.create()
-        path = folder.file(os.urandom(16).hex(), "draft")
+        path = folder.file(os.urandom(16).hex(), "partial")
         try:
             return cls(locks.open_locked(path, "x+", fcntl.LOCK_SH), path)
         except OSError:
@@ -35,7 +35,7 @@ class Draft:
 
     @classmethod
     def anywhere(cls, folder: Folder, charge: Charge | None) -> Self:
-        """A draft in the folder or, if that is read-only, one that can be mapped but never published."""
+        """One in the folder or, if that is read-only, one that can be mapped but never published."""
         try:
             return cls.inside(folder)
         except OSError as error:

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from stolon.backends.cpu import threads
-from stolon.system.quota import cpu_quota
+from stolon.system.cores import cpu_quota
 
 V1 = "35 25 0:30 {} /sys/fs/cgroup/cpu,cpuacct rw,nosuid shared:9 - cgroup cgroup rw,cpu,cpuacct"
 V2 = "30 25 0:26 {} /sys/fs/cgroup rw,nosuid - cgroup2 cgroup2 rw,nsdelegate"
