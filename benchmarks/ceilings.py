@@ -12,7 +12,6 @@ import numpy as np
 
 from stolon.backends.cpu.code import LinkedCode
 from stolon.backends.cpu.target import host_target
-from stolon.backends.cpu.threads import available_cores
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.cpu import machine
 from stolon.codegen.cpu.matmul.tile import FLOATS, pinned
@@ -20,6 +19,7 @@ from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.formats import choose_format
 from stolon.codegen.formats.format import WeightFormat
 from stolon.core.dtypes import I8, I32, U8
+from stolon.system.cores import available_cores
 
 SUMS = 12  # independent of one another: enough to hide an instruction's latency, and they fit in registers
 STEPS = 1 << 23

@@ -20,7 +20,7 @@ from benchmarks.shapes import check
 from benchmarks.zoo import model_path
 from stolon.cli.timing.engine import TimingJob, run_once, start
 from stolon.cli.timing.race import ROUNDS, race, relative_error, speedup
-from stolon.cli.timing.worker import peak_memory
+from stolon.system.processes import peak_memory
 
 MIB = 1 << 20
 SLACK = 16 * MIB

@@ -23,10 +23,11 @@ import stolon.cache
 from benchmarks.shapes import check
 from benchmarks.stress import TABLE, from_text
 from stolon.cache.entry import packs_needed
+from stolon.system import file_access, file_io
 
 RACERS, MOST_KILLED = 8, 6
 HANG_SECONDS = 120
-CACHE_CODE = str(Path(stolon.cache.__file__).parent)
+CACHE_CODE = str(Path(stolon.cache.__file__).parent), file_access.__file__, file_io.__file__
 
 # It stores weights, a loop's body, and a variant for each axis, which borrows the weights.
 MODEL = """g (int64[N] i, int64 n, int64[1] axis) => (float[?,?] y) {

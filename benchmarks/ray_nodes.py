@@ -21,7 +21,7 @@ from typing import NamedTuple
 PORT = 6379  # free, in a new namespace
 STORE_BYTES = 80 << 20  # about the least that Ray accepts
 START_SECONDS = 90
-_WORKER = "stolon.distributed.launch.local"
+_WORKER = "stolon.distributed.workers.worker"
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 # The shell stays as process 1, which reaps orphans.
 _ON_LOOPBACK = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]

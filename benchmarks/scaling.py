@@ -12,9 +12,9 @@ import stolon
 from benchmarks.cases import CASES
 from benchmarks.report import describe_setup
 from benchmarks.shapes import check
-from stolon.backends.cpu.threads import available_cores
 from stolon.cli.timing.engine import TimingJob, start
 from stolon.cli.timing.race import ROUNDS, race, speedup
+from stolon.system.cores import available_cores
 
 THREADED_CASES = ("minilm-1x128", "resnet50")
 LEAST_GAIN_FROM_TWO_THREADS = 1.7

@@ -80,9 +80,9 @@ def workers_of(parent):
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             words = (folder / "cmdline").read_text().split("\0")
-            if "stolon.distributed.launch.local" in words and int(status_of(folder.name)[1]) == parent:
+            if "stolon.distributed.workers.worker" in words and int(status_of(folder.name)[1]) == parent:
                 found[int(folder.name)] = int(
-                    words[words.index("stolon.distributed.launch.local") + 1].split("-")[1]
+                    words[words.index("stolon.distributed.workers.worker") + 1].split("-")[1]
                 )
     return found
 

@@ -4,8 +4,7 @@ import math
 
 import pytest
 
-from stolon.backends.cpu import threads
-from stolon.system.cores import cpu_quota
+from stolon.system.cores import available_cores, cpu_quota
 
 V1 = "35 25 0:30 {} /sys/fs/cgroup/cpu,cpuacct rw,nosuid shared:9 - cgroup cgroup rw,cpu,cpuacct"
 V2 = "30 25 0:26 {} /sys/fs/cgroup rw,nosuid - cgroup2 cgroup2 rw,nsdelegate"
@@ -55,5 +54,5 @@ def test_a_system_without_control_groups_has_no_quota(tmp_path):
 @pytest.mark.parametrize(("quota", "count"), [(0.5, 1), (2.5, 2), (64, 8), (math.inf, 8)])
 def test_threads_default_to_the_whole_cores_of_the_quota(monkeypatch, quota, count):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
-    assert threads.available_cores() == count
+    monkeypatch.setattr("stolon.system.cores.cpu_quota", lambda: quota)
+    assert available_cores() == count

@@ -1,12 +1,10 @@
 """Digests of files, remembered on disk for as long as a file is provably unchanged."""
 
-import fcntl
 import hashlib
 import os
 import stat
-import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from io import FileIO
 from pathlib import Path
@@ -14,19 +12,18 @@ from pathlib import Path
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.partial_file import PartialFile
+from stolon.system.file_io import chunks, set_mtime, touch, write_back
 from stolon.system.interrupts import deferred
 
 # A file changed twice within one tick of its file system's clock keeps its times (git's "racily clean").
 _FINE_TICK_NS = 50_000_000
 _COARSE_TICK_NS = 2_000_000_000
 _HEX_LENGTH = 64
-_CHUNK_BYTES = 256 << 10
-_FS_IOC_FIEMAP, _FIEMAP_FLAG_SYNC = 0xC020660B, 1
 
 
 def digest(folder: Folder, file: FileIO) -> str:
     """The SHA-256 of a file, in hex."""
-    return _digest(folder, file, lambda: "written back" if _write_back(file) else _checksum(file))
+    return _digest(folder, file, lambda: "written back" if write_back(file.fileno()) else _checksum(file))
 
 
 def pack_digest(folder: Folder, file: FileIO) -> str:
@@ -34,27 +31,12 @@ def pack_digest(folder: Folder, file: FileIO) -> str:
     return _digest(folder, file, lambda: "")
 
 
-def _write_back(file: FileIO) -> bool:
-    """Sees to it that the file's next change moves its times, and returns whether it could.
-
-    A write through a mapping moves them only if it faults, and it faults only on a clean page. Asking for
-    the file's extents cleans all its pages. Unlike fsync, it fails where that proves nothing: on tmpfs, whose
-    pages are never clean, and on NFS and FUSE, whose times come from elsewhere.
-    """
-    request = struct.pack("=QQIIII", 0, 1, _FIEMAP_FLAG_SYNC, 0, 0, 0)  # counts the first byte's extents
-    try:
-        fcntl.ioctl(file, _FS_IOC_FIEMAP, request)
-    except OSError:
-        return False
-    return True
-
-
 def _checksum(file: FileIO) -> str:
     """Reads the whole file, but several times as fast as SHA-256."""
     import xxhash  # most file systems never need it
 
     checksum = xxhash.xxh3_128()
-    for chunk in _chunks(file):
+    for chunk in chunks(file.fileno()):
         checksum.update(chunk)
     return checksum.hexdigest()
 
@@ -77,7 +59,7 @@ def vouch_for(folder: Folder, file: FileIO, sha256: str) -> None:
     """Remember the digest of a file that was just written and synced, without waiting for a tick."""
     past = time.time_ns() - 2 * _COARSE_TICK_NS
     with suppress(OSError):
-        os.utime(file.fileno(), ns=(past, past))  # However soon a write follows, it moves the mtime.
+        set_mtime(file.fileno(), past)  # However soon a write follows, it moves the mtime.
         _remember(folder, os.fstat(file.fileno()), "", sha256)
 
 
@@ -87,17 +69,9 @@ def memo_path(folder: Folder, status: os.stat_result) -> Path:
 
 def _read_and_hash(file: FileIO) -> str:
     sha256 = hashlib.sha256()
-    for chunk in _chunks(file):
+    for chunk in chunks(file.fileno()):
         sha256.update(chunk)
     return sha256.hexdigest()
-
-
-def _chunks(file: FileIO) -> Iterator[memoryview]:
-    """Unlike `hashlib.file_digest`, this does not use the file's position, which threads and forks share."""
-    chunk, offset = memoryview(bytearray(_CHUNK_BYTES)), 0
-    while count := os.preadv(file.fileno(), [chunk], offset):
-        yield chunk[:count]
-        offset += count
 
 
 def _memo(status: os.stat_result, evidence: str, sha256: bytes) -> bytes:
@@ -112,8 +86,7 @@ def _recall(folder: Folder, status: os.stat_result, evidence: str) -> str | None
         memo = file.readall()
         sha256 = memo[:_HEX_LENGTH]
         if memo == _memo(status, evidence, sha256):
-            with suppress(OSError):
-                os.utime(file.fileno())  # Memos expire when unused.
+            touch(file.fileno())  # Memos expire when unused.
             return sha256.decode()
     return None
 

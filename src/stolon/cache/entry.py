@@ -2,15 +2,14 @@
 
 An entry's file has three lines and then the payload. The lines are a checksum of the rest, the names of
 the packs that it needs, and a JSON list that gives each weight's pack (by position), offset and size.
+Its mtime is the time of its last use.
 """
 
 import hashlib
 import json
-import os
-import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +19,7 @@ import numpy as np
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError
 from stolon.cache.packs import Pack, Place
+from stolon.system.file_io import touch
 
 _FORMAT = 1
 
@@ -69,16 +69,9 @@ def read(path: Path, family: str, mapped: Callable[[str], Pack]) -> Entry:
         names, table, payload = body.split(b"\n", 2)
         packs = [mapped(name) for name in names.decode().split()]
         places = [Place(packs[pack], offset, size) for pack, offset, size in json.loads(table)]
-        mark_used(file)
+        touch(file.fileno())
         on_failure.pop_all()
     return Entry(payload, places, file)
-
-
-def mark_used(file: FileIO) -> None:
-    """An entry's mtime is the time of its last use, by a finer clock than the file system's own."""
-    now = time.time_ns()
-    with suppress(OSError):
-        os.utime(file.fileno(), ns=(now, now))
 
 
 def packs_needed(path: Path) -> set[str]:

@@ -19,15 +19,11 @@ def changing(folder: Folder) -> AbstractContextManager[None]:
     return locks.exclusively(folder, "folder")
 
 
-def stored_bytes(folder: Folder) -> int:
-    return sum(folder.sizes("entry", "pack").values())
-
-
 def trim(folder: Folder, family: str, limit: int) -> None:
     """Remove litter, the family's surplus, and idle entries down to `limit`. The caller holds `changing`."""
     litter = _remove_litter(folder, memos_unused_since=time.time() - _MEMO_LIFETIME_S)
     surplus = sum(map(locks.remove_if_idle, folder.entries(family)[:-MOST_VARIANTS]))
-    excess = stored_bytes(folder) - limit
+    excess = folder.stored_bytes() - limit
     if excess > 0 or litter or surplus:  # The last two may have left packs that no entry needs.
         _evict(folder, excess)
 

@@ -1,11 +1,12 @@
 """The cache's folder: which files in it are ours, and whether they can be believed."""
 
 import os
-import stat
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
+
+from stolon.system.file_access import others_can_write
 
 Kind = Literal["entry", "pack", "digest", "partial", "lock"]
 
@@ -39,13 +40,12 @@ class Folder:
         """Oldest first."""
         return self.files("entry", prefix=f"{family}-")
 
-    def sizes(self, *kinds: Kind) -> dict[Path, int]:
-        sizes = {}
-        for kind in kinds:
-            for path in self.files(kind):
-                with suppress(OSError):  # Another process may have removed it since the listing.
-                    sizes[path] = path.stat().st_size
-        return sizes
+    def stored_bytes(self) -> int:
+        total = 0
+        for path in self.files("entry") + self.files("pack"):
+            with suppress(OSError):  # Another process may have removed it since the listing.
+                total += path.stat().st_size
+        return total
 
     def create(self) -> None:
         """Get ready to write, or raise `OSError`."""
@@ -64,26 +64,3 @@ class Folder:
                 stacklevel=2,
             )
         return trusted
-
-
-def others_can_write(file: Path | int) -> bool:
-    """Whether anyone but this user and root can change a file, given by its path or descriptor."""
-    status = os.fstat(file) if isinstance(file, int) else file.stat()
-    exposed = (
-        status.st_uid not in (0, os.geteuid())
-        or status.st_mode & stat.S_IWOTH
-        or (status.st_mode & stat.S_IWGRP and not _has_private_group(status))
-    )
-    return bool(exposed) and not os.statvfs(file).f_flag & os.ST_RDONLY
-
-
-def _has_private_group(status: os.stat_result) -> bool:
-    # Many systems give each user a group of one and a umask of 002, so a plain `mkdir` is group-writable.
-    import grp
-    import pwd
-
-    try:
-        owner, group = pwd.getpwuid(status.st_uid), grp.getgrgid(status.st_gid)
-    except KeyError:
-        return False
-    return group.gr_name == owner.pw_name and set(group.gr_mem) <= {owner.pw_name}

@@ -3,14 +3,11 @@
 A pack is its tensors, each aligned; then a JSON index, `{tensor's digest: offset}`; then the index's length.
 """
 
-import ctypes
 import hashlib
 import json
-import mmap
 import os
 import weakref
 from contextlib import ExitStack
-from ctypes import c_size_t, c_void_p
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +18,11 @@ from stolon.cache import digests, locks
 from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.partial_file import PartialFile
 from stolon.core.errors import DeviceError
+from stolon.memory.arrays import RawMemory
+from stolon.system.file_access import close_locked
+from stolon.system.file_io import read_at
 from stolon.system.finalisers import finalise
+from stolon.system.pages import BareMapping
 
 ALIGNMENT = 64
 _LENGTH_BYTES = 8
@@ -48,7 +49,8 @@ class Pack:
     def __init__(self, name: str, file: FileIO) -> None:
         self.name, self.descriptor = name, os.dup(file.fileno())
         finalise(self, os.close, self.descriptor, at_exit=False)
-        self.memory = np.asarray(_Mapping(self.descriptor))
+        mapping = BareMapping(self.descriptor)
+        self.memory = np.asarray(RawMemory(mapping.address, mapping.size, mapping, read_only=True))
         self.claim: object = None  # on a memory limit, if no disk could take the file
 
 
@@ -67,28 +69,10 @@ class Mapped:
         try:
             return self.of_file(name, file)
         finally:
-            locks.release(file)
+            close_locked(file)
 
     def of_file(self, name: str, file: FileIO) -> Pack:
         return self._packs.get(name) or self._packs.setdefault(name, Pack(name, file))
-
-
-class _Mapping:
-    """Python's own `mmap` would hold a second descriptor, and not lend it out."""
-
-    def __init__(self, descriptor: int) -> None:
-        libc, size = ctypes.CDLL(None, use_errno=True), c_size_t(os.fstat(descriptor).st_size)
-        libc.mmap.restype = c_void_p
-        address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, c_size_t(0))
-        if address == c_void_p(-1).value:
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
-        finalise(self, libc.munmap, c_void_p(address), size, at_exit=False)
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (size.value,),
-            "data": (address, True),
-        }
 
 
 class Place(NamedTuple):
@@ -103,15 +87,10 @@ class Place(NamedTuple):
 
     def read_into(self, buffer: np.ndarray) -> None:
         """Unlike a look at the mapping, this makes no page of the file resident."""
-        done, target = 0, buffer.reshape(-1).view(np.uint8)[: self.size]
-        while done < self.size:
-            try:
-                count = os.preadv(self.pack.descriptor, [target[done:].data], self.offset + done)
-            except OSError as error:
-                raise DeviceError(f"cannot read weights from the compile cache: {error.strerror}") from error
-            if not count:
-                raise DeviceError("cannot read weights from the compile cache: a file was cut short")
-            done += count
+        try:
+            read_at(self.pack.descriptor, buffer.reshape(-1).view(np.uint8)[: self.size].data, self.offset)
+        except OSError as error:
+            raise DeviceError(f"cannot read weights from the compile cache: {error.strerror}") from error
 
 
 def read_index(path: Path) -> dict[str, int]:
@@ -135,8 +114,8 @@ class PackBuilder:
         self._sha256 = hashlib.sha256()
 
     def begin_tensor(self, digest: str) -> None:
-        self.write(bytes(-self.partial.file.tell() % ALIGNMENT))
-        self.index[digest] = self.partial.file.tell()
+        self.write(bytes(-self.partial.size % ALIGNMENT))
+        self.index[digest] = self.partial.size
 
     def write(self, data: bytes | memoryview) -> None:
         self._sha256.update(data)

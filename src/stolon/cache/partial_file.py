@@ -1,7 +1,6 @@
 """Files that appear whole or not at all."""
 
 import errno
-import fcntl
 import os
 from collections.abc import Callable
 from io import FileIO
@@ -11,6 +10,8 @@ from typing import Self, TypeAlias
 from stolon.cache import locks
 from stolon.cache.folder import Folder
 from stolon.system import nameless
+from stolon.system.file_access import close_locked, open_locked
+from stolon.system.file_io import write_at
 
 # Counts bytes towards a memory limit for as long as its result lives, or raises if they do not fit.
 Charge: TypeAlias = Callable[[int], object]
@@ -20,7 +21,7 @@ class PartialFile:
     """A file being written. It is locked, which tells it from one that a killed writer left."""
 
     def __init__(self, file: FileIO, path: Path | None, charge: Charge | None = None) -> None:
-        self.file, self._path, self._charge = file, path, charge
+        self.file, self.size, self._path, self._charge = file, 0, path, charge
         self.claim: object = None  # on a memory limit, for a file that lies in memory
 
     @classmethod
@@ -28,7 +29,7 @@ class PartialFile:
         folder.create()
         path = folder.file(os.urandom(16).hex(), "partial")
         try:
-            return cls(locks.open_locked(path, "x+", fcntl.LOCK_SH), path)
+            return cls(open_locked(path, "x+", shared=True, wait=True), path)
         except OSError:
             locks.remove(path)
             raise
@@ -50,12 +51,11 @@ class PartialFile:
         return self._path is not None
 
     def write(self, data: bytes | memoryview) -> None:
-        remaining = memoryview(data)
         if self._charge:
             self.claim = None  # or it would count twice
-            self.claim = self._charge(self.file.tell() + remaining.nbytes)
-        while remaining:
-            remaining = remaining[self.file.write(remaining) :]
+            self.claim = self._charge(self.size + len(data))
+        write_at(self.file.fileno(), memoryview(data), self.size)
+        self.size += len(data)
 
     def publish(self, path: Path) -> None:
         assert self._path is not None
@@ -65,5 +65,5 @@ class PartialFile:
     def close(self) -> None:
         if self._path is not None:
             locks.remove(self._path)
-        locks.release(self.file)
+        close_locked(self.file)
         self.claim = None

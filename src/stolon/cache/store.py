@@ -13,6 +13,7 @@ from stolon.cache.entry import Entry
 from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.partial_file import Charge
 from stolon.cache.writer import Writer
+from stolon.system.files import expanded
 
 DEFAULT_LIMIT = 16 << 30
 
@@ -66,7 +67,7 @@ class Cache:
 
     def info(self) -> CacheInfo:
         entries = len(self._files.files("entry"))
-        return CacheInfo(self.folder, entries, eviction.stored_bytes(self._files), self.limit)
+        return CacheInfo(self.folder, entries, self._files.stored_bytes(), self.limit)
 
     def clear(self) -> int:
         """Remove everything that is not in use, and return by how much `info().bytes` fell."""
@@ -75,7 +76,7 @@ class Cache:
 
 def _default_folder() -> Path:
     if chosen := os.environ.get("STOLON_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))  # noqa: PTH111 - `Path.expanduser` raises without a home
+        return expanded(chosen)
     import platformdirs
 
     try:

@@ -17,6 +17,8 @@ from stolon.cache.partial_file import Charge, PartialFile
 from stolon.core.errors import StolonError
 from stolon.storage import pieces
 from stolon.storage.scratch import owner_of
+from stolon.system.file_access import close_locked
+from stolon.system.file_io import touch
 
 _CHUNK_BYTES = 16 << 20
 # Unrelated models share small constants. Borrowing one would keep the other model's whole pack alive.
@@ -82,7 +84,7 @@ class Writer:
         if name not in self._open_packs:
             with suppress(OSError, DamagedError):
                 self._open_packs[name] = packs.open_pack(self._folder, name)
-                self._resources.callback(locks.release, self._open_packs[name])
+                self._resources.callback(close_locked, self._open_packs[name])
         return PackRange(name, offset, size) if name in self._open_packs else None
 
     def _store(self, digest: str, array: np.ndarray) -> PackRange:
@@ -98,7 +100,7 @@ class Writer:
         if not partial.publishable or (new_pack and not self._builder.partial.publishable):
             return None
         partial.write(entry.encode(self._family, self._spans, payload))
-        entry.mark_used(partial.file)
+        touch(partial.file.fileno())
         with eviction.changing(self._folder), ExitStack() as on_failure:
             if new_pack:
                 pack_path = self._folder.file(new_pack, "pack")

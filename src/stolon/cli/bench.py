@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from stolon.backends.cpu.threads import available_cores
 from stolon.cli.feeds import gather_feeds
 from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
 from stolon.cli.terminal import milliseconds, note, print_json, print_table
@@ -14,6 +13,7 @@ from stolon.cli.timing.race import ROUNDS, parse_peers, race, relative_error, sp
 from stolon.core.errors import InputError
 from stolon.core.sizes import format_size
 from stolon.loading.sources import local_file
+from stolon.system.cores import available_cores
 
 TOLERANCE = 1e-3
 

@@ -9,10 +9,11 @@ import typer
 
 from stolon.cli.options import LoadOptions, with_load_options
 from stolon.cli.terminal import milliseconds, note, print_table
-from stolon.cli.timing.worker import median_latency, peak_memory
+from stolon.cli.timing.worker import median_latency
 from stolon.core.dtypes import Array
 from stolon.core.sizes import format_size
 from stolon.loading.sources import local_file
+from stolon.system.processes import peak_memory
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = (

@@ -1,15 +1,11 @@
 """`stolon devices`."""
 
-import re
-from contextlib import suppress
-from pathlib import Path
-
 import typer
 
 import stolon
 from stolon.backends.cpu.target import host_target
-from stolon.backends.cpu.threads import available_cores
 from stolon.backends.discovery import GPU_KINDS, gpus
+from stolon.system.cores import available_cores, processor_name
 
 
 def list_devices() -> None:
@@ -25,8 +21,5 @@ def list_devices() -> None:
 
 def describe_cpu() -> str:
     target, cores = host_target(), available_cores()
-    names = []
-    with suppress(OSError):
-        names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    name = f"{names[0]} ({target.cpu})" if names else target.cpu
+    name = f"{model} ({target.cpu})" if (model := processor_name()) else target.cpu
     return f"{name}, {8 * target.vector_bytes}-bit vectors, {cores} core{'s' * (cores > 1)}"

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 import stolon
-from stolon.backends.cpu.threads import available_cores
 from stolon.cache import Cache
 from stolon.cli import tools
 from stolon.cli.devices import describe_cpu
@@ -21,6 +20,7 @@ from stolon.cli.terminal import note, print_json, tensor_type
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
 from stolon.observe import report
+from stolon.system.cores import available_cores
 from stolon.system.files import replacing, writing
 
 REPORT_RUNS = 7

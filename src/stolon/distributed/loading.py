@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from stolon.backends.cpu.device import Device
-from stolon.backends.cpu.threads import available_cores
 from stolon.backends.discovery import DeviceLike, check_placing
 from stolon.core.errors import DeviceError
 from stolon.core.sizes import parse_size
@@ -18,6 +17,7 @@ from stolon.distributed.workers.stage import Settings
 from stolon.loading.linking import check_threads
 from stolon.loading.sources import ModelLike, open_source
 from stolon.system import forks
+from stolon.system.cores import available_cores
 from stolon.system.interrupts import allowed, deferred
 
 

@@ -1,7 +1,6 @@
 """Reading a model: its protobuf, its tensors and its signature."""
 
 import math
-import mmap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,6 +25,7 @@ from stolon.storage.lookalikes import HEAD_BYTES, lookalike
 from stolon.storage.pieces import release, set_aside
 from stolon.storage.scratch import Scratch
 from stolon.storage.source import Source
+from stolon.system.pages import PAGE
 
 LFS_POINTER = b"version https://git-lfs"
 GUESSED = "stolon.guessed"  # the denotation of an input whose shape is likely, and not required
@@ -134,7 +134,7 @@ class ModelFile:
                 f"and the tensor {tensor.name!r} ends at {start + length}"
             )
         raw = np.asarray(data[start : start + length])
-        if length < mmap.PAGESIZE:  # these are read in many places, and each read would map far more
+        if length < PAGE:  # these are read in many places, and each read would map far more
             raw = raw.copy()
             release(data[start : start + length])
         return raw

@@ -8,7 +8,6 @@ from stolon.api.model import Model
 from stolon.backends import discovery
 from stolon.backends.arrays import copies
 from stolon.backends.cpu.target import Target, runnable_targets
-from stolon.backends.cpu.threads import available_cores
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
 from stolon.core.errors import InputError
@@ -27,6 +26,7 @@ from stolon.runtime.executor.resources import ModelResources, SharedResources
 from stolon.runtime.executor.variants import Variants
 from stolon.runtime.executor.workspaces import PooledWorkspaces
 from stolon.system import forks
+from stolon.system.cores import available_cores
 from stolon.system.finalisers import finalise
 
 MOST_THREADS = 1024

@@ -21,21 +21,21 @@ class Lease:
         return view(self.block.address, dtype, shape, self)
 
 
-class _Memory:
-    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+class RawMemory:
+    """Bytes at an address, as NumPy takes them. An array over them keeps `owner` alive."""
+
+    def __init__(self, address: int, nbytes: int, owner: object, *, read_only: bool = False) -> None:
         self.owner = owner
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
             "shape": (nbytes,),
-            "data": (address, False),
+            "data": (address, read_only),
         }
 
 
 def view(address: int, dtype: DType, shape: Sequence[int], owner: object = None) -> Array:
-    """An array at an address, which keeps `owner` alive."""
-    memory = _Memory(address, math.prod(shape) * dtype.itemsize, owner)
-    return np.asarray(memory).view(dtype).reshape(shape)
+    return np.asarray(RawMemory(address, math.prod(shape) * dtype.itemsize, owner)).view(dtype).reshape(shape)
 
 
 def root_of(array: Any) -> Any:
@@ -47,5 +47,5 @@ def root_of(array: Any) -> Any:
 
 def lease_of(array: Any) -> Lease | None:
     base = root_of(array).base
-    owner = base.owner if isinstance(base, _Memory) else base
+    owner = base.owner if isinstance(base, RawMemory) else base
     return owner if isinstance(owner, Lease) else None

@@ -1,6 +1,5 @@
 """The memory of one runtime on one device."""
 
-import mmap
 import threading
 import weakref
 from collections import deque
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from stolon.core.errors import DeviceError, MemoryLimitError, StolonError
-from stolon.memory.allocators import Allocator, Pages
+from stolon.memory.allocators import Allocator
 from stolon.memory.free_list import Span
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.memory.regions import Regions
@@ -18,6 +17,7 @@ from stolon.memory.stats import MemoryStats
 from stolon.system import forks
 from stolon.system.finalisers import finalise
 from stolon.system.interrupts import deferred
+from stolon.system.pages import PAGE, Pages
 
 ELSEWHERE = 0  # the region of a charge
 
@@ -253,4 +253,4 @@ class Pool:
 
 def paged(nbytes: int) -> int:
     """What that many bytes count for under a limit."""
-    return aligned(max(nbytes, 1), mmap.PAGESIZE)
+    return aligned(max(nbytes, 1), PAGE)

@@ -1,13 +1,13 @@
 """The memory that a pool has from its allocator, and which parts are free. The pool does the locking."""
 
-import mmap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from stolon.core.errors import DeviceError
-from stolon.memory.allocators import HUGE_PAGE, Allocator, Pages
+from stolon.memory.allocators import Allocator
 from stolon.memory.free_list import FreeList, Span
 from stolon.memory.planner import ALIGNMENT, aligned
+from stolon.system.pages import HUGE_PAGE, PAGE, Pages
 
 MOST_IDLE_REGIONS = 32
 
@@ -96,7 +96,7 @@ class Regions:
         for region in self._by_address.values():
             region.released = []
         for size, address, region_address in (*self._common, *self._persistent):
-            first, last = aligned(address, mmap.PAGESIZE), _page_of(address + size)
+            first, last = aligned(address, PAGE), _page_of(address + size)
             if first < last:
                 self._allocator.release(region_address, first, last - first)
                 self._by_address[region_address].released.append((first, last))
@@ -119,11 +119,11 @@ class Regions:
     def _touched(self, span: Span) -> Span:
         """Its pages no longer count as released."""
         region = self._by_address[span.region]
-        first, last = _page_of(span.address), aligned(span.address + span.size, mmap.PAGESIZE)
+        first, last = _page_of(span.address), aligned(span.address + span.size, PAGE)
         cut = (part for a, b in region.released for part in ((a, min(b, first)), (max(a, last), b)))
         region.released = [(a, b) for a, b in cut if a < b]
         return span
 
 
 def _page_of(address: int) -> int:
-    return address - address % mmap.PAGESIZE
+    return address - address % PAGE

@@ -1,8 +1,6 @@
 """Work on large constants a piece at a time, so that neither they nor the results are ever resident whole."""
 
-import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain
 
 import numpy as np
@@ -13,7 +11,6 @@ from stolon.storage.scratch import Box, MappedFile, Scratch, filled, owner_of
 
 PIECE_ELEMENTS = 1 << 21  # not bytes, since work on narrow types often widens them
 SMALL_BYTES = 64 << 10  # below this, an array is not worth the bookkeeping
-_MAPPED_AROUND = 2 << 20  # a fault maps the page's neighbours too, up to a huge page
 
 
 def release(array: Array) -> None:
@@ -21,9 +18,7 @@ def release(array: Array) -> None:
     if array.size and isinstance(mapping := owner_of(array), MappedFile):
         origin = np.frombuffer(mapping, U8).ctypes.data
         low, high = byte_bounds(array)
-        start = max(0, low - origin - _MAPPED_AROUND) // mmap.PAGESIZE * mmap.PAGESIZE
-        with suppress(OSError):  # which it is if the process has locked its memory
-            mapping.madvise(mmap.MADV_DONTNEED, start, high - origin + _MAPPED_AROUND - start)
+        mapping.page_out(low - origin, high - origin)
 
 
 def pieces(array: Array, columns: int = 1) -> Iterator[tuple[Box, Array]]:

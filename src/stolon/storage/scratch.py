@@ -4,10 +4,8 @@ An array knows its scratch through the buffer that it is a view of. So whatever 
 weight, by however many steps, draws on the same allowance.
 """
 
-import ctypes
 import gc
 import math
-import mmap
 import os
 import weakref
 from collections.abc import Iterable
@@ -20,6 +18,8 @@ import numpy as np
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import StolonError
 from stolon.system import nameless
+from stolon.system.file_io import write_at
+from stolon.system.pages import FileMapping, trim_heap
 
 MOST_HELD_BYTES = 64 << 20
 FILE_BYTES = 256 << 20  # arrays share sparse files, since each file takes two descriptors
@@ -28,9 +28,7 @@ _ALIGNMENT = 64
 Box: TypeAlias = tuple[slice, ...]  # a start and a stop on every axis
 
 
-class MappedFile(mmap.mmap):
-    """A read-only mapping, whose pages can be dropped at any time: they come back from the file."""
-
+class MappedFile(FileMapping):
     scratch: "Scratch"
 
 
@@ -54,7 +52,7 @@ class Scratch:
     def map(self, file: FileIO) -> memoryview:
         if not os.fstat(file.fileno()).st_size:
             return memoryview(b"")
-        mapping = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = MappedFile(file.fileno())
         mapping.scratch = self
         return memoryview(mapping)
 
@@ -85,8 +83,7 @@ class Scratch:
         if self._held_bytes() > MOST_HELD_BYTES // 16 or self._latest:
             self._latest = None
             gc.collect()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory resident
-            trim(0)
+        trim_heap()
 
     def _held_bytes(self) -> int:
         return sum(array.nbytes for array in self._held.values())
@@ -99,7 +96,7 @@ class Scratch:
             return None
         with file:
             os.ftruncate(file.fileno(), max(nbytes, FILE_BYTES))
-            spill = _Spill(file.fileno(), 0, access=mmap.ACCESS_READ)
+            spill = _Spill(file.fileno())
             descriptor = os.dup(file.fileno())
         weakref.finalize(spill, os.close, descriptor)
         spill.scratch, spill.descriptor, self._latest = self, descriptor, weakref.ref(spill)
@@ -122,13 +119,11 @@ def filled(array: Array, parts: Iterable[tuple[Box, Array]]) -> Array:
 
 
 def _write(descriptor: int, start: int, whole: Array, box: Box, part: Array) -> None:
-    """With `pwrite`, for which a full disk is an error. Through a mapping it would be a signal."""
+    """Not through the mapping, where a full disk would be a signal and no error."""
     part = np.ascontiguousarray(part, whole.dtype)
     cut = max((axis for axis in range(whole.ndim) if part.shape[axis] != whole.shape[axis]), default=0)
     offsets = np.array(start + sum(side.start * step for side, step in zip(box, whole.strides, strict=True)))
     for size, step in zip(part.shape[:cut], whole.strides, strict=False):
         offsets = np.add.outer(offsets, np.arange(size) * step)
     for offset, run in zip(offsets.ravel().tolist(), part.reshape(offsets.size, -1).view(U8), strict=True):
-        done = 0
-        while done < len(run):
-            done += os.pwrite(descriptor, run[done:].data, offset + done)
+        write_at(descriptor, run.data, offset)

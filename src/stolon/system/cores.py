@@ -1,4 +1,7 @@
-"""How much CPU time Linux's control groups allow this process."""
+"""The cores that this process may use.
+
+psutil knows neither control groups nor the processor's name, and would add 21 ms to a warm start of 300.
+"""
 
 import math
 import os
@@ -8,6 +11,27 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 _QUOTA_AND_PERIOD = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+
+
+def available_cores() -> int:
+    """How many, within the container's quota."""
+    return max(1, int(min(len(affinity()), cpu_quota())))
+
+
+def affinity() -> list[int]:
+    """The numbers of those that this thread may run on."""
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def set_affinity(cores: list[int]) -> None:
+    """For this thread, and the processes that it starts."""
+    os.sched_setaffinity(0, cores)
+
+
+def processor_name() -> str | None:
+    with suppress(OSError):
+        return next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), None)
+    return None
 
 
 def cpu_quota(root: Path = Path("/")) -> float:

@@ -1,4 +1,4 @@
-"""Writes files that appear whole or not at all, even if the power fails."""
+"""Paths, and files that appear at them whole or not at all, even if the power fails."""
 
 import errno
 import os
@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stolon.core.errors import InputError, StolonError
+
+_MOST_SOCKET_PATH_BYTES = 103  # 107 on Linux, and this on macOS
 
 
 @contextmanager
@@ -97,3 +99,14 @@ def as_path(name: str, given: object) -> Path:
 def expanded(path: str | Path) -> Path:
     """With `~` as the home folder. `Path.expanduser` raises on a name such as `~old.npz`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def socket_folder(name_bytes: int) -> str:
+    """A new folder that only this user can enter, whose path leaves room for a socket's name."""
+    for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
+        with suppress(OSError):
+            folder = tempfile.mkdtemp(prefix="stolon-", dir=parent)
+            if len(os.fsencode(folder)) + 1 + name_bytes <= _MOST_SOCKET_PATH_BYTES:
+                return folder
+            Path(folder).rmdir()
+    raise StolonError("cannot make a folder for sockets: set TMPDIR to a writable folder with a short path")

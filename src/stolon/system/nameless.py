@@ -8,6 +8,8 @@ import tempfile
 from io import FileIO
 from pathlib import Path
 
+from stolon.system.libc import LIBC
+
 SPARE_FOLDERS = (None, "/var/tmp")  # the temporary folder, which is often memory, and one that seldom is
 _MEMORY_FILE_SYSTEMS = (0x01021994, 0x858458F6)  # tmpfs and ramfs
 
@@ -36,4 +38,4 @@ def _is_memory(descriptor: int) -> bool:
     if sys.platform != "linux":
         return False
     status = (ctypes.c_ulong * 32)()  # a `struct statfs`, which begins with the type
-    return not ctypes.CDLL(None).fstatfs(descriptor, status) and status[0] in _MEMORY_FILE_SYSTEMS
+    return not LIBC.fstatfs(descriptor, status) and status[0] in _MEMORY_FILE_SYSTEMS

@@ -17,10 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from stolon.backends.cpu.threads import available_cores
 from stolon.core.dtypes import F64, U8, Array
 from stolon.core.errors import StolonError
 from stolon.core.extras import pip_install
+from stolon.system.cores import affinity, available_cores
+from stolon.system.threads import yield_core
 
 FIGURES = 3  # that each rank may bring to a meeting
 LAST_WORDS_SECONDS = 3  # a failed script waits this long for the others to hear of it, and then kills them
@@ -95,7 +96,7 @@ class Ranks:
             if waited > SPIN_SECONDS:  # another rank is compiling or saving, and may want this core
                 time.sleep(1e-4)
             else:
-                os.sched_yield()
+                yield_core()
 
     def _opened(self, request: Any) -> Any:
         self._open.append(request)
@@ -136,7 +137,7 @@ class Ranks:
     def _sharing_cores(self) -> int:
         """How many ranks may run on this one's cores. A launcher may have given each its own."""
         machine = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
-        own = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
+        own = affinity()
         machine.Allreduce(self._mpi.IN_PLACE, last := np.array([own[-1]]), self._mpi.MAX)
         users = np.bincount(own, minlength=last[0] + 1)
         machine.Allreduce(self._mpi.IN_PLACE, users)

@@ -1,14 +1,13 @@
 """Loads object code into this process."""
 
-import ctypes
 import itertools
-import mmap
 import weakref
 from collections.abc import Iterable, Mapping
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 
 import llvmlite.binding as llvm
+
+from stolon.system.pages import page_out_code
 
 LIBRARIES_PER_LINKER = 16  # it keeps some KiB of each that it ever linked, so it is replaced now and then
 _serials = itertools.count()
@@ -37,7 +36,7 @@ class LinkedCode:
         jit = _linker(serial // LIBRARIES_PER_LINKER)
         self._linked = library.link(jit, f"stolon{serial}")
         _libraries[weakref.ref(self)] = self._linked, jit
-        _page_out_linker()
+        page_out_code("llvmlite")  # linking makes some 25 MiB of it resident, and no run needs any
 
     def __getitem__(self, name: str) -> int:
         return self._others.get(name) or int(self._linked[name])
@@ -56,23 +55,3 @@ def _unlink_the_unused() -> None:
         if owner() is None and (unused := _libraries.pop(owner, None)):
             library, _outlives_it = unused
             library.close()
-
-
-def _page_out_linker() -> None:
-    """Loading and linking make some 25 MiB of LLVM's own code resident, and no run needs any of it.
-
-    Code is never written, so its pages simply come back from the file if LLVM is used again.
-    """
-    for start, end in _linker_code():
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-
-
-@cache
-def _linker_code() -> list[list[int]]:
-    maps = Path("/proc/self/maps")
-    mappings = (line.split() for line in maps.read_bytes().splitlines()) if maps.exists() else ()
-    return [
-        [int(address, 16) for address in span.split(b"-")]
-        for span, access, *_, file in mappings
-        if access == b"r-xp" and file.endswith(b"/libllvmlite.so")
-    ]

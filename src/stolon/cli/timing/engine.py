@@ -1,10 +1,7 @@
 """An engine in a process of its own, frozen except while it is timed."""
 
-import os
 import pickle
-import signal
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +10,7 @@ from typing import Any
 from stolon.cli.timing import worker
 from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
+from stolon.system.processes import freeze, peak_memory, start_python, thaw
 
 
 @dataclass(frozen=True)
@@ -32,14 +30,13 @@ class Engine:
 
     def take_turn(self, seconds: float) -> tuple[float, int]:
         """Run for about `seconds`. Return the median latency, and the peak memory so far."""
-        latency, peak_bytes = self._ask(seconds)
-        return latency, peak_bytes
+        return self._ask(seconds), peak_memory(self._process.pid)
 
     def _ask(self, request: object) -> Any:
         process = self._process
         assert process.stdin
         assert process.stdout
-        process.send_signal(signal.SIGCONT)
+        thaw(process)
         try:
             worker.send(request, process.stdin)
             reply = pickle.load(process.stdout)
@@ -48,20 +45,14 @@ class Engine:
         if isinstance(reply, Exception):
             raise StolonError(f"{self.name} failed: {reply}")
         # Idle thread pools spin, and would take cores from the engine whose turn is next.
-        process.send_signal(signal.SIGSTOP)
+        freeze(process)
         return reply
 
 
 @contextmanager
 def start(name: str, job: TimingJob) -> Iterator[Engine]:
     """Start an engine, and wait for its first result."""
-    with subprocess.Popen(
-        [sys.executable, "-P", job.script],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={**os.environ, **job.environment},
-        process_group=0,  # out of Ctrl-C's reach, and hung up by the system if it is orphaned while frozen
-    ) as process:
+    with start_python(job.script, environment=job.environment, stdout=subprocess.PIPE) as process:
         try:
             yield Engine(name, job, process)
         finally:

@@ -6,12 +6,10 @@ includes any of Stolon. Messages are pickles on the pipes to the parent that sta
 
 import os
 import pickle
-import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import IO, Any
 
 Run = Callable[[Mapping[str, Any]], list[Any]]
@@ -65,26 +63,20 @@ def median_latency(call: Callable[[], object], seconds: float) -> float:
     return statistics.median(samples[1:] or samples)
 
 
-def peak_memory() -> int:
-    """This process's most resident bytes. `getrusage` would count its parent's peak too."""
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
-
-
 def send(message: object, pipe: IO[bytes]) -> None:
     pickle.dump(message, pipe, protocol=5)  # writes arrays without a copy, which would raise the peak
     pipe.flush()
 
 
 def serve(requests: IO[bytes], replies: IO[bytes], loaders: Mapping[str, Loader]) -> None:
-    """Answer a job with its outputs, and then each duration with a latency and the peak memory."""
+    """Answer a job with its outputs, and then each duration with a latency."""
     try:
         engine, model, feeds, options = pickle.load(requests)
         run = loaders[engine](model, options)
         send(run(feeds), replies)
         while True:
             seconds = pickle.load(requests)
-            send((median_latency(lambda: run(feeds), seconds), peak_memory()), replies)
+            send(median_latency(lambda: run(feeds), seconds), replies)
     except Exception as error:
         send(RuntimeError(str(error).strip() or type(error).__name__), replies)
 

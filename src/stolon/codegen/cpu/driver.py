@@ -8,7 +8,6 @@ Every other turn of a loop takes its tasks backwards. It then starts on the weig
 ended on, which are still in the cache even if the whole of them does not fit.
 """
 
-import time
 from functools import cache
 
 from stolon.backends.cpu.abi import LINE, Base, Jump, PoolField, Record, TableField
@@ -18,6 +17,7 @@ from stolon.codegen.builder.values import Index, Reg, larger, select, smaller
 from stolon.codegen.cpu import machine
 from stolon.codegen.cpu.transfers import transfer_kernels
 from stolon.core.dtypes import I32, I64
+from stolon.system import libc
 
 SLICE_NS = 20_000_000  # Python handles signals and timeouts at least this often
 SPIN_NS = 1_000_000  # an idle worker sleeps after this long
@@ -119,9 +119,9 @@ def _share(target: Target) -> LlvmDefinition:
         _queue(pool, thread).release(end << 32 | first)
     (pool + PoolField.EPOCH).add_atomic(1)
     with f.when((pool + PoolField.SLEEPERS).load_atomic() > 0):
-        f.call("pthread_mutex_lock", [(pool + PoolField.MUTEX).address], I32)
-        f.call("pthread_mutex_unlock", [(pool + PoolField.MUTEX).address], I32)
-        f.call("pthread_cond_broadcast", [(pool + PoolField.WAKE).address], I32)
+        f.call(libc.LOCK, [(pool + PoolField.MUTEX).address], I32)
+        f.call(libc.UNLOCK, [(pool + PoolField.MUTEX).address], I32)
+        f.call(libc.WAKE_ALL, [(pool + PoolField.WAKE).address], I32)
     f.call("drain", [pool.address, 0])
     spins = f.variable(0)
     with f.repeat() as leave_if:
@@ -173,12 +173,12 @@ def _work(target: Target) -> LlvmDefinition:
             wake_if(~epoch.load_atomic().equals(seen))
             spins.set(_relax(f, spins.get()))
             with f.when(spins.get().equals(0)), f.when(_now(f) > bedtime):
-                f.call("pthread_mutex_lock", [mutex], I32)
+                f.call(libc.LOCK, [mutex], I32)
                 (pool + PoolField.SLEEPERS).add_atomic(1)
                 with f.when(epoch.load_atomic().equals(seen)):
-                    f.call("pthread_cond_wait", [(pool + PoolField.WAKE).address, mutex], I32)
+                    f.call(libc.SLEEP, [(pool + PoolField.WAKE).address, mutex], I32)
                 (pool + PoolField.SLEEPERS).add_atomic(-1)
-                f.call("pthread_mutex_unlock", [mutex], I32)
+                f.call(libc.UNLOCK, [mutex], I32)
     return f.finish("work")
 
 
@@ -202,11 +202,11 @@ def _relax(f: LlvmFunction, spins: Reg) -> Reg:
         f.call_void("llvm.aarch64.hint", ["i32 1"])
     spins = (spins + 1) % SPINS_BEFORE_YIELD
     with f.when(spins.equals(0)):
-        f.call("sched_yield", [], I32)
+        f.call(libc.YIELD_CORE, [], I32)
     return spins
 
 
 def _now(f: LlvmFunction) -> Reg:
     timespec = CpuPointer(f, I64, f.stack(I64, 2).name)
-    f.call("clock_gettime", [f"i32 {time.CLOCK_MONOTONIC}", str(timespec)], I32)
+    f.call(libc.READ_CLOCK, [f"i32 {libc.MONOTONIC_CLOCK}", str(timespec)], I32)
     return timespec.load() * 1_000_000_000 + (timespec + 1).load()

@@ -4,19 +4,18 @@ A thread reads the share of a weight that it then multiplies by, so the bytes ar
 Every kernel's first argument is the address of a file descriptor.
 """
 
-import os
-
 from stolon.backends.cpu.abi import TRANSFER_BLOCK, TRANSFER_FAILED
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
 from stolon.codegen.builder.values import Reg, select, smaller
 from stolon.core.dtypes import I32, I64
+from stolon.system import libc
 
 
 def transfer_kernels(target: Target) -> list[LlvmDefinition]:
     blocks = (
-        _blocks(target, "pread").finish("read_blocks"),
-        _blocks(target, "pwrite").finish("write_blocks"),
+        _blocks(target, libc.READ_AT).finish("read_blocks"),
+        _blocks(target, libc.WRITE_AT).finish("write_blocks"),
     )
     return [*blocks, _prefetch(target).finish("prefetch_blocks"), _rows(target).finish("read_rows")]
 
@@ -31,10 +30,10 @@ def _blocks(target: Target, call: str) -> LlvmFunction:
 
 def _prefetch(target: Target) -> LlvmFunction:
     f = LlvmFunction(target, 4)
-    if hasattr(os, "posix_fadvise"):
+    if libc.WILL_NEED is not None:
         file, offset, size = _arguments(f, 3)
         with f.when(size > 0):  # a length of 0 would mean the rest of the file
-            f.call("posix_fadvise", [file, offset, size, f"i32 {os.POSIX_FADV_WILLNEED}"], I32)
+            f.call(libc.ADVISE, [file, offset, size, f"i32 {libc.WILL_NEED}"], I32)
     return f
 
 
@@ -46,7 +45,7 @@ def _rows(target: Target) -> LlvmFunction:
         index = (CpuPointer.at(indices, I64) + unit).load()
         row = select(index < 0, index + rows, index)
         f.return_if((row < 0) | (row >= rows), 1)
-        _move(f, "pread", file, result + unit * row_bytes, row_bytes, offset + row * row_bytes)
+        _move(f, libc.READ_AT, file, result + unit * row_bytes, row_bytes, offset + row * row_bytes)
     return f
 
 

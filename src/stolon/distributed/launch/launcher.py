@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from stolon.distributed.launch.local import LocalLauncher
+from stolon.distributed.launch.ray_launcher import RayLauncher
+
 
 class Process(Protocol):
     """One worker's process, as its launcher sees it. Neither method may block for long."""
@@ -18,7 +21,7 @@ class Launcher(Protocol):
     host: str | None  # the owner's address on the workers' network, or None if all are local processes
 
     def start(self, stage: int, bootstrap: str) -> Process:
-        """Have a new process call `worker.serve(bootstrap, its own address)`, and return at once.
+        """Have a new process run `workers/worker.py`, and return at once.
 
         `bootstrap` holds the job's keys, so it must not appear in a command line or a log.
         A stage is started again after a failure, when its earlier process has been killed.
@@ -30,10 +33,4 @@ class Launcher(Protocol):
 
 def new_launcher(cluster: str | None, devices: Sequence[str], threads: int | None) -> Launcher:
     """`devices` has a name for each stage. `threads` is for each stage, and None leaves it to the workers."""
-    if cluster is None:
-        from stolon.distributed.launch.local import LocalLauncher
-
-        return LocalLauncher()
-    from stolon.distributed.launch.ray_launcher import RayLauncher
-
-    return RayLauncher(cluster, devices, threads)
+    return LocalLauncher() if cluster is None else RayLauncher(cluster, devices, threads)

@@ -1,11 +1,12 @@
 """The Ray actor of a stage. Its worker is a child process, so that a stopped one can be killed."""
 
-import os
 from importlib import metadata
 
 import ray
 
-from stolon.distributed.launch.local import LocalProcess
+from stolon.distributed.launch.local import start_worker
+from stolon.system.cores import affinity, set_affinity
+from stolon.system.processes import Child
 
 
 def version() -> str:
@@ -25,8 +26,8 @@ class StageActor:
 
     def __init__(self, stage: int) -> None:
         self._stage, self._number = stage, -1
-        self._process: LocalProcess | None = None
-        self._cores = sorted(os.sched_getaffinity(0))
+        self._process: Child | None = None
+        self._cores = affinity()
 
     def start(self, number: int, bootstrap: str, share: int, shares: int) -> None:
         """The worker inherits one of `shares` parts of this node's cores."""
@@ -34,8 +35,8 @@ class StageActor:
             return
         self.kill(number)
         self._number = number
-        os.sched_setaffinity(0, self._cores[share::shares] or self._cores)
-        self._process = LocalProcess(self._stage, bootstrap, node_address())
+        set_affinity(self._cores[share::shares] or self._cores)
+        self._process = start_worker(self._stage, bootstrap, node_address())
 
     def ending(self) -> str | None:
         if self._process is None:

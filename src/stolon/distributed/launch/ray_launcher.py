@@ -6,27 +6,25 @@ and the user's own Ray session, and would end the whole process on losing the cl
 
 import itertools
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 from stolon.core.errors import InputError, StolonError, WorkerError
 from stolon.core.extras import pip_install
-from stolon.distributed.launch.local import search_path
-from stolon.system import forks
 from stolon.system.interrupts import allowed
+from stolon.system.processes import Child
 
 JOIN_SECONDS = 30
 PLACE_SECONDS = 120  # a session's `runtime_env` may have packages to install
 EXIT_SECONDS = 5
+_PROGRAM = "stolon.distributed.launch.ray_driver"
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this stops Ray from opening a socket towards a public address to learn its own.
@@ -110,29 +108,12 @@ class _Driver:
         self._cluster, self._host = job["cluster"], ""
         self._joined, self._placed = threading.Event(), threading.Event()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`_listen` closes it)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "stolon.distributed.launch.ray_driver"],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": search_path()},
-            process_group=0,  # out of Ctrl-C's reach
-        )
-        assert self._process.stdin
-        self._lifeline, self._lock = self._process.stdin, threading.Lock()
-        forks.watch(self)
+        self._process = Child(_PROGRAM, environment=_ENVIRONMENT, stdout=subprocess.PIPE, stderr=self._log)
         threading.Thread(target=self._listen, name="stolon-ray", daemon=True).start()
         self.send(**job)
 
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._lifeline.close()
-        self._process.returncode = 0  # it is not this process's to kill or to wait for
-
     def send(self, **request: object) -> None:
-        with self._lock, suppress(BrokenPipeError, ValueError):  # it has ended, and `failure` tells
-            self._lifeline.write(f"{json.dumps(request)}\n".encode())
+        self._process.send(json.dumps(request))
 
     def wait_until_placed(self) -> str:
         """Return this machine's address in the cluster."""
@@ -145,11 +126,7 @@ class _Driver:
         raise WorkerError(f"cannot use the Ray cluster at {self._cluster}: {cause}")
 
     def close(self) -> None:
-        self._lifeline.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(EXIT_SECONDS)
-        self._process.kill()
-        self._process.wait()
+        self._process.close(EXIT_SECONDS)
 
     def _listen(self) -> None:
         assert self._process.stdout

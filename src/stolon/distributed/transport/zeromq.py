@@ -1,9 +1,7 @@
 """ZeroMQ sockets: IPC in a private folder, or TCP with CURVE. Edges and the control channel both use them."""
 
-import os
 import secrets
 import shutil
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 from stolon.core.errors import InputError, StolonError
 from stolon.core.extras import pip_install
 from stolon.distributed.transport.interface import Frames, LinkLost, Mailbox, Sending
+from stolon.system.files import socket_folder
 
 try:
     import zmq
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
-MOST_PATH_BYTES = 103  # of a Unix socket: 107 on Linux, and this on macOS
 MOST_CONTROL_BYTES = 64 << 20
 SILENCE_SECONDS = 30  # after which TCP gives up on a peer that acknowledges nothing
 _NAME_BYTES = 12
@@ -39,14 +37,7 @@ def new_key() -> str:
 
 
 def private_folder() -> str:
-    """A new folder that only this user can enter, whose path leaves room for a socket's name."""
-    for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
-        with suppress(OSError):
-            folder = tempfile.mkdtemp(prefix="stolon-", dir=parent)
-            if len(os.fsencode(folder)) + 1 + _NAME_BYTES <= MOST_PATH_BYTES:
-                return folder
-            Path(folder).rmdir()
-    raise StolonError("cannot make a folder for sockets: set TMPDIR to a writable folder with a short path")
+    return socket_folder(_NAME_BYTES)
 
 
 def remove_folder(folder: str) -> None:

@@ -7,6 +7,7 @@ from stolon.cache import Cache
 from stolon.core.errors import ModelError, StolonError
 from stolon.storage.source import Source
 from stolon.system import nameless
+from stolon.system.file_io import write_at
 
 
 class ReceivedSource(Source):
@@ -27,9 +28,8 @@ class ReceivedSource(Source):
                 if (file := nameless.on_disk(Cache().folder)) is None:
                     self._in_memory.append(file := nameless.in_memory())
                 self._files[name] = file
-            rest = memoryview(piece)
-            while rest:
-                rest = rest[self._files[name].write(rest) :]
+            descriptor = self._files[name].fileno()
+            write_at(descriptor, memoryview(piece), os.fstat(descriptor).st_size)
         except OSError as error:
             raise StolonError(
                 f"cannot store {self}: {error.strerror}. Free some space, "
@@ -37,8 +37,6 @@ class ReceivedSource(Source):
             ) from error
 
     def complete(self) -> None:
-        for file in self._files.values():
-            file.seek(0)
         self.content = next(iter(self._files.values()))
 
     def bytes_in_memory(self) -> int:

@@ -5,6 +5,7 @@ import threading
 import time
 
 from stolon.cache import locks
+from stolon.system.threads import cpu_time_ns
 
 BUSY_SECONDS = 0.01  # of the process's CPU time between two looks, which heartbeats alone never take
 
@@ -27,11 +28,9 @@ class Progress:
 
     def stuck_at(self) -> str | None:
         """Where the work sleeps, if there is some and none of it has run since the last call."""
-        if not hasattr(time, "pthread_getcpuclockid"):
-            return None
         with self._lock:
             before, earlier, self._process_time = self._working, self._process_time, time.process_time()
-            self._working = {x: time.clock_gettime_ns(time.pthread_getcpuclockid(x)) for x in before}
+            self._working = {x: cpu_time_ns(x) for x in before}
             if not before or self._working != before or self._process_time - earlier > BUSY_SECONDS:
                 return None
             frames = [frame for thread, frame in sys._current_frames().items() if thread in before]

@@ -1,6 +1,10 @@
 """The program of a worker process."""
 
+import os
+import sys
+import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,17 +22,40 @@ from stolon.distributed.workers.progress import Progress
 from stolon.distributed.workers.stage import LoadedStage, Settings
 from stolon.distributed.workers.steps import Steps
 from stolon.observe.trace import Trace
+from stolon.system.processes import wake_when_orphaned
 
 EVENTS_PER_MESSAGE = 20_000
 
 
-def serve(bootstrap: str, host: str | None = None) -> None:
+def main() -> None:
+    """The bootstrap comes through standard input, which ends when the owner does."""
+    wake_when_orphaned()
+    if line := sys.stdin.readline():
+        given = Bootstrap.loads(line)
+        lifeline = threading.Thread(target=_end_with_owner, args=[given], name="stolon-lifeline", daemon=True)
+        lifeline.start()
+        try:
+            _serve(given, host=sys.argv[2])
+        except Exception:
+            lifeline.join(1)  # if the owner has gone, that was the cause
+            traceback.print_exc()
+        os._exit(1)  # whatever its other threads are doing
+
+
+def _end_with_owner(given: Bootstrap) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    for _ in range(10):  # other threads and workers may still be making sockets
+        if given.folder and Path(given.folder).exists():
+            remove_folder(given.folder)
+    os._exit(0)
+
+
+def _serve(given: Bootstrap, host: str) -> None:
     """Load a stage and run its steps. On a cluster it returns if the owner falls silent, and else never.
 
-    `host` is this machine's address on the cluster's network. The process should end with the call.
+    `host` is this machine's address on the cluster's network.
     """
-    given = Bootstrap.loads(bootstrap)
-    network = ZeroMq.ipc(given.folder) if given.folder else ZeroMq.tcp(host or "", given.key or "")
+    network = ZeroMq.ipc(given.folder) if given.folder else ZeroMq.tcp(host, given.key or "")
     inbox, tell = Inbox(network), partial(Outbox(network, given.owner).send, worker=given.number)
     warnings.showwarning = lambda message, *_: tell("warning", text=str(message))
     tell("hello", address=inbox.address, echo=control.start_echo(network, given.owner))
@@ -41,15 +68,6 @@ def serve(bootstrap: str, host: str | None = None) -> None:
                 worker.cancel(**message)
             case "request":
                 requests.submit(worker.answer, **message)
-
-
-def abandon(bootstrap: str) -> None:
-    """Tidy up after an owner that has gone. Other threads and workers may still be making sockets."""
-    if folder := Bootstrap.loads(bootstrap).folder:
-        for _ in range(10):
-            remove_folder(folder)
-            if not Path(folder).exists():
-                return
 
 
 class _Worker:
@@ -125,3 +143,7 @@ class _Worker:
             cpu().trace, self._events = None, trace.all_events()
         some, self._events = self._events[:EVENTS_PER_MESSAGE], self._events[EVENTS_PER_MESSAGE:]
         return some
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,6 @@
 """What the models of a runtime share in order to keep a memory limit."""
 
 import errno
-import os
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,7 @@ from stolon.memory.pool import Pool, paged
 from stolon.runtime.executor.request import Stop
 from stolon.runtime.offload.budget import Budget, Claim, Need, Use
 from stolon.runtime.offload.weight_cache import WeightCache
-from stolon.system import forks, nameless
+from stolon.system import file_io, forks, nameless
 
 AMPLE_SHARE = 4  # to promise a run this fraction of the room, though less would do, is in nobody's way
 
@@ -79,7 +78,7 @@ class Limit:
             try:
                 if (file := nameless.on_disk(folder)) is None:  # to swap to memory would save nothing
                     raise OSError(errno.EROFS, "neither it nor any other folder on a disk can be written")
-                os.posix_fallocate(stack.enter_context(file).fileno(), 0, nbytes)
+                file_io.reserve(stack.enter_context(file).fileno(), nbytes)
             except OSError as error:
                 raise DeviceError(
                     f"cannot swap {format_size(nbytes)} to {folder}: {error.strerror}. Free some space, "
