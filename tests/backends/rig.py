@@ -1,12 +1,12 @@
 """A driver with a queue and one kernel, and arrays to and from its device."""
 
 import os
-from importlib import import_module
 
 import numpy as np
 import pytest
 
 from stolon import DeviceError
+from stolon.backends.discovery import drivers
 from stolon.backends.gpu.driver import DeviceAddress
 
 OPENCL = b"""
@@ -24,7 +24,7 @@ extern "C" __global__ void add(long long *y, const long long *x, long long amoun
 
 def first_driver(kind):
     try:
-        return import_module(f"stolon.backends.{kind}.driver").drivers()[0]
+        return drivers(kind)[0]
     except DeviceError as error:
         if os.environ.get(f"STOLON_REQUIRE_{kind.upper()}"):
             raise

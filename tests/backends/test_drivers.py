@@ -7,12 +7,12 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from importlib import import_module
 
 import numpy as np
 import pytest
 
 from stolon import DeviceError
+from stolon.backends.discovery import drivers
 from stolon.backends.gpu.driver import DeviceAddress
 from tests.backends.rig import OPENCL, Rig, first_driver
 
@@ -134,7 +134,7 @@ def test_a_missing_package_names_the_extra(monkeypatch, kind, package):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"stolon.backends.{kind}.devices", raising=False)
     with pytest.raises(DeviceError, match=rf"stolon\[{kind}\]"):
-        import_module(f"stolon.backends.{kind}.driver").drivers()
+        drivers(kind)
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,6 +1,5 @@
 """The GPU's kernels for elementwise work, reductions, scatter and cumulate, against the interpreter."""
 
-import importlib
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import pytest
 
 import stolon
 from stolon.backends.cpu.target import host_target
+from stolon.backends.discovery import drivers
 from stolon.backends.gpu.driver import DeviceAddress
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.expressions.assignment import Assignment
@@ -85,7 +85,7 @@ def joint_kernel(target, uses, dtype, count):
 
 def run_uses(gpu, uses, arrays):
     """Below the frontend, which does not reach every primitive with every type."""
-    driver = importlib.import_module(f"stolon.backends.{gpu}.driver").drivers()[0]
+    driver = drivers(gpu)[0]
     k, operands, outputs = joint_kernel(driver.target, uses, arrays[0].dtype, arrays[0].size)
     backend, queue, pitch = GpuBackend("gpu", driver.target), driver.queue(0), arrays[0].size * 8
     name, buffers = backend.add(k), [x.buffer for x in (*operands, *outputs)]

@@ -1,23 +1,25 @@
 """Finding devices, and the options of `load` that name them."""
 
-import importlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from typing import TypeAlias
 
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.gpu.device import Gpu
+from stolon.backends.gpu.driver import Driver
 from stolon.backends.gpu.target import Placement
 from stolon.core.errors import DeviceError, InputError
+from stolon.core.extras import pip_install
 from stolon.program.program import CPU
 from stolon.system import forks
 
 DeviceLike: TypeAlias = str | Device
 
-GPU_KINDS = ("cuda", "opencl")
+GPU_KINDS = {"cuda": ("CUDA", "cuda-bindings"), "opencl": ("OpenCL", "pyopencl")}  # and their packages
 _DISCOVERY = threading.Lock()  # or two threads might each make a device of their own
 
 
@@ -37,7 +39,16 @@ def gpus(kind: str) -> list[Gpu]:
 
 @cache
 def _discover(kind: str) -> list[Gpu]:
-    return [Gpu(driver) for driver in importlib.import_module(f"stolon.backends.{kind}.driver").drivers()]
+    return [Gpu(driver) for driver in drivers(kind)]
+
+
+def drivers(kind: str) -> Sequence[Driver]:
+    try:
+        found: Sequence[Driver] = import_module(f"stolon.backends.{kind}.devices").find_devices()
+    except ImportError as error:
+        name, package = GPU_KINDS[kind]
+        raise DeviceError(f"{name} needs {package} ({error}): {pip_install(f'stolon[{kind}]')}") from error
+    return found
 
 
 def device(name: DeviceLike = "cpu") -> Device:
@@ -71,9 +82,6 @@ def placed(main: Device, overrides: Mapping[str, DeviceLike] | None, precision: 
 def check_placing(overrides: Mapping[str, DeviceLike] | None, precision: str) -> None:
     if precision not in ("exact", "tf32"):
         raise InputError(f"precision must be 'exact' or 'tf32', not {precision!r}")
-    if overrides is not None and not (isinstance(overrides, Mapping) and all(map(_is_text, overrides))):
+    has_globs = isinstance(overrides, Mapping) and all(isinstance(glob, str) for glob in overrides)
+    if overrides is not None and not has_globs:
         raise InputError(f"placement is a dict from globs over node names to devices, not {overrides!r}")
-
-
-def _is_text(glob: object) -> bool:
-    return isinstance(glob, str)

@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import json
 import os
 import threading
 import time
@@ -68,7 +69,7 @@ class WorkerGroup:
             self.check()
             number = next(self._numbers)
             bootstrap = Bootstrap(number, self._inbox.address, self._folder, self._key)
-            self.workers[stage] = Remote(stage, number, self._launcher.start(stage, bootstrap.dumps()))
+            self.workers[stage] = Remote(stage, number, self._launcher.start(stage, json.dumps(bootstrap)))
             return self.workers[stage]
 
     def end_worker(self, worker: Remote, error: StolonError) -> None:

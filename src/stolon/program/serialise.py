@@ -1,4 +1,8 @@
-"""Programs as JSON. Only the types listed here can come out of it."""
+"""Programs as JSON. Only the types listed here can come out of it.
+
+msgspec would add 13 ms to a warm start of 300, to save at most 4 in parsing. Nor does it store shared
+expressions once, and its JSON loses infinity, and its MessagePack refuses integers beyond 64 bits.
+"""
 
 import base64
 import dataclasses
@@ -13,47 +17,18 @@ from stolon.core.guards import Guard
 from stolon.core.ports import Metadata, Port, Signature
 from stolon.ir.graph import Origin
 from stolon.ir.window import Window
-from stolon.program.program import (
-    Address,
-    Copy,
-    HostCall,
-    Independent,
-    Launch,
-    Lifetime,
-    Operand,
-    Pieces,
-    Program,
-    Repeat,
-    Segment,
-    Slot,
-    Specialisation,
-)
+from stolon.program import program
 
+_RECORDS = [
+    *(x for x in vars(program).values() if isinstance(x, type) and x.__module__ == program.__name__),
+    *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window),
+]
 _MAKERS: dict[str, Any] = {
     "bytes": base64.b64decode,
     "dtype": dtype_named,
     "dict": lambda *pairs: dict(pairs),
     "tuple": lambda *items: items,
-} | {
-    record.__name__: record
-    for record in (
-        *(
-            Program,
-            Specialisation,
-            Slot,
-            Address,
-            Pieces,
-            Launch,
-            Lifetime,
-            Repeat,
-            Segment,
-            Operand,
-            HostCall,
-            Copy,
-        ),
-        *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window, Independent),
-    )
-}
+} | {record.__name__: record for record in _RECORDS}
 
 
 def dumps(value: Any) -> bytes:

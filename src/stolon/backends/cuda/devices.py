@@ -13,14 +13,15 @@ from stolon.backends.cuda.calls import CudaError, call
 from stolon.backends.cuda.context import CudaContext
 from stolon.backends.cuda.modules import CudaModule
 from stolon.backends.cuda.queues import CudaQueue
-from stolon.backends.gpu.driver import Module, Queue
+from stolon.backends.gpu.driver import Driver, Module, Queue
 from stolon.backends.gpu.target import GpuTarget
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
 
 
 @cache
-def find_devices() -> tuple["CudaDriver", ...]:
+def find_devices() -> tuple[Driver, ...]:
+    """In CUDA's order."""
     try:
         call(cu.cuInit, 0)
     except CudaError as error:

@@ -1,13 +1,13 @@
 """CUDA's streams and events."""
 
 import struct
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from cachetools import LRUCache
 from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.blas import Blas
@@ -64,8 +64,8 @@ class CudaQueue:
         self._arguments = np.zeros(MOST_ARGUMENTS, np.int64)
         self._table = self._arguments.ctypes.data + np.arange(MOST_ARGUMENTS) * self._arguments.itemsize
         self._table_address = self._table.ctypes.data
-        # Least recently used first. A key that has been seen only once has no graph.
-        self._graphs: WeakKeyDictionary[Module, OrderedDict[Hashable, CudaGraph | None]] = WeakKeyDictionary()
+        # A key that has been seen only once has no graph.
+        self._graphs: WeakKeyDictionary[Module, LRUCache[Hashable, CudaGraph | None]] = WeakKeyDictionary()
         self._recording: list[Callable[[], None]] | None = None
 
     def upload(self, destination: int, source: Array) -> None:
@@ -102,14 +102,12 @@ class CudaQueue:
             call(cu.cuLaunchKernel, function, *shape, 0, self._stream, self._table_address, 0)
 
     def replay(self, key: Hashable, module: Module, enqueue: Callable[[], None]) -> None:
-        graphs = self._graphs.setdefault(module, OrderedDict())
+        if (graphs := self._graphs.get(module)) is None:
+            graphs = self._graphs[module] = LRUCache(MOST_GRAPHS)
         if key not in graphs:  # this also loads kernels and starts cuBLAS, which a capture should not
             enqueue()
             graphs[key] = None
-            if len(graphs) > MOST_GRAPHS:
-                graphs.popitem(last=False)
             return
-        graphs.move_to_end(key)
         if graph := graphs[key]:
             self._enqueue(cu.cuGraphLaunch, graph.handle)
             return

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
+import numpy as np
+
 from stolon.backends.gpu.driver import Driver, GpuEvent
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import U8, Array
 
 STAGING_BYTES = 2 << 20
 
@@ -42,6 +44,15 @@ class CommandQueue:
                 receive()
         if arriving:
             receive()
+
+    def upload_array(self, destination: int, source: Array) -> None:
+        """The host's array is contiguous, here and in `download_array`."""
+        raw = source.reshape(-1).view(U8)
+        self.upload(destination, raw.nbytes, lambda piece, at: np.copyto(piece, raw[at:][: len(piece)]))
+
+    def download_array(self, destination: Array, source: int) -> None:
+        raw = destination.reshape(-1).view(U8)
+        self.download(source, raw.nbytes, lambda piece, at: np.copyto(raw[at:][: len(piece)], piece))
 
     def finish(self) -> None:
         self.native.mark().synchronize()

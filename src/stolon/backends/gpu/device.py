@@ -13,7 +13,7 @@ from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.gpu.command_queue import CommandQueue
 from stolon.backends.gpu.driver import Driver
 from stolon.cache.packs import Place
-from stolon.core.dtypes import U8, Array, DType
+from stolon.core.dtypes import Array, DType
 from stolon.core.errors import DeviceError
 from stolon.memory.allocators import Allocator
 from stolon.memory.arrays import Lease
@@ -90,10 +90,7 @@ class GpuArray:
         self._require_like(source)
         with self.gpu.borrow_queue() as queue:
             if not isinstance(source, GpuArray):
-                raw = source.reshape(-1).view(U8)
-                queue.upload(
-                    self.address, self.nbytes, lambda piece, at: np.copyto(piece, raw[at:][: len(piece)])
-                )
+                queue.upload_array(self.address, source)
             elif self.nbytes:
                 queue.native.copy(self.address, source.address, self.nbytes)
 
@@ -106,11 +103,8 @@ class GpuArray:
     def download(self, into: Array) -> None:
         """`into` is contiguous."""
         self._require_like(into)
-        raw = into.reshape(-1).view(U8)
         with self.gpu.borrow_queue() as queue:
-            queue.download(
-                self.address, self.nbytes, lambda piece, at: np.copyto(raw[at:][: len(piece)], piece)
-            )
+            queue.download_array(into, self.address)
 
     def fill(self, zero: int) -> None:
         assert zero == 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from stolon.backends.cpu.abi import TRANSFER_FAILED
 from stolon.backends.gpu.command_queue import CommandQueue
-from stolon.core.dtypes import I64, U8, Array
+from stolon.core.dtypes import I64, Array
 from stolon.system.file_io import prefetch, read_at, write_at
 
 
@@ -28,19 +28,9 @@ def transfer(queue: CommandQueue, kernel: str, units: int, file: int, *arguments
     return 0
 
 
-def _read_rows(
-    queue: CommandQueue,
-    file: int,
-    count: int,
-    offset: int,
-    rows: int,
-    row_bytes: int,
-    indices: int,
-    result: int,
-) -> int:
-    picked = np.empty(count, I64)
-    raw = picked.view(U8)
-    queue.download(indices, raw.nbytes, lambda piece, start: np.copyto(raw[start:][: len(piece)], piece))
+def _read_rows(queue: CommandQueue, file: int, count: int, *arguments: int) -> int:
+    offset, rows, row_bytes, indices, result = arguments
+    queue.download_array(picked := np.empty(count, I64), indices)
     if not ((-rows <= picked) & (picked < rows)).all():
         return 1
 

@@ -1,1 +1,1 @@
-"""OpenCL devices, through pyopencl. Only `driver` can be imported without it."""
+"""OpenCL devices, through pyopencl."""

@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator
 
-from stolon.backends.gpu.driver import Module, Queue
+from stolon.backends.gpu.driver import Driver, Module, Queue
 from stolon.backends.gpu.target import GpuTarget
 from stolon.backends.opencl.buffers import Buffers
 from stolon.backends.opencl.calls import Calls
@@ -28,7 +28,8 @@ NO_ROOM = (
 
 
 @cache
-def find_devices() -> tuple["OpenClDriver", ...]:
+def find_devices() -> tuple[Driver, ...]:
+    """Those of every platform, GPUs first."""
     devices: list[cl.Device] = []
     with suppress(cl.Error):  # which is how the loader says that there is no platform
         for platform in cl.get_platforms():

@@ -5,8 +5,7 @@ import threading
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from stolon.core import errors
 from stolon.core.errors import MemoryLimitError, StolonError, WorkerError
@@ -20,21 +19,13 @@ PIECE_BYTES = 2 << 20  # of a file, in one message
 ORPHAN_SECONDS = 120  # after which a worker on a cluster gives up on a silent owner
 
 
-@dataclass(frozen=True)
-class Bootstrap:
+class Bootstrap(NamedTuple):
     """All that a new worker knows. It has a `folder` on the owner's machine, and a `key` on a cluster."""
 
     number: int  # which no other worker of the job has had
     owner: str
     folder: str | None
     key: str | None
-
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def loads(cls, text: str) -> Self:
-        return cls(**json.loads(text))
 
 
 class Inbox:

@@ -1,5 +1,6 @@
 """The program of a worker process."""
 
+import json
 import os
 import sys
 import threading
@@ -31,7 +32,7 @@ def main() -> None:
     """The bootstrap comes through standard input, which ends when the owner does."""
     wake_when_orphaned()
     if line := sys.stdin.readline():
-        given = Bootstrap.loads(line)
+        given = Bootstrap(*json.loads(line))
         lifeline = threading.Thread(target=_end_with_owner, args=[given], name="stolon-lifeline", daemon=True)
         lifeline.start()
         try:
