@@ -12,8 +12,8 @@ from stolon.loading.fallbacks import FallbackPolicy
 from stolon.loading.linking import link_model, new_shared, programs_for
 from stolon.loading.programs import Programs
 from stolon.loading.sources import ModelLike
-from stolon.memory.allocators import Allocator
-from stolon.memory.stats import MemoryStats
+from stolon.memory.pool import MemoryStats
+from stolon.memory.regions import Allocator
 from stolon.runtime.executor.request import never
 from stolon.system import forks
 from stolon.system.interrupts import allowed, deferred

@@ -13,9 +13,9 @@ from stolon.backends.gpu.device import Gpu
 from stolon.backends.gpu.driver import Driver
 from stolon.backends.gpu.target import Placement
 from stolon.core.errors import DeviceError, InputError
-from stolon.core.extras import pip_install
 from stolon.program.program import CPU
 from stolon.system import forks
+from stolon.system.extras import pip_install
 
 DeviceLike: TypeAlias = str | Device
 

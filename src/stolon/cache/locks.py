@@ -8,9 +8,9 @@ from io import FileIO
 from pathlib import Path
 
 from stolon.cache.folder import DamagedError, Folder
-from stolon.core.limits import POLL_SECONDS
 from stolon.system import forks
 from stolon.system.file_access import close_locked, open_locked, others_can_write
+from stolon.system.interrupts import POLL_SECONDS
 
 
 def use(path: Path) -> FileIO:

@@ -8,5 +8,3 @@ MOST_ELEMENTS = 1 << 40  # of one tensor
 # Folding may compute this much in all, and so many bytes more for each byte of the model's own constants.
 MOST_FOLDED_BYTES = 1 << 30
 FOLDED_BYTES_PER_BYTE = 64
-
-POLL_SECONDS = 0.02  # the longest that a waiting run goes without a look at its timeout

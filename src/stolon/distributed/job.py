@@ -14,7 +14,6 @@ from typing import Any
 
 from stolon.cache import Cache
 from stolon.core.errors import InputError, ModelError, StolonError
-from stolon.core.limits import POLL_SECONDS
 from stolon.distributed.pipeline import Pipeline
 from stolon.distributed.transport.edges import Edges
 from stolon.distributed.worker_group import WorkerGroup
@@ -24,7 +23,7 @@ from stolon.distributed.workers.stage import Settings
 from stolon.program.stages import OWNER, Split
 from stolon.runtime.executor.request import Stop
 from stolon.storage.source import Source
-from stolon.system.interrupts import deferred
+from stolon.system.interrupts import POLL_SECONDS, deferred
 from stolon.system.waits import SturdyFuture
 
 PIECES_IN_FLIGHT = 4

@@ -12,7 +12,6 @@ from typing import TypeAlias
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError, Timeout
-from stolon.core.limits import POLL_SECONDS
 from stolon.distributed.transport.edges import Edges
 from stolon.distributed.transport.wire import EdgeError
 from stolon.distributed.workers.control import Message, decode_error
@@ -20,6 +19,7 @@ from stolon.distributed.workers.profiles import record_transfer
 from stolon.distributed.workers.remote import Remote
 from stolon.program.stages import OWNER
 from stolon.runtime.executor.request import Stop, after, never
+from stolon.system.interrupts import POLL_SECONDS
 from stolon.system.waits import Monitor, SturdyFuture
 
 Tensors: TypeAlias = Mapping[str, Array]

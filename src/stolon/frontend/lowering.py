@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from stolon.core.counters import COUNTER
 from stolon.core.dims import Dim, Expr, symbol
 from stolon.core.dtypes import ABSENT, BOX
 from stolon.core.guards import dtype_code
@@ -18,6 +17,7 @@ from stolon.frontend.walker import Findings, Walker
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.builder import Builder
+from stolon.ir.counters import COUNTER
 from stolon.ir.graph import Graph, Origin, Value
 from stolon.program.objective import Objective
 

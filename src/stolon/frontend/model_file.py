@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from stolon.core.counters import COUNTER
 from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
@@ -20,6 +19,7 @@ from stolon.core.ports import Metadata, Port, Signature
 from stolon.frontend import embedded
 from stolon.frontend.structure import nodes_in
 from stolon.frontend.validation import validate
+from stolon.ir.counters import COUNTER
 from stolon.program.objective import EditedModel
 from stolon.storage.lookalikes import HEAD_BYTES, lookalike
 from stolon.storage.pieces import release, set_aside

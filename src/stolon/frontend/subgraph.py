@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
-from stolon.core.counters import COUNTER
 from stolon.core.dims import symbols_in
 from stolon.core.dtypes import I64, Array
 from stolon.frontend.containers import Datum, Guess, declared, from_value, guess_of
 from stolon.frontend.structure import nodes_in, sort_nodes
 from stolon.ir import ops
 from stolon.ir.assumptions import Undecided
+from stolon.ir.counters import COUNTER
 from stolon.ir.graph import Origin, Value
 from stolon.ir.primitive import expect
 from stolon.storage.pieces import contiguous, pieces

@@ -16,7 +16,7 @@ from stolon.core.sizes import parse_size
 from stolon.loading.fallbacks import FallbackPolicy
 from stolon.loading.programs import Programs, Stored
 from stolon.loading.sources import ModelLike, open_source
-from stolon.memory.allocators import Allocator
+from stolon.memory.regions import Allocator
 from stolon.program.program import CPU
 from stolon.runtime.calls import binding
 from stolon.runtime.calls.feeds import check_fed_shapes

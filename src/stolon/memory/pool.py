@@ -5,15 +5,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import accumulate
 
 from stolon.core.errors import DeviceError, MemoryLimitError, StolonError
-from stolon.memory.allocators import Allocator
 from stolon.memory.free_list import Span
 from stolon.memory.planner import ALIGNMENT, aligned
-from stolon.memory.regions import Regions
-from stolon.memory.stats import MemoryStats
+from stolon.memory.regions import Allocator, Regions
 from stolon.system import forks
 from stolon.system.finalisers import finalise
 from stolon.system.interrupts import deferred
@@ -31,6 +29,25 @@ class Block:
     @property
     def span(self) -> Span:
         return Span(self.size, self.address, self.region)
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """In bytes, but for the count of `blocks` in use. `reserved` is `used + idle + released`."""
+
+    used: int = 0
+    idle: int = 0
+    released: int = 0  # idle, and given back to the system by `trim`
+    reserved: int = 0
+    peak_used: int = 0
+    peak_reserved: int = 0
+    blocks: int = 0
+
+    def __add__(self, other: "MemoryStats") -> "MemoryStats":
+        return MemoryStats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    def __str__(self) -> str:
+        return f"{self.used:,} bytes used in {self.blocks} blocks, {self.idle:,} idle, of {self.reserved:,}"
 
 
 class Pool:

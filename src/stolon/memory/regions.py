@@ -2,14 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from stolon.core.errors import DeviceError
-from stolon.memory.allocators import Allocator
 from stolon.memory.free_list import FreeList, Span
 from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.system.pages import HUGE_PAGE, PAGE, Pages
 
 MOST_IDLE_REGIONS = 32
+
+
+class Allocator(Protocol):
+    def allocate(self, nbytes: int, alignment: int, /) -> int:
+        """The address of that many bytes. Raising `MemoryError` or returning 0 refuses them."""
+
+    def free(self, address: int, /) -> None: ...
 
 
 @dataclass

@@ -14,8 +14,7 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol
 
-from stolon.core.limits import POLL_SECONDS
-from stolon.system.interrupts import allowed, deferred
+from stolon.system.interrupts import POLL_SECONDS, allowed, deferred
 
 
 class Forkable(Protocol):

@@ -16,6 +16,8 @@ from importlib import import_module
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
+POLL_SECONDS = 0.02  # the longest that a wait goes without a look at Ctrl-C, forks and its timeout
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 

@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import TypeVar
 
-from stolon.core.limits import POLL_SECONDS
 from stolon.system import forks
-from stolon.system.interrupts import allowed, deferred
+from stolon.system.interrupts import POLL_SECONDS, allowed, deferred
 
 _Result = TypeVar("_Result")
 

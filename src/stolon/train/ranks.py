@@ -19,8 +19,8 @@ import numpy as np
 
 from stolon.core.dtypes import F64, U8, Array
 from stolon.core.errors import StolonError
-from stolon.core.extras import pip_install
 from stolon.system.cores import affinity, available_cores
+from stolon.system.extras import pip_install
 from stolon.system.threads import yield_core
 
 FIGURES = 3  # that each rank may bring to a meeting

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from stolon.core.errors import InputError, StolonError
-from stolon.core.extras import pip_install
+from stolon.system.extras import pip_install
 from stolon.system.files import as_path
 from stolon.train.callbacks import Cadence, Callback
 from stolon.train.state import WEIGHTS

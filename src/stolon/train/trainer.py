@@ -14,7 +14,7 @@ from stolon.core.errors import InputError, StolonError
 from stolon.core.ports import Port
 from stolon.loading.linking import new_shared, programs_for
 from stolon.loading.sources import ModelLike
-from stolon.memory.stats import MemoryStats
+from stolon.memory.pool import MemoryStats
 from stolon.runtime.calls.summary import Summary
 from stolon.runtime.executor.request import check_timeout
 from stolon.system.interrupts import deferred

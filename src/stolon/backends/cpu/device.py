@@ -10,10 +10,9 @@ from stolon.backends.cpu.priority import PriorityGate
 from stolon.backends.cpu.streams import Event, Stream
 from stolon.cache.packs import Place
 from stolon.core.dtypes import DType
-from stolon.memory.allocators import Allocator
 from stolon.memory.arrays import Lease
-from stolon.memory.pool import Pool
-from stolon.memory.stats import MemoryStats
+from stolon.memory.pool import MemoryStats, Pool
+from stolon.memory.regions import Allocator
 from stolon.observe.trace import Trace
 
 

@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from stolon.core.limits import POLL_SECONDS
 from stolon.system import forks
+from stolon.system.interrupts import POLL_SECONDS
 from stolon.system.waits import Monitor
 
 

@@ -8,11 +8,10 @@ from typing import Any
 from cuda.bindings import driver as cu
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from stolon.backends.cuda.calls import call
-from stolon.backends.cuda.context import CudaContext
+from stolon.backends.cuda.context import CudaContext, call
 from stolon.backends.gpu.abi import BlasMatmul
 from stolon.core.errors import DeviceError
-from stolon.core.extras import pip_install
+from stolon.system.extras import pip_install
 
 WORKSPACE_BYTES = 32 << 20  # the most that NVIDIA recommends for any architecture
 

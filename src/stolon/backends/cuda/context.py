@@ -1,4 +1,4 @@
-"""A device's primary context, which other libraries in the process share, and the lives of its objects."""
+"""Calls into NVIDIA's driver, and a device's primary context, which other libraries in the process share."""
 
 import os
 import threading
@@ -10,8 +10,25 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from stolon.backends.cuda.calls import call
 from stolon.core.errors import DeviceError
+
+SUCCESS = cu.CUresult.CUDA_SUCCESS
+
+
+class CudaError(DeviceError):
+    status: Any = None
+
+
+def call(function: Callable[..., Any], *arguments: object) -> Any:
+    """The result, or a list if there is none or several. The driver returns a status before them."""
+    status, *results = function(*arguments)
+    if status != SUCCESS:
+        known, text = cu.cuGetErrorString(status)
+        reason = f": {text.decode()}" if known == SUCCESS else ""
+        error = CudaError(f"{function.__name__} failed with {status.name}{reason}")
+        error.status = status
+        raise error
+    return results[0] if len(results) == 1 else results
 
 
 class CudaContext:

@@ -9,8 +9,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.blas import load_cublas
-from stolon.backends.cuda.calls import CudaError, call
-from stolon.backends.cuda.context import CudaContext
+from stolon.backends.cuda.context import CudaContext, CudaError, call
 from stolon.backends.cuda.modules import CudaModule
 from stolon.backends.cuda.queues import CudaQueue
 from stolon.backends.gpu.driver import Driver, Module, Queue

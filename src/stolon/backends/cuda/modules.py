@@ -6,8 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from stolon.backends.cuda.calls import call
-from stolon.backends.cuda.context import CudaContext
+from stolon.backends.cuda.context import CudaContext, call
 
 
 class Cubin:

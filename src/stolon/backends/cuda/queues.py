@@ -11,8 +11,7 @@ from cachetools import LRUCache
 from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.blas import Blas
-from stolon.backends.cuda.calls import CudaError, call
-from stolon.backends.cuda.context import CudaContext
+from stolon.backends.cuda.context import CudaContext, CudaError, call
 from stolon.backends.cuda.modules import CudaGraph, CudaModule
 from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from stolon.backends.gpu.driver import GpuEvent, Module

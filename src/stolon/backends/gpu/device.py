@@ -15,9 +15,9 @@ from stolon.backends.gpu.driver import Driver
 from stolon.cache.packs import Place
 from stolon.core.dtypes import Array, DType
 from stolon.core.errors import DeviceError
-from stolon.memory.allocators import Allocator
 from stolon.memory.arrays import Lease
 from stolon.memory.pool import Pool
+from stolon.memory.regions import Allocator
 from stolon.system.interrupts import deferred
 
 HEADROOM = 1.25  # a region is this much larger than was asked for, so that growing shapes seldom need another

@@ -16,7 +16,7 @@ import numpy as np
 from stolon.cli.timing.engine import Engine, TimingJob, run_once, start
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.core.extras import pip_install
+from stolon.system.extras import pip_install
 
 ROUNDS = 6  # each of two or three engines goes first equally often
 TURN_SECONDS = 0.2

@@ -3,7 +3,7 @@
 from typing import TextIO
 
 from stolon.core.errors import DeviceError
-from stolon.core.extras import pip_install
+from stolon.system.extras import pip_install
 
 
 def cubin(source: str, architecture: str, report: TextIO | None = None) -> bytes:

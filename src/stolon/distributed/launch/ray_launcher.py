@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from stolon.core.errors import InputError, StolonError, WorkerError
-from stolon.core.extras import pip_install
+from stolon.system.extras import pip_install
 from stolon.system.interrupts import allowed
 from stolon.system.processes import Child
 

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import onnx
 
-from stolon.core.counters import COUNTER
 from stolon.core.dtypes import ABSENT, F32, OBJECT, is_half
 from stolon.core.errors import InputError, ModelError
 from stolon.core.ports import Port, Signature
@@ -21,6 +20,7 @@ from stolon.frontend import fallback
 from stolon.frontend.halves import CARRY, Rounding
 from stolon.frontend.model_file import GUESSED, ModelFile
 from stolon.frontend.node_names import name_of
+from stolon.ir.counters import COUNTER
 from stolon.program.stages import OWNER, Edge, File, Split, Stage
 from stolon.storage.source import Source
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
-from stolon.core.limits import POLL_SECONDS
 from stolon.distributed.transport.interface import Frames, LinkLost, Sending, Transport
 from stolon.distributed.transport.landing import land_in_numpy, land_in_pool
 from stolon.distributed.transport.windows import Arrivals, Departures
@@ -22,6 +21,7 @@ from stolon.distributed.transport.wire import (
 from stolon.memory.pool import Pool
 from stolon.program.stages import Edge
 from stolon.runtime.offload.budget import Budget
+from stolon.system.interrupts import POLL_SECONDS
 
 
 class Edges:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 from stolon.core.errors import InputError, StolonError
-from stolon.core.extras import pip_install
 from stolon.distributed.transport.interface import Frames, LinkLost, Mailbox, Sending
+from stolon.system.extras import pip_install
 from stolon.system.files import socket_folder
 
 try:

@@ -7,12 +7,11 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from stolon.core.errors import StolonError
-from stolon.core.limits import POLL_SECONDS
 from stolon.distributed.launch.launcher import Process
 from stolon.distributed.transport.zeromq import ZeroMq
 from stolon.distributed.workers.control import Message, Outbox, decode_error
 from stolon.runtime.executor.request import Stop, never
-from stolon.system.interrupts import deferred
+from stolon.system.interrupts import POLL_SECONDS, deferred
 from stolon.system.waits import SturdyFuture
 
 _Result = TypeVar("_Result")

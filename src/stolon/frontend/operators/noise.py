@@ -6,12 +6,12 @@ As in ONNX Runtime, nodes with the same seed draw alike.
 import struct
 from collections.abc import Sequence
 
-from stolon.core.counters import counter_of
 from stolon.core.dims import Shape
 from stolon.core.dtypes import BOOL, F64, I64, DType
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
+from stolon.ir.counters import counter_of
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.reading import read_ints

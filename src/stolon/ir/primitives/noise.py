@@ -6,8 +6,8 @@ the trainer's seed, and `name` tells the nodes apart.
 
 import numpy as np
 
-from stolon.core.counters import NOT_TRAINING
 from stolon.core.dtypes import Array, DType
+from stolon.ir.counters import NOT_TRAINING
 from stolon.ir.primitive import Kind, Primitive
 
 

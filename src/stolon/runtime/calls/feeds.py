@@ -12,10 +12,10 @@ import numpy as np
 
 from stolon.backends.gpu.device import GpuArray
 from stolon.core.boxes import box
-from stolon.core.counters import counter_of
 from stolon.core.dtypes import OBJECT, Array, DType, is_float
 from stolon.core.errors import InputError
 from stolon.core.ports import Port, Signature
+from stolon.ir.counters import counter_of
 from stolon.runtime.calls.tensor import Tensor
 
 _DENSE = 0x101  # NumPy's flags for C order and for alignment

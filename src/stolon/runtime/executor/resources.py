@@ -15,8 +15,8 @@ from stolon.backends.cpu.threads import ThreadPool
 from stolon.cache.packs import Place
 from stolon.core.dtypes import U8, DType
 from stolon.core.errors import StolonError
-from stolon.memory.allocators import Allocator
 from stolon.memory.pool import Pool
+from stolon.memory.regions import Allocator
 from stolon.observe.recorder import FlightRecorder
 from stolon.program.program import CPU
 from stolon.runtime.executor.request import Request

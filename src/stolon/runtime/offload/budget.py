@@ -12,9 +12,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from stolon.core.errors import MemoryLimitError
-from stolon.core.limits import POLL_SECONDS
 from stolon.core.sizes import format_size
-from stolon.system.interrupts import allowed, deferred
+from stolon.system.interrupts import POLL_SECONDS, allowed, deferred
 from stolon.system.waits import Monitor
 
 QUEUED_SHARE = 8  # batches that wait take at most this fraction of the limit, or the runs would slow down
