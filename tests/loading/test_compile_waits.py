@@ -117,7 +117,7 @@ def test_a_fork_does_not_wait_for_another_process(threads, monkeypatch):
 
 FORK_DURING_A_DOWNLOAD = """
 import contextlib, os, sys, threading, time, stolon
-from stolon.core import forks
+from stolon.system import forks
 with contextlib.suppress(stolon.ModelError):
     stolon.load("hf://no/such/model.onnx")
 import filelock
