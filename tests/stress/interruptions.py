@@ -176,8 +176,8 @@ class Bench:
         cpu.synchronize()
         self.device.synchronize()
         if limit := self.runtime._shared.limit:
-            for shelves in limit.shelves.values():
-                while shelves.drop_oldest():
+            for cache in limit.weight_caches.values():
+                while cache.drop_oldest():
                     pass
         budget = limit and (limit.budget.room(*Use), len(limit.budget._line))
         return cpu.memory_stats().used, self.device.memory_stats().used, budget

@@ -63,7 +63,7 @@ class Model:
             for tensor in destinations.tensors:
                 for event in tensor._uses.pending():
                     event.synchronize()
-        fed = self._feeder.check(feeds)  # `take`, less a call that a small run would notice
+        fed = self._feeder.check(feeds)  # `next_inputs`, less a call that a small run would notice
         if self._signature.counter:
             fed = self._feeder.count(fed)
         return self._runner.run(self._variants or self._open(), fed, outputs, request, destinations)
@@ -148,7 +148,7 @@ class Model:
         return run_batches(self._runner, self._open, batches, prefetch, timeout)
 
     def _run_until(self, feeds: Feeds, outputs: Sequence[str] | None, stop: Stop) -> dict[str, Any]:
-        return self._runner.run(self._open(), self._feeder.take(feeds), outputs, Request(stop), None)
+        return self._runner.run(self._open(), self._feeder.next_inputs(feeds), outputs, Request(stop), None)
 
     def _open(self) -> Variants:
         if self._variants is None:

@@ -31,8 +31,10 @@ MOST_STEPS_IN_FLIGHT = 128  # a socket queues 1,000 messages, of tensors and of 
 
 
 class Job:
-    def __init__(self, source: Source, split: Split, settings: Sequence[Settings], crew: WorkerGroup) -> None:
-        self.split, self.crew, self._source, self._settings = split, crew, source, settings
+    def __init__(
+        self, source: Source, split: Split, settings: Sequence[Settings], group: WorkerGroup
+    ) -> None:
+        self.split, self.group, self._source, self._settings = split, group, source, settings
         self._name = "the model" if isinstance(source.content, bytes) else Path(str(source)).name
         self._digests: dict[FileIO, str] = {}
         self._check_unchanged()
@@ -41,7 +43,7 @@ class Job:
 
     def pipeline(self, stop: Stop) -> Pipeline:
         """Restarts what was lost. That goes on in a thread, even if `stop` ends the wait for it."""
-        self.crew.check()
+        self.group.check()
         # A death before this call is not its failure, and is about to be noticed.
         while (running := self.running()) and any(worker.process.ending() for worker in running.workers):
             time.sleep(POLL_SECONDS)
@@ -59,19 +61,18 @@ class Job:
         return f"stage {stage} of {self._name}"
 
     def running(self) -> Pipeline | None:
-        pipeline = self.crew.pipeline
+        pipeline = self.group.pipeline
         return pipeline if pipeline and pipeline.error is None else None
 
     def _build(self, coming: Future[Pipeline]) -> None:
         try:
-            coming.set_result(self._connect(self._staff()))
+            coming.set_result(self._connect(self._loaded_workers()))
         except BaseException as error:
             coming.set_exception(error)
 
-    def _staff(self) -> list[Remote]:
-        workers = [
-            self.crew.workers.get(x.index) or self.crew.start_worker(x.index) for x in self.split.stages
-        ]
+    def _loaded_workers(self) -> list[Remote]:
+        group = self.group
+        workers = [group.workers.get(x.index) or group.start_worker(x.index) for x in self.split.stages]
         loads = {worker: self._load(worker) for worker in workers if not worker.is_loaded}
         matched = {glob for load in loads.values() for glob in load.result()}
         if len(loads) == len(workers):
@@ -107,21 +108,21 @@ class Job:
             x.stage: x.ask("listen", epoch=epoch, stage=x.stage, edges=text, credits=credits) for x in workers
         }
         routes = {stage: answer.result() for stage, answer in asked.items()}
-        with self.crew.connecting:
-            self.crew.check()
-            ends = Edges(OWNER, edges, self.crew.network, credits)
+        with self.group.connecting:
+            self.group.check()
+            ends = Edges(OWNER, edges, self.group.network, credits)
             routes[OWNER] = ends.address
             try:
                 ends.connect(routes)
             except BaseException:
                 ends.close()
                 raise
-            self.crew.pipeline = pipeline = Pipeline(epoch, ends, workers, depth)
+            self.group.pipeline = pipeline = Pipeline(epoch, ends, workers, depth)
         try:
             for answer in [worker.ask("connect", routes=[*routes.items()]) for worker in workers]:
                 answer.result()
         except StolonError as error:
-            with self.crew.connecting:
+            with self.group.connecting:
                 pipeline.end(error)
             raise
         return pipeline

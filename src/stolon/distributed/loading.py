@@ -45,10 +45,10 @@ def load_in_stages(
             split = partition(source, len(devices), limit)
         for edge in split.edges:
             Format(edge)  # which refuses what no edge can carry, before any worker starts
-        crew = WorkerGroup(new_launcher(cluster, names, threads), on_close=source.close)
-        on_failure.callback(crew.close)
+        group = WorkerGroup(new_launcher(cluster, names, threads), on_close=source.close)
+        on_failure.callback(group.close)
         with allowed():
-            staged = StagedModel(Job(source, split, settings, crew))
+            staged = StagedModel(Job(source, split, settings, group))
         on_failure.pop_all()
     return staged
 

@@ -45,10 +45,10 @@ class StagedModel(Model):
 
     def __init__(self, job: Job) -> None:
         self._job, self._signature, self._closed = job, job.split.signature, False
-        self._feeder, self._profiles = Feeder(self._signature), Profiles(job.crew.is_local)
+        self._feeder, self._profiles = Feeder(self._signature), Profiles(job.group.is_local)
         self._shared = SharedResources(cpu(), 1)  # for results that are tensors
         self._warned: set[str] = set()
-        finalise(self, job.crew.stop, at_exit=False)
+        finalise(self, job.group.stop, at_exit=False)
         job.pipeline(never)
         self._pass_on_warnings()
 
@@ -109,7 +109,7 @@ class StagedModel(Model):
     def close(self) -> None:
         """Ends the workers, once runs in flight have ended. Results stay valid."""
         was_closed, self._closed = self._closed, True
-        if was_closed or self._job.crew.is_inherited:
+        if was_closed or self._job.group.is_inherited:
             return
         self._profiles.gather()
         pipeline = self._job.running()
@@ -120,13 +120,13 @@ class StagedModel(Model):
             closer.start()
             closer.join(CLOSING_SECONDS)
         else:
-            self._job.crew.close()
+            self._job.group.close()
 
     def _close_after(self, calls: Iterable[PendingStep]) -> None:
         for call in calls:
             with suppress(CancelledError):
                 call.exception()
-        self._job.crew.close()
+        self._job.group.close()
 
     def _map(
         self, batches: Iterable[Feeds], prefetch: int, timeout: float | None
@@ -186,7 +186,7 @@ class StagedModel(Model):
         return {port.name: array for port, array in zip(self._signature.fed(()), arrays, strict=True)}
 
     def _prepare(self, feeds: Feeds, call: PendingStep) -> _Step:
-        fed = self._named(*self._feeder.take(feeds))
+        fed = self._named(*self._feeder.next_inputs(feeds))
         return _Step(call, fed, {name: array.shape for name, array in fed.items()})
 
     def _start(self, step: _Step, *, copy: bool) -> None:
@@ -224,6 +224,6 @@ class StagedModel(Model):
     def _pass_on_warnings(self) -> None:
         with suppress(IndexError):
             while True:
-                if (text := self._job.crew.warnings.popleft()) not in self._warned:
+                if (text := self._job.group.warnings.popleft()) not in self._warned:
                     self._warned.add(text)
                     warnings.warn(text, UserWarning, stacklevel=callers_level())

@@ -64,10 +64,10 @@ def _declared(port: Port) -> Shape:
 
 
 def _entry(stage: Stage, part: Summary) -> str:
-    bindings = [
+    facts = [
         f"{part.stages[0]}, from {stage.first_node} to {stage.last_node}",
         f"weights {format_size(part.weight_bytes)} ({part.weight_bytes} bytes)",
         f"least memory {format_size(part.min_memory_bytes)}",
         *([f"under the limit: {', '.join(part.fitting)}"] if part.fitting else ()),
     ]
-    return "; ".join(bindings)
+    return "; ".join(facts)

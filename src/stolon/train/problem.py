@@ -89,7 +89,7 @@ class Problem:
         port = self.objective.target
         if port and isinstance(batch, Mapping) and port.name in batch:
             batch = {**batch, port.name: _as_target(port, batch[port.name])}
-        return self.feeder.take(batch)[0]
+        return self.feeder.next_inputs(batch)[0]
 
     def count(self, batch: Sequence[Array]) -> int:
         """The terms of the loss's mean. For a model's own loss, the batch's rows stand in."""

@@ -473,7 +473,7 @@ def test_a_warm_start_with_no_limit_imports_nothing_for_one(tmp_path):
     stolon.load(path).close()
     script = f"""import sys, numpy, stolon
 stolon.load({str(path)!r}).run({{"h0": numpy.ones((2, 256), "f")}})
-print(*(name for name in sys.modules if "fitting" in name or name.endswith((".budget", ".limit"))))"""
+print(*(name for name in sys.modules if ".offload" in name))"""
     assert not subprocess.check_output([sys.executable, "-c", script]).strip()
 
 

@@ -47,7 +47,9 @@ class LoadedStage:
         self._runner = Runner(self._variants.latest.program.signature, resources)
 
     def run(self, feeds: Mapping[str, Array], stop: Stop) -> dict[str, Array]:
-        return self._runner.run(self._variants, self._runner.feeder.take(feeds), None, Request(stop), None)
+        return self._runner.run(
+            self._variants, self._runner.feeder.next_inputs(feeds), None, Request(stop), None
+        )
 
     def summary(self, shapes: Mapping[str, Sequence[int]], specialise: bool) -> Message:
         """Unlike a caller's arrays, the tensors that a stage receives count towards its limit."""

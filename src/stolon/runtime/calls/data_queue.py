@@ -46,13 +46,13 @@ class DataQueue(Generic[_Slot]):
     def __len__(self) -> int:
         return len(self._ready)
 
-    def consume(self, take: Callable[["DataQueue[_Slot]"], _Result | None]) -> Generator[_Result, None, None]:
-        """Starts the producer, and yields what `take` makes of the queue until that is None."""
+    def consume(self, read: Callable[["DataQueue[_Slot]"], _Result | None]) -> Generator[_Result, None, None]:
+        """Starts the producer, and yields what `read` makes of the queue until that is None."""
         try:
             with closing(self):
                 with deferred():
                     self._producer.start()
-                while (result := take(self)) is not None:
+                while (result := read(self)) is not None:
                     yield result
         except KeyboardInterrupt:  # it may have come on the way into `close`
             self.close()

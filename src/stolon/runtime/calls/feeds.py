@@ -29,7 +29,7 @@ class Feeder:
         self._signature, self._uses_gpus = signature, uses_gpus
         self._required, self._runs = {port.name for port in signature.inputs}, itertools.count()
 
-    def take(self, feeds: Mapping[str, Any]) -> Fed:
+    def next_inputs(self, feeds: Mapping[str, Any]) -> Fed:
         """The inputs of the next run."""
         fed = self.check(feeds)
         return self.count(fed) if self._signature.counter else fed

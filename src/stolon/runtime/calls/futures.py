@@ -107,7 +107,7 @@ def _resident(
     memory = {name: tensor._memory for name, tensor in tensors.items()}
     for name in () if runner.resources.uses_gpus else [x for x in tensors if tensors[x].device.name != CPU]:
         del memory[name]  # it has to be downloaded, which waits for it
-    arrays, overridden = runner.feeder.take({**feeds, **memory})
+    arrays, overridden = runner.feeder.next_inputs({**feeds, **memory})
     leases = {lease_of(array) for array in memory.values()}
     copied = {position: array for position, array in enumerate(arrays) if lease_of(array) not in leases}
     claim = runner.make_room(variants, (arrays, overridden), [*copied.values()], stop)

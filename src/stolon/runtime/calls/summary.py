@@ -60,7 +60,7 @@ def summarise(executable: Executable, bindings: Bindings, limit: int | None = No
     workspace, lower_bound = workspace_sizes(executable, bindings)
     fitting = []
     if limit is not None and (plan := executable.plan(bindings, limit)):
-        fitting, tables = plan.measures(), [fit.arrangement.table for fit in plan.fits.values()]
+        fitting, tables = plan.measures(), [x.arrangement.table for x in plan.segments.values()]
         if plan.is_complete:
             workspace = max((table.sized(plan.bindings).workspace_bytes for table in tables), default=0)
             lower_bound = max((table.lower_bound(plan.bindings) for table in tables), default=0)
@@ -84,7 +84,7 @@ def summarise(executable: Executable, bindings: Bindings, limit: int | None = No
         weight_bytes=weights,
         workspace_bytes=workspace,
         workspace_lower_bound=lower_bound,
-        min_memory_bytes=executable.fitter.least(bindings),
+        min_memory_bytes=executable.planner.least(bindings),
         kernels=sum(len(table.segment.launches) for part in parts for table in part.tables),
         copies=sum(_copies(part.program) for part in parts),
         host_ops=sorted({call.origin.op_type for call in calls}),

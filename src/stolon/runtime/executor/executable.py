@@ -90,7 +90,7 @@ class Executable:
         return self.tables
 
     @cached_property
-    def fitter(self) -> "OffloadPlanner":
+    def planner(self) -> "OffloadPlanner":
         with forks.excluded():
             from stolon.runtime.offload.planning.plans import (
                 OffloadPlanner,  # a run with no limit never needs it
@@ -108,8 +108,8 @@ class Executable:
 
     def plan(self, bindings: Bindings, room: int) -> "OffloadPlan | None":
         inner = self.with_bodies()[1:] if self.bodies else ()
-        weights = sum(x.weight_bytes for part in inner for x in part.fitter.segments.values())
-        return self.fitter.plan(bindings, room, weights)
+        weights = sum(x.weight_bytes for part in inner for x in part.planner.segments.values())
+        return self.planner.plan(bindings, room, weights)
 
     def revealed_by(self, inputs: Sequence[Array], bindings: Bindings) -> Bindings:
         """With the values of the inputs that the first steps read as sizes."""
@@ -228,7 +228,7 @@ class Executable:
 def _link(
     code: LinkedCode, threads: ThreadPool, gpus: "GpuParts | None", segment: Segment, slots: Sequence[Slot]
 ) -> LaunchTable[Any]:
-    """A segment that fitting has rearranged, and that names no weight any more."""
+    """A segment that offloading has rearranged, and that names no weight any more."""
     if gpus and segment.device != CPU:
         return gpus.table(segment, slots, {})
     return SegmentTable(segment, slots, (), code, threads)
@@ -236,4 +236,4 @@ def _link(
 
 def _least_of_bodies(bodies: Mapping[str, "Variants"], step: HostCall, bindings: Bindings) -> int:
     inner = zip(step.bodies, first_bindings(step, bindings), strict=True)
-    return max(bodies[name].latest.fitter.least(known) for name, known in inner)
+    return max(bodies[name].latest.planner.least(known) for name, known in inner)

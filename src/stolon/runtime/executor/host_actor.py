@@ -49,7 +49,7 @@ class HostActor:
         from stolon.ir.interpreter import run_primitive  # most models never need it
         from stolon.ir.primitives import PRIMITIVES
 
-        step, inner = self.step, Request(request.stop, request.priority, allowance=request.allowance)
+        step, inner = self.step, Request(request.stop, request.priority, grant=request.grant)
 
         def run_body(name: str, inputs: Sequence[Array]) -> list[Array]:
             self._device.priority_gate.give_way(request.priority, request.stop)

@@ -44,7 +44,7 @@ class MemoryGrant(NamedTuple):
     """A run's part of a memory limit."""
 
     account: "Account"
-    fits: "Mapping[SegmentPlanner, SegmentPlan]"  # for the segments that were planned ahead
+    plans: "Mapping[SegmentPlanner, SegmentPlan]"  # for the segments that were planned ahead
     share: float  # of the weights that the others may keep in memory
 
 
@@ -54,7 +54,7 @@ class Request(NamedTuple):
     out: Mapping[int, Array] = {}  # where outputs should go, by position; kernels write there if they can
     on_device: bool = False  # outputs should lie in the pool
     queued: bool = False  # it is on a stream, and so must not wait for what is behind it
-    allowance: MemoryGrant | None = None
+    grant: MemoryGrant | None = None
     # Called between kernels with the positions of those of `out` that the run has newly done with, if any.
     # It is for a model's `supplied` outputs, and need not hear of them all.
     on_finished: Callable[[Sequence[int]], None] | None = None

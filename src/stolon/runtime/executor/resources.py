@@ -70,9 +70,9 @@ class SharedResources:
         self, device: Device, shape: Sequence[int], dtype: DType, owner: object, request: Request
     ) -> AnyArray:
         """For a tensor between steps, or an output: NumPy's own memory on the CPU, the pool's on a GPU."""
-        if request.allowance:
+        if request.grant:
             home = None if device is self.host else (self.pool_on(device), device.array)
-            return request.allowance.account.empty(shape, dtype, owner, home)
+            return request.grant.account.empty(shape, dtype, owner, home)
         if device is self.host:
             return np.empty(shape, dtype)
         return device.empty(self.pool_on(device), shape, dtype, owner)

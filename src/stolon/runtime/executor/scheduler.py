@@ -91,7 +91,7 @@ class Run:
                 index = heapq.heappop(self._ready)
                 actor = self._actors[index]
                 self._firing += 1
-                if self._ready and actor.seconds > WORTH_A_THREAD and not self._request.allowance:
+                if self._ready and actor.seconds > WORTH_A_THREAD and not self._request.grant:
                     with deferred(), suppress(RuntimeError):  # no thread is to be had: this one does it all
                         self._helpers.append(self._shared.helpers.submit(_help, weakref.ref(self)))
                 request = self._overlapping(index) if self._helpers else self._request

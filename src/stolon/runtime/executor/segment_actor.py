@@ -69,7 +69,7 @@ class SegmentActor:
     def launch(self, sized: Sized, arrays: tuple[Array, ...], bindings: Bindings, request: Request) -> None:
         workspaces = self._resources.workspaces
         if isinstance(workspaces, PooledWorkspaces):
-            workspace = workspaces.take(sized.workspace_bytes, self.name)
+            workspace = workspaces.borrow(sized.workspace_bytes, self.name)
             try:
                 self.drive(self.table, sized, workspace.address, arrays, bindings, request)
             finally:
@@ -90,7 +90,7 @@ class SegmentActor:
         bindings: Bindings,
         request: Request,
     ) -> None:
-        """Has the native driver walk `table`, its own or a fitted one. It comes back about every 20 ms."""
+        """Has the native driver walk `table`, its own or a rearranged one. It returns about every 20 ms."""
         threads, host, priority = table.pool, self._shared.host, request.priority
         if not threads.started:
             threads.start()

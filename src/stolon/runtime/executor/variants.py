@@ -81,7 +81,7 @@ class Variants:
         self._check_shapes(inputs, overridden)
         executable = self.choose(bindings := describe(inputs), overridden, stop=stop)
         executable.with_bodies(stop)
-        return executable.fitter.sufficient(bindings, ample)
+        return executable.planner.sufficient(bindings, ample)
 
     def forget_shapes(self) -> None:
         self._chosen.clear()

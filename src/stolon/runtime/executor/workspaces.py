@@ -19,7 +19,7 @@ class PooledWorkspaces:
         self._pool = pool
         self.give_back = pool.leave_spare
 
-    def take(self, nbytes: int, owner: object) -> Block:
+    def borrow(self, nbytes: int, owner: object) -> Block:
         if (spare := self._pool.take_spare()) is not None:
             if spare.size >= nbytes:
                 return spare

@@ -25,26 +25,26 @@ class Limit:
 
     def __init__(self, nbytes: int, pool: Pool, swap_folder: Path) -> None:
         self.budget, self._pool, self._swap_folder = Budget(nbytes), pool, swap_folder
-        self.shelves: dict[Device, WeightCache] = {}
+        self.weight_caches: dict[Device, WeightCache] = {}
         self.cover(cpu(), pool)
         forks.watch(self)
 
     def cover(self, device: Device, pool: Pool) -> None:
-        self.shelves[device] = WeightCache(device, pool)
-        _cap(pool, self.budget.limit, self.shelves[device])
+        self.weight_caches[device] = WeightCache(device, pool)
+        _cap(pool, self.budget.limit, self.weight_caches[device])
 
-    def drop_shelves(self, keys: Collection[str]) -> None:
-        for shelves in list(self.shelves.values()):
-            shelves.drop(keys)
+    def drop_weights(self, keys: Collection[str]) -> None:
+        for cache in list(self.weight_caches.values()):
+            cache.drop(keys)
 
     def after_fork(self) -> None:
         """What the parent's runs had in the pool is never freed here. Its pages are the parent's."""
         if not self.budget.restart():
             return
         self._pool.after_fork()  # its own turn may come later
-        while self.shelves[cpu()].drop_oldest():
+        while self.weight_caches[cpu()].drop_oldest():
             pass
-        _cap(self._pool, self._pool.stats().used + self.budget.room(Use.KEPT), self.shelves[cpu()])
+        _cap(self._pool, self._pool.stats().used + self.budget.room(Use.KEPT), self.weight_caches[cpu()])
 
     def admit_batch(
         self, arrays: Sequence[Array], sufficient: Callable[[int], int], queue: object, stop: Stop
@@ -87,6 +87,6 @@ class Limit:
             yield file.fileno()
 
 
-def _cap(pool: Pool, nbytes: int, shelves: WeightCache) -> None:
-    drop_oldest = weakref.WeakMethod(shelves.drop_oldest)
+def _cap(pool: Pool, nbytes: int, cache: WeightCache) -> None:
+    drop_oldest = weakref.WeakMethod(cache.drop_oldest)
     pool.limit_to(nbytes, lambda: bool((drop := drop_oldest()) and drop()))

@@ -45,7 +45,7 @@ class LimitedExecutable(Executable):
         super().__init__(program, places, resources, bodies)
         assert resources.shared.limit is not None
         self._limit, self._read_weight = resources.shared.limit, ReadWeight(program.slots, places)
-        segments = self.fitter.segments
+        segments = self.planner.segments
         actors: list[Behaviour] = list(self._steps)
         for position, step in enumerate(self._steps):
             if isinstance(step, HostActor):
@@ -53,8 +53,8 @@ class LimitedExecutable(Executable):
             elif isinstance(step, SegmentActor):
                 actors[position] = LimitedSegmentActor(step, segments[position], resources)
         self._actors = connect(actors)
-        shelves = [shelf.key for segment in segments.values() for shelf in segment.shelves]
-        weakref.finalize(self, self._limit.drop_shelves, shelves)
+        groups = [group.key for segment in segments.values() for group in segment.weight_groups]
+        weakref.finalize(self, self._limit.drop_weights, groups)
 
     @property
     def tables_in_use(self) -> list[LaunchTable[Any]]:
@@ -73,9 +73,9 @@ class LimitedExecutable(Executable):
         def need() -> Need | None:
             nonlocal plan, room
             if plan := self.plan(known, room := budget.room(Use.KEPT, Use.SUBMITTED)):
-                is_exact = plan.is_complete and plan.working + sum(plan.shelves.values()) <= room
-                return Need(plan.working, plan.shelves) if is_exact else Need(room)
-            least = self.fitter.least(known)
+                is_exact = plan.is_complete and plan.working + sum(plan.weight_groups.values()) <= room
+                return Need(plan.working, plan.weight_groups) if is_exact else Need(room)
+            least = self.planner.least(known)
             if request.queued or not room < least <= budget.room(Use.KEPT):  # waiting would not help
                 raise budget.refusal(f"{self._resources.name} on these inputs", least)
             return None
@@ -90,8 +90,8 @@ class LimitedExecutable(Executable):
             account, results = Account(budget, self._resources.shared.pool, room, inputs), []
             try:
                 # To pause while holding room might keep the more urgent run waiting for ever.
-                allowance = MemoryGrant(account, plan.fits if plan.is_complete else {}, plan.share)
-                admitted = request._replace(stop=stop, priority=NEVER_GIVES_WAY, allowance=allowance)
+                grant = MemoryGrant(account, plan.segments if plan.is_complete else {}, plan.share)
+                admitted = request._replace(stop=stop, priority=NEVER_GIVES_WAY, grant=grant)
                 if plan.slicing:
                     results = self._run_in_slices(plan.slicing, known, inputs, admitted)
                 else:
@@ -107,8 +107,8 @@ class LimitedExecutable(Executable):
     def _run_in_slices(
         self, slicing: Slicing, bindings: Bindings, inputs: Sequence[Array], request: Request
     ) -> list[Array]:
-        assert request.allowance is not None
-        account, name, wholes = request.allowance.account, self._resources.name, []
+        assert request.grant is not None
+        account, name, wholes = request.grant.account, self._resources.name, []
         for position, output in enumerate(self.program.outputs or ()):
             shape, given = tuple(evaluate(size, bindings) for size in output.shape), request.out.get(position)
             if not isinstance(given, np.ndarray) or given.shape != shape:
@@ -126,8 +126,8 @@ class LimitedExecutable(Executable):
         return wholes
 
     def _results(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> list[Array]:
-        assert request.allowance is not None
-        account, own, results = request.allowance.account, set(self._handed_over.values()), []
+        assert request.grant is not None
+        account, own, results = request.grant.account, set(self._handed_over.values()), []
         for position, output in enumerate(self.program.outputs or ()):
             result = shaped(output, arrays, bindings)
             if (weight := self._read_weight(output.slot, account, pooled=request.on_device)) is not None:

@@ -20,18 +20,18 @@ from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
 
 
 class LimitedSegmentActor:
-    def __init__(self, plain: SegmentActor, fitter: SegmentPlanner, resources: ModelResources) -> None:
+    def __init__(self, plain: SegmentActor, planner: SegmentPlanner, resources: ModelResources) -> None:
         self.step, self.name, self.symbols = plain.step, plain.name, plain.symbols
-        self._plain, self._fitter, self._shared = plain, fitter, resources.shared
+        self._plain, self._planner, self._shared = plain, planner, resources.shared
         self.latest: LaunchTable[Any] | None = None
 
     def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
-        assert request.allowance is not None
-        step, (account, fits, share) = self.step, request.allowance
+        assert request.grant is not None
+        step, (account, plans, share) = self.step, request.grant
         counts = zip(step.creates, self._plain.sized(bindings).counts, strict=True)
         results = [self._result(slot, count, account, request) for slot, count in counts]
-        fit = fits.get(self._fitter) or self._fit_now(bindings, account, share)
-        self._launch(fit, [arrays[slot] for slot in step.reads], results, bindings, request)
+        plan = plans.get(self._planner) or self._plan_now(bindings, account, share)
+        self._launch(plan, [arrays[slot] for slot in step.reads], results, bindings, request)
         arrays.update(zip(step.creates, results, strict=True))
 
     def _result(self, slot: int, count: int, account: Account, request: Request) -> Any:
@@ -42,21 +42,31 @@ class LimitedSegmentActor:
             return account.empty([count], dtype, self.name, account.host)
         return self._shared.empty(plain.device, [count], dtype, self.name, request)
 
-    def _fit_now(self, bindings: Bindings, account: Account, share: float) -> SegmentPlan:
-        if (fit := self._fitter.fit(bindings, account.left, share)) is None:
-            account.require((fit := self._fitter.tightest(bindings)).nbytes, self.name)
-        return fit
+    def _plan_now(self, bindings: Bindings, account: Account, share: float) -> SegmentPlan:
+        if (plan := self._planner.plan(bindings, account.left, share)) is None:
+            account.require((plan := self._planner.tightest(bindings)).nbytes, self.name)
+        return plan
 
     def _launch(
-        self, fit: SegmentPlan, reads: list[Array], results: list[Array], bindings: Bindings, request: Request
+        self,
+        plan: SegmentPlan,
+        reads: list[Array],
+        results: list[Array],
+        bindings: Bindings,
+        request: Request,
     ) -> None:
-        chosen, pool, limit = fit.arrangement, self._shared.pool_on(self._plain.device), self._shared.limit
+        chosen, pool, limit = plan.arrangement, self._shared.pool_on(self._plain.device), self._shared.limit
         assert limit is not None
         self.latest = table = chosen.table
-        with limit.swap_file(evaluate(chosen.tape.swap_bytes, bindings)) as swap_file:
+        with limit.swap_file(evaluate(chosen.schedule.swap_bytes, bindings)) as swap_file:
             files = np.array([swap_file], I64), np.array([pack.descriptor for pack in chosen.packs], I64)
-            arrays = (*reads, *files, *limit.shelves[self._plain.device].take(chosen.shelves), *results)
-            workspace = pool.allocate(fit.workspace, self.name)
+            arrays = (
+                *reads,
+                *files,
+                *limit.weight_caches[self._plain.device].load(chosen.weight_groups),
+                *results,
+            )
+            workspace = pool.allocate(plan.workspace, self.name)
             try:
                 self._plain.drive(table, table.sized(bindings), workspace.address, arrays, bindings, request)
             finally:
@@ -71,8 +81,8 @@ class LimitedHostActor:
         self._plain, self._read = plain, read
 
     def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
-        assert request.allowance is not None
-        account, own = request.allowance.account, {slot: arrays[slot] for slot in self.step.reads}
+        assert request.grant is not None
+        account, own = request.grant.account, {slot: arrays[slot] for slot in self.step.reads}
         own |= {slot: weight for slot in own if (weight := self._read(slot, account)) is not None}
         self._plain.fire(own, bindings, request)
         for slot in self.step.creates:

@@ -25,14 +25,14 @@ class WeightCache:
     def after_fork(self) -> None:
         self._loading = threading.Lock()
 
-    def take(self, shelves: Collection[WeightGroup]) -> list[Array]:
+    def load(self, groups: Collection[WeightGroup]) -> list[Array]:
         """Each stays for as long as its array is referred to."""
         with self._loading:
-            found = [self._alive.get(shelf.key) for shelf in shelves]  # so that loading others spares these
-            arrays = [self._load(x) if old is None else old for x, old in zip(shelves, found, strict=True)]
-            for shelf, array in zip(shelves, arrays, strict=True):
-                self._kept.pop(shelf.key, None)
-                self._kept[shelf.key] = array
+            found = [self._alive.get(group.key) for group in groups]  # so that loading others spares these
+            arrays = [self._read(x) if old is None else old for x, old in zip(groups, found, strict=True)]
+            for group, array in zip(groups, arrays, strict=True):
+                self._kept.pop(group.key, None)
+                self._kept[group.key] = array
         return arrays
 
     def drop_oldest(self) -> bool:
@@ -46,9 +46,9 @@ class WeightCache:
         for key in keys:
             self._kept.pop(key, None)
 
-    def _load(self, shelf: WeightGroup) -> Array:
-        array: Array = root_of(self._device.empty(self._pool, [shelf.nbytes], U8, "weights", persistent=True))
-        for place, offset in zip(shelf.places, shelf.offsets, strict=False):
+    def _read(self, group: WeightGroup) -> Array:
+        array: Array = root_of(self._device.empty(self._pool, [group.nbytes], U8, "weights", persistent=True))
+        for place, offset in zip(group.places, group.offsets, strict=False):
             self._device.read(place, array[offset:])
-        self._alive[shelf.key] = array
+        self._alive[group.key] = array
         return array

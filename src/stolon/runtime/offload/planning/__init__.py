@@ -1,1 +1,1 @@
-"""Fitting compiled segments into a memory limit. It rearranges launches, and needs no compiler."""
+"""Rearranges the launches of compiled segments to keep a memory limit. It needs no compiler."""

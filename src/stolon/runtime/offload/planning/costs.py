@@ -14,14 +14,14 @@ WRITE_RATE = 2e9
 LAUNCH_SECONDS = 1.5e-6
 
 
-def seconds(tape: LaunchSchedule, bindings: Mapping[str, int]) -> float:
-    return sum(task_seconds(tape, bindings))
+def seconds(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> float:
+    return sum(task_seconds(schedule, bindings))
 
 
-def task_seconds(tape: LaunchSchedule, bindings: Mapping[str, int]) -> list[float]:
-    sizes = tape.sizes(bindings)
+def task_seconds(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> list[float]:
+    sizes = schedule.sizes(bindings)
     number = cache(lambda dim: evaluate(dim, bindings))
-    return [_task_seconds(task, sizes, number) for task in tape.tasks]
+    return [_task_seconds(task, sizes, number) for task in schedule.tasks]
 
 
 def read_seconds(size: int) -> float:

@@ -1,4 +1,4 @@
-"""A tape's temporaries as values that never change: each write to a slot makes a new one."""
+"""A schedule's temporaries as values that never change: each write to a slot makes a new one."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ class SlotVersion:
     size: int  # in bytes
     producer: "DataflowNode"
     last_use: int
-    uses: list[int] = field(default_factory=list)  # positions on the tape
+    uses: list[int] = field(default_factory=list)  # positions on the schedule
 
     def next_use(self, now: int) -> int:
         return self.uses[bisect_left(self.uses, now)]
@@ -35,13 +35,13 @@ class DataflowNode:
     outputs: list[SlotVersion] = field(default_factory=list)
 
 
-def dataflow(tape: LaunchSchedule, bindings: Mapping[str, int]) -> list[DataflowNode]:
-    sizes, nodes = tape.sizes(bindings), []
+def dataflow(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> list[DataflowNode]:
+    sizes, nodes = schedule.sizes(bindings), []
     current: dict[int, SlotVersion] = {}
-    described = zip(tape.tasks, task_seconds(tape, bindings), _expiries(tape), strict=True)
+    described = zip(schedule.tasks, task_seconds(schedule, bindings), _expiries(schedule), strict=True)
     for position, (task, seconds, expiry) in enumerate(described):
         node = DataflowNode(task, position, seconds, expiry)
-        for slot in filter(tape.temporaries.__contains__, task.slots):
+        for slot in filter(schedule.temporaries.__contains__, task.slots):
             if value := current.get(slot):
                 node.inputs.append(value)
                 value.uses.append(position)
@@ -57,32 +57,32 @@ def total_size(values: Iterable[SlotVersion]) -> int:
     return sum(value.size for value in values)
 
 
-def peak(tape: LaunchSchedule, bindings: Mapping[str, int]) -> int:
+def peak(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> int:
     """The most bytes of temporaries that are alive at any task."""
-    sizes = tape.sizes(bindings)
-    uses = [(slot, position) for position, task in enumerate(tape.tasks) for slot in task.slots]
+    sizes = schedule.sizes(bindings)
+    uses = [(slot, position) for position, task in enumerate(schedule.tasks) for slot in task.slots]
     first, last = dict(reversed(uses)), dict(uses)
-    changes = [0] * (len(tape.tasks) + 1)
-    for slot in tape.temporaries:
+    changes = [0] * (len(schedule.tasks) + 1)
+    for slot in schedule.temporaries:
         changes[first[slot]] += sizes[slot]
         changes[last[slot] + 1] -= sizes[slot]
     return max(accumulate(changes))
 
 
-def floor(tape: LaunchSchedule, bindings: Mapping[str, int]) -> int:
+def floor(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> int:
     """The most bytes of temporaries that one task uses."""
-    sizes, temporaries = tape.sizes(bindings), tape.temporaries
-    needs = (sum(sizes[slot] for slot in task.slots if slot in temporaries) for task in tape.tasks)
+    sizes, temporaries = schedule.sizes(bindings), schedule.temporaries
+    needs = (sum(sizes[slot] for slot in task.slots if slot in temporaries) for task in schedule.tasks)
     return max(needs, default=0)
 
 
-def _expiries(tape: LaunchSchedule) -> list[int]:
+def _expiries(schedule: LaunchSchedule) -> list[int]:
     """A task that writes outside the arena runs once. Others can, until what they read there changes."""
-    end = len(tape.tasks)
+    end = len(schedule.tasks)
     next_write: dict[int, int] = {}
     expiries = []
-    for position, task in reversed(list(enumerate(tape.tasks))):
-        if lasting := task.writes - tape.temporaries:
+    for position, task in reversed(list(enumerate(schedule.tasks))):
+        if lasting := task.writes - schedule.temporaries:
             expiries.append(NEVER)
             next_write.update(dict.fromkeys(lasting, position))
         else:

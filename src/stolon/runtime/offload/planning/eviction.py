@@ -1,6 +1,6 @@
-"""Lowers a tape's peak by dropping long-lived values, and recomputing them or swapping them back in.
+"""Lowers a schedule's peak by dropping long-lived values, and recomputing them or swapping them back in.
 
-The tape is played through with the target as its memory. When that is full, the value to go is the one that
+It is played through with the target as its memory. When that is full, the value to go is the one that
 costs least to get back, for its size and for the time until it is next used.
 """
 
@@ -26,20 +26,20 @@ PRICE_SLACK = 1.2  # a value goes if it is this near to the best, which spares p
 PATIENCE = 0.5  # the power of the distance to its next use by which a value's price is divided
 
 
-def shed(tape: LaunchSchedule, bindings: Mapping[str, int], target: int) -> LaunchSchedule:
-    """A tape with the same results, whose temporaries peak at `target` bytes, or at `floor` if that is more.
+def shed(schedule: LaunchSchedule, bindings: Mapping[str, int], target: int) -> LaunchSchedule:
+    """One with the same results, whose temporaries peak at `target` bytes, or at `floor` if that is more.
 
     The results are the same for all sizes, and the peak holds for `bindings`.
     """
-    height = peak(tape, bindings)
-    if height <= target or height <= (limit := max(target, floor(tape, bindings))):
-        return tape
-    return _Player(tape, limit).play(dataflow(tape, bindings))
+    height = peak(schedule, bindings)
+    if height <= target or height <= (limit := max(target, floor(schedule, bindings))):
+        return schedule
+    return _Player(schedule, limit).play(dataflow(schedule, bindings))
 
 
 class _Player:
-    def __init__(self, tape: LaunchSchedule, limit: int) -> None:
-        self._limit, self._replay = limit, Replay(tape)
+    def __init__(self, schedule: LaunchSchedule, limit: int) -> None:
+        self._limit, self._replay = limit, Replay(schedule)
         self._recovery = Recovery(self._replay, limit)
         self._now = 0  # the first task that has not yet run
         self._pins: Counter[SlotVersion] = Counter()  # uses by the tasks in hand
@@ -58,12 +58,12 @@ class _Player:
                 if value not in self._replay.held:  # it may have come back with another
                     self._recover(value, node)
             self._run(node)
-        return self._replay.tape()
+        return self._replay.schedule()
 
     def _recover(self, value: SlotVersion, user: DataflowNode) -> None:
-        specialisation = self._recovery.specialisation(value, user)
-        self._pins.update(source for node in specialisation for source in node.inputs)
-        for node in specialisation:
+        recomputation = self._recovery.recomputation(value, user)
+        self._pins.update(source for node in recomputation for source in node.inputs)
+        for node in recomputation:
             self._run(node)
         self._swap_in([value])
 

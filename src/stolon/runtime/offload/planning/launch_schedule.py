@@ -34,7 +34,7 @@ class Task:
 
 @dataclass(frozen=True)
 class LaunchSchedule:
-    """`slots` are the program's, and then those that fitting has added."""
+    """`slots` are the program's, and then those that offloading has added."""
 
     tasks: tuple[Task, ...]
     slots: tuple[Slot, ...]

@@ -8,28 +8,30 @@ from stolon.program.sharing import share_in_place
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 
 
-def lighter_order(tape: LaunchSchedule, bindings: Mapping[str, int]) -> LaunchSchedule:
-    """The best of a few cheap orders, which is `tape` itself unless another has a lower peak."""
-    sizes = tape.sizes(bindings)
-    orders = dict.fromkeys(map(tuple, _Graph(tape, sizes).orders()))
-    orders.pop(tuple(range(len(tape.tasks))), None)
-    others = (tape.with_tasks(tape.tasks[task] for task in order) for order in orders)
-    return min([tape, *others], key=lambda candidate: _peak(candidate, sizes))
+def lighter_order(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> LaunchSchedule:
+    """The best of a few cheap orders, which is `schedule` itself unless another has a lower peak."""
+    sizes = schedule.sizes(bindings)
+    orders = dict.fromkeys(map(tuple, _Graph(schedule, sizes).orders()))
+    orders.pop(tuple(range(len(schedule.tasks))), None)
+    others = (schedule.with_tasks(schedule.tasks[task] for task in order) for order in orders)
+    return min([schedule, *others], key=lambda candidate: _peak(candidate, sizes))
 
 
-def _peak(tape: LaunchSchedule, sizes: Mapping[int, int]) -> int:
-    buffers = share_in_place(tape.segment(), tape.slots).buffers
+def _peak(schedule: LaunchSchedule, sizes: Mapping[int, int]) -> int:
+    buffers = share_in_place(schedule.segment(), schedule.slots).buffers
     return Timeline([(life.first, life.last) for life in buffers]).peak([sizes[b.slot] for b in buffers])
 
 
 class _Graph:
-    """Tasks go by their positions on the tape."""
+    """Tasks go by their positions on the schedule."""
 
-    def __init__(self, tape: LaunchSchedule, sizes: Mapping[int, int]) -> None:
-        self.tasks, self.sizes = range(len(tape.tasks)), sizes
-        self.before = _prerequisites(tape)
+    def __init__(self, schedule: LaunchSchedule, sizes: Mapping[int, int]) -> None:
+        self.tasks, self.sizes = range(len(schedule.tasks)), sizes
+        self.before = _prerequisites(schedule)
         self.after: list[list[int]] = [[] for _ in self.tasks]
-        self.holds = [[slot for slot in task.slots if slot in tape.temporaries] for task in tape.tasks]
+        self.holds = [
+            [slot for slot in task.slots if slot in schedule.temporaries] for task in schedule.tasks
+        ]
         self.users: dict[int, list[int]] = {}
         self.allocates = [0] * len(self.tasks)
         for task in self.tasks:
@@ -106,15 +108,15 @@ class _Graph:
         return needs
 
 
-def _prerequisites(tape: LaunchSchedule) -> list[list[int]]:
+def _prerequisites(schedule: LaunchSchedule) -> list[list[int]]:
     """A slot's writers keep their order, and its readers stay between the same two of them."""
     writer: dict[int, int] = {}
     readers: dict[int, list[int]] = {}
     prerequisites = []
-    for position, task in enumerate(tape.tasks):
+    for position, task in enumerate(schedule.tasks):
         earlier = {writer[slot] for slot in task.slots if slot in writer}
         for slot in task.slots:
-            if slot in task.writes or slot == tape.swap_file:  # no slot shows what a transfer does to it
+            if slot in task.writes or slot == schedule.swap_file:  # no slot shows what a transfer does to it
                 earlier.update(readers.pop(slot, ()))
                 writer[slot] = position
             else:

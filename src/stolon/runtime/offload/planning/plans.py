@@ -23,7 +23,7 @@ SLICE_SECONDS = 1e-4  # of Python
 class _Part(NamedTuple):
     """A segment whose sizes are known, and the tensors that are alive while it runs."""
 
-    fitter: SegmentPlanner
+    planner: SegmentPlanner
     tensors: int
 
 
@@ -39,30 +39,34 @@ class _Outline(NamedTuple):
 
 @dataclass(frozen=True)
 class OffloadPlan:
-    """An incomplete plan takes all the room, and has its segments fitted as they come."""
+    """An incomplete plan takes all the room, and has its segments planned as they come."""
 
     bindings: Bindings
     slicing: Slicing | None
-    fits: Mapping[SegmentPlanner, SegmentPlan]
+    segments: Mapping[SegmentPlanner, SegmentPlan]
     working: int  # the most in tensors and workspace at once
     share: float  # of the weights that may stay in memory
     is_complete: bool
 
     @cached_property
-    def shelves(self) -> dict[Hashable, int]:
-        return {shelf.key: shelf.nbytes for fit in self.fits.values() for shelf in fit.arrangement.shelves}
+    def weight_groups(self) -> dict[Hashable, int]:
+        return {
+            group.key: group.nbytes
+            for plan in self.segments.values()
+            for group in plan.arrangement.weight_groups
+        }
 
     def seconds(self) -> float:
         once = SLICE_SECONDS + sum(
-            costs.seconds(x.arrangement.tape, self.bindings) for x in self.fits.values()
+            costs.seconds(x.arrangement.schedule, self.bindings) for x in self.segments.values()
         )
         return once * (self.slicing.count if self.slicing else 1)
 
     def measures(self) -> list[str]:
-        """What it does to fit, in words."""
-        parts, slicing = [fit.arrangement for fit in self.fits.values()], self.slicing
+        """What it does to keep the limit, in words."""
+        parts, slicing = [plan.arrangement for plan in self.segments.values()], self.slicing
         streamed, recomputed = sum(x.streamed_bytes for x in parts), sum(x.recomputed for x in parts)
-        swapped = sum(evaluate(x.tape.swap_bytes, self.bindings) for x in parts)
+        swapped = sum(evaluate(x.schedule.swap_bytes, self.bindings) for x in parts)
         measures = {
             "reorders kernels": any(x.reordered for x in parts),
             f"runs in {slicing.count} slices of {slicing.length}" if slicing else "": slicing,
@@ -103,7 +107,7 @@ class OffloadPlanner:
         """The smallest room for which there is a plan."""
 
         def need(outline: _Outline) -> int:
-            parts = (x.tensors + x.fitter.tightest(outline.bindings).nbytes for x in outline.parts)
+            parts = (x.tensors + x.planner.tightest(outline.bindings).nbytes for x in outline.parts)
             return max(outline.peak, *parts, 1)
 
         return self._least.get((*bindings.items(),), lambda: min(map(need, self._extremes(bindings))))
@@ -111,7 +115,7 @@ class OffloadPlanner:
     def sufficient(self, bindings: Bindings, ample: int) -> int:
         """A room for which there is a plan. The search for the least is spared if `ample` plainly does."""
         whole = self._outline(bindings, None)
-        rough = max(whole.peak, *(x.tensors + x.fitter.bare(bindings).nbytes for x in whole.parts), 1)
+        rough = max(whole.peak, *(x.tensors + x.planner.bare(bindings).nbytes for x in whole.parts), 1)
         return rough if rough <= ample else self.least(bindings)
 
     def plan(self, bindings: Bindings, room: int, other_weights: int = 0) -> OffloadPlan | None:
@@ -124,7 +128,7 @@ class OffloadPlanner:
 
         whole = self._outline(bindings, None)
         best = self._plan(whole, room, other_weights, evict=False)
-        if best and not any(fit.arrangement.streamed_bytes for fit in best.fits.values()):
+        if best and not any(plan.arrangement.streamed_bytes for plan in best.segments.values()):
             return best
         for plan in planned(
             (self._outline(bindings, slicing) for slicing in self._slicings(whole)), evict=False
@@ -148,20 +152,20 @@ class OffloadPlanner:
     def _plan(self, outline: _Outline, room: int, other_weights: int, evict: bool) -> OffloadPlan | None:
         if outline.peak > room:
             return None
-        share, fits, working = self._share(outline, room, other_weights), {}, outline.peak
-        for fitter, tensors in outline.parts:
-            if (fit := fitter.fit(outline.bindings, room - tensors, share, evict=evict)) is None:
+        share, plans, working = self._share(outline, room, other_weights), {}, outline.peak
+        for planner, tensors in outline.parts:
+            if (plan := planner.plan(outline.bindings, room - tensors, share, evict=evict)) is None:
                 return None
-            fits[fitter], working = fit, max(working, tensors + fit.workspace)
-        return OffloadPlan(outline.bindings, outline.slicing, fits, working, share, outline.is_complete)
+            plans[planner], working = plan, max(working, tensors + plan.workspace)
+        return OffloadPlan(outline.bindings, outline.slicing, plans, working, share, outline.is_complete)
 
     def _share(self, outline: _Outline, room: int, other_weights: int) -> float:
         """If each of several segments took what it could, they would push out one another's weights."""
         if len(self.segments) == 1 and not other_weights:
             return 1
-        weights = other_weights + sum(fitter.weight_bytes for fitter in self.segments.values())
+        weights = other_weights + sum(planner.weight_bytes for planner in self.segments.values())
         parts = (
-            x.tensors + paged(x.fitter.plain.sized(outline.bindings).workspace_bytes) for x in outline.parts
+            x.tensors + paged(x.planner.plain.sized(outline.bindings).workspace_bytes) for x in outline.parts
         )
         return min(max(room - max(outline.peak, *parts, 0), 0) / max(weights, 1), 1)
 
@@ -185,9 +189,9 @@ class OffloadPlanner:
                 passing = sum(self._bytes(slot, bindings) or 0 for slot in weights)
                 peak = max(peak, alive + passing + (self._body_need(step, bindings) if step.bodies else 0))
                 complete &= not step.bodies
-            elif fitter := self.segments.get(position):
-                if bindings.keys() >= set(fitter.plain.symbols):
-                    parts.append(_Part(fitter, alive))
+            elif planner := self.segments.get(position):
+                if bindings.keys() >= set(planner.plain.symbols):
+                    parts.append(_Part(planner, alive))
                 else:
                     complete = False
             peak = max(peak, alive)

@@ -20,7 +20,7 @@ class Recovery:
         """The seconds that dropping it would add."""
         return self._quote(value, value.next_use(now), DEPTHS[0], {})
 
-    def specialisation(self, value: SlotVersion, user: DataflowNode) -> list[DataflowNode]:
+    def recomputation(self, value: SlotVersion, user: DataflowNode) -> list[DataflowNode]:
         """The tasks to run again, in order. What they lack, or `value` if there are none, is swapped in."""
         held = self._replay.held
         for depth in DEPTHS:
@@ -54,7 +54,7 @@ class Recovery:
 
 
 def _producers(value: SlotVersion, recomputed: Container[SlotVersion]) -> list[DataflowNode]:
-    """In the tape's order, so that none overwrites what another has yet to read."""
+    """In the schedule's order, so that none overwrites what another has yet to read."""
     found: set[DataflowNode] = set()
     wanted = [value]
     while wanted:

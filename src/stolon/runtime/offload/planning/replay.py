@@ -1,4 +1,4 @@
-"""A new tape in the making, and where each value is at its end."""
+"""A new schedule in the making, and where each value is at its end."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -16,18 +16,18 @@ PREFETCH_LEAD = 3  # tasks
 class Replay:
     """Dropping a value takes no task. If it is to be read back, its write is put in with hindsight."""
 
-    def __init__(self, tape: LaunchSchedule) -> None:
+    def __init__(self, schedule: LaunchSchedule) -> None:
         self.held: dict[SlotVersion, int] = {}  # the slot that each is in
         self.held_bytes = 0
         self.swapped: dict[SlotVersion, Extent] = {}
-        self._tape = tape
+        self._schedule = schedule
         self._tasks: list[Task] = []
         self._after: defaultdict[int, list[Task]] = defaultdict(list)  # transfers that follow each task
         self._births: dict[
             SlotVersion, tuple[int, int]
         ] = {}  # the task that first made each, and its slot then
         self._added: list[Slot] = []
-        self._swap_bytes: Dim = tape.swap_bytes
+        self._swap_bytes: Dim = schedule.swap_bytes
 
     def run(self, node: DataflowNode) -> None:
         """Its inputs must be held, and its outputs not. An input that it overwrites is no longer held."""
@@ -47,8 +47,8 @@ class Replay:
         origin = value.producer.task.launches[-1].origin
         birth, first_slot = self._births[value]
         if value not in self.swapped:
-            dtype, count, _, _ = self._tape.slots[value.slot]
-            extent = Extent(Address(self._tape.swap_file), self._swap_bytes, count * dtype.itemsize)
+            dtype, count, _, _ = self._schedule.slots[value.slot]
+            extent = Extent(Address(self._schedule.swap_file), self._swap_bytes, count * dtype.itemsize)
             self.swapped[value] = extent
             self._swap_bytes += extent.size
             self._after[birth].insert(0, transfers.write(first_slot, extent, origin))
@@ -63,14 +63,14 @@ class Replay:
         if self.held.pop(value, None) is not None:
             self.held_bytes -= value.size
 
-    def tape(self) -> LaunchSchedule:
+    def schedule(self) -> LaunchSchedule:
         tasks = (x for index, task in enumerate(self._tasks) for x in (task, *self._after.get(index, ())))
-        return replace(self._tape.with_tasks(tasks, self._added), swap_bytes=self._swap_bytes)
+        return replace(self._schedule.with_tasks(tasks, self._added), swap_bytes=self._swap_bytes)
 
     def _hold(self, value: SlotVersion, slot: int) -> None:
         self.held[value] = slot
         self.held_bytes += value.size
 
     def _fresh_slot(self, value: SlotVersion) -> int:
-        self._added.append(self._tape.slots[value.slot])
-        return len(self._tape.slots) + len(self._added) - 1
+        self._added.append(self._schedule.slots[value.slot])
+        return len(self._schedule.slots) + len(self._added) - 1

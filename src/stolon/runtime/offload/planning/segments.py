@@ -15,7 +15,7 @@ from stolon.program.program import TRANSFER, Segment, Slot
 from stolon.runtime.offload.planning.eviction import shed
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 from stolon.runtime.offload.planning.ordering import lighter_order
-from stolon.runtime.offload.planning.streaming import Streamer, WeightGroup, shelve
+from stolon.runtime.offload.planning.streaming import Streamer, WeightGroup, group_weights
 
 KEPT_TABLES = 24
 SHEDDING_ATTEMPTS = 6
@@ -25,12 +25,12 @@ Link = Callable[[Segment, Sequence[Slot]], LaunchTable[Any]]
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
-    """Launches that serve any sizes. A run supplies the swap file, `packs` and `shelves`, in that order."""
+    """Launches for any sizes. A run supplies the swap file, `packs`, and then `weight_groups`."""
 
-    tape: LaunchSchedule
+    schedule: LaunchSchedule
     table: LaunchTable[Any]
     packs: Sequence[Pack]
-    shelves: Sequence[WeightGroup]
+    weight_groups: Sequence[WeightGroup]
     streamed_bytes: int
     reordered: bool
     recomputed: int  # launches
@@ -46,10 +46,10 @@ class SegmentPlan(NamedTuple):
         return self.workspace + self.resident
 
 
-class _Schedule(NamedTuple):
-    """A tape whose weights are still where the compiler put them. Equal only to itself."""
+class _Rewrite(NamedTuple):
+    """A schedule whose weights are still where the compiler put them. Equal only to itself."""
 
-    tape: LaunchSchedule
+    schedule: LaunchSchedule
     identity: object
     reordered: bool = False
 
@@ -61,21 +61,21 @@ class SegmentPlanner:
         self, table: LaunchTable[Any], slots: Sequence[Slot], places: Sequence[Place], link: Link
     ) -> None:
         self.plain, self._places, self._link = table, places, link
-        self._original = _Schedule(LaunchSchedule.of(table.segment, slots), object())
-        self.shelves = shelve(self._original.tape, places)
-        self.weight_bytes = sum(shelf.nbytes for shelf in self.shelves)
-        self._orders: Memo[int, _Schedule] = Memo(KEPT_TABLES)
-        self._shed: Memo[tuple[int, int], _Schedule] = Memo(KEPT_TABLES)
+        self._original = _Rewrite(LaunchSchedule.of(table.segment, slots), object())
+        self.weight_groups = group_weights(self._original.schedule, places)
+        self.weight_bytes = sum(group.nbytes for group in self.weight_groups)
+        self._orders: Memo[int, _Rewrite] = Memo(KEPT_TABLES)
+        self._shed: Memo[tuple[int, int], _Rewrite] = Memo(KEPT_TABLES)
         self._arrangements: Memo[object, Arrangement] = Memo(KEPT_TABLES)
-        self._fits: Memo[object, SegmentPlan | None] = Memo(KEPT_TABLES)
+        self._plans: Memo[object, SegmentPlan | None] = Memo(KEPT_TABLES)
         self._tightest: Memo[object, SegmentPlan] = Memo(KEPT_TABLES)
 
-    def fit(
+    def plan(
         self, bindings: Bindings, room: int, share: float = 1, *, evict: bool = True
     ) -> SegmentPlan | None:
         """At most `share` of the weights stay in memory. With `evict`, any room from `tightest` up does."""
         key = (room, share, evict, *[bindings[name] for name in self.plain.symbols])
-        return self._fits.get(key, lambda: next(self._candidates(bindings, room, share, evict), None))
+        return self._plans.get(key, lambda: next(self._candidates(bindings, room, share, evict), None))
 
     def bare(self, bindings: Bindings) -> SegmentPlan:
         """In the compiler's order, with every weight streamed. It takes no search."""
@@ -86,9 +86,9 @@ class SegmentPlanner:
 
         def search() -> SegmentPlan:
             lightest = self._if_lighter(self._reordered(bindings), bindings)
-            schedules = lightest, _shedding(lightest, bindings, 0)
-            fits = (self._measure(x, (), bindings, smallest) for smallest in (False, True) for x in schedules)
-            return min(fits, key=lambda fit: fit.nbytes)
+            rewrites = lightest, _shedding(lightest, bindings, 0)
+            plans = (self._measure(x, (), bindings, smallest) for smallest in (False, True) for x in rewrites)
+            return min(plans, key=lambda plan: plan.nbytes)
 
         return self._tightest.get(tuple(bindings[name] for name in self.plain.symbols), search)
 
@@ -102,80 +102,80 @@ class SegmentPlanner:
         target = room
         for _ in range(SHEDDING_ATTEMPTS):  # gaps, scratch and streamed weights come on top of the target
             key = self.plain.sized(bindings).workspace_bytes, rounded(target)
-            schedule = self._shed.get(key, partial(_shedding, lightest, bindings, target))
-            yield from self._filled(schedule, bindings, room, share)
+            rewrite = self._shed.get(key, partial(_shedding, lightest, bindings, target))
+            yield from self._filled(rewrite, bindings, room, share)
             if (
-                target := target - max(self._measure(schedule, (), bindings).nbytes - room, target // 16)
+                target := target - max(self._measure(rewrite, (), bindings).nbytes - room, target // 16)
             ) <= 0:
                 break
         if (tightest := self.tightest(bindings)).nbytes <= room:
             yield tightest
 
-    def _resident(
-        self, schedule: _Schedule, bindings: Bindings, room: int, share: float
-    ) -> list[SegmentPlan]:
+    def _resident(self, rewrite: _Rewrite, bindings: Bindings, room: int, share: float) -> list[SegmentPlan]:
         if share < 1 or self.weight_bytes > room:
             return []
-        return [whole] if (whole := self._measure(schedule, self.shelves, bindings)).nbytes <= room else []
+        return (
+            [whole] if (whole := self._measure(rewrite, self.weight_groups, bindings)).nbytes <= room else []
+        )
 
     def _filled(
-        self, schedule: _Schedule, bindings: Bindings, room: int, share: float
+        self, rewrite: _Rewrite, bindings: Bindings, room: int, share: float
     ) -> Iterator[SegmentPlan]:
         """With as many weights in memory as there is room for."""
-        yield from self._resident(schedule, bindings, room, share)
-        if (bare := self._measure(schedule, (), bindings)).nbytes > room:
+        yield from self._resident(rewrite, bindings, room, share)
+        if (bare := self._measure(rewrite, (), bindings)).nbytes > room:
             return
-        spare, shelves = min(room - bare.nbytes, share * self.weight_bytes), []
-        for shelf in self.shelves:
-            if shelf.nbytes <= spare:
-                shelves.append(shelf)
-                spare -= shelf.nbytes
-        while (fit := self._measure(schedule, shelves, bindings)).nbytes > room:  # its arena has other gaps
-            shelves.pop()
-        yield fit
+        spare, groups = min(room - bare.nbytes, share * self.weight_bytes), []
+        for group in self.weight_groups:
+            if group.nbytes <= spare:
+                groups.append(group)
+                spare -= group.nbytes
+        while (plan := self._measure(rewrite, groups, bindings)).nbytes > room:  # its arena has other gaps
+            groups.pop()
+        yield plan
 
-    def _lightest(self, bindings: Bindings) -> _Schedule:
+    def _lightest(self, bindings: Bindings) -> _Rewrite:
         """An order that is found for one size serves those of its magnitude."""
         magnitude = self.plain.sized(bindings).workspace_bytes.bit_length()
         return self._if_lighter(self._orders.get(magnitude, partial(self._reordered, bindings)), bindings)
 
-    def _reordered(self, bindings: Bindings) -> _Schedule:
-        tape = lighter_order(self._original.tape, bindings)
-        return self._original if tape is self._original.tape else _Schedule(tape, object(), True)
+    def _reordered(self, bindings: Bindings) -> _Rewrite:
+        schedule = lighter_order(self._original.schedule, bindings)
+        return self._original if schedule is self._original.schedule else _Rewrite(schedule, object(), True)
 
-    def _if_lighter(self, other: _Schedule, bindings: Bindings) -> _Schedule:
-        return min(self._original, other, key=lambda schedule: self._measure(schedule, (), bindings).nbytes)
+    def _if_lighter(self, other: _Rewrite, bindings: Bindings) -> _Rewrite:
+        return min(self._original, other, key=lambda rewrite: self._measure(rewrite, (), bindings).nbytes)
 
     def _measure(
         self,
-        schedule: _Schedule,
-        shelves: Sequence[WeightGroup],
+        rewrite: _Rewrite,
+        groups: Sequence[WeightGroup],
         bindings: Bindings,
         smallest_pieces: bool = False,
     ) -> SegmentPlan:
         def arrange() -> Arrangement:
-            streamer = Streamer(schedule.tape, self._places, shelves, self.plain.threads)
-            tape = streamer.tape(smallest_pieces=smallest_pieces)
+            streamer = Streamer(rewrite.schedule, self._places, groups, self.plain.threads)
+            schedule = streamer.schedule(smallest_pieces=smallest_pieces)
             return Arrangement(
-                tape,
-                self._link(tape.segment(), tape.slots),
+                schedule,
+                self._link(schedule.segment(), schedule.slots),
                 streamer.packs,
-                tuple(shelves),
+                tuple(groups),
                 streamer.streamed_bytes,
-                schedule.reordered,
-                _kernels(schedule.tape) - _kernels(self._original.tape),
+                rewrite.reordered,
+                _kernels(rewrite.schedule) - _kernels(self._original.schedule),
             )
 
-        key = (schedule.identity, smallest_pieces, *[shelf.slots[0] for shelf in shelves])
+        key = (rewrite.identity, smallest_pieces, *[group.slots[0] for group in groups])
         arrangement = self._arrangements.get(key, arrange)
         workspace = paged(arrangement.table.sized(bindings).workspace_bytes)
-        return SegmentPlan(arrangement, workspace, sum(shelf.nbytes for shelf in shelves))
+        return SegmentPlan(arrangement, workspace, sum(group.nbytes for group in groups))
 
 
-def _shedding(schedule: _Schedule, bindings: Bindings, target: int) -> _Schedule:
-    tape = shed(schedule.tape, bindings, target)
-    return schedule if tape is schedule.tape else schedule._replace(tape=tape, identity=object())
+def _shedding(rewrite: _Rewrite, bindings: Bindings, target: int) -> _Rewrite:
+    schedule = shed(rewrite.schedule, bindings, target)
+    return rewrite if schedule is rewrite.schedule else rewrite._replace(schedule=schedule, identity=object())
 
 
-def _kernels(tape: LaunchSchedule) -> int:
-    return sum(launch.family != TRANSFER for task in tape.tasks for launch in task.launches)
+def _kernels(schedule: LaunchSchedule) -> int:
+    return sum(launch.family != TRANSFER for task in schedule.tasks for launch in task.launches)

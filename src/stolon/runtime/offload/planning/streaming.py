@@ -16,7 +16,7 @@ from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 from stolon.runtime.offload.planning.transfers import Extent
 
 SMALL_WEIGHT = 64 << 10  # to stream one costs more in the call than in the bytes
-SHELVES, LARGEST_SHELF = 16, 4 << 20
+WEIGHT_GROUPS, LARGEST_GROUP = 16, 4 << 20
 PIECE_BYTES = 2 << 20  # of a large matrix, so that each thread's share stays in its cache
 ROWS_PER_TASK = 16
 
@@ -42,15 +42,17 @@ class WeightGroup:
         return paged(self.offsets[-1])
 
 
-def shelve(tape: LaunchSchedule, places: Sequence[Place]) -> list[WeightGroup]:
+def group_weights(schedule: LaunchSchedule, places: Sequence[Place]) -> list[WeightGroup]:
     """The most deserving first: small weights, and then the largest, which would not stream through a cache.
 
     Tables that are only looked up come last, since a run needs just a few of their rows.
     """
-    slots = dict.fromkeys(slot for task in tape.tasks for slot in task.slots)
-    tables = slots.keys() - {slot for task in tape.tasks if not _is_lookup(task) for slot in task.slots}
-    weights = {slot: places[number] for slot in slots if (number := tape.slots[slot].weight) is not None}
-    capacity = min(max(sum(place.size for place in weights.values()) // SHELVES, SMALL_WEIGHT), LARGEST_SHELF)
+    slots = dict.fromkeys(slot for task in schedule.tasks for slot in task.slots)
+    tables = slots.keys() - {slot for task in schedule.tasks if not _is_lookup(task) for slot in task.slots}
+    weights = {slot: places[number] for slot in slots if (number := schedule.slots[slot].weight) is not None}
+    capacity = min(
+        max(sum(place.size for place in weights.values()) // WEIGHT_GROUPS, SMALL_WEIGHT), LARGEST_GROUP
+    )
     groups: list[list[int]] = []
     room = 0
     for slot in sorted(
@@ -65,27 +67,27 @@ def shelve(tape: LaunchSchedule, places: Sequence[Place]) -> list[WeightGroup]:
 
 
 class Streamer:
-    """Points a tape's launches at `shelves`, and has them read every other weight just before they run.
+    """Points a schedule's launches at `groups`, and has them read every other weight just before they run.
 
-    A run supplies the descriptors of `packs` in one slot, and then each shelf in one.
+    A run supplies the descriptors of `packs` in one slot, and then each weight group in one.
     """
 
     def __init__(
-        self, tape: LaunchSchedule, places: Sequence[Place], shelves: Collection[WeightGroup], threads: int
+        self, schedule: LaunchSchedule, places: Sequence[Place], groups: Collection[WeightGroup], threads: int
     ) -> None:
-        self._tape, self._places, self._threads = tape, places, threads
-        self._slots = list(tape.slots)
+        self._schedule, self._places, self._threads = schedule, places, threads
+        self._slots = list(schedule.slots)
         self.packs = [*dict.fromkeys(place.pack for place in places)]
         self._given = [self._add(Slot(I64, len(self.packs)))]
         self._homes: dict[int, tuple[int, int]] = {}
-        for shelf in shelves:
-            self._given.append(self._add(Slot(U8, shelf.nbytes)))
-            homes = ((self._given[-1], offset) for offset in shelf.offsets)
-            self._homes.update(zip(shelf.slots, homes, strict=False))
+        for group in groups:
+            self._given.append(self._add(Slot(U8, group.nbytes)))
+            homes = ((self._given[-1], offset) for offset in group.offsets)
+            self._homes.update(zip(group.slots, homes, strict=False))
         self.streamed_bytes = 0
 
-    def tape(self, *, smallest_pieces: bool = False) -> LaunchSchedule:
-        stages = [stage for task in self._tape.tasks for stage in self._stages(task, smallest_pieces)]
+    def schedule(self, *, smallest_pieces: bool = False) -> LaunchSchedule:
+        stages = [stage for task in self._schedule.tasks for stage in self._stages(task, smallest_pieces)]
         tasks: list[Task] = []
         ahead = iter([reads for reads, _ in stages if reads][1:])
         for reads, task in stages:
@@ -94,8 +96,8 @@ class Streamer:
             following = next(ahead, ()) if reads else ()
             large = (x for x, _ in following if isinstance(x.size, int) and x.size >= SMALL_WEIGHT)
             tasks += (*(transfers.prefetch(extent, origin) for extent in large), task)
-        given = (*self._tape.given, *self._given)
-        return replace(self._tape, tasks=tuple(tasks), slots=tuple(self._slots), given=given)
+        given = (*self._schedule.given, *self._given)
+        return replace(self._schedule, tasks=tuple(tasks), slots=tuple(self._slots), given=given)
 
     def _stages(self, task: Task, smallest: bool) -> Iterator[tuple[list[tuple[Extent, int]], Task]]:
         """What to read into which slots, and the task that then has all its weights."""
