@@ -11,8 +11,8 @@ import stolon
 from benchmarks.cases import CASES, case_name, sentences
 from benchmarks.shapes import check
 from benchmarks.zoo import model_path
-from stolon.api.profiles import tracing
 from stolon.cli.timing.race import relative_error
+from stolon.runtime.calls.profiles import tracing
 
 DEFAULT_CASES = ("minilm-1x128", "resnet50", "smollm2-decode")
 TOLERANCE = 1e-4

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from stolon.api.load import load
 from stolon.api.model import Model
-from stolon.api.profiles import profile
 from stolon.api.runtime import Runtime
 from stolon.backends.discovery import device, devices
 from stolon.core.errors import (
@@ -17,6 +16,7 @@ from stolon.core.errors import (
     Timeout,
     WorkerError,
 )
+from stolon.runtime.calls.profiles import profile
 from stolon.runtime.calls.summary import Summary
 from stolon.runtime.calls.tensor import Tensor, tensor
 from stolon.system import forks as _forks

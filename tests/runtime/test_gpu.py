@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import stolon
-from stolon.api.profiles import tracing
 from stolon.backends.gpu.command_queue import STAGING_BYTES
+from stolon.runtime.calls.profiles import tracing
 from tests.helpers.models import assert_close, parse, run_compiled
 from tests.helpers.runtime import COUNTER, DENSE, HANG, LOOKUP, STEP, W, count_to, dense, eventually, rows
 from tests.runtime.offload.test_memory_limit import DEEP, MIB, TABLE, U_SHAPED, WIDE, noise, shapes_of

@@ -5,7 +5,6 @@ from contextlib import closing
 from operator import attrgetter
 
 from stolon.api.model import Feeds, Model
-from stolon.api.profiles import tracing
 from stolon.backends.cpu.target import host_target, named_target
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
@@ -14,6 +13,7 @@ from stolon.loading.programs import Programs
 from stolon.loading.sources import ModelLike, open_source
 from stolon.observe.report import Arena, KernelTime, PlacedBuffer
 from stolon.program.program import Address, Specialisation
+from stolon.runtime.calls.profiles import tracing
 from stolon.system import forks
 
 _seconds = attrgetter("seconds")

@@ -16,11 +16,11 @@ import onnx
 import pytest
 
 import stolon
-from stolon.api.profiles import tracing
 from stolon.cache.packs import Place
 from stolon.core.sizes import parse_size
 from stolon.distributed.workers.files import ReceivedSource
 from stolon.distributed.workers.stage import LoadedStage, Settings
+from stolon.runtime.calls.profiles import tracing
 from stolon.runtime.executor.segment_actor import SegmentActor
 from stolon.runtime.offload.budget import Claim, Use
 from stolon.runtime.offload.planning import segments

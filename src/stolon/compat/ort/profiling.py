@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
-from stolon.api.profiles import gather, open_trace_file, tracing
 from stolon.backends.cpu.device import cpu
 from stolon.core.errors import InputError
 from stolon.observe.trace import Trace
+from stolon.runtime.calls.profiles import gather, open_trace_file, tracing
 from stolon.system.files import writing
 
 
