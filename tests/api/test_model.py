@@ -159,7 +159,7 @@ def test_threads_that_miss_a_variant_together_load_it_once():
     together = threading.Barrier(6)
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(add, range(6))) == [[5, 6, 7]] * 6
-    assert len(model._open()._executables) == 2
+    assert len(model._variants()._executables) == 2
 
 
 def test_runs_from_many_threads(model):

@@ -81,4 +81,4 @@ def test_the_recorder_is_a_small_ring():
     model = stolon.load(DENSE, threads=1)
     for _ in range(3 * CAPACITY):
         model.run({"x": W})
-    assert len(model._resources.shared.recorder.events) == CAPACITY
+    assert len(model._open().shared.recorder.events) == CAPACITY

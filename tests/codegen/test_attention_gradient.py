@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from stolon.ir.interpreter import interpret
-from stolon.loading.linking import load_for
 from tests.codegen.test_kernels import WIDTHS
 from tests.helpers.fences import fenced
-from tests.helpers.models import assert_close, parse
+from tests.helpers.models import assert_close, load_for, parse
 from tests.passes.test_autodiff import compiled_gradients, settled
 
 STEPS = {

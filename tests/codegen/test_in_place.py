@@ -5,12 +5,11 @@ import pytest
 import random_steps as steps
 
 from stolon.backends.cpu.target import runnable_targets
-from stolon.loading.linking import load_for
 from stolon.program.program import Address, Repeat
 from stolon.program.sharing import share_in_place
 from tests.codegen.test_random_graphs import GRAPHS, assert_agree
 from tests.helpers.fences import guarded_memory
-from tests.helpers.models import assert_close, parse, run_interpreter
+from tests.helpers.models import assert_close, load_for, parse, run_interpreter
 from tests.helpers.random_graphs import Sketch
 from tests.runtime.offload.test_ordering import launch, tape_of
 
@@ -25,7 +24,7 @@ def overwrites(model, feeds, target):
     """How many results took their source's place, in a run that must give the right answer."""
     with guarded_memory(), load_for(model, [target], 2) as compiled:
         assert_close(compiled.run(feeds).values(), run_interpreter(model, feeds), 1e-4)
-        (table,) = compiled._open().latest.tables
+        (table,) = compiled._variants().latest.tables
         placements = table.placements()
     return len(placements) - len({placement.offset for placement in placements})
 

@@ -8,11 +8,10 @@ import pytest
 
 from stolon import compiler
 from stolon.backends.cpu.target import named_target, runnable_targets
-from stolon.loading.linking import load_for
 from stolon.program.program import Specialisation
 from stolon.storage.source import Source
 from tests.helpers.fences import fenced, guarded_memory
-from tests.helpers.models import assert_close, parse, run_interpreter, run_onnxruntime
+from tests.helpers.models import assert_close, load_for, parse, run_interpreter, run_onnxruntime
 
 WIDTHS = {target.vector_bytes: target for target in reversed(runnable_targets())}
 rng = np.random.default_rng(0)

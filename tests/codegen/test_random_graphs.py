@@ -17,11 +17,10 @@ from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
-from stolon.loading.linking import load_for
 from stolon.passes.pipeline import stages
 from stolon.storage.source import Source
 from tests.helpers.fences import fenced, guarded_memory
-from tests.helpers.models import run_interpreter, run_onnxruntime
+from tests.helpers.models import load_for, run_interpreter, run_onnxruntime
 from tests.helpers.random_graphs import Sketch
 from tests.helpers.random_steps import STEPS
 

@@ -193,7 +193,7 @@ def test_a_shape_crosses_as_an_empty_tensor_and_stays_symbolic(opset, tmp_path):
             assert models[0].run(feeds)["shape of x"].shape == (0, *shape)
             assert_close(run_loaded(split, models, feeds), run_interpreter(model, feeds))
         for stage in models:
-            (variant,) = stage._open()._executables
+            (variant,) = stage._variants()._executables
             assert len(variant.program.steps) <= 1  # no sizes are read from data
 
 

@@ -16,7 +16,8 @@ from stolon.backends import layout
 from stolon.backends.cpu import segment
 from stolon.memory.arrays import view
 from stolon.memory.planner import Planner, aligned
-from stolon.runtime.executor import direct, segment_actor
+from stolon.runtime.executor import direct, memory_policy
+from stolon.runtime.executor.linked_segment import LinkedSegment
 
 POISON = 0xFF  # NaN in every float type
 GAP = 256
@@ -42,7 +43,7 @@ def fenced(array, at_start=False):
 
 @contextmanager
 def guarded_memory(at_start=False):
-    size, drive, gaps = segment.SegmentTable._size, segment_actor.SegmentActor.drive, {}
+    size, drive, gaps = segment.SegmentTable._size, LinkedSegment.drive, {}
 
     def place_apart(planner, sizes):
         offsets, height = [], GAP
@@ -60,10 +61,10 @@ def guarded_memory(at_start=False):
         gaps[sized.address] = table._planner.gaps
         return sized
 
-    def drive_poisoned(actor, table, sized, workspace, *others):
+    def drive_poisoned(linked, table, sized, workspace, *others):
         memory, unused = view(workspace, np.dtype(np.uint8), [sized.workspace_bytes]), gaps[sized.address]
         memory[:] = POISON
-        drive(actor, table, sized, workspace, *others)
+        drive(linked, table, sized, workspace, *others)
         assert (memory[-len(unused) :][unused] == POISON).all(), "a kernel wrote between buffers"
 
     def empty(shape, dtype):
@@ -73,7 +74,7 @@ def guarded_memory(at_start=False):
         patch.setattr(layout, "rounded", int)
         patch.setattr(segment.SegmentTable, "_size", note_gaps)
         patch.setattr(Planner, "place", place_apart)
-        patch.setattr(segment_actor.SegmentActor, "drive", drive_poisoned)
-        for module in (direct, segment_actor):
+        patch.setattr(LinkedSegment, "drive", drive_poisoned)
+        for module in (direct, memory_policy):
             patch.setattr(module, "np", SimpleNamespace(**vars(np) | {"empty": empty}))
         yield

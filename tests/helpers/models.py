@@ -8,6 +8,7 @@ import onnx.parser
 import onnxruntime
 
 import stolon
+from stolon.cache import Cache
 from stolon.core.boxes import unbox
 from stolon.core.guards import GuardFailed
 from stolon.frontend.lowering import lower, lower_body
@@ -15,11 +16,18 @@ from stolon.frontend.model_file import ModelFile
 from stolon.frontend.walker import Findings
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
+from stolon.loading.linking import link, new_shared, open_programs
 from stolon.passes.pipeline import optimise
 from stolon.runtime.calls.feeds import boxed
 from stolon.storage.source import Source
 
 onnxruntime.disable_telemetry_events()
+
+
+def load_for(model, targets, threads, without=()):
+    """`stolon.load`, with the choice of instruction sets and of rewrites to leave out."""
+    programs, shared = open_programs(model, Cache(), targets, without), new_shared("cpu", threads, None, None)
+    return stolon.Model(link(programs, programs.name, shared), on_close=shared.close)
 
 
 def parse(text, opset=21, **weights):

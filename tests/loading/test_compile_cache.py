@@ -18,10 +18,9 @@ from stolon.backends.cpu.target import LEVELS, named_target, runnable_targets
 from stolon.cache import Cache, digests
 from stolon.cli import tools
 from stolon.compiler import Compiler
-from stolon.loading.linking import load_for
 from stolon.program import serialise
 from tests.distributed.test_stages import LAYERS, feeds_of, is_alive, staged, wait_until
-from tests.helpers.models import parse
+from tests.helpers.models import load_for, parse
 
 X = {"x": np.ones((1, 64), np.float32)}
 WARM_START = """

@@ -179,7 +179,7 @@ def test_a_loop_that_needs_another_keeps_one_segment_between_them():
         {loop("a", "n", "x")}  y = Neg(a)  q = Abs(a)  {loop("z", "n", "q")} }}"""
     model = stolon.load(parse(text, one=np.float32(1)), threads=1)
     assert [x.item() for x in model.run({"x": [-9.0], "n": 2}).values()] == [7, 9]
-    assert len(model._open().latest.tables) == 2
+    assert len(model._variants().latest.tables) == 2
 
 
 def test_compiled_kernels_overlap_a_host_call(monkeypatch):

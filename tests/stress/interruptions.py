@@ -109,7 +109,7 @@ class Bench:
         self.model.run({"x": self.fed}, on_device=True)
 
     def run_loops(self):
-        for actor in self.loops._open().latest._actors:
+        for actor in self.loops._variants().latest._actors:
             actor.seconds = 1  # so that helpers are called
         self.loops.run({"x": np.ones(3, np.float32), "n": np.array(2)})
 
@@ -206,7 +206,7 @@ class StagedBench(Bench):
 
     def usage(self):
         workers = [Path(x).read_text().split() for x in map(str, Path("/proc/self/task").glob("*/children"))]
-        return super().usage(), self.model._job.running().calls(), sum(map(len, workers))
+        return super().usage(), self.model._open()._job.running().calls(), sum(map(len, workers))
 
 
 class LoadingBench:

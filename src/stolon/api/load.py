@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from stolon.api.model import Model
 from stolon.backends.discovery import DeviceLike
 from stolon.core.errors import InputError
-from stolon.loading.linking import link_model, new_shared, programs_for
+from stolon.loading.linking import link, new_shared, programs_for
 from stolon.loading.sources import ModelLike
 from stolon.system import forks
 
@@ -41,10 +41,11 @@ def load(
         with forks.excluded():
             from stolon.distributed.loading import load_in_stages  # and with it onnx and ZeroMQ
 
-        return load_in_stages(model, devices, threads, precision, memory_limit, fallback, placement, cluster)
+        options = threads, precision, memory_limit, fallback, placement, cluster
+        return Model(load_in_stages(model, devices, *options))
     shared = new_shared(devices[0], threads, memory_limit, None)
     programs = programs_for(model, shared, placement, precision)
-    return link_model(programs, programs.name, shared, fallback, on_close=shared.close)
+    return Model(link(programs, programs.name, shared, fallback), on_close=shared.close)
 
 
 def _devices_of_stages(device: DeviceLike | Sequence[DeviceLike], stages: int) -> list[DeviceLike]:

@@ -6,35 +6,26 @@ from typing import Any, Self
 
 from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import InputError, StolonError
-from stolon.core.ports import Port, Signature
-from stolon.runtime.calls.batches import run_batches
-from stolon.runtime.calls.binding import BoundMemory, as_bytes, weight_bytes
-from stolon.runtime.calls.destinations import Destinations
+from stolon.core.ports import Port
+from stolon.runtime.calls.destinations import Destinations, position_of
+from stolon.runtime.calls.executor import Executor, Wanted
+from stolon.runtime.calls.feeds import Feeds
 from stolon.runtime.calls.futures import RunFuture
-from stolon.runtime.calls.runner import Runner, drop_frames
-from stolon.runtime.calls.summary import Summary, summarise, workspace_sizes
-from stolon.runtime.executor.request import PLAIN, Request, Stop, after, check_timeout
-from stolon.runtime.executor.resources import ModelResources
-from stolon.runtime.executor.variants import Variants, describe
+from stolon.runtime.calls.local import LocalExecutor
+from stolon.runtime.calls.summary import Summary
+from stolon.runtime.calls.tracebacks import drop_frames
+from stolon.runtime.executor.request import PLAIN, Deadline, Request, Stop, check_timeout, never
+from stolon.runtime.executor.variants import Variants
 from stolon.system.interrupts import deferred
-
-Feeds = Mapping[str, Any]
 
 
 class Model:
     """Made by `stolon.load` or `Runtime.load`. Any number of threads may run it at once."""
 
-    def __init__(
-        self,
-        signature: Signature,
-        variants: Variants,
-        resources: ModelResources,
-        on_close: Callable[[], object],
-    ) -> None:
-        self._signature, self._resources, self._on_close = signature, resources, on_close
-        self._variants: Variants | None = variants
-        self._runner, self._binding = Runner(signature, resources), BoundMemory(resources)
-        self._feeder = self._runner.feeder
+    def __init__(self, executor: Executor, on_close: Callable[[], object] = lambda: None) -> None:
+        # No run keeps it in a variable, since an error's traceback would then keep its memory.
+        self._executor: Executor | None = executor
+        self._signature, self._feeder, self._on_close = executor.signature, executor.feeder, on_close
 
     @property
     def inputs(self) -> list[Port]:
@@ -57,7 +48,7 @@ class Model:
 
         `out` gives arrays or tensors to write outputs into. `on_device` makes the others tensors.
         """
-        request, destinations = PLAIN if timeout is None else Request(after(timeout)), None
+        request, destinations = PLAIN if timeout is None else Request(Deadline(timeout)), None
         if out is not None or on_device:
             destinations = Destinations(self._signature.outputs, out, on_device)
             for tensor in destinations.tensors:
@@ -66,7 +57,8 @@ class Model:
         fed = self._feeder.check(feeds)  # `next_inputs`, less a call that a small run would notice
         if self._signature.counter:
             fed = self._feeder.count(fed)
-        return self._runner.run(self._variants or self._open(), fed, outputs, request, destinations)
+        wanted = None if outputs is None else self._wanted(outputs)
+        return (self._executor or self._open()).run(fed, wanted, request, destinations)
 
     def submit(
         self,
@@ -80,12 +72,16 @@ class Model:
     ) -> Future[dict[str, Any]]:
         """`run`, in its turn on a stream. Arrays are copied now, and tensors are read then."""
         future = RunFuture()
-        if stream is None:
-            stream = self._resources.shared.device.default_stream
         try:
-            check_stream(stream)
+            if stream is None:
+                stream = self._open().shared.device.default_stream
+            elif not isinstance(stream, Stream):
+                raise InputError(
+                    f"a stream is made by a device's stream(), and is no {type(stream).__name__}"
+                )
             destinations = Destinations(self._signature.outputs, out, on_device)
-            future.start(self._runner, self._open(), feeds, outputs, destinations, stream, after(timeout))
+            stop = never if timeout is None else Deadline(timeout)
+            self._open().submit(future, feeds, self._wanted(outputs), stop, destinations, stream)
         except StolonError as error:
             future.fail(error)
         except KeyboardInterrupt as error:
@@ -103,37 +99,23 @@ class Model:
         if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
             raise InputError(f"batches must be an iterable of feeds, not {type(batches).__name__}")
         check_timeout(timeout)
-        return self._map(batches, prefetch, timeout)
+        return self._open().map(self._open, batches, prefetch, timeout)
 
     def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Summary:
         """What a run on inputs of these shapes needs. A free size that is not given is taken as 1."""
-        stand_ins, overridden = self._feeder.stand_ins(shapes or {})
-        bindings, variants = describe(stand_ins), self._open()
-        executable = variants.choose(bindings, overridden) if shapes else variants.latest
-        self._binding.promise(executable, bindings)
-        limit = self._resources.shared.limit
-        return summarise(executable, bindings, limit.budget.limit if limit else None)
+        return self._open().summary(self._feeder.stand_ins(shapes or {}), specialise=bool(shapes))
 
     def bind(self, *, weights: Any = None, workspace: Any = None) -> None:
         """Use the caller's memory, sized by `summary` and aligned to 64 bytes, until the next `bind`."""
-        if self._resources.shared.limit:
-            raise InputError("a model under a memory_limit places its own memory, so it cannot be bound")
-        if self._resources.uses_gpus:
-            raise InputError("only a model that runs on the CPU alone can be bound to the caller's memory")
-        executable = self._open().latest
-        if workspace is not None:
-            least, _ = workspace_sizes(executable, describe(self._feeder.stand_ins({})[0]))
-            workspace = as_bytes(workspace, "workspace", least)
-        if weights is not None:
-            weights = as_bytes(weights, "buffer for weights", weight_bytes(executable.with_bodies()))
-        self._binding.bind(self._open(), weights, workspace)
+        self._open().bind(weights, workspace)
 
     @deferred()
     def close(self) -> None:
-        """Frees the model's memory once runs in flight have ended. Results stay valid."""
-        if self._variants is not None:
-            self._variants = None
-            self._binding.release()
+        """Frees the model's memory or workers once runs in flight have ended. Results stay valid."""
+        executor, self._executor = self._executor, None
+        if executor is not None:
+            executor.close()
+            del executor
             self._on_close()
 
     def __enter__(self) -> Self:
@@ -142,21 +124,22 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _map(
-        self, batches: Iterable[Feeds], prefetch: int, timeout: float | None
-    ) -> Iterator[dict[str, Any]]:
-        return run_batches(self._runner, self._open, batches, prefetch, timeout)
-
     def _run_until(self, feeds: Feeds, outputs: Sequence[str] | None, stop: Stop) -> dict[str, Any]:
-        return self._runner.run(self._open(), self._feeder.next_inputs(feeds), outputs, Request(stop), None)
+        return self._open().run(self._feeder.next_inputs(feeds), self._wanted(outputs), Request(stop), None)
 
-    def _open(self) -> Variants:
-        if self._variants is None:
+    def _wanted(self, outputs: Sequence[str] | None) -> Wanted:
+        names = [outputs] if isinstance(outputs, str) else outputs
+        return (
+            None if names is None else sorted({position_of(name, self._signature.outputs) for name in names})
+        )
+
+    def _open(self) -> Executor:
+        if self._executor is None:
             raise StolonError("the model is closed")
-        return self._variants
+        return self._executor
 
-
-def check_stream(stream: object) -> Stream:
-    if not isinstance(stream, Stream):
-        raise InputError(f"a stream is made by a device's stream(), and is no {type(stream).__name__}")
-    return stream
+    def _variants(self) -> Variants:
+        """For tools that look inside the programs."""
+        if not isinstance(executor := self._open(), LocalExecutor):
+            raise InputError("this needs the model in one process, so load it without stages")
+        return executor.variants

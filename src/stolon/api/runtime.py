@@ -9,7 +9,7 @@ from stolon.api.model import Model
 from stolon.backends import discovery
 from stolon.core.errors import InputError, StolonError
 from stolon.loading.fallbacks import FallbackPolicy
-from stolon.loading.linking import link_model, new_shared, programs_for
+from stolon.loading.linking import link, new_shared, programs_for
 from stolon.loading.programs import Programs
 from stolon.loading.sources import ModelLike
 from stolon.memory.pool import MemoryStats
@@ -65,12 +65,12 @@ class Runtime:
             if name not in models:
                 forget = partial(models.pop, name, None)
                 with allowed():
-                    linked = link_model(programs, name, self._shared, fallback, on_close=forget)
+                    linked = Model(link(programs, name, self._shared, fallback), on_close=forget)
                 models[name] = linked, programs
             elif not models[name][1].has_the_model_of(programs):
                 raise InputError(f"another model is loaded as {name!r}; unload it, or choose another name")
             elif not fallback:
-                FallbackPolicy(allowed=False).review(models[name][0]._open().latest.program.fallback_ops)
+                FallbackPolicy(allowed=False).review(models[name][0]._variants().latest.program.fallback_ops)
             return models[name][0]
 
     def unload(self, name: str) -> None:

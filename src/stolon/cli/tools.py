@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import closing
 from operator import attrgetter
 
-from stolon.api.model import Feeds, Model
+from stolon.api.model import Model
 from stolon.backends.cpu.target import host_target, named_target
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
@@ -13,6 +13,7 @@ from stolon.loading.programs import Programs
 from stolon.loading.sources import ModelLike, open_source
 from stolon.observe.report import Arena, KernelTime, PlacedBuffer
 from stolon.program.program import Address, Specialisation
+from stolon.runtime.calls.feeds import Feeds
 from stolon.runtime.calls.profiles import tracing
 from stolon.system import forks
 
@@ -68,7 +69,7 @@ def time_kernels(model: Model, feeds: Feeds, runs: int) -> list[KernelTime]:
 def memory_plans(model: Model) -> list[Arena]:
     """The arena of each segment that has run, bodies included. Only a run knows sizes that depend on data."""
     arenas = []
-    for part in model._open().latest.with_bodies():
+    for part in model._variants().latest.with_bodies():
         for table in part.tables_in_use:
             if (placements := table.placements()) is None:
                 continue

@@ -7,9 +7,9 @@ from stolon.backends.cpu.device import Device
 from stolon.backends.discovery import DeviceLike, check_placing
 from stolon.core.errors import DeviceError
 from stolon.core.sizes import parse_size
+from stolon.distributed.executor import StagedExecutor
 from stolon.distributed.job import Job
 from stolon.distributed.launch.launcher import new_launcher
-from stolon.distributed.model import StagedModel
 from stolon.distributed.partition import partition
 from stolon.distributed.transport.wire import Format
 from stolon.distributed.worker_group import WorkerGroup
@@ -30,7 +30,7 @@ def load_in_stages(
     fallback: bool,
     placement: Mapping[str, DeviceLike] | None,
     cluster: str | None,
-) -> StagedModel:
+) -> StagedExecutor:
     check_threads(threads)
     check_placing(placement, precision)
     limit = None if memory_limit is None else parse_size(memory_limit, "memory_limit")
@@ -48,7 +48,7 @@ def load_in_stages(
         group = WorkerGroup(new_launcher(cluster, names, threads), on_close=source.close)
         on_failure.callback(group.close)
         with allowed():
-            staged = StagedModel(Job(source, split, settings, group))
+            staged = StagedExecutor(Job(source, split, settings, group))
         on_failure.pop_all()
     return staged
 

@@ -18,7 +18,7 @@ from stolon.distributed.workers.control import Message, decode_error
 from stolon.distributed.workers.profiles import record_transfer
 from stolon.distributed.workers.remote import Remote
 from stolon.program.stages import OWNER
-from stolon.runtime.executor.request import Stop, after, never
+from stolon.runtime.executor.request import Deadline, Stop, never
 from stolon.system.interrupts import POLL_SECONDS
 from stolon.system.waits import Monitor, SturdyFuture
 
@@ -31,11 +31,10 @@ _INQUEST_SECONDS = 0.6  # for a launcher to tell how the worker behind a lost co
 class PendingStep(SturdyFuture[Tensors]):
     """Once it is done, for whatever reason, the workers spend no more time on its step."""
 
-    def __init__(self, timeout: float | None = None, stop: Stop = never) -> None:
-        """It has either a `timeout`, or a `stop` that whoever waits for it polls."""
+    def __init__(self, stop: Stop = never) -> None:
+        """Whoever waits for it polls `stop`. A deadline is also watched while nobody does."""
         super().__init__()
-        self.stop = stop if timeout is None else after(timeout)
-        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.stop, self.deadline = stop, stop.at if isinstance(stop, Deadline) else math.inf
         self.sent = 0  # when its step was
 
     def fail(self, error: BaseException) -> None:

@@ -1,10 +1,9 @@
-"""From a model's file and the options of `load`, through its stored programs, to a `Model`."""
+"""From a model's file and the options of `load`, through its stored programs, to an executor."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
-from stolon.api.model import Model
 from stolon.backends import discovery
 from stolon.backends.arrays import copies
 from stolon.backends.cpu.target import Target, runnable_targets
@@ -20,11 +19,12 @@ from stolon.memory.regions import Allocator
 from stolon.program.program import CPU
 from stolon.runtime.calls import binding
 from stolon.runtime.calls.feeds import check_fed_shapes
+from stolon.runtime.calls.local import LocalExecutor
 from stolon.runtime.executor.executable import Executable
+from stolon.runtime.executor.memory_policy import MemoryPolicy
 from stolon.runtime.executor.request import Stop
 from stolon.runtime.executor.resources import ModelResources, SharedResources
 from stolon.runtime.executor.variants import Variants
-from stolon.runtime.executor.workspaces import PooledWorkspaces
 from stolon.system import forks
 from stolon.system.cores import available_cores
 from stolon.system.finalisers import finalise
@@ -68,19 +68,10 @@ def programs_for(
     precision: str,
 ) -> Programs:
     placed = discovery.placed(shared.device, placement, precision)
-    return _open_programs(model, cache_for(shared), runnable_targets(), (), placed)
+    return open_programs(model, cache_for(shared), runnable_targets(), (), placed)
 
 
-def load_for(model: ModelLike, targets: list[Target], threads: int, without: tuple[str, ...] = ()) -> Model:
-    """`stolon.load`, with the choice of instruction sets and of rewrites to leave out."""
-    programs, shared = (
-        _open_programs(model, Cache(), targets, without),
-        SharedResources(discovery.device(), threads),
-    )
-    return link_model(programs, programs.name, shared, fallback=True, on_close=shared.close)
-
-
-def _open_programs(
+def open_programs(
     model: ModelLike,
     cache: Cache,
     targets: list[Target],
@@ -94,25 +85,18 @@ def _open_programs(
     return programs
 
 
-def link_model(
-    programs: Programs, name: str, shared: SharedResources, fallback: bool, on_close: Callable[[], object]
-) -> Model:
-    variants, resources = link_variants(programs, name, shared, fallback)
-    return Model(variants.latest.program.signature, variants, resources, on_close)
-
-
-def link_variants(
+def link(
     programs: Programs,
     name: str,
     shared: SharedResources,
     fallback: bool = True,
     supplied: Collection[int] = (),
     resident: Collection[int] = (),
-) -> tuple[Variants, ModelResources]:
+) -> LocalExecutor:
     with forks.excluded():
         first = next(programs.candidates({}, ()))
         used = {name: discovery.device(name) for name in (CPU, *dict(programs.placement.gpus))}
-        resources = ModelResources(name, shared, PooledWorkspaces(shared.pool), supplied, used, resident)
+        resources = ModelResources(name, shared, _memory_policy(shared), supplied, used, resident)
         signature, linker = first.program.signature, _Linker(resources, FallbackPolicy(fallback))
         variants = Variants(
             partial(linker.specialise, programs),
@@ -120,7 +104,7 @@ def link_variants(
             fixed_types=not any(port.containers for port in signature.inputs),
             check_shapes=partial(check_fed_shapes, signature),
         )
-    return variants, resources
+    return LocalExecutor(variants, resources)
 
 
 class _Linker:
@@ -144,9 +128,9 @@ class _Linker:
             )
             for name in program.bodies
         }
-        executable = _kind(shared)(program, stored.entry.places, self._resources, bodies)
+        executable = Executable(program, stored.entry.places, self._resources, bodies)
         finalise(executable, stored.entry.close)
-        if not shared.owns_memory and not shared.limit:
+        if not shared.owns_memory and self._resources.memory.keeps_weights:
             weights, owner = binding.distinct_weights([executable]), f"the weights of {self._resources.name}"
             binding.use_copies(
                 [executable], copies(shared.host, shared.pool, [*weights.values()], owner, persistent=True)
@@ -154,9 +138,9 @@ class _Linker:
         return executable
 
 
-def _kind(shared: SharedResources) -> type[Executable]:
+def _memory_policy(shared: SharedResources) -> MemoryPolicy:
     if shared.limit is None:
-        return Executable
-    from stolon.runtime.offload.limited import LimitedExecutable  # and with it all of fitting
+        return MemoryPolicy(shared.pool_on)
+    from stolon.runtime.offload.policy import OffloadPolicy  # and with it all of the planning
 
-    return LimitedExecutable
+    return OffloadPolicy(shared.pool_on, shared.limit)

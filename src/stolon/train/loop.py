@@ -58,7 +58,7 @@ class Loop:
         self, batches: Iterable[Any], epochs: int, timeout: float | None
     ) -> Generator[float, None, None]:
         """Takes those that remain, and yields their losses."""
-        team, resources = self.team, self.stepper.runner.resources
+        team, resources = self.team, self.stepper.executor.resources
         taken = team.place if team else self.place
         self._to_replay = min(self._to_replay, taken)
         remaining = over_epochs(batches, epochs, taken - self._to_replay, mark_ends=bool(team))
@@ -96,9 +96,9 @@ class Loop:
     def _prepare(self, batch: Any) -> tuple[int, Callable[[], Any]]:
         if isinstance(batch, BatchMarker):
             return 0, lambda: batch
-        runner, variants, arrays = self.stepper.runner, self.stepper.variants, self.problem.take(batch)
-        claim = runner.make_room(variants, (self.stepper.inputs(arrays), ()), arrays, never, self.problem)
-        return sum(x.nbytes for x in arrays), lambda: runner.upload(variants, dict(enumerate(arrays)), claim)
+        executor, arrays = self.stepper.executor, self.problem.take(batch)
+        claim = executor.make_room((self.stepper.inputs(arrays), ()), arrays, never, self.problem)
+        return sum(x.nbytes for x in arrays), lambda: executor.upload(dict(enumerate(arrays)), claim)
 
     def _losses_of(self, batch: Any) -> Iterable[Any]:
         if batch is BatchMarker.SKIPPED:

@@ -10,14 +10,12 @@ import numpy as np
 from stolon.backends.arrays import assign, overlap
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import StolonError
-from stolon.loading.linking import link_variants
+from stolon.loading.linking import link
 from stolon.loading.programs import Programs
 from stolon.memory.pool import paged
-from stolon.runtime.calls.runner import Runner
-from stolon.runtime.calls.summary import Summary, summarise
+from stolon.runtime.calls.summary import Summary
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.resources import SharedResources
-from stolon.runtime.executor.variants import describe
 from stolon.system.interrupts import deferred
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
@@ -54,10 +52,7 @@ class Stepper:
         gradients_at = range(1, 1 + len(layout.shapes))
         first = len(problem.batch) + 1 + bool(problem.objective.share)  # in `inputs`
         weights_at = range(first, first + len(layout.shapes))
-        self.variants, resources = link_variants(
-            programs, programs.name, shared, fallback, gradients_at, weights_at
-        )
-        self.runner = Runner(self.variants.latest.program.signature, resources)
+        self.executor = link(programs, programs.name, shared, fallback, gradients_at, weights_at)
         self._updates = Updates(optimizer, layout.dtype, shared)
         self.lasting = (WEIGHTS, *optimizer.states, *[ACCUMULATED] * (accumulate > 1))
         self._state_bytes = (len(self.lasting) + 1) * layout.nbytes
@@ -109,7 +104,7 @@ class Stepper:
         """Fill the buffer of gradients. Returns the loss as the objective gives it, and any moments."""
         inputs = self.inputs(batch, share)
         request = self._request._replace(on_finished=on_finished) if on_finished else self._request
-        loss, *results = self.runner.run(self.variants, (inputs, ()), None, request, None).values()
+        loss, *results = self.executor.run((inputs, ()), None, request, None).values()
         moments = results.pop() if self._problem.norms else None
         for result, place in zip(results, self._request.out.values(), strict=True):
             if result is not place and not overlap(result, place):  # a constant, a twin, or made elsewhere
@@ -152,16 +147,9 @@ class Stepper:
         return loss
 
     def summary(self, shapes: Mapping[str, Sequence[int]]) -> Summary:
-        limit = self._shared.limit
-        bindings = describe(self.inputs(self._problem.feeder.stand_ins(shapes)[0]))
-        room = None if limit is None else max(limit.budget.limit - self._kept_bytes, 0)
-        step = summarise(self.variants.choose(bindings, ()), bindings, room)
-        return replace(
-            step,
-            weight_bytes=step.weight_bytes + self._state_bytes,
-            min_memory_bytes=step.min_memory_bytes + self._kept_bytes,
-            output_shapes={},
-        )
+        inputs = self.inputs(self._problem.feeder.stand_ins(shapes)[0])
+        step = self.executor.summary((inputs, ()), specialise=True, reserved=self._kept_bytes)
+        return replace(step, weight_bytes=step.weight_bytes + self._state_bytes, output_shapes={})
 
     def _update(self, coefficients: Mapping[str, float]) -> None:
         """As in PyTorch, the weights of a branch that was not taken neither decay nor drift."""

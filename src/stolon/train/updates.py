@@ -7,7 +7,7 @@ import numpy as np
 import onnx.parser
 
 from stolon.core.dtypes import F64, Array, DType
-from stolon.loading.linking import link_variants, programs_for
+from stolon.loading.linking import link, programs_for
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.resources import SharedResources
 from stolon.train.optimizers import Optimizer
@@ -59,7 +59,7 @@ class Updates:
         model, shared = onnx.parser.parse_model(text), self._shared
         matrices = [i for i, port in enumerate(model.graph.input) if port.name != "coefficients"]
         programs = programs_for(model, shared, None, "exact")
-        variants, _ = link_variants(
+        variants = link(
             programs, "the optimizer", shared, supplied=range(supplied), resident=matrices
-        )
+        ).variants
         return lambda inputs, outputs: variants.run(inputs, (), Request(out=dict(enumerate(outputs))))

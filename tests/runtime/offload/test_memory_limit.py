@@ -21,7 +21,7 @@ from stolon.core.sizes import parse_size
 from stolon.distributed.workers.files import ReceivedSource
 from stolon.distributed.workers.stage import LoadedStage, Settings
 from stolon.runtime.calls.profiles import tracing
-from stolon.runtime.executor.segment_actor import SegmentActor
+from stolon.runtime.executor.linked_segment import LinkedSegment
 from stolon.runtime.offload.budget import Claim, Use
 from stolon.runtime.offload.planning import segments
 from tests.helpers.models import assert_close, parse, run_compiled
@@ -396,7 +396,7 @@ def test_a_failed_run_has_let_go_of_its_weights_when_the_next_may_start(monkeypa
     feeds, results = {"h0": noise(3, 256)}, []
     with stolon.Runtime(memory_limit=3 * MIB) as runtime:
         model, other = runtime.load(DEEP, name="a"), runtime.load(chain([256] * 17, seed=50), name="b")
-        monkeypatch.setattr(SegmentActor, "drive", fail)
+        monkeypatch.setattr(LinkedSegment, "drive", fail)
         monkeypatch.setattr(Claim, "__init__", release_and_run_another)
         with pytest.raises(error):
             model.run(feeds)
@@ -413,7 +413,7 @@ def test_a_child_that_is_forked_during_a_run_has_the_whole_limit(monkeypatch):
     with stolon.load(DEEP, memory_limit=least_for(DEEP, feeds)) as model, ThreadPoolExecutor(1) as thread:
         expected = model.run(feeds)["h16"]
         with monkeypatch.context() as patch:
-            patch.setattr(SegmentActor, "drive", pause)
+            patch.setattr(LinkedSegment, "drive", pause)
             thread.submit(model.run, feeds)
             started.wait(HANG)
         if not (child := os.fork()):
@@ -486,4 +486,4 @@ def test_a_dropped_tensor_counts_until_the_streams_are_past_it():
             del tensor
             assert_close(model.run(small).values(), run_compiled(DEEP, small), 0)
         stream.synchronize()
-        eventually(lambda: model._resources.shared.limit.budget.room(Use.KEPT) == 3 * MIB)
+        eventually(lambda: model._open().shared.limit.budget.room(Use.KEPT) == 3 * MIB)

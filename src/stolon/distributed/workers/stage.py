@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 
 from stolon.backends.cpu.target import runnable_targets
@@ -10,14 +10,11 @@ from stolon.backends.discovery import placed
 from stolon.core.dtypes import Array
 from stolon.distributed.workers.control import Message
 from stolon.distributed.workers.files import ReceivedSource
-from stolon.loading.linking import cache_for, link_variants, new_shared
+from stolon.loading.linking import cache_for, link, new_shared
 from stolon.loading.programs import Programs
 from stolon.memory.planner import aligned
 from stolon.memory.pool import paged
-from stolon.runtime.calls.runner import Runner
-from stolon.runtime.calls.summary import summarise
 from stolon.runtime.executor.request import Request, Stop
-from stolon.runtime.executor.variants import describe
 from stolon.storage.scratch import Scratch
 from stolon.storage.source import Source
 
@@ -43,23 +40,16 @@ class LoadedStage:
         self.placement = _matching(settings.placement, source)
         placement = placed(shared.device, self.placement, settings.precision)
         programs = Programs(source, cache_for(shared), runnable_targets(), (), placement)
-        self._variants, resources = link_variants(programs, str(source), shared, settings.fallback)
-        self._runner = Runner(self._variants.latest.program.signature, resources)
+        self._executor = link(programs, str(source), shared, settings.fallback)
 
     def run(self, feeds: Mapping[str, Array], stop: Stop) -> dict[str, Array]:
-        return self._runner.run(
-            self._variants, self._runner.feeder.next_inputs(feeds), None, Request(stop), None
-        )
+        return self._executor.run(self._executor.feeder.next_inputs(feeds), None, Request(stop), None)
 
     def summary(self, shapes: Mapping[str, Sequence[int]], specialise: bool) -> Message:
         """Unlike a caller's arrays, the tensors that a stage receives count towards its limit."""
-        stand_ins, overridden = self._runner.feeder.stand_ins(shapes)
-        bindings = describe(stand_ins)
-        executable = self._variants.choose(bindings, overridden) if specialise else self._variants.latest
-        received = paged(sum(aligned(math.prod(x.shape) * x.itemsize) for x in stand_ins))
-        room = None if self.budget is None else max(0, self.budget.limit - received)
-        summary = summarise(executable, bindings, room)
-        return asdict(replace(summary, min_memory_bytes=summary.min_memory_bytes + received))
+        stand_ins = self._executor.feeder.stand_ins(shapes)
+        received = paged(sum(aligned(math.prod(x.shape) * x.itemsize) for x in stand_ins[0]))
+        return asdict(self._executor.summary(stand_ins, specialise, received))
 
 
 def _matching(placement: Mapping[str, str], source: Source) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""What a call of a local model does around a run: feeds, outputs, streams and the data queue."""
+"""What a model's call does around a run: executors, feeds, outputs, streams and the data queue."""

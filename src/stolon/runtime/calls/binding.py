@@ -15,9 +15,9 @@ from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.program.program import CPU
 from stolon.runtime.calls.tensor import Tensor
 from stolon.runtime.executor.executable import Executable
+from stolon.runtime.executor.memory_policy import BoundPolicy, MemoryPolicy
 from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.variants import Variants
-from stolon.runtime.executor.workspaces import BoundWorkspace, PooledWorkspaces
 from stolon.system.interrupts import deferred
 
 KEPT_PROMISES = 16
@@ -45,10 +45,10 @@ class BoundMemory:
             copy_weights(parts, weights)
             self._moved = parts
         if workspace is not None:
-            if isinstance(self._resources.workspaces, BoundWorkspace):
-                self._resources.workspaces.move_to(workspace)
+            if isinstance(self._resources.memory, BoundPolicy):
+                self._resources.memory.move_to(workspace)
             else:
-                self._resources.workspaces = BoundWorkspace(workspace)
+                self._resources.memory = BoundPolicy(self._resources.shared.pool_on, workspace)
         for executable, bindings in self._promises.copy():
             for table, sizes in executable.tables_with_bindings(bindings):
                 with suppress(KeyError):  # it depends on data
@@ -59,7 +59,8 @@ class BoundMemory:
     def release(self) -> None:
         self._moved = []
         self._promises.clear()
-        self._resources.workspaces = PooledWorkspaces(self._resources.shared.pool)
+        if isinstance(self._resources.memory, BoundPolicy):
+            self._resources.memory = MemoryPolicy(self._resources.shared.pool_on)
 
 
 def as_bytes(buffer: Any, purpose: str, least: int) -> Array:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, Generic, TypeVar
 
+from stolon.backends.cpu.device import cpu
 from stolon.core.errors import Timeout
 from stolon.system.interrupts import deferred
 from stolon.system.waits import Monitor
@@ -30,8 +31,8 @@ class DataQueue(Generic[_Slot]):
     A slot is its reader's for as long as the reader refers to it.
     """
 
-    def __init__(self, batches: Iterable[Any], prepare: Prepare[_Slot], capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, batches: Iterable[Any], prepare: Prepare[_Slot], capacity: int, model: str) -> None:
+        self._capacity, self._model = capacity, model
         self._ready: deque[tuple[_Slot, int]] = deque()
         self._changed = Monitor()
         self._uploading = threading.RLock()  # `close` waits for it, so that no slot outlives the queue
@@ -42,9 +43,6 @@ class DataQueue(Generic[_Slot]):
         self._producer = threading.Thread(
             target=self._produce, args=(batches, prepare), name="stolon-data", daemon=True
         )
-
-    def __len__(self) -> int:
-        return len(self._ready)
 
     def consume(self, read: Callable[["DataQueue[_Slot]"], _Result | None]) -> Generator[_Result, None, None]:
         """Starts the producer, and yields what `read` makes of the queue until that is None."""
@@ -60,14 +58,11 @@ class DataQueue(Generic[_Slot]):
 
     def get(self, timeout: float | None) -> _Slot | None:
         """The next slot, or None at the end. A producer's exception comes after its last batch."""
-        patience = math.inf if timeout is None else timeout
-        for tenth in range(1, 11):
-            with self._changed:
-                if self._changed.wait_for(lambda: self._ready or self._ended, patience / 10):
-                    return self._pop()
-            if tenth < 10:
-                _log.warning("no batch for %.3g s; giving up after %.3g s", patience * tenth / 10, patience)
-        raise Timeout(f"the data source gave no batch for {patience:g} s")
+        start, depth = time.monotonic_ns(), len(self._ready)
+        slot = self._wait_for_slot(math.inf if timeout is None else timeout)
+        if slot is not None and (trace := cpu().trace):
+            trace.span("wait", "wait for data", start, depth=depth, model=self._model)
+        return slot
 
     def close(self) -> None:
         """Drops what is queued. The producer asks for no further batch."""
@@ -79,6 +74,15 @@ class DataQueue(Generic[_Slot]):
     def history(self) -> list[str]:
         now = time.monotonic()
         return [f"{when - now:+9.3f} s  {what}; {depth} queued" for when, what, depth in self._history.copy()]
+
+    def _wait_for_slot(self, patience: float) -> _Slot | None:
+        for tenth in range(1, 11):
+            with self._changed:
+                if self._changed.wait_for(lambda: self._ready or self._ended, patience / 10):
+                    return self._pop()
+            if tenth < 10:
+                _log.warning("no batch for %.3g s; giving up after %.3g s", patience * tenth / 10, patience)
+        raise Timeout(f"the data source gave no batch for {patience:g} s")
 
     def _pop(self) -> _Slot | None:
         if not self._ready:

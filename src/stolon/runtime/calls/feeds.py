@@ -20,6 +20,8 @@ from stolon.runtime.calls.tensor import Tensor
 
 _DENSE = 0x101  # NumPy's flags for C order and for alignment
 
+Feeds: TypeAlias = Mapping[str, Any]
+
 # Dense arrays in a program's order, and the initializers among them.
 Fed: TypeAlias = tuple[list[Array], tuple[str, ...]]
 

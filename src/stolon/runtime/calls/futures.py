@@ -1,20 +1,14 @@
 """A run on a stream."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
 from stolon.backends.cpu.streams import Stream
-from stolon.core.errors import Timeout
-from stolon.memory.arrays import lease_of
-from stolon.program.program import CPU
-from stolon.runtime.calls.destinations import Destinations
-from stolon.runtime.calls.feeds import Fed
-from stolon.runtime.calls.runner import Runner, drop_frames
 from stolon.runtime.calls.tensor import Tensor
-from stolon.runtime.executor.request import Request, Stop, never
-from stolon.runtime.executor.variants import Variants
+from stolon.runtime.calls.tracebacks import drop_frames
+from stolon.runtime.executor.request import Stop, never
 from stolon.system.interrupts import deferred
 from stolon.system.waits import SturdyFuture
 
@@ -42,22 +36,6 @@ class RunFuture(SturdyFuture[dict[str, Any]]):
         drop_frames(error)
         if self.set_running_or_notify_cancel():
             self.set_exception(error)
-
-    def start(
-        self,
-        runner: Runner,
-        variants: Variants,
-        feeds: Mapping[str, Any],
-        outputs: Sequence[str] | None,
-        destinations: Destinations,
-        stream: Stream,
-        deadline: Stop,
-    ) -> None:
-        wanted = None if outputs is None else runner.selected(outputs)
-        read = runner.feeder.tensors(feeds)
-        fed = _resident(runner, variants, feeds, read, deadline)
-        work = partial(_run, runner, variants, fed, wanted, destinations, stream.priority)
-        self.enqueue(work, stream, read.values(), destinations.tensors, deadline)
 
     @deferred()
     def enqueue(
@@ -98,36 +76,3 @@ class RunFuture(SturdyFuture[dict[str, Any]]):
             del work
             if self.set_running_or_notify_cancel():
                 self.set_result(result)
-
-
-def _resident(
-    runner: Runner, variants: Variants, feeds: Mapping[str, Any], tensors: Mapping[str, Tensor], stop: Stop
-) -> Fed:
-    """Tensors stay where they are, unread for now, and arrays are copied to the device."""
-    memory = {name: tensor._memory for name, tensor in tensors.items()}
-    for name in () if runner.resources.uses_gpus else [x for x in tensors if tensors[x].device.name != CPU]:
-        del memory[name]  # it has to be downloaded, which waits for it
-    arrays, overridden = runner.feeder.next_inputs({**feeds, **memory})
-    leases = {lease_of(array) for array in memory.values()}
-    copied = {position: array for position, array in enumerate(arrays) if lease_of(array) not in leases}
-    claim = runner.make_room(variants, (arrays, overridden), [*copied.values()], stop)
-    uploaded = iter(runner.upload(variants, copied, claim))
-    return [array if lease_of(array) in leases else next(uploaded) for array in arrays], overridden
-
-
-def _run(
-    runner: Runner,
-    variants: Variants,
-    fed: Fed,
-    outputs: Sequence[str] | None,
-    destinations: Destinations,
-    priority: int,
-    stop: Stop,
-) -> dict[str, Any]:
-    try:
-        stop()
-    except Timeout as error:
-        runner.resources.explain(error, {"actors": ["none fired: the run was waiting for its stream"]})
-        raise
-    with runner.resources.shared.host.priority_gate.running(priority):
-        return runner.run(variants, fed, outputs, Request(stop, priority, queued=True), destinations)

@@ -9,6 +9,7 @@ from stolon.core.sizes import format_size
 from stolon.program.program import CPU, Copy, HostCall, Program
 from stolon.runtime.calls.binding import weight_bytes
 from stolon.runtime.executor.executable import Executable
+from stolon.system import forks
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,19 @@ def workspace_sizes(executable: Executable, bindings: Bindings) -> tuple[int, in
 
 
 def summarise(executable: Executable, bindings: Bindings, limit: int | None = None) -> Summary:
+    with forks.excluded():
+        from stolon.runtime.offload.planners import plan_for, planner_of  # a plain run never needs them
+
     program = executable.program
     workspace, lower_bound = workspace_sizes(executable, bindings)
-    fitting = []
-    if limit is not None and (plan := executable.plan(bindings, limit)):
-        fitting, tables = plan.measures(), [x.arrangement.table for x in plan.segments.values()]
+    measures = []
+    if limit is not None and (plan := plan_for(executable, bindings, limit)):
+        measures, tables = plan.measures(), [x.arrangement.table for x in plan.segments.values()]
         if plan.is_complete:
             workspace = max((table.sized(plan.bindings).workspace_bytes for table in tables), default=0)
             lower_bound = max((table.lower_bound(plan.bindings) for table in tables), default=0)
     elif limit is not None:
-        fitting = ["does not fit"]
+        measures = ["does not fit"]
 
     def size(dim: Dim) -> int | None:
         with suppress(KeyError):
@@ -84,14 +88,14 @@ def summarise(executable: Executable, bindings: Bindings, limit: int | None = No
         weight_bytes=weights,
         workspace_bytes=workspace,
         workspace_lower_bound=lower_bound,
-        min_memory_bytes=executable.planner.least(bindings),
+        min_memory_bytes=planner_of(executable).least(bindings),
         kernels=sum(len(table.segment.launches) for part in parts for table in part.tables),
         copies=sum(_copies(part.program) for part in parts),
         host_ops=sorted({call.origin.op_type for call in calls}),
         fallback_ops=sorted({name for part in parts for name in part.program.fallback_ops}),
         stages=[executable.device.name],
         output_shapes=shapes,
-        fitting=fitting,
+        fitting=measures,
     )
 
 

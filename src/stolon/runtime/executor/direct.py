@@ -1,7 +1,6 @@
 """The short way through a program that is one segment, as most are: make the results, and launch."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -10,11 +9,8 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Bindings
 from stolon.program.program import Operand
-from stolon.runtime.executor.request import Request
+from stolon.runtime.executor.request import Prepared, Request
 from stolon.runtime.executor.segment_actor import SegmentActor
-
-# Runs a program on inputs of the shapes that it was prepared for.
-Prepared: TypeAlias = Callable[[Sequence[Array], Request], list[Array]]
 
 
 class Direct:
@@ -28,7 +24,8 @@ class Direct:
         scheduled: Prepared,
         explain: Callable[[StolonError, list[str]], None],
     ) -> None:
-        self._actor, self._bindings, self._scheduled, self._explain = actor, bindings, scheduled, explain
+        self._bindings, self._scheduled, self._explain = bindings, scheduled, explain
+        self._segment, self._resources = actor.segment, actor.resources
         self._sized, self._reads = actor.sized(bindings), actor.step.reads
         self._creates = [actor.outputs[slot] for slot in actor.step.creates]
         self._types = [
@@ -48,9 +45,9 @@ class Direct:
             return self._scheduled(inputs, request)
         arrays = (*map(inputs.__getitem__, self._reads), *map(results.__getitem__, self._creates))
         try:
-            self._actor.launch(self._sized, arrays, self._bindings, request)
+            self._resources.memory.launch(self._segment, self._sized, arrays, self._bindings, request)
         except StolonError as error:
-            self._explain(error, [f"{self._actor.name}: failed"])
+            self._explain(error, [f"{self._segment.name}: failed"])
             raise
         return results
 

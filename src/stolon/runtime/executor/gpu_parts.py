@@ -1,7 +1,8 @@
 """What an executable needs in order to use GPUs: their code and weights, and the ways in and out."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +11,8 @@ from stolon.backends.cpu.device import Device
 from stolon.backends.gpu.device import Gpu, GpuArray
 from stolon.backends.gpu.segment import GpuTable
 from stolon.cache.packs import Place
-from stolon.program.program import CPU, Copy, Program, Segment, Slot
-from stolon.runtime.executor.actors import Behaviour
-from stolon.runtime.executor.gpu_actors import CopyActor, GpuSegmentActor
+from stolon.program.program import CPU, Copy, Program, Segment
+from stolon.runtime.executor.gpu_segment import LinkedGpuSegment
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.resources import ModelResources
 
@@ -31,19 +31,15 @@ class GpuParts:
         for output in program.outputs or ():
             self._readers[output.slot].add(CPU)
 
-    def actor(self, step: Segment | Copy, handed_over: dict[int, int]) -> Behaviour:
-        if isinstance(step, Copy):
-            return CopyActor(step, self._slots, self._resources)
+    def link(self, step: Segment) -> LinkedGpuSegment:
         shared, gpu, weights = self._resources.shared, self._gpus[step.device], {}
-        for slot in () if shared.limit else {slot for launch in step.launches for slot in launch.slots}:
-            if (number := self._slots[slot].weight) is not None:
-                weights[slot] = shared.weight_on(gpu, self._places[number])
-        return GpuSegmentActor(
-            self.table(step, self._slots, weights), self._slots, handed_over, self._resources
-        )
-
-    def table(self, segment: Segment, slots: Sequence[Slot], weights: Mapping[int, GpuArray]) -> GpuTable:
-        return GpuTable(segment, slots, weights, self._gpus[segment.device], self._modules[segment.device])
+        if self._resources.memory.keeps_weights:
+            for slot in {slot for launch in step.launches for slot in launch.slots}:
+                if (number := self._slots[slot].weight) is not None:
+                    weights[slot] = shared.weight_on(gpu, self._places[number])
+        link = partial(GpuTable, gpu=gpu, module=self._modules[step.device])
+        table = link(step, self._slots, weights)
+        return LinkedGpuSegment(table, link, gpu, shared.pool_on(gpu), shared.recorder)
 
     def home_of(self, position: int) -> Device:
         readers = self._readers.get(position, set())
@@ -66,7 +62,7 @@ class GpuParts:
             return given
         if request.on_device and is_own:
             return result
-        shared = self._resources.shared
-        device = result.gpu if request.on_device else shared.host
-        assign(copy := shared.empty(device, result.shape, result.dtype, "an output", request), result)
+        device = result.gpu if request.on_device else self._resources.shared.host
+        copy = self._resources.memory.empty(device, result.shape, result.dtype, "an output", request)
+        assign(copy, result)
         return copy

@@ -1,10 +1,11 @@
 """The actor of a call into NumPy, which may in turn run the bodies of a branch or a loop."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from stolon.cache.packs import Place
 from stolon.core.dims import evaluate, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError
@@ -18,34 +19,40 @@ RunBody = Callable[[Sequence[Array], tuple[str, ...], Request], list[Array]]
 
 
 class HostActor:
-    def __init__(self, step: HostCall, resources: ModelResources, bodies: dict[str, RunBody]) -> None:
-        self.step, self.name = step, str(step.origin)
-        self._device, self._bodies = resources.shared.host, bodies
+    """`weights` tells where the program's weights are stored, by slot."""
+
+    def __init__(
+        self,
+        step: HostCall,
+        resources: ModelResources,
+        weights: Mapping[int, Place],
+        bodies: Mapping[str, RunBody],
+    ) -> None:
+        self.step, self.name, self._reads = step, str(step.origin), step.reads
+        self._resources, self._device, self._bodies = resources, resources.shared.host, bodies
+        self._weights = {slot: weights[slot] for slot in step.reads if slot in weights}
 
     def symbols(self) -> set[str]:
         guarded = tuple((guard.left, guard.right) for guard in self.step.guards)
         return set(symbols_within((self.step.operands, tuple(self.step.attrs.values()), guarded)))
 
     def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
-        step, start = self.step, time.monotonic_ns()
+        step, start, memory = self.step, time.monotonic_ns(), self._resources.memory
+        read = arrays
+        if self._weights:
+            read = {slot: arrays[slot] for slot in self._reads}
+            read |= {slot: memory.weight(read[slot], place, request) for slot, place in self._weights.items()}
         if step.op == "bind" and step.label:
-            observe_values(bindings, step.label, arrays[step.operands[0].slot])
+            observe_values(bindings, step.label, read[step.operands[0].slot])
             check(step.guards, bindings)
             return
-        results = self._call(
-            [shaped(operand, arrays, bindings) for operand in step.operands], bindings, request
-        )
-        check(step.guards, bindings)
-        try:
-            for slot, result in zip(step.creates, results, strict=False):
-                arrays[slot] = np.require(result, requirements=("C", "A"))
-        except MemoryError as error:  # a view that repeats elements
-            raise MemoryLimitError(f"{step.origin} needs more memory than there is: {error}") from error
+        for slot, result in zip(step.creates, self._call(read, bindings, request), strict=False):
+            arrays[slot] = memory.adopt(result, self.name, request)
         if trace := self._device.trace:
             trace.span("host", step.origin.name, start, operator=step.origin.op_type)
         request.stop()
 
-    def _call(self, operands: list[Array], bindings: Bindings, request: Request) -> list[Array]:
+    def _call(self, read: dict[int, Array], bindings: Bindings, request: Request) -> list[Array]:
         from stolon.ir.interpreter import run_primitive  # most models never need it
         from stolon.ir.primitives import PRIMITIVES
 
@@ -55,9 +62,15 @@ class HostActor:
             self._device.priority_gate.give_way(request.priority, request.stop)
             return self._bodies[name](inputs, (), inner)
 
-        return run_primitive(
+        operands = [shaped(operand, read, bindings) for operand in step.operands]
+        results = run_primitive(
             PRIMITIVES[step.op], operands, step.attrs, step.origin, step.label, bindings, run_body
         )
+        check(step.guards, bindings)
+        try:
+            return [np.require(result, requirements=("C", "A")) for result in results[: len(step.creates)]]
+        except MemoryError as error:  # a view that repeats elements
+            raise MemoryLimitError(f"{step.origin} needs more memory than there is: {error}") from error
 
 
 def first_bindings(step: HostCall, bindings: Bindings) -> list[Bindings]:

@@ -3,14 +3,10 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, Timeout
-
-if TYPE_CHECKING:
-    from stolon.runtime.offload.account import Account
-    from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
 
 NEVER_GIVES_WAY = 2**62  # a priority
 
@@ -27,25 +23,16 @@ def check_timeout(seconds: object) -> None:
         raise InputError(f"a timeout is None or a number of seconds from 0 up, not {seconds!r}")
 
 
-def after(seconds: float | None) -> Stop:
-    if seconds is None:
-        return never
-    check_timeout(seconds)
-    deadline = time.monotonic() + seconds
+class Deadline:
+    """The `Stop` of a timeout."""
 
-    def stop() -> None:
-        if time.monotonic() > deadline:
-            raise Timeout(f"the run took longer than its timeout of {seconds:g} s")
+    def __init__(self, seconds: float) -> None:
+        check_timeout(seconds)
+        self._seconds, self.at = seconds, time.monotonic() + seconds
 
-    return stop
-
-
-class MemoryGrant(NamedTuple):
-    """A run's part of a memory limit."""
-
-    account: "Account"
-    plans: "Mapping[SegmentPlanner, SegmentPlan]"  # for the segments that were planned ahead
-    share: float  # of the weights that the others may keep in memory
+    def __call__(self) -> None:
+        if time.monotonic() > self.at:
+            raise Timeout(f"the run took longer than its timeout of {self._seconds:g} s")
 
 
 class Request(NamedTuple):
@@ -54,10 +41,13 @@ class Request(NamedTuple):
     out: Mapping[int, Array] = {}  # where outputs should go, by position; kernels write there if they can
     on_device: bool = False  # outputs should lie in the pool
     queued: bool = False  # it is on a stream, and so must not wait for what is behind it
-    grant: MemoryGrant | None = None
+    grant: Any = None  # what the memory policy has set aside for the run, if it admitted it
     # Called between kernels with the positions of those of `out` that the run has newly done with, if any.
     # It is for a model's `supplied` outputs, and need not hear of them all.
     on_finished: Callable[[Sequence[int]], None] | None = None
 
 
 PLAIN = Request()
+
+# Runs a program on inputs of the shapes that it was prepared for.
+Prepared: TypeAlias = Callable[[Sequence[Array], Request], list[Array]]

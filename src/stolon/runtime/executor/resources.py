@@ -2,31 +2,25 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-import numpy as np
+from typing import Any
 
 from stolon.backends.arrays import AnyArray
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.cache.packs import Place
-from stolon.core.dtypes import U8, DType
+from stolon.core.dtypes import U8
 from stolon.core.errors import StolonError
 from stolon.memory.pool import Pool
 from stolon.memory.regions import Allocator
 from stolon.observe.recorder import FlightRecorder
 from stolon.program.program import CPU
-from stolon.runtime.executor.request import Request
-from stolon.runtime.executor.workspaces import BoundWorkspace, PooledWorkspaces
+from stolon.runtime.executor.memory_policy import MemoryPolicy
 from stolon.system import forks
 from stolon.system.finalisers import finalise
 from stolon.system.interrupts import deferred
-
-if TYPE_CHECKING:
-    from stolon.runtime.offload.limit import Limit
 
 MOST_HELPERS = 4
 
@@ -37,7 +31,7 @@ class SharedResources:
         self.pool, self.owns_memory = self.host.new_pool(allocator), allocator is None  # the host's
         self._pools = {self.host: self.pool}
         self._weights: weakref.WeakValueDictionary[object, AnyArray] = weakref.WeakValueDictionary()
-        self.limit: Limit | None = None
+        self.limit: Any = None  # `offload`'s `Limit`, if there is one
         self._thread_count = threads
         self._threads: Callable[[], ThreadPool | None] = lambda: None
         self.closed = False
@@ -66,17 +60,6 @@ class SharedResources:
                     self._pools[device] = pool
         return pool
 
-    def empty(
-        self, device: Device, shape: Sequence[int], dtype: DType, owner: object, request: Request
-    ) -> AnyArray:
-        """For a tensor between steps, or an output: NumPy's own memory on the CPU, the pool's on a GPU."""
-        if request.grant:
-            home = None if device is self.host else (self.pool_on(device), device.array)
-            return request.grant.account.empty(shape, dtype, owner, home)
-        if device is self.host:
-            return np.empty(shape, dtype)
-        return device.empty(self.pool_on(device), shape, dtype, owner)
-
     def weight_on(self, device: Device, place: Place) -> AnyArray:
         """A copy of a stored weight, which all variants and models share."""
         key = device, place.pack.name, place.offset, place.size
@@ -104,7 +87,7 @@ def _close(pools: Mapping[Device, Pool]) -> None:
 class ModelResources:
     name: str
     shared: SharedResources
-    workspaces: PooledWorkspaces | BoundWorkspace
+    memory: MemoryPolicy
     supplied: Collection[int] = ()  # the outputs for which every run brings its own memory
     devices: Mapping[str, Device] = field(default_factory=lambda: {CPU: cpu()})  # that its programs name
     resident: Collection[int] = ()  # the inputs that every run brings on the runtime's own device

@@ -8,9 +8,8 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
 from stolon.core.guards import Bindings, GuardFailed, check, observe_type
 from stolon.core.memo import Memo
-from stolon.runtime.executor.direct import Prepared
 from stolon.runtime.executor.executable import Executable
-from stolon.runtime.executor.request import Request, Stop, never
+from stolon.runtime.executor.request import Prepared, Request, Stop, never
 from stolon.system import forks
 from stolon.system.waits import holding
 
@@ -59,9 +58,7 @@ class Variants:
         if not self._fixed_types:
             key = (key, *[array.dtype for array in inputs])
         if (chosen := self._chosen.find(key)) is None:
-            self._check_shapes(inputs, overridden)
-            bindings = describe(inputs)
-            chosen = self._remember(key, self.choose(bindings, overridden, stop=request.stop), bindings)
+            chosen = self._remember(key, *self.choose_for(inputs, overridden, request.stop))
         failed: list[Executable] = []
         while len(failed) < MOST_ATTEMPTS:
             try:
@@ -74,14 +71,12 @@ class Variants:
                 chosen = self._remember(key, other, describe(inputs))
         raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
 
-    def sufficient_memory(
-        self, inputs: Sequence[Array], overridden: tuple[str, ...], stop: Stop, ample: int
-    ) -> int:
+    def choose_for(
+        self, inputs: Sequence[Array], overridden: tuple[str, ...], stop: Stop
+    ) -> tuple[Executable, Bindings]:
         """As far as the inputs' shapes tell."""
         self._check_shapes(inputs, overridden)
-        executable = self.choose(bindings := describe(inputs), overridden, stop=stop)
-        executable.with_bodies(stop)
-        return executable.planner.sufficient(bindings, ample)
+        return self.choose(bindings := describe(inputs), overridden, stop=stop), bindings
 
     def forget_shapes(self) -> None:
         self._chosen.clear()

@@ -3,20 +3,17 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from stolon.backends.cpu.device import Device, cpu
 from stolon.core.dtypes import BOX, Array, DType
 from stolon.memory.arrays import Lease, lease_of, root_of
 from stolon.memory.pool import Block, Pool, paged
 from stolon.runtime.offload.budget import Budget
 
 ARRAY_OVERHEAD = 1 << 10  # of Python's objects for one array, which is charged for them if it is small
-
-Home: TypeAlias = tuple[
-    Pool, Callable[[Lease, DType, Sequence[int]], Any]
-]  # a pool, and how to see its blocks
 
 
 class Account:
@@ -25,13 +22,14 @@ class Account:
     `room` is what the run has claimed. `fed` are the caller's own arrays.
     """
 
-    def __init__(self, budget: Budget, pool: Pool, room: int, fed: Sequence[Array]) -> None:
-        self.budget, self._pool, self._room = budget, pool, room
+    def __init__(
+        self, budget: Budget, pool_on: Callable[[Device], Pool], room: int, fed: Sequence[Array]
+    ) -> None:
+        self.budget, self._pool_on, self._pool, self._room = budget, pool_on, pool_on(cpu()), room
         self._fed = {id(root_of(array)) for given in fed for array in _within(given)}
         self._held: dict[int, weakref.finalize[..., Array]] = {}
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self.used = 0
-        self.host: Home = pool, Lease.array
 
     @property
     def left(self) -> int:
@@ -42,15 +40,15 @@ class Account:
             needed = 2 * self.used + nbytes  # what has grown so far, as in a loop, may well go on growing
             raise self.budget.refusal(f"the run as far as {owner}", needed)
 
-    def empty(self, shape: Sequence[int], dtype: DType, owner: object, home: Home | None = None) -> Any:
-        """In NumPy's own memory, unless it is given a `home`."""
+    def empty(self, shape: Sequence[int], dtype: DType, owner: object, home: Device | None) -> Any:
+        """In NumPy's own memory, unless it is given a `home` in whose pool to lie."""
         nbytes = math.prod(shape) * dtype.itemsize
         if home and not dtype.hasobject:
             self.require(nbytes := paged(nbytes), owner)
-            pool, make = home
+            pool = self._pool_on(home)
             lease = Lease(pool, pool.allocate(nbytes, owner))
             self._leases.add(lease)
-            return self._track(make(lease, dtype, shape), nbytes)
+            return self._track(home.array(lease, dtype, shape), nbytes)
         self.require(nbytes := _on_heap(nbytes), owner)
         return self._track(np.empty(shape, dtype), nbytes, self._pool.charge(nbytes, owner))
 

@@ -2,22 +2,17 @@
 
 import errno
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stolon.backends.cpu.device import Device, cpu
-from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError, MemoryLimitError
 from stolon.core.sizes import format_size
-from stolon.memory.planner import aligned
 from stolon.memory.pool import Pool, paged
-from stolon.runtime.executor.request import Stop
-from stolon.runtime.offload.budget import Budget, Claim, Need, Use
+from stolon.runtime.offload.budget import Budget, Use
 from stolon.runtime.offload.weight_cache import WeightCache
 from stolon.system import file_io, forks, nameless
-
-AMPLE_SHARE = 4  # to promise a run this fraction of the room, though less would do, is in nobody's way
 
 
 class Limit:
@@ -45,15 +40,6 @@ class Limit:
         while self.weight_caches[cpu()].drop_oldest():
             pass
         _cap(self._pool, self._pool.stats().used + self.budget.room(Use.KEPT), self.weight_caches[cpu()])
-
-    def admit_batch(
-        self, arrays: Sequence[Array], sufficient: Callable[[int], int], queue: object, stop: Stop
-    ) -> Claim:
-        """Waits for room to copy the arrays, for a stream or a `queue`, and then to run on them."""
-        nbytes = paged(sum(aligned(max(array.nbytes, 1)) for array in arrays)) if arrays else 0
-        promised = sufficient((self.budget.room(Use.KEPT, Use.SUBMITTED) - nbytes) // AMPLE_SHARE)
-        use = Use.SUBMITTED if queue is None else Use.KEPT
-        return self.budget.admit_batch(Need(nbytes, {}, use, promised, queue), stop)
 
     def charge_file(self, nbytes: int) -> object:
         """Counts a file of weights that lies in memory, for as long as the result lives."""

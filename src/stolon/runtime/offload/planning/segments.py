@@ -1,6 +1,6 @@
 """The cheapest way to run one segment in a given room."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from stolon.core.guards import Bindings
 from stolon.core.memo import Memo
 from stolon.memory.planner import rounded
 from stolon.memory.pool import paged
-from stolon.program.program import TRANSFER, Segment, Slot
+from stolon.program.program import TRANSFER, Slot
+from stolon.runtime.executor.linked_segment import Link
 from stolon.runtime.offload.planning.eviction import shed
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 from stolon.runtime.offload.planning.ordering import lighter_order
@@ -19,8 +20,6 @@ from stolon.runtime.offload.planning.streaming import Streamer, WeightGroup, gro
 
 KEPT_TABLES = 24
 SHEDDING_ATTEMPTS = 6
-
-Link = Callable[[Segment, Sequence[Slot]], LaunchTable[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +157,7 @@ class SegmentPlanner:
             schedule = streamer.schedule(smallest_pieces=smallest_pieces)
             return Arrangement(
                 schedule,
-                self._link(schedule.segment(), schedule.slots),
+                self._link(schedule.segment(), schedule.slots, {}),  # it names no weight any more
                 streamer.packs,
                 tuple(groups),
                 streamer.streamed_bytes,

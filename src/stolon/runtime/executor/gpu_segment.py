@@ -16,64 +16,62 @@ from stolon.backends.gpu.transfers import transfer
 from stolon.core.dtypes import I64, U8
 from stolon.core.guards import Bindings
 from stolon.program.program import TRANSFER
-from stolon.runtime.executor.launches import failure, show
+from stolon.runtime.executor.linked_segment import LinkedSegment, failure, show
 from stolon.runtime.executor.request import NEVER_GIVES_WAY, Request
-from stolon.runtime.executor.resources import SharedResources
 from stolon.system.interrupts import allowed
 
 BURST = 64  # launches. Timeouts and priorities are attended to between bursts, while the next is queued
 MOST_REPLAYED = 32 * BURST
 
 
-def drive_gpu(
-    table: GpuTable,
-    sized: SizedCalls,
-    workspace: int,
-    arrays: Sequence[AnyArray],
-    bindings: Bindings,
-    request: Request,
-    shared: SharedResources,
-) -> None:
-    addresses = tuple(x.address if isinstance(x, GpuArray) else x.ctypes.data for x in arrays)
-    launches, trace = table.segment.launches, shared.host.trace
-    can_replay = (
-        not trace and len(sized.order) <= MOST_REPLAYED and all(x.family != TRANSFER for x in launches)
-    )
-    with table.gpu.borrow_queue(0 if request.priority == NEVER_GIVES_WAY else request.priority) as queue:
-        feeder = _Feeder(table, queue, workspace, bindings, timed=bool(trace))
-        if table.has_checks:
-            queue.native.zero(workspace, STATUS_BYTES)
-        behind: GpuEvent | None = None
-        for start in range(0, len(sized.order), BURST):
-            if start:
-                mark, behind = behind, queue.native.mark()
-                if mark:
-                    mark.synchronize()
-                with allowed():
-                    shared.host.priority_gate.give_way(request.priority, request.stop)
-            feed = partial(feeder.feed, table.calls(sized, slice(start, start + BURST), workspace, addresses))
-            if can_replay:
-                queue.native.replay((sized, start, workspace, addresses), table.module, feed)
-            else:
-                feed()
-        feeder.check()
-    if trace:
-        flops = table.flops(bindings)
-        for number, start, end in feeder.spans():
-            show(trace, launches[number], start, end, flops[number], device=table.gpu.name)
-    request.stop()
+class LinkedGpuSegment(LinkedSegment):
+    def drive(
+        self,
+        table: GpuTable,
+        sized: SizedCalls,
+        workspace: int,
+        arrays: Sequence[AnyArray],
+        bindings: Bindings,
+        request: Request,
+    ) -> None:
+        addresses = tuple(x.address if isinstance(x, GpuArray) else x.ctypes.data for x in arrays)
+        launches, trace = table.segment.launches, self.host.trace
+        can_replay = (
+            not trace and len(sized.order) <= MOST_REPLAYED and all(x.family != TRANSFER for x in launches)
+        )
+        with table.gpu.borrow_queue(0 if request.priority == NEVER_GIVES_WAY else request.priority) as queue:
+            feeder = _Feeder(table, queue, workspace, bindings, timed=bool(trace))
+            if table.has_checks:
+                queue.native.zero(workspace, STATUS_BYTES)
+            behind: GpuEvent | None = None
+            for start in range(0, len(sized.order), BURST):
+                if start:
+                    mark, behind = behind, queue.native.mark()
+                    if mark:
+                        mark.synchronize()
+                    with allowed():
+                        self.host.priority_gate.give_way(request.priority, request.stop)
+                feed = partial(
+                    feeder.feed, table.calls(sized, slice(start, start + BURST), workspace, addresses)
+                )
+                if can_replay:
+                    queue.native.replay((sized, start, workspace, addresses), table.module, feed)
+                else:
+                    feed()
+            feeder.check()
+        if trace:
+            flops = table.flops(bindings)
+            for number, start, end in feeder.spans():
+                show(trace, launches[number], start, end, flops[number], device=table.gpu.name)
+        request.stop()
 
 
 class _Feeder:
     def __init__(
         self, table: GpuTable, queue: CommandQueue, workspace: int, bindings: Bindings, timed: bool
     ) -> None:
-        self._table, self._queue, self._status, self._bindings = (
-            table,
-            queue,
-            DeviceAddress(workspace),
-            bindings,
-        )
+        self._table, self._queue, self._bindings = table, queue, bindings
+        self._status = DeviceAddress(workspace)
         self._marks: list[tuple[int, GpuEvent]] = []
         if timed:  # ties the device's clock to the host's
             self._marks.append((0, queue.native.mark()))

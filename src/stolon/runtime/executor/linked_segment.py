@@ -1,0 +1,92 @@
+"""A segment's kernels on their device, and what a launch means to the user as an error or in a profile."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from stolon.backends.cpu.abi import TRANSFER_FAILED, Record
+from stolon.backends.cpu.device import Device, cpu
+from stolon.backends.cpu.segment import SegmentTable
+from stolon.backends.layout import LaunchTable
+from stolon.core.dims import evaluate
+from stolon.core.dtypes import I64
+from stolon.core.errors import DeviceError, InputError, StolonError
+from stolon.core.guards import Bindings
+from stolon.memory.arrays import view
+from stolon.memory.pool import Pool
+from stolon.observe.recorder import FlightRecorder
+from stolon.observe.trace import Trace
+from stolon.program.program import TRANSFER, Launch, Segment, Slot
+from stolon.runtime.executor.early_outputs import EarlyOutputs
+from stolon.runtime.executor.request import Request
+
+# Makes a table of a program's kernels, given the weights that the launches name.
+Link: TypeAlias = Callable[[Segment, Sequence[Slot], Any], LaunchTable[Any]]
+
+
+class LinkedSegment:
+    """On the CPU. `link` has made `table`, and can make others of the same kernels."""
+
+    def __init__(
+        self, table: LaunchTable[Any], link: Link, device: Device, pool: Pool, recorder: FlightRecorder
+    ) -> None:
+        self.table, self.link, self.device, self.pool = table, link, device, pool
+        self.host, self._recorder = cpu(), recorder
+        self.in_use: LaunchTable[Any] | None = table  # under a limit, the last that ran in its place
+        self.early: dict[int, int] = {}  # the outputs that no later step needs or could make again
+        first, last = (table.segment.launches[end].origin for end in (0, -1))
+        self.name = f"the kernels of {first}" if first == last else f"the kernels from {first} to {last}"
+
+    def drive(
+        self,
+        table: Any,
+        sized: Any,
+        workspace: int,
+        arrays: tuple[Any, ...],
+        bindings: Bindings,
+        request: Request,
+    ) -> None:
+        """Has the native driver walk `table`, its own or a rearranged one. It returns about every 20 ms."""
+        threads, host, priority = table.pool, self.host, request.priority
+        if not threads.started:
+            threads.start()
+        position, started = 0, time.monotonic_ns() if (trace := host.trace) else 0
+        outputs = EarlyOutputs(table, arrays, self.early, request) if request.on_finished else None
+        while (position := threads.run(sized.address, workspace, arrays, position, priority)) > 0:
+            if launch := table.launches.get(position):
+                self._recorder.record(self.name, f"reached {launch.origin}")
+            if outputs:
+                outputs.reach(position)
+            host.priority_gate.give_way(priority, request.stop)
+        if position < 0:
+            check, position = divmod(~position, 1 << 32)
+            raise failure(table.launches[position], check, bindings)
+        if trace:
+            _show_stamped(trace, table, workspace, started, bindings)
+        if outputs:
+            outputs.reach(0)
+
+
+def failure(launch: Launch, check: int, bindings: Bindings) -> StolonError:
+    if check == TRANSFER_FAILED:
+        action = "read from the cache's folder" if launch.writes else "write the swap file; is the disk full?"
+        return DeviceError(f"{launch.origin}: cannot {action}")
+    origin, extent = launch.checks[check - 1]
+    return InputError(f"{origin}: an index is out of range for an axis of size {evaluate(extent, bindings)}")
+
+
+def show(trace: Trace, launch: Launch, start: int, end: int, flops: int, **details: object) -> None:
+    if launch.family == TRANSFER:
+        trace.span("copy", launch.kernel.replace("_", " "), start, end, node=launch.origin.name, **details)
+    else:
+        details |= {"operator": launch.origin.op_type, "kernel": launch.kernel, "flops": flops}
+        trace.span("kernel", launch.origin.name, start, end, **details)
+
+
+def _show_stamped(trace: Trace, table: SegmentTable, workspace: int, start: int, bindings: Bindings) -> None:
+    """The driver stamps every record. The first kernel of a native loop is charged with all its turns."""
+    records = view(workspace, I64, [max(table.launches) + Record.ARGUMENTS])
+    for (position, launch), flops in zip(table.launches.items(), table.flops(bindings), strict=True):
+        if (end := int(records[position + Record.FINISHED])) > start:
+            show(trace, launch, start, end, flops)
+            start = end
