@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from stolon.runtime.calls.batches import queued
+from stolon.runtime.calls.data_queue import queued
 from stolon.runtime.executor.request import never
 from stolon.system.interrupts import deferred
 from stolon.train.epochs import BatchMarker, over_epochs

@@ -10,7 +10,9 @@ from contextlib import closing
 from typing import Any, Generic, TypeVar
 
 from stolon.backends.cpu.device import cpu
-from stolon.core.errors import Timeout
+from stolon.core.errors import StolonError, Timeout
+from stolon.runtime.calls.tracebacks import drop_frames
+from stolon.runtime.executor.resources import ModelResources
 from stolon.system.interrupts import deferred
 from stolon.system.waits import Monitor
 
@@ -134,3 +136,30 @@ class DataQueue(Generic[_Slot]):
 
     def _note(self, what: str) -> None:
         self._history.append((time.monotonic(), what, len(self._ready)))
+
+
+def queued(
+    batches: Iterable[Any],
+    prepare: Prepare[_Slot],
+    run: Callable[[_Slot], _Result],
+    resources: ModelResources,
+    prefetch: int,
+    timeout: float | None,
+) -> Generator[_Result, None, None]:
+    """What `run` makes of each batch. An error that is not the producer's tells the queue's history."""
+
+    def run_next(queue: DataQueue[_Slot]) -> _Result | None:
+        try:
+            return None if (slot := queue.get(timeout)) is None else run(slot)
+        except StolonError as error:
+            if error is not queue.failure:
+                resources.explain(error, {"queue": queue.history()})
+                drop_frames(error)
+            raise
+        except KeyboardInterrupt as error:
+            drop_frames(error)
+            raise
+        finally:
+            slot = None  # or an error's traceback would keep it
+
+    return DataQueue(batches, prepare, prefetch, resources.name).consume(run_next)

@@ -14,8 +14,8 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, Timeout
 from stolon.memory.arrays import lease_of
 from stolon.program.program import CPU
-from stolon.runtime.calls.batches import queued
 from stolon.runtime.calls.binding import BoundMemory, as_bytes, weight_bytes
+from stolon.runtime.calls.data_queue import queued
 from stolon.runtime.calls.destinations import Destinations
 from stolon.runtime.calls.executor import Executor, Wanted
 from stolon.runtime.calls.feeds import Fed, Feeds

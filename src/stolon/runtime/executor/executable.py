@@ -147,7 +147,7 @@ class Executable:
 
     def _prepare(self, bindings: Bindings) -> Prepared:
         """Most models are one segment, perhaps after a look at some inputs, and need no scheduler."""
-        outputs, steps, scheduled = self.program.outputs, self._steps, partial(self.schedule, bindings)
+        outputs, steps, scheduled = self.program.outputs, self._steps, partial(self.run_actors, bindings)
         if outputs is None or not steps or self._gpus or len(self.handed_over) != len(outputs):
             return scheduled
         *binds, segment = steps
@@ -176,8 +176,8 @@ class Executable:
             error, {"actors of a body" if self.program.specialisation.body else "actors": actors}
         )
 
-    def schedule(self, bindings: Bindings, inputs: Sequence[Array], request: Request) -> list[Array]:
-        """The long way, which serves every program: fires the steps as actors."""
+    def run_actors(self, bindings: Bindings, inputs: Sequence[Array], request: Request) -> list[Array]:
+        """The long way, which serves every program."""
         arrays, bindings = self._constants | dict(enumerate(inputs)), dict(bindings)
         run = Run(self._actors, self._readers, self.resources.shared, arrays, bindings, request)
         try:

@@ -63,7 +63,7 @@ class OffloadPolicy(MemoryPolicy):
 
     def admission(self, executable: Executable, bindings: Bindings) -> Prepared:
         if executable.program.specialisation.body:  # which lives on its caller's grant
-            return partial(executable.schedule, bindings)
+            return partial(executable.run_actors, bindings)
         return partial(self._admit, executable, bindings)
 
     def admit_batch(
@@ -161,7 +161,7 @@ class OffloadPolicy(MemoryPolicy):
                 if plan.slicing:
                     results = self._run_in_slices(executable, plan.slicing, known, inputs, admitted)
                 else:
-                    results = executable.schedule(bindings, inputs, admitted)
+                    results = executable.run_actors(bindings, inputs, admitted)
                 return results
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # they hold weights, whose room others need
@@ -189,7 +189,7 @@ class OffloadPolicy(MemoryPolicy):
             request.stop()
             for part in parts:
                 _account(request).hold(part, name)
-            return executable.schedule(slicing.bindings, parts, request._replace(out=out, on_device=False))
+            return executable.run_actors(slicing.bindings, parts, request._replace(out=out, on_device=False))
 
         run_in_slices(slicing, [np.asarray(x) for x in inputs], wholes, run)
         return wholes

@@ -44,9 +44,7 @@ class _Player:
         self._now = 0  # the first task that has not yet run
         self._pins: Counter[SlotVersion] = Counter()  # uses by the tasks in hand
         self._unpriced: dict[SlotVersion, None] = {}
-        self._offers: list[
-            tuple[float, int, SlotVersion]
-        ] = []  # a heap. Scores mostly rise as they grow stale
+        self._offers: list[tuple[float, int, SlotVersion]] = []  # a heap. Stale scores are mostly too low
         self._latest_offer: dict[SlotVersion, int] = {}
         self._serials = itertools.count()
 

@@ -23,9 +23,7 @@ class Replay:
         self._schedule = schedule
         self._tasks: list[Task] = []
         self._after: defaultdict[int, list[Task]] = defaultdict(list)  # transfers that follow each task
-        self._births: dict[
-            SlotVersion, tuple[int, int]
-        ] = {}  # the task that first made each, and its slot then
+        self._births: dict[SlotVersion, tuple[int, int]] = {}  # each one's first task, and its slot then
         self._added: list[Slot] = []
         self._swap_bytes: Dim = schedule.swap_bytes
 

@@ -103,9 +103,8 @@ class SegmentPlanner:
             key = self.plain.sized(bindings).workspace_bytes, rounded(target)
             rewrite = self._shed.get(key, partial(_shedding, lightest, bindings, target))
             yield from self._filled(rewrite, bindings, room, share)
-            if (
-                target := target - max(self._measure(rewrite, (), bindings).nbytes - room, target // 16)
-            ) <= 0:
+            target -= max(self._measure(rewrite, (), bindings).nbytes - room, target // 16)
+            if target <= 0:
                 break
         if (tightest := self.tightest(bindings)).nbytes <= room:
             yield tightest

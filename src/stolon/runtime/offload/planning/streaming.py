@@ -50,9 +50,8 @@ def group_weights(schedule: LaunchSchedule, places: Sequence[Place]) -> list[Wei
     slots = dict.fromkeys(slot for task in schedule.tasks for slot in task.slots)
     tables = slots.keys() - {slot for task in schedule.tasks if not _is_lookup(task) for slot in task.slots}
     weights = {slot: places[number] for slot in slots if (number := schedule.slots[slot].weight) is not None}
-    capacity = min(
-        max(sum(place.size for place in weights.values()) // WEIGHT_GROUPS, SMALL_WEIGHT), LARGEST_GROUP
-    )
+    total = sum(place.size for place in weights.values())
+    capacity = min(max(total // WEIGHT_GROUPS, SMALL_WEIGHT), LARGEST_GROUP)
     groups: list[list[int]] = []
     room = 0
     for slot in sorted(
