@@ -16,17 +16,21 @@ from stolon.frontend.model_file import ModelFile
 from stolon.frontend.walker import Findings
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
-from stolon.loading.linking import link, new_shared, open_programs
+from stolon.loading.linking import link, new_shared
+from stolon.loading.programs import Programs
+from stolon.loading.sources import open_source
 from stolon.passes.pipeline import optimise
 from stolon.runtime.calls.feeds import boxed
 from stolon.storage.source import Source
+from stolon.system.finalisers import finalise
 
 onnxruntime.disable_telemetry_events()
 
 
 def load_for(model, targets, threads, without=()):
     """`stolon.load`, with the choice of instruction sets and of rewrites to leave out."""
-    programs, shared = open_programs(model, Cache(), targets, without), new_shared("cpu", threads, None, None)
+    source, shared = open_source(model), new_shared("cpu", threads, None, None)
+    finalise(programs := Programs(source, Cache(), targets, without, None), source.close)
     return stolon.Model(link(programs, programs.name, shared), on_close=shared.close)
 
 

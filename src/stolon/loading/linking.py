@@ -6,8 +6,7 @@ from functools import partial
 
 from stolon.backends import discovery
 from stolon.backends.arrays import copies
-from stolon.backends.cpu.target import Target, runnable_targets
-from stolon.backends.gpu.target import Placement
+from stolon.backends.cpu.target import runnable_targets
 from stolon.cache import Cache
 from stolon.core.errors import InputError
 from stolon.core.guards import Bindings
@@ -68,19 +67,9 @@ def programs_for(
     precision: str,
 ) -> Programs:
     placed = discovery.placed(shared.device, placement, precision)
-    return open_programs(model, cache_for(shared), runnable_targets(), (), placed)
-
-
-def open_programs(
-    model: ModelLike,
-    cache: Cache,
-    targets: list[Target],
-    without: tuple[str, ...],
-    placement: Placement | None = None,
-) -> Programs:
     source = open_source(model)  # no fork should wait for this, which may be a download
     with forks.excluded():
-        programs = Programs(source, cache, targets, without, placement)
+        programs = Programs(source, cache_for(shared), runnable_targets(), (), placed)
         finalise(programs, source.close)
     return programs
 

@@ -1,12 +1,11 @@
 """Hands a segment's launches to a GPU's queue, a burst at a time, and waits for them."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 
-from stolon.backends.arrays import AnyArray
 from stolon.backends.gpu.abi import CHECK_BITS
 from stolon.backends.gpu.command_queue import CommandQueue
 from stolon.backends.gpu.device import GpuArray
@@ -16,7 +15,7 @@ from stolon.backends.gpu.transfers import transfer
 from stolon.core.dtypes import I64, U8
 from stolon.core.guards import Bindings
 from stolon.program.program import TRANSFER
-from stolon.runtime.executor.linked_segment import LinkedSegment, failure, show
+from stolon.runtime.executor.linked_segment import Arrays, LinkedSegment, failure, show
 from stolon.runtime.executor.request import NEVER_GIVES_WAY, Request
 from stolon.system.interrupts import allowed
 
@@ -30,7 +29,7 @@ class LinkedGpuSegment(LinkedSegment):
         table: GpuTable,
         sized: SizedCalls,
         workspace: int,
-        arrays: Sequence[AnyArray],
+        arrays: Arrays,
         bindings: Bindings,
         request: Request,
     ) -> None:
@@ -40,7 +39,7 @@ class LinkedGpuSegment(LinkedSegment):
             not trace and len(sized.order) <= MOST_REPLAYED and all(x.family != TRANSFER for x in launches)
         )
         with table.gpu.borrow_queue(0 if request.priority == NEVER_GIVES_WAY else request.priority) as queue:
-            feeder = _Feeder(table, queue, workspace, bindings, timed=bool(trace))
+            submission = _Submission(table, queue, workspace, bindings, timed=bool(trace))
             if table.has_checks:
                 queue.native.zero(workspace, STATUS_BYTES)
             behind: GpuEvent | None = None
@@ -52,21 +51,21 @@ class LinkedGpuSegment(LinkedSegment):
                     with allowed():
                         self.host.priority_gate.give_way(request.priority, request.stop)
                 feed = partial(
-                    feeder.feed, table.calls(sized, slice(start, start + BURST), workspace, addresses)
+                    submission.feed, table.calls(sized, slice(start, start + BURST), workspace, addresses)
                 )
                 if can_replay:
                     queue.native.replay((sized, start, workspace, addresses), table.module, feed)
                 else:
                     feed()
-            feeder.check()
+            submission.check()
         if trace:
             flops = table.flops(bindings)
-            for number, start, end in feeder.spans():
+            for number, start, end in submission.spans():
                 show(trace, launches[number], start, end, flops[number], device=table.gpu.name)
         request.stop()
 
 
-class _Feeder:
+class _Submission:
     def __init__(
         self, table: GpuTable, queue: CommandQueue, workspace: int, bindings: Bindings, timed: bool
     ) -> None:

@@ -20,6 +20,8 @@ from stolon.program.program import TRANSFER, Launch, Segment, Slot
 from stolon.runtime.executor.early_outputs import EarlyOutputs
 from stolon.runtime.executor.request import Request
 
+Arrays: TypeAlias = tuple[Any, ...]  # those that a segment reads, and then those that it creates
+
 # Makes a table of a program's kernels, given the weights that the launches name.
 Link: TypeAlias = Callable[[Segment, Sequence[Slot], Any], LaunchTable[Any]]
 
@@ -38,13 +40,7 @@ class LinkedSegment:
         self.name = f"the kernels of {first}" if first == last else f"the kernels from {first} to {last}"
 
     def drive(
-        self,
-        table: Any,
-        sized: Any,
-        workspace: int,
-        arrays: tuple[Any, ...],
-        bindings: Bindings,
-        request: Request,
+        self, table: Any, sized: Any, workspace: int, arrays: Arrays, bindings: Bindings, request: Request
     ) -> None:
         """Has the native driver walk `table`, its own or a rearranged one. It returns about every 20 ms."""
         threads, host, priority = table.pool, self.host, request.priority

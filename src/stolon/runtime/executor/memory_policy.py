@@ -17,7 +17,7 @@ from stolon.core.dtypes import Array, DType
 from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import Bindings
 from stolon.memory.pool import Block, Pool
-from stolon.runtime.executor.linked_segment import LinkedSegment
+from stolon.runtime.executor.linked_segment import Arrays, LinkedSegment
 from stolon.runtime.executor.request import NEVER_GIVES_WAY, Prepared, Request, Stop, never
 from stolon.system import forks
 from stolon.system.interrupts import allowed, deferred
@@ -72,12 +72,7 @@ class MemoryPolicy:
         return mapped
 
     def launch(
-        self,
-        segment: LinkedSegment,
-        sized: Sized,
-        arrays: tuple[Any, ...],
-        bindings: Bindings,
-        request: Request,
+        self, segment: LinkedSegment, sized: Sized, arrays: Arrays, bindings: Bindings, request: Request
     ) -> None:
         """Drives a segment in a workspace, which is held only meanwhile.
 
@@ -118,12 +113,7 @@ class BoundPolicy(MemoryPolicy):
 
     @deferred()
     def launch(
-        self,
-        segment: LinkedSegment,
-        sized: Sized,
-        arrays: tuple[Any, ...],
-        bindings: Bindings,
-        request: Request,
+        self, segment: LinkedSegment, sized: Sized, arrays: Arrays, bindings: Bindings, request: Request
     ) -> None:
         # To pause with the buffer would keep the more urgent run waiting for ever.
         request = request._replace(priority=NEVER_GIVES_WAY)

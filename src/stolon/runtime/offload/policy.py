@@ -4,7 +4,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from stolon.core.guards import Bindings
 from stolon.memory.planner import aligned
 from stolon.memory.pool import Pool, paged
 from stolon.runtime.executor.executable import Executable
-from stolon.runtime.executor.linked_segment import LinkedSegment
+from stolon.runtime.executor.linked_segment import Arrays, LinkedSegment
 from stolon.runtime.executor.memory_policy import MemoryPolicy
 from stolon.runtime.executor.request import NEVER_GIVES_WAY, Prepared, Request, Stop
 from stolon.runtime.offload.account import Account
@@ -104,12 +104,7 @@ class OffloadPolicy(MemoryPolicy):
         return array
 
     def launch(
-        self,
-        segment: LinkedSegment,
-        sized: Sized,
-        arrays: tuple[Any, ...],
-        bindings: Bindings,
-        request: Request,
+        self, segment: LinkedSegment, sized: Sized, arrays: Arrays, bindings: Bindings, request: Request
     ) -> None:
         grant: MemoryGrant = request.grant
         planner, reads = self._planners[segment], len(segment.table.segment.reads)
