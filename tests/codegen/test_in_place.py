@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-import random_steps as steps
 
 from stolon.backends.cpu.target import runnable_targets
 from stolon.program.program import Address, Repeat
 from stolon.program.sharing import share_in_place
 from tests.codegen.test_random_graphs import GRAPHS, assert_agree
+from tests.helpers import random_steps as steps
 from tests.helpers.fences import guarded_memory
 from tests.helpers.models import assert_close, load_for, parse, run_interpreter
 from tests.helpers.random_graphs import Sketch
