@@ -4,7 +4,7 @@ import random
 
 from stolon.core.dims import evaluate, symbol
 from stolon.core.dtypes import F32
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 from stolon.program.program import TRANSFER, Address, Launch, Repeat, Segment, Slot
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 

@@ -11,8 +11,8 @@ from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
-from stolon.ir.builder import Builder
 from stolon.ir.folding import LARGEST_GROWTH
+from stolon.ir.graph import Builder
 from stolon.ir.interpreter import interpret
 from stolon.ir.primitive import Mismatch, Type
 from stolon.ir.printer import render

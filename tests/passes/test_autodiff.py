@@ -15,7 +15,7 @@ from stolon.core.guards import GuardFailed
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir import ops
-from stolon.ir.builder import Builder
+from stolon.ir.graph import Builder
 from stolon.ir.interpreter import interpret
 from stolon.ir.primitives import PRIMITIVES, classical, elementwise, noise, sequences, sources, text
 from stolon.ir.verifier import verify

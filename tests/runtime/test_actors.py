@@ -12,7 +12,7 @@ import pytest
 import stolon
 from stolon.core.dims import symbol
 from stolon.core.guards import Guard, GuardFailed
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 from stolon.program.program import HostCall, Operand
 from stolon.runtime.executor.actors import connect
 from stolon.runtime.executor.host_actor import HostActor

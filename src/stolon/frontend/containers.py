@@ -10,8 +10,7 @@ from stolon.core.boxes import box
 from stolon.core.dims import Dim, symbols_in
 from stolon.core.dtypes import ABSENT, BOX, DType
 from stolon.frontend.model_file import dtype_of
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Value
+from stolon.ir.graph import Builder, Value
 
 
 @dataclass(frozen=True)

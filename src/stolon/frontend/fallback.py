@@ -10,7 +10,7 @@ from stolon.frontend import functions, registry
 from stolon.frontend.containers import Datum, Guess, declared, guess_of, host, onnx_type
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.structure import subgraphs
-from stolon.ir.builder import Builder
+from stolon.ir.graph import Builder
 
 # The tests hold each to the standard's cases. The evaluator has many more, and gets some of those wrong.
 EVALUATED = frozenset(

@@ -18,8 +18,7 @@ from stolon.frontend.containers import Datum
 from stolon.frontend.nodes import reads_of
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions
-from stolon.ir.builder import SMALL_CONSTANT_BYTES, Builder
-from stolon.ir.graph import Operand, Value
+from stolon.ir.graph import SMALL_CONSTANT_BYTES, Builder, Operand, Value
 from stolon.ir.primitive import Kind, Type
 from stolon.ir.primitives import PRIMITIVES
 

@@ -16,9 +16,9 @@ from stolon.frontend.subgraph import Frame
 from stolon.frontend.walker import Findings, Walker
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
-from stolon.ir.builder import Builder
 from stolon.ir.counters import COUNTER
-from stolon.ir.graph import Graph, Origin, Value
+from stolon.ir.graph import Builder, Graph, Value
+from stolon.ir.origin import Origin
 from stolon.program.objective import Objective
 
 

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 from stolon.frontend.signatures import checked
 from stolon.ir.assumptions import Assumptions
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Value
+from stolon.ir.graph import Builder, Value
 
 
 @dataclass(frozen=True)

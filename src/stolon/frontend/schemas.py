@@ -8,7 +8,8 @@ from stolon.core.errors import ModelError
 from stolon.frontend.containers import Datum
 from stolon.frontend.functions import schema_of
 from stolon.frontend.structure import has_graph
-from stolon.ir.graph import Origin, Value
+from stolon.ir.graph import Value
+from stolon.ir.origin import Origin
 
 
 def check_form(node: onnx.NodeProto, opsets: Mapping[str, int], origin: Origin) -> None:

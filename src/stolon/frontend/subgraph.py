@@ -18,7 +18,8 @@ from stolon.frontend.structure import nodes_in, sort_nodes
 from stolon.ir import ops
 from stolon.ir.assumptions import Undecided
 from stolon.ir.counters import COUNTER
-from stolon.ir.graph import Origin, Value
+from stolon.ir.graph import Value
+from stolon.ir.origin import Origin
 from stolon.ir.primitive import expect
 from stolon.storage.pieces import contiguous, pieces
 

@@ -18,7 +18,8 @@ from stolon.frontend.signatures import Unsupported
 from stolon.frontend.structure import has_graph
 from stolon.frontend.subgraph import Closure, Frame, Subgraph
 from stolon.ir.assumptions import Assumptions, Undecided
-from stolon.ir.graph import Origin, Value
+from stolon.ir.graph import Value
+from stolon.ir.origin import Origin
 from stolon.ir.primitive import Mismatch, expect
 
 MOST_UNROLLED_TRIPS = 16

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from stolon.core.dtypes import BOOL, I32, I64, Array, DType
 from stolon.core.errors import ModelError
 from stolon.core.limits import FOLDED_BYTES_PER_BYTE, MOST_AXES, MOST_ELEMENTS, MOST_FOLDED_BYTES
 from stolon.ir.assumptions import Assumptions
-from stolon.ir.graph import Value
 from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, expect
 from stolon.storage import pieces
 
@@ -22,6 +21,16 @@ from stolon.storage import pieces
 LARGEST_GROWTH = 1 << 16
 MOST_SIZES = 256
 LONG_AXIS = 1 << 24  # arithmetic that is safe with sizes like this is not worth a guard against overflow
+
+
+class Foldable(Protocol):
+    """What folding reads of a `Value`."""
+
+    @property
+    def op(self) -> str: ...
+    @property
+    def array(self) -> Array | None: ...
+    def as_dims(self) -> Array: ...
 
 
 class FoldingBudget:
@@ -44,11 +53,11 @@ class FoldingBudget:
 
 def fold(
     primitive: Primitive,
-    inputs: Sequence[Value],
+    inputs: Sequence[Foldable],
     attrs: dict[str, Any],
     result: Type,
     assume: Assumptions,
-    allowance: FoldingBudget,
+    budget: FoldingBudget,
 ) -> Array | None:
     """The result, if it is known now. Symbolic integers come back as an array of objects."""
     shape = tuple(size for size in result.shape if isinstance(size, int))
@@ -66,10 +75,10 @@ def fold(
         return None
     if any(value.op == "sizes" for value in inputs):
         return _fold_sizes(primitive, inputs, attrs, result, assume) if count <= MOST_SIZES else None
-    arrays = [value.node.attrs["value"] for value in inputs]
+    arrays = [array for value in inputs if (array := value.array) is not None]
     if count > max(LARGEST_GROWTH, sum(array.size for array in arrays)):
         return None
-    allowance.spend(count * result.dtype.itemsize)
+    budget.spend(count * result.dtype.itemsize)
     return evaluate_now(primitive, arrays, attrs)[0]
 
 
@@ -86,20 +95,13 @@ def is_static(attribute: Any) -> bool:
     return all(map(is_static, attribute)) if isinstance(attribute, tuple) else not isinstance(attribute, Expr)
 
 
-def as_dims(value: Value) -> Array:
-    """A constant or a `sizes` value as an array of `Dim` objects."""
-    if value.array is not None:
-        return value.array.astype(object)
-    return np.array(value.node.attrs["dims"], object).reshape(value.node.attrs["shape"])
-
-
 def _fold_sizes(
-    primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any], result: Type, assume: Assumptions
+    primitive: Primitive, inputs: Sequence[Foldable], attrs: dict[str, Any], result: Type, assume: Assumptions
 ) -> Array | None:
     name = primitive.name
     if result.dtype not in (I64, I32, BOOL):
         return None
-    operands = [as_dims(value) for value in inputs]
+    operands = [value.as_dims() for value in inputs]
     if primitive.kind is Kind.VIEW or name == "concat":
         return evaluate_now(primitive, operands, attrs)[0]
     if name == "gather" and all(index.array is not None for index in inputs[1:]):

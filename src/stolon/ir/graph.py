@@ -1,38 +1,28 @@
-"""Values, nodes and graphs. Nothing here changes once it is built: a pass builds a new graph."""
+"""Values, nodes and graphs, and the builder that makes them.
+
+Nothing changes once it is built: a pass builds a new graph. A value's operators call its builder, which is
+why the two share a module.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from stolon.core.dims import Dim, Shape
-from stolon.core.dtypes import Array, DType
-from stolon.core.guards import Guard
-from stolon.ir.primitive import Primitive
+import numpy as np
 
-if TYPE_CHECKING:
-    from stolon.ir.builder import Builder
+from stolon.core.dims import Dim, Expr, Shape, symbol
+from stolon.core.dtypes import I64, OBJECT, Array, DType
+from stolon.core.guards import Guard, dtype_code, dtype_of_code
+from stolon.ir.assumptions import Assumptions
+from stolon.ir.folding import FoldingBudget, evaluate_now, fold, is_static
+from stolon.ir.origin import Origin
+from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, expect, run_primitive
+from stolon.ir.primitives import PRIMITIVES
 
-_GRADIENT = " (gradient)"
-
-
-class Origin(NamedTuple):
-    """The ONNX node that something came from, for errors and profiles."""
-
-    name: str
-    op_type: str
-
-    @property
-    def forward_name(self) -> str:
-        return self.name.removesuffix(_GRADIENT)
-
-    def of_gradient(self) -> Origin:
-        return Origin(self.forward_name + _GRADIENT, self.op_type)
-
-    def __str__(self) -> str:
-        return f"{self.op_type} node {self.name!r}"
+SMALL_CONSTANT_BYTES = 256  # up to this size, equal constants become one
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -61,6 +51,12 @@ class Value:
     def array(self) -> Array | None:
         """The contents, if this is a constant."""
         return self.node.attrs["value"] if self.op == "constant" else None
+
+    def as_dims(self) -> Array:
+        """A constant or a `sizes` value as an array of `Dim` objects."""
+        if self.array is not None:
+            return self.array.astype(object)
+        return np.array(self.node.attrs["dims"], object).reshape(self.node.attrs["shape"])
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -166,3 +162,227 @@ class Graph:
             for value in node.inputs:
                 found[value].append(node)
         return found
+
+    def evaluate(self, inputs: Sequence[Array], bindings: dict[str, int]) -> tuple[Array, ...]:
+        """The outputs in NumPy, of a graph with no host primitives whose guards are known to hold."""
+        arrays = dict(zip(self.inputs, inputs, strict=True))
+        for node in self.nodes:
+            operands = [arrays[value] for value in node.inputs]
+            (arrays[node.output],) = run_primitive(
+                node.primitive, operands, node.attrs, node.origin, None, bindings
+            )
+        return tuple(arrays[value] for value in self.outputs or ())
+
+
+class Builder:
+    """The only way to make nodes. It checks types, folds what is known, and merges what is repeated."""
+
+    def __init__(self, assume: Assumptions | None = None) -> None:
+        self.assume = assume or Assumptions()
+        self.origin = Origin("", "")
+        self._inputs: list[Value] = []
+        self._nodes: list[Node] = []
+        self._budget = FoldingBudget()
+        self._merged: dict[Hashable, Value] = {}
+        self._merged_hosts: dict[Hashable, tuple[Value, ...]] = {}
+        self._scope, self._labels = "", 0
+
+    def enter(self, origin: Origin, scope: str) -> None:
+        """Credit what follows to `origin`. `scope` names its symbols, alike in every variant of the model."""
+        self.origin, self.assume.place = origin, str(origin)
+        self._scope, self._labels = scope, 0
+
+    def input(self, dtype: DType, shape: Shape) -> Value:
+        node = Node(PRIMITIVES["input"], (), {}, self.origin)
+        node.outputs = (Value(dtype, shape, node, self),)
+        self._inputs.append(node.output)
+        return node.output
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Value:
+        array = np.asarray(value, dtype)
+        self._budget.earn(array)
+        return self._constant(array)
+
+    def _constant(self, array: Array) -> Value:
+        small = array.nbytes <= SMALL_CONSTANT_BYTES and not array.dtype.hasobject
+        key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
+        if key not in self._merged:
+            types = [Type(array.dtype, array.shape)]
+            (self._merged[key],) = self.append("constant", (), {"value": array}, types)
+        return self._merged[key]
+
+    def sizes(self, dims: Dim | Sequence[Dim] | Array, dtype: DType = I64) -> Value:
+        """A small integer tensor whose elements may be symbolic."""
+        array = np.array(dims, object)
+        flat = tuple(dim if isinstance(dim, Expr) else int(dim) for dim in array.flat)
+        if is_static(flat):
+            return self.constant(np.array(flat, I64).astype(dtype).reshape(array.shape))
+        key = (flat, array.shape, dtype)
+        if key not in self._merged:
+            attrs = {"dims": flat, "shape": array.shape, "dtype": dtype}
+            self._merged[key] = self.append("sizes", (), attrs, [Type(dtype, array.shape)])[0]
+        return self._merged[key]
+
+    def value(self, operand: Operand, dtype: DType) -> Value:
+        """A number or a dimension as a scalar of `dtype`. A value stays as it is."""
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, Expr):
+            size = self.sizes(operand)
+            return size if dtype == I64 else self.emit("cast", size, dtype=dtype)
+        expect(operand is not None, "an input is missing")  # NumPy would take it for NaN
+        if dtype == OBJECT:
+            return self.constant(operand or "", dtype)  # the zero of strings is the empty one
+        with np.errstate(over="ignore"):
+            return self.constant(np.array(operand).astype(dtype))
+
+    def emit(self, op: str, *inputs: Value, **attrs: Any) -> Value:
+        """Apply a primitive to operands that fit it exactly. `ops` has the forgiving forms."""
+        key = (op, inputs, *attrs.items())
+        if key in self._merged:
+            return self._merged[key]
+        primitive = PRIMITIVES[op]
+        assert primitive.infer is not None, f"{op} has no type rule"
+        result = primitive.infer(*inputs, **attrs)
+        for size in result.shape:
+            if not any(size in x.shape for x in inputs):
+                self.assume.require_at_most(0, size, "a size is negative")
+        folded = fold(primitive, inputs, attrs, result, self.assume, self._budget)
+        if folded is None:
+            (value,) = self.append(op, inputs, attrs, [result])
+        elif folded.dtype != result.dtype:
+            value = self.sizes(folded, result.dtype)
+        else:
+            value = self._constant(folded)
+        self._merged[key] = value
+        return value
+
+    def apply(self, op: str, *operands: Operand) -> Value:
+        """Apply an elementwise primitive, broadcasting as NumPy does."""
+        typed = operands[1:] if op == "where" else operands
+        dtype = next(x.dtype for x in typed if isinstance(x, Value))
+        return self.emit(op, *self.align(*(self.value(x, dtype) for x in operands)))
+
+    def align(self, *values: Value) -> list[Value]:
+        """Reshape the values so that they broadcast by the IR's strict rule."""
+        joint = self.broadcast_shape(*(value.shape for value in values))
+        return [self.conform(value, joint) for value in values]
+
+    def broadcast_shape(self, *shapes: Shape) -> Shape:
+        rank = max(map(len, shapes))
+        joint: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, size in enumerate(shape, rank - len(shape)):
+                joint[axis] = self._joint_size(joint[axis], size)
+        return tuple(joint)
+
+    def conform(self, value: Value, joint: Shape) -> Value:
+        """Give `value` the rank of `joint`, and on each axis either the very same size or a literal 1."""
+        padded = (1,) * (len(joint) - value.rank) + value.shape
+        shape = tuple(
+            target if size != 1 and self.assume.equal(size, target, likely=True) else 1
+            for size, target in zip(padded, joint, strict=True)
+        )
+        for size, kept in zip(padded, shape, strict=True):
+            if size != kept:
+                self.assume.require_equal(size, kept, f"{value} does not broadcast to {list(joint)}")
+        return value if shape == value.shape else self.emit("reshape", value, shape=shape)
+
+    def _joint_size(self, a: Dim, b: Dim) -> Dim:
+        if a == b or 1 in (a, b):
+            return b if a == 1 else a
+        if self.assume.equal(b, a, likely=True):
+            return b if isinstance(b, int) else a
+        if self.assume.equal(a, 1):
+            return b
+        if isinstance(a, int) and isinstance(b, int):
+            raise Mismatch(f"the sizes {a} and {b} do not broadcast")
+        if not self.assume.equal(b, 1):
+            self.assume.require_equal(a, b, "the sizes do not broadcast")
+        return a
+
+    def host(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        results: Sequence[tuple[DType | None, Sequence[Dim | None] | None]],
+        **attrs: Any,
+    ) -> tuple[Value, ...]:
+        """Apply a host primitive. `results` gives each result's type as far as it is known.
+
+        An unknown size becomes a new symbol. An unknown type or rank has to be seen in a run first.
+        Whatever is stated is guarded, so a wrong guess costs a compilation and never an answer.
+        """
+        primitive, key = PRIMITIVES[op], (op, *inputs, *attrs.items())
+        if not primitive.random:
+            if key in self._merged_hosts:
+                return self._merged_hosts[key]
+            if is_static(tuple(attrs.values())) and all(x.op == "constant" for x in inputs):
+                arrays = [x.node.attrs["value"] for x in inputs]
+                return tuple(map(self.constant, evaluate_now(primitive, arrays, attrs)))
+        node = Node(primitive, tuple(inputs), attrs, self.origin, self._new_label())
+        self._nodes.append(node)
+        types = [self.observed_type(f"{node.label}/{i}", *result) for i, result in enumerate(results)]
+        node.outputs = self._merged_hosts[key] = tuple(Value(*type_, node, self) for type_ in types)
+        return node.outputs
+
+    def observed_type(self, name: str, dtype: DType | None, shape: Sequence[Dim | None] | None) -> Type:
+        """The type of the array recorded under `name`: the given one, unless the bindings differ."""
+        code = self.assume.concrete(
+            symbol(f"{name}.dtype"), guess=None if dtype is None else dtype_code(dtype)
+        )
+        rank = self.assume.concrete(symbol(f"{name}.rank"), guess=None if shape is None else len(shape))
+        sizes: list[Dim] = [symbol(f"{name}.{axis}") for axis in range(rank)]
+        for axis, guess in enumerate(shape if shape is not None and len(shape) == rank else ()):
+            if guess is not None and self.assume.equal(sizes[axis], guess, likely=True):
+                sizes[axis] = guess
+        return Type(dtype_of_code(code), tuple(sizes))
+
+    def bind(self, value: Value, count: int) -> Value:
+        """An integer tensor of `count` elements as symbols, which a run reads from it."""
+        key = ("bind", value)
+        if key not in self._merged:
+            label = self._new_label()
+            self.append("bind", (value,), {}, [], label)
+            self._merged[key] = self.sizes([symbol(f"{label}[{i}]", signed=True) for i in range(count)])
+        return self._merged[key]
+
+    def _new_label(self) -> str:
+        self._labels += 1
+        label = f"{self._scope}#{self._labels}"
+        self.assume.after(label)
+        return label
+
+    def append(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        attrs: dict[str, Any],
+        types: Sequence[Type],
+        label: str | None = None,
+    ) -> tuple[Value, ...]:
+        """Add a node just as it is given."""
+        node = Node(PRIMITIVES[op], tuple(inputs), attrs, self.origin, label)
+        node.outputs = tuple(Value(dtype, shape, node, self) for dtype, shape in types)
+        self._nodes.append(node)
+        return node.outputs
+
+    def copy(self, node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Do what a node of another graph does."""
+        if node.op == "constant":
+            return (self.constant(node.attrs["value"]),)
+        if node.op == "sizes" or node.primitive.kind is Kind.HOST:
+            types = [Type(value.dtype, value.shape) for value in node.outputs]
+            return self.append(node.op, inputs, node.attrs, types, node.label)
+        return (self.emit(node.op, *inputs, **node.attrs),)
+
+    def finish(self, outputs: Sequence[Value] | None) -> Graph:
+        """The graph of everything that `outputs` and the guards need."""
+        needed = {value.node for value in outputs or ()}
+        for node in reversed(self._nodes):
+            if node in needed or node.label is not None:
+                needed.add(node)
+                needed.update(value.node for value in node.inputs)
+        nodes = [node for node in self._nodes if node in needed]
+        results = None if outputs is None else tuple(outputs)
+        return Graph(tuple(self._inputs), nodes, results, self.assume.guards, self.assume.bindings)

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from stolon.core.dims import Dim, Shape, product
 from stolon.core.dtypes import BOOL, F32, I64, DType, is_half, is_integer
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Operand, Value
+from stolon.ir.graph import Builder, Operand, Value
 from stolon.ir.primitive import expect
 from stolon.ir.window import Window
 

@@ -1,14 +1,21 @@
-"""What defines a primitive: a type rule and a meaning in NumPy."""
+"""What defines a primitive, a type rule and a meaning in NumPy, and how one is run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from stolon.core.dims import Dim, Shape
+from stolon.core.dims import Dim, Expr, Shape, evaluate
 from stolon.core.dtypes import Array, DType
+from stolon.core.errors import InputError, MemoryLimitError, ModelError
+from stolon.core.guards import Bindings, observe_type, observe_values
+from stolon.ir.origin import Origin
+from stolon.ir.window import Window
+
+Call: TypeAlias = Callable[[str, Sequence[Array]], list[Array]]  # runs the body of that name
+_TOO_LARGE = ("iterator is too large", "array is too big")  # NumPy's words for sizes beyond 64 bits
 
 
 class Mismatch(Exception):
@@ -82,3 +89,39 @@ def joint_shape(shapes: Sequence[Shape]) -> Shape:
             raise Mismatch(f"the shapes {shapes} do not broadcast")
         joint.append(sizes.pop() if sizes else 1)
     return tuple(joint)
+
+
+def run_primitive(
+    primitive: Primitive,
+    operands: Sequence[Array],
+    attrs: Mapping[str, Any],
+    origin: Origin,
+    label: str | None,
+    bindings: Bindings,
+    call: Call | None = None,
+) -> list[Array]:
+    """Run one node, and add what it reveals to `bindings`."""
+    resolved = {name: _resolved(attr, bindings) for name, attr in attrs.items()}
+    try:
+        results = primitive.run(operands, resolved | {"call": call} if "bodies" in attrs else resolved)
+    except (MemoryError, OverflowError) as error:
+        raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
+    except (IndexError, ValueError) as error:
+        if str(error).startswith(_TOO_LARGE):
+            raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
+        raise InputError(f"{origin}: {error}") from error
+    except TypeError as error:
+        raise ModelError(f"{origin} does not take inputs of these types: {error}") from error
+    if label is not None:
+        if primitive.name == "bind":
+            observe_values(bindings, label, operands[0])
+        for index, result in enumerate(results):
+            observe_type(bindings, f"{label}/{index}", result)
+    return results
+
+
+def _resolved(attribute: Any, bindings: Bindings) -> Any:
+    if isinstance(attribute, tuple):
+        parts: Iterable[Any] = (_resolved(part, bindings) for part in attribute)
+        return Window(*parts) if isinstance(attribute, Window) else tuple(parts)
+    return evaluate(attribute, bindings) if isinstance(attribute, Expr) else attribute

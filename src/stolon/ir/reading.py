@@ -7,7 +7,7 @@ import numpy as np
 from stolon.core.dims import Dim
 from stolon.core.dtypes import BOOL, F64, I32, I64, Array, is_float
 from stolon.ir import ops
-from stolon.ir.folding import MOST_SIZES, as_dims
+from stolon.ir.folding import MOST_SIZES
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Kind, expect
 
@@ -18,7 +18,7 @@ def read_dims(value: Value) -> list[Dim]:
     """An integer tensor's elements. Those that depend on data become symbols, so one program serves all."""
     expect(value.dtype.kind in "biu", f"expected integers, got {value}")
     value = _symbolic(value, DEEPEST_TRACE)
-    return [int(dim) if isinstance(dim, bool) else dim for dim in as_dims(value).flat]
+    return [int(dim) if isinstance(dim, bool) else dim for dim in value.as_dims().flat]
 
 
 def read_ints(value: Value) -> list[int]:
@@ -79,7 +79,7 @@ def _symbolic(value: Value, depth: int) -> Value:
     expect(math.prod(shape) <= MOST_SIZES, f"{value} is too large to serve as sizes or axes")
     bound = ops.reshape(builder.bind(value, math.prod(shape)), shape)
     if value.dtype == I32:
-        return builder.sizes(as_dims(bound), I32)
+        return builder.sizes(bound.as_dims(), I32)
     return ops.cast(bound, BOOL) if value.dtype == BOOL else bound
 
 

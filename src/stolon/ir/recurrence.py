@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from stolon.core.dims import symbol, symbols_in
 from stolon.ir import ops
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Value
+from stolon.ir.graph import Builder, Value
 
 
 def recur(

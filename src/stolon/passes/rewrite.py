@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from stolon.ir.assumptions import Assumptions
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Graph, Node, Value
+from stolon.ir.graph import Builder, Graph, Node, Value
 
 
 class Rewriter:

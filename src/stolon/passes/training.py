@@ -5,7 +5,8 @@ from collections.abc import Collection
 from stolon.core.dtypes import is_float
 from stolon.core.errors import InputError, ModelError
 from stolon.ir import ops
-from stolon.ir.graph import Graph, Node, Origin, Value
+from stolon.ir.graph import Graph, Node, Value
+from stolon.ir.origin import Origin
 from stolon.ir.primitive import Mismatch, Type
 from stolon.passes import losses
 from stolon.passes.autodiff import gradients

@@ -8,7 +8,7 @@ from stolon.core.dims import Dim, Shape
 from stolon.core.dtypes import DType
 from stolon.core.guards import Guard
 from stolon.core.ports import Signature
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 
 CPU = "cpu"
 LOOKUP = "lookup"  # the family of a launch that only copies a weight's rows, picked by a slot of indices

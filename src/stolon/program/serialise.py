@@ -15,7 +15,7 @@ from stolon.core.dims import Call, Expr, Symbol
 from stolon.core.dtypes import dtype_named
 from stolon.core.guards import Guard
 from stolon.core.ports import Metadata, Port, Signature
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 from stolon.ir.window import Window
 from stolon.program import program
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from stolon.core.dtypes import U8
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 from stolon.program.program import Address, Launch, Repeat, Segment, Slot
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 from stolon.runtime.offload.planning.ordering import lighter_order

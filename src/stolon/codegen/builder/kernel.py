@@ -8,7 +8,7 @@ from stolon.codegen.builder.values import Function, Index, Reg, operation
 from stolon.codegen.expressions.terms import Buffer, Lookup
 from stolon.core.dims import Dim, product, symbol
 from stolon.core.dtypes import BOOL
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 
 FIRST_PIECE, PIECE_COUNT = symbol("first piece"), symbol("piece count")  # those that one launch covers
 

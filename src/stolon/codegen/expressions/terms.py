@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from stolon.core.dims import Dim, Shape
 from stolon.core.dtypes import I64, Array, DType
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -17,7 +17,7 @@ from stolon.codegen.schedule.segment_cuts import OpenSegment, Part, untangled
 from stolon.core.dims import Dim, exact_quotient
 from stolon.core.dtypes import Array
 from stolon.core.guards import Guard
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 from stolon.program.program import (
     CPU,
     Address,

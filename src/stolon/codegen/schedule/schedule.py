@@ -11,7 +11,8 @@ from stolon.codegen.expressions.terms import Buffer, accesses, varies_along
 from stolon.codegen.schedule.backend import Backend
 from stolon.core.dims import Dim, Shape, minimum, product
 from stolon.core.dtypes import DType, is_native
-from stolon.ir.graph import Node, Origin
+from stolon.ir.graph import Node
+from stolon.ir.origin import Origin
 
 
 class KernelStep(NamedTuple):

@@ -9,7 +9,6 @@ from stolon.core.dtypes import BOOL, F64, I64, Array, DType, is_float, is_half, 
 from stolon.frontend.model_file import format_of
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
-from stolon.ir.folding import as_dims
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
@@ -121,7 +120,7 @@ def modulo(context: Context, a: Value, b: Value, *, fmod: int = 0) -> Value:
         return ops.apply("rem", a, b)
     if a.op == "sizes" and b.array is not None and b.array.all():
         # The comparisons below would specialise on the remainder of a symbolic size.
-        return context.builder.sizes(np.mod(*map(as_dims, context.builder.align(a, b))), a.dtype)
+        return context.builder.sizes(np.mod(*map(Value.as_dims, context.builder.align(a, b))), a.dtype)
     rest = ops.apply("rem", a, b)
     floored = ops.where((rest < 0) ^ (b < 0), rest + b, rest)
     zero = ops.where(b < 0, -0.0, context.builder.value(0, a.dtype)) if is_float(a.dtype) else rest

@@ -8,8 +8,7 @@ from stolon.core.dims import Dim
 from stolon.core.dtypes import F32, F64, I64, DType, is_float
 from stolon.core.limits import MOST_AXES
 from stolon.ir import ops
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Value
+from stolon.ir.graph import Builder, Value
 from stolon.ir.primitive import Mismatch, expect
 from stolon.ir.reading import read_array, read_dims
 

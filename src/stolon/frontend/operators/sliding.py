@@ -6,8 +6,7 @@ from stolon.core import dims
 from stolon.core.dims import Dim
 from stolon.frontend.signatures import checked
 from stolon.ir import ops
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Value
+from stolon.ir.graph import Builder, Value
 from stolon.ir.primitive import expect
 from stolon.ir.window import Window
 

@@ -6,15 +6,14 @@ the last of those is the counter of the random operators, which ends with the tu
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from stolon.core.dtypes import I64, Array, DType
-from stolon.ir.primitive import Kind, Primitive
+from stolon.ir.primitive import Call, Kind, Primitive
 
-Call: TypeAlias = Callable[[str, Sequence[Array]], list[Array]]
 _Row: TypeAlias = tuple[DType, tuple[int, ...]]  # what an iteration would have added to a scan output
 
 

@@ -1,16 +1,26 @@
 """A counted loop whose states keep their type."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from stolon.core.dims import Dim
 from stolon.core.dtypes import Array
-from stolon.ir.graph import Graph
 from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect
 
 
-def _infer_recur(*operands: Typed, body: Graph, sequences: int, symbols: tuple[tuple[str, Dim], ...]) -> Type:
+class _Body(Protocol):
+    """What a recurrence reads of a `Graph`."""
+
+    @property
+    def inputs(self) -> Sequence[Typed]: ...
+    @property
+    def outputs(self) -> Sequence[Typed] | None: ...
+    def evaluate(self, inputs: Sequence[Array], bindings: dict[str, int]) -> tuple[Array, ...]: ...
+
+
+def _infer_recur(*operands: Typed, body: _Body, sequences: int, symbols: tuple[tuple[str, Dim], ...]) -> Type:
     assert body.outputs is not None
     types, states = [Type(x.dtype, x.shape) for x in operands], len(body.outputs)
     expect(states > 0 and sequences > 0, "a recurrence needs a state and a sequence")
@@ -24,24 +34,12 @@ def _infer_recur(*operands: Typed, body: Graph, sequences: int, symbols: tuple[t
     return Type(types[0].dtype, (states, steps + 1, *types[0].shape))
 
 
-def _recur(*operands: Array, body: Graph, sequences: int, symbols: tuple[tuple[str, int], ...]) -> Array:
+def _recur(*operands: Array, body: _Body, sequences: int, symbols: tuple[tuple[str, int], ...]) -> Array:
     count = len(body.outputs or ())
     history, stepped, fixed = [operands[:count]], operands[count:][:sequences], operands[count + sequences :]
     for elements in zip(*stepped, strict=True):
-        history.append(_step(body, [*history[-1], *elements, *fixed], dict(symbols)))
+        history.append(body.evaluate([*history[-1], *elements, *fixed], dict(symbols)))
     return np.array(history).swapaxes(0, 1)
-
-
-def _step(body: Graph, inputs: Sequence[Array], bindings: dict[str, int]) -> tuple[Array, ...]:
-    from stolon.ir.interpreter import run_primitive  # it may run any primitive, this one included
-
-    arrays = dict(zip(body.inputs, inputs, strict=True))
-    for node in body.nodes:
-        operands = [arrays[value] for value in node.inputs]
-        (arrays[node.output],) = run_primitive(
-            node.primitive, operands, node.attrs, node.origin, None, bindings
-        )
-    return tuple(arrays[value] for value in body.outputs or ())
 
 
 PRIMITIVES = (

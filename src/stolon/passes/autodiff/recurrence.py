@@ -7,8 +7,7 @@ all steps at once: the forward products that a step needs again, and the gradien
 from collections.abc import Callable, Mapping, Sequence
 
 from stolon.ir import ops
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Graph, Node, Value
+from stolon.ir.graph import Builder, Graph, Node, Value
 from stolon.ir.primitive import Kind
 from stolon.ir.recurrence import recur
 from stolon.passes.autodiff.rule import Rule, flipped, zeros_like

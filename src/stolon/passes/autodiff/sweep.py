@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from stolon.core.dtypes import BOOL, BOX, is_float, is_native
 from stolon.core.errors import ModelError
-from stolon.ir.graph import Node, Origin, Value
+from stolon.ir.graph import Node, Value
+from stolon.ir.origin import Origin
 from stolon.ir.primitives.elementwise import ROUNDINGS
 from stolon.passes.autodiff.rule import Gradient, Rule
 from stolon.passes.autodiff.sums import total

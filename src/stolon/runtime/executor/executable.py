@@ -208,7 +208,7 @@ class Executable:
         slots, resources, shared = self.program.slots, self.resources, self.resources.shared
         if isinstance(step, HostCall):
             if step.op != "bind":  # now, since a fork or Ctrl-C could cut an import short in a run
-                import_module("stolon.ir.interpreter")
+                import_module("stolon.ir.primitives")
             bodies = {name: self.bodies[name].run for name in step.bodies}
             return HostActor(step, resources, self._weight_places, bodies)
         if isinstance(step, Copy):

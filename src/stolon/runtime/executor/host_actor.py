@@ -53,7 +53,7 @@ class HostActor:
         request.stop()
 
     def _call(self, read: dict[int, Array], bindings: Bindings, request: Request) -> list[Array]:
-        from stolon.ir.interpreter import run_primitive  # most models never need it
+        from stolon.ir.primitive import run_primitive  # most models never need it
         from stolon.ir.primitives import PRIMITIVES
 
         step, inner = self.step, Request(request.stop, request.priority, grant=request.grant)

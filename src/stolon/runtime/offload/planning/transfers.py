@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from stolon.backends.cpu.abi import TRANSFER_BLOCK
 from stolon.core.dims import Dim, ceil_div
-from stolon.ir.graph import Origin
+from stolon.ir.origin import Origin
 from stolon.program.program import TRANSFER, Address, Launch
 from stolon.runtime.offload.planning.launch_schedule import Task
 
