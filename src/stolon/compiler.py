@@ -19,7 +19,7 @@ from stolon.core.ports import Port, Signature
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.node_names import node_names
-from stolon.frontend.walker import Findings
+from stolon.frontend.subgraph import Findings
 from stolon.ir.graph import Graph, Value
 from stolon.passes.independence import independent_dimensions
 from stolon.passes.pipeline import optimise

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import stolon
-from stolon.frontend import walker
+from stolon.frontend import subgraph
 from tests.distributed.test_stages import is_alive, staged, wait_until
 from tests.helpers.models import parse, run_onnxruntime
 
@@ -123,7 +123,7 @@ def test_unrolling_changes_nothing(sequence, monkeypatch, tmp_path):
     known.graph.input[3].type.tensor_type.shape.dim[0].dim_value = 2
     with stolon.load(known) as model:
         np.testing.assert_array_equal(sequence_of(model), sequence)
-    monkeypatch.setattr(walker, "MOST_UNROLLED_TRIPS", 0)
+    monkeypatch.setattr(subgraph, "MOST_UNROLLED_TRIPS", 0)
     with stolon.load(EVERYWHERE) as model:
         np.testing.assert_array_equal(sequence_of(model), sequence)
 

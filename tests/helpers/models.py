@@ -13,7 +13,7 @@ from stolon.core.boxes import unbox
 from stolon.core.guards import GuardFailed
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
-from stolon.frontend.walker import Findings
+from stolon.frontend.subgraph import Findings
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
 from stolon.loading.linking import link, new_shared

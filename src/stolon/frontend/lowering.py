@@ -12,8 +12,8 @@ from stolon.frontend.fallback import survey
 from stolon.frontend.functions import opsets_of
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.operators.normalization import batch_moments
-from stolon.frontend.subgraph import Frame
-from stolon.frontend.walker import Findings, Walker
+from stolon.frontend.subgraph import Findings, Frame
+from stolon.frontend.walker import Walker
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.counters import COUNTER

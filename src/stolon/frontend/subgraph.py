@@ -3,28 +3,33 @@
 import copy
 import hashlib
 import itertools
+from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
 
 from stolon.core.dims import symbols_in
 from stolon.core.dtypes import I64, Array
+from stolon.core.errors import ModelError
 from stolon.frontend.containers import Datum, Guess, declared, from_value, guess_of
+from stolon.frontend.functions import local_functions
+from stolon.frontend.halves import CarryingBuilder
+from stolon.frontend.model_file import ModelFile
 from stolon.frontend.structure import nodes_in, sort_nodes
 from stolon.ir import ops
-from stolon.ir.assumptions import Undecided
+from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.counters import COUNTER
 from stolon.ir.graph import Value
 from stolon.ir.origin import Origin
 from stolon.ir.primitive import expect
 from stolon.storage.pieces import contiguous, pieces
 
-if TYPE_CHECKING:
-    from stolon.frontend.walker import Walker
+MOST_UNROLLED_TRIPS = 16
+MOST_UNROLLED_NODES = 1024  # in one program
+MOST_CONDITIONS = 4  # on inputs, in one program; each may double the number of its variants
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Closure:
     captured: tuple[str, ...]
     inputs: tuple[Guess, ...]
 
-    def walk(self, walker: "Walker", inputs: Sequence[Datum], scope: str) -> list[Datum]:
+    def walk(self, walker: "GraphWalker", inputs: Sequence[Datum], scope: str) -> list[Datum]:
         count = len(inputs) - len(self.captured)
         names: dict[str, Datum] = dict(zip(self.captured, inputs[count:], strict=True))
         names |= {name: walker.builder.constant(array) for name, array in self.constants.items()}
@@ -78,6 +83,62 @@ class Closure:
         return digest.hexdigest()
 
 
+@dataclass
+class Findings:
+    """What lowering yields beside the graph."""
+
+    closures: dict[str, Closure] = field(default_factory=dict)  # the bodies that control flow names
+    fallback_ops: set[str] = field(default_factory=set)
+
+
+class GraphWalker(ABC):
+    """Keeps track of names from graph to subgraph. `walker.py` adds how the nodes are lowered."""
+
+    def __init__(self, model: ModelFile, assume: Assumptions, findings: Findings) -> None:
+        self.model, self.builder, self.findings = model, CarryingBuilder(assume), findings
+        self.functions = local_functions(model.proto)
+        self.unrolled_nodes = 0
+        self.conditions: set[Value] = set()  # those that the program is specialised on
+
+    @abstractmethod
+    def nodes(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], frame: Frame, scope: str
+    ) -> list[Datum]: ...
+
+    def for_trial(self) -> "GraphWalker":
+        """A walker whose work is thrown away. It blames no mismatch on the model, and unrolls nothing."""
+        walker = type(self)(self.model, Assumptions(self.builder.assume.bindings), self.findings)
+        walker.builder.assume.guesses, walker.unrolled_nodes = 1, MOST_UNROLLED_NODES + 1
+        return walker
+
+    def graph(
+        self, graph: onnx.GraphProto, outer: Frame, arguments: Sequence[Datum], scope: str
+    ) -> list[Datum]:
+        """A subgraph's results. `scope` starts the names of its symbols."""
+        frame = self.enter(graph, outer)
+        parameters = [info.name for info in graph.input]
+        if len(parameters) != len(arguments):  # old exporters list initializers among the inputs
+            parameters = [name for name in parameters if name not in frame.names.maps[0]]
+        if len(parameters) != len(arguments):
+            raise ModelError(f"gives {len(arguments)} values to a graph of {len(parameters)} inputs")
+        frame.names.update(zip(parameters, arguments, strict=True))
+        return self.nodes(graph.node, [output.name for output in graph.output], frame, scope)
+
+    def enter(self, graph: onnx.GraphProto, outer: Frame) -> Frame:
+        """A frame inside `outer` that holds the graph's initializers."""
+        names = outer.names.new_child()
+        for tensor in graph.initializer:
+            names[tensor.name] = self.builder.constant(self.model.array(tensor))
+        for sparse in graph.sparse_initializer:
+            names[sparse.values.name] = self.builder.constant(self.model.dense_array(sparse))
+        return replace(outer, names=names)
+
+    def look_up(self, frame: Frame, name: str) -> Datum:
+        if name not in frame.names:  # a graph that is passed to a function cannot see its caller's values
+            raise ModelError(f"{self.builder.origin} needs {name!r}, which is not in its scope")
+        return frame.names[name]
+
+
 @dataclass(frozen=True)
 class Rehearsal:
     """What lowering a subgraph for a try showed."""
@@ -87,7 +148,7 @@ class Rehearsal:
 
 
 class Subgraph:
-    def __init__(self, walker: "Walker", graph: onnx.GraphProto, frame: Frame, scope: str) -> None:
+    def __init__(self, walker: GraphWalker, graph: onnx.GraphProto, frame: Frame, scope: str) -> None:
         self.graph = graph
         self._walker, self._frame, self._scope, self._copies = walker, frame, scope, itertools.count()
 
@@ -110,14 +171,19 @@ class Subgraph:
         return results
 
     def may_unroll(self, trips: int) -> bool:
-        return self._walker.spend_on_unrolling(trips, sum(1 for _ in nodes_in(self.graph)))
+        total = self._walker.unrolled_nodes + trips * sum(1 for _ in nodes_in(self.graph))
+        if allowed := 0 < trips <= MOST_UNROLLED_TRIPS and total <= MOST_UNROLLED_NODES:
+            self._walker.unrolled_nodes = total
+        return allowed
 
     def may_specialise(self, condition: Value) -> bool:
-        return self._walker.spend_on_condition(condition)
+        if len(conditions := self._walker.conditions) < MOST_CONDITIONS:
+            conditions.add(condition)
+        return condition in conditions
 
     def rehearse(self, parameters: Sequence[Guess]) -> Rehearsal:
         """Falls back on the declared types, which are often missing or vague."""
-        closure, walker = self._closure(parameters)[0], self._walker.understudy()
+        closure, walker = self._closure(parameters)[0], self._walker.for_trial()
         stated = Rehearsal([declared(output.type) for output in self.graph.output])
         inputs: list[Datum] = []
         for guess in closure.inputs:

@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -12,78 +12,19 @@ import stolon.frontend.operators  # noqa: F401  (declares the operators)
 from stolon.core.errors import InputError, MemoryLimitError, ModelError
 from stolon.frontend import fallback, functions, halves, registry, schemas
 from stolon.frontend.containers import Datum
-from stolon.frontend.model_file import ModelFile
 from stolon.frontend.node_names import name_of
 from stolon.frontend.signatures import Unsupported
 from stolon.frontend.structure import has_graph
-from stolon.frontend.subgraph import Closure, Frame, Subgraph
-from stolon.ir.assumptions import Assumptions, Undecided
-from stolon.ir.graph import Value
+from stolon.frontend.subgraph import Frame, GraphWalker, Subgraph
+from stolon.ir.assumptions import Undecided
 from stolon.ir.origin import Origin
 from stolon.ir.primitive import Mismatch, expect
-
-MOST_UNROLLED_TRIPS = 16
-MOST_UNROLLED_NODES = 1024  # in one program
-MOST_CONDITIONS = 4  # on inputs, in one program; each may double the number of its variants
 
 # The net under the operators' own checks. `tests/stress/mutants.py` counts what falls into it as a fault.
 _STUMBLES = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError)
 
 
-@dataclass
-class Findings:
-    """What lowering yields beside the graph."""
-
-    closures: dict[str, Closure] = field(default_factory=dict)  # the bodies that control flow names
-    fallback_ops: set[str] = field(default_factory=set)
-
-
-class Walker:
-    def __init__(self, model: ModelFile, assume: Assumptions, findings: Findings) -> None:
-        self.model, self.builder, self.findings = model, halves.CarryingBuilder(assume), findings
-        self._functions = functions.local_functions(model.proto)
-        self._unrolled = 0
-        self._conditions: set[Value] = set()
-
-    def understudy(self) -> "Walker":
-        """A walker whose work is thrown away. It blames no mismatch on the model, and unrolls nothing."""
-        walker = Walker(self.model, Assumptions(self.builder.assume.bindings), self.findings)
-        walker.builder.assume.guesses, walker._unrolled = 1, MOST_UNROLLED_NODES + 1
-        return walker
-
-    def spend_on_unrolling(self, trips: int, nodes: int) -> bool:
-        if not 0 < trips <= MOST_UNROLLED_TRIPS or self._unrolled + trips * nodes > MOST_UNROLLED_NODES:
-            return False
-        self._unrolled += trips * nodes
-        return True
-
-    def spend_on_condition(self, condition: Value) -> bool:
-        if len(self._conditions) < MOST_CONDITIONS:
-            self._conditions.add(condition)
-        return condition in self._conditions
-
-    def graph(
-        self, graph: onnx.GraphProto, outer: Frame, arguments: Sequence[Datum], scope: str
-    ) -> list[Datum]:
-        """A subgraph's results. `scope` starts the names of its symbols."""
-        frame = self.enter(graph, outer)
-        parameters = [info.name for info in graph.input]
-        if len(parameters) != len(arguments):  # old exporters list initializers among the inputs
-            parameters = [name for name in parameters if name not in frame.names.maps[0]]
-        if len(parameters) != len(arguments):
-            raise ModelError(f"gives {len(arguments)} values to a graph of {len(parameters)} inputs")
-        frame.names.update(zip(parameters, arguments, strict=True))
-        return self.nodes(graph.node, [output.name for output in graph.output], frame, scope)
-
-    def enter(self, graph: onnx.GraphProto, outer: Frame) -> Frame:
-        """A frame inside `outer` that holds the graph's initializers."""
-        names = outer.names.new_child()
-        for tensor in graph.initializer:
-            names[tensor.name] = self.builder.constant(self.model.array(tensor))
-        for sparse in graph.sparse_initializer:
-            names[sparse.values.name] = self.builder.constant(self.model.dense_array(sparse))
-        return replace(outer, names=names)
-
+class Walker(GraphWalker):
     def nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], frame: Frame, scope: str
     ) -> list[Datum]:
@@ -115,11 +56,6 @@ class Walker:
             frame.names.update(zip(node.output, results, strict=False))
         return [self.look_up(frame, name) for name in outputs]
 
-    def look_up(self, frame: Frame, name: str) -> Datum:
-        if name not in frame.names:  # a graph that is passed to a function cannot see its caller's values
-            raise ModelError(f"{self.builder.origin} needs {name!r}, which is not in its scope")
-        return frame.names[name]
-
     def _doubt_guesses(self, error: Exception) -> None:
         if self.builder.assume.guesses:  # the fault may lie with one of them, so a run has to tell
             raise Undecided from error
@@ -127,7 +63,7 @@ class Walker:
     def _node(self, node: onnx.NodeProto, frame: Frame, origin: Origin, scope: str) -> Sequence[Datum]:
         inputs = [self.look_up(frame, name) if name else None for name in node.input]
         domain, opset = node.domain, frame.opsets.get(node.domain, 0)
-        if function := self._functions.get(functions.callee(node)):
+        if function := self.functions.get(functions.callee(node)):
             inner = Frame(functions.opsets_of(self.model.proto), prefix=f"{origin.name}/")
             # A call is known by its results' names, since its position changes from stage to stage.
             inner.names.update(frame.counted(zlib.crc32(" ".join(node.output).encode())))

@@ -16,8 +16,8 @@ from stolon.frontend.functions import opsets_of
 from stolon.frontend.lowering import declare
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.nodes import operators_in, reads_of
-from stolon.frontend.subgraph import Frame
-from stolon.frontend.walker import Findings, Walker
+from stolon.frontend.subgraph import Findings, Frame
+from stolon.frontend.walker import Walker
 from stolon.ir.assumptions import TYPICAL_SIZE, Assumptions, Undecided
 from stolon.ir.graph import Node, Value
 
