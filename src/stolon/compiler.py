@@ -18,7 +18,7 @@ from stolon.core.errors import InputError
 from stolon.core.ports import Port, Signature
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
-from stolon.frontend.node_names import node_names
+from stolon.frontend.nodes import node_names
 from stolon.frontend.subgraph import Findings
 from stolon.ir.graph import Graph, Value
 from stolon.passes.independence import independent_dimensions

@@ -5,7 +5,7 @@ from itertools import groupby
 import onnx
 
 import stolon.frontend.operators  # noqa: F401  (declares the operators)
-from stolon.frontend import fallback, functions, halves, registry
+from stolon.frontend import fallback, halves, registry, schemas
 from stolon.frontend.validation import OLDEST_OPSET
 
 INTRODUCTION = """\
@@ -50,14 +50,14 @@ def _spans(domain, name, opsets):
 
 
 def _way(domain, name, opset):
-    schema = functions.schema_of(onnx.NodeProto(domain=domain, op_type=name), opset)
+    schema = schemas.schema_of(domain, name, opset)
     if schema is None and onnx.defs.has(name, domain):
         return None  # the standard adds it later
     if registry.find(domain, name, opset):
         return "built in"
     if schema is None:
         return None
-    if functions.has_body(schema):
+    if schemas.has_body(schema):
         return "function"
     return "fallback" if fallback.can_evaluate(domain, name, opset) else "no"
 

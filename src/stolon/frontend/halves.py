@@ -15,7 +15,7 @@ import onnx
 from stolon.core.dims import Expr
 from stolon.core.dtypes import F32, DType, is_half
 from stolon.frontend.containers import Datum
-from stolon.frontend.nodes import reads_of
+from stolon.frontend.structure import reads_of
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.graph import SMALL_CONSTANT_BYTES, Builder, Operand, Value

@@ -9,8 +9,8 @@ from stolon.core.guards import dtype_code
 from stolon.core.ports import Port
 from stolon.frontend.containers import Boxed, Datum, Guess, from_value, to_value
 from stolon.frontend.fallback import survey
-from stolon.frontend.functions import opsets_of
 from stolon.frontend.model_file import ModelFile
+from stolon.frontend.nodes import opsets_of
 from stolon.frontend.operators.normalization import batch_moments
 from stolon.frontend.subgraph import Findings, Frame
 from stolon.frontend.walker import Walker

@@ -16,8 +16,8 @@ from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
 from stolon.core.ports import Metadata, Port, Signature
-from stolon.frontend import embedded
-from stolon.frontend.structure import nodes_in
+from stolon.frontend import wire
+from stolon.frontend.nodes import nodes_in
 from stolon.frontend.validation import validate
 from stolon.ir.counters import COUNTER
 from stolon.program.objective import EditedModel
@@ -202,7 +202,7 @@ def _plain_view(tensor: onnx.TensorProto, raw: Array) -> Array | None:
 def _parse(source: Source, scratch: Scratch) -> tuple[onnx.ModelProto, dict[int, Array]]:
     """The model, and the bytes that were left out of its initializers, by position."""
     data = source.read(scratch)
-    rest, weights = embedded.split(data)
+    rest, weights = wire.split_weights(data)
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(rest)
     except DecodeError as error:

@@ -5,7 +5,7 @@ from functools import cache
 
 import onnx
 
-from stolon.frontend.structure import nodes_in
+from stolon.frontend.nodes import nodes_in
 
 
 def import_used_domains(model: onnx.ModelProto) -> None:

@@ -1,39 +1,16 @@
 """How a model's nodes hang together: their order, and their number once functions are expanded."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import onnx
 
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_NESTING, MOST_NODES
-
-Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
-_FunctionKey: TypeAlias = tuple[str, str, str]
+from stolon.frontend.nodes import Body, FunctionKey, callee, describe, local_functions, subgraphs
 
 _GIVEN = -1  # stands for the producer of an input or an initializer
-
-
-def subgraphs(attribute: onnx.AttributeProto) -> Sequence[onnx.GraphProto]:
-    return [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
-def has_graph(node: onnx.NodeProto) -> bool:
-    return any(attribute.HasField("g") for attribute in node.attribute)
-
-
-def nodes_in(body: Body) -> Iterator[onnx.NodeProto]:
-    """Those of its subgraphs too, but not those of the functions that it calls."""
-    defaults = body.attribute_proto if isinstance(body, onnx.FunctionProto) else ()
-    yield from body.node
-    for attribute in (*defaults, *(attribute for node in body.node for attribute in node.attribute)):
-        for graph in subgraphs(attribute):
-            yield from nodes_in(graph)
-
-
-def describe(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} node {node.name or next(filter(None, node.output), '')!r}"
 
 
 def sort_nodes(body: Body) -> dict[str, str]:
@@ -42,12 +19,7 @@ def sort_nodes(body: Body) -> dict[str, str]:
     outside: dict[str, str] = {}
     needs: dict[int, list[int]] = {}
     for index, node in enumerate(body.node):
-        captured = {
-            name: user
-            for attribute in node.attribute
-            for graph in subgraphs(attribute)
-            for name, user in sort_nodes(graph).items()
-        }
+        captured = _captured_by(node)
         needs[index] = []
         for name in filter(None, [*node.input, *captured]):
             if name not in producers:
@@ -59,6 +31,15 @@ def sort_nodes(body: Body) -> dict[str, str]:
     if any(needed >= index for index in needs for needed in needs[index]):
         _reorder(body, needs)
     return outside
+
+
+def reads_of(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and the values that its subgraphs capture."""
+    return [name for name in dict.fromkeys([*node.input, *_captured_by(node)]) if name]
+
+
+def _captured_by(node: onnx.NodeProto) -> dict[str, str]:
+    return {name: user for graph in subgraphs(node.attribute) for name, user in sort_nodes(graph).items()}
 
 
 def _producers(body: Body) -> dict[str, int]:
@@ -110,12 +91,12 @@ class _Extent(NamedTuple):
 
 def check_extent(model: onnx.ModelProto) -> None:
     """Measures each function once, so that calls which multiply are refused without expanding them."""
-    functions = {(body.domain, body.name, body.overload): body for body in model.functions}
+    functions = local_functions(model)
     if len(functions) < len(model.functions):
         raise ModelError("a function is defined twice")
-    measured: dict[_FunctionKey, _Extent] = {}
+    measured: dict[FunctionKey, _Extent] = {}
 
-    def of_function(key: _FunctionKey, calls: tuple[_FunctionKey, ...], level: int) -> _Extent:
+    def of_function(key: FunctionKey, calls: tuple[FunctionKey, ...], level: int) -> _Extent:
         if key in calls:
             path = _path([repr(name) for _, name, _ in (*calls[calls.index(key) :], key)])
             raise ModelError(f"the model's functions call one another in a cycle: {path}")
@@ -128,20 +109,20 @@ def check_extent(model: onnx.ModelProto) -> None:
         return measured[key]
 
     def of_attributes(
-        attributes: Sequence[onnx.AttributeProto], calls: tuple[_FunctionKey, ...], level: int
+        attributes: Sequence[onnx.AttributeProto], calls: tuple[FunctionKey, ...], level: int
     ) -> _Extent:
-        graphs = [of_nodes(graph.node, calls, level) for given in attributes for graph in subgraphs(given)]
+        graphs = [of_nodes(graph.node, calls, level) for graph in subgraphs(attributes)]
         holes = sum(given.type == given.GRAPH and bool(given.ref_attr_name) for given in attributes)
         return _together([*graphs, _Extent(holes=holes)])
 
-    def of_node(node: onnx.NodeProto, calls: tuple[_FunctionKey, ...], level: int) -> _Extent:
+    def of_node(node: onnx.NodeProto, calls: tuple[FunctionKey, ...], level: int) -> _Extent:
         given = of_attributes(node.attribute, calls, level)
-        key = (node.domain, node.op_type, node.overload)
+        key = callee(node)
         called = of_function(key, calls, level) if key in functions else _Extent(holes=1)
         nodes = 1 + called.nodes + called.holes * given.nodes
         return _Extent(nodes, called.depth + given.depth, called.holes * given.holes)
 
-    def of_nodes(nodes: Iterable[onnx.NodeProto], calls: tuple[_FunctionKey, ...], level: int) -> _Extent:
+    def of_nodes(nodes: Iterable[onnx.NodeProto], calls: tuple[FunctionKey, ...], level: int) -> _Extent:
         _check_nesting(level)
         extent = _together([of_node(node, calls, level + 1) for node in nodes])
         _check_nesting(level + extent.depth)

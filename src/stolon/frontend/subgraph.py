@@ -15,10 +15,10 @@ from stolon.core.dims import symbols_in
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import ModelError
 from stolon.frontend.containers import Datum, Guess, declared, from_value, guess_of
-from stolon.frontend.functions import local_functions
 from stolon.frontend.halves import CarryingBuilder
 from stolon.frontend.model_file import ModelFile
-from stolon.frontend.structure import nodes_in, sort_nodes
+from stolon.frontend.nodes import local_functions, nodes_in
+from stolon.frontend.structure import sort_nodes
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.counters import COUNTER

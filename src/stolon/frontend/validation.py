@@ -8,7 +8,8 @@ import onnx
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_AXES, MOST_ELEMENTS
 from stolon.frontend import repairs
-from stolon.frontend.structure import Body, check_extent, describe, sort_nodes, subgraphs
+from stolon.frontend.nodes import Body, describe, subgraphs
+from stolon.frontend.structure import check_extent, sort_nodes
 
 OLDEST_OPSET = 7
 _SERVED_EARLIER = ("Dropout", "Reshape")  # the only older forms that ONNX Runtime still runs
@@ -80,7 +81,7 @@ def _check_attribute(attribute: onnx.AttributeProto, opsets: dict[str, int]) -> 
     for text in (attribute.s, *attribute.strings):
         text.decode()
     _check_tensors([attribute.t, *attribute.tensors], [attribute.sparse_tensor, *attribute.sparse_tensors])
-    for graph in subgraphs(attribute):
+    for graph in subgraphs([attribute]):
         _check_body(graph, opsets)
 
 

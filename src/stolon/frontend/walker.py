@@ -10,11 +10,10 @@ import onnx
 
 import stolon.frontend.operators  # noqa: F401  (declares the operators)
 from stolon.core.errors import InputError, MemoryLimitError, ModelError
-from stolon.frontend import fallback, functions, halves, registry, schemas
+from stolon.frontend import fallback, halves, registry, schemas
 from stolon.frontend.containers import Datum
-from stolon.frontend.node_names import name_of
+from stolon.frontend.nodes import callee, has_graph, instantiate, name_of, opsets_of
 from stolon.frontend.signatures import Unsupported
-from stolon.frontend.structure import has_graph
 from stolon.frontend.subgraph import Frame, GraphWalker, Subgraph
 from stolon.ir.assumptions import Undecided
 from stolon.ir.origin import Origin
@@ -63,8 +62,8 @@ class Walker(GraphWalker):
     def _node(self, node: onnx.NodeProto, frame: Frame, origin: Origin, scope: str) -> Sequence[Datum]:
         inputs = [self.look_up(frame, name) if name else None for name in node.input]
         domain, opset = node.domain, frame.opsets.get(node.domain, 0)
-        if function := self.functions.get(functions.callee(node)):
-            inner = Frame(functions.opsets_of(self.model.proto), prefix=f"{origin.name}/")
+        if function := self.functions.get(callee(node)):
+            inner = Frame(opsets_of(self.model.proto), prefix=f"{origin.name}/")
             # A call is known by its results' names, since its position changes from stage to stage.
             inner.names.update(frame.counted(zlib.crc32(" ".join(node.output).encode())))
             return self._call(function, node, inputs, inner, scope)
@@ -84,14 +83,14 @@ class Walker(GraphWalker):
                 return results if isinstance(results, list | tuple) else [results]
 
         schemas.check_form(node, frame.opsets, origin)
-        if function := functions.standard_function(node, opset, inputs):
+        if function := schemas.standard_function(node, opset, inputs):
             inner = Frame(frame.opsets, credit=origin)
             inner.names.update(frame.counted())
             return self._call(function, node, inputs, inner, scope)
         if has_graph(node) or not fallback.can_evaluate(domain, node.op_type, opset):
             raise ModelError(f"{origin} is unsupported: {reason}")
         self.findings.fallback_ops.add(origin.op_type)
-        return fallback.evaluate(self.builder, self.model, node, frame.opsets, inputs)
+        return fallback.evaluate(self.builder, node, frame.opsets, inputs)
 
     def _call(
         self,
@@ -105,11 +104,11 @@ class Walker(GraphWalker):
             len(inputs) <= len(function.input) and len(node.output) <= len(function.output),
             f"the function has only {len(function.input)} inputs and {len(function.output)} outputs",
         )
-        frame = replace(frame, opsets={**frame.opsets, **functions.opsets_of(function)})
+        frame = replace(frame, opsets={**frame.opsets, **opsets_of(function)})
         frame.names.update(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)))
         wanted = [name if wish else "" for name, wish in zip(function.output, node.output, strict=False)]
         frame.names[""] = None
-        return self.nodes(functions.instantiate(function, node), wanted, frame, f"{scope}/")
+        return self.nodes(instantiate(function, node), wanted, frame, f"{scope}/")
 
     def _attribute(self, attribute: onnx.AttributeProto, frame: Frame, scope: str) -> Any:
         """Numbers, text, arrays and subgraphs; a list of them becomes a tuple."""

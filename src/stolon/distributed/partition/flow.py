@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import onnx
 
 from stolon.distributed.partition.survey import Survey
-from stolon.frontend.functions import callee, local_functions
 from stolon.frontend.model_file import dtype_of, tensors_in
-from stolon.frontend.nodes import operators_in, reads_of
+from stolon.frontend.nodes import callee, local_functions, operators_in
+from stolon.frontend.structure import reads_of
 
 MOST_REPEATED_SHARE = 0.01  # of the model's time, for one node
 _MEASURES = {("", "Shape", ""), ("", "Size", "")}
@@ -93,7 +93,8 @@ class Flow:
             node, work = self.nodes[index], survey.work[index]
             is_heavy = work.seconds > most_seconds and not work.primitives.isdisjoint(("dot", "conv"))
             follows = known.issuperset(self.reads[index]) and not is_heavy
-            if index in self.measuring or (follows and _RANDOM.isdisjoint(operators_in(model, [node]))):
+            follows = follows and not any(name in _RANDOM for _, name, _ in operators_in(model, [node]))
+            if index in self.measuring or follows:
                 known.update(node.output)
                 repeated.add(index)
         return repeated

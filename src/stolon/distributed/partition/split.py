@@ -19,7 +19,7 @@ from stolon.distributed.partition.survey import Survey
 from stolon.frontend import fallback
 from stolon.frontend.halves import CARRY, Rounding
 from stolon.frontend.model_file import GUESSED, ModelFile
-from stolon.frontend.node_names import name_of
+from stolon.frontend.nodes import name_of
 from stolon.ir.counters import COUNTER
 from stolon.program.stages import OWNER, Edge, File, Split, Stage
 from stolon.storage.source import Source

@@ -12,10 +12,10 @@ from stolon.core.dtypes import ABSENT, BOX, F32, OBJECT, is_half
 from stolon.core.ports import Port
 from stolon.distributed.partition.costs import seconds_of
 from stolon.frontend.containers import Datum, Guess, declared, guess_of
-from stolon.frontend.functions import opsets_of
 from stolon.frontend.lowering import declare
 from stolon.frontend.model_file import ModelFile
-from stolon.frontend.nodes import operators_in, reads_of
+from stolon.frontend.nodes import operators_in, opsets_of
+from stolon.frontend.structure import reads_of
 from stolon.frontend.subgraph import Findings, Frame
 from stolon.frontend.walker import Walker
 from stolon.ir.assumptions import TYPICAL_SIZE, Assumptions, Undecided
@@ -39,7 +39,8 @@ class Survey:
         self.types: dict[str, Guess] = {}
         self.work: list[Work] = []  # for each node of the main graph
         self._walk(shapes)
-        if "Optional" in operators_in(model.proto, model.proto.graph.node):  # lowering sees through these
+        operators = operators_in(model.proto, model.proto.graph.node)
+        if any(name == "Optional" for _, name, _ in operators):  # lowering sees through these
             optionals = (name for name, type_ in self._inferred.items() if type_.HasField("optional_type"))
             self.types |= dict.fromkeys(optionals, Guess())
 

@@ -57,7 +57,7 @@ def _matching(placement: Mapping[str, str], source: Source) -> dict[str, str]:
     if not placement:
         return {}
     from stolon.frontend.model_file import ModelFile  # and with it onnx, which a warm start does without
-    from stolon.frontend.node_names import node_names
+    from stolon.frontend.nodes import node_names
 
     names = list(node_names(ModelFile(source, Scratch()).proto))
     return {glob: to for glob, to in placement.items() if any(fnmatchcase(name, glob) for name in names)}

@@ -11,7 +11,7 @@ import onnx
 
 from stolon.core.dtypes import Array, is_float
 from stolon.frontend.model_file import ModelFile, dtype_of
-from stolon.frontend.structure import subgraphs
+from stolon.frontend.nodes import nodes_in, subgraphs
 from stolon.storage.pieces import every_piece, release
 
 # From this position on, an input gives only its shape or its type.
@@ -57,7 +57,7 @@ class Inventory:
         for graph in list(graphs_in(self.graph))[1:]:
             for name in [name for name, _, _ in _held_by(graph) if self._names[name] > 1]:
                 _rename(graph, name, self.new_name(name))
-        self.nodes = list(in_running_order(self.graph))
+        self.nodes = list(nodes_in(self.graph))
         self.producers = {name: node for node in self.nodes for name in node.output}
         self.readers: defaultdict[str, list[Read]] = defaultdict(list)
         for node in self.nodes:
@@ -87,21 +87,13 @@ class Inventory:
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
-        for inner in _bodies_of(node):
+        for inner in subgraphs(node.attribute):
             yield from graphs_in(inner)
-
-
-def in_running_order(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    """Its nodes. Those of a subgraph come before the node that holds it."""
-    for node in body.node:
-        for inner in _bodies_of(node):
-            yield from in_running_order(inner)
-        yield node
 
 
 def operands_of(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and then the results of its subgraphs."""
-    return [*node.input, *(info.name for graph in _bodies_of(node) for info in graph.output)]
+    return [*node.input, *(info.name for graph in subgraphs(node.attribute) for info in graph.output)]
 
 
 def add_initializer(model: onnx.ModelProto, name: str, values: onnx.TensorProto) -> None:
@@ -119,10 +111,6 @@ def remove(graph: onnx.GraphProto, names: Collection[str]) -> None:
             for index, item in reversed(list(enumerate(field))):
                 if len(given := getattr(item, "output", [item.name])) == 1 and given[0] in names:
                     del field[index]
-
-
-def _bodies_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (graph for attribute in node.attribute for graph in subgraphs(attribute))
 
 
 def _held_by(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto, onnx.NodeProto | None]]:
@@ -145,6 +133,6 @@ def _rename(graph: onnx.GraphProto, old: str, new: str) -> None:
     for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [new if name == old else name for name in names]
-        for inner in _bodies_of(node):
+        for inner in subgraphs(node.attribute):
             if old not in _defined_in(inner):
                 _rename(inner, old, new)

@@ -6,8 +6,8 @@ import onnx
 import onnx.inliner
 
 from stolon.core.errors import ModelError
-from stolon.frontend.structure import describe
-from stolon.train.model.inventory import Inventory, Read, graphs_in, in_running_order, operands_of, remove
+from stolon.frontend.nodes import describe, nodes_in
+from stolon.train.model.inventory import Inventory, Read, graphs_in, operands_of, remove
 
 
 class Norm(NamedTuple):
@@ -27,7 +27,7 @@ def norm_of(node: onnx.NodeProto, mean: str, variance: str) -> Norm:
 
 def inline_training_functions(model: onnx.ModelProto) -> None:
     """Each call has statistics and a mode of its own, which only shows once it is spelled out."""
-    if any(_is_training_norm(x) or _has_mode(x) for body in model.functions for x in in_running_order(body)):
+    if any(_is_training_norm(x) or _has_mode(x) for body in model.functions for x in nodes_in(body)):
         model.CopyFrom(onnx.inliner.inline_local_functions(model, convert_version=False))
 
 
@@ -58,12 +58,12 @@ def switch_to_inference(model: onnx.ModelProto) -> bool:
     """Returns whether anything changed. A Dropout whose mode is fed stays under its user's control."""
     fed = {info.name for info in model.graph.input} - {tensor.name for tensor in model.graph.initializer}
     modes, has_norms = set(), False
-    for node in in_running_order(model.graph):
+    for node in nodes_in(model.graph):
         if not fed.isdisjoint(node.input):
             fed.update(filter(None, node.output))
         if _has_mode(node) and node.input[2] not in fed:
             modes.add(node.input.pop())
-    used = {name for node in in_running_order(model.graph) for name in operands_of(node)}
+    used = {name for node in nodes_in(model.graph) for name in operands_of(node)}
     used.update(info.name for info in model.graph.output)
     for graph in list(graphs_in(model.graph)):
         for index, node in reversed(list(enumerate(graph.node))):
