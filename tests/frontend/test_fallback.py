@@ -6,7 +6,7 @@ import stolon
 from benchmarks.conformance import cases, check
 from stolon.cli import tools
 from stolon.frontend import fallback, registry
-from stolon.frontend.signatures import Unsupported
+from stolon.frontend.registry import Unsupported
 from tests.helpers.models import assert_close, needing_the_fallback, parse
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model needs ONNX's reference evaluator")

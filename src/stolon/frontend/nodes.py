@@ -27,7 +27,7 @@ def has_graph(node: onnx.NodeProto) -> bool:
 
 
 def nodes_in(body: Body) -> Iterator[onnx.NodeProto]:
-    """Those of a subgraph too, before the node that holds it, but not those of the functions that it calls."""
+    """A subgraph's come before the node that holds it. Those of called functions are left out."""
     for default in subgraphs(body.attribute_proto if isinstance(body, onnx.FunctionProto) else ()):
         yield from nodes_in(default)
     for node in body.node:
@@ -60,7 +60,7 @@ def operators_in(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> set
         elif key not in called:
             called.add(key)
             opsets = outermost | opsets_of(functions[key])
-            bodies = functions[key], *subgraphs(functions[key].attribute_proto)
+            bodies: list[Body] = [functions[key], *subgraphs(functions[key].attribute_proto)]
             pending += [(inner, opsets) for body in bodies for inner in body.node]
     return found
 

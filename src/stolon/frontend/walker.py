@@ -13,7 +13,7 @@ from stolon.core.errors import InputError, MemoryLimitError, ModelError
 from stolon.frontend import fallback, halves, registry, schemas
 from stolon.frontend.containers import Datum
 from stolon.frontend.nodes import callee, has_graph, instantiate, name_of, opsets_of
-from stolon.frontend.signatures import Unsupported
+from stolon.frontend.registry import Unsupported
 from stolon.frontend.subgraph import Frame, GraphWalker, Subgraph
 from stolon.ir.assumptions import Undecided
 from stolon.ir.origin import Origin

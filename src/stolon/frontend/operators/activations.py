@@ -1,107 +1,87 @@
-"""Activation functions. Half floats are worked in float32 and rounded once."""
+"""Activation functions."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 from stolon.core.dtypes import F64, is_integer
-from stolon.frontend.registry import Context, operator
-from stolon.frontend.signatures import checked
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
-Formula = Callable[..., Value]
-
-
-def activation(name: str) -> Callable[[Formula], Formula]:
-    """Declare an operator by its formula, which stays a plain function of values for others to call."""
-
-    def declare(formula: Formula) -> Formula:
-        careful = checked(formula)
-
-        @operator(name)
-        def lowering(_: Context, x: Value, *others: Value, **attributes: Any) -> Value:
-            return ops.cast(careful(*map(ops.widen, (x, *others)), **attributes), x.dtype)
-
-        return formula
-
-    return declare
-
 
 @operator("Relu")
-def relu(_: Context, x: Value) -> Value:
+def relu(x: Value) -> Value:
     return ops.maximum(x, 0)
 
 
-@activation("LeakyRelu")
+@operator("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float | Value = 0.01) -> Value:
     return ops.where(x <= 0, x * alpha, x)
 
 
-@activation("PRelu")
+@operator("PRelu")
 def parametric_relu(x: Value, slope: Value) -> Value:
     return leaky_relu(x, alpha=slope)
 
 
-@activation("ThresholdedRelu")
+@operator("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
     return ops.where(x > alpha, x, 0)
 
 
-@activation("Elu")
+@operator("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
     return ops.where(x <= 0, _scaled(ops.apply("expm1", x), alpha), x)
 
 
-@activation("Selu")
+@operator("Selu")
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
     return elu(x, alpha=alpha) * gamma
 
 
-@activation("Celu")
+@operator("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
     return ops.where(x < 0, ops.apply("expm1", x / alpha) * alpha, x)
 
 
-@activation("HardSigmoid")
+@operator("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return ops.clip(x * alpha + beta, 0, 1)
 
 
-@activation("HardSwish")
+@operator("HardSwish")
 def hard_swish(x: Value) -> Value:
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
-@activation("Softsign")
+@operator("Softsign")
 def softsign(x: Value) -> Value:
     return x / (abs(x) + 1)
 
 
-@activation("Softplus")
+@operator("Softplus")
 def softplus(x: Value) -> Value:
     """log(1 + exp(x)), arranged so that the exponential cannot overflow. `abs` would have no slope at 0."""
     return ops.maximum(x, 0) + ops.apply("log1p", ops.exp(ops.where(x > 0, -x, x)))
 
 
-@activation("Mish")
+@operator("Mish")
 def mish(x: Value) -> Value:
     return x * ops.apply("tanh", softplus(x))
 
 
-@activation("Shrink")
+@operator("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    x = ops.cast(x, F64) if is_integer(x.dtype) else x  # the attributes may be fractions
-    return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
+    y = ops.cast(x, F64) if is_integer(x.dtype) else x  # the attributes may be fractions
+    return ops.cast(ops.where(y < -lambd, y + bias, ops.where(y > lambd, y - bias, 0)), x.dtype)
 
 
-@activation("Swish")
+@operator("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return x * ops.apply("sigmoid", _scaled(x, alpha))
 
 
-@activation("Gelu")
+@operator("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     expect(approximate in ("none", "tanh"), f"the approximation is none or tanh, not {approximate!r}")
     if approximate == "none":
@@ -111,12 +91,12 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     return x * ops.apply("sigmoid", x * (x * x * (0.044715 * slope) + slope))
 
 
-@activation("SwiGLU")
+@operator("SwiGLU")
 def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     return swish(gate, alpha=alpha) * ops.with_shape(x, gate.shape, "the gate and the value must match")
 
 
-@activation("GeGLU")
+@operator("GeGLU")
 def geglu(gate: Value, x: Value, *, approximate: str = "none") -> Value:
     x = ops.with_shape(x, gate.shape, "the gate and the value must match")
     return gelu(gate, approximate=approximate) * x

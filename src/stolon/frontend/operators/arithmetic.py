@@ -1,7 +1,7 @@
 """Elementwise arithmetic, comparison, logic and bit operations."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -26,9 +26,13 @@ _BINARY = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "O
 }
 
 
-@operator(*_UNARY)
+operator("Where")(ops.where)
+operator("IsNaN")(ops.is_nan)
+
+
+@operator(*_UNARY, "BitwiseNot")
 def unary(context: Context, x: Value) -> Value:
-    return ops.apply(context.op_type.lower(), x)
+    return ops.apply(context.op_type.removeprefix("Bitwise").lower(), x)
 
 
 @operator(*_BINARY)
@@ -36,34 +40,19 @@ def binary(context: Context, a: Value, b: Value) -> Value:
     return ops.apply(_BINARY[context.op_type], a, b)
 
 
-@operator("Where")
-def where(_: Context, condition: Value, a: Value, b: Value) -> Value:
-    return ops.where(condition, a, b)
-
-
-@operator("BitwiseNot")
-def bitwise_not(_: Context, x: Value) -> Value:
-    return ~x
-
-
 @operator("Greater")
-def greater(_: Context, a: Value, b: Value) -> Value:
+def greater(a: Value, b: Value) -> Value:
     return a > b
 
 
 @operator("GreaterOrEqual")
-def greater_or_equal(_: Context, a: Value, b: Value) -> Value:
+def greater_or_equal(a: Value, b: Value) -> Value:
     return a >= b
 
 
-@operator("Max")
-def largest(_: Context, first: Value, *others: Value) -> Value:
-    return reduce(ops.maximum, others, first)
-
-
-@operator("Min")
-def smallest(_: Context, first: Value, *others: Value) -> Value:
-    return reduce(ops.minimum, others, first)
+@operator("Max", "Min")
+def extreme(context: Context, first: Value, *others: Value) -> Value:
+    return reduce(partial(ops.apply, context.op_type.lower()), others, first)
 
 
 @operator("Sum", "Mean")
@@ -73,23 +62,23 @@ def sum_or_mean(context: Context, first: Value, *others: Value) -> Value:
 
 
 @operator("Reciprocal")
-def reciprocal(_: Context, x: Value) -> Value:
+def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
 @operator("Sign")
-def sign(_: Context, x: Value) -> Value:
+def sign(x: Value) -> Value:
     """`x * 0` keeps a NaN and the sign of a zero, and unlike `x` has no slope."""
     return ops.where(x > 0, 1, ops.where(x < 0, -1, x * 0))
 
 
 @operator("Erf")
-def erf(_: Context, x: Value) -> Value:
+def erf(x: Value) -> Value:
     return ops.cast(ops.apply("erf", ops.cast(x, F64) if is_integer(x.dtype) else x), x.dtype)
 
 
 @operator("Pow")
-def power(_: Context, base: Value, exponent: Value) -> Value:
+def power(base: Value, exponent: Value) -> Value:
     known = exponent.array
     if known is not None and known.size == 1 and exponent.rank <= base.rank and known.item() in (1, 2, 3):
         return ops.cast(reduce(Value.__mul__, [ops.widen(base)] * int(known.item())), base.dtype)
@@ -115,33 +104,28 @@ def _survives(array: Array, dtype: DType) -> bool:
 
 
 @operator("Mod")
-def modulo(context: Context, a: Value, b: Value, *, fmod: int = 0) -> Value:
+def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
     if fmod or a.dtype.kind == "u":
         return ops.apply("rem", a, b)
     if a.op == "sizes" and b.array is not None and b.array.all():
         # The comparisons below would specialise on the remainder of a symbolic size.
-        return context.builder.sizes(np.mod(*map(Value.as_dims, context.builder.align(a, b))), a.dtype)
+        return a.builder.sizes(np.mod(*map(Value.as_dims, a.builder.align(a, b))), a.dtype)
     rest = ops.apply("rem", a, b)
     floored = ops.where((rest < 0) ^ (b < 0), rest + b, rest)
-    zero = ops.where(b < 0, -0.0, context.builder.value(0, a.dtype)) if is_float(a.dtype) else rest
+    zero = ops.where(b < 0, -0.0, a.builder.value(0, a.dtype)) if is_float(a.dtype) else rest
     return ops.where(ops.equal(rest, 0), zero, floored)
 
 
 @operator("BitShift")
-def bit_shift(_: Context, x: Value, amount: Value, *, direction: str) -> Value:
+def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
     expect(direction in ("LEFT", "RIGHT"), f"the direction is LEFT or RIGHT, not {direction!r}")
     return ops.apply("shl" if direction == "LEFT" else "shr", x, amount)
 
 
-@operator("IsNaN")
-def is_nan(_: Context, x: Value) -> Value:
-    return ops.is_nan(x)
-
-
 @operator("IsInf")
-def is_inf(context: Context, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     if not (detect_negative or detect_positive):
-        return ops.full(context.builder, x.shape, False, BOOL)
+        return ops.full(x.builder, x.shape, False, BOOL)
     x = x if is_native(x.dtype) else ops.cast(x, F64)  # some 8-bit formats have no infinity to compare with
     size = abs(x) if detect_negative and detect_positive else x if detect_positive else -x
     if not is_half(x.dtype):
@@ -151,7 +135,7 @@ def is_inf(context: Context, x: Value, *, detect_negative: int = 1, detect_posit
 
 
 @operator("Clip", since=11)
-def clip(_: Context, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     """A bound that is left out is the last finite value, so an infinity never passes.
 
     It stops nothing else, since a half float that is carried as float32 may lie beyond it.
@@ -166,8 +150,6 @@ def clip(_: Context, x: Value, low: Value | None = None, high: Value | None = No
 
 
 @operator("Clip", since=6)
-def clip_by_attributes(
-    context: Context, x: Value, *, min: float | None = None, max: float | None = None
-) -> Value:
-    low, high = (None if bound is None else context.builder.value(bound, x.dtype) for bound in (min, max))
-    return clip(context, x, low, high)
+def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    low, high = (None if bound is None else x.builder.value(bound, x.dtype) for bound in (min, max))
+    return clip(x, low, high)

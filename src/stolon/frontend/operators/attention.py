@@ -174,7 +174,6 @@ def _covering(context: Context, mask: Value, keys: Dim) -> Value:
 
 @operator("RotaryEmbedding", since=23)
 def rotary_embedding(
-    _: Context,
     x: Value,
     cos: Value,
     sin: Value,

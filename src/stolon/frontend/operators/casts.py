@@ -6,7 +6,7 @@ import numpy as np
 from stolon.core.dtypes import F32, F64, I32, I64, OBJECT, U8, DType, is_float, is_native
 from stolon.frontend.halves import CARRY
 from stolon.frontend.model_file import dtype_of, format_of
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -15,26 +15,26 @@ _POWERS_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
 @operator("Cast", since=6)
-def cast(_: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return convert(x, dtype_of(to), saturate=bool(saturate), round_mode=round_mode)
 
 
 @operator(CARRY[1], domain=CARRY[0])
-def carry(_: Context, x: Value, *, to: int) -> Value:
+def carry(x: Value, *, to: int) -> Value:
     return ops.cast(x, dtype_of(to))
 
 
 @operator("CastLike")
-def cast_like(_: Context, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return convert(x, like.dtype, saturate=bool(saturate), round_mode=round_mode)
 
 
 @operator("BitCast")
-def bit_cast(context: Context, x: Value, *, to: int) -> Value:
+def bit_cast(x: Value, *, to: int) -> Value:
     dtype = dtype_of(to)
     expect(OBJECT not in (x.dtype, dtype), "strings have no bit pattern")
     expect(_bits(x.dtype) == _bits(dtype), f"{x.dtype} and {dtype} differ in width")
-    return x if x.dtype == dtype else context.builder.emit("bitcast", x, dtype=dtype)
+    return x if x.dtype == dtype else x.builder.emit("bitcast", x, dtype=dtype)
 
 
 def convert(x: Value, dtype: DType, *, saturate: bool = True, round_mode: str = "up") -> Value:

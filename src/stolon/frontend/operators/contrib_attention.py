@@ -8,8 +8,7 @@ from stolon.core.dtypes import F32, I64
 from stolon.frontend.operators.attention import LOWEST, attend, join_heads, split_heads, within_window
 from stolon.frontend.operators.integer_products import matmul_integer_to_float
 from stolon.frontend.operators.quantization import is_single, zero_point
-from stolon.frontend.registry import Context, operator
-from stolon.frontend.signatures import checked
+from stolon.frontend.registry import Context, checked, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -58,7 +57,7 @@ def quantized_attention(
     def thirds(columns: Value) -> list[Value]:
         return [columns] * 3 if is_single(columns) else ops.split(columns, -1, (weights.shape[1] // 3,) * 3)
 
-    parts = zip(*map(thirds, (weights, w_scale, zero_point(w_zero, context, weights.dtype))), strict=True)
+    parts = zip(*map(thirds, (weights, w_scale, zero_point(w_zero, weights))), strict=True)
     projected = [
         matmul_integer_to_float(context, x, w, x_scale, scale, x_zero, zero) for w, scale, zero in parts
     ]
@@ -83,15 +82,12 @@ def _self_attention(
     expect(past is None or not past_present_share_buffer, "past_present_share_buffer is not supported")
     q, k, v = projected
     past_k, past_v = (None, None) if past is None else (ops.squeeze(p, 0) for p in ops.split(past, 0, (1, 1)))
-    y, k, v, _ = checked(multi_head_attention)(
-        context, q, k, v, bias, mask, score_bias, past_k, past_v, **options
-    )
+    y, k, v, _ = multi_head_attention(q, k, v, bias, mask, score_bias, past_k, past_v, **options)
     return (y, ops.stack([k, v], 0)) if any(context.wanted[1:]) else (y,)
 
 
 @operator("MultiHeadAttention", domain="com.microsoft")
 def multi_head_attention(
-    context: Context,
     q: Value,
     k: Value | None = None,
     v: Value | None = None,
@@ -112,7 +108,7 @@ def multi_head_attention(
     expect((past_k is None) == (past_v is None), "past_key and past_value come together")
     q, k, v = _heads(q, k, v, bias, num_heads)
     # A lone query sees every key, which needs saying only where the keys are another sequence.
-    causal = unidirectional and (q.shape[2] == k.shape[2] or not context.assume.equal(q.shape[2], 1))
+    causal = unidirectional and (q.shape[2] == k.shape[2] or not q.builder.assume.equal(q.shape[2], 1))
     offset: Dim = 0
     caches = [k, v]
     if past_k is not None and past_v is not None:
@@ -123,11 +119,11 @@ def multi_head_attention(
         if past_length is not None:
             spare = k.shape[2], past_k.shape[2] - k.shape[2]
             caches = [ops.concat([x, ops.narrow(old, 2, *spare)], 2) for old, x in ((past_k, k), (past_v, v))]
-            if beams is not None and context.assume.equal(q.shape[2], 1):  # a prompt has no beams yet
+            if beams is not None and q.builder.assume.equal(q.shape[2], 1):  # a prompt has no beams yet
                 k, v = (_along_beams(x, beams, offset) for x in (k, v))
     masks = [] if score_bias is None else [score_bias]
     if mask is not None and not _is_uniform(mask, k):
-        masks.append(ops.where(_allowed(mask, k), 0, context.builder.constant(mask_filter_value, F32)))
+        masks.append(ops.where(_allowed(mask, k), 0, q.builder.constant(mask_filter_value, F32)))
     if causal:
         masks += within_window(q, k, offset, -1, 0)
     attended = attend(q, k, v, masks, scale=scale or None)

@@ -7,7 +7,7 @@ from stolon.core.dims import Dim
 from stolon.core.dtypes import F64, I64
 from stolon.frontend.operators import attention
 from stolon.frontend.operators.attention import LOWEST, attend, join_heads, rotate, split_heads, within_window
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Operand, Value
 from stolon.ir.primitive import Mismatch, expect
@@ -16,7 +16,6 @@ from stolon.ir.reading import read_dims
 
 @operator("RotaryEmbedding", domain="com.microsoft")
 def rotary_embedding(
-    context: Context,
     x: Value,
     positions: Value,
     cos: Value,
@@ -31,11 +30,10 @@ def rotary_embedding(
     expect(x.rank in (3, 4) and cos.rank == 2 and cos.shape[1] != 0, f"cannot rotate {x} by {cos}")
     expect(x.rank == 4 or num_heads > 0 or not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
     if positions.rank < 2:  # that of the first token
-        positions = ops.reshape(positions, (1, 1)) + ops.iota(context.builder, x.shape[-2], 1, 2)
+        positions = ops.reshape(positions, (1, 1)) + ops.iota(x.builder, x.shape[-2], 1, 2)
     if x.rank == 3 and not num_heads:
-        num_heads = context.assume.concrete(x.shape[2] // (2 * cos.shape[1]))
+        num_heads = x.builder.assume.concrete(x.shape[2] // (2 * cos.shape[1]))
     return attention.rotary_embedding(
-        context,
         *(x, cos, sin, positions),
         interleaved=interleaved,
         num_heads=num_heads,
@@ -45,7 +43,6 @@ def rotary_embedding(
 
 @operator("GroupQueryAttention", domain="com.microsoft")
 def group_query_attention(
-    context: Context,
     q: Value,
     k: Value | None,
     v: Value | None,
@@ -86,15 +83,15 @@ def group_query_attention(
     expect((past_k is None) == (past_v is None), "past_key and past_value come together")
     expect(local_window_size == -1 or (local_window_size > 0 and causal == 1), "the local window is invalid")
     q, k, v = _heads(q, k, v, num_heads, kv_num_heads)
-    builder, (batch, _, length, _) = context.builder, q.shape
+    builder, (batch, _, length, _) = q.builder, q.shape
     (total,) = read_dims(ops.reshape(longest, (1,)))
     last = ops.reshape(ops.cast(last, I64), (batch, 1, 1, 1))
     count = length if query_lengths is None else ops.reshape(ops.cast(query_lengths, I64), last.shape)
     cached = ops.maximum(last + 1 - count, 0)  # a first prompt may be padded beyond its last token
     # A layer that reads another layer's cache brings no keys of its own.
-    appends = context.assume.equal(k.shape[2], length, likely=True)
+    appends = q.builder.assume.equal(k.shape[2], length, likely=True)
     if not appends:
-        context.assume.require_equal(k.shape[2], 0, "there must be a key for each query, or none")
+        q.builder.assume.require_equal(k.shape[2], 0, "there must be a key for each query, or none")
     kept = cached if appends else last + 1
 
     if do_rotary:
@@ -113,7 +110,7 @@ def group_query_attention(
         if past_k is None or local_window_size < 0:
             raise Mismatch("sliding_window_cache needs past_key and local_window_size")
         room = past_k.shape[2]
-        context.assume.require_at_most(local_window_size, room, "the cache is smaller than the window")
+        q.builder.assume.require_at_most(local_window_size, room, "the cache is smaller than the window")
         gone, going = (_evicted(x, room, local_window_size) for x in (kept, last + 1))
         # From here on, positions count from the cache's first row.
         cached, kept, last, total = cached - gone, kept - gone, last - gone, room + k.shape[2]

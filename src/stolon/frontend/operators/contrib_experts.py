@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import I64
-from stolon.frontend.operators.activations import gelu, swish
+from stolon.frontend.operators.activations import gelu, relu, swish
 from stolon.frontend.operators.contrib_packed import unpack, zero_points
 from stolon.frontend.operators.quantization import dequantize_blocks
-from stolon.frontend.registry import Context, operator
-from stolon.frontend.signatures import checked
+from stolon.frontend.registry import checked, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "identity": lambda x: x,
-    "relu": lambda x: ops.maximum(x, 0),
+    "relu": relu,
     "gelu": partial(gelu, approximate="tanh"),
     "silu": swish,
 }
@@ -43,7 +42,6 @@ class _Projection(NamedTuple):
 
 @operator("MoE", domain="com.microsoft")
 def moe(
-    _: Context,
     x: Value,
     logits: Value,
     up: Value,
@@ -65,7 +63,6 @@ def moe(
 
 @operator("QMoE", domain="com.microsoft")
 def quantized_moe(
-    context: Context,
     x: Value,
     logits: Value,
     up: Value,
@@ -107,12 +104,12 @@ def quantized_moe(
 
     def expanded(packed: Value, scales: Value, zeros: Value | None, bits: int) -> Value:
         expect(scales.rank in (2, 3), f"the scales must be for rows or for their blocks, got {scales}")
-        levels, zeros = unpack(packed, bits), zero_points(context, zeros, scales.shape, bits)
+        levels, zeros = unpack(packed, bits), zero_points(x.builder, zeros, scales.shape, bits)
         levels = ops.reshape(levels, _matrices(levels, *scales.shape[:2]))
         if scales.rank == 2:
             scales, zeros = ops.unsqueeze(scales, 2), ops.unsqueeze(zeros, 2)
         whole = block_size <= 0 or scales.shape[2] == 1
-        block = context.assume.concrete(levels.shape[2]) if whole else block_size
+        block = x.builder.assume.concrete(levels.shape[2]) if whole else block_size
         return dequantize_blocks(levels, scales, zeros, 2, block)
 
     up = expanded(up, up_scales, up_zeros, fc1_expert_weight_bits or expert_weight_bits)

@@ -12,7 +12,7 @@ operator("Trilu", domain="com.microsoft")(indexing.trilu)
 
 
 @operator("ExpandDims", domain="com.microsoft")
-def expand_dims(_: Context, x: Value, axis: Value) -> Value:
+def expand_dims(x: Value, axis: Value) -> Value:
     return ops.unsqueeze(x, *read_ints(ops.reshape(axis, ())))
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from stolon.core.dtypes import F32, I32
-from stolon.frontend.operators.activations import gelu
+from stolon.frontend.operators.activations import gelu, swish
 from stolon.frontend.operators.normalization import layer_norm, rms_norm, stashed
 from stolon.frontend.operators.quantization import dequantize
 from stolon.frontend.registry import Context, operator
-from stolon.frontend.signatures import checked
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Mismatch, expect
@@ -20,20 +19,18 @@ def biased_gelu(context: Context, x: Value, bias: Value | None = None) -> Value:
 
 
 @operator("GemmFastGelu", domain="com.microsoft")
-def gemm_fast_gelu(_: Context, x: Value, weights: Value, bias: Value | None = None) -> Value:
+def gemm_fast_gelu(x: Value, weights: Value, bias: Value | None = None) -> Value:
     y = _sum(ops.matmul(ops.widen(x), ops.widen(weights)), bias)
     return ops.cast(gelu(y, approximate="tanh"), x.dtype)
 
 
 @operator("QuickGelu", domain="com.microsoft")
-def quick_gelu(_: Context, x: Value, *, alpha: float = 1.702) -> Value:
-    wide = ops.widen(x)
-    return ops.cast(wide * ops.apply("sigmoid", wide * alpha), x.dtype)
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return swish(x, alpha=alpha)
 
 
 @operator("FusedMatMul", "TransposeMatMul", domain="com.microsoft")
 def fused_matmul(
-    _: Context,
     a: Value,
     b: Value,
     *,
@@ -54,7 +51,7 @@ def fused_matmul(
 @operator("SimplifiedLayerNormalization")  # where exporters put it, though it is not standard
 @operator("SimplifiedLayerNormalization", domain="com.microsoft")
 def simplified_layer_normalization(
-    _: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Sequence[Value]:
     y, inverse = rms_norm(x, scale, axis, epsilon)
     return y, stashed(inverse, stash_type)
@@ -62,7 +59,6 @@ def simplified_layer_normalization(
 
 @operator("SkipLayerNormalization", domain="com.microsoft")
 def skip_layer_normalization(
-    _: Context,
     x: Value,
     skip: Value,
     scale: Value,
@@ -78,23 +74,16 @@ def skip_layer_normalization(
 
 @operator("SkipSimplifiedLayerNormalization", domain="com.microsoft")
 def skip_simplified_layer_normalization(
-    context: Context,
-    x: Value,
-    skip: Value,
-    scale: Value,
-    bias: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> Sequence[Value]:
     total = _sum(x, bias, skip)
     y, inverse = rms_norm(total, scale, -1, epsilon)
-    mean = ops.full(context.builder, inverse.shape, 0, F32)  # none is subtracted
+    mean = ops.full(x.builder, inverse.shape, 0, F32)  # none is subtracted
     return ops.cast(y, x.dtype), mean, ops.cast(inverse, F32), ops.cast(total, x.dtype)
 
 
 @operator("EmbedLayerNormalization", domain="com.microsoft")
 def embed_layer_normalization(
-    context: Context,
     words: Value,
     segments: Value | None,
     word_table: Value,
@@ -118,7 +107,7 @@ def embed_layer_normalization(
         None if segments is None or segment_table is None else ops.gather(segment_table, segments),
     )
     if mask is None:
-        lengths = ops.full(context.builder, words.shape[:1], 0, I32)
+        lengths = ops.full(words.builder, words.shape[:1], 0, I32)
     else:
         lengths = ops.reduce(ops.cast(ops.equal(mask, 1), I32), "add", [1], keepdims=False)
     y = layer_norm(total, scale, shift, -1, epsilon)[0]
@@ -139,7 +128,7 @@ def quantized_embed_layer_normalization(
             raise Mismatch(f"{x} needs a scale and a zero point")
         return dequantize(x, ops.reshape(scale, ()), ops.reshape(zero, ()))
 
-    embed: Callable[..., Sequence[Value]] = checked(embed_layer_normalization)
+    embed: Callable[..., Sequence[Value]] = embed_layer_normalization
     reals = map(real, inputs[:5], inputs[6:11], inputs[11:])
     return embed(context, words, segments, *reals, inputs[5], epsilon=epsilon)[:2]
 

@@ -3,9 +3,9 @@
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, I64, U8, is_float
 from stolon.frontend.operators.quantization import dequantize, dequantize_blocks
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
-from stolon.ir.graph import Value
+from stolon.ir.graph import Builder, Value
 from stolon.ir.primitive import expect
 
 # What the 16 codes of bitsandbytes stand for: a tiny float with its sign first, and a normal's quantiles.
@@ -18,7 +18,6 @@ _NF4 = [
 
 @operator("MatMulNBits", domain="com.microsoft")
 def matmul_n_bits(
-    context: Context,
     a: Value,
     packed: Value,
     scales: Value,
@@ -36,12 +35,12 @@ def matmul_n_bits(
     expect(not weight_prepacked, "weights that were prepacked for CUDA are not supported")
     expect(block_size > 0, f"block_size cannot be {block_size}")
     blocks = -(-k // block_size)
-    if any(context.assume.equal(size, 0) for size in packed.shape):  # stands for a projection left out
-        y = ops.full(context.builder, (*a.shape[:-1], n), 0, F32)
+    if any(a.builder.assume.equal(size, 0) for size in packed.shape):  # stands for a projection left out
+        y = ops.full(a.builder, (*a.shape[:-1], n), 0, F32)
     else:
         levels = ops.reshape(unpack(packed, bits), (n, blocks, block_size))
         scales = ops.reshape(scales, (n, blocks, 1))
-        zeros = ops.unsqueeze(zero_points(context, zeros, (n, blocks), bits), -1)
+        zeros = ops.unsqueeze(zero_points(a.builder, zeros, (n, blocks), bits), -1)
         if block_of_row is not None:
             levels = ops.narrow(ops.reshape(levels, (n, blocks * block_size, 1)), 1, 0, k)
             block_of_row = ops.narrow(block_of_row, 0, 0, k)
@@ -58,7 +57,6 @@ def matmul_n_bits(
 
 @operator("MatMulBnb4", domain="com.microsoft")
 def matmul_bnb4(
-    context: Context,
     a: Value,
     packed: Value,
     scales: Value,
@@ -78,8 +76,8 @@ def matmul_bnb4(
     # Each step on the weights is folded and counts towards the limit on that, so there are few.
     codes = ops.concat([flat / 16, flat & 15], 1)
     scales = ops.narrow(ops.reshape(ops.widen(scales), (product(scales.shape), 1)), 0, 0, blocks)
-    table = context.builder.constant(_NF4 if quant_type else _FP4, F32)
-    context.assume.require_at_most(n * k, product(codes.shape), "there are too few weights")
+    table = a.builder.constant(_NF4 if quant_type else _FP4, F32)
+    a.builder.assume.require_at_most(n * k, product(codes.shape), "there are too few weights")
     weights = _refitted(ops.gather(table, _refitted(codes, blocks, block_size)) * scales, n, k)
     rows = ops.reshape(ops.widen(a), (product(a.shape[:-1]), a.shape[-1]))
     y = ops.matmul(rows, ops.move_axis(weights, 0, 1) if trans_b else weights)
@@ -97,7 +95,6 @@ def _refitted(x: Value, rows: int, columns: int) -> Value:
 
 @operator("GatherBlockQuantized", domain="com.microsoft")
 def gather_block_quantized(
-    context: Context,
     table: Value,
     indices: Value,
     scales: Value,
@@ -120,10 +117,10 @@ def gather_block_quantized(
 
     levels, scales, zeros = picked(table), picked(scales), None if zeros is None else picked(zeros)
     if table.dtype == U8:
-        levels, zeros = unpack(levels, bits), zero_points(context, zeros, scales.shape, bits)
+        levels, zeros = unpack(levels, bits), zero_points(table.builder, zeros, scales.shape, bits)
     elif zeros is None:
-        zeros = context.builder.constant(0, table.dtype)
-    block = block_size or context.assume.concrete(table.shape[blocked])
+        zeros = table.builder.constant(0, table.dtype)
+    block = block_size or table.builder.assume.concrete(table.shape[blocked])
     y = dequantize_blocks(levels, scales, zeros, blocked + indices.rank - 1, block)
     inside = ops.reshape(inside, (*indices.shape, *(1,) * (table.rank - axis - 1)))
     return ops.cast(ops.where(inside, y, 0), scales.dtype)
@@ -140,10 +137,10 @@ def unpack(packed: Value, bits: int) -> Value:
     return ops.reshape(ops.stack(fields, -1), (*packed.shape[:-1], packed.shape[-1] * len(fields)))
 
 
-def zero_points(context: Context, given: Value | None, shape: tuple[Dim, ...], bits: int) -> Value:
+def zero_points(builder: Builder, given: Value | None, shape: tuple[Dim, ...], bits: int) -> Value:
     """One for each block, or the middle of the range for all. Each row of packed ones starts a new byte."""
     if given is None:
-        return ops.reshape(context.builder.constant(2 ** (bits - 1), U8), (1,) * len(shape))
+        return ops.reshape(builder.constant(2 ** (bits - 1), U8), (1,) * len(shape))
     if is_float(given.dtype):
         return ops.reshape(given, shape)
     rows = ops.reshape(given, (*shape[:-1], (shape[-1] * bits + 7) // 8))

@@ -1,16 +1,14 @@
 """The com.microsoft products that end in an activation, which ONNX Runtime's optimiser saves."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from stolon.frontend.operators.convolution import conv
 from stolon.frontend.operators.linear import gemm
-from stolon.frontend.registry import Context, find, operator
-from stolon.frontend.signatures import checked
+from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
-from stolon.ir.primitive import Mismatch, expect
+from stolon.ir.primitive import expect
 
 _OPSET = 17  # whose meanings the activations have
 _PARAMETERS: dict[str, tuple[str, ...]] = {
@@ -33,7 +31,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Value:
-    y = checked(conv)(context, x, weights, bias, **geometry)
+    y = conv(x, weights, bias, **geometry)
     if residual is not None:
         y = y + ops.with_shape(residual, y.shape, "the residual does not match the result")
     if activation == "Clip":
@@ -58,14 +56,9 @@ def fused_gemm(
 ) -> Value:
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     named = {name: number for name in _PARAMETERS.get(activation, ()) if (number := given[name]) is not None}
-    return _activated(context, checked(gemm)(context, a, b, c, **options), activation, named)
+    return _activated(context, gemm(context, a, b, c, **options), activation, named)
 
 
 def _activated(context: Context, x: Value, name: str, parameters: dict[str, float]) -> Value:
-    if not name:
-        return x
-    lowering = find("", name, _OPSET)
-    if name not in _PARAMETERS or lowering is None:
-        raise Mismatch(f"the activation cannot be {name!r}")
-    result: Value = lowering(replace(context, op_type=name, opset=_OPSET), x, **parameters)
-    return result
+    expect(name in ("", *_PARAMETERS), f"the activation cannot be {name!r}")
+    return context.lower_standard(name, _OPSET, x, **parameters) if name else x

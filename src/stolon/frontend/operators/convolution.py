@@ -6,7 +6,7 @@ from typing import Any
 
 from stolon.frontend.operators.interpolation import interpolate
 from stolon.frontend.operators.sliding import per_channel, read_window, tap_coordinates
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -15,7 +15,6 @@ from stolon.ir.reading import read_dims, read_ints
 
 @operator("Conv")
 def conv(
-    _: Context,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -30,7 +29,6 @@ def conv(
 
 @operator("CausalConvWithState", since=27)
 def causal_conv_with_state(
-    context: Context,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -42,7 +40,7 @@ def causal_conv_with_state(
     expect(x.rank == 3, f"the input must be [batch, channels, length], got {x}")
     expect(activation in ("none", "silu", "swish"), f"the activation cannot be {activation!r}")
     window = read_window(x.shape[2:], kernel_of(weights), dilations=[dilation])
-    channels, history = context.assume.concrete(weights.shape[0]), window.spans[0] - 1
+    channels, history = x.builder.assume.concrete(weights.shape[0]), window.spans[0] - 1
     if past is None:
         whole = ops.pad(x, [(0, 0), (0, 0), (history, 0)])
     else:
@@ -55,7 +53,6 @@ def causal_conv_with_state(
 
 @operator("DeformConv", since=19)
 def deform_conv(
-    context: Context,
     x: Value,
     weights: Value,
     offsets: Value,
@@ -70,7 +67,7 @@ def deform_conv(
     """Samples every tap into a channel of its own, which leaves a pointwise convolution."""
     expect(offset_group > 0, f"offset_group must be positive, got {offset_group}")
     window = read_window(x.shape[2:], kernel_of(weights, kernel_shape), **geometry)
-    builder, (batch, channels, *extents) = context.builder, x.shape
+    builder, (batch, channels, *extents) = x.builder, x.shape
     rank, taps, positions = len(extents), math.prod(window.sizes), window.positions(x.shape[2:])
     samples = (batch, offset_group, *window.sizes, *positions)
 
@@ -96,9 +93,7 @@ def deform_conv(
 
 
 @operator("Col2Im", since=18)
-def col2im(
-    context: Context, columns: Value, image_shape: Value, block_shape: Value, **geometry: Any
-) -> Value:
+def col2im(columns: Value, image_shape: Value, block_shape: Value, **geometry: Any) -> Value:
     expect(columns.rank == 3, f"the input must be [batch, channels * taps, blocks], got {columns}")
     extents = tuple(read_dims(image_shape))
     window = read_window(extents, read_ints(block_shape), **geometry)
@@ -107,8 +102,8 @@ def col2im(
     blocks = ops.reshape(ops.widen(columns), (*leading, *window.sizes, *positions))
     # The padding catches the taps that fall outside the image, and is then cut away.
     padded = [low + extent + high for extent, (low, high) in zip(extents, window.pads, strict=True)]
-    places = tap_coordinates(context.builder, window._replace(pads=((0, 0),) * len(extents)), positions)
-    image = ops.full(context.builder, (*leading, *padded), 0, blocks.dtype)
+    places = tap_coordinates(columns.builder, window._replace(pads=((0, 0),) * len(extents)), positions)
+    image = ops.full(columns.builder, (*leading, *padded), 0, blocks.dtype)
     image = ops.scatter(image, blocks, *places, axis=2, combine="add")
     for axis, (extent, (low, _)) in enumerate(zip(extents, window.pads, strict=True), 2):
         image = ops.narrow(image, axis, low, extent)

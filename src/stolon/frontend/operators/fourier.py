@@ -55,7 +55,6 @@ def dft(
 
 @operator("STFT", since=17)
 def stft(
-    context: Context,
     x: Value,
     frame_step: Value,
     window: Value | None = None,
@@ -64,11 +63,11 @@ def stft(
     onesided: int = 1,
 ) -> Value:
     expect(x.rank in (2, 3), f"the signal must be [batch, samples, parts], got {x}")
-    builder, signal = context.builder, ops.widen(x if x.rank == 3 else ops.unsqueeze(x, 2))
+    builder, signal = x.builder, ops.widen(x if x.rank == 3 else ops.unsqueeze(x, 2))
     if frame_length is not None:
         length = _scalar(frame_length)
     else:
-        length = context.assume.concrete(x.shape[1] if window is None else product(window.shape))
+        length = x.builder.assume.concrete(x.shape[1] if window is None else product(window.shape))
     step = _scalar(frame_step)
     expect(
         step > 0 and length > 0, f"the step and the frame length must be positive, got {step} and {length}"

@@ -6,17 +6,14 @@ from functools import partial
 
 from stolon.core.dtypes import F16, F32, I8, U8, U16
 from stolon.frontend.model_file import dtype_of
-from stolon.frontend.registry import Context, operator
-from stolon.frontend.signatures import Unsupported
+from stolon.frontend.registry import Unsupported, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
 
 @operator("DequantizePacked", since=29)
-def dequantize_packed(
-    _: Context, x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1
-) -> Value:
+def dequantize_packed(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
     if format not in _FORMATS:
         raise Unsupported(f"the format {format!r}")
     elements, size, decode = _FORMATS[format]

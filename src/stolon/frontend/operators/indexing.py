@@ -12,7 +12,7 @@ from stolon.ir.reading import read_dims
 
 
 @operator("Gather")
-def gather(_: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = ops.axis_of(axis, x.rank)
     known = indices.array
     if known is None or known.size != 1 or not is_integer(known.dtype):
@@ -24,7 +24,7 @@ def gather(_: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 @operator("GatherElements")
-def gather_elements(_: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return ops.gather(x, *_along_axis(x, indices, axis))
 
 
@@ -41,18 +41,16 @@ def gather_nd(context: Context, x: Value, indices: Value, *, batch_dims: int = 0
 
 @operator("Scatter", "ScatterElements")
 def scatter_elements(
-    _: Context, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     return _scatter(x, updates, _along_axis(x, indices, axis), reduction)
 
 
 @operator("ScatterND")
-def scatter_nd(
-    context: Context, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
-) -> Value:
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     if coordinates := _coordinates(indices):
         return _scatter(x, updates, coordinates, reduction)
-    whole = ops.full(context.builder, indices.shape[:-1], 0, I64)  # no coordinates address all of `x`
+    whole = ops.full(x.builder, indices.shape[:-1], 0, I64)  # no coordinates address all of `x`
     return ops.squeeze(_scatter(ops.unsqueeze(x, 0), updates, [whole], reduction), 0)
 
 
@@ -108,22 +106,16 @@ def _scatter_mean(x: Value, updates: Value, indices: list[Value]) -> Value:
 
 @operator("TensorScatter")
 def tensor_scatter(
-    context: Context,
-    cache: Value,
-    update: Value,
-    offsets: Value | None = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
+    cache: Value, update: Value, offsets: Value | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
     axis = ops.axis_of(axis, cache.rank)
     expect(axis > 0 and update.rank == cache.rank, f"cannot write {update} along axis {axis} of {cache}")
     expect(mode in ("linear", "circular"), f"the mode is linear or circular, not {mode!r}")
-    context.assume.require_at_most(
+    cache.builder.assume.require_at_most(
         update.shape[axis], cache.shape[axis], "the update is longer than the cache"
     )
-    leading = [ops.iota(context.builder, cache.shape[i], i, axis + 1) for i in range(axis)]
-    position = ops.iota(context.builder, update.shape[axis], axis, axis + 1)
+    leading = [ops.iota(cache.builder, cache.shape[i], i, axis + 1) for i in range(axis)]
+    position = ops.iota(cache.builder, update.shape[axis], axis, axis + 1)
     if offsets is not None:
         position = position + ops.reshape(offsets, leading[0].shape)
     if mode == "circular":
@@ -132,20 +124,18 @@ def tensor_scatter(
 
 
 @operator("ReverseSequence")
-def reverse_sequence(
-    context: Context, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
-) -> Value:
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     expect({batch_axis, time_axis} == {0, 1} and x.rank >= 2, "batch and time must be the first two axes")
-    batch, time = (ops.iota(context.builder, x.shape[axis], axis, 2) for axis in (batch_axis, time_axis))
+    batch, time = (ops.iota(x.builder, x.shape[axis], axis, 2) for axis in (batch_axis, time_axis))
     lengths = ops.reshape(lengths, batch.shape)
     source = ops.where(time < lengths, lengths - 1 - time, time)
     return ops.gather(x, *((source, batch) if time_axis == 0 else (batch, source)))
 
 
 @operator("Trilu")
-def trilu(context: Context, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     expect(x.rank >= 2, f"needs matrices, got {x}")
-    row, column = (ops.iota(context.builder, x.shape[axis], axis, 2) for axis in (-2, -1))
+    row, column = (ops.iota(x.builder, x.shape[axis], axis, 2) for axis in (-2, -1))
     diagonal = 0 if k is None else ops.reshape(k, ())
     return ops.where(column - row >= diagonal if upper else column - row <= diagonal, x, 0)
 

@@ -28,7 +28,7 @@ def matmul_integer(
         return ops.squeeze(matmul_integer(context, a, ops.unsqueeze(b, -1), a_zero, b_zero), -1)
     if a.rank == 1:
         return ops.squeeze(matmul_integer(context, ops.unsqueeze(a, 0), b, a_zero, b_zero), -2)
-    a_zero, b_zero = zero_point(a_zero, context, a.dtype), zero_point(b_zero, context, b.dtype)
+    a_zero, b_zero = zero_point(a_zero, a), zero_point(b_zero, b)
     return quantized.matmul(a, _by_row(a_zero, a), b, _by_column(b_zero, b))
 
 
@@ -111,7 +111,6 @@ def qgemm(
 
 @operator("ConvInteger", since=10)
 def conv_integer(
-    context: Context,
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
@@ -122,14 +121,13 @@ def conv_integer(
     **geometry: Any,
 ) -> Value:
     window = read_window(x.shape[2:], kernel_of(weights, kernel_shape), **geometry)
-    x_zero = ops.reshape(zero_point(x_zero, context, x.dtype), ())
-    w_zero = _for_filters(zero_point(w_zero, context, weights.dtype), weights)
+    x_zero = ops.reshape(zero_point(x_zero, x), ())
+    w_zero = _for_filters(zero_point(w_zero, weights), weights)
     return quantized.conv(x, x_zero, weights, w_zero, window, group)
 
 
 @operator("QLinearConv", since=10)
 def qlinear_conv(
-    context: Context,
     x: Value,
     x_scale: Value,
     x_zero: Value,
@@ -141,7 +139,7 @@ def qlinear_conv(
     bias: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    y = biased(conv_integer(context, x, weights, x_zero, w_zero, **attributes), bias)
+    y = biased(conv_integer(x, weights, x_zero, w_zero, **attributes), bias)
     w_scale = quantized.by_filter(_for_filters(w_scale, weights), weights)
     factor = quantized.rescaling(ops.reshape(x_scale, ()), w_scale, ops.reshape(y_scale, ()))
     return _requantize(y, factor, ops.reshape(y_zero, ()))

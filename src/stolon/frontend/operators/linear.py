@@ -6,10 +6,7 @@ from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
-
-@operator("MatMul")
-def matmul(_: Context, a: Value, b: Value) -> Value:
-    return ops.matmul(a, b)
+operator("MatMul")(ops.matmul)
 
 
 @operator("Gemm", since=7)

@@ -5,7 +5,7 @@ from typing import Any
 
 from stolon.core.dtypes import I64
 from stolon.frontend.operators.reductions import log_softmax
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -13,7 +13,6 @@ from stolon.ir.primitive import expect
 
 @operator("NegativeLogLikelihoodLoss", since=12)
 def negative_log_likelihood_loss(
-    context: Context,
     scores: Value,
     labels: Value,
     class_weights: Value | None = None,
@@ -23,7 +22,7 @@ def negative_log_likelihood_loss(
 ) -> Value:
     expect(scores.rank > 1, f"{scores} has no class axis")
     expect(reduction in ("none", "sum", "mean"), f"the reduction cannot be {reduction!r}")
-    builder, (batch, classes, *others) = context.builder, scores.shape
+    builder, (batch, classes, *others) = scores.builder, scores.shape
     labels = ops.with_shape(ops.cast(labels, I64), (batch, *others), "the labels do not fit the scores")
     ignored = builder.constant(False) if ignore_index is None else ops.equal(labels, ignore_index)
     # A gather would count a negative label from the end. Sent past the end, it is reported.
@@ -44,8 +43,8 @@ def negative_log_likelihood_loss(
 
 @operator("SoftmaxCrossEntropyLoss", since=12)
 def softmax_cross_entropy_loss(
-    context: Context, scores: Value, labels: Value, class_weights: Value | None = None, **options: Any
+    scores: Value, labels: Value, class_weights: Value | None = None, **options: Any
 ) -> Sequence[Value]:
     log_probabilities = log_softmax(ops.widen(scores), 1)
-    loss = negative_log_likelihood_loss(context, log_probabilities, labels, class_weights, **options)
+    loss = negative_log_likelihood_loss(log_probabilities, labels, class_weights, **options)
     return ops.cast(loss, scores.dtype), ops.cast(log_probabilities, scores.dtype)

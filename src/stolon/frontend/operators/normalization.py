@@ -57,7 +57,6 @@ def stashed(statistic: Value, stash_type: int) -> Value:
 
 @operator("LayerNormalization")  # standard from opset 17, and in ONNX Runtime from the first
 def layer_normalization(
-    _: Context,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -72,7 +71,7 @@ def layer_normalization(
 
 @operator("RMSNormalization", since=23)
 def rms_normalization(
-    _: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     return rms_norm(x, scale, axis, epsilon)[0]
 
@@ -112,9 +111,7 @@ def batch_normalization(
 
 
 @operator("InstanceNormalization", since=6)
-def instance_normalization(
-    _: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
-) -> Value:
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     scale, bias = per_channel(scale, x, "the scale"), per_channel(bias, x, "the bias")
     # PyTorch exports a group norm as this operator between two reshapes.
     source = x.node.inputs[0] if x.op == "reshape" and x.rank > 2 else x
@@ -170,9 +167,7 @@ def _group_norm(x: Value, scale: Value, bias: Value, epsilon: float) -> Value:
 
 
 @operator("MeanVarianceNormalization", since=9)
-def mean_variance_normalization(
-    _: Context, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
-) -> Value:
+def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     wide = ops.widen(x)
     mean, variance = moments(wide, axes or range(x.rank))
     return ops.cast((wide - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
@@ -180,17 +175,17 @@ def mean_variance_normalization(
 
 @operator("MeanVarianceNormalization")
 def experimental_mean_variance_normalization(
-    context: Context, x: Value, *, across_channels: int = 0, normalize_variance: int = 1
+    x: Value, *, across_channels: int = 0, normalize_variance: int = 1
 ) -> Value:
     """As in ONNX Runtime, the statistics are those of the whole batch."""
     axes = [axis for axis in range(x.rank) if across_channels or axis != 1]
     if normalize_variance:
-        return mean_variance_normalization(context, x, axes=axes)
+        return mean_variance_normalization(x, axes=axes)
     return ops.cast(ops.widen(x) - ops.mean(ops.widen(x), axes), x.dtype)
 
 
 @operator("LpNormalization")
-def lp_normalization(_: Context, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     expect(p in (1, 2), f"p must be 1 or 2, got {p}")
     wide = ops.widen(x)
     norm = (
@@ -202,7 +197,7 @@ def lp_normalization(_: Context, x: Value, *, axis: int = -1, p: int = 2) -> Val
 
 @operator("LRN")
 def local_response_normalization(
-    _: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     expect(x.rank > 1, f"{x} has no channel axis")
     wide = ops.widen(x)

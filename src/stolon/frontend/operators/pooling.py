@@ -25,9 +25,7 @@ def max_pool(
 
 
 @operator("AveragePool")
-def average_pool(
-    _: Context, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
-) -> Value:
+def average_pool(x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any) -> Value:
     declared, window = _windows(x, ceil_mode, geometry)
     total = ops.pool(ops.widen(x), "add", window)
     count = x.builder.value(1, total.dtype)
@@ -43,30 +41,28 @@ def average_pool(
 
 
 @operator("LpPool")
-def lp_pool(_: Context, x: Value, *, ceil_mode: int = 0, p: float = 2, **geometry: Any) -> Value:
+def lp_pool(x: Value, *, ceil_mode: int = 0, p: float = 2, **geometry: Any) -> Value:
     window = _windows(x, ceil_mode, geometry)[1]
     return ops.cast(_root(ops.pool(_power(x, p), "add", window), p), x.dtype)
 
 
 @operator("GlobalAveragePool")
-def global_average_pool(_: Context, x: Value) -> Value:
+def global_average_pool(x: Value) -> Value:
     return ops.mean(x, range(2, x.rank))
 
 
 @operator("GlobalMaxPool")
-def global_max_pool(_: Context, x: Value) -> Value:
+def global_max_pool(x: Value) -> Value:
     return ops.reduce(x, "max", range(2, x.rank))
 
 
 @operator("GlobalLpPool")
-def global_lp_pool(_: Context, x: Value, *, p: float = 2) -> Value:
+def global_lp_pool(x: Value, *, p: float = 2) -> Value:
     return ops.cast(_root(ops.reduce(_power(x, p), "add", range(2, x.rank)), p), x.dtype)
 
 
 @operator("MaxUnpool", since=9)
-def max_unpool(
-    _: Context, x: Value, indices: Value, output_shape: Value | None = None, **geometry: Any
-) -> Value:
+def max_unpool(x: Value, indices: Value, output_shape: Value | None = None, **geometry: Any) -> Value:
     window = read_window(x.shape[2:], **geometry)
     axes = zip(x.shape[2:], window.strides, window.sizes, window.pads, strict=True)
     extents = [(count - 1) * stride + size - low - high for count, stride, size, (low, high) in axes]

@@ -1,12 +1,12 @@
 """Conversions between real numbers and their quantised forms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from stolon.core.dims import product
-from stolon.core.dtypes import F32, F64, I8, I32, U8, DType, is_float, is_half, is_native
+from stolon.core.dtypes import F32, F64, I8, I32, U8, is_float, is_half, is_native
 from stolon.frontend.model_file import dtype_of, format_of
 from stolon.frontend.operators.casts import convert
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops, quantized
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -45,6 +45,7 @@ def dequantize_blocks(x: Value, scale: Value, zero: Value, axis: int, block: int
     return _with_granularity(dequantize, x, scale, zero, axis, block)
 
 
+@operator("DynamicQuantizeLinear", since=11)
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     """`x` as uint8 over its own range, and the scale and the zero point of that."""
     expect(x.dtype == F32, f"needs float32, got {x}")
@@ -59,8 +60,8 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     return quantize(x, scale, zero), scale, zero
 
 
-def zero_point(given: Value | None, context: Context, dtype: DType) -> Value:
-    return context.builder.constant(0, dtype) if given is None else given
+def zero_point(given: Value | None, x: Value) -> Value:
+    return x.builder.constant(0, x.dtype) if given is None else given
 
 
 def is_single(parameter: Value) -> bool:
@@ -70,7 +71,6 @@ def is_single(parameter: Value) -> bool:
 @operator("QuantizeLinear", since=10)
 @operator("QuantizeLinear", domain="com.microsoft")
 def quantize_linear(
-    context: Context,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -82,7 +82,7 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else U8 if zero is None else zero.dtype
-    zero = zero_point(zero, context, dtype)
+    zero = zero or x.builder.constant(0, dtype)
     expect(zero.dtype == dtype, f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
     if precision:
         working = dtype_of(precision)
@@ -99,7 +99,6 @@ def quantize_linear(
 @operator("DequantizeLinear", since=10)
 @operator("DequantizeLinear", domain="com.microsoft")
 def dequantize_linear(
-    context: Context,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -109,13 +108,8 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype if is_native(scale.dtype) else F32
-    y = dequantize_blocks(x, scale, zero_point(zero, context, x.dtype), axis, block_size)
+    y = dequantize_blocks(x, scale, zero_point(zero, x), axis, block_size)
     return ops.cast(y, dtype)
-
-
-@operator("DynamicQuantizeLinear", since=11)
-def dynamic_quantize_linear(_: Context, x: Value) -> Sequence[Value]:
-    return quantize_dynamically(x)
 
 
 def _with_granularity(

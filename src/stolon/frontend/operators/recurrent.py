@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from stolon.frontend.operators.recurrent_layer import Activation, Direction, Layer
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 
@@ -14,7 +14,6 @@ LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 
 @operator("RNN", since=7)
 def rnn(
-    _: Context,
     x: Value,
     w: Value,
     r: Value,
@@ -35,7 +34,6 @@ def _rnn_step(f: Activation, h: Value, *, x: Value, r: Value) -> Sequence[Value]
 
 @operator("GRU", since=7)
 def gru(
-    _: Context,
     x: Value,
     w: Value,
     r: Value,
@@ -78,7 +76,6 @@ def _gru_step_resetting_last(
 
 @operator("LSTM", since=7)
 def lstm(
-    _: Context,
     x: Value,
     w: Value,
     r: Value,

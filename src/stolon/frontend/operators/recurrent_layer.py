@@ -8,7 +8,7 @@ from stolon.core.dims import Dim
 from stolon.core.dtypes import I64, is_float, is_native
 from stolon.frontend.operators import activations as formulas
 from stolon.frontend.operators import retired
-from stolon.frontend.signatures import checked
+from stolon.frontend.registry import checked
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect, same_dtype
@@ -20,7 +20,7 @@ Step = Callable[..., Sequence[Value]]
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 # Each formula, with the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
-    "relu": (lambda x: ops.maximum(x, 0), {}),
+    "relu": (formulas.relu, {}),
     "tanh": (partial(ops.apply, "tanh"), {}),
     "sigmoid": (partial(ops.apply, "sigmoid"), {}),
     "affine": (retired.affine, {"alpha": 1, "beta": 0}),

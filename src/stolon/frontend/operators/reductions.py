@@ -101,10 +101,10 @@ def running_total(
 
 
 @operator("LogCumSumExp")
-def running_log_sum_exp(context: Context, x: Value, *, axis: int = 0) -> Value:
+def running_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
     """No single shift is stable for every prefix, so this is not a composition of `cumulate`."""
     axis, wide = ops.axis_of(axis, x.rank), ops.widen(x)
-    (y,) = context.builder.host("running_log_sum_exp", [wide], [(wide.dtype, x.shape)], axis=axis)
+    (y,) = x.builder.host("running_log_sum_exp", [wide], [(wide.dtype, x.shape)], axis=axis)
     return ops.cast(y, x.dtype)
 
 

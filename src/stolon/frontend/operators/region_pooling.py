@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stolon.core.dtypes import I64
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -12,7 +12,7 @@ from stolon.ir.reading import read_dims
 
 @operator("MaxRoiPool")
 def max_roi_pool(
-    context: Context, x: Value, regions: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+    x: Value, regions: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Value:
     """Works on the axes `[regions, bins down, bins across, pixels down, pixels across, channels]`."""
     expect(x.rank == 4 and regions.rank == 2, f"needs images and a list of regions, got {x} and {regions}")
@@ -21,7 +21,7 @@ def max_roi_pool(
     which, *box = (ops.unsqueeze(column, 2, 3, 4) for column in ops.split(regions, 1, [1] * 5))
     left, top, right, bottom = (_round_half_away(side * spatial_scale) for side in box)
 
-    builder, pixels, filled = context.builder, [], context.builder.constant(True)
+    builder, pixels, filled = x.builder, [], x.builder.constant(True)
     for axis, start, end in ((1, top, bottom), (2, left, right)):
         bins, extent = pooled_shape[axis - 1], x.shape[axis + 1]
         width = ops.maximum(end - start + 1, 1) / bins

@@ -33,7 +33,7 @@ def upsample_by_attribute(
 def upsample(context: Context, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     if mode != "nearest":
         mode = mode.removeprefix("bi")
-        return resize(context, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
+        return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
     indices = {}
     for axis, stretch in by_scales(x, range(x.rank), scales).items():
         if not stretch.is_identity:
@@ -44,7 +44,6 @@ def upsample(context: Context, x: Value, scales: Value, *, mode: str = "nearest"
 
 @operator("Resize", since=11)
 def resize(
-    context: Context,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -65,7 +64,7 @@ def resize(
     expect(len(set(axes)) == len(axes), f"the axes {axes} repeat")
     # Opset 11 cannot leave an input out, so there an empty one stands for an absent one.
     scales, sizes = (
-        None if v is None or context.assume.equal(dims.product(v.shape), 0) else v for v in (scales, sizes)
+        None if v is None or x.builder.assume.equal(dims.product(v.shape), 0) else v for v in (scales, sizes)
     )
     if scales is not None and sizes is None:
         stretches = by_scales(x, axes, scales)

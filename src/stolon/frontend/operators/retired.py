@@ -2,45 +2,48 @@
 
 from collections.abc import Sequence
 
-from stolon.frontend.operators.activations import activation, softplus
+from stolon.frontend.operators.activations import softplus
 from stolon.frontend.operators.slicing import slice_
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
+operator("DynamicSlice")(slice_)
 
-@activation("Affine")
+
+@operator("Affine")
 def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     return x * alpha + beta
 
 
-@activation("Scale")
+@operator("Scale")
 def scaled(x: Value, *, scale: float = 1.0) -> Value:
     return x * scale
 
 
-@activation("ScaledTanh")
+@operator("ScaledTanh")
 def scaled_tanh(x: Value, *, alpha: float, beta: float) -> Value:
     return ops.apply("tanh", x * beta) * alpha
 
 
-@activation("ParametricSoftplus")
+@operator("ParametricSoftplus")
 def parametric_softplus(x: Value, *, alpha: float, beta: float) -> Value:
     return softplus(x * beta) * alpha
 
 
-@activation("ImageScaler")
+@operator("ImageScaler")
 def image_scaler(x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
     expect(x.rank >= 4, f"needs images, got {x}")
     if not bias:
         return x * scale
     x.builder.assume.require_equal(len(bias), x.shape[1], "each channel needs a bias")
-    return x * scale + ops.unsqueeze(x.builder.constant(bias, x.dtype), *range(1, x.rank - 1))
+    biases = x.builder.constant(bias, ops.widen(x).dtype)
+    return ops.cast(ops.widen(x) * scale + ops.unsqueeze(biases, *range(1, x.rank - 1)), x.dtype)
 
 
 @operator("Crop")
-def crop(_: Context, x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
+def crop(x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
     """`scale` is the height and the width to keep, in place of the right and bottom borders."""
     expect(x.rank == 4, f"needs images, got {x}")
     expect(len(border) == 4 and min(border) >= 0, f"the border cannot be {list(border)}")
@@ -48,8 +51,3 @@ def crop(_: Context, x: Value, *, border: Sequence[int], scale: Sequence[int] = 
     left, top, right, bottom = border
     height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
     return ops.narrow(ops.narrow(x, 2, top, height), 3, left, width)
-
-
-@operator("DynamicSlice")
-def dynamic_slice(context: Context, x: Value, starts: Value, ends: Value, axes: Value | None = None) -> Value:
-    return slice_(context, x, starts, ends, axes)

@@ -14,13 +14,7 @@ from stolon.ir.reading import read_dims
 
 @operator("GridSample", since=16)
 def grid_sample(
-    context: Context,
-    x: Value,
-    grid: Value,
-    *,
-    align_corners: int = 0,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
+    x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
     mode = mode.removeprefix("bi")  # as they were called before opset 20
     borders = {"zeros": "zeros", "border": "edge", "reflection": "centres" if align_corners else "rims"}
@@ -35,13 +29,13 @@ def grid_sample(
         doubled = ops.squeeze(ops.narrow(grid, -1, x.rank - 3 - axis, 1), -1) + 1  # the grid lists x before y
         coordinates.append(doubled / 2 * (extent - 1) if align_corners else (doubled * extent - 1) / 2)
     images = x if mode == "nearest" else ops.widen(x) if is_float(x.dtype) else ops.cast(x, F64)
-    batch = ops.iota(context.builder, x.shape[0], 0, x.rank - 1)
+    batch = ops.iota(x.builder, x.shape[0], 0, x.rank - 1)
     y = interpolate(ops.move_axis(images, 1, -1), [batch], coordinates, mode, borders[padding_mode])
     return ops.move_axis(ops.cast(y, x.dtype), -1, 1)
 
 
 @operator("AffineGrid", since=20)
-def affine_grid(context: Context, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     extents = read_dims(size)[2:]
     rank = len(extents)
     expect(rank in (2, 3) and theta.rank == 3, f"needs a batch of 2-D or 3-D transforms, got {theta}")
@@ -53,8 +47,8 @@ def affine_grid(context: Context, theta: Value, size: Value, *, align_corners: i
         for column in ops.split(matrices, 2, [1] * (rank + 1))
     )
     for axis, (extent, column) in enumerate(zip(extents, reversed(columns), strict=True), 1):
-        doubled = ops.cast(ops.iota(context.builder, extent, axis, rank + 2), grid.dtype) * 2
-        gaps = ops.maximum(context.builder.value(extent - 1, grid.dtype), 1)
+        doubled = ops.cast(ops.iota(theta.builder, extent, axis, rank + 2), grid.dtype) * 2
+        gaps = ops.maximum(theta.builder.value(extent - 1, grid.dtype), 1)
         grid = grid + column * ((doubled / gaps if align_corners else (doubled + 1) / extent) - 1)
     return ops.cast(grid, theta.dtype)
 

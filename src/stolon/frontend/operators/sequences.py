@@ -20,12 +20,12 @@ MOST_ITEMS = 128  # a split into more parts is left to the run, since each part 
 
 
 @operator("SequenceEmpty", since=11)
-def empty(_: Context, *, dtype: int = onnx.TensorProto.FLOAT) -> Items:
+def empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Items:
     return Items((), Guess(dtype_of(dtype)))
 
 
 @operator("SequenceConstruct", since=11)
-def construct(_: Context, first: Value, *others: Value) -> Items:
+def construct(first: Value, *others: Value) -> Items:
     same_dtype(first, *others)
     return Items((first, *others), guess_of(first).without_sizes())
 
@@ -69,18 +69,16 @@ def erase(context: Context, sequence: Items | Boxed, position: Value | None = No
 
 
 @operator("SplitToSequence", since=11)
-def split(
-    context: Context, x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Datum:
+def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Datum:
     axis, squeeze = ops.axis_of(axis, x.rank), sizes is None and not keepdims
-    sizes = context.builder.constant(1, I64) if sizes is None else sizes
+    sizes = x.builder.constant(1, I64) if sizes is None else sizes
     expect(is_integer(sizes.dtype) and sizes.rank < 2, f"the sizes are a scalar or a list, not {sizes}")
     element = Guess(x.dtype, (None,) * (x.rank - squeeze))
     if (lengths := _known_parts(x.shape[axis], sizes)) is not None:
         parts = ops.split(x, axis, lengths)
         return Items(tuple(ops.squeeze(part, axis) if squeeze else part for part in parts), element)
     results = [Guess.sequence(element)]
-    return host(context.builder, "split_to_sequence", [x, sizes], results, axis=axis, squeeze=squeeze)[0]
+    return host(x.builder, "split_to_sequence", [x, sizes], results, axis=axis, squeeze=squeeze)[0]
 
 
 def _known_parts(whole: Dim, sizes: Value) -> Sequence[Dim] | None:
@@ -105,7 +103,7 @@ def concat(context: Context, sequence: Items | Boxed, *, axis: int, new_axis: in
 
 
 @operator("Optional", since=15)
-def optional(_: Context, element: Datum = None, **_type: Any) -> Datum:
+def optional(element: Datum = None, **_type: Any) -> Datum:
     return element
 
 
@@ -115,7 +113,7 @@ def has_element(context: Context, element: Datum = None) -> Value:
 
 
 @operator("OptionalGetElement", since=15)
-def get_element(_: Context, element: Datum) -> Datum:
+def get_element(element: Datum) -> Datum:
     expect(element is not None, "the optional is empty")
     return element
 

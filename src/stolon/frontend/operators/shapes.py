@@ -44,44 +44,42 @@ def _remaining_size(x: Value, taken: Sequence[Dim]) -> Dim:
 
 
 @operator("Flatten")
-def flatten(_: Context, x: Value, *, axis: int = 1) -> Value:
+def flatten(x: Value, *, axis: int = 1) -> Value:
     expect(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for {x}")
     return ops.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
 @operator("Squeeze")
-def squeeze(
-    context: Context, x: Value, axes_input: Value | None = None, *, axes: Sequence[int] = ()
-) -> Value:
+def squeeze(x: Value, axes_input: Value | None = None, *, axes: Sequence[int] = ()) -> Value:
     if axes_input is not None:
         axes = read_ints(axes_input)
     if not axes:
-        axes = [axis for axis, size in enumerate(x.shape) if context.assume.equal(size, 1)]
+        axes = [axis for axis, size in enumerate(x.shape) if x.builder.assume.equal(size, 1)]
     return ops.squeeze(x, *axes)
 
 
 @operator("Unsqueeze", since=13)
-def unsqueeze(_: Context, x: Value, axes: Value) -> Value:
+def unsqueeze(x: Value, axes: Value) -> Value:
     return ops.unsqueeze(x, *read_ints(axes))
 
 
 @operator("Unsqueeze")
-def unsqueeze_by_attribute(_: Context, x: Value, *, axes: Sequence[int]) -> Value:
+def unsqueeze_by_attribute(x: Value, *, axes: Sequence[int]) -> Value:
     return ops.unsqueeze(x, *axes)
 
 
 @operator("Transpose")
-def transpose(_: Context, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return ops.transpose(x, reversed(range(x.rank)) if perm is None else perm)
 
 
 @operator("Expand")
-def expand(context: Context, x: Value, shape: Value) -> Value:
-    return ops.broadcast_to(x, context.builder.broadcast_shape(x.shape, tuple(read_dims(shape))))
+def expand(x: Value, shape: Value) -> Value:
+    return ops.broadcast_to(x, x.builder.broadcast_shape(x.shape, tuple(read_dims(shape))))
 
 
 @operator("Tile", since=6)
-def tile(_: Context, x: Value, repeats: Value) -> Value:
+def tile(x: Value, repeats: Value) -> Value:
     counts = read_dims(repeats)
     expect(len(counts) == x.rank, f"{x} needs {x.rank} repeat counts, got {len(counts)}")
     pairs = list(zip(counts, x.shape, strict=True))
@@ -90,7 +88,7 @@ def tile(_: Context, x: Value, repeats: Value) -> Value:
 
 
 @operator("DepthToSpace")
-def depth_to_space(_: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     _check_blocks(x, blocksize, mode)
     batch, depth, height, width = x.shape
     channels = depth // blocksize**2
@@ -103,7 +101,7 @@ def depth_to_space(_: Context, x: Value, *, blocksize: int, mode: str = "DCR") -
 
 
 @operator("SpaceToDepth")
-def space_to_depth(_: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     _check_blocks(x, blocksize, mode)
     batch, channels, rows, columns = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
     blocks = ops.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))

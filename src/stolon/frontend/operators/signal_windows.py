@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from stolon.core.dims import Dim
 from stolon.core.dtypes import F64
 from stolon.frontend.model_file import dtype_of
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -14,28 +14,27 @@ from stolon.ir.reading import read_dims
 
 
 @operator("HannWindow", since=17)
-def hann_window(_: Context, size: Value, **form: int) -> Value:
+def hann_window(size: Value, **form: int) -> Value:
     return _cosine_sum(size, (0.5, -0.5), **form)
 
 
 @operator("HammingWindow", since=17)
-def equiripple_hamming_window(_: Context, size: Value, **form: int) -> Value:
+def equiripple_hamming_window(size: Value, **form: int) -> Value:
     return _cosine_sum(size, (25 / 46, -21 / 46), **form)
 
 
 @operator("HammingWindow", since=29)
-def hamming_window(_: Context, size: Value, *, alpha: float = 0.54, beta: float = 0.46, **form: int) -> Value:
+def hamming_window(size: Value, *, alpha: float = 0.54, beta: float = 0.46, **form: int) -> Value:
     return _cosine_sum(size, (alpha, -beta), **form)
 
 
 @operator("BlackmanWindow", since=17)
-def blackman_window(_: Context, size: Value, **form: int) -> Value:
+def blackman_window(size: Value, **form: int) -> Value:
     return _cosine_sum(size, (0.42, -0.5, 0.08), **form)
 
 
 @operator("MelWeightMatrix", since=17)
 def mel_weight_matrix(
-    context: Context,
     mel_bins: Value,
     dft_length: Value,
     sample_rate: Value,
@@ -45,7 +44,7 @@ def mel_weight_matrix(
     output_datatype: int = 1,
 ) -> Value:
     """A column for each mel bin: a triangle whose corners lie on whole frequency bins."""
-    builder, count, length = context.builder, _size(mel_bins), _size(dft_length)
+    builder, count, length = mel_bins.builder, _size(mel_bins), _size(dft_length)
     rate, lowest, highest = (ops.reshape(ops.cast(v, F64), ()) for v in (sample_rate, lowest, highest))
     low, high = (ops.apply("log1p", hertz / 700) for hertz in (lowest, highest))  # mels, but for a factor
     mels = low + ops.cast(ops.iota(builder, count + 2), F64) * (high - low) / (count + 2)

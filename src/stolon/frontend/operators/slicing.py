@@ -14,7 +14,7 @@ _TO_THE_END = (2**31 - 1, 2**63 - 1)  # in either direction, as ONNX Runtime rea
 
 
 @operator("Concat", since=4)
-def concat(_: Context, first: Value, *others: Value, axis: int) -> Value:
+def concat(first: Value, *others: Value, axis: int) -> Value:
     return ops.concat([first, *others], axis)
 
 
@@ -45,7 +45,7 @@ def split(
 
 @operator("Slice", since=10)
 def slice_(
-    _: Context, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     chosen, strides = (None if value is None else read_ints(value) for value in (axes, steps))
     return _slice(x, read_dims(starts), read_dims(ends), chosen, strides)
@@ -53,7 +53,7 @@ def slice_(
 
 @operator("Slice")
 def slice_by_attributes(
-    _: Context, x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+    x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
 ) -> Value:
     return _slice(x, starts, ends, axes, None)
 
@@ -106,22 +106,14 @@ def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
 
 @operator("Pad", since=11)
 def pad(
-    _: Context,
-    x: Value,
-    pads: Value,
-    fill: Value | None = None,
-    axes: Value | None = None,
-    *,
-    mode: str = "constant",
+    x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
     chosen = range(x.rank) if axes is None else read_ints(axes)
     return _pad(x, read_dims(pads), chosen, mode, 0 if fill is None or 0 in fill.shape else fill)
 
 
 @operator("Pad", since=2)
-def pad_by_attributes(
-    _: Context, x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
-) -> Value:
+def pad_by_attributes(x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Value:
     return _pad(x, pads, range(x.rank), mode, value)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stolon.core import dims
 from stolon.core.dims import Dim
-from stolon.frontend.signatures import checked
+from stolon.frontend.registry import checked
 from stolon.ir import ops
 from stolon.ir.graph import Builder, Value
 from stolon.ir.primitive import expect

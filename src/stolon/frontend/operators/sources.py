@@ -16,7 +16,7 @@ _EXACT_IN_FLOAT32 = 2**23  # and so is the difference of two such numbers
 
 
 @operator("Identity", "MemcpyFromHost", "MemcpyToHost")
-def identity(_: Context, x: Datum) -> Datum:
+def identity(x: Datum) -> Datum:
     """ONNX Runtime puts the copies into a model that it has optimised for a GPU."""
     return x
 
@@ -46,25 +46,25 @@ def constant(
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(context: Context, shape: Value, *, value: Array | None = None) -> Value:
-    fill = context.builder.constant(0, F32) if value is None else context.builder.constant(value)
+def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
+    fill = shape.builder.constant(0, F32) if value is None else shape.builder.constant(value)
     return ops.broadcast_to(ops.reshape(fill, ()), read_dims(shape))
 
 
 @operator("Shape")
-def shape_of(context: Context, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return context.builder.sizes(x.shape[start:end])
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return x.builder.sizes(x.shape[start:end])
 
 
 @operator("Size")
-def size_of(context: Context, x: Value) -> Value:
-    return context.builder.sizes(product(x.shape))
+def size_of(x: Value) -> Value:
+    return x.builder.sizes(product(x.shape))
 
 
 @operator("EyeLike")
-def eye_like(context: Context, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     expect(x.rank == 2, f"needs a matrix, got {x}")
-    row, column = (ops.iota(context.builder, x.shape[axis], axis, 2) for axis in range(2))
+    row, column = (ops.iota(x.builder, x.shape[axis], axis, 2) for axis in range(2))
     return ops.cast(ops.equal(column - row, k), x.dtype if dtype is None else dtype_of(dtype))
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from stolon.core.dtypes import BOOL, F32, I32, I64, OBJECT, U32
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Mismatch, expect
@@ -14,21 +14,20 @@ from stolon.ir.primitives.text import regex
 
 
 @operator("StringConcat")
-def string_concat(context: Context, a: Value, b: Value) -> Value:
-    shape = context.builder.broadcast_shape(a.shape, b.shape)
-    operands = context.builder.align(_strings(a), _strings(b))
-    return context.builder.host("join_strings", operands, [(OBJECT, shape)])[0]
+def string_concat(a: Value, b: Value) -> Value:
+    shape = a.builder.broadcast_shape(a.shape, b.shape)
+    operands = a.builder.align(_strings(a), _strings(b))
+    return a.builder.host("join_strings", operands, [(OBJECT, shape)])[0]
 
 
 @operator("StringSplit")
-def string_split(context: Context, x: Value, *, delimiter: str = "", maxsplit: int = -1) -> Sequence[Value]:
+def string_split(x: Value, *, delimiter: str = "", maxsplit: int = -1) -> Sequence[Value]:
     types = [(OBJECT, (*x.shape, None)), (I64, x.shape)]
-    return context.builder.host("split_strings", [_strings(x)], types, delimiter=delimiter, most=maxsplit)
+    return x.builder.host("split_strings", [_strings(x)], types, delimiter=delimiter, most=maxsplit)
 
 
 @operator("StringNormalizer")
 def string_normalizer(
-    context: Context,
     x: Value,
     *,
     case_change_action: str = "NONE",
@@ -39,7 +38,7 @@ def string_normalizer(
     """Cases follow Unicode's own rules, whatever the locale."""
     expect(x.rank in (1, 2), f"needs a vector or a single row, got {x}")
     expect(case_change_action in ("LOWER", "UPPER", "NONE"), f"{case_change_action!r} is no change of case")
-    (words,) = context.builder.host(
+    (words,) = x.builder.host(
         "normalize_strings",
         [_strings(ops.squeeze(x, 0) if x.rank == 2 else x)],
         [(OBJECT, [None])],
@@ -51,14 +50,13 @@ def string_normalizer(
 
 
 @operator("RegexFullMatch")
-def regex_full_match(context: Context, x: Value, *, pattern: str = "") -> Value:
+def regex_full_match(x: Value, *, pattern: str = "") -> Value:
     _check_patterns(pattern)
-    return context.builder.host("full_match", [_strings(x)], [(BOOL, x.shape)], pattern=pattern)[0]
+    return x.builder.host("full_match", [_strings(x)], [(BOOL, x.shape)], pattern=pattern)[0]
 
 
 @operator("Tokenizer", domain="com.microsoft")
 def tokenizer(
-    context: Context,
     x: Value,
     *,
     mark: int,
@@ -75,7 +73,7 @@ def tokenizer(
         expect(mincharnum == 1, "single characters need a mincharnum of 1")
         token, separators = "", ()
     _check_patterns(token, *separators)
-    return context.builder.host(
+    return x.builder.host(
         "tokenize",
         [_strings(x)],
         [(OBJECT, (*x.shape, None))],
@@ -96,15 +94,14 @@ def _check_patterns(*patterns: str) -> None:
 
 
 @operator("MurmurHash3", domain="com.microsoft")
-def murmur_hash(context: Context, x: Value, *, positive: int = 1, seed: int = 0) -> Value:
+def murmur_hash(x: Value, *, positive: int = 1, seed: int = 0) -> Value:
     expect(x.dtype == OBJECT or x.dtype.itemsize in (4, 8), f"needs strings or wide numbers, got {x}")
-    (hashes,) = context.builder.host("murmur_hash", [x], [(U32, x.shape)], seed=seed % 2**32)
+    (hashes,) = x.builder.host("murmur_hash", [x], [(U32, x.shape)], seed=seed % 2**32)
     return hashes if positive else ops.cast(hashes, I32)
 
 
 @operator("TfIdfVectorizer")
 def tf_idf_vectorizer(
-    context: Context,
     x: Value,
     *,
     mode: str,
@@ -129,7 +126,7 @@ def tf_idf_vectorizer(
         if min_gram_length <= len(gram) <= max_gram_length
     }
     rows, width = x if x.rank == 2 else ops.unsqueeze(x, 0), max(ngram_indexes) + 1
-    (counts,) = context.builder.host(
+    (counts,) = x.builder.host(
         "count_ngrams",
         [rows],
         [(F32, (rows.shape[0], width))],
@@ -144,7 +141,7 @@ def tf_idf_vectorizer(
         expect(len(weights) == len(grams), "each n-gram needs a weight")
         by_column = np.ones(width, F32)
         by_column[list(ngram_indexes)] = weights
-        counts = counts * context.builder.constant(by_column)
+        counts = counts * x.builder.constant(by_column)
     return ops.reshape(counts, (*x.shape[:-1], width))
 
 

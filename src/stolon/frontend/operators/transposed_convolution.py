@@ -15,7 +15,7 @@ from stolon.core import dims
 from stolon.core.dims import Dim, ceil_div
 from stolon.frontend.operators.convolution import biased, kernel_of
 from stolon.frontend.operators.sliding import read_window
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -26,7 +26,6 @@ MOST_GROWTH = 1 << 16  # of the weights, as they are split into phases
 
 @operator("ConvTranspose")
 def conv_transpose(
-    context: Context,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -40,7 +39,7 @@ def conv_transpose(
 ) -> Value:
     declared = read_window(x.shape[2:], kernel_of(weights, kernel_shape), auto_pad=auto_pad, **geometry)
     rank, strides = x.rank - 2, declared.strides
-    weights = ops.reshape(weights, [context.assume.concrete(size) for size in weights.shape])
+    weights = ops.reshape(weights, [x.builder.assume.concrete(size) for size in weights.shape])
     expect(group > 0 and weights.shape[0] % group == 0, f"cannot split {weights} into {group} groups")
     expect(len(output_padding) in (0, rank), f"output_padding must have {rank} elements")
     expect(len(output_shape) in (0, rank, x.rank), f"output_shape must have {rank} elements")

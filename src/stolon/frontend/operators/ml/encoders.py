@@ -17,7 +17,6 @@ MOST_COMPARED_KEYS = 128  # a kernel compares a number with every key; a longer 
 
 @operator("CategoryMapper", domain=DOMAIN)
 def category_mapper(
-    _: Context,
     x: Value,
     *,
     cats_strings: Sequence[str],
@@ -32,15 +31,9 @@ def category_mapper(
 
 @operator("LabelEncoder", domain=DOMAIN)
 def numbering_label_encoder(
-    context: Context,
-    x: Value,
-    *,
-    classes_strings: Sequence[str] = (),
-    default_string: str = "_Unused",
-    default_int64: int = -1,
+    x: Value, *, classes_strings: Sequence[str] = (), default_string: str = "_Unused", default_int64: int = -1
 ) -> Value:
     return category_mapper(
-        context,
         x,
         cats_strings=classes_strings,
         cats_int64s=range(len(classes_strings)),
@@ -83,12 +76,7 @@ def label_encoder(
 
 @operator("OneHotEncoder", domain=DOMAIN)
 def one_hot_encoder(
-    context: Context,
-    x: Value,
-    *,
-    cats_int64s: Sequence[int] = (),
-    cats_strings: Sequence[str] = (),
-    zeros: int = 1,
+    x: Value, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
 ) -> Value:
     """Floats are truncated. An unknown category gives zeros, or else an error."""
     categories = class_labels(cats_int64s, cats_strings)
@@ -97,7 +85,7 @@ def one_hot_encoder(
         whole = numbers(x, I64)
         x = ops.where(ops.is_nan(x), limits(I64)[0], whole) if is_float(x.dtype) else whole
     columns = _look_up(x, categories, np.arange(len(categories) + 1, dtype=I64), required=not zeros)
-    return ops.cast(ops.equal(ops.unsqueeze(columns, -1), ops.iota(context.builder, len(categories))), F32)
+    return ops.cast(ops.equal(ops.unsqueeze(columns, -1), ops.iota(x.builder, len(categories))), F32)
 
 
 def _one_table(name: str, *spellings: Sequence[object] | Array | None) -> Array:

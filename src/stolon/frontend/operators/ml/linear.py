@@ -14,14 +14,13 @@ from stolon.frontend.operators.ml.scores import (
     rows_of,
     transformed,
 )
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
 
 @operator("LinearRegressor", domain=DOMAIN)
 def linear_regressor(
-    _: Context,
     x: Value,
     *,
     coefficients: Sequence[float],
@@ -34,7 +33,6 @@ def linear_regressor(
 
 @operator("LinearClassifier", domain=DOMAIN)
 def linear_classifier(
-    _: Context,
     x: Value,
     *,
     coefficients: Sequence[float],

@@ -15,15 +15,11 @@ _CASTS = {"TO_FLOAT": F32, "TO_INT64": I64, "TO_STRING": OBJECT}
 
 @operator("ZipMap", domain=DOMAIN)
 def zip_map(
-    context: Context,
-    x: Value,
-    *,
-    classlabels_int64s: Sequence[int] = (),
-    classlabels_strings: Sequence[str] = (),
+    x: Value, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> Datum:
     keys, rows = classlabels_int64s or classlabels_strings, rows_of(x)
-    context.assume.require_equal(x.shape[-1], len(keys), "needs one label for each column")
-    return host(context.builder, "zip_map", [rows], [Guess.sequence(Guess(BOX, ()))], keys=keys)[0]
+    x.builder.assume.require_equal(x.shape[-1], len(keys), "needs one label for each column")
+    return host(x.builder, "zip_map", [rows], [Guess.sequence(Guess(BOX, ()))], keys=keys)[0]
 
 
 @operator("DictVectorizer", domain=DOMAIN)

@@ -7,21 +7,21 @@ from stolon.core.dims import product
 from stolon.core.dtypes import F32, F64, I64, is_float
 from stolon.frontend.operators.ml import DOMAIN
 from stolon.frontend.operators.ml.scores import numbers
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
 
 @operator("ArrayFeatureExtractor", domain=DOMAIN)
-def array_feature_extractor(_: Context, x: Value, indices: Value) -> Value:
+def array_feature_extractor(x: Value, indices: Value) -> Value:
     """As in ONNX Runtime, a vector gives one row."""
     rows = ops.unsqueeze(x, 0) if x.rank == 1 else x
     return ops.gather(rows, ops.reshape(indices, [product(indices.shape)]), axis=-1)
 
 
 @operator("FeatureVectorizer", domain=DOMAIN)
-def feature_vectorizer(_: Context, first: Value, *others: Value, inputdimensions: Sequence[int]) -> Value:
+def feature_vectorizer(first: Value, *others: Value, inputdimensions: Sequence[int]) -> Value:
     """Each input is cut, or padded with zeros, to its stated width."""
     expect(len(inputdimensions) == 1 + len(others) and min(inputdimensions) >= 0, "each input needs a width")
     parts = []
@@ -32,13 +32,12 @@ def feature_vectorizer(_: Context, first: Value, *others: Value, inputdimensions
 
 
 @operator("Binarizer", domain=DOMAIN)
-def binarizer(_: Context, x: Value, *, threshold: float = 0.0) -> Value:
+def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
     return ops.cast(numbers(x, F32 if x.dtype == F32 else F64) > threshold, x.dtype)
 
 
 @operator("Imputer", domain=DOMAIN)
 def imputer(
-    _: Context,
     x: Value,
     *,
     imputed_value_floats: Sequence[float] = (),
@@ -54,15 +53,13 @@ def imputer(
 
 
 @operator("Scaler", domain=DOMAIN)
-def scaler(
-    _: Context, x: Value, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)
-) -> Value:
+def scaler(x: Value, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)) -> Value:
     x = numbers(x, F64 if x.dtype == F64 else F32)
     return ops.cast((x - _per_feature(x, "offset", offset)) * _per_feature(x, "scale", scale), F32)
 
 
 @operator("Normalizer", domain=DOMAIN)
-def normalizer(_: Context, x: Value, *, norm: str = "MAX") -> Value:
+def normalizer(x: Value, *, norm: str = "MAX") -> Value:
     expect(norm in ("MAX", "L1", "L2"), f"the norm is MAX, L1 or L2, not {norm!r}")
     x = numbers(x, F64 if x.dtype == F64 else F32)
     if norm == "MAX":

@@ -17,7 +17,7 @@ from stolon.frontend.operators.ml.scores import (
     transformed,
     with_features,
 )
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -26,7 +26,7 @@ LEAST_PROBABILITY = 1e-7  # of one class against another, as in LIBSVM
 
 
 @operator("CDist", domain="com.microsoft")
-def distances(_: Context, a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+def distances(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
     expect(metric in ("sqeuclidean", "euclidean"), f"the metric is euclidean or sqeuclidean, not {metric!r}")
     expect(a.rank == b.rank == 2 and is_float(a.dtype), f"needs two matrices of floats, got {a} and {b}")
     squares = _squared_distances(ops.with_shape(a, (a.shape[0], b.shape[1]), "the rows differ in length"), b)
@@ -35,7 +35,6 @@ def distances(_: Context, a: Value, b: Value, *, metric: str = "sqeuclidean") ->
 
 @operator("SVMRegressor", domain=DOMAIN)
 def svm_regressor(
-    context: Context,
     x: Value,
     *,
     coefficients: Sequence[float],
@@ -56,13 +55,12 @@ def svm_regressor(
         )
     scores = inner_products(rows, matrix("coefficients", coefficients, 1)) + rho[0]
     if one_class:
-        return ops.where(scores > 0, context.builder.constant(1, F32), -1)
+        return ops.where(scores > 0, x.builder.constant(1, F32), -1)
     return transformed(scores, post_transform)
 
 
 @operator("SVMClassifier", domain=DOMAIN)
 def svm_classifier(
-    context: Context,
     x: Value,
     *,
     coefficients: Sequence[float],
@@ -78,7 +76,7 @@ def svm_classifier(
     post_transform: str = "NONE",
 ) -> tuple[Value, Value]:
     """With support vectors, each pair of classes has a score and a vote, and the votes choose the label."""
-    labels, constant = class_labels(classlabels_ints, classlabels_strings), context.builder.constant
+    labels, constant = class_labels(classlabels_ints, classlabels_strings), x.builder.constant
     classes, rows = len(labels), rows_of(x)
     expect(classes > 0 and len(rho) > 0, "needs class labels and rho")
     if not any(vectors_per_class):
@@ -102,7 +100,7 @@ def svm_classifier(
     if prob_a:
         odds = ops.apply("sigmoid", -(scores * constant(prob_a, F32) + constant(prob_b, F32)))
         beats = _by_class(ops.clip(odds, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY), classes)
-        (scores,) = context.builder.host("couple_pairs", [beats], [(F32, beats.shape[:2])])
+        (scores,) = x.builder.host("couple_pairs", [beats], [(F32, beats.shape[:2])])
     elif classes == 2:
         return label, both_classes(scores, post_transform, is_probability=post_transform != "NONE")
     return label, transformed(scores, post_transform)

@@ -16,7 +16,7 @@ from stolon.frontend.operators.ml.scores import (
     rows_of,
     transformed,
 )
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -27,13 +27,7 @@ _AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}  # in
 
 @operator("TreeEnsemble", domain=DOMAIN, since=5)
 def tree_ensemble(
-    _: Context,
-    x: Value,
-    *,
-    n_targets: int,
-    aggregate_function: int = 1,
-    post_transform: int = 0,
-    **tables: Any,
+    x: Value, *, n_targets: int, aggregate_function: int = 1, post_transform: int = 0, **tables: Any
 ) -> Value:
     expect(is_float(x.dtype), f"needs floats, got {x}")
     expect(0 <= aggregate_function < len(_AGGREGATES), f"{aggregate_function} is no aggregate_function")
@@ -44,13 +38,7 @@ def tree_ensemble(
 
 @operator("TreeEnsembleRegressor", domain=DOMAIN)
 def tree_regressor(
-    _: Context,
-    x: Value,
-    *,
-    n_targets: int,
-    aggregate_function: str = "SUM",
-    post_transform: str = "NONE",
-    **tables: Any,
+    x: Value, *, n_targets: int, aggregate_function: str = "SUM", post_transform: str = "NONE", **tables: Any
 ) -> Value:
     expect(aggregate_function in _AGGREGATES, f"{aggregate_function!r} is no aggregate_function")
     forest, base = forests.from_named_nodes(tables, "target"), forests.floats(tables, "base_values")
@@ -59,7 +47,6 @@ def tree_regressor(
 
 @operator("TreeEnsembleClassifier", domain=DOMAIN)
 def tree_classifier(
-    _: Context,
     x: Value,
     *,
     classlabels_int64s: Sequence[int] = (),
