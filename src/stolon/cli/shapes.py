@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from stolon.cli.terminal import note
 from stolon.core.errors import InputError
-from stolon.core.ports import Port
+from stolon.core.ports import Port, likely_shapes
 
 Shape = tuple[int, ...]
 
-# Long enough for a sequence, and it survives the five halvings of a typical image network.
-FREE_SIZE = 64
 
 _SEPARATORS = "[xX*\N{MULTIPLICATION SIGN}]", ","  # one kind in a shape, or `1x16,384` would have three axes
 
@@ -51,28 +49,7 @@ def _parse_shape(text: str) -> Shape | None:
 
 
 def complete_shapes(inputs: Sequence[Port], given: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Give every input a shape.
-
-    A named dimension takes its size from a given shape that has it. Failing that, one that leads
-    some input is taken for a batch, of one, and any other is `FREE_SIZE`.
-    """
-    named = {spec.shape[0]: 1 for spec in inputs if spec.shape}
-    for spec in inputs:
-        named.update(zip(spec.shape or (), given.get(spec.name, ()), strict=False))
-
-    def size_of(axis: int, dimension: int | str | None) -> int:
-        if isinstance(dimension, int):
-            return dimension
-        if dimension in (None, "?"):
-            return FREE_SIZE if axis else 1
-        return named.get(dimension, FREE_SIZE)
-
-    shapes = {}
-    for spec in inputs:
-        if spec.name in given:
-            shapes[spec.name] = given[spec.name]
-        elif spec.shape is None:
-            raise InputError(f"input {spec.name!r} declares no shape: give it with --shape {spec.name}=...")
-        else:
-            shapes[spec.name] = tuple(size_of(axis, dimension) for axis, dimension in enumerate(spec.shape))
+    shapes = likely_shapes(inputs, given)
+    if name := next((port.name for port in inputs if port.name not in shapes), None):
+        raise InputError(f"input {name!r} declares no shape: give it with --shape {name}=...")
     return shapes

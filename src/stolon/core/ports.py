@@ -1,9 +1,14 @@
 """A model's inputs and outputs, as it declares them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
 from stolon.core.dtypes import DType
+
+# What an unknown size is taken to be: long enough for a sequence, and it survives the five halvings of a
+# typical image network.
+TYPICAL_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -54,3 +59,27 @@ class Signature:
         """What a program takes, in its order, if feeds replace the initializers with these names."""
         replaced = (port for port in self.overridable if port.name in overridden)
         return [*self.inputs, *replaced, *filter(None, [self.counter])]
+
+
+def likely_shapes(inputs: Sequence[Port], given: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+    """The `given` shapes, and a guess for every other input whose rank is known.
+
+    A named dimension takes its size from a given shape that has it. Failing that, one that leads
+    some input is taken for a batch, of one, and any other is `TYPICAL_SIZE`.
+    """
+    named = {port.shape[0]: 1 for port in inputs if port.shape}
+    for port in inputs:
+        named.update(zip(port.shape or (), given.get(port.name, ()), strict=False))
+
+    def size_of(axis: int, dimension: int | str | None) -> int:
+        if isinstance(dimension, int):
+            return dimension
+        if dimension in (None, "?"):
+            return TYPICAL_SIZE if axis else 1
+        return named.get(dimension, TYPICAL_SIZE)
+
+    return {
+        port.name: tuple(given.get(port.name, starmap(size_of, enumerate(port.shape or ()))))
+        for port in inputs
+        if port.name in given or port.shape is not None
+    }

@@ -121,10 +121,8 @@ def declare(
         builder.input(ABSENT, ())
         return None
     if port.is_boxed:
-        return Boxed(
-            builder.input(BOX, ()),
-            Guess(port.dtype, None if port.shape is None else (None,) * len(port.shape)),
-        )
+        element = Guess(port.dtype, None if port.shape is None else (None,) * len(port.shape))
+        return Boxed(builder.input(BOX, ()), element)
     declared = (None,) * assume.concrete(symbol(f"{place}.rank")) if port.shape is None else port.shape
     shape: list[Dim] = []
     for axis, size in enumerate(declared):

@@ -107,7 +107,7 @@ class ModelFile:
         if _EMBEDDED in entries:
             return self._embedded[entries[_EMBEDDED]]
         raw, dtype = self.external_bytes(tensor), dtype_of(tensor.data_type)
-        if _bits(dtype) % 8 == 0:
+        if bits_of(dtype) % 8 == 0:
             return raw.view(dtype).reshape(tuple(tensor.dims))
         packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
         return set_aside(onnx.numpy_helper.to_array(packed), [raw])
@@ -126,7 +126,7 @@ class ModelFile:
         data, start = self._mapped[location], int(entries.get("offset", 0))
         if bytes(data[: len(LFS_POINTER)]) == LFS_POINTER:
             raise ModelError(f"the weights file {location!r} is a Git LFS pointer: run `git lfs pull`")
-        bits = _bits(dtype)
+        bits = bits_of(dtype)
         length = int(entries.get("length", -(-math.prod(tensor.dims) * bits // 8)))
         if not 0 <= start <= start + length <= len(data):
             raise ModelError(
@@ -171,7 +171,7 @@ def format_of(dtype: DType) -> Any:
     return describe(dtype)
 
 
-def _bits(dtype: DType) -> int:
+def bits_of(dtype: DType) -> int:
     return 8 * dtype.itemsize if dtype.kind in "bcO" or dtype.itemsize > 1 else int(format_of(dtype).bits)
 
 
@@ -194,7 +194,7 @@ def _plain_view(tensor: onnx.TensorProto, raw: Array) -> Array | None:
         return None
     try:
         dtype = dtype_of(tensor.data_type)
-        return None if _bits(dtype) % 8 else raw.view(dtype).reshape(tuple(tensor.dims))
+        return None if bits_of(dtype) % 8 else raw.view(dtype).reshape(tuple(tensor.dims))
     except (ModelError, ValueError, TypeError):
         return None
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from stolon.core.dims import Dim, Expr, bounds, evaluate, linear_form, symbol, symbols_in
 from stolon.core.guards import Guard, Relation
+from stolon.core.ports import TYPICAL_SIZE
 from stolon.ir.primitive import Mismatch
 
-TYPICAL_SIZE = 64  # what a guess takes an unknown size to be
 _NEGATION: dict[Relation, Relation] = {"==": "!=", "!=": "==", "<=": ">", ">": "<="}
 
 

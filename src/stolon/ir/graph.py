@@ -278,6 +278,8 @@ class Builder:
 
     def conform(self, value: Value, joint: Shape) -> Value:
         """Give `value` the rank of `joint`, and on each axis either the very same size or a literal 1."""
+        if value.rank > len(joint):
+            raise Mismatch(f"{value} does not broadcast to {list(joint)}")
         padded = (1,) * (len(joint) - value.rank) + value.shape
         shape = tuple(
             target if size != 1 and self.assume.equal(size, target, likely=True) else 1

@@ -137,7 +137,6 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
     shape = tuple(shape)
-    expect(x.rank <= len(shape), f"{x} does not broadcast to {list(shape)}")
     x = x.builder.conform(x, shape)
     return x if x.shape == shape else x.builder.emit("broadcast", x, shape=shape)
 
@@ -158,6 +157,11 @@ def sliced(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
         return x
     starts, steps = resized((0,) * x.rank, axis, start), resized((1,) * x.rank, axis, step)
     return x.builder.emit("slice", x, starts=starts, sizes=resized(x.shape, axis, size), steps=steps)
+
+
+def select(x: Value, axis: int, index: Dim) -> Value:
+    """One position along `axis`, which is dropped."""
+    return squeeze(narrow(x, axis, index, 1), axis)
 
 
 def flip(x: Value, axis: int) -> Value:

@@ -26,6 +26,16 @@ def read_ints(value: Value) -> list[int]:
     return [value.builder.assume.concrete(dim) for dim in read_dims(value)]
 
 
+def read_dim(value: Value) -> Dim:
+    dims = read_dims(value)
+    expect(len(dims) == 1, f"expected one integer, got {value}")
+    return dims[0]
+
+
+def read_int(value: Value) -> int:
+    return value.builder.assume.concrete(read_dim(value))
+
+
 def read_array(value: Value) -> Array:
     """Any small numeric tensor's contents, at the price of `read_ints`."""
     if value.array is not None:

@@ -9,7 +9,7 @@ import onnx
 
 from stolon.core.dims import Dim, Expr, evaluate, product, symbol, symbols_in
 from stolon.core.dtypes import ABSENT, BOX, F32, OBJECT, is_half
-from stolon.core.ports import Port
+from stolon.core.ports import TYPICAL_SIZE, Port, likely_shapes
 from stolon.distributed.partition.costs import seconds_of
 from stolon.frontend.containers import Datum, Guess, declared, guess_of
 from stolon.frontend.lowering import declare
@@ -18,7 +18,7 @@ from stolon.frontend.nodes import operators_in, opsets_of
 from stolon.frontend.structure import reads_of
 from stolon.frontend.subgraph import Findings, Frame
 from stolon.frontend.walker import Walker
-from stolon.ir.assumptions import TYPICAL_SIZE, Assumptions, Undecided
+from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.graph import Node, Value
 
 
@@ -33,7 +33,12 @@ class Survey:
 
     def __init__(self, model: ModelFile, shapes: Mapping[str, Sequence[int]]) -> None:
         self._model, self._inputs = model, model.signature().inputs
-        self._sizes = _sizes(self._inputs, shapes)
+        likely = likely_shapes(self._inputs, shapes)
+        self._sizes = {
+            f"in{index}.{axis}": size
+            for index, port in enumerate(self._inputs)
+            for axis, size in enumerate(likely.get(port.name, ()))
+        }
         self._certain: set[str] = set()
         self._seen: set[Node] = set()
         self.types: dict[str, Guess] = {}
@@ -144,18 +149,3 @@ class Survey:
             for size, name in zip(self.types[port.name].shape or (), port.shape or (), strict=False)
             if isinstance(name, str)
         }
-
-
-def _sizes(inputs: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """The values of the inputs' symbols. A size that is not given and leads an input is a batch, of one."""
-    named: dict[int | str | None, int] = {port.shape[0]: 1 for port in inputs if port.shape}
-    for port in inputs:
-        named.update(zip(port.shape or (), shapes.get(port.name, ()), strict=False))
-    sizes: dict[str, int] = {}
-    for index, port in enumerate(inputs):
-        likely = (
-            (TYPICAL_SIZE if axis else 1) if name in (None, "?") else named.get(name, TYPICAL_SIZE)
-            for axis, name in enumerate(port.shape or ())
-        )
-        sizes |= {f"in{index}.{axis}": size for axis, size in enumerate(shapes.get(port.name, likely))}
-    return sizes

@@ -5,7 +5,7 @@ import numpy as np
 
 from stolon.core.dtypes import F32, F64, I32, I64, OBJECT, U8, DType, is_float, is_native
 from stolon.frontend.halves import CARRY
-from stolon.frontend.model_file import dtype_of, format_of
+from stolon.frontend.model_file import bits_of, dtype_of, format_of
 from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -33,7 +33,7 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 def bit_cast(x: Value, *, to: int) -> Value:
     dtype = dtype_of(to)
     expect(OBJECT not in (x.dtype, dtype), "strings have no bit pattern")
-    expect(_bits(x.dtype) == _bits(dtype), f"{x.dtype} and {dtype} differ in width")
+    expect(bits_of(x.dtype) == bits_of(dtype), f"{x.dtype} and {dtype} differ in width")
     return x if x.dtype == dtype else x.builder.emit("bitcast", x, dtype=dtype)
 
 
@@ -76,7 +76,3 @@ def _to_power_of_two(x: Value, saturate: bool, round_mode: str) -> Value:
 
 def _is_narrow(dtype: DType) -> bool:
     return dtype.itemsize == 1 and not is_native(dtype)
-
-
-def _bits(dtype: DType) -> int:
-    return int(format_of(dtype).bits) if _is_narrow(dtype) else 8 * dtype.itemsize

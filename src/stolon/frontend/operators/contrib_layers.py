@@ -134,10 +134,5 @@ def quantized_embed_layer_normalization(
 
 
 def _sum(x: Value, *addends: Value | None) -> Value:
-    """In full precision. No addend may stretch `x`."""
-    total = ops.widen(x)
-    for addend in addends:
-        if addend is not None:
-            expect(addend.rank <= x.rank, f"{addend} does not broadcast to {x}")
-            total = total + x.builder.conform(ops.widen(addend), x.shape)
-    return total
+    """In full precision. Each addend must broadcast to `x`."""
+    return sum((x.builder.conform(ops.widen(y), x.shape) for y in filter(None, addends)), ops.widen(x))

@@ -40,8 +40,7 @@ def dynamic_quantize_lstm(
 
     def run(way: Direction) -> Sequence[Value]:
         w_parts, (r, scale, zero) = (
-            [ops.squeeze(ops.narrow(part, 0, way.index, 1), 0) for part in parts]
-            for parts in (inputs, states)
+            [ops.select(part, 0, way.index) for part in parts] for parts in (inputs, states)
         )
         projected = dynamic_quantize_matmul(context, layer.x, *w_parts)
         # A step sees its operands as variables, so what follows from the weights alone is worked out here.

@@ -1,6 +1,7 @@
 """If, Loop and Scan: inlined where the path is known, and otherwise run body by body."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import BOOL, F32, I64, DType
@@ -63,16 +64,9 @@ def loop(
 
     after, rows = rehearsal.results[1 : 1 + carried], rehearsal.results[1 + carried :]
     steady = [a | b for a, b in zip(initial, after, strict=True)]
-    key, captured = body.in_turn(0).detach([*counters, *steady])
     outputs = [*(b | a for a, b in zip(initial, after, strict=True)), *(_column(row, None) for row in rows)]
-    attrs = {
-        "bodies": (key,),
-        "carried": carried,
-        "ranks": ranks,
-        "rows": tuple(map(_empty_row, rows)),
-        "counted": body.is_counted,
-    }
-    return host(builder, "loop", [trips, condition, *state, *captured], outputs, **attrs)
+    captured, attrs = _detached(body, [*counters, *steady], carried, rows)
+    return host(builder, "loop", [trips, condition, *state, *captured], outputs, ranks=ranks, **attrs)
 
 
 @operator("Scan", since=9)
@@ -120,7 +114,7 @@ def scan_batch(
         lengths = ops.with_shape(lengths, [batch], "each example needs a length")
     examples = []
     for index, length in enumerate([longest] * batch if lengths is None else read_dims(lengths)):
-        example = [_row(x, index) for x in inputs]
+        example = [ops.select(x, 0, index) for x in inputs]
         results = scan(
             context,
             *example[:carried],
@@ -142,7 +136,9 @@ def _scan(context: Context, body: Subgraph, state: Sequence[Datum], sources: Seq
     if isinstance(length, int) and body.may_unroll(length):
         gathered = []
         for index in range(length):
-            results = body.in_turn(index).inline([*state, *(_row(source, index) for source in sources)])
+            results = body.in_turn(index).inline(
+                [*state, *(ops.select(source, 0, index) for source in sources)]
+            )
             state = results[:carried]
             gathered.append(results[carried:])
         return [*_tensors(state), *_stacked(gathered)]
@@ -150,14 +146,8 @@ def _scan(context: Context, body: Subgraph, state: Sequence[Datum], sources: Seq
     initial, slices = [guess_of(x) for x in state], [Guess(x.dtype, x.shape[1:]) for x in sources]
     guesses = body.rehearse([*initial, *slices]).results
     steady, rows = [a | b for a, b in zip(initial, guesses, strict=False)], guesses[carried:]
-    key, captured = body.in_turn(0).detach([*steady, *slices])
-    attrs = {
-        "bodies": (key,),
-        "carried": carried,
-        "scanned": len(sources),
-        "rows": tuple(map(_empty_row, rows)),
-        "counted": body.is_counted,
-    }
+    captured, attrs = _detached(body, [*steady, *slices], carried, rows)
+    attrs["scanned"] = len(sources)
     outputs = [*steady, *(_column(row, length) for row in rows)]
     return _tensors(host(context.builder, "scan", [*state, *sources, *captured], outputs, **attrs))
 
@@ -175,10 +165,6 @@ def _scalar(x: Value, dtype: DType, what: str) -> Value:
     return ops.reshape(x, ())
 
 
-def _row(x: Value, index: int) -> Value:
-    return ops.squeeze(ops.narrow(x, 0, index, 1), 0)
-
-
 def _tensors(data: Sequence[Datum]) -> list[Value]:
     tensors = [datum for datum in data if isinstance(datum, Value)]
     expect(len(tensors) == len(data), "only tensors can be scanned")
@@ -193,6 +179,14 @@ def _column(row: Guess, length: Dim | None) -> Guess:
     return Guess(row.dtype, None if row.shape is None else (length, *row.shape))
 
 
-def _empty_row(row: Guess) -> tuple[DType, tuple[Dim, ...]]:
-    """With no iteration to show it, a size that depends on data is 0."""
-    return F32 if row.dtype is None else row.dtype, tuple(0 if x is None else x for x in row.shape or ())
+def _detached(
+    body: Subgraph, parameters: Sequence[Guess], carried: int, rows: Sequence[Guess]
+) -> tuple[list[Datum], dict[str, Any]]:
+    """What a body captures, and the attributes that a loop and a scan share."""
+    key, captured = body.in_turn(0).detach(parameters)
+    # With no iteration to show it, a size that depends on data is 0.
+    empty = [
+        (F32 if x.dtype is None else x.dtype, tuple(0 if n is None else n for n in x.shape or ()))
+        for x in rows
+    ]
+    return captured, {"bodies": (key,), "carried": carried, "rows": tuple(empty), "counted": body.is_counted}

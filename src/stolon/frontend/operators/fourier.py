@@ -13,7 +13,7 @@ from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
-from stolon.ir.reading import read_ints
+from stolon.ir.reading import read_int
 
 LONGEST_DIRECT = 512  # a longer transform is made of shorter ones
 LONGEST = 1 << 25  # whose constants take a gigabyte
@@ -31,13 +31,13 @@ def dft(
     onesided: int = 0,
 ) -> Value:
     if context.opset >= 20:
-        axis = -2 if axis_input is None else _scalar(axis_input)
+        axis = -2 if axis_input is None else read_int(axis_input)
     axis = ops.axis_of(axis, x.rank)
     expect(axis < x.rank - 1, "the last axis holds the real and imaginary parts, and cannot be transformed")
     signal = ops.move_axis(ops.widen(x), axis, -2)
     given = context.assume.concrete(signal.shape[-2])
     length = (
-        _scalar(dft_length) if dft_length is not None else 2 * (given - 1) if inverse and onesided else given
+        read_int(dft_length) if dft_length is not None else 2 * (given - 1) if inverse and onesided else given
     )
     half = length // 2 + 1
     if not inverse:
@@ -65,10 +65,10 @@ def stft(
     expect(x.rank in (2, 3), f"the signal must be [batch, samples, parts], got {x}")
     builder, signal = x.builder, ops.widen(x if x.rank == 3 else ops.unsqueeze(x, 2))
     if frame_length is not None:
-        length = _scalar(frame_length)
+        length = read_int(frame_length)
     else:
         length = x.builder.assume.concrete(x.shape[1] if window is None else product(window.shape))
-    step = _scalar(frame_step)
+    step = read_int(frame_step)
     expect(
         step > 0 and length > 0, f"the step and the frame length must be positive, got {step} and {length}"
     )
@@ -77,12 +77,6 @@ def stft(
     if window is not None:
         frames = frames * ops.reshape(ops.widen(window), (length, 1))
     return ops.cast(_transform(frames, length, length // 2 + 1 if onesided else length, -1), x.dtype)
-
-
-def _scalar(value: Value) -> int:
-    numbers = read_ints(value)
-    expect(len(numbers) == 1, f"expected one integer, got {value}")
-    return numbers[0]
 
 
 def _transform(x: Value, length: int, bins: int, sign: int) -> Value:
@@ -138,8 +132,6 @@ def _as_real(factors: Array) -> Array:
 def _times(x: Value, factors: Array) -> Value:
     matrices = _as_real(factors)
     y = ops.narrow(x, -1, 0, 1) * x.builder.constant(matrices[..., 0, :], x.dtype)
-    return (
-        y
-        if x.shape[-1] == 1
-        else y + ops.narrow(x, -1, 1, 1) * x.builder.constant(matrices[..., 1, :], x.dtype)
-    )
+    if x.shape[-1] == 1:
+        return y
+    return y + ops.narrow(x, -1, 1, 1) * x.builder.constant(matrices[..., 1, :], x.dtype)

@@ -66,7 +66,7 @@ def _coordinates(indices: Value) -> list[Value]:
     expect(indices.rank > 0, "the indices must not be a scalar")
     count = indices.builder.assume.concrete(indices.shape[-1])
     expect(count <= MOST_AXES, f"the indices {indices} have more coordinates than a tensor has axes")
-    return [ops.squeeze(ops.narrow(indices, -1, i, 1), -1) for i in range(count)]
+    return [ops.select(indices, -1, i) for i in range(count)]
 
 
 def _scatter(x: Value, updates: Value, indices: list[Value], reduction: str) -> Value:

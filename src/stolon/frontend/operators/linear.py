@@ -28,7 +28,6 @@ def gemm(
         y = ops.cast(y, F64)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
-        expect(c.rank <= y.rank, f"{c} does not broadcast to {y}")
         c = context.builder.conform(ops.cast(c, y.dtype), y.shape)
         y = y + (c if beta == 1 else c * beta)
     return ops.cast(y, a.dtype)

@@ -222,10 +222,6 @@ def _standardized(x: Value, axes: Iterable[int], epsilon: float) -> Value:
 
 
 def _affine(x: Value, scale: Value, bias: Value | None) -> Value:
-    """`x * scale + bias`, where neither may stretch `x`."""
-
-    def fitted(parameter: Value) -> Value:
-        expect(parameter.rank <= x.rank, f"{parameter} does not broadcast to {x}")
-        return x.builder.conform(ops.cast(parameter, x.dtype), x.shape)
-
-    return x * fitted(scale) if bias is None else x * fitted(scale) + fitted(bias)
+    """`x * scale + bias`. Both must broadcast to `x`."""
+    y = x * x.builder.conform(ops.cast(scale, x.dtype), x.shape)
+    return y if bias is None else y + x.builder.conform(ops.cast(bias, x.dtype), x.shape)

@@ -103,7 +103,7 @@ class Direction:
         if operand is None:
             return ops.full(self.layer.x.builder, shape, 0, self.layer.x.dtype)
         whole = ops.with_shape(operand, (len(self.layer.reversed), *shape), f"{name} has the wrong shape")
-        return ops.widen(ops.squeeze(ops.narrow(whole, 0, self.index, 1), 0))
+        return ops.widen(ops.select(whole, 0, self.index))
 
     def projected(self) -> Value:
         return ops.matmul(self.layer.x, self.w)
@@ -118,7 +118,7 @@ class Direction:
             step = partial(_holding_at_padding, step)
         histories = recur(step, initial, {name: self._in_order(x) for name, x in sequences.items()}, fixed)
         y = self._in_order(ops.narrow(histories[0], 0, 1, steps))
-        last = [ops.squeeze(ops.narrow(history, 0, steps, 1), 0) for history in histories]
+        last = [ops.select(history, 0, steps) for history in histories]
         if layer.lengths is None:
             return [y, *last]
         # An empty row's last states are zero, as ONNX Runtime has them.

@@ -150,10 +150,7 @@ def _filtered(
     if antialias:
         return ops.reduce(ops.gather(x, indices, axis=axis) * weights, "add", [axis], keepdims=False)
     # So few taps are best spelled out, which leaves the step elementwise and free to fuse.
-    taps = (
-        [ops.squeeze(ops.narrow(v, 0, tap, 1), 0) for v in (indices, weights)]
-        for tap in range(2 * REACH[mode])
-    )
+    taps = ([ops.select(v, 0, tap) for v in (indices, weights)] for tap in range(2 * REACH[mode]))
     return reduce(Value.__add__, (ops.gather(x, index, axis=axis) * weight for index, weight in taps))
 
 

@@ -26,7 +26,7 @@ def grid_sample(
     )
     coordinates = []
     for axis, extent in enumerate(x.shape[2:]):
-        doubled = ops.squeeze(ops.narrow(grid, -1, x.rank - 3 - axis, 1), -1) + 1  # the grid lists x before y
+        doubled = ops.select(grid, -1, x.rank - 3 - axis) + 1  # the grid lists x before y
         coordinates.append(doubled / 2 * (extent - 1) if align_corners else (doubled * extent - 1) / 2)
     images = x if mode == "nearest" else ops.widen(x) if is_float(x.dtype) else ops.cast(x, F64)
     batch = ops.iota(x.builder, x.shape[0], 0, x.rank - 1)

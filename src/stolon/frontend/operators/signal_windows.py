@@ -3,14 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from stolon.core.dims import Dim
 from stolon.core.dtypes import F64
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
-from stolon.ir.primitive import expect
-from stolon.ir.reading import read_dims
+from stolon.ir.reading import read_dim
 
 
 @operator("HannWindow", since=17)
@@ -44,7 +42,7 @@ def mel_weight_matrix(
     output_datatype: int = 1,
 ) -> Value:
     """A column for each mel bin: a triangle whose corners lie on whole frequency bins."""
-    builder, count, length = mel_bins.builder, _size(mel_bins), _size(dft_length)
+    builder, count, length = mel_bins.builder, read_dim(mel_bins), read_dim(dft_length)
     rate, lowest, highest = (ops.reshape(ops.cast(v, F64), ()) for v in (sample_rate, lowest, highest))
     low, high = (ops.apply("log1p", hertz / 700) for hertz in (lowest, highest))  # mels, but for a factor
     mels = low + ops.cast(ops.iota(builder, count + 2), F64) * (high - low) / (count + 2)
@@ -58,15 +56,9 @@ def mel_weight_matrix(
 def _cosine_sum(
     size: Value, coefficients: Sequence[float], periodic: int = 1, output_datatype: int = 1
 ) -> Value:
-    length = _size(size)
+    length = read_dim(size)
     angles = ops.cast(ops.iota(size.builder, length), F64) * math.tau / (length if periodic else length - 1)
     window = size.builder.value(coefficients[0], F64)
     for harmonic, coefficient in enumerate(coefficients[1:], 1):
         window = window + ops.apply("cos", angles * harmonic) * coefficient
     return ops.cast(window, dtype_of(output_datatype))
-
-
-def _size(value: Value) -> Dim:
-    sizes = read_dims(value)
-    expect(len(sizes) == 1, f"expected one integer, got {value}")
-    return sizes[0]

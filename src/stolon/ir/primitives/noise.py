@@ -4,6 +4,8 @@ A `seed` holds one 32-bit number, or none if every run is to draw afresh. In tra
 the trainer's seed, and `name` tells the nodes apart.
 """
 
+from typing import Any
+
 import numpy as np
 
 from stolon.core.dtypes import Array, DType
@@ -25,29 +27,15 @@ def _generator(
 
 
 def _uniform(
-    counter: Array,
-    *,
-    shape: tuple[int, ...],
-    dtype: DType,
-    seed: tuple[int, ...],
-    name: str,
-    low: float,
-    high: float,
+    counter: Array, *, shape: tuple[int, ...], dtype: DType, low: float, high: float, **key: Any
 ) -> Array:
-    return (_generator(counter, seed, name).random(shape) * (high - low) + low).astype(dtype)
+    return (_generator(counter, **key).random(shape) * (high - low) + low).astype(dtype)
 
 
 def _normal(
-    counter: Array,
-    *,
-    shape: tuple[int, ...],
-    dtype: DType,
-    seed: tuple[int, ...],
-    name: str,
-    mean: float,
-    scale: float,
+    counter: Array, *, shape: tuple[int, ...], dtype: DType, mean: float, scale: float, **key: Any
 ) -> Array:
-    return (_generator(counter, seed, name).standard_normal(shape) * scale + mean).astype(dtype)
+    return (_generator(counter, **key).standard_normal(shape) * scale + mean).astype(dtype)
 
 
 PRIMITIVES = (

@@ -1,6 +1,7 @@
 """Operators that look categories up in a table."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,16 +31,9 @@ def category_mapper(
 
 
 @operator("LabelEncoder", domain=DOMAIN)
-def numbering_label_encoder(
-    x: Value, *, classes_strings: Sequence[str] = (), default_string: str = "_Unused", default_int64: int = -1
-) -> Value:
-    return category_mapper(
-        x,
-        cats_strings=classes_strings,
-        cats_int64s=range(len(classes_strings)),
-        default_string=default_string,
-        default_int64=default_int64,
-    )
+def numbering_label_encoder(x: Value, *, classes_strings: Sequence[str] = (), **defaults: Any) -> Value:
+    codes = range(len(classes_strings))
+    return category_mapper(x, cats_strings=classes_strings, cats_int64s=codes, **defaults)
 
 
 @operator("LabelEncoder", domain=DOMAIN, since=2)
