@@ -197,7 +197,7 @@ def test_a_shape_crosses_as_an_empty_tensor_and_stays_symbolic(opset, tmp_path):
             assert len(variant.program.steps) <= 1  # no sizes are read from data
 
 
-def test_stages_with_carriers_run_in_slices_under_a_limit(tmp_path):
+def test_stages_with_packed_shapes_run_in_slices_under_a_limit(tmp_path):
     model = parse(
         """g (float[a, b, 16] x) => (float[a, b, 16] y) {
             shape = Shape(x) wide = MatMul(x, up) h = MatMul(wide, down) flat = Flatten<axis = 2>(h)

@@ -31,7 +31,9 @@ alone, with `fallback=False` and with the fallback. [Drop-ins](drop-ins.md#onnxb
 def page():
     newest = {domain: last for domain, (_, last) in onnx.defs.C.schema_version_map().items()}
     known = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}
-    known |= registry.OPERATORS.keys() - {halves.CARRY}  # which only Stolon itself writes
+    known |= {
+        key for key in registry.OPERATORS if key[0] != halves.OWN_DOMAIN
+    }  # which only Stolon itself writes
     lines = [INTRODUCTION.format(version=onnx.__version__.rpartition(".")[0], oldest=OLDEST_OPSET)]
     for domain, operators in groupby(sorted(known), key=lambda operator: operator[0]):
         opsets = range(1 if domain else OLDEST_OPSET, newest.get(domain, 1) + 1)

@@ -24,7 +24,7 @@ from stolon.ir.primitives import PRIMITIVES
 
 FLOAT16, BFLOAT16 = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 CONVERSIONS = frozenset({"Cast", "CastLike", "DequantizeLinear"})
-CARRY = ("stolon", "Carry")  # a cast that never rounds, by which a value passes between stages
+OWN_DOMAIN = "stolon"  # of `operators/stages.py`
 
 # ONNX Runtime runs these on 16 bits, so it rounds a conversion that one of them reads. It drops any other.
 TAKE_16_BITS = CONVERSIONS | {
@@ -67,7 +67,7 @@ class Rounding:
             if node.op_type == "Identity" or (_casts_to(node, FLOAT16) and bfloats.isdisjoint(node.input)):
                 if not names.isdisjoint(node.output):  # it changes nothing, so its readers decide
                     names.update(node.input)
-            elif node.op_type in TAKE_16_BITS or (node.domain and (node.domain, node.op_type) != CARRY):
+            elif node.op_type in TAKE_16_BITS or node.domain not in ("", OWN_DOMAIN):
                 names.update(node.input[:1] if node.op_type == "CastLike" else reads_of(node))
         return names
 

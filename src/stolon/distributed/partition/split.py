@@ -4,20 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import onnx
 
 from stolon.core.dtypes import ABSENT, F32, OBJECT, is_half
 from stolon.core.errors import InputError, ModelError
 from stolon.core.ports import Port, Signature
-from stolon.distributed.partition import carriers
 from stolon.distributed.partition.cuts import choose_cuts
 from stolon.distributed.partition.files import files_of
 from stolon.distributed.partition.flow import Flow
 from stolon.distributed.partition.line import line_of
 from stolon.distributed.partition.survey import Survey
 from stolon.frontend import fallback
-from stolon.frontend.halves import CARRY, Rounding
+from stolon.frontend.halves import OWN_DOMAIN, Rounding
 from stolon.frontend.model_file import GUESSED, ModelFile
 from stolon.frontend.nodes import name_of
 from stolon.ir.counters import COUNTER
@@ -74,7 +74,7 @@ class _Plan:
     def __init__(self, model: ModelFile, survey: Survey, flow: Flow, shares: Sequence[list[int]]) -> None:
         self._model, self._survey, self._flow, self._shares = model, survey, flow, shares
         self._inputs = {port.name: port for port in model.signature().inputs}
-        self._carried: dict[str, str] = {}  # for each carrier, the tensor whose shape it has
+        self._packed: dict[str, str] = {}  # for each packed shape, its tensor
         self._widened: dict[str, str] = {}  # for each stand-in of float32, its tensor of half floats
         self._rounding = Rounding(flow.nodes, flow.outputs)
         self.edges: list[Edge] = []
@@ -87,15 +87,15 @@ class _Plan:
         holders = dict(makers)
         for stage, needs in enumerate(self._needs):
             for name in sorted(needs.tensors | needs.shapes):
-                # The owner makes no carriers, so the first stage to measure an input gets all of it.
+                # The owner packs no shapes, so the first stage to measure an input gets all of it.
                 if name in needs.tensors or name not in holders:
                     self._connect(
                         self._inputs.get(name) or self._crossing(name), makers.get(name, OWNER), stage
                     )
                     holders.setdefault(name, stage)
                 else:
-                    carrier = self._alias("shape of", name, self._carried)
-                    self._connect(Port(carrier, carriers.DTYPE, None), holders[name], stage)
+                    packed = self._alias("shape of", name, self._packed)
+                    self._connect(Port(packed, F32, None), holders[name], stage)
         if model.signature(counted=True).counter:  # the owner counts the runs, since a worker may restart
             for stage in range(len(shares)):
                 self._connect(COUNTER, OWNER, stage)
@@ -105,7 +105,7 @@ class _Plan:
     def stage(self, index: int, estimates: Survey) -> Stage:
         flow, steps, needs = self._flow, self._shares[index], self._needs[index]
         names = [name_of(flow.nodes[step]) for step in steps] or [""]
-        tensors = [edge for edge in self.edges if edge.name not in self._carried and edge.port != COUNTER]
+        tensors = [edge for edge in self.edges if edge.name not in self._packed and edge.port != COUNTER]
 
         def nbytes(edge: Edge) -> int:
             return estimates.count(self._widened.get(edge.name, edge.name)) * edge.port.dtype.itemsize
@@ -141,23 +141,24 @@ class _Plan:
     def _widening(self, alias: str) -> onnx.NodeProto:
         """A stage rounds what the whole model would, though the reader that asks for it is elsewhere."""
         tensor = self._widened[alias]
-        domain, op_type = ("", "Cast") if tensor in self._rounding.taken_in_16_bits else CARRY
-        return onnx.helper.make_node(op_type, [tensor], [alias], domain=domain, to=onnx.TensorProto.FLOAT)
+        if tensor in self._rounding.taken_in_16_bits:
+            return onnx.helper.make_node("Cast", [tensor], [alias], to=onnx.TensorProto.FLOAT)
+        return _own_node("Carry", tensor, alias, to=onnx.TensorProto.FLOAT)
 
     def _narrowing(self, alias: str) -> onnx.NodeProto:
-        tensor, (domain, op_type) = self._widened[alias], CARRY
+        tensor = self._widened[alias]
         code = onnx.helper.np_dtype_to_tensor_dtype(self._survey.port(tensor).dtype)
-        return onnx.helper.make_node(op_type, [alias], [tensor], domain=domain, to=code)
+        return _own_node("Carry", alias, tensor, to=code)
 
     def _files(self, index: int) -> Iterator[File]:
         return files_of(self._stage_model(index), self._model)
 
     def _stage_model(self, index: int) -> onnx.ModelProto:
-        whole, needs, carried = self._model.proto, self._needs[index], self._carried
+        whole, needs, packed = self._model.proto, self._needs[index], self._packed
         inputs = [edge.port for edge in self.edges if edge.destination == index]
         outputs = {edge.name: edge.port for edge in self.edges if edge.source == index}.values()
-        unpacking = [carriers.unpack(x.name, carried[x.name]) for x in inputs if x.name in carried]
-        packing = [carriers.pack(carried[x.name], x.name) for x in outputs if x.name in carried]
+        unpacking = [_own_node("UnpackShape", x.name, packed[x.name]) for x in inputs if x.name in packed]
+        packing = [_own_node("PackShape", packed[x.name], x.name) for x in outputs if x.name in packed]
         narrowing = [self._narrowing(x.name) for x in inputs if x.name in self._widened]
         widening = [self._widening(x.name) for x in outputs if x.name in self._widened]
         own = (self._flow.nodes[node] for node in sorted(needs.nodes))
@@ -175,17 +176,19 @@ class _Plan:
         )
         rest = {x.name: value for x, value in whole.ListFields() if x.name not in ("graph", "training_info")}
         stage = onnx.ModelProto(graph=graph, **rest)
-        if packing or unpacking:
-            carriers.define_in(stage)
-        if narrowing or widening:
-            stage.opset_import.add(domain=CARRY[0], version=1)
+        if packing or unpacking or narrowing or widening:
+            stage.opset_import.add(domain=OWN_DOMAIN, version=1)
         return stage
 
     def _guessed(self, port: Port) -> onnx.ValueInfoProto:
-        shape = self._survey.likely_shape((self._carried | self._widened).get(port.name, port.name))
-        info = _value_info(port, (0, *shape) if shape is not None and port.name in self._carried else shape)
+        shape = self._survey.likely_shape((self._packed | self._widened).get(port.name, port.name))
+        info = _value_info(port, (0, *shape) if shape is not None and port.name in self._packed else shape)
         info.type.denotation = GUESSED
         return info
+
+
+def _own_node(op_type: str, source: str, result: str, **attributes: Any) -> onnx.NodeProto:
+    return onnx.helper.make_node(op_type, [source], [result], domain=OWN_DOMAIN, **attributes)
 
 
 def _value_info(port: Port, shape: Sequence[int | str | None] | None) -> onnx.ValueInfoProto:

@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 
 from stolon.core.dtypes import F32, F64, I32, I64, OBJECT, U8, DType, is_float, is_native
-from stolon.frontend.halves import CARRY
 from stolon.frontend.model_file import bits_of, dtype_of, format_of
 from stolon.frontend.registry import operator
 from stolon.ir import ops
@@ -17,11 +16,6 @@ _POWERS_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 @operator("Cast", since=6)
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return convert(x, dtype_of(to), saturate=bool(saturate), round_mode=round_mode)
-
-
-@operator(CARRY[1], domain=CARRY[0])
-def carry(x: Value, *, to: int) -> Value:
-    return ops.cast(x, dtype_of(to))
 
 
 @operator("CastLike")
