@@ -19,8 +19,7 @@ from stolon.ir.graph import Builder
 from stolon.ir.interpreter import interpret
 from stolon.ir.primitives import PRIMITIVES, classical, elementwise, noise, sequences, sources, text
 from stolon.ir.verifier import verify
-from stolon.passes.autodiff import gradients
-from stolon.passes.autodiff.table import RULES
+from stolon.passes.autodiff import RULES, gradients
 from stolon.passes.pipeline import optimise, simplified
 from stolon.passes.rewrite import rebuild
 from stolon.storage.source import Source

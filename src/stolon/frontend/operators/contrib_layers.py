@@ -1,9 +1,12 @@
-"""The com.microsoft fusions of a transformer's norms, activations and products, taken apart again."""
+"""The com.microsoft fusions of norms, activations, matmuls and convolutions, taken apart again."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from stolon.core.dtypes import F32, I32
 from stolon.frontend.operators.activations import gelu, swish
+from stolon.frontend.operators.convolution import conv
+from stolon.frontend.operators.linear import gemm
 from stolon.frontend.operators.normalization import layer_norm, rms_norm, stashed
 from stolon.frontend.operators.quantization import dequantize
 from stolon.frontend.registry import Context, operator
@@ -136,3 +139,57 @@ def quantized_embed_layer_normalization(
 def _sum(x: Value, *addends: Value | None) -> Value:
     """In full precision. Each addend must broadcast to `x`."""
     return sum((x.builder.conform(ops.widen(y), x.shape) for y in filter(None, addends)), ops.widen(x))
+
+
+_OPSET = 17  # whose meanings the activations have
+_PARAMETERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+
+
+@operator("FusedConv", domain="com.microsoft")
+def fused_conv(
+    context: Context,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **geometry: Any,
+) -> Value:
+    y = conv(x, weights, bias, **geometry)
+    if residual is not None:
+        y = y + ops.with_shape(residual, y.shape, "the residual does not match the result")
+    if activation == "Clip":
+        expect(len(activation_params) == 2, "Clip needs two activation_params")
+        return ops.clip(y, *activation_params)
+    named = zip(_PARAMETERS.get(activation, ()), activation_params, strict=False)
+    return _activated(context, y, activation, dict(named))
+
+
+@operator("FusedGemm", domain="com.microsoft")
+def fused_gemm(
+    context: Context,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    **options: Any,
+) -> Value:
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    named = {name: number for name in _PARAMETERS.get(activation, ()) if (number := given[name]) is not None}
+    return _activated(context, gemm(context, a, b, c, **options), activation, named)
+
+
+def _activated(context: Context, x: Value, name: str, parameters: dict[str, float]) -> Value:
+    expect(name in ("", *_PARAMETERS), f"the activation cannot be {name!r}")
+    return context.lower_standard(name, _OPSET, x, **parameters) if name else x

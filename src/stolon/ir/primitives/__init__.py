@@ -1,45 +1,13 @@
 """Every primitive by name. Each family's module holds the type rules beside the NumPy meanings."""
 
-from types import MappingProxyType
+import importlib
+import pkgutil
+from collections.abc import Mapping
 
-from stolon.ir.primitives import (
-    classical,
-    control,
-    elementwise,
-    fallback,
-    indexing,
-    noise,
-    products,
-    quantization,
-    recurrence,
-    reductions,
-    selection,
-    sequences,
-    sources,
-    text,
-    views,
-)
+from stolon.ir.primitive import Primitive
 
-PRIMITIVES = MappingProxyType(
-    {
-        primitive.name: primitive
-        for family in (
-            sources,
-            control,
-            sequences,
-            fallback,
-            elementwise,
-            views,
-            indexing,
-            recurrence,
-            reductions,
-            products,
-            quantization,
-            selection,
-            noise,
-            text,
-            classical,
-        )
-        for primitive in family.PRIMITIVES
-    }
-)
+PRIMITIVES: Mapping[str, Primitive] = {
+    primitive.name: primitive
+    for family in pkgutil.iter_modules(__path__, f"{__name__}.")
+    for primitive in importlib.import_module(family.name).PRIMITIVES
+}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stolon.core.dims import product
-from stolon.core.dtypes import F64, I8, I32, U8, Array, DType, is_float, is_native
+from stolon.core.dtypes import F32, F64, I8, I32, U8, Array, DType, is_float, is_native
 from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect, joint_shape, same_dtype
 from stolon.ir.primitives import elementwise
 from stolon.ir.primitives.reductions import COMBINERS, identity, softmax, widened
@@ -127,7 +127,19 @@ def _attention_gradient(
     return np.concatenate([_dot(*pair).transpose(heads_inside(q.ndim)).ravel() for pair in pairs])
 
 
+def _infer_dequantize(x: Typed, scale: Typed, zero: Typed) -> Type:
+    expect(same_dtype(x, zero).itemsize == 1 and scale.dtype == F32, "needs bytes and a float32 scale")
+    expect(joint_shape([x.shape, scale.shape, zero.shape]) == x.shape, "the parameters stretch the bytes")
+    return Type(F32, x.shape)
+
+
+def _dequantize(x: Array, scale: Array, zero: Array) -> Array:
+    return np.asarray((x.astype(F32) - zero.astype(F32)) * scale)
+
+
 PRIMITIVES = (
+    # It stays whole until the passes have seen whether a matmul or a convolution reads it.
+    Primitive("dequantize", Kind.KERNEL, _infer_dequantize, _dequantize, deferred=True),
     Primitive("dot", Kind.KERNEL, _infer_dot, _dot),  # [..., M, K] by [..., K, N]
     Primitive("conv", Kind.KERNEL, _infer_conv, _conv),  # [N, C, ...] by [filters, C / groups, ...]
     Primitive("pool", Kind.KERNEL, _infer_pool, _pool),  # padding takes no part

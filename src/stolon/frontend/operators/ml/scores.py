@@ -24,22 +24,6 @@ def rows_of(x: Value, dtype: DType = F32) -> Value:
     return numbers(x if x.rank == 2 else ops.unsqueeze(x, 0), dtype)
 
 
-def matrix(name: str, values: Sequence[float], height: int) -> Array:
-    expect(
-        0 < height <= len(values) and len(values) % height == 0,
-        f"the {len(values)} {name} do not make {height} rows",
-    )
-    return np.array(values, F32).reshape(height, -1)
-
-
-def with_features(rows: Value, count: int) -> Value:
-    return ops.with_shape(rows, (rows.shape[0], count), f"the model takes {count} features")
-
-
-def inner_products(rows: Value, vectors: Array) -> Value:
-    return ops.matmul(with_features(rows, vectors.shape[1]), rows.builder.constant(vectors.T.copy()))
-
-
 def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
     return np.array(strings, OBJECT) if strings else np.array(integers, I64)
 
