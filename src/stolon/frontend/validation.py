@@ -1,7 +1,7 @@
 """What must hold before a model is lowered: sound text, known opsets, an order, and a bounded size."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx
 
@@ -85,14 +85,10 @@ def _check_attribute(attribute: onnx.AttributeProto, opsets: dict[str, int]) -> 
         _check_body(graph, opsets)
 
 
-def _check_tensors(dense: Iterable[onnx.TensorProto], sparse: Iterable[onnx.SparseTensorProto]) -> None:
-    def parts() -> Iterator[onnx.TensorProto]:
-        yield from dense
-        for tensor in sparse:
-            _check_sizes(tensor.values.name, tensor.dims)
-            yield from (tensor.values, tensor.indices)
-
-    for tensor in parts():
+def _check_tensors(dense: Iterable[onnx.TensorProto], sparse: Sequence[onnx.SparseTensorProto]) -> None:
+    for whole in sparse:
+        _check_sizes(whole.values.name, whole.dims)
+    for tensor in (*dense, *(part for whole in sparse for part in (whole.values, whole.indices))):
         _check_text([tensor.name, *(entry.value for entry in tensor.external_data)])
         _check_sizes(tensor.name, tensor.dims)
 

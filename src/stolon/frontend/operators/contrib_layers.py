@@ -14,6 +14,14 @@ from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Mismatch, expect
 
+_OPSET = 17  # whose meanings the activations have
+_PARAMETERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain="com.microsoft")
 def biased_gelu(context: Context, x: Value, bias: Value | None = None) -> Value:
@@ -139,15 +147,6 @@ def quantized_embed_layer_normalization(
 def _sum(x: Value, *addends: Value | None) -> Value:
     """In full precision. Each addend must broadcast to `x`."""
     return sum((x.builder.conform(ops.widen(y), x.shape) for y in filter(None, addends)), ops.widen(x))
-
-
-_OPSET = 17  # whose meanings the activations have
-_PARAMETERS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
-    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
-    "Selu": ("alpha", "gamma"),
-}
 
 
 @operator("FusedConv", domain="com.microsoft")

@@ -184,9 +184,10 @@ def _detached(
 ) -> tuple[list[Datum], dict[str, Any]]:
     """What a body captures, and the attributes that a loop and a scan share."""
     key, captured = body.in_turn(0).detach(parameters)
-    # With no iteration to show it, a size that depends on data is 0.
-    empty = [
-        (F32 if x.dtype is None else x.dtype, tuple(0 if n is None else n for n in x.shape or ()))
-        for x in rows
-    ]
-    return captured, {"bodies": (key,), "carried": carried, "rows": tuple(empty), "counted": body.is_counted}
+    empty = tuple(map(_empty_row, rows))
+    return captured, {"bodies": (key,), "carried": carried, "rows": empty, "counted": body.is_counted}
+
+
+def _empty_row(row: Guess) -> tuple[DType, tuple[Dim, ...]]:
+    """With no iteration to show it, a size that depends on data is 0."""
+    return F32 if row.dtype is None else row.dtype, tuple(0 if x is None else x for x in row.shape or ())

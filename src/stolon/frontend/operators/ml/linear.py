@@ -20,6 +20,8 @@ from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
+LEAST_PROBABILITY = 1e-7  # of one class against another, as in LIBSVM
+
 
 @operator("LinearRegressor", domain=DOMAIN)
 def linear_regressor(
@@ -57,9 +59,6 @@ def _affine(x: Value, coefficients: Sequence[float], intercepts: Sequence[float]
     expect(len(intercepts) in (0, width), f"has {len(intercepts)} intercepts for {width} targets")
     products = _inner_products(rows_of(x), _matrix("coefficients", coefficients, width))
     return products + x.builder.constant(intercepts, F32) if intercepts else products
-
-
-LEAST_PROBABILITY = 1e-7  # of one class against another, as in LIBSVM
 
 
 @operator("CDist", domain="com.microsoft")
