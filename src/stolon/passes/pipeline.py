@@ -7,7 +7,7 @@ from stolon.ir.graph import Graph
 from stolon.passes import quantization, simplify
 from stolon.passes.attention import fuse_attention
 from stolon.passes.rewrite import Rule, rewrite
-from stolon.passes.thin_products import sum_single_columns, sum_single_filters, zero_subnormal_biases
+from stolon.passes.slow_paths import sum_single_columns, sum_single_filters, zero_subnormal_biases
 
 PASSES: tuple[tuple[Rule, ...], ...] = (
     (quantization.dequantize_after_views, quantization.dequantize_after_gather, quantization.multiply_bytes),

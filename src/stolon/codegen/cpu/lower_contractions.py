@@ -39,7 +39,7 @@ from stolon.codegen.schedule.contractions import (
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, I32
-from stolon.ir.primitives.products import Steps
+from stolon.ir.primitives.contractions import Steps
 from stolon.ir.window import Window
 
 LONG_SEQUENCE = 512

@@ -34,7 +34,7 @@ from stolon.codegen.schedule.contractions import (
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import Shape, ceil_div, product
 from stolon.core.dtypes import BOOL, F32, I8, I32, U8, DType, is_half
-from stolon.ir.primitives.products import Steps
+from stolon.ir.primitives.contractions import Steps
 from stolon.ir.window import Window
 
 

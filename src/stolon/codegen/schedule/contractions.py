@@ -13,7 +13,7 @@ from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import Dim, Shape, product
 from stolon.core.dtypes import F32, DType
 from stolon.ir.primitive import joint_shape
-from stolon.ir.primitives.products import Steps, heads_inside
+from stolon.ir.primitives.contractions import Steps, heads_inside
 from stolon.ir.window import Window
 
 

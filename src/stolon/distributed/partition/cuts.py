@@ -10,7 +10,7 @@ import numpy as np
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.distributed.partition.line import Line
+from stolon.distributed.partition.timeline import Line
 
 RESOLUTION = 256  # cuts are weighed at about this many even shares of the time, the weights and the steps
 WORKSPACE_SHARE = 0.15  # of a limit, at least: runs may be larger than planned, and several are in flight

@@ -11,11 +11,11 @@ import onnx
 from stolon.core.dtypes import ABSENT, F32, OBJECT, is_half
 from stolon.core.errors import InputError, ModelError
 from stolon.core.ports import Port, Signature
+from stolon.distributed.partition.analysis import Survey
 from stolon.distributed.partition.cuts import choose_cuts
+from stolon.distributed.partition.dataflow import Flow
 from stolon.distributed.partition.files import files_of
-from stolon.distributed.partition.flow import Flow
-from stolon.distributed.partition.line import line_of
-from stolon.distributed.partition.survey import Survey
+from stolon.distributed.partition.timeline import line_of
 from stolon.frontend import fallback
 from stolon.frontend.halves import OWN_DOMAIN, Rounding
 from stolon.frontend.model_file import GUESSED, ModelFile

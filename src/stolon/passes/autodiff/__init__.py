@@ -6,7 +6,7 @@ from stolon.core.dtypes import is_float
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
-from stolon.passes.autodiff import elementwise, indexing, products, recurrence, reductions, windows
+from stolon.passes.autodiff import elementwise, indexing, matmul, recurrence, reductions, windows
 from stolon.passes.autodiff.rule import Rule, zeros_like
 from stolon.passes.autodiff.sweep import pull_back
 
@@ -15,7 +15,7 @@ RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **indexing.RULES,
     **reductions.RULES,
-    **products.RULES,
+    **matmul.RULES,
     **windows.RULES,
     "recur": lambda node, g, wanted: recurrence.through_time(RULES, node, g, wanted),
 }

@@ -6,7 +6,7 @@ from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
-from stolon.ir.primitives.products import Steps, heads_inside
+from stolon.ir.primitives.contractions import Steps, heads_inside
 from stolon.passes.autodiff.rule import permuted
 from stolon.passes.simplify import reshaped
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stolon.core.dtypes import Array
+from stolon.distributed.partition.analysis import Survey
 from stolon.distributed.partition.costs import PRODUCTS
-from stolon.distributed.partition.flow import Flow
-from stolon.distributed.partition.survey import Survey
+from stolon.distributed.partition.dataflow import Flow
 
 MESSAGE_SECONDS = 30e-6  # at each end
 SENT_BYTES_PER_SECOND = 3e9

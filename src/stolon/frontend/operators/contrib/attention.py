@@ -6,7 +6,7 @@ from typing import Any
 from stolon.core.dims import Dim
 from stolon.core.dtypes import F32, I64
 from stolon.frontend.operators.attention import LOWEST, attend, join_heads, split_heads, within_window
-from stolon.frontend.operators.integer_products import matmul_integer_to_float
+from stolon.frontend.operators.integer_contractions import matmul_integer_to_float
 from stolon.frontend.operators.quantization import is_single, zero_point
 from stolon.frontend.registry import Context, checked, operator
 from stolon.ir import ops

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from stolon.distributed.partition.survey import Survey
+from stolon.distributed.partition.analysis import Survey
 from stolon.frontend.model_file import dtype_of, tensors_in
 from stolon.frontend.nodes import callee, local_functions, operators_in
 from stolon.frontend.structure import reads_of

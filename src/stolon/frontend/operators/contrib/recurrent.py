@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stolon.core.dtypes import F32, I32
-from stolon.frontend.operators.integer_products import dynamic_quantize_matmul
+from stolon.frontend.operators.integer_contractions import dynamic_quantize_matmul
 from stolon.frontend.operators.quantization import dequantize, quantize_dynamically
 from stolon.frontend.operators.recurrent import LSTM_ACTIVATIONS, run_lstm
 from stolon.frontend.operators.recurrent_layer import Direction, Layer
