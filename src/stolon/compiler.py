@@ -19,7 +19,7 @@ from stolon.core.ports import Port, Signature
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.nodes import node_names
-from stolon.frontend.subgraph import Findings
+from stolon.frontend.subgraph import LoweringState
 from stolon.ir.graph import Graph, Value
 from stolon.passes.independence import independent_dimensions
 from stolon.passes.pipeline import optimise
@@ -45,7 +45,7 @@ class Compiler:
     ) -> None:
         self.scratch = scratch or Scratch()
         self._model = ModelFile(source, self.scratch, objective.model if objective else None)
-        self._findings = Findings()
+        self._lowering = LoweringState()
         self._without = without  # rewrites to leave out
         self._objective = objective  # makes the program a training step
         self._placement = placement or Placement()
@@ -72,7 +72,7 @@ class Compiler:
         return Program(
             signature=self._signature(None if specialisation.body else graph.outputs),
             specialisation=specialisation,
-            fallback_ops=tuple(sorted(self._findings.fallback_ops)),
+            fallback_ops=tuple(sorted(self._lowering.fallback_ops)),
             guards=tuple(graph.guards[""]),
             slots=tuple(assembler.slots),
             steps=steps,
@@ -107,10 +107,10 @@ class Compiler:
     def _lower(self, specialisation: Specialisation) -> Graph:
         if specialisation.parent is None:
             inputs = self._model.signature(counted=not self._objective).fed(specialisation.overridden)
-            return lower(self._model, inputs, specialisation.bindings, self._findings, self._objective)
-        if specialisation.body not in self._findings.closures:
+            return lower(self._model, inputs, specialisation.bindings, self._lowering, self._objective)
+        if specialisation.body not in self._lowering.closures:
             self._lower(specialisation.parent)
-        return lower_body(self._model, specialisation.body, specialisation.bindings, self._findings)
+        return lower_body(self._model, specialisation.body, specialisation.bindings, self._lowering)
 
 
 def _completed(signature: Signature, results: Sequence[Value] | None) -> Signature:

@@ -13,7 +13,7 @@ from stolon.core.boxes import unbox
 from stolon.core.guards import GuardFailed
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
-from stolon.frontend.subgraph import Findings
+from stolon.frontend.subgraph import LoweringState
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
 from stolon.loading.linking import link, new_shared
@@ -48,12 +48,12 @@ def run_interpreter(model, feeds):
     file = ModelFile(Source(model.SerializeToString()))
     signature = file.signature()
     ports = [*signature.inputs, *(port for port in signature.overridable if port.name in feeds)]
-    findings = Findings()
+    state = LoweringState()
 
     def settle(build, inputs):
         bindings = {}
         for _ in range(32):
-            graph = build(bindings, findings)
+            graph = build(bindings, state)
             verify(graph)
             try:
                 return interpret(graph, inputs, lambda body, x: settle(partial(lower_body, file, body), x))

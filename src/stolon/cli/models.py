@@ -82,8 +82,8 @@ def inspect_model(
         with options.load(source) as model:
             check_outputs({"--html": html}, source, input_paths(model, archive, files))
             page = _report(model, Path(source).name, gather_feeds(model, archive, files, shapes), options)
-        with replacing(html) as draft, writing(html):
-            draft.write_text(page, "utf-8", errors="backslashreplace")
+        with replacing(html) as temporary, writing(html):
+            temporary.write_text(page, "utf-8", errors="backslashreplace")
         note(f"wrote {html}")
     else:
         with options.load(source) as model:

@@ -73,9 +73,9 @@ def spooling(path: Path, names: list[str]) -> Iterator[dict[str, Spool]]:
 
 @contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    with replacing(path) as draft, writing(path), draft.open("wb") as file:
+    with replacing(path) as temporary, writing(path), temporary.open("wb") as file:
         # zipfile seeks if it can, and /dev/null only pretends to.
-        sink: Any = SimpleNamespace(write=file.write, flush=file.flush) if is_stream(draft) else file
+        sink: Any = SimpleNamespace(write=file.write, flush=file.flush) if is_stream(temporary) else file
         with zipfile.ZipFile(sink, "w") as archive:
             yield archive
 

@@ -7,7 +7,7 @@ import onnx
 
 from stolon.core.errors import ModelError
 from stolon.frontend import registry, schemas
-from stolon.frontend.containers import Datum, Guess, declared, guess_of, host, onnx_type
+from stolon.frontend.containers import AnyValue, TypeHint, declared, hint_of, host, onnx_type
 from stolon.frontend.nodes import operators_in
 from stolon.ir.graph import Builder
 
@@ -23,9 +23,9 @@ EVALUATED = frozenset(
 )
 
 
-def survey(model: onnx.ModelProto) -> set[str]:
+def check_operators(model: onnx.ModelProto) -> set[str]:
     """The operators that only the evaluator has. Refuses the model if there are any that nothing has."""
-    needy, unknown = set(), set()
+    evaluated, unknown = set(), set()
     for domain, op_type, opset in operators_in(model, model.graph.node):
         if registry.find(domain, op_type, opset):
             continue
@@ -33,12 +33,12 @@ def survey(model: onnx.ModelProto) -> set[str]:
         if schema and schemas.has_body(schema):
             continue
         if can_evaluate(domain, op_type, opset):
-            needy.add(op_type)
+            evaluated.add(op_type)
         else:
             unknown.add(_label(domain, op_type, opset))
     if unknown:
         raise ModelError(f"unsupported operators: {', '.join(sorted(unknown))}")
-    return needy
+    return evaluated
 
 
 def _label(domain: str, op_type: str, opset: int) -> str:
@@ -55,8 +55,8 @@ def can_evaluate(domain: str, op_type: str, opset: int) -> bool:
 
 
 def evaluate(
-    builder: Builder, node: onnx.NodeProto, opsets: Mapping[str, int], inputs: Sequence[Datum]
-) -> list[Datum]:
+    builder: Builder, node: onnx.NodeProto, opsets: Mapping[str, int], inputs: Sequence[AnyValue]
+) -> list[AnyValue]:
     given = {f"in{index}": inputs[index] for index, name in enumerate(node.input) if name}
     alone = onnx.helper.make_node(
         node.op_type,
@@ -68,15 +68,15 @@ def evaluate(
     graph = onnx.helper.make_graph(
         [alone],
         "fallback",
-        [onnx.helper.make_value_info(name, onnx_type(guess_of(datum))) for name, datum in given.items()],
+        [onnx.helper.make_value_info(name, onnx_type(hint_of(item))) for name, item in given.items()],
         [onnx.ValueInfoProto(name=name) for name in alone.output],
     )
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     whole = onnx.helper.make_model(graph, opset_imports=imports)
-    results = [Guess()] * len(node.output)
+    results = [TypeHint()] * len(node.output)
     with suppress(onnx.shape_inference.InferenceError):
         results = [declared(info.type) for info in onnx.shape_inference.infer_shapes(whole).graph.output]
-    dtypes = tuple(guess.dtype for guess in results)
+    dtypes = tuple(hint.dtype for hint in results)
     return host(
         builder, "fallback", list(given.values()), results, model=whole.SerializeToString(), dtypes=dtypes
     )

@@ -14,7 +14,7 @@ import onnx
 
 from stolon.core.dims import Expr
 from stolon.core.dtypes import F32, DType, is_half
-from stolon.frontend.containers import Datum
+from stolon.frontend.containers import AnyValue
 from stolon.frontend.structure import reads_of
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions
@@ -46,7 +46,7 @@ class Rounding:
     outputs: Iterable[str]
 
     def asked_by(
-        self, node: onnx.NodeProto, names: Mapping[str, Datum], results: Sequence[Datum]
+        self, node: onnx.NodeProto, names: Mapping[str, AnyValue], results: Sequence[AnyValue]
     ) -> Value | None:
         """The node's result, if that is to be rounded."""
         if node.op_type not in CONVERSIONS or node.domain not in ("", "com.microsoft"):
@@ -76,7 +76,7 @@ def _casts_to(node: onnx.NodeProto, code: int) -> bool:
     return node.op_type == "Cast" and any((x.name, x.i) == ("to", code) for x in node.attribute)
 
 
-class CarryingBuilder(Builder):
+class WideningBuilder(Builder):
     """Emits no arithmetic on half floats, though operators see the types that the model declares.
 
     A half-float result is a cast that its readers look through. Only outputs and host primitives do not, so

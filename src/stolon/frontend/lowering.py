@@ -7,12 +7,12 @@ from stolon.core.dims import Dim, Expr, symbol
 from stolon.core.dtypes import ABSENT, BOX
 from stolon.core.guards import dtype_code
 from stolon.core.ports import Port
-from stolon.frontend.containers import Boxed, Datum, Guess, from_value, to_value
-from stolon.frontend.fallback import survey
+from stolon.frontend.containers import AnyValue, Boxed, TypeHint, from_value, to_value
+from stolon.frontend.fallback import check_operators
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.nodes import opsets_of
 from stolon.frontend.operators.normalization import batch_moments
-from stolon.frontend.subgraph import Findings, Frame
+from stolon.frontend.subgraph import Frame, LoweringState
 from stolon.frontend.walker import Walker
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
@@ -26,31 +26,31 @@ def lower(
     model: ModelFile,
     inputs: Sequence[Port],
     bindings: Mapping[str, int] | None = None,
-    findings: Findings | None = None,
+    state: LoweringState | None = None,
     objective: Objective | None = None,
 ) -> Graph:
     """The model's IR when it is fed `inputs`. `bindings` come from a run that no earlier variant served.
 
     With an `objective` the graph has its inputs as well, and gives the trained output and any moments.
     """
-    findings = findings or Findings()
-    findings.fallback_ops |= survey(model.proto)
+    state = state or LoweringState()
+    state.fallback_ops |= check_operators(model.proto)
     assume = Assumptions(bindings)
     used: dict[str, Dim] = {}
-    graph = _lower_main(Walker(model, assume, findings), inputs, used, objective)
+    graph = _lower_main(Walker(model, assume, state), inputs, used, objective)
     # Sizes that proved equal on the way are one symbol from the start the second time round.
     aliases = {name: dim for name, dim in assume.aliases.items() if name not in used}
     if not aliases:
         return graph
-    return _lower_main(Walker(model, Assumptions(bindings), findings), inputs, aliases, objective)
+    return _lower_main(Walker(model, Assumptions(bindings), state), inputs, aliases, objective)
 
 
-def lower_body(model: ModelFile, key: str, bindings: Mapping[str, int], findings: Findings) -> Graph:
-    """`findings` are those of the graph that names the body."""
-    closure, walker = findings.closures[key], Walker(model, Assumptions(bindings), findings)
+def lower_body(model: ModelFile, key: str, bindings: Mapping[str, int], state: LoweringState) -> Graph:
+    """`state` are those of the graph that names the body."""
+    closure, walker = state.closures[key], Walker(model, Assumptions(bindings), state)
     walker.builder.enter(Origin(closure.graph.name, "graph"), "")
     try:
-        results = closure.walk(walker, _declare_guessed(walker.builder, closure.inputs), "")
+        results = closure.walk(walker, _declare_hinted(walker.builder, closure.inputs), "")
     except Undecided:
         return walker.builder.finish(None)
     return _finish(walker.builder, results)
@@ -62,12 +62,10 @@ def _lower_main(
     graph, builder = walker.model.proto.graph, walker.builder
     frame = walker.enter(graph, Frame(opsets_of(walker.model.proto)))
     named: dict[str, Dim] = {}
-    guessed = walker.model.guessed_inputs()
+    hinted = walker.model.hinted_inputs()
     try:
         for index, port in enumerate(inputs):
-            likely = (
-                _likely(builder.assume, guessed[port.name], f"in{index}") if port.name in guessed else port
-            )
+            likely = _likely(builder.assume, hinted[port.name], f"in{index}") if port.name in hinted else port
             frame.names[port.name] = declare(builder, likely, f"in{index}", named, aliases)
         for index, port in enumerate(objective.inputs if objective else (), len(inputs)):
             given = declare(builder, port, f"in{index}", named, aliases)
@@ -79,7 +77,7 @@ def _lower_main(
                 assert isinstance(initializer, Value)
                 frame.names[port.name] = ops.cast(given, initializer.dtype)
         outputs = [objective.output] if objective else [output.name for output in graph.output]
-        if not guessed:
+        if not hinted:
             builder.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
         results = walker.nodes(graph.node, outputs, frame, "")
         if objective and objective.normalised:
@@ -94,34 +92,34 @@ def _lower_main(
     return _finish(builder, results)
 
 
-def _finish(builder: Builder, results: Sequence[Datum]) -> Graph:
+def _finish(builder: Builder, results: Sequence[AnyValue]) -> Graph:
     builder.enter(Origin("outputs", "SequenceConstruct"), "outputs")
     return builder.finish([to_value(builder, result) for result in results])
 
 
-def _likely(assume: Assumptions, guess: Port, place: str) -> Port:
-    """As much of a guessed shape as the bindings leave standing, under guards."""
-    if guess.shape is None or not assume.equal(symbol(f"{place}.rank"), len(guess.shape), likely=True):
-        return replace(guess, shape=None)
+def _likely(assume: Assumptions, hint: Port, place: str) -> Port:
+    """As much of a hinted shape as the bindings leave standing, under guards."""
+    if hint.shape is None or not assume.equal(symbol(f"{place}.rank"), len(hint.shape), likely=True):
+        return replace(hint, shape=None)
     sizes = (
         None
         if isinstance(size, int) and not assume.equal(symbol(f"{place}.{axis}"), size, likely=True)
         else size
-        for axis, size in enumerate(guess.shape)
+        for axis, size in enumerate(hint.shape)
     )
-    return replace(guess, shape=tuple(sizes))
+    return replace(hint, shape=tuple(sizes))
 
 
 def declare(
     builder: Builder, port: Port, place: str, named: dict[str, Dim], aliases: dict[str, Dim]
-) -> Datum:
+) -> AnyValue:
     """Adds to `named` the sizes by their declared names, and to `aliases` those that equal another."""
     assume = builder.assume
     if "optional" in port.containers[:1] and assume.equal(symbol(f"{place}.dtype"), dtype_code(ABSENT)):
         builder.input(ABSENT, ())
         return None
     if port.is_boxed:
-        element = Guess(port.dtype, None if port.shape is None else (None,) * len(port.shape))
+        element = TypeHint(port.dtype, None if port.shape is None else (None,) * len(port.shape))
         return Boxed(builder.input(BOX, ()), element)
     declared = (None,) * assume.concrete(symbol(f"{place}.rank")) if port.shape is None else port.shape
     shape: list[Dim] = []
@@ -140,17 +138,17 @@ def declare(
     return builder.input(port.dtype, tuple(shape))
 
 
-def _declare_guessed(builder: Builder, guesses: Sequence[Guess]) -> list[Datum]:
-    """A body's inputs. The guesses' symbols are the caller's, and only tell which sizes are equal."""
+def _declare_hinted(builder: Builder, hints: Sequence[TypeHint]) -> list[AnyValue]:
+    """A body's inputs. The hints' symbols are the caller's, and only tell which sizes are equal."""
     twins: dict[Dim, Dim] = {}
     inputs = []
-    for index, guess in enumerate(guesses):
-        sizes = [twins.get(size) if isinstance(size, Expr) else size for size in guess.shape or ()]
+    for index, hint in enumerate(hints):
+        sizes = [twins.get(size) if isinstance(size, Expr) else size for size in hint.shape or ()]
         value = builder.input(
-            *builder.observed_type(f"in{index}", guess.dtype, None if guess.shape is None else sizes)
+            *builder.observed_type(f"in{index}", hint.dtype, None if hint.shape is None else sizes)
         )
-        for outer, inner in zip(guess.shape or (), value.shape, strict=False):
+        for outer, inner in zip(hint.shape or (), value.shape, strict=False):
             if isinstance(outer, Expr):
                 twins.setdefault(outer, inner)
-        inputs.append(from_value(value, guess))
+        inputs.append(from_value(value, hint))
     return inputs

@@ -28,7 +28,7 @@ from stolon.storage.source import Source
 from stolon.system.pages import PAGE
 
 LFS_POINTER = b"version https://git-lfs"
-GUESSED = "stolon.guessed"  # the denotation of an input whose shape is likely, and not required
+HINTED = "stolon.hinted"  # the denotation of an input whose shape is likely, and not required
 _EMBEDDED = "stolon.embedded"  # a key of `external_data`: the bytes were left in the model's own file
 
 
@@ -63,9 +63,9 @@ class ModelFile:
         nodes = (node for body in (self.proto.graph, *self.proto.functions) for node in nodes_in(body))
         return any(attribute.name == "seed" for node in nodes for attribute in node.attribute)
 
-    def guessed_inputs(self) -> dict[str, Port]:
+    def hinted_inputs(self) -> dict[str, Port]:
         """Those of a stage that come from other stages. The signature leaves their shapes open."""
-        return {info.name: _port(info) for info in self.proto.graph.input if info.type.denotation == GUESSED}
+        return {info.name: _port(info) for info in self.proto.graph.input if info.type.denotation == HINTED}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         try:
@@ -237,7 +237,7 @@ def _metadata(model: onnx.ModelProto) -> Metadata:
 
 
 def _input_port(info: onnx.ValueInfoProto) -> Port:
-    return replace(_port(info), shape=None) if info.type.denotation == GUESSED else _port(info)
+    return replace(_port(info), shape=None) if info.type.denotation == HINTED else _port(info)
 
 
 def _output_port(info: onnx.ValueInfoProto) -> Port:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from stolon.core.errors import ModelError
-from stolon.frontend.containers import Datum, guess_of, onnx_type
+from stolon.frontend.containers import AnyValue, hint_of, onnx_type
 from stolon.frontend.nodes import has_graph
 from stolon.ir.graph import Value
 from stolon.ir.origin import Origin
@@ -24,7 +24,7 @@ def check_form(node: onnx.NodeProto, opsets: Mapping[str, int], origin: Origin) 
         raise ModelError(f"{origin} is invalid: {str(error).splitlines()[0]}") from None
 
 
-def type_fault(node: onnx.NodeProto, opset: int, inputs: Sequence[Datum]) -> str | None:
+def type_fault(node: onnx.NodeProto, opset: int, inputs: Sequence[AnyValue]) -> str | None:
     """The first input of a type that the operator does not take."""
     if (schema := schema_of(node.domain, node.op_type, opset)) is None:
         return None
@@ -45,7 +45,9 @@ def has_body(schema: onnx.defs.OpSchema) -> bool:
     return bool(schema.function_opset_versions or schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
 
 
-def standard_function(node: onnx.NodeProto, opset: int, inputs: Sequence[Datum]) -> onnx.FunctionProto | None:
+def standard_function(
+    node: onnx.NodeProto, opset: int, inputs: Sequence[AnyValue]
+) -> onnx.FunctionProto | None:
     """The standard's body for this node, if it has one for these attributes and types."""
     schema = schema_of(node.domain, node.op_type, opset)
     if schema is None or not has_body(schema):
@@ -55,7 +57,7 @@ def standard_function(node: onnx.NodeProto, opset: int, inputs: Sequence[Datum])
         return max((version for version in versions if version <= opset), default=min(versions))
 
     if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
-        types = [onnx_type(guess_of(datum)).SerializeToString() for datum in inputs]
+        types = [onnx_type(hint_of(item)).SerializeToString() for item in inputs]
         try:
             data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
                 nearest(versions), node.SerializeToString(), types

@@ -14,8 +14,8 @@ import onnx
 from stolon.core.dims import symbols_in
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import ModelError
-from stolon.frontend.containers import Datum, Guess, declared, from_value, guess_of
-from stolon.frontend.halves import CarryingBuilder
+from stolon.frontend.containers import AnyValue, TypeHint, declared, from_value, hint_of
+from stolon.frontend.halves import WideningBuilder
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.nodes import local_functions, nodes_in
 from stolon.frontend.structure import sort_nodes
@@ -37,7 +37,7 @@ class Frame:
     """What the nodes of one graph or function see."""
 
     opsets: Mapping[str, int]
-    names: ChainMap[str, Datum] = field(default_factory=ChainMap)
+    names: ChainMap[str, AnyValue] = field(default_factory=ChainMap)
     prefix: str = ""  # of its nodes' names: the calls that lead to it
     credit: Origin | None = None  # the node that it spells out, if it is the body of a standard operator
 
@@ -47,7 +47,7 @@ class Frame:
         counter = self.names.get(COUNTER.name)
         return counter if isinstance(counter, Value) else None
 
-    def counted(self, *counts: int) -> dict[str, Datum]:
+    def counted(self, *counts: int) -> dict[str, AnyValue]:
         """The names that give an inner frame this one's counter, with `counts` appended."""
         if (counter := self.counter) is None:
             return {}
@@ -62,16 +62,16 @@ class Closure:
     frame: Frame  # with no names
     constants: Mapping[str, Array]
     captured: tuple[str, ...]
-    inputs: tuple[Guess, ...]
+    inputs: tuple[TypeHint, ...]
 
-    def walk(self, walker: "GraphWalker", inputs: Sequence[Datum], scope: str) -> list[Datum]:
+    def walk(self, walker: "GraphWalker", inputs: Sequence[AnyValue], scope: str) -> list[AnyValue]:
         count = len(inputs) - len(self.captured)
-        names: dict[str, Datum] = dict(zip(self.captured, inputs[count:], strict=True))
+        names: dict[str, AnyValue] = dict(zip(self.captured, inputs[count:], strict=True))
         names |= {name: walker.builder.constant(array) for name, array in self.constants.items()}
         return walker.graph(self.graph, replace(self.frame, names=ChainMap(names)), inputs[:count], scope)
 
     def key(self) -> str:
-        """Covers what it computes and not the guesses, so that a model's variants share their bodies."""
+        """Covers what it computes and not the hints, so that a model's variants share their bodies."""
         digest = hashlib.sha256(self.graph.SerializeToString())
         digest.update(repr((self.frame, self.captured, len(self.inputs))).encode())
         for name, array in self.constants.items():
@@ -84,7 +84,7 @@ class Closure:
 
 
 @dataclass
-class Findings:
+class LoweringState:
     """What lowering yields beside the graph."""
 
     closures: dict[str, Closure] = field(default_factory=dict)  # the bodies that control flow names
@@ -94,8 +94,8 @@ class Findings:
 class GraphWalker(ABC):
     """Keeps track of names from graph to subgraph. `walker.py` adds how the nodes are lowered."""
 
-    def __init__(self, model: ModelFile, assume: Assumptions, findings: Findings) -> None:
-        self.model, self.builder, self.findings = model, CarryingBuilder(assume), findings
+    def __init__(self, model: ModelFile, assume: Assumptions, state: LoweringState) -> None:
+        self.model, self.builder, self.state = model, WideningBuilder(assume), state
         self.functions = local_functions(model.proto)
         self.unrolled_nodes = 0
         self.conditions: set[Value] = set()  # those that the program is specialised on
@@ -103,17 +103,17 @@ class GraphWalker(ABC):
     @abstractmethod
     def nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], frame: Frame, scope: str
-    ) -> list[Datum]: ...
+    ) -> list[AnyValue]: ...
 
     def for_trial(self) -> "GraphWalker":
         """A walker whose work is thrown away. It blames no mismatch on the model, and unrolls nothing."""
-        walker = type(self)(self.model, Assumptions(self.builder.assume.bindings), self.findings)
+        walker = type(self)(self.model, Assumptions(self.builder.assume.bindings), self.state)
         walker.builder.assume.guesses, walker.unrolled_nodes = 1, MOST_UNROLLED_NODES + 1
         return walker
 
     def graph(
-        self, graph: onnx.GraphProto, outer: Frame, arguments: Sequence[Datum], scope: str
-    ) -> list[Datum]:
+        self, graph: onnx.GraphProto, outer: Frame, arguments: Sequence[AnyValue], scope: str
+    ) -> list[AnyValue]:
         """A subgraph's results. `scope` starts the names of its symbols."""
         frame = self.enter(graph, outer)
         parameters = [info.name for info in graph.input]
@@ -133,17 +133,17 @@ class GraphWalker(ABC):
             names[sparse.values.name] = self.builder.constant(self.model.dense_array(sparse))
         return replace(outer, names=names)
 
-    def look_up(self, frame: Frame, name: str) -> Datum:
+    def look_up(self, frame: Frame, name: str) -> AnyValue:
         if name not in frame.names:  # a graph that is passed to a function cannot see its caller's values
             raise ModelError(f"{self.builder.origin} needs {name!r}, which is not in its scope")
         return frame.names[name]
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Trial:
     """What lowering a subgraph for a try showed."""
 
-    results: list[Guess]
+    results: list[TypeHint]
     keeps_going: bool = False  # as a loop's body, it never ends the loop
 
 
@@ -163,7 +163,7 @@ class Subgraph:
         body._frame = replace(self._frame, names=self._frame.names.new_child(self._frame.counted(turn)))
         return body
 
-    def inline(self, arguments: Sequence[Datum]) -> list[Datum]:
+    def inline(self, arguments: Sequence[AnyValue]) -> list[AnyValue]:
         builder = self._walker.builder
         origin, scope = builder.origin, f"{self._scope}:{next(self._copies)}/"
         results = self._walker.graph(self.graph, self._frame, arguments, scope)
@@ -181,16 +181,16 @@ class Subgraph:
             conditions.add(condition)
         return condition in conditions
 
-    def rehearse(self, parameters: Sequence[Guess]) -> Rehearsal:
+    def try_lowering(self, parameters: Sequence[TypeHint]) -> Trial:
         """Falls back on the declared types, which are often missing or vague."""
         closure, walker = self._closure(parameters)[0], self._walker.for_trial()
-        stated = Rehearsal([declared(output.type) for output in self.graph.output])
-        inputs: list[Datum] = []
-        for guess in closure.inputs:
-            if guess.dtype is None or guess.shape is None or None in guess.shape:
+        stated = Trial([declared(output.type) for output in self.graph.output])
+        inputs: list[AnyValue] = []
+        for hint in closure.inputs:
+            if hint.dtype is None or hint.shape is None or None in hint.shape:
                 return stated
-            shape = tuple(size for size in guess.shape if size is not None)
-            inputs.append(from_value(walker.builder.input(guess.dtype, shape), guess))
+            shape = tuple(size for size in hint.shape if size is not None)
+            inputs.append(from_value(walker.builder.input(hint.dtype, shape), hint))
         try:
             results = closure.walk(walker, inputs, f"{self._scope}:try/")
         except Undecided:
@@ -200,23 +200,23 @@ class Subgraph:
         keeps_going = isinstance(first, Value) and (
             first in inputs[1:2] or (first.array is not None and bool(first.array.all()))
         )
-        return Rehearsal([guess_of(result).over(outer) for result in results], keeps_going)
+        return Trial([hint_of(result).over(outer) for result in results], keeps_going)
 
-    def detach(self, parameters: Sequence[Guess]) -> tuple[str, list[Datum]]:
+    def detach(self, parameters: Sequence[TypeHint]) -> tuple[str, list[AnyValue]]:
         """The name of its program, and the values that it captures."""
         closure, captured = self._closure(parameters)
         key = closure.key()
-        self._walker.findings.closures[key] = closure
+        self._walker.state.closures[key] = closure
         return key, captured
 
-    def _closure(self, parameters: Sequence[Guess]) -> tuple[Closure, list[Datum]]:
+    def _closure(self, parameters: Sequence[TypeHint]) -> tuple[Closure, list[AnyValue]]:
         outer = {name: self._walker.look_up(self._frame, name) for name in sort_nodes(self.graph)}
         # Constants stay constants, so that weights are packed and sizes are known.
         constants = {
             name: x.array for name, x in outer.items() if isinstance(x, Value) and x.array is not None
         }
         captured = {name: x for name, x in outer.items() if name not in constants} | self._frame.counted()
-        inputs = (*parameters, *map(guess_of, captured.values()))
+        inputs = (*parameters, *map(hint_of, captured.values()))
         closure = Closure(
             self.graph, replace(self._frame, names=ChainMap()), constants, tuple(captured), inputs
         )

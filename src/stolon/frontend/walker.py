@@ -11,7 +11,7 @@ import onnx
 import stolon.frontend.operators  # noqa: F401  (declares the operators)
 from stolon.core.errors import InputError, MemoryLimitError, ModelError
 from stolon.frontend import fallback, halves, registry, schemas
-from stolon.frontend.containers import Datum
+from stolon.frontend.containers import AnyValue
 from stolon.frontend.nodes import callee, has_graph, instantiate, name_of, opsets_of
 from stolon.frontend.registry import Unsupported
 from stolon.frontend.subgraph import Frame, GraphWalker, Subgraph
@@ -20,13 +20,21 @@ from stolon.ir.origin import Origin
 from stolon.ir.primitive import Mismatch, expect
 
 # The net under the operators' own checks. `tests/stress/mutants.py` counts what falls into it as a fault.
-_STUMBLES = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError)
+_UNEXPECTED_ERRORS = (
+    TypeError,
+    AttributeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    StopIteration,
+    RuntimeError,
+)
 
 
 class Walker(GraphWalker):
     def nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], frame: Frame, scope: str
-    ) -> list[Datum]:
+    ) -> list[AnyValue]:
         rounding = halves.Rounding(nodes, outputs)
         for index, node in enumerate(nodes):
             name = frame.prefix + name_of(node)
@@ -45,7 +53,7 @@ class Walker(GraphWalker):
                 raise blamed(f"{origin}: {error}") from error
             except MemoryError as error:
                 raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
-            except _STUMBLES as error:
+            except _UNEXPECTED_ERRORS as error:
                 schemas.check_form(node, frame.opsets, origin)
                 self._doubt_guesses(error)
                 inputs = [frame.names.get(name) if name else None for name in node.input]
@@ -59,7 +67,7 @@ class Walker(GraphWalker):
         if self.builder.assume.guesses:  # the fault may lie with one of them, so a run has to tell
             raise Undecided from error
 
-    def _node(self, node: onnx.NodeProto, frame: Frame, origin: Origin, scope: str) -> Sequence[Datum]:
+    def _node(self, node: onnx.NodeProto, frame: Frame, origin: Origin, scope: str) -> Sequence[AnyValue]:
         inputs = [self.look_up(frame, name) if name else None for name in node.input]
         domain, opset = node.domain, frame.opsets.get(node.domain, 0)
         if function := self.functions.get(callee(node)):
@@ -89,17 +97,17 @@ class Walker(GraphWalker):
             return self._call(function, node, inputs, inner, scope)
         if has_graph(node) or not fallback.can_evaluate(domain, node.op_type, opset):
             raise ModelError(f"{origin} is unsupported: {reason}")
-        self.findings.fallback_ops.add(origin.op_type)
+        self.state.fallback_ops.add(origin.op_type)
         return fallback.evaluate(self.builder, node, frame.opsets, inputs)
 
     def _call(
         self,
         function: onnx.FunctionProto,
         node: onnx.NodeProto,
-        inputs: list[Datum],
+        inputs: list[AnyValue],
         frame: Frame,
         scope: str,
-    ) -> list[Datum]:
+    ) -> list[AnyValue]:
         expect(
             len(inputs) <= len(function.input) and len(node.output) <= len(function.output),
             f"the function has only {len(function.input)} inputs and {len(function.output)} outputs",

@@ -263,7 +263,7 @@ def softmax(x: Value, axis: int) -> Value:
     return x.builder.emit("softmax", x, axis=axis_of(axis, x.rank))
 
 
-# Products. Those of two 8-bit integer operands give int32.
+# Contractions. Those of two 8-bit integer operands give int32.
 
 
 def matmul(a: Value, b: Value) -> Value:

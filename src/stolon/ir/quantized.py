@@ -1,7 +1,7 @@
-"""Products of bytes that have zero points.
+"""Matmuls and convolutions of bytes that have zero points.
 
 Subtracting a zero point first would leave nine bits. So the bytes are multiplied as they are, and the zero
-points are taken out of the result, by elementwise work that fuses into the product. int32 wraps, so the
+points are taken out of the result, by elementwise work that fuses into the kernel. int32 wraps, so the
 result is exact whenever it fits.
 """
 
@@ -58,7 +58,7 @@ def conv(x: Value, x_zero: Value, weights: Value, w_zero: Value, window: Window,
 
 
 def scaled(total: Value, a_scale: Value, b_scale: Value) -> Value:
-    """An integer product as floats. The scales are joined first, unless that gives a subnormal number."""
+    """An int32 result as floats. The scales are joined first, unless that gives a subnormal number."""
     total, joint = ops.cast(total, F32), a_scale * b_scale
     loses_digits = abs(joint) < SMALLEST_NORMAL
     if is_zero(loses_digits):

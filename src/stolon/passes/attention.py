@@ -33,15 +33,15 @@ def fuse_attention(new: Rewriter, node: Node) -> Value | None:
     found = _scores(new, weights.node.inputs[0], MOST_STEPS)
     if found is None:
         return None
-    product, steps = found
-    (queries, keys), values = new.operands(product), new[node.inputs[1]]
+    matmul, steps = found
+    (queries, keys), values = new.operands(matmul), new[node.inputs[1]]
     if keys.op == "mul":
         unscaled, factor = keys.node.inputs
         if (number := scalar(factor)) is not None and 1e-4 < number <= 1:  # spares a copy
             queries, keys = queries * number, unscaled
 
     # Each operand, with the shape that the scores have where it meets them.
-    placed = [(queries, product.output.shape), (keys, product.output.shape), (values, node.inputs[0].shape)]
+    placed = [(queries, matmul.output.shape), (keys, matmul.output.shape), (values, node.inputs[0].shape)]
     placed += [(x, step.shape) for step in steps for x in step.others]
     operands = _on_one_grid([(_widened(x), shape) for x, shape in placed])
     if operands is None:
@@ -81,7 +81,7 @@ def _without_nan_guard(new: Rewriter, value: Value) -> Value:
 
 
 def _scores(new: Rewriter, value: Value, depth: int) -> tuple[Node, list[_Step]] | None:
-    """The product behind `value`, and the steps from one to the other."""
+    """The matmul behind `value`, and the steps from one to the other."""
     if not new.is_private(value) or value.dtype != F32:
         return None
     value = _origin(new, value)

@@ -1,4 +1,4 @@
-"""The QDQ form. Dequantisation moves past views and gathers, and into the scale of an integer product."""
+"""The QDQ form. Dequantisation moves past views and gathers, and into the scale of an integer matmul."""
 
 from stolon.core.dims import Shape, product
 from stolon.core.dtypes import F32
@@ -56,7 +56,7 @@ def dequantize_after_gather(new: Rewriter, node: Node) -> Value | None:
 
 
 def multiply_bytes(new: Rewriter, node: Node) -> Value | None:
-    """A product with quantised weights. One of two activations stays in floats, and may be attention."""
+    """A contraction with quantised weights. One of two activations stays in floats, and may be attention."""
     if node.op not in ("dot", "conv") or any(x.op != "dequantize" for x in new.operands(node)):
         return None
     (a, a_scale, a_zero), (b, b_scale, b_zero) = (x.node.inputs for x in new.operands(node))

@@ -11,12 +11,12 @@ from stolon.core.dims import Dim, Expr, evaluate, product, symbol, symbols_in
 from stolon.core.dtypes import ABSENT, BOX, F32, OBJECT, is_half
 from stolon.core.ports import TYPICAL_SIZE, Port, likely_shapes
 from stolon.distributed.partition.costs import seconds_of
-from stolon.frontend.containers import Datum, Guess, declared, guess_of
+from stolon.frontend.containers import AnyValue, TypeHint, declared, hint_of
 from stolon.frontend.lowering import declare
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.nodes import operators_in, opsets_of
 from stolon.frontend.structure import reads_of
-from stolon.frontend.subgraph import Findings, Frame
+from stolon.frontend.subgraph import Frame, LoweringState
 from stolon.frontend.walker import Walker
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.graph import Node, Value
@@ -28,7 +28,7 @@ class Work:
     primitives: frozenset[str] = frozenset()
 
 
-class Survey:
+class Analysis:
     """Sizes rest on the guesses of the model's first variant, so only `port` can be relied on."""
 
     def __init__(self, model: ModelFile, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -41,13 +41,13 @@ class Survey:
         }
         self._certain: set[str] = set()
         self._seen: set[Node] = set()
-        self.types: dict[str, Guess] = {}
+        self.types: dict[str, TypeHint] = {}
         self.work: list[Work] = []  # for each node of the main graph
         self._walk(shapes)
         operators = operators_in(model.proto, model.proto.graph.node)
         if any(name == "Optional" for _, name, _ in operators):  # lowering sees through these
             optionals = (name for name, type_ in self._inferred.items() if type_.HasField("optional_type"))
-            self.types |= dict.fromkeys(optionals, Guess())
+            self.types |= dict.fromkeys(optionals, TypeHint())
 
     def can_cross(self, name: str) -> bool:
         dtype = self.types[name].dtype
@@ -55,11 +55,11 @@ class Survey:
 
     def port(self, name: str) -> Port:
         """What holds of a value that can cross, in every run."""
-        guess = self.types[name]
-        assert guess.dtype is not None
-        if guess.shape is None or name not in self._certain:
-            return Port(name, guess.dtype, None)
-        return Port(name, guess.dtype, tuple(x if isinstance(x, int) else None for x in guess.shape))
+        hint = self.types[name]
+        assert hint.dtype is not None
+        if hint.shape is None or name not in self._certain:
+            return Port(name, hint.dtype, None)
+        return Port(name, hint.dtype, tuple(x if isinstance(x, int) else None for x in hint.shape))
 
     def likely_shape(self, name: str) -> tuple[int | str | None, ...] | None:
         """Sizes that are equal share a name, which is the model's own if it has one."""
@@ -91,14 +91,14 @@ class Survey:
             for index, port in enumerate(self._inputs)
             if port.shape is None and port.name in shapes
         }
-        proto, walker = self._model.proto, Walker(self._model, Assumptions(ranks), Findings())
+        proto, walker = self._model.proto, Walker(self._model, Assumptions(ranks), LoweringState())
         frame, assume = walker.enter(proto.graph, Frame(opsets_of(proto))), walker.builder.assume
         named: dict[str, Dim] = {}
         for index, port in enumerate(self._inputs):
             with suppress(Undecided):  # its rank is unknown
                 frame.names[port.name] = declare(walker.builder, port, f"in{index}", named, {})
         self.types |= {info.name: declared(info.type) for info in proto.graph.input}
-        self.types |= {name: guess_of(datum) for name, datum in frame.names.items()}
+        self.types |= {name: hint_of(item) for name, item in frame.names.items()}
         for index, node in enumerate(proto.graph.node):
             outputs = [name for name in node.output if name]
             try:
@@ -110,7 +110,7 @@ class Survey:
                 self._infer(outputs, walker, frame)
                 self.work.append(Work())
                 continue
-            self.types.update(zip(outputs, map(guess_of, results), strict=True))
+            self.types.update(zip(outputs, map(hint_of, results), strict=True))
             if not assume.guesses and not ranks:
                 self._certain.update(outputs)
             added = list(self._unseen(results))
@@ -120,12 +120,12 @@ class Survey:
     def _infer(self, names: Sequence[str], walker: Walker, frame: Frame) -> None:
         """Where only a run could tell, go on from what ONNX infers."""
         for name in names:
-            guess = self.types[name] = declared(self._inferred.get(name, onnx.TypeProto()))
-            if guess.dtype is not None and guess.shape is not None and self.can_cross(name):
-                sizes = (symbol(f"{name}.{i}") if x is None else x for i, x in enumerate(guess.shape))
-                frame.names[name] = walker.builder.input(guess.dtype, tuple(sizes))
+            hint = self.types[name] = declared(self._inferred.get(name, onnx.TypeProto()))
+            if hint.dtype is not None and hint.shape is not None and self.can_cross(name):
+                sizes = (symbol(f"{name}.{i}") if x is None else x for i, x in enumerate(hint.shape))
+                frame.names[name] = walker.builder.input(hint.dtype, tuple(sizes))
 
-    def _unseen(self, results: Sequence[Datum]) -> Iterator[Node]:
+    def _unseen(self, results: Sequence[AnyValue]) -> Iterator[Node]:
         pending = [result.node for result in results if isinstance(result, Value)]
         while pending:
             if (node := pending.pop()) not in self._seen:

@@ -17,7 +17,7 @@ GATHERED_PER_SECOND = 3e9
 HOST_ELEMENTS_PER_SECOND = 2e8
 HOST_CALL_SECONDS = 20e-6
 WINOGRAD_GAIN = 1.8
-PRODUCTS = ("dot", "conv", "pool", "recur")
+HEAVY_OPS = ("dot", "conv", "pool", "recur")  # the work around these fuses into them
 
 
 def seconds_of(node: Node, measure: Measure) -> float:
@@ -32,7 +32,7 @@ def seconds_of(node: Node, measure: Measure) -> float:
     if kind is Kind.HOST:
         return HOST_CALL_SECONDS + (written + sum(map(elements, node.inputs))) / HOST_ELEMENTS_PER_SECOND
     if node.op in ("dot", "conv"):
-        return _product_seconds(node, written, measure)
+        return _contraction_seconds(node, written, measure)
     if node.op == "recur":
         steps = measure(node.output.shape[1] - 1)
         return steps * sum(seconds_of(inner, measure) for inner in node.attrs["body"].nodes)
@@ -41,7 +41,7 @@ def seconds_of(node: Node, measure: Measure) -> float:
     return written / GATHERED_PER_SECOND
 
 
-def _product_seconds(node: Node, written: int, measure: Measure) -> float:
+def _contraction_seconds(node: Node, written: int, measure: Measure) -> float:
     """Reading the weights overlaps with computing, but not wholly."""
     data, weights = node.inputs
     depth = measure(data.shape[-1] if node.op == "dot" else product(weights.shape[1:]))

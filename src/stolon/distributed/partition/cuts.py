@@ -1,4 +1,4 @@
-"""Chooses where to cut a line of steps.
+"""Chooses where to cut a sequence of steps.
 
 Each aim in turn narrows the stages that are allowed: weights that fit the limit, then the fastest slowest
 stage. Of what remains, the split with the least traffic and the most even shares is taken.
@@ -10,7 +10,7 @@ import numpy as np
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.distributed.partition.timeline import Line
+from stolon.distributed.partition.timeline import Timeline
 
 RESOLUTION = 256  # cuts are weighed at about this many even shares of the time, the weights and the steps
 WORKSPACE_SHARE = 0.15  # of a limit, at least: runs may be larger than planned, and several are in flight
@@ -19,29 +19,29 @@ NEARLY = 1.01  # estimates that differ by less are a tie
 MEMORY_IMPORTANCE = 0.05  # of even weights, beside even times
 
 
-def choose_cuts(line: Line, count: int, memory_limit: int | None) -> list[int]:
-    """`count + 1` positions, from the line's start to its end."""
+def choose_cuts(timeline: Timeline, count: int, memory_limit: int | None) -> list[int]:
+    """`count + 1` positions, from the timeline's start to its end."""
     if count == 1:
-        return [0, len(line.seconds)]
-    places = np.flatnonzero(np.isfinite(line.tolls[1:-1])) + 1
+        return [0, len(timeline.seconds)]
+    places = np.flatnonzero(np.isfinite(timeline.cut_seconds[1:-1])) + 1
     if count > len(places) + 1:
         raise InputError(
             f"the model cannot be split into {count} stages: it can make at most {len(places) + 1}, since "
             "each needs a node that reads a tensor, and only numeric tensors can pass between them"
         )
-    cuts = np.array([0, *_shortlist(line, places, max(RESOLUTION, count)), len(line.seconds)])
+    cuts = np.array([0, *_shortlist(timeline, places, max(RESOLUTION, count)), len(timeline.seconds)])
 
     # Entry [i, j] of each table is for a stage from cuts[i] to cuts[j].
-    elapsed, tolls = np.append(0, np.cumsum(line.seconds))[cuts], line.tolls[cuts]
-    seconds = (elapsed + tolls)[None, :] - (elapsed - tolls)[:, None]
-    weights = _weight_table(line, cuts)
+    elapsed, cut_seconds = np.append(0, np.cumsum(timeline.seconds))[cuts], timeline.cut_seconds[cuts]
+    seconds = (elapsed + cut_seconds)[None, :] - (elapsed - cut_seconds)[:, None]
+    weights = _weight_table(timeline, cuts)
     allowed = cuts[:, None] < cuts[None, :]
 
     def least_peak(table: Array) -> float:
         return NEARLY * _best_path(np.where(allowed, table, np.inf), count, np.maximum)[0]
 
     if memory_limit is not None:
-        memory = weights + np.maximum(WORKSPACE_SHARE * memory_limit, _workspace_table(line, cuts))
+        memory = weights + np.maximum(WORKSPACE_SHARE * memory_limit, _workspace_table(timeline, cuts))
         allowed &= memory <= max(memory_limit, least_peak(memory))
     allowed &= seconds <= least_peak(seconds)
     unevenness = (
@@ -63,29 +63,33 @@ def _best_path(table: Array, length: int, combine: np.ufunc) -> tuple[float, lis
     return float(best[-1]), [0, *reversed(path)]
 
 
-def _shortlist(line: Line, places: Array, resolution: int) -> list[int]:
+def _shortlist(timeline: Timeline, places: Array, resolution: int) -> list[int]:
     """The cheapest of each run of places that hardly differ, which keeps the search linear in the steps."""
-    loaded = np.zeros(len(line.seconds))
-    for nbytes, steps in line.weights:
+    loaded = np.zeros(len(timeline.seconds))
+    for nbytes, steps in timeline.weights:
         loaded[steps[0]] += nbytes
-    measures = np.cumsum(line.seconds)[places - 1], np.cumsum(loaded)[places - 1], np.arange(len(places)) + 1
+    measures = (
+        np.cumsum(timeline.seconds)[places - 1],
+        np.cumsum(loaded)[places - 1],
+        np.arange(len(places)) + 1,
+    )
     marks = sum(np.floor(_shares(measure * resolution, measure[-1])) for measure in measures)
     runs = np.split(places, np.flatnonzero(np.diff(marks)) + 1)
-    return [run[line.tolls[run].argmin()] for run in runs]
+    return [run[timeline.cut_seconds[run].argmin()] for run in runs]
 
 
-def _weight_table(line: Line, cuts: Array) -> Array:
+def _weight_table(timeline: Timeline, cuts: Array) -> Array:
     """A weight counts once in a stage, at its first use there."""
     changes = np.zeros((len(cuts), len(cuts)))
-    for nbytes, steps in line.weights:
+    for nbytes, steps in timeline.weights:
         for previous, use in pairwise([0, *np.unique(np.searchsorted(cuts, steps, "right"))]):
             changes[previous, use] += nbytes
             changes[use, use] -= nbytes
     return changes.cumsum(axis=0).cumsum(axis=1)
 
 
-def _workspace_table(line: Line, cuts: Array) -> Array:
-    peaks = np.append(0, np.maximum.reduceat(line.live_bytes, cuts[:-1]))
+def _workspace_table(timeline: Timeline, cuts: Array) -> Array:
+    peaks = np.append(0, np.maximum.reduceat(timeline.live_bytes, cuts[:-1]))
     table = np.where(cuts[:, None] < cuts[None, :], peaks, 0)
     return WORKSPACE_PER_LIVE_BYTE * np.maximum.accumulate(table, axis=1)
 

@@ -1,7 +1,7 @@
-"""The main graph as a line of steps to be shared out, and the nodes that each stage repeats for itself.
+"""The main graph as a sequence of steps to be shared out, and the nodes that each stage repeats for itself.
 
 A node is repeated if it follows from constants and shapes alone. That is judged by the graph's structure and
-never by the survey's guesses, so it holds in every run.
+never by the analysis's guesses, so it holds in every run.
 """
 
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from stolon.distributed.partition.analysis import Survey
+from stolon.distributed.partition.analysis import Analysis
 from stolon.frontend.model_file import dtype_of, tensors_in
 from stolon.frontend.nodes import callee, local_functions, operators_in
 from stolon.frontend.structure import reads_of
@@ -33,8 +33,8 @@ class Needs:
     shapes: set[str] = field(default_factory=set)  # those that it only measures
 
 
-class Flow:
-    def __init__(self, model: onnx.ModelProto, survey: Survey) -> None:
+class Dataflow:
+    def __init__(self, model: onnx.ModelProto, analysis: Analysis) -> None:
         graph = model.graph
         self.nodes = list(graph.node)
         self.reads = [reads_of(node) for node in self.nodes]
@@ -46,7 +46,7 @@ class Flow:
         measures = _MEASURES - local_functions(model).keys()
         self.measuring = {index for index, node in enumerate(self.nodes) if callee(node) in measures}
         self.live = self._live()
-        self.repeated = self._repeated(model, survey)
+        self.repeated = self._repeated(model, analysis)
         self.steps = [index for index in self.live if index not in self.repeated]
 
     def needs(self, steps: Iterable[int], outputs: Iterable[str] = ()) -> Needs:
@@ -86,11 +86,11 @@ class Flow:
                 live.append(index)
         return live[::-1]
 
-    def _repeated(self, model: onnx.ModelProto, survey: Survey) -> set[int]:
-        most_seconds = MOST_REPEATED_SHARE * sum(survey.work[index].seconds for index in self.live)
+    def _repeated(self, model: onnx.ModelProto, analysis: Analysis) -> set[int]:
+        most_seconds = MOST_REPEATED_SHARE * sum(analysis.work[index].seconds for index in self.live)
         known, repeated = set(self.initializer_bytes), set()
         for index in self.live:
-            node, work = self.nodes[index], survey.work[index]
+            node, work = self.nodes[index], analysis.work[index]
             is_heavy = work.seconds > most_seconds and not work.primitives.isdisjoint(("dot", "conv"))
             follows = known.issuperset(self.reads[index]) and not is_heavy
             follows = follows and not any(name in _RANDOM for _, name, _ in operators_in(model, [node]))

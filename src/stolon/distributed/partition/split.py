@@ -11,14 +11,14 @@ import onnx
 from stolon.core.dtypes import ABSENT, F32, OBJECT, is_half
 from stolon.core.errors import InputError, ModelError
 from stolon.core.ports import Port, Signature
-from stolon.distributed.partition.analysis import Survey
+from stolon.distributed.partition.analysis import Analysis
 from stolon.distributed.partition.cuts import choose_cuts
-from stolon.distributed.partition.dataflow import Flow
+from stolon.distributed.partition.dataflow import Dataflow
 from stolon.distributed.partition.files import files_of
-from stolon.distributed.partition.timeline import line_of
+from stolon.distributed.partition.timeline import timeline_of
 from stolon.frontend import fallback
 from stolon.frontend.halves import OWN_DOMAIN, Rounding
-from stolon.frontend.model_file import GUESSED, ModelFile
+from stolon.frontend.model_file import HINTED, ModelFile
 from stolon.frontend.nodes import name_of
 from stolon.ir.counters import COUNTER
 from stolon.program.stages import OWNER, Edge, File, Split, Stage
@@ -36,21 +36,21 @@ def partition(
         raise InputError(f"a model has at least one stage, not {count}")
     model = ModelFile(source)
     model.open_weights()
-    fallback.survey(model.proto)  # refuses unknown operators, all at once
+    fallback.check_operators(model.proto)  # refuses unknown operators, all at once
     declared = model.signature(counted=True)
     _refuse_containers([*declared.inputs, *(port for port in declared.outputs if port.dtype != ABSENT)])
-    survey = Survey(model, {})
-    flow = Flow(model.proto, survey)
+    analysis = Analysis(model, {})
+    flow = Dataflow(model.proto, analysis)
     for name in flow.outputs:
-        if not survey.can_cross(name):
+        if not analysis.can_cross(name):
             raise ModelError(
                 f"a model in stages gives only numeric tensors, and {name!r} is not known as one"
             )
-    cuts = choose_cuts(line_of(flow, survey), count, memory_limit)
-    plan = _Plan(model, survey, flow, [flow.steps[start:end] for start, end in pairwise(cuts)])
-    estimates = Survey(model, shapes) if shapes else survey
+    cuts = choose_cuts(timeline_of(flow, analysis), count, memory_limit)
+    plan = _Plan(model, analysis, flow, [flow.steps[start:end] for start, end in pairwise(cuts)])
+    estimates = Analysis(model, shapes) if shapes else analysis
     stages = tuple(plan.stage(index, estimates) for index in range(count))
-    return Split(_signature(declared, survey), stages, tuple(plan.edges))
+    return Split(_signature(declared, analysis), stages, tuple(plan.edges))
 
 
 def _refuse_containers(ports: Sequence[Port]) -> None:
@@ -62,17 +62,19 @@ def _refuse_containers(ports: Sequence[Port]) -> None:
             )
 
 
-def _signature(declared: Signature, survey: Survey) -> Signature:
+def _signature(declared: Signature, analysis: Analysis) -> Signature:
     outputs = (
-        replace(survey.port(port.name), shape=None) if port.dtype == ABSENT else port
+        replace(analysis.port(port.name), shape=None) if port.dtype == ABSENT else port
         for port in declared.outputs
     )
     return replace(declared, outputs=tuple(outputs))
 
 
 class _Plan:
-    def __init__(self, model: ModelFile, survey: Survey, flow: Flow, shares: Sequence[list[int]]) -> None:
-        self._model, self._survey, self._flow, self._shares = model, survey, flow, shares
+    def __init__(
+        self, model: ModelFile, analysis: Analysis, flow: Dataflow, shares: Sequence[list[int]]
+    ) -> None:
+        self._model, self._analysis, self._flow, self._shares = model, analysis, flow, shares
         self._inputs = {port.name: port for port in model.signature().inputs}
         self._packed: dict[str, str] = {}  # for each packed shape, its tensor
         self._widened: dict[str, str] = {}  # for each stand-in of float32, its tensor of half floats
@@ -100,9 +102,9 @@ class _Plan:
             for stage in range(len(shares)):
                 self._connect(COUNTER, OWNER, stage)
         for name in flow.outputs:
-            self._connect(survey.port(name), makers.get(name, last), OWNER)
+            self._connect(analysis.port(name), makers.get(name, last), OWNER)
 
-    def stage(self, index: int, estimates: Survey) -> Stage:
+    def stage(self, index: int, estimates: Analysis) -> Stage:
         flow, steps, needs = self._flow, self._shares[index], self._needs[index]
         names = [name_of(flow.nodes[step]) for step in steps] or [""]
         tensors = [edge for edge in self.edges if edge.name not in self._packed and edge.port != COUNTER]
@@ -127,14 +129,14 @@ class _Plan:
 
     def _crossing(self, tensor: str) -> Port:
         """Half floats cross as the float32 that they are carried in."""
-        port = self._survey.port(tensor)
+        port = self._analysis.port(tensor)
         if not is_half(port.dtype):
             return port
         return Port(self._alias("float32 of", tensor, self._widened), F32, port.shape)
 
     def _alias(self, prefix: str, tensor: str, aliases: dict[str, str]) -> str:
         name = f"{prefix} {tensor}"
-        while name in self._survey.types or aliases.setdefault(name, tensor) != tensor:
+        while name in self._analysis.types or aliases.setdefault(name, tensor) != tensor:
             name += "'"
         return name
 
@@ -147,7 +149,7 @@ class _Plan:
 
     def _narrowing(self, alias: str) -> onnx.NodeProto:
         tensor = self._widened[alias]
-        code = onnx.helper.np_dtype_to_tensor_dtype(self._survey.port(tensor).dtype)
+        code = onnx.helper.np_dtype_to_tensor_dtype(self._analysis.port(tensor).dtype)
         return _own_node("Carry", alias, tensor, to=code)
 
     def _files(self, index: int) -> Iterator[File]:
@@ -167,7 +169,7 @@ class _Plan:
         graph = onnx.GraphProto(
             name=whole.graph.name,
             node=[*unpacking, *narrowing, *own, *widening, *packing],
-            input=[declared[port.name] if port.name in declared else self._guessed(port) for port in inputs],
+            input=[declared[port.name] if port.name in declared else self._hinted(port) for port in inputs],
             output=[_value_info(port, None) for port in outputs],
             initializer=[x for x in whole.graph.initializer if x.name in needs.initializers],
             sparse_initializer=[
@@ -180,10 +182,10 @@ class _Plan:
             stage.opset_import.add(domain=OWN_DOMAIN, version=1)
         return stage
 
-    def _guessed(self, port: Port) -> onnx.ValueInfoProto:
-        shape = self._survey.likely_shape((self._packed | self._widened).get(port.name, port.name))
+    def _hinted(self, port: Port) -> onnx.ValueInfoProto:
+        shape = self._analysis.likely_shape((self._packed | self._widened).get(port.name, port.name))
         info = _value_info(port, (0, *shape) if shape is not None and port.name in self._packed else shape)
-        info.type.denotation = GUESSED
+        info.type.denotation = HINTED
         return info
 
 

@@ -6,48 +6,48 @@ from dataclasses import dataclass
 import numpy as np
 
 from stolon.core.dtypes import Array
-from stolon.distributed.partition.analysis import Survey
-from stolon.distributed.partition.costs import PRODUCTS
-from stolon.distributed.partition.dataflow import Flow
+from stolon.distributed.partition.analysis import Analysis
+from stolon.distributed.partition.costs import HEAVY_OPS
+from stolon.distributed.partition.dataflow import Dataflow
 
 MESSAGE_SECONDS = 30e-6  # at each end
 SENT_BYTES_PER_SECOND = 3e9
 BROKEN_FUSION = 4  # times the price of the bytes
-DISFAVOUR = 0.01  # of the model's time, for a cut from which other shapes may suffer far more
+FRAGILE_CUT_PENALTY = 0.01  # of the model's time, for a cut from which other shapes may suffer far more
 LEAST_WEIGHT_BYTES = 256  # smaller constants are axes and the like
 
 
 @dataclass(frozen=True)
-class Line:
+class Timeline:
     seconds: Array  # of each step
-    tolls: Array  # the seconds that each cut costs on either side; infinite where there can be none
+    cut_seconds: Array  # the seconds that each cut costs on either side; infinite where there can be none
     live_bytes: Array  # at each cut
     weights: list[tuple[int, list[int]]]  # the bytes of each, and the steps that need it, in order
 
 
-def line_of(flow: Flow, survey: Survey) -> Line:
-    seconds = np.array([survey.work[index].seconds for index in flow.steps], float)
-    return Line(seconds, *_crossings(flow, survey, seconds.sum()), _weights(flow))
+def timeline_of(flow: Dataflow, analysis: Analysis) -> Timeline:
+    seconds = np.array([analysis.work[index].seconds for index in flow.steps], float)
+    return Timeline(seconds, *_crossings(flow, analysis, seconds.sum()), _weights(flow))
 
 
-def _crossings(flow: Flow, survey: Survey, total_seconds: float) -> tuple[Array, Array]:
+def _crossings(flow: Dataflow, analysis: Analysis, total_seconds: float) -> tuple[Array, Array]:
     last_read, last_needed = _last_uses(flow)
-    fused = _short_lived(flow, survey) | _awaiting_products(flow, survey)
-    tolls, live_bytes, barriers = changes = np.zeros((3, len(flow.steps) + 1))
+    fused = _short_lived(flow, analysis) | _fused_into_heavy_ops(flow, analysis)
+    cut_seconds, live_bytes, barriers = changes = np.zeros((3, len(flow.steps) + 1))
     for step, index in enumerate(flow.steps):
         for name in filter(None, flow.nodes[index].output):
-            last, nbytes = last_read.get(name, step), survey.nbytes(name)
-            toll = nbytes / SENT_BYTES_PER_SECOND
+            last, nbytes = last_read.get(name, step), analysis.nbytes(name)
+            seconds = nbytes / SENT_BYTES_PER_SECOND
             if name in fused:
-                toll = toll * BROKEN_FUSION + total_seconds * DISFAVOUR
-            if survey.merges_sizes(name):
-                toll += total_seconds * DISFAVOUR
-            _add(tolls, step, last, toll)
-            _add(tolls, step, last_needed.get(name, step), MESSAGE_SECONDS)
+                seconds = seconds * BROKEN_FUSION + total_seconds * FRAGILE_CUT_PENALTY
+            if analysis.merges_sizes(name):
+                seconds += total_seconds * FRAGILE_CUT_PENALTY
+            _add(cut_seconds, step, last, seconds)
+            _add(cut_seconds, step, last_needed.get(name, step), MESSAGE_SECONDS)
             _add(live_bytes, step, last, nbytes)
-            _add(barriers, step, last, not survey.can_cross(name))
+            _add(barriers, step, last, not analysis.can_cross(name))
     np.cumsum(changes, axis=1, out=changes)
-    return np.where(barriers > 0, np.inf, np.maximum(tolls, 0)), live_bytes
+    return np.where(barriers > 0, np.inf, np.maximum(cut_seconds, 0)), live_bytes
 
 
 def _add(changes: Array, first_step: int, last_step: int, amount: float) -> None:
@@ -56,7 +56,7 @@ def _add(changes: Array, first_step: int, last_step: int, amount: float) -> None
     changes[last_step + 1] -= amount
 
 
-def _last_uses(flow: Flow) -> tuple[dict[str, int], dict[str, int]]:
+def _last_uses(flow: Dataflow) -> tuple[dict[str, int], dict[str, int]]:
     """The last step that reads each value, and the last that reads it or its shape."""
     read = {name: step for step, index in enumerate(flow.steps) for name in flow.reads[index]}
     needed = read | {name: len(flow.steps) - 1 for name in flow.outputs if flow.is_repeated(name)}
@@ -66,27 +66,27 @@ def _last_uses(flow: Flow) -> tuple[dict[str, int], dict[str, int]]:
     return read, needed
 
 
-def _short_lived(flow: Flow, survey: Survey) -> set[str]:
-    """The values that no product reads or comes between, views aside. A whole model would not store them."""
-    products = np.cumsum([not survey.work[index].primitives.isdisjoint(PRODUCTS) for index in flow.steps])
-    ends: dict[str, int] = {}  # how many products have run when each is read for the last time
+def _short_lived(flow: Dataflow, analysis: Analysis) -> set[str]:
+    """The values that no heavy op reads or comes between, views aside. A whole model never stores them."""
+    heavy = np.cumsum([not analysis.work[index].primitives.isdisjoint(HEAVY_OPS) for index in flow.steps])
+    ends: dict[str, int] = {}  # how many heavy ops have run when each is read for the last time
     found: set[str] = set()
-    for index, now in zip(reversed(flow.steps), products[::-1], strict=True):
+    for index, now in zip(reversed(flow.steps), heavy[::-1], strict=True):
         outputs = flow.nodes[index].output
         found.update(name for name in outputs if ends.get(name, now) == now)
-        is_view = not survey.work[index].seconds
+        is_view = not analysis.work[index].seconds
         end = max(ends.get(name, now) for name in outputs) if is_view else now
         ends |= {name: max(end, ends.get(name, 0)) for name in flow.reads[index]}
     return found
 
 
-def _awaiting_products(flow: Flow, survey: Survey) -> set[str]:
-    """The values that a product takes without their being stored: attention's weights, and widened bytes."""
+def _fused_into_heavy_ops(flow: Dataflow, analysis: Analysis) -> set[str]:
+    """The values that a matmul takes without their being stored: attention's weights, and widened bytes."""
     weights: set[str] = set()
     widened: set[str] = set()
     for index in flow.steps:
-        primitives, outputs = survey.work[index].primitives, flow.nodes[index].output
-        if primitives.isdisjoint(PRODUCTS):
+        primitives, outputs = analysis.work[index].primitives, flow.nodes[index].output
+        if primitives.isdisjoint(HEAVY_OPS):
             if "softmax" in primitives or not weights.isdisjoint(flow.reads[index]):
                 weights.update(outputs)
             if "dequantize" in primitives:
@@ -94,7 +94,7 @@ def _awaiting_products(flow: Flow, survey: Survey) -> set[str]:
     return weights | widened
 
 
-def _weights(flow: Flow) -> list[tuple[int, list[int]]]:
+def _weights(flow: Dataflow) -> list[tuple[int, list[int]]]:
     """A weight is an initializer, known by its name, or all that a node holds, known by its position."""
     sizes: dict[str | int, int] = dict([*flow.initializer_bytes.items(), *enumerate(flow.held_bytes)])
     behind: dict[str, set[str | int]] = {

@@ -56,12 +56,12 @@ def attend(
     *,
     scale: float | None = None,
     softcap: float = 0.0,
-    blinding: float | None = None,
+    hidden_below: float | None = None,
 ) -> Attended:
     """Scaled dot-product attention, in at least float32. Several query heads may share a key head.
 
     A boolean mask allows keys, and any other is added to the scores. A query that may see no key at all
-    gives NaN. With `blinding` it gives zeros, and a mask's value that is as low as that hides a key.
+    gives NaN. With `hidden_below` it gives zeros, and a mask's value that is as low as that hides a key.
     """
     expect(q.rank == k.rank == v.rank == 4, f"cannot attend with {q} to {k} and {v}")
     builder, (batch, heads, queries, size) = q.builder, q.shape
@@ -81,7 +81,7 @@ def attend(
 
     expect(all(mask.rank <= 4 for mask in masks), "a mask has more than four axes")
     masks = [grouped(builder.conform(mask, (batch, heads, queries, keys))) for mask in masks]
-    # A scale that shrinks comes before the product and any other after it, so that neither overflows early.
+    # A scale that shrinks comes before the matmul and any other after it, so that neither overflows early.
     before, after = (1, scale) if scale is not None and abs(scale) > 1 else (scale, 1)
     q = q * (1 / ops.sqrt(builder.value(size, q.dtype)) if before is None else before)
     scaled = ops.matmul(grouped(q), ops.unsqueeze(ops.move_axis(k, 3, 2), 2)) * after
@@ -91,9 +91,11 @@ def attend(
         masked = ops.where(reduce(Value.__and__, allowed), masked, -math.inf)
     weights = ops.softmax(masked, -1)
     output = ops.matmul(weights, ops.unsqueeze(v, 2))
-    if blinding is not None and masks:
-        # Read off the masks and applied last: the products stay one kernel, and a NaN in the data shows.
-        visible = (mask if mask.dtype == BOOL else ~(ops.cast(mask, q.dtype) <= blinding) for mask in masks)
+    if hidden_below is not None and masks:
+        # Read off the masks and applied last: the matmuls stay one kernel, and a NaN in the data shows.
+        visible = (
+            mask if mask.dtype == BOOL else ~(ops.cast(mask, q.dtype) <= hidden_below) for mask in masks
+        )
         sees = ops.reduce(reduce(Value.__and__, visible), "max", [-1])
         output, weights = ops.where(sees, output, 0), ops.where(sees, weights, 0)
     stages = output, scaled, capped, masked, weights
@@ -153,11 +155,11 @@ def attention(
         masks.append(ops.iota(context.builder, k.shape[2], 3, 4) < lengths)
     if mask is not None:
         masks.append(_covering(context, mask, k.shape[2]))
-    blinding = -math.inf if masks or left_window_size >= 0 else None
+    hidden_below = -math.inf if masks or left_window_size >= 0 else None
     masks += within_window(q, k, offset, left_window_size, 0 if is_causal else right_window_size)
 
     precise = ops.cast(q, F64) if softmax_precision == onnx.TensorProto.DOUBLE else q
-    y, *stages = attend(precise, k, v, masks, scale=scale, softcap=softcap, blinding=blinding)
+    y, *stages = attend(precise, k, v, masks, scale=scale, softcap=softcap, hidden_below=hidden_below)
     y = ops.cast(y, q.dtype)
     return join_heads(y) if packed else y, k, v, ops.cast(stages[qk_matmul_output_mode], q.dtype)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import BOOL, F32, I64, DType
-from stolon.frontend.containers import Datum, Guess, guess_of, host
+from stolon.frontend.containers import AnyValue, TypeHint, hint_of, host
 from stolon.frontend.registry import Context, operator
 from stolon.frontend.subgraph import Subgraph
 from stolon.ir import ops
@@ -18,14 +18,16 @@ MOST_EXAMPLES = 4096  # in the batch of an old Scan, where each is lowered by it
 
 
 @operator("If")
-def if_(context: Context, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Datum]:
+def if_(
+    context: Context, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph
+) -> list[AnyValue]:
     condition = _scalar(condition, BOOL, "the condition")
     branches = then_branch, else_branch
     for branch in branches:
         branch.expect_outputs(context.output_count)
     if condition.array is not None or (is_known_early(condition) and then_branch.may_specialise(condition)):
         return (then_branch if read_condition(condition) else else_branch).inline(())
-    likely, unlikely = (branch.rehearse(()).results for branch in branches)
+    likely, unlikely = (branch.try_lowering(()).results for branch in branches)
     expect(len(likely) == len(unlikely), "the branches must have as many outputs as each other")
     bodies, (first, second) = zip(*(branch.detach(()) for branch in branches), strict=True)
     results = [a | b for a, b in zip(likely, unlikely, strict=True)]
@@ -37,9 +39,9 @@ def loop(
     context: Context,
     trips: Value | None = None,
     condition: Value | None = None,
-    *state: Datum,
+    *state: AnyValue,
     body: Subgraph,
-) -> list[Datum]:
+) -> list[AnyValue]:
     """As in ONNX Runtime, the body can end the loop even if the node has no condition."""
     builder, carried = context.builder, len(state)
     trips = builder.constant(ENDLESS, I64) if trips is None else _scalar(trips, I64, "the trip count")
@@ -47,11 +49,11 @@ def loop(
     body.expect_outputs(1 + max(carried, context.output_count))
     expect(len(body.graph.input) >= 2, "the body must take the iteration's number and the condition")
     ranks = tuple(len(info.type.tensor_type.shape.dim) for info in body.graph.input[:2])
-    counters = [Guess(I64, (1,) * ranks[0]), Guess(BOOL, (1,) * ranks[1])]
-    initial = [guess_of(datum) for datum in state]
-    rehearsal = body.rehearse([*counters, *initial])
+    counters = [TypeHint(I64, (1,) * ranks[0]), TypeHint(BOOL, (1,) * ranks[1])]
+    initial = [hint_of(item) for item in state]
+    trial = body.try_lowering([*counters, *initial])
 
-    certain = rehearsal.keeps_going and condition.array is not None and condition.array
+    certain = trial.keeps_going and condition.array is not None and condition.array
     if certain and trips.array is not None and body.may_unroll(int(trips.array)):
         going = ops.reshape(condition, (1,) * ranks[1])
         steps = [[ops.full(builder, (1,) * ranks[0], i, I64), going] for i in range(int(trips.array))]
@@ -62,7 +64,7 @@ def loop(
             gathered.append(results[carried:])
         return [*state, *_stacked(gathered)]
 
-    after, rows = rehearsal.results[1 : 1 + carried], rehearsal.results[1 + carried :]
+    after, rows = trial.results[1 : 1 + carried], trial.results[1 + carried :]
     steady = [a | b for a, b in zip(initial, after, strict=True)]
     outputs = [*(b | a for a, b in zip(initial, after, strict=True)), *(_column(row, None) for row in rows)]
     captured, attrs = _detached(body, [*counters, *steady], carried, rows)
@@ -128,7 +130,9 @@ def scan_batch(
     return _stacked(examples)
 
 
-def _scan(context: Context, body: Subgraph, state: Sequence[Datum], sources: Sequence[Value]) -> list[Value]:
+def _scan(
+    context: Context, body: Subgraph, state: Sequence[AnyValue], sources: Sequence[Value]
+) -> list[Value]:
     """Forwards, along the first axes."""
     carried, length = len(state), sources[0].shape[0]
     for source in sources:
@@ -143,9 +147,9 @@ def _scan(context: Context, body: Subgraph, state: Sequence[Datum], sources: Seq
             gathered.append(results[carried:])
         return [*_tensors(state), *_stacked(gathered)]
 
-    initial, slices = [guess_of(x) for x in state], [Guess(x.dtype, x.shape[1:]) for x in sources]
-    guesses = body.rehearse([*initial, *slices]).results
-    steady, rows = [a | b for a, b in zip(initial, guesses, strict=False)], guesses[carried:]
+    initial, slices = [hint_of(x) for x in state], [TypeHint(x.dtype, x.shape[1:]) for x in sources]
+    hints = body.try_lowering([*initial, *slices]).results
+    steady, rows = [a | b for a, b in zip(initial, hints, strict=False)], hints[carried:]
     captured, attrs = _detached(body, [*steady, *slices], carried, rows)
     attrs["scanned"] = len(sources)
     outputs = [*steady, *(_column(row, length) for row in rows)]
@@ -165,29 +169,29 @@ def _scalar(x: Value, dtype: DType, what: str) -> Value:
     return ops.reshape(x, ())
 
 
-def _tensors(data: Sequence[Datum]) -> list[Value]:
-    tensors = [datum for datum in data if isinstance(datum, Value)]
-    expect(len(tensors) == len(data), "only tensors can be scanned")
+def _tensors(items: Sequence[AnyValue]) -> list[Value]:
+    tensors = [item for item in items if isinstance(item, Value)]
+    expect(len(tensors) == len(items), "only tensors can be scanned")
     return tensors
 
 
-def _stacked(gathered: Sequence[Sequence[Datum]]) -> list[Value]:
+def _stacked(gathered: Sequence[Sequence[AnyValue]]) -> list[Value]:
     return [ops.stack(_tensors(column), 0) for column in zip(*gathered, strict=True)]
 
 
-def _column(row: Guess, length: Dim | None) -> Guess:
-    return Guess(row.dtype, None if row.shape is None else (length, *row.shape))
+def _column(row: TypeHint, length: Dim | None) -> TypeHint:
+    return TypeHint(row.dtype, None if row.shape is None else (length, *row.shape))
 
 
 def _detached(
-    body: Subgraph, parameters: Sequence[Guess], carried: int, rows: Sequence[Guess]
-) -> tuple[list[Datum], dict[str, Any]]:
+    body: Subgraph, parameters: Sequence[TypeHint], carried: int, rows: Sequence[TypeHint]
+) -> tuple[list[AnyValue], dict[str, Any]]:
     """What a body captures, and the attributes that a loop and a scan share."""
     key, captured = body.in_turn(0).detach(parameters)
     empty = tuple(map(_empty_row, rows))
     return captured, {"bodies": (key,), "carried": carried, "rows": empty, "counted": body.is_counted}
 
 
-def _empty_row(row: Guess) -> tuple[DType, tuple[Dim, ...]]:
+def _empty_row(row: TypeHint) -> tuple[DType, tuple[Dim, ...]]:
     """With no iteration to show it, a size that depends on data is 0."""
     return F32 if row.dtype is None else row.dtype, tuple(0 if x is None else x for x in row.shape or ())

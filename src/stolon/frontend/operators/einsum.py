@@ -1,4 +1,4 @@
-"""Einsum, as a chain of matrix products."""
+"""Einsum, as a chain of matmuls."""
 
 import re
 from collections import Counter
@@ -44,7 +44,9 @@ def einsum(context: Context, *operands: Value, equation: str) -> Value:
     result, *rest = (_without_broadcasts(term, sizes) for term in terms)
     while rest:
         other = rest.pop(0)
-        result = _product(result, other, {*output, *(label for term in rest for label in term.labels)}, sizes)
+        result = _contract(
+            result, other, {*output, *(label for term in rest for label in term.labels)}, sizes
+        )
     return ops.cast(result.summed(output).arranged(*([label] for label in output)), operands[0].dtype)
 
 
@@ -92,7 +94,7 @@ def _without_broadcasts(term: _Term, sizes: dict[str, Dim]) -> _Term:
     )
 
 
-def _product(a: _Term, b: _Term, needed: set[str], sizes: dict[str, Dim]) -> _Term:
+def _contract(a: _Term, b: _Term, needed: set[str], sizes: dict[str, Dim]) -> _Term:
     a, b = a.summed({*needed, *b.labels}), b.summed({*needed, *a.labels})
     batch = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label not in needed]

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions of quantised operands."""
+"""Matmuls and convolutions of quantised operands."""
 
 from collections.abc import Sequence
 from typing import Any

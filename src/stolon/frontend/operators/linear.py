@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul and Gemm."""
 
 from stolon.core.dtypes import F64, is_integer
 from stolon.frontend.registry import Context, operator

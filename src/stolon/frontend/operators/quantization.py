@@ -36,7 +36,7 @@ def dequantize(x: Value, scale: Value, zero: Value) -> Value:
         return (convert(x, F32) - convert(zero, F32)) * scale
     if not is_native(x.dtype):
         x, zero = convert(x, I8), convert(zero, I8)
-    if x.dtype in quantized.BYTES and x.rank > 1:  # may be the operand of a product, or a table
+    if x.dtype in quantized.BYTES and x.rank > 1:  # may be the operand of a matmul, or a table
         return quantized.dequantize(x, scale, zero)
     return ops.cast(quantized.centred(x, zero), F32) * scale
 

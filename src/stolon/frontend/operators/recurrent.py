@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The inputs of all steps are projected in one product, and `recur` does the rest."""
+"""RNN, GRU and LSTM. The inputs of all steps are projected in one matmul, and `recur` does the rest."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,7 +24,11 @@ def rnn(
 ) -> Sequence[Value]:
     layer = Layer(x, w, r, b, lengths, [initial_h], 1, ("Tanh",), **options)
     return layer.run(
-        lambda way: way.run(partial(_rnn_step, way.activations[0]), way.projected() + way.bias, r=way.r)
+        lambda direction: direction.run(
+            partial(_rnn_step, direction.activations[0]),
+            direction.projected() + direction.bias,
+            r=direction.r,
+        )
     )
 
 
@@ -46,14 +50,16 @@ def gru(
 ) -> Sequence[Value]:
     layer = Layer(x, w, r, b, lengths, [initial_h], 3, ("Sigmoid", "Tanh"), **options)
 
-    def run(way: Direction) -> Sequence[Value]:
-        f, g = way.activations
+    def run(direction: Direction) -> Sequence[Value]:
+        f, g = direction.activations
         if linear_before_reset:
             step = partial(_gru_step_resetting_last, f, g)
-            return way.run(step, way.projected() + way.input_bias, r=way.r, bias=way.state_bias)
-        r_gates, r_new = ops.split(way.r, 1, [2 * layer.hidden, layer.hidden])
+            return direction.run(
+                step, direction.projected() + direction.input_bias, r=direction.r, bias=direction.state_bias
+            )
+        r_gates, r_new = ops.split(direction.r, 1, [2 * layer.hidden, layer.hidden])
         step = partial(_gru_step, f, g)
-        return way.run(step, way.projected() + way.bias, r_gates=r_gates, r_new=r_new)
+        return direction.run(step, direction.projected() + direction.bias, r_gates=r_gates, r_new=r_new)
 
     return layer.run(run)
 
@@ -90,32 +96,36 @@ def lstm(
 ) -> Sequence[Value]:
     layer = Layer(x, w, r, b, lengths, [initial_h, initial_c], 4, LSTM_ACTIVATIONS, **options)
     return layer.run(
-        lambda way: run_lstm(way, way.projected(), peepholes, bool(input_forget), ops.matmul, b=way.r)
+        lambda direction: run_lstm(
+            direction, direction.projected(), peepholes, bool(input_forget), ops.matmul, b=direction.r
+        )
     )
 
 
 def run_lstm(
-    way: Direction,
+    direction: Direction,
     projected: Value,
     peepholes: Value | None,
     coupled: bool,
-    product: Callable[..., Value],
+    matmul: Callable[..., Value],
     /,
     **weights: Value,
 ) -> Sequence[Value]:
-    """`projected` is the inputs' share of the gates, and `product(h, **weights)` is a state's."""
-    fixed = {} if peepholes is None else {"peepholes": way.own(peepholes, "P", 3 * way.layer.hidden)}
-    f, g, _ = way.activations
+    """`projected` is the inputs' share of the gates, and `matmul(h, **weights)` is a state's."""
+    fixed = (
+        {} if peepholes is None else {"peepholes": direction.own(peepholes, "P", 3 * direction.layer.hidden)}
+    )
+    f, g, _ = direction.activations
     # The cell is not clipped, as ONNX Runtime has it: only the gates' sums are.
-    step = partial(_lstm_step, f, g, way.unclipped[2], product, coupled=coupled)
-    return way.run(step, projected + way.bias, **weights, **fixed)
+    step = partial(_lstm_step, f, g, direction.unclipped[2], matmul, coupled=coupled)
+    return direction.run(step, projected + direction.bias, **weights, **fixed)
 
 
 def _lstm_step(
     f: Activation,
     g: Activation,
     squash: Activation,
-    product: Callable[..., Value],
+    matmul: Callable[..., Value],
     h: Value,
     cell: Value,
     *,
@@ -127,7 +137,7 @@ def _lstm_step(
     def gate(index: int, seen: Value) -> Value:
         return f(sums[index] if peepholes is None else sums[index] + _gates(peepholes, 3)[index] * seen)
 
-    sums = _gates(product(h, **weights) + x, 4)  # input, output, forget, cell
+    sums = _gates(matmul(h, **weights) + x, 4)  # input, output, forget, cell
     admitted = gate(0, cell)
     cell = (1 - admitted if coupled else gate(2, cell)) * cell + admitted * g(sums[3])
     return [gate(1, cell) * squash(cell), cell]

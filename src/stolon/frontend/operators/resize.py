@@ -35,10 +35,10 @@ def upsample(context: Context, x: Value, scales: Value, *, mode: str = "nearest"
         mode = mode.removeprefix("bi")
         return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
     indices = {}
-    for axis, stretch in by_scales(x, range(x.rank), scales).items():
-        if not stretch.is_identity:
-            enlarges = context.assume.at_most(stretch.denominator, stretch.numerator)
-            indices[axis] = _nearest(stretch, "asymmetric", "floor" if enlarges else "ceil")
+    for axis, scaling in by_scales(x, range(x.rank), scales).items():
+        if not scaling.is_identity:
+            enlarges = context.assume.at_most(scaling.denominator, scaling.numerator)
+            indices[axis] = _nearest(scaling, "asymmetric", "floor" if enlarges else "ceil")
     return _picked(x, indices)
 
 
@@ -67,39 +67,39 @@ def resize(
         None if v is None or x.builder.assume.equal(dims.product(v.shape), 0) else v for v in (scales, sizes)
     )
     if scales is not None and sizes is None:
-        stretches = by_scales(x, axes, scales)
+        scalings = by_scales(x, axes, scales)
     elif sizes is not None and scales is None:
-        stretches = by_sizes(x, axes, sizes, keep_aspect_ratio_policy)
+        scalings = by_sizes(x, axes, sizes, keep_aspect_ratio_policy)
     else:
         raise Mismatch("needs either scales or sizes")
     if transform == "tf_crop_and_resize" and roi is not None:
-        stretches = cropped(stretches, roi)
-    stretches = {axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity}
+        scalings = cropped(scalings, roi)
+    scalings = {axis: scaling for axis, scaling in scalings.items() if not scaling.is_identity}
 
     if mode == "nearest":
         y = _picked(
-            x, {axis: _nearest(stretch, transform, nearest_mode) for axis, stretch in stretches.items()}
+            x, {axis: _nearest(scaling, transform, nearest_mode) for axis, scaling in scalings.items()}
         )
     else:
         y = ops.widen(x) if is_float(x.dtype) else ops.cast(x, F32 if x.dtype.itemsize <= 2 else F64)
-        for axis, stretch in stretches.items():
-            places = stretch.coordinates(transform, y.dtype)
+        for axis, scaling in scalings.items():
+            places = scaling.coordinates(transform, y.dtype)
             y = _filtered(
-                y, axis, stretch, places, mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)
+                y, axis, scaling, places, mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)
             )
         y = ops.cast(y if is_float(x.dtype) else ops.apply("round", y), x.dtype)
     if transform == "tf_crop_and_resize":
-        for axis, stretch in stretches.items():
-            places = _along(stretch.exact_coordinates(transform), axis, x.rank)
-            y = ops.where((places < 0) | (places > stretch.extent - 1), extrapolation_value, y)
+        for axis, scaling in scalings.items():
+            places = _along(scaling.exact_coordinates(transform), axis, x.rank)
+            y = ops.where((places < 0) | (places > scaling.extent - 1), extrapolation_value, y)
     return y
 
 
-def _nearest(stretch: ResizeAxis, transform: str, rounding: str) -> Value:
-    factor = dims.exact_quotient(stretch.numerator, stretch.denominator)
+def _nearest(scaling: ResizeAxis, transform: str, rounding: str) -> Value:
+    factor = dims.exact_quotient(scaling.numerator, scaling.denominator)
     if isinstance(factor, int) and (transform, rounding) in _REPEATING:
-        return ops.iota(stretch.builder, stretch.size) / factor
-    places = stretch.exact_coordinates(transform)
+        return ops.iota(scaling.builder, scaling.size) / factor
+    places = scaling.exact_coordinates(transform)
     match rounding:
         case "floor" | "ceil":
             pixels = ops.apply(rounding, places)
@@ -109,7 +109,7 @@ def _nearest(stretch: ResizeAxis, transform: str, rounding: str) -> Value:
             pixels = ops.apply("floor", places + 0.5)
         case _:
             raise Mismatch(f"nearest_mode cannot be {rounding!r}")
-    return clamped_index(pixels, stretch.extent)
+    return clamped_index(pixels, scaling.extent)
 
 
 def _picked(x: Value, indices: Mapping[int, Value]) -> Value:
@@ -124,7 +124,7 @@ def _picked(x: Value, indices: Mapping[int, Value]) -> Value:
 def _filtered(
     x: Value,
     axis: int,
-    stretch: ResizeAxis,
+    scaling: ResizeAxis,
     places: Value,
     mode: str,
     sharpness: float,
@@ -135,17 +135,17 @@ def _filtered(
     # Against aliasing, a filter is widened by as much as the image shrinks.
     reach: Dim = REACH[mode]
     if antialias:
-        reach = dims.maximum(ceil_div(reach * stretch.denominator, dims.maximum(stretch.numerator, 1)), reach)
+        reach = dims.maximum(ceil_div(reach * scaling.denominator, dims.maximum(scaling.numerator, 1)), reach)
     steps = ops.cast(ops.iota(x.builder, 2 * reach, 0, 2) + 1 - reach, x.dtype)
     pixels = ops.apply("floor", places) + steps
-    distances = (pixels - places) * ops.minimum(stretch.scale(x.dtype), 1) if antialias else pixels - places
+    distances = (pixels - places) * ops.minimum(scaling.scale(x.dtype), 1) if antialias else pixels - places
     weights = filter_weight(distances, mode, sharpness)
     if exclude_outside:
-        weights = ops.where((pixels >= 0) & (pixels < stretch.extent), weights, 0)
+        weights = ops.where((pixels >= 0) & (pixels < scaling.extent), weights, 0)
     if exclude_outside or antialias:
         total = ops.reduce(weights, "add", [0])
         weights = weights / ops.where(ops.equal(total, 0), 1, total)
-    indices = clamped_index(pixels, stretch.extent)
+    indices = clamped_index(pixels, scaling.extent)
     weights = ops.unsqueeze(weights, *range(2, 1 + x.rank - axis))
     if antialias:
         return ops.reduce(ops.gather(x, indices, axis=axis) * weights, "add", [axis], keepdims=False)

@@ -74,11 +74,11 @@ def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, ResizeA
     expect(is_float(scales.dtype), f"the scales must be floats, got {scales}")
     factors = _factors(scales)
     expect(len(factors) == len(axes), f"needs {len(axes)} scales, got {len(factors)}")
-    stretches = {}
+    scalings = {}
     for axis, factor in zip(axes, factors, strict=True):
         if isinstance(factor, Value):
             (size,) = read_dims(ops.cast(x.builder.value(x.shape[axis], F32) * factor, I64))
-            stretches[axis] = ResizeAxis(x.builder, x.shape[axis], size, size, x.shape[axis], computed=factor)
+            scalings[axis] = ResizeAxis(x.builder, x.shape[axis], size, size, x.shape[axis], computed=factor)
             continue
         expect(2**-32 < factor < 2**32, f"the scales {factors} are out of range")
         extent, (numerator, denominator) = x.shape[axis], factor.as_integer_ratio()
@@ -86,8 +86,8 @@ def by_scales(x: Value, axes: Sequence[int], scales: Value) -> dict[int, ResizeA
             size = extent * numerator // denominator
         else:  # 0.7 is stored as a little less, yet in float32 it takes 10 pixels to 7
             (size,) = read_dims(ops.cast(x.builder.value(extent, F32) * factor, I64))
-        stretches[axis] = ResizeAxis(x.builder, extent, size, *_meant(factor).as_integer_ratio())
-    return stretches
+        scalings[axis] = ResizeAxis(x.builder, extent, size, *_meant(factor).as_integer_ratio())
+    return scalings
 
 
 def _meant(scale: float) -> Fraction:
@@ -117,16 +117,16 @@ def by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> dict[i
     )
     assume, wanted = x.builder.assume, read_dims(sizes)
     expect(len(wanted) == len(axes), f"needs {len(axes)} sizes, got {len(wanted)}")
-    stretches = {}
+    scalings = {}
     for axis, size in zip(axes, wanted, strict=True):
         extent = x.shape[axis]
         # The batch and the channels nearly always stay as they are, and knowing it spares their gathers.
         new = extent if axis < min(2, x.rank - 2) and assume.equal(size, extent, likely=True) else size
-        stretches[axis] = ResizeAxis(x.builder, extent, new, new, extent)
+        scalings[axis] = ResizeAxis(x.builder, extent, new, new, extent)
     if policy == "stretch":
-        return stretches
+        return scalings
 
-    lead, *others = stretches.values()
+    lead, *others = scalings.values()
     for other in others:
         if assume.at_most(other.size * lead.extent, lead.size * other.extent) == (policy == "not_larger"):
             lead = other
@@ -135,17 +135,17 @@ def by_sizes(x: Value, axes: Sequence[int], sizes: Value, policy: str) -> dict[i
         rounded = (2 * extent * lead.size + lead.extent) // (2 * lead.extent)
         return lead if extent == lead.extent else replace(lead, extent=extent, size=rounded)
 
-    return {axis: in_proportion(stretch.extent) for axis, stretch in stretches.items()}
+    return {axis: in_proportion(scaling.extent) for axis, scaling in scalings.items()}
 
 
-def cropped(stretches: Mapping[int, ResizeAxis], roi: Value) -> dict[int, ResizeAxis]:
+def cropped(scalings: Mapping[int, ResizeAxis], roi: Value) -> dict[int, ResizeAxis]:
     """`roi` lists all the starts and then all the ends. It stays a tensor, so one program serves all."""
-    count = len(stretches)
+    count = len(scalings)
     sides = ops.split(ops.with_shape(roi, [2 * count], "roi does not fit the axes"), 0, [1] * 2 * count)
     result = {}
-    for (axis, stretch), start, end in zip(stretches.items(), sides[:count], sides[count:], strict=True):
+    for (axis, scaling), start, end in zip(scalings.items(), sides[:count], sides[count:], strict=True):
         whole = (
             start.array is not None and end.array is not None and start.array[0] == 0 and end.array[0] == 1
         )
-        result[axis] = stretch if whole else replace(stretch, crop=(start, end))
+        result[axis] = scaling if whole else replace(scaling, crop=(start, end))
     return result

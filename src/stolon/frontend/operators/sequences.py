@@ -7,7 +7,7 @@ import onnx
 
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import I64, is_integer
-from stolon.frontend.containers import Boxed, Datum, Guess, Items, guess_of, host
+from stolon.frontend.containers import AnyValue, Boxed, Items, TypeHint, hint_of, host
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
@@ -21,24 +21,24 @@ MOST_ITEMS = 128  # a split into more parts is left to the run, since each part 
 
 @operator("SequenceEmpty", since=11)
 def empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Items:
-    return Items((), Guess(dtype_of(dtype)))
+    return Items((), TypeHint(dtype_of(dtype)))
 
 
 @operator("SequenceConstruct", since=11)
 def construct(first: Value, *others: Value) -> Items:
     same_dtype(first, *others)
-    return Items((first, *others), guess_of(first).without_sizes())
+    return Items((first, *others), hint_of(first).without_sizes())
 
 
 @operator("SequenceLength", since=11)
-def length(context: Context, sequence: Items | Boxed) -> Datum:
+def length(context: Context, sequence: Items | Boxed) -> AnyValue:
     if isinstance(sequence, Items):
         return context.builder.constant(len(sequence.values), I64)
-    return host(context.builder, "sequence_length", [sequence], [Guess(I64, ())])[0]
+    return host(context.builder, "sequence_length", [sequence], [TypeHint(I64, ())])[0]
 
 
 @operator("SequenceAt", since=11)
-def at(context: Context, sequence: Items | Boxed, position: Value) -> Datum:
+def at(context: Context, sequence: Items | Boxed, position: Value) -> AnyValue:
     _check(position)
     if isinstance(sequence, Items) and position.array is not None:
         return sequence.values[_index(sequence, position.array.item())]
@@ -46,38 +46,38 @@ def at(context: Context, sequence: Items | Boxed, position: Value) -> Datum:
 
 
 @operator("SequenceInsert", since=11)
-def insert(context: Context, sequence: Items | Boxed, x: Value, position: Value | None = None) -> Datum:
+def insert(context: Context, sequence: Items | Boxed, x: Value, position: Value | None = None) -> AnyValue:
     _check(position)
-    element = guess_of(x).without_sizes()
+    element = hint_of(x).without_sizes()
     if isinstance(sequence, Items) and (position is None or position.array is not None):
         items = sequence.values
         same_dtype(x, *items[:1])
         index = len(items) if position is None else _index(sequence, read_dims(position)[0], inserting=True)
         return Items((*items[:index], x, *items[index:]), element)
     operands = [sequence, x] if position is None else [sequence, x, position]
-    return host(context.builder, "sequence_insert", operands, [Guess.sequence(element)])[0]
+    return host(context.builder, "sequence_insert", operands, [TypeHint.sequence(element)])[0]
 
 
 @operator("SequenceErase", since=11)
-def erase(context: Context, sequence: Items | Boxed, position: Value | None = None) -> Datum:
+def erase(context: Context, sequence: Items | Boxed, position: Value | None = None) -> AnyValue:
     _check(position)
     position = context.builder.constant(-1, I64) if position is None else position
     if isinstance(sequence, Items) and position.array is not None:
         index = _index(sequence, position.array.item())
         return Items(sequence.values[:index] + sequence.values[index + 1 :], sequence.element)
-    return host(context.builder, "sequence_erase", [sequence, position], [guess_of(sequence)])[0]
+    return host(context.builder, "sequence_erase", [sequence, position], [hint_of(sequence)])[0]
 
 
 @operator("SplitToSequence", since=11)
-def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Datum:
+def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> AnyValue:
     axis, squeeze = ops.axis_of(axis, x.rank), sizes is None and not keepdims
     sizes = x.builder.constant(1, I64) if sizes is None else sizes
     expect(is_integer(sizes.dtype) and sizes.rank < 2, f"the sizes are a scalar or a list, not {sizes}")
-    element = Guess(x.dtype, (None,) * (x.rank - squeeze))
+    element = TypeHint(x.dtype, (None,) * (x.rank - squeeze))
     if (lengths := _known_parts(x.shape[axis], sizes)) is not None:
         parts = ops.split(x, axis, lengths)
         return Items(tuple(ops.squeeze(part, axis) if squeeze else part for part in parts), element)
-    results = [Guess.sequence(element)]
+    results = [TypeHint.sequence(element)]
     return host(x.builder, "split_to_sequence", [x, sizes], results, axis=axis, squeeze=squeeze)[0]
 
 
@@ -93,27 +93,29 @@ def _known_parts(whole: Dim, sizes: Value) -> Sequence[Dim] | None:
 
 
 @operator("ConcatFromSequence", since=11)
-def concat(context: Context, sequence: Items | Boxed, *, axis: int, new_axis: int = 0) -> Datum:
+def concat(context: Context, sequence: Items | Boxed, *, axis: int, new_axis: int = 0) -> AnyValue:
     if isinstance(sequence, Items):
         expect(bool(sequence.values), "the sequence is empty")
         return (ops.stack if new_axis else ops.concat)(sequence.values, axis)
     shape = sequence.element.shape
-    result = Guess(sequence.element.dtype, None if shape is None else (None,) * (len(shape) + bool(new_axis)))
+    result = TypeHint(
+        sequence.element.dtype, None if shape is None else (None,) * (len(shape) + bool(new_axis))
+    )
     return host(context.builder, "join_sequence", [sequence], [result], axis=axis, new_axis=bool(new_axis))[0]
 
 
 @operator("Optional", since=15)
-def optional(element: Datum = None, **_type: Any) -> Datum:
+def optional(element: AnyValue = None, **_type: Any) -> AnyValue:
     return element
 
 
 @operator("OptionalHasElement", since=15)
-def has_element(context: Context, element: Datum = None) -> Value:
+def has_element(context: Context, element: AnyValue = None) -> Value:
     return context.builder.constant(element is not None)
 
 
 @operator("OptionalGetElement", since=15)
-def get_element(element: Datum) -> Datum:
+def get_element(element: AnyValue) -> AnyValue:
     expect(element is not None, "the optional is empty")
     return element
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stolon.core.dims import LARGEST_SIZE, Dim, ceil_div, product
 from stolon.core.dtypes import F32, F64, I64, OBJECT, Array, is_integer
-from stolon.frontend.containers import Datum
+from stolon.frontend.containers import AnyValue
 from stolon.frontend.model_file import dtype_of
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
@@ -16,7 +16,7 @@ _EXACT_IN_FLOAT32 = 2**23  # and so is the difference of two such numbers
 
 
 @operator("Identity", "MemcpyFromHost", "MemcpyToHost")
-def identity(x: Datum) -> Datum:
+def identity(x: AnyValue) -> AnyValue:
     """ONNX Runtime puts the copies into a model that it has optimised for a GPU."""
     return x
 

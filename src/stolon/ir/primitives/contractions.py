@@ -1,4 +1,4 @@
-"""The primitives that carry a model's compute: products, sliding windows and attention."""
+"""The primitives that carry a model's compute: matmul, sliding windows and attention."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,11 +14,11 @@ from stolon.ir.primitives.reductions import COMBINERS, identity, softmax, widene
 from stolon.ir.window import Window
 
 
-def _product_dtype(a: Typed, b: Typed) -> DType:
-    """Products of bytes, signed or not, are summed exactly in int32."""
+def _result_dtype(a: Typed, b: Typed) -> DType:
+    """The products of bytes, signed or not, are summed exactly in int32."""
     if a.dtype in (I8, U8) and b.dtype in (I8, U8):
         return I32
-    expect(a.dtype.kind not in "bO", "a product needs numbers")
+    expect(a.dtype.kind not in "bO", "a matmul or a convolution needs numbers")
     return same_dtype(a, b)
 
 
@@ -27,13 +27,13 @@ def _accumulator(dtype: DType) -> DType:
 
 
 def _infer_dot(a: Typed, b: Typed) -> Type:
-    expect(a.shape[-1] == b.shape[-2], "the inner sizes of a product differ")
+    expect(a.shape[-1] == b.shape[-2], "the inner sizes of a matmul differ")
     batch = joint_shape([a.shape[:-2], b.shape[:-2]])
-    return Type(_product_dtype(a, b), (*batch, a.shape[-2], b.shape[-1]))
+    return Type(_result_dtype(a, b), (*batch, a.shape[-2], b.shape[-1]))
 
 
 def _dot(a: Array, b: Array) -> Array:
-    dtype = _product_dtype(a, b)
+    dtype = _result_dtype(a, b)
     return np.asarray(a.astype(_accumulator(dtype)) @ b.astype(_accumulator(dtype))).astype(dtype)
 
 
@@ -51,7 +51,7 @@ def _infer_conv(x: Typed, w: Typed, *, window: Window, groups: int) -> Type:
     expect(w.shape[2:] == window.sizes, f"the weights {w.shape} do not match the window {window.sizes}")
     expect(x.shape[1] == w.shape[1] * groups, "the input's channels do not match the weights")
     expect(w.shape[0] % groups == 0, "the groups do not divide the filters")
-    return Type(_product_dtype(x, w), (x.shape[0], w.shape[0], *window.positions(x.shape[2:])))
+    return Type(_result_dtype(x, w), (x.shape[0], w.shape[0], *window.positions(x.shape[2:])))
 
 
 def _conv(x: Array, w: Array, *, window: Window, groups: int) -> Array:
@@ -129,7 +129,7 @@ def _attention_gradient(
 
 def _infer_dequantize(x: Typed, scale: Typed, zero: Typed) -> Type:
     expect(same_dtype(x, zero).itemsize == 1 and scale.dtype == F32, "needs bytes and a float32 scale")
-    expect(joint_shape([x.shape, scale.shape, zero.shape]) == x.shape, "the parameters stretch the bytes")
+    expect(joint_shape([x.shape, scale.shape, zero.shape]) == x.shape, "the parameters must broadcast to x")
     return Type(F32, x.shape)
 
 

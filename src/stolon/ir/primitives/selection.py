@@ -82,11 +82,11 @@ def _survivors(low: Array, high: Array, scores: Array, most: int, overlap: Array
         start += len(block)
         if kept:
             block = block[~_clashes(low, high, np.array(kept), block, overlap).any(0)]
-        victims, gone = np.packbits(_clashes(low, high, block, block, overlap), 1, bitorder="little"), 0
+        suppressed, gone = np.packbits(_clashes(low, high, block, block, overlap), 1, bitorder="little"), 0
         for place, box in enumerate(block.tolist()):
             if not gone >> place & 1 and len(kept) < most:
                 kept.append(box)
-                gone |= int.from_bytes(victims[place], "little")
+                gone |= int.from_bytes(suppressed[place], "little")
     return kept
 
 

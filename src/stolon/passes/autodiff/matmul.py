@@ -1,4 +1,4 @@
-"""Gradients of matrix products, attention and determinants."""
+"""Gradients of matmuls, attention and determinants."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def _by_right(g: Value, a: Value, b: Value) -> Value:
 
 
 def _over_rows(left: Value, right: Value, like: Value) -> Value:
-    """`left.T @ right`, as one product over the rows and over every batch axis that `like` repeats along."""
+    """`left.T @ right`, as one matmul over the rows and over every batch axis that `like` repeats along."""
     batch = joint_shape([left.shape[:-2], right.shape[:-2]])
     summed = [axis for axis, size in enumerate(batch) if like.shape[axis] != size]
     left, right = (_into_rows(x, summed, batch) for x in (left, right))
@@ -55,7 +55,7 @@ def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> list[Gradient | 
     if fused := fused_gradients(node, g, wanted):
         return [fused[place] if is_wanted else None for place, is_wanted in enumerate(wanted)]
     queries, keys, values, *others = node.inputs
-    # Appended as it is: an equal product that the forward pass once had would be computed back there.
+    # Appended as it is: an equal matmul that the forward pass once had would be computed back there.
     grid = (*joint_shape([queries.shape[:-2], keys.shape[:-2]]), queries.shape[-2], keys.shape[-1])
     (scores,) = g.builder.append("dot", (queries, keys), {}, [Type(g.dtype, grid)])
     steps: list[tuple[Node, int, int]] = []  # with the scores' position, and that of its first other operand

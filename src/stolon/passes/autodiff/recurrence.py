@@ -1,7 +1,7 @@
 """Backpropagation through time.
 
 Only the states' gradients have to go step by step, in a `recur` of their own. Everything else is done for
-all steps at once: the forward products that a step needs again, and the gradients of the other operands.
+all steps at once: the forward matmuls that a step needs again, and the gradients of the other operands.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -49,8 +49,8 @@ def _state_gradients(
     forward = _replayed(builder, body, dict(zip(body.inputs, stacked, strict=True)), _copy_for_all_steps)
 
     stepped = dict(zip(backward.inputs[:first_fixed], stacked, strict=False))
-    products = (step.output for step in body.nodes if step.op == "dot")
-    stepped |= {inner[x]: ops.broadcast_to(forward[x], (steps, *x.shape)) for x in products}
+    matmuls = (step.output for step in body.nodes if step.op == "dot")
+    stepped |= {inner[x]: ops.broadcast_to(forward[x], (steps, *x.shape)) for x in matmuls}
     fixed = dict(zip(backward.inputs[first_fixed:], node.inputs[first_fixed:], strict=False))
     sequences = [*(ops.sliced(x, 0, 0, steps) for x in direct), *stepped.values()]
 

@@ -11,11 +11,11 @@ from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Kind
 
-_MOST_STEPS = 10  # between a softmax and a product that it feeds
+_MOST_STEPS = 10  # between a softmax and a matmul that it feeds
 
 
 class Part(NamedTuple):
-    """A gradient that is zero but for one stretch of an axis."""
+    """A gradient that is zero but for one range of an axis."""
 
     value: Value
     axis: int

@@ -27,14 +27,14 @@ def total(terms: Sequence[Gradient], shape: Shape) -> Value:
 
 def _joined(parts: Sequence[Part], axis: int, shape: Shape) -> Iterator[Value]:
     """Whole tensors that add up to the parts. Those that surely do not overlap share one."""
-    stretches: dict[tuple[Dim, Dim], Value] = {}
+    ranges: dict[tuple[Dim, Dim], Value] = {}
     for value, _, start in parts:
         key = start, start + value.shape[axis]
-        stretches[key] = stretches[key] + value if key in stretches else value
+        ranges[key] = ranges[key] + value if key in ranges else value
     row: list[Value] = []
     reached: Dim = 0
-    for start, stop in sorted(stretches, key=lambda stretch: bounds(stretch[0])):
-        value = stretches[start, stop]
+    for start, stop in sorted(ranges, key=lambda ends: bounds(ends[0])):
+        value = ranges[start, stop]
         if bounds(start - reached)[0] < 0:
             yield padded(value, [(start, shape[axis] - stop), *[(0, 0)] * (len(shape) - axis - 1)])
             continue

@@ -50,7 +50,7 @@ def _conv_by_weights(g: Value, _: Value, x: Value, weights: Value, *, window: Wi
     covered, (batch, filters, *positions), depth = _covered(x, window), g.shape, weights.shape[1]
     if depth == 1 and groups > 1:
         return reshaped(_by_depthwise_filters(g, covered), weights.shape)
-    # One product, whose depth is every position in every image.
+    # One matmul, whose depth is every position in every image.
     pixels, taps = batch * product(positions), math.prod(window.sizes)
     rows = reshaped(ops.move_axis(g, 1, -1), (pixels, groups, filters // groups))
     covered = reshaped(covered, (batch, groups, depth, *covered.shape[2:]))

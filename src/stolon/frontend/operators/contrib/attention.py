@@ -31,7 +31,7 @@ def attention(
 ) -> Sequence[Value]:
     expect(weights.rank == 2, f"the weights must be a matrix, got {weights}")
     expect(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have three elements")
-    # A product for each part, rather than slices of one, leaves the rows of each part together.
+    # A matmul for each part, rather than slices of one, leaves the rows of each part together.
     parts = ops.split(weights, 1, qkv_hidden_sizes or (weights.shape[1] // 3,) * 3)
     return _self_attention(
         context, [ops.matmul(x, part) for part in parts], bias, mask, score_bias, past, **options

@@ -38,16 +38,16 @@ def dynamic_quantize_lstm(
     w, r = (ops.move_axis(dequantize(*parts), 1, 2) for parts in (inputs, states))
     layer = Layer(x, w, r, b, lengths, [initial_h, initial_c], 4, LSTM_ACTIVATIONS, **options)
 
-    def run(way: Direction) -> Sequence[Value]:
+    def run(direction: Direction) -> Sequence[Value]:
         w_parts, (r, scale, zero) = (
-            [ops.select(part, 0, way.index) for part in parts] for parts in (inputs, states)
+            [ops.select(part, 0, direction.index) for part in parts] for parts in (inputs, states)
         )
         projected = dynamic_quantize_matmul(context, layer.x, *w_parts)
         # A step sees its operands as variables, so what follows from the weights alone is worked out here.
         fixed = {"r": r, "scale": scale, "totals": ops.reduce(quantized.centred(r, zero), "add", [0])}
         if not quantized.is_zero(zero):
             fixed["zero"] = zero
-        return run_lstm(way, projected, peepholes, bool(input_forget), _state_product, **fixed)
+        return run_lstm(direction, projected, peepholes, bool(input_forget), _state_matmul, **fixed)
 
     return layer.run(run)
 
@@ -60,7 +60,7 @@ def _by_column(weights: Value, *parameters: Value) -> list[Value]:
     return [weights, *map(ops.reshape, parameters, shapes)]
 
 
-def _state_product(h: Value, *, r: Value, scale: Value, totals: Value, zero: Value | None = None) -> Value:
+def _state_matmul(h: Value, *, r: Value, scale: Value, totals: Value, zero: Value | None = None) -> Value:
     levels, h_scale, h_zero = quantize_dynamically(h)
     nought = h.builder.constant(0, r.dtype)
     y = quantized.matmul(levels, nought, r, zero or nought) - ops.cast(h_zero, I32) * totals

@@ -156,7 +156,7 @@ def _kernel(rows: Value, vectors: Array, kind: str, parameters: Sequence[float])
 
 
 def _squared_distances(a: Value, b: Value) -> Value:
-    """From differences: expanding the square into a matrix product would cancel for points far from 0."""
+    """From differences: expanding the square into a matmul would cancel for points far from 0."""
     difference = ops.unsqueeze(a, 1) - b
     return ops.reduce(difference * difference, "add", [2], keepdims=False)
 
