@@ -62,7 +62,7 @@ class Boxed:
     element: TypeHint
 
 
-# An optional is its element, or None.
+# Any of ONNX's values. An optional is its element, or None.
 AnyValue: TypeAlias = Value | Items | Boxed | None
 
 

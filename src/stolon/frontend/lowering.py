@@ -46,7 +46,7 @@ def lower(
 
 
 def lower_body(model: ModelFile, key: str, bindings: Mapping[str, int], state: LoweringState) -> Graph:
-    """`state` are those of the graph that names the body."""
+    """`state` is that of the graph that names the body."""
     closure, walker = state.closures[key], Walker(model, Assumptions(bindings), state)
     walker.builder.enter(Origin(closure.graph.name, "graph"), "")
     try:

@@ -20,15 +20,7 @@ from stolon.ir.origin import Origin
 from stolon.ir.primitive import Mismatch, expect
 
 # The net under the operators' own checks. `tests/stress/mutants.py` counts what falls into it as a fault.
-_UNEXPECTED_ERRORS = (
-    TypeError,
-    AttributeError,
-    ValueError,
-    LookupError,
-    ArithmeticError,
-    StopIteration,
-    RuntimeError,
-)
+_UNCHECKED = TypeError, AttributeError, ValueError, LookupError, ArithmeticError, StopIteration, RuntimeError
 
 
 class Walker(GraphWalker):
@@ -53,7 +45,7 @@ class Walker(GraphWalker):
                 raise blamed(f"{origin}: {error}") from error
             except MemoryError as error:
                 raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
-            except _UNEXPECTED_ERRORS as error:
+            except _UNCHECKED as error:
                 schemas.check_form(node, frame.opsets, origin)
                 self._doubt_guesses(error)
                 inputs = [frame.names.get(name) if name else None for name in node.input]

@@ -68,11 +68,8 @@ def _shortlist(timeline: Timeline, places: Array, resolution: int) -> list[int]:
     loaded = np.zeros(len(timeline.seconds))
     for nbytes, steps in timeline.weights:
         loaded[steps[0]] += nbytes
-    measures = (
-        np.cumsum(timeline.seconds)[places - 1],
-        np.cumsum(loaded)[places - 1],
-        np.arange(len(places)) + 1,
-    )
+    elapsed = np.cumsum(timeline.seconds)
+    measures = elapsed[places - 1], np.cumsum(loaded)[places - 1], np.arange(len(places)) + 1
     marks = sum(np.floor(_shares(measure * resolution, measure[-1])) for measure in measures)
     runs = np.split(places, np.flatnonzero(np.diff(marks)) + 1)
     return [run[timeline.cut_seconds[run].argmin()] for run in runs]

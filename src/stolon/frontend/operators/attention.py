@@ -56,12 +56,12 @@ def attend(
     *,
     scale: float | None = None,
     softcap: float = 0.0,
-    hidden_below: float | None = None,
+    hide_at: float | None = None,
 ) -> Attended:
     """Scaled dot-product attention, in at least float32. Several query heads may share a key head.
 
     A boolean mask allows keys, and any other is added to the scores. A query that may see no key at all
-    gives NaN. With `hidden_below` it gives zeros, and a mask's value that is as low as that hides a key.
+    gives NaN. With `hide_at` it gives zeros, and a mask's value that is as low as that hides a key.
     """
     expect(q.rank == k.rank == v.rank == 4, f"cannot attend with {q} to {k} and {v}")
     builder, (batch, heads, queries, size) = q.builder, q.shape
@@ -91,11 +91,9 @@ def attend(
         masked = ops.where(reduce(Value.__and__, allowed), masked, -math.inf)
     weights = ops.softmax(masked, -1)
     output = ops.matmul(weights, ops.unsqueeze(v, 2))
-    if hidden_below is not None and masks:
+    if hide_at is not None and masks:
         # Read off the masks and applied last: the matmuls stay one kernel, and a NaN in the data shows.
-        visible = (
-            mask if mask.dtype == BOOL else ~(ops.cast(mask, q.dtype) <= hidden_below) for mask in masks
-        )
+        visible = (mask if mask.dtype == BOOL else ~(ops.cast(mask, q.dtype) <= hide_at) for mask in masks)
         sees = ops.reduce(reduce(Value.__and__, visible), "max", [-1])
         output, weights = ops.where(sees, output, 0), ops.where(sees, weights, 0)
     stages = output, scaled, capped, masked, weights
@@ -155,11 +153,11 @@ def attention(
         masks.append(ops.iota(context.builder, k.shape[2], 3, 4) < lengths)
     if mask is not None:
         masks.append(_covering(context, mask, k.shape[2]))
-    hidden_below = -math.inf if masks or left_window_size >= 0 else None
+    hide_at = -math.inf if masks or left_window_size >= 0 else None
     masks += within_window(q, k, offset, left_window_size, 0 if is_causal else right_window_size)
 
     precise = ops.cast(q, F64) if softmax_precision == onnx.TensorProto.DOUBLE else q
-    y, *stages = attend(precise, k, v, masks, scale=scale, softcap=softcap, hidden_below=hidden_below)
+    y, *stages = attend(precise, k, v, masks, scale=scale, softcap=softcap, hide_at=hide_at)
     y = ops.cast(y, q.dtype)
     return join_heads(y) if packed else y, k, v, ops.cast(stages[qk_matmul_output_mode], q.dtype)
 

@@ -44,9 +44,8 @@ def einsum(context: Context, *operands: Value, equation: str) -> Value:
     result, *rest = (_without_broadcasts(term, sizes) for term in terms)
     while rest:
         other = rest.pop(0)
-        result = _contract(
-            result, other, {*output, *(label for term in rest for label in term.labels)}, sizes
-        )
+        needed = {*output, *(label for term in rest for label in term.labels)}
+        result = _contract(result, other, needed, sizes)
     return ops.cast(result.summed(output).arranged(*([label] for label in output)), operands[0].dtype)
 
 

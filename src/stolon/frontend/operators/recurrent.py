@@ -23,17 +23,14 @@ def rnn(
     **options: Any,
 ) -> Sequence[Value]:
     layer = Layer(x, w, r, b, lengths, [initial_h], 1, ("Tanh",), **options)
-    return layer.run(
-        lambda direction: direction.run(
-            partial(_rnn_step, direction.activations[0]),
-            direction.projected() + direction.bias,
-            r=direction.r,
-        )
-    )
+    return layer.run(_run_rnn)
 
 
-def _rnn_step(f: Activation, h: Value, *, x: Value, r: Value) -> Sequence[Value]:
-    return [f(ops.matmul(h, r) + x)]
+def _run_rnn(direction: Direction) -> Sequence[Value]:
+    def step(h: Value, *, x: Value, r: Value) -> Sequence[Value]:
+        return [direction.activations[0](ops.matmul(h, r) + x)]
+
+    return direction.run(step, direction.projected() + direction.bias, r=direction.r)
 
 
 @operator("GRU", since=7)
@@ -112,13 +109,12 @@ def run_lstm(
     **weights: Value,
 ) -> Sequence[Value]:
     """`projected` is the inputs' share of the gates, and `matmul(h, **weights)` is a state's."""
-    fixed = (
-        {} if peepholes is None else {"peepholes": direction.own(peepholes, "P", 3 * direction.layer.hidden)}
-    )
+    if peepholes is not None:
+        weights["peepholes"] = direction.own(peepholes, "P", 3 * direction.layer.hidden)
     f, g, _ = direction.activations
     # The cell is not clipped, as ONNX Runtime has it: only the gates' sums are.
     step = partial(_lstm_step, f, g, direction.unclipped[2], matmul, coupled=coupled)
-    return direction.run(step, projected + direction.bias, **weights, **fixed)
+    return direction.run(step, projected + direction.bias, **weights)
 
 
 def _lstm_step(

@@ -97,10 +97,8 @@ def concat(context: Context, sequence: Items | Boxed, *, axis: int, new_axis: in
     if isinstance(sequence, Items):
         expect(bool(sequence.values), "the sequence is empty")
         return (ops.stack if new_axis else ops.concat)(sequence.values, axis)
-    shape = sequence.element.shape
-    result = TypeHint(
-        sequence.element.dtype, None if shape is None else (None,) * (len(shape) + bool(new_axis))
-    )
+    dtype, shape = sequence.element.dtype, sequence.element.shape
+    result = TypeHint(dtype, None if shape is None else (None,) * (len(shape) + bool(new_axis)))
     return host(context.builder, "join_sequence", [sequence], [result], axis=axis, new_axis=bool(new_axis))[0]
 
 

@@ -127,10 +127,8 @@ def group_query_attention(
     if score_bias is not None:
         masks.append(score_bias)
     # A bias may hide every key, and padding may lie more than a window past the last token.
-    hidden_below = LOWEST if score_bias is not None or local_window_size > 0 else None
-    attended = attend(
-        q, seen_k, seen_v, masks, scale=scale or None, softcap=softcap, hidden_below=hidden_below
-    )
+    hide_at = LOWEST if score_bias is not None or local_window_size > 0 else None
+    attended = attend(q, seen_k, seen_v, masks, scale=scale or None, softcap=softcap, hide_at=hide_at)
     y = attended.output
     if sinks is not None or smooth_softmax == 1:
         sink = 0 if sinks is None else ops.reshape(ops.cast(sinks, y.dtype), (num_heads, 1, 1))
