@@ -127,7 +127,7 @@ def embed_layer_normalization(
 
 @operator("QEmbedLayerNormalization", domain="com.microsoft")
 def quantized_embed_layer_normalization(
-    context: Context, words: Value, segments: Value | None, *inputs: Value | None, epsilon: float = 1e-12
+    words: Value, segments: Value | None, *inputs: Value | None, epsilon: float = 1e-12
 ) -> Sequence[Value]:
     """`inputs` are three tables, the norm's two vectors, the mask, five scales and five zero points."""
     expect(len(inputs) == 16, f"needs 18 inputs, got {len(inputs) + 2}")
@@ -141,7 +141,7 @@ def quantized_embed_layer_normalization(
 
     embed: Callable[..., Sequence[Value]] = embed_layer_normalization
     reals = map(real, inputs[:5], inputs[6:11], inputs[11:])
-    return embed(context, words, segments, *reals, inputs[5], epsilon=epsilon)[:2]
+    return embed(words, segments, *reals, inputs[5], epsilon=epsilon)[:2]
 
 
 def _sum(x: Value, *addends: Value | None) -> Value:
