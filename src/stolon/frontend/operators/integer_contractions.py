@@ -13,28 +13,25 @@ from stolon.frontend.operators.quantization import (
     zero_point,
 )
 from stolon.frontend.operators.sliding import read_window
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops, quantized
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 
 
 @operator("MatMulInteger", since=10)
-def matmul_integer(
-    context: Context, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
-) -> Value:
+def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
     expect(a.rank > 0 and b.rank > 0, "a matrix product cannot take a scalar")
     if b.rank == 1:
-        return ops.squeeze(matmul_integer(context, a, ops.unsqueeze(b, -1), a_zero, b_zero), -1)
+        return ops.squeeze(matmul_integer(a, ops.unsqueeze(b, -1), a_zero, b_zero), -1)
     if a.rank == 1:
-        return ops.squeeze(matmul_integer(context, ops.unsqueeze(a, 0), b, a_zero, b_zero), -2)
+        return ops.squeeze(matmul_integer(ops.unsqueeze(a, 0), b, a_zero, b_zero), -2)
     a_zero, b_zero = zero_point(a_zero, a), zero_point(b_zero, b)
     return quantized.matmul(a, _by_row(a_zero, a), b, _by_column(b_zero, b))
 
 
 @operator("MatMulIntegerToFloat", domain="com.microsoft")
 def matmul_integer_to_float(
-    context: Context,
     a: Value,
     b: Value,
     a_scale: Value,
@@ -43,26 +40,20 @@ def matmul_integer_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    y = quantized.scaled(matmul_integer(context, a, b, a_zero, b_zero), *_scales(a, a_scale, b, b_scale))
+    y = quantized.scaled(matmul_integer(a, b, a_zero, b_zero), *_scales(a, a_scale, b, b_scale))
     return ops.cast(y if bias is None else y + ops.widen(bias), a_scale.dtype)
 
 
 @operator("DynamicQuantizeMatMul", domain="com.microsoft")
 def dynamic_quantize_matmul(
-    context: Context,
-    a: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value | None = None,
-    bias: Value | None = None,
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
     a, a_scale, a_zero = quantize_dynamically(a)
-    return matmul_integer_to_float(context, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+    return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 @operator("QLinearMatMul", since=10)
 def qlinear_matmul(
-    context: Context,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -76,14 +67,13 @@ def qlinear_matmul(
         rows = dequantize(a, _by_row(a_scale, a), _by_row(a_zero, a))
         y = ops.matmul(rows, dequantize(b, _by_column(b_scale, b), _by_column(b_zero, b)))
         return quantize(y, ops.widen(_by_row(y_scale, y)), _by_row(y_zero, y))
-    y = matmul_integer(context, a, b, a_zero, b_zero)
+    y = matmul_integer(a, b, a_zero, b_zero)
     factor = quantized.rescaling(*_scales(a, a_scale, b, b_scale), ops.widen(_by_row(y_scale, y)))
     return _requantize(y, factor, _by_row(y_zero, y))
 
 
 @operator("QGemm", domain="com.microsoft")
 def qgemm(
-    context: Context,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -101,7 +91,7 @@ def qgemm(
     expect(a.rank == b.rank == 2, f"needs two matrices, got {a} and {b}")
     expect((y_scale is None) == (y_zero is None), "y_scale and y_zero_point come together")
     a, b = (ops.move_axis(x, 0, 1) if flipped else x for x, flipped in ((a, trans_a), (b, trans_b)))
-    y = matmul_integer(context, a, b, a_zero, b_zero)
+    y = matmul_integer(a, b, a_zero, b_zero)
     y = y if c is None else y + ops.broadcast_to(c, y.shape)
     scales = _scales(a, a_scale * alpha, b, b_scale)
     if y_scale is None or y_zero is None:

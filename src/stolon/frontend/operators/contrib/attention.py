@@ -58,9 +58,7 @@ def quantized_attention(
         return [columns] * 3 if is_single(columns) else ops.split(columns, -1, (weights.shape[1] // 3,) * 3)
 
     parts = zip(*map(thirds, (weights, w_scale, zero_point(w_zero, weights))), strict=True)
-    projected = [
-        matmul_integer_to_float(context, x, w, x_scale, scale, x_zero, zero) for w, scale, zero in parts
-    ]
+    projected = [matmul_integer_to_float(x, w, x_scale, scale, x_zero, zero) for w, scale, zero in parts]
     return _self_attention(context, projected, bias, mask, None, past, **options)
 
 

@@ -8,7 +8,7 @@ from stolon.frontend.operators.integer_contractions import dynamic_quantize_matm
 from stolon.frontend.operators.quantization import dequantize, quantize_dynamically
 from stolon.frontend.operators.recurrent import LSTM_ACTIVATIONS, run_lstm
 from stolon.frontend.operators.recurrent_layer import Direction, Layer
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops, quantized
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -16,7 +16,6 @@ from stolon.ir.primitive import expect
 
 @operator("DynamicQuantizeLSTM", domain="com.microsoft")
 def dynamic_quantize_lstm(
-    context: Context,
     x: Value,
     w: Value,
     r: Value,
@@ -42,7 +41,7 @@ def dynamic_quantize_lstm(
         w_parts, (r, scale, zero) = (
             [ops.select(part, 0, direction.index) for part in parts] for parts in (inputs, states)
         )
-        projected = dynamic_quantize_matmul(context, layer.x, *w_parts)
+        projected = dynamic_quantize_matmul(layer.x, *w_parts)
         # A step sees its operands as variables, so what follows from the weights alone is worked out here.
         fixed = {"r": r, "scale": scale, "totals": ops.reduce(quantized.centred(r, zero), "add", [0])}
         if not quantized.is_zero(zero):
