@@ -15,7 +15,7 @@ from stolon.distributed.partition.analysis import Analysis
 from stolon.distributed.partition.cuts import choose_cuts
 from stolon.distributed.partition.dataflow import Dataflow
 from stolon.distributed.partition.files import files_of
-from stolon.distributed.partition.timeline import timeline_of
+from stolon.distributed.partition.step_costs import step_costs
 from stolon.frontend import fallback
 from stolon.frontend.halves import OWN_DOMAIN, Rounding
 from stolon.frontend.model_file import HINTED, ModelFile
@@ -46,7 +46,7 @@ def partition(
             raise ModelError(
                 f"a model in stages gives only numeric tensors, and {name!r} is not known as one"
             )
-    cuts = choose_cuts(timeline_of(flow, analysis), count, memory_limit)
+    cuts = choose_cuts(step_costs(flow, analysis), count, memory_limit)
     plan = _Plan(model, analysis, flow, [flow.steps[start:end] for start, end in pairwise(cuts)])
     estimates = Analysis(model, shapes) if shapes else analysis
     stages = tuple(plan.stage(index, estimates) for index in range(count))

@@ -18,16 +18,16 @@ LEAST_WEIGHT_BYTES = 256  # smaller constants are axes and the like
 
 
 @dataclass(frozen=True)
-class Timeline:
+class StepCosts:
     seconds: Array  # of each step
     cut_seconds: Array  # the seconds that each cut costs on either side; infinite where there can be none
     live_bytes: Array  # at each cut
     weights: list[tuple[int, list[int]]]  # the bytes of each, and the steps that need it, in order
 
 
-def timeline_of(flow: Dataflow, analysis: Analysis) -> Timeline:
+def step_costs(flow: Dataflow, analysis: Analysis) -> StepCosts:
     seconds = np.array([analysis.work[index].seconds for index in flow.steps], float)
-    return Timeline(seconds, *_crossings(flow, analysis, seconds.sum()), _weights(flow))
+    return StepCosts(seconds, *_crossings(flow, analysis, seconds.sum()), _weights(flow))
 
 
 def _crossings(flow: Dataflow, analysis: Analysis, total_seconds: float) -> tuple[Array, Array]:
