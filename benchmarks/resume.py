@@ -18,7 +18,7 @@ import numpy as np
 import onnx.parser
 
 import stolon
-from stolon.train.checkpoints import DRAFT_PREFIX
+from stolon.train.checkpoints import TEMPORARY_PREFIX
 
 MODEL = """<ir_version: 10, opset_import: ["" : 21]>
 g (float[N,64] x) => (float[N,10] y) <float ratio = {0.3}, bool training = {1}> {
@@ -123,7 +123,7 @@ def _stop_in_a_save(pid: int, folder: Path) -> None:
 
 
 def _has_draft(folder: Path) -> bool:
-    return any(path.stat().st_size for path in folder.glob(f"{DRAFT_PREFIX}*/*"))
+    return any(path.stat().st_size for path in folder.glob(f"{TEMPORARY_PREFIX}*/*"))
 
 
 def main(kills: int = 20) -> None:

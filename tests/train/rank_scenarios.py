@@ -73,11 +73,11 @@ def assert_alike(actual, expected):
         np.testing.assert_allclose(actual[name], value, atol=1e-5, rtol=0, err_msg=name)
 
 
-def follow(team, one, steps):
+def follow(group, one, steps):
     for parts in steps:
-        assert team.step(parts[RANK]) == pytest.approx(one.step(join(*parts)), rel=1e-5)
-    assert_alike(team.weights(), one.weights())
-    return digest(team)
+        assert group.step(parts[RANK]) == pytest.approx(one.step(join(*parts)), rel=1e-5)
+    assert_alike(group.weights(), one.weights())
+    return digest(group)
 
 
 @scenario
@@ -85,10 +85,10 @@ def unequal_batches_and_ignored_targets(_):
     steps = [[batch(i, 2 + i), batch(10 + i, 7 - i)] for i in range(4)]
     steps[0][1]["target"][:3] = steps[1][0]["target"][:] = -100
     options = {"clip_norm": 0.3, "accumulate": 2}
-    team, one = together(dense(seed=RANK), **options), alone(**options)
-    assert (team.rank, team.ranks) == (RANK, 2)
-    assert_alike(team.gradients(steps[0][RANK]), one.gradients(steps[0][RANK]))
-    return follow(team, one, steps), team.gradient_norm
+    group, one = together(dense(seed=RANK), **options), alone(**options)
+    assert (group.rank, group.ranks) == (RANK, 2)
+    assert_alike(group.gradients(steps[0][RANK]), one.gradients(steps[0][RANK]))
+    return follow(group, one, steps), group.gradient_norm
 
 
 @scenario
@@ -105,11 +105,11 @@ def running_statistics_are_those_of_the_joined_batches(folder):
     shares = [[batch(i, 3 + i) for i in range(3)], [batch(10 + i, 6) for i in range(2)]]
     options = {"resume": folder, "progress": False}
     together(model(RANK)).fit(shares[RANK], callbacks=[stolon.Checkpoint(folder), lambda *_: True], **options)
-    (team := together(model(RANK))).fit(shares[RANK], **options)
+    (group := together(model(RANK))).fit(shares[RANK], **options)
     one = alone(model(0))
     for step in range(3):
         one.step(join(*(share[step] for share in shares if step < len(share))))
-    actual, expected = (trainer._open().snapshot().arrays["statistics"] for trainer in (team, one))
+    actual, expected = (trainer._open().snapshot().arrays["statistics"] for trainer in (group, one))
     assert_alike(actual, expected)
     return [x.tolist() for x in actual.values()]
 
@@ -118,10 +118,10 @@ def running_statistics_are_those_of_the_joined_batches(folder):
 def a_checkpoint_of_version_1_settles_the_weights_on_every_rank(_):
     """This one is of a single process, so all refuse it, and go on as they were."""
     released = Path(__file__).with_name("checkpoints_version_1")
-    team = together(released / "model.onnx", optimizer=stolon.AdamW(), accumulate=2)
+    group = together(released / "model.onnx", optimizer=stolon.AdamW(), accumulate=2)
     with pytest.raises(stolon.StolonError, match="the number of ranks was 1"):
-        team.fit([batch(RANK)], resume=released, progress=False)
-    return team.fit([batch(RANK)] * 2, progress=False), digest(team)
+        group.fit([batch(RANK)], resume=released, progress=False)
+    return group.fit([batch(RANK)] * 2, progress=False), digest(group)
 
 
 @scenario
@@ -131,9 +131,9 @@ def losses_of_every_kind(_):
     steps = [[{"x": part["x"]} for part in parts] for parts in steps]
     for output, last in [("float[N,3] y", "Mul(p, p)"), ("float y", "ReduceMean<keepdims = 0>(p)")]:
         model = parse(f"g (float[N,4] x) => ({output}) {{ p = MatMul(x, w)  y = {last} }}", w=normal(0, 4, 3))
-        team, one = together(model, None), alone(model, None)
-        assert_alike(team.gradients(steps[0][RANK]), one.gradients(steps[0][RANK]))
-        digests.append(follow(team, one, steps))
+        group, one = together(model, None), alone(model, None)
+        assert_alike(group.gradients(steps[0][RANK]), one.gradients(steps[0][RANK]))
+        digests.append(follow(group, one, steps))
     return digests
 
 
@@ -155,16 +155,16 @@ def sums_overlap_the_backward_pass(folder):
     model = parse(f"g (float[N,256] h0) => (float[N,256] h6) {{ {layers} }}", **weights)
     parts = [{"h0": normal(n, n, 256), "target": np.arange(n) % 256} for n in (8000, 6000)]
     (one := alone(model)).step(join(*parts))
-    needs = (team := together(model)).summary({"h0": (8000, 256), "target": (8000,)})
+    needs = (group := together(model)).summary({"h0": (8000, 256), "target": (8000,)})
     limited = together(model, memory_limit=needs.weight_bytes + needs.workspace_bytes * 3 // 4)
-    for trainer in (team, limited):
+    for trainer in (group, limited):
         with stolon.profile(folder.with_suffix(f".{RANK}.trace")) as trace:
             trainer.step(parts[RANK])
         assert_alike(trainer.weights(), one.weights())
         starts = [x["ts"] for x in trace.events if x.get("cat") == "reduce"]
         kernels = [x["ts"] for x in trace.events if x.get("cat") == "kernel" and x["ts"] < max(starts)]
         assert min(starts) < max(kernels)
-    return digest(team), digest(limited)
+    return digest(group), digest(limited)
 
 
 @scenario
@@ -173,17 +173,17 @@ def on_a_gpu(_):
         stolon.device("opencl")
     except stolon.DeviceError:
         return "skip"
-    team = together(dense(seed=RANK), device="opencl")
-    return follow(team, alone(), [[batch(i, 2), batch(5 + i, 3)] for i in range(2)])
+    group = together(dense(seed=RANK), device="opencl")
+    return follow(group, alone(), [[batch(i, 2), batch(5 + i, 3)] for i in range(2)])
 
 
 @scenario
 def random_operators_differ(_):
     text = "g (float[N] x) => (float[N] y) { p = Mul(x, w)  y = Dropout(p, ratio, on) }"
     model = parse(text, w=np.ones(64, np.float32), ratio=np.float32(0.5), on=np.array(True))
-    (team := together(model, None)).step({"x": np.ones(64, np.float32)})
-    assert len(np.unique(team.weights()["w"])) == 3  # kept by neither, one, or both
-    return digest(team)
+    (group := together(model, None)).step({"x": np.ones(64, np.float32)})
+    assert len(np.unique(group.weights()["w"])) == 3  # kept by neither, one, or both
+    return digest(group)
 
 
 def data(rank):
@@ -192,37 +192,37 @@ def data(rank):
 
 @scenario
 def unequal_data_finishes_together(_):
-    (team := together()), (one := alone())
-    losses = team.fit(data(RANK), 2, progress=False)
+    (group := together()), (one := alone())
+    losses = group.fit(data(RANK), 2, progress=False)
     joined = [join(*data(0)[i : i + 1], data(1)[i]) for i in range(4)]
     assert losses == pytest.approx(one.fit(joined, 2, progress=False), rel=1e-5)
-    assert_alike(team.weights(), one.weights())
-    assert len(team.fit(data(0) if RANK else [], 2, progress=False)) == 4
-    return losses, digest(team)
+    assert_alike(group.weights(), one.weights())
+    assert len(group.fit(data(0) if RANK else [], 2, progress=False)) == 4
+    return losses, digest(group)
 
 
 @scenario
 def a_stop_and_a_resume(folder):
     (unbroken := together(accumulate=2)).fit(data(RANK), 3, progress=False)
     for last in (1, 3, 4, 7, None):
-        team = together(accumulate=2)
+        group = together(accumulate=2)
         callbacks = [
             stolon.Checkpoint(folder / "saved"),
             lambda x, _, last=last: RANK == 1 and x.steps == last,
         ]
-        team.fit(data(RANK), 3, resume=folder / "saved", callbacks=callbacks, progress=False)
-        assert team.steps == (last or 12)
-    assert digest(team) == digest(unbroken)
+        group.fit(data(RANK), 3, resume=folder / "saved", callbacks=callbacks, progress=False)
+        assert group.steps == (last or 12)
+    assert digest(group) == digest(unbroken)
     with pytest.raises(stolon.InputError, match="number of ranks was 2"):
         alone(accumulate=2).fit([], resume=folder / "saved", progress=False)
-    return digest(team)
+    return digest(group)
 
 
 @scenario
 def only_the_first_rank_writes(folder):
-    own, team = folder / str(RANK), together()
-    team.fit(data(RANK), callbacks=[stolon.Checkpoint(own / "saved"), stolon.TensorBoard(own / "logs")])
-    team.export(own / "tuned.onnx")
+    own, group = folder / str(RANK), together()
+    group.fit(data(RANK), callbacks=[stolon.Checkpoint(own / "saved"), stolon.TensorBoard(own / "logs")])
+    group.export(own / "tuned.onnx")
     assert sorted(x.name for x in own.glob("*")) == ([] if RANK else ["logs", "saved", "tuned.onnx"])
 
 
@@ -236,23 +236,23 @@ def a_failure_reaches_all(_):
     def callback(trainer, _):
         assert RANK == 1, "enough"
 
-    team, good = together(), batch(0)
+    group, good = together(), batch(0)
     with pytest.raises((AssertionError, stolon.StolonError)[1 - RANK], match="the disk is gone"):
-        team.fit(source(), progress=False)
+        group.fit(source(), progress=False)
     with pytest.raises((AssertionError, stolon.StolonError)[RANK], match="enough"):
-        team.fit([good] * 3, callbacks=[callback], progress=False)
-    before = digest(team)
+        group.fit([good] * 3, callbacks=[callback], progress=False)
+    before = digest(group)
     for bad, message in [
         ({"target": good["target"]}, "'x'"),
         (good | {"target": np.full(4, 7)}, "out of range"),
         (good | {"x": np.full((4, 4), np.nan, np.float32)}, "the loss is nan"),
     ]:
         with pytest.raises(stolon.StolonError, match=message):
-            team.step(bad if RANK else good)
+            group.step(bad if RANK else good)
     with pytest.raises(stolon.StolonError, match="the loss is nan"):
-        team.step(good | {"target": np.full(4, -100)})
-    assert digest(team) == before
-    return team.step(good), digest(team)
+        group.step(good | {"target": np.full(4, -100)})
+    assert digest(group) == before
+    return group.step(good), digest(group)
 
 
 @scenario
@@ -265,11 +265,11 @@ def ranks_must_agree(_):
         together(accumulate=RANK)
     with pytest.raises(stolon.StolonError, match="same learning rate"):
         together(optimizer=stolon.SGD(0.1 + RANK)).step(batch(0))
-    team = together()
+    group = together()
     with pytest.raises(stolon.StolonError, match="same epochs"):
-        team.fit([], 1 + RANK)
+        group.fit([], 1 + RANK)
     with pytest.raises(stolon.StolonError, match="must make the same calls"):
-        team.step(batch(0)) if RANK else team.fit([])
+        group.step(batch(0)) if RANK else group.fit([])
 
 
 @scenario
@@ -302,21 +302,21 @@ def three_ranks(folder):
     expected, saver = one.fit(joined, 2, progress=False), stolon.Checkpoint(folder / "saved")
     stop = [saver, lambda trainer, _: trainer.steps == 3]
     losses = together(dense(seed=RANK)).fit(own, 2, callbacks=stop, progress=False)
-    losses += (team := together()).fit(own, 2, resume=folder / "saved", progress=False)
-    assert (team.rank, team.ranks) == (RANK, 3)
+    losses += (group := together()).fit(own, 2, resume=folder / "saved", progress=False)
+    assert (group.rank, group.ranks) == (RANK, 3)
     assert losses == pytest.approx(expected, rel=1e-5)
-    assert_alike(team.weights(), one.weights())
+    assert_alike(group.weights(), one.weights())
     with pytest.raises(stolon.StolonError, match="'x'"):
-        team.step({"target": own[0]["target"]} if RANK == 2 else own[0])
-    (folder / f"{RANK}.json").write_text(json.dumps([losses, team.step(own[0]), digest(team)]))
+        group.step({"target": own[0]["target"]} if RANK == 2 else own[0])
+    (folder / f"{RANK}.json").write_text(json.dumps([losses, group.step(own[0]), digest(group)]))
 
 
 def end_rank_1(how):
-    team = together()
+    group = together()
     if RANK == 0 and how == "raise, with rank 0 busy":
         time.sleep(600)
     if RANK == 0:
-        team.step(batch(0))
+        group.step(batch(0))
     elif how == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     elif how != "exit":

@@ -83,7 +83,7 @@ def test_no_output_is_final_while_a_guard_may_fail():
 
 
 def test_a_process_without_mpiexec_trains_alone():
-    team, one = together(), alone()
-    assert (team.rank, team.ranks) == (0, 1)
-    assert team.step(batch(0)) == one.step(batch(0))
-    assert digest(team) == digest(one)
+    group, one = together(), alone()
+    assert (group.rank, group.ranks) == (0, 1)
+    assert group.step(batch(0)) == one.step(batch(0))
+    assert digest(group) == digest(one)

@@ -12,7 +12,7 @@ from stolon.ir.origin import Origin
 
 CPU = "cpu"
 LOOKUP = "lookup"  # the family of a launch that only copies a weight's rows, picked by a slot of indices
-TRANSFER = "transfer"  # that of the launches which fitting adds, to move bytes from or to a file
+TRANSFER = "transfer"  # that of the launches which offloading adds, to move bytes from or to a file
 
 
 class Slot(NamedTuple):

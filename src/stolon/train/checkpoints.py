@@ -22,7 +22,7 @@ from stolon.train.state import Snapshot
 if TYPE_CHECKING:
     from stolon.train.trainer import Trainer
 
-DRAFT_PREFIX = ".stolon-checkpoint-"
+TEMPORARY_PREFIX = ".stolon-checkpoint-"
 _NAME = re.compile(r"step-([0-9]{9,})\.safetensors")
 
 
@@ -43,9 +43,9 @@ class Checkpoint(Callback):
             if not self._folder.exists():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 sync(self._folder.parent)
-            for litter in self._folder.glob(f"{DRAFT_PREFIX}*"):
+            for litter in self._folder.glob(f"{TEMPORARY_PREFIX}*"):
                 shutil.rmtree(litter, ignore_errors=True)
-            tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=self._folder).cleanup()
+            tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=self._folder).cleanup()
 
     def on_steps(self, trainer: "Trainer", losses: Sequence[float]) -> None:
         if self._cadence.is_due(trainer.steps):
@@ -58,8 +58,8 @@ class Checkpoint(Callback):
     def _save(self, snapshot: Snapshot) -> None:
         if self._saved_steps(snapshot) < snapshot.steps:
             path = self._folder / f"step-{snapshot.steps:09}.safetensors"
-            with writing(path, SafetensorError), replacing(path, DRAFT_PREFIX) as draft:
-                checkpoint_file.write(draft, snapshot)
+            with writing(path, SafetensorError), replacing(path, TEMPORARY_PREFIX) as temporary:
+                checkpoint_file.write(temporary, snapshot)
         for old in _checkpoints(self._folder)[: -self._keep] if self._keep else ():
             with suppress(InputError, OSError):  # what cannot be shown to be this run's stays
                 if checkpoint_file.describe(old).run == snapshot.run:

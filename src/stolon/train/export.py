@@ -71,14 +71,14 @@ def export(
         if chunks is None or _size(chunks) > MOST_BYTES:
             _export_with_data_file(file, new, target)
         else:
-            with _replacing(target, target) as draft, draft.open("wb") as output:
+            with _replacing(target, target) as temporary, temporary.open("wb") as output:
                 _write(output, chunks)
         for interim in target.parent.glob(f"{_mark(target)}.*.data"):  # last, as the old model may need one
             interim.unlink(missing_ok=True)
 
 
 def _mark(target: Path) -> str:
-    """It starts the names of an export's drafts, so that the next can remove what a killed one left."""
+    """It starts the names of an export's temporary files, so that the next can remove what a killed one left."""
     return f".stolon-export-{zlib.crc32(os.fsencode(target.name)):08x}"
 
 
@@ -140,18 +140,18 @@ def _export_with_data_file(file: ModelFile, new: Mapping[int, _Chunk], path: Pat
     if _is_among(data, source.weight_files.values()) and not _is_among(path, [source.content]):
         raise InputError(f"cannot export to {path}: the original model keeps its weights in {data}")
     interim = path.with_name(f"{_mark(path)}.{secrets.token_hex(4)}.data")
-    with _replacing(path, path) as model_draft, _replacing(data, path) as data_draft:
-        with data_draft.open("wb") as output:
+    with _replacing(path, path) as new_model, _replacing(data, path) as new_data:
+        with new_data.open("wb") as output:
             moved = _move_out(file, new, output)
-        _write_model(file.proto, moved, data.name, model_draft)
-        sync(model_draft)  # a full disk must show before anything is replaced
-        sync(data_draft)
+        _write_model(file.proto, moved, data.name, new_model)
+        sync(new_model)  # a full disk must show before anything is replaced
+        sync(new_data)
         if path.is_file() and data.exists():
-            with _replacing(path, path) as interim_draft:
-                _write_model(file.proto, moved, interim.name, interim_draft)
-                sync(interim_draft)
+            with _replacing(path, path) as new_interim:
+                _write_model(file.proto, moved, interim.name, new_interim)
+                sync(new_interim)
                 with _replacing(interim, path) as copy:
-                    _duplicate(data_draft, copy)
+                    _duplicate(new_data, copy)
 
 
 def _move_out(file: ModelFile, new: Mapping[int, _Chunk], output: IO[bytes]) -> list[TensorProto]:

@@ -25,19 +25,19 @@ MOST_REPLAYED = 32  # batches, to estimate the running statistics that a checkpo
 
 class Loop:
     def __init__(
-        self, problem: Problem, stepper: Stepper, team: "RankGroup | None", digest: Callable[[], str]
+        self, problem: Problem, stepper: Stepper, group: "RankGroup | None", digest: Callable[[], str]
     ) -> None:
-        self.problem, self.stepper, self.team, self._digest = problem, stepper, team, digest
+        self.problem, self.stepper, self.group, self._digest = problem, stepper, group, digest
         self._run = uuid.uuid4().hex
         self.place = 0  # the steps that the last `fit` has taken, those before a resume included
         self._finished = 0  # the trainer's steps when a `fit` last ran out of batches
         self._to_replay = self._replayed = 0
 
     def begin(self, resume: str | os.PathLike[str] | None) -> None:
-        self.place, stepper, team = 0, self.stepper, self.team
+        self.place, stepper, group = 0, self.stepper, self.group
         self._to_replay = self._replayed = 0
-        if team:
-            team.places.fill(0)
+        if group:
+            group.places.fill(0)
         if resume is None:
             return
         from stolon.train.checkpoints import restore_latest
@@ -50,7 +50,7 @@ class Loop:
             return saved
 
         with deferred():
-            saved = team.resume(restore) if team else restore()
+            saved = group.resume(restore) if group else restore()
             stepper.restore(replace(saved, arrays={}))
             self._run, self.place = saved.run, saved.place
 
@@ -58,10 +58,10 @@ class Loop:
         self, batches: Iterable[Any], epochs: int, timeout: float | None
     ) -> Generator[float, None, None]:
         """Takes those that remain, and yields their losses."""
-        team, resources = self.team, self.stepper.executor.resources
-        taken = team.place if team else self.place
+        group, resources = self.group, self.stepper.executor.resources
+        taken = group.place if group else self.place
         self._to_replay = min(self._to_replay, taken)
-        remaining = over_epochs(batches, epochs, taken - self._to_replay, mark_ends=bool(team))
+        remaining = over_epochs(batches, epochs, taken - self._to_replay, mark_ends=bool(group))
         with closing(queued(remaining, self._prepare, self._losses_of, resources, PREFETCH, timeout)) as runs:
             for loss in chain.from_iterable(runs):
                 self.place += 1
@@ -73,7 +73,7 @@ class Loop:
 
     def most(self, activity: str, figure: float) -> float:
         """The largest of the ranks' figures."""
-        return self.team.most(activity, figure) if self.team else figure
+        return self.group.most(activity, figure) if self.group else figure
 
     def snapshot(self) -> Snapshot:
         stepper = self.stepper
@@ -89,14 +89,14 @@ class Loop:
             pending=stepper.pending,
             seed=stepper.seed,
             place=self.place,
-            places=" ".join(map(str, self.team.places)) if self.team else "",
+            places=" ".join(map(str, self.group.places)) if self.group else "",
             since=self.problem.since,
         )
 
     def _prepare(self, batch: Any) -> tuple[int, Callable[[], Any]]:
         if isinstance(batch, BatchMarker):
             return 0, lambda: batch
-        executor, arrays = self.stepper.executor, self.problem.take(batch)
+        executor, arrays = self.stepper.executor, self.problem.arrays_of(batch)
         claim = executor.make_room((self.stepper.inputs(arrays), ()), arrays, never, self.problem)
         return sum(x.nbytes for x in arrays), lambda: executor.upload(dict(enumerate(arrays)), claim)
 
@@ -109,6 +109,6 @@ class Loop:
                 self._replayed += 1
                 self.stepper.estimate_statistics(batch, 1 / self._replayed)
             return ()
-        if self.team:
-            return self.team.end_epoch() if batch is BatchMarker.END_OF_EPOCH else [self.team.step(batch)]
+        if self.group:
+            return self.group.end_epoch() if batch is BatchMarker.END_OF_EPOCH else [self.group.step(batch)]
         return [self.stepper.step(batch)]

@@ -69,13 +69,13 @@ class RankGroup:
         count = 0 if batch is None else self._problem.count(batch)
         rate = stepper.optimizer.learning_rate(stepper.updates)
         activity = f"at step {stepper.steps + 1}"
-        takers, counts, rates = ranks.meet(activity, batch is not None, count, rate).T
+        has_batch, counts, rates = ranks.meet(activity, batch is not None, count, rate).T
         if (rates != rate).any():
             raise InputError(f"the ranks must have the same learning rate, but have {rates.tolist()}")
-        if not takers.any():
+        if not has_batch.any():
             self.places += 1
             return None
-        self.places += takers.astype(int)
+        self.places += has_batch.astype(int)
         part, moments = self._sum_gradients(batch, counts.sum())
         loss, weight = ranks.meet(activity, *part).sum(axis=0).tolist()
         loss = loss / weight if weight else math.nan

@@ -84,7 +84,7 @@ class Problem:
                 place[...] = weight = file.array(tensor)
                 release(weight)
 
-    def take(self, batch: Mapping[str, Any]) -> list[Array]:
+    def arrays_of(self, batch: Mapping[str, Any]) -> list[Array]:
         """The model's inputs and the target, checked and dense."""
         port = self.objective.target
         if port and isinstance(batch, Mapping) and port.name in batch:

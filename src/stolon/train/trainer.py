@@ -129,9 +129,9 @@ class Trainer:
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         """By initializer. It changes nothing, and is for this rank's batch alone."""
-        loop, arrays = self._open(), self._problem.take(batch)
-        if loop.team:
-            loop.team.differentiate_alone(arrays)
+        loop, arrays = self._open(), self._problem.arrays_of(batch)
+        if loop.group:
+            loop.group.differentiate_alone(arrays)
         else:
             loop.stepper.differentiate(arrays)
         return self._copy_of(GRADIENTS)
@@ -139,10 +139,10 @@ class Trainer:
     def step(self, batch: Batch) -> float:
         """Returns the loss before the update."""
         loop = self._open()
-        if not loop.team:
-            return loop.stepper.step(self._problem.take(batch))
+        if not loop.group:
+            return loop.stepper.step(self._problem.arrays_of(batch))
         with self._together():
-            loss = loop.team.step(self._problem.take(batch))
+            loss = loop.group.step(self._problem.arrays_of(batch))
         assert loss is not None
         return loss
 
@@ -232,13 +232,13 @@ class Trainer:
 
     def _new_loop(self, problem: Problem) -> Loop:
         stepper = self._new_stepper(problem, self._programs.of_objective(problem.objective))
-        team = RankGroup(self._ranks, problem, stepper, self._precision) if self._ranks else None
-        return Loop(problem, stepper, team, self._programs.model_digest)
+        group = RankGroup(self._ranks, problem, stepper, self._precision) if self._ranks else None
+        return Loop(problem, stepper, group, self._programs.model_digest)
 
     def _begin(self, epochs: int, resume: str | os.PathLike[str] | None) -> Loop:
-        if team := self._open().team:
-            team.agree("starting to fit", {"epochs": epochs, "wish to resume": resume is not None})
-        del team
+        if group := self._open().group:
+            group.agree("starting to fit", {"epochs": epochs, "wish to resume": resume is not None})
+        del group
         since = self._problem.since
         if resume is not None:
             from stolon.train.checkpoints import latest
