@@ -22,8 +22,7 @@ from stolon.runtime.calls.tensor import Tensor, tensor
 from stolon.system import forks as _forks
 
 if TYPE_CHECKING:
-    from stolon.train.callbacks import Callback
-    from stolon.train.checkpoints import Checkpoint
+    from stolon.train.callbacks import Callback, Checkpoint
     from stolon.train.optimizers import SGD, Adam, AdamW
     from stolon.train.tensorboard import TensorBoard
     from stolon.train.trainer import Trainer
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 # Training needs `onnx`, which a warm start does without.
 _TRAINING = {
     "Callback": "callbacks",
-    "Checkpoint": "checkpoints",
+    "Checkpoint": "callbacks",
     **dict.fromkeys(("SGD", "Adam", "AdamW"), "optimizers"),
     "TensorBoard": "tensorboard",
     "Trainer": "trainer",

@@ -1,14 +1,13 @@
 """What `fit` calls between steps."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+import os
+from collections.abc import Sequence
+from typing import ClassVar
 
-from stolon.core.errors import InputError
+from stolon.system.files import as_path
+from stolon.train import checkpoints
 from stolon.train.checks import check_whole
-
-if TYPE_CHECKING:
-    from stolon.train.trainer import Trainer
+from stolon.train.trainer import Trainer
 
 
 class Callback:
@@ -16,39 +15,14 @@ class Callback:
 
     _writes_files: ClassVar[bool] = False  # and so is left to rank 0
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         """Before the first step, and after any checkpoint was restored."""
 
-    def on_steps(self, trainer: "Trainer", losses: Sequence[float]) -> bool | None:
+    def on_steps(self, trainer: Trainer, losses: Sequence[float]) -> bool | None:
         """With the losses since the last call. Returning True ends the training."""
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Trainer) -> None:
         """After the last step, unless an error ended the training."""
-
-
-HOOKS = ("on_start", "on_steps", "on_end")
-
-
-def hooks_of(callbacks: Sequence[object], rank: int = 0) -> dict[str, list[Callable[..., Any]]]:
-    hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in HOOKS}
-    for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
-        found = {name: getattr(callback, name) for name in HOOKS if hasattr(callback, name)}
-        if isinstance(callback, type) or not (found or callable(callback)):
-            raise InputError(
-                f"a callback is a function or an object with any of {', '.join(HOOKS)}, not {callback!r}"
-            )
-        if rank and isinstance(callback, Callback) and callback._writes_files:
-            continue
-        for name, hook in (found or {"on_steps": callback}).items():
-            hooks[name].append(hook)
-    return hooks
-
-
-def is_true(result: Any) -> bool:
-    """Python's, or an array's or tensor's only element. A count that a function happens to return is not."""
-    if hasattr(result, "item") and math.prod(getattr(result, "shape", ())) == 1:
-        result = result.item()
-    return result is True
 
 
 class Cadence:
@@ -63,3 +37,24 @@ class Cadence:
     def is_due(self, steps: int) -> bool:
         before, self._seen = self._seen, steps
         return steps // self.every > before // self.every
+
+
+class Checkpoint(Callback):
+    """Saves the run every so many steps and at its end, for `fit(resume=folder)`. `keep=None` keeps all."""
+
+    _writes_files = True
+
+    def __init__(self, folder: str | os.PathLike[str], every: int = 100, keep: int | None = 3) -> None:
+        self._folder, self._cadence = as_path("folder", folder), Cadence("every", every)
+        self._keep = None if keep is None else check_whole("keep", keep, 1)
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._cadence.start(trainer.steps)
+        checkpoints.prepare(self._folder, trainer._open().snapshot())
+
+    def on_steps(self, trainer: Trainer, losses: Sequence[float]) -> None:
+        if self._cadence.is_due(trainer.steps):
+            checkpoints.save(self._folder, trainer._open().snapshot(), self._keep)
+
+    def on_end(self, trainer: Trainer) -> None:
+        checkpoints.save(self._folder, trainer._open().snapshot(), self._keep)

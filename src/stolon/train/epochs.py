@@ -1,14 +1,16 @@
-"""The order in which `fit` reads its data, and the bar that shows how far it is."""
+"""The parts of `fit`: the order in which it reads its data, the hooks that it calls, and its progress bar."""
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from enum import Enum, auto
 from itertools import chain, islice
 from typing import Any
 
 from stolon.core.errors import InputError
+
+HOOKS = ("on_start", "on_steps", "on_end")
 
 
 class BatchMarker(Enum):
@@ -57,6 +59,28 @@ def length_of(batches: object) -> float:
         return len(batches) if isinstance(batches, Sized) else math.inf
     except TypeError:  # a DataLoader over a stream
         return math.inf
+
+
+def hooks_of(callbacks: Sequence[object], rank: int = 0) -> dict[str, list[Callable[..., Any]]]:
+    hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in HOOKS}
+    for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        found = {name: getattr(callback, name) for name in HOOKS if hasattr(callback, name)}
+        if isinstance(callback, type) or not (found or callable(callback)):
+            raise InputError(
+                f"a callback is a function or an object with any of {', '.join(HOOKS)}, not {callback!r}"
+            )
+        if rank and getattr(callback, "_writes_files", False):
+            continue
+        for name, hook in (found or {"on_steps": callback}).items():
+            hooks[name].append(hook)
+    return hooks
+
+
+def is_true(result: Any) -> bool:
+    """Python's, or an array's or tensor's only element. A count that a function happens to return is not."""
+    if hasattr(result, "item") and math.prod(getattr(result, "shape", ())) == 1:
+        result = result.item()
+    return result is True
 
 
 @contextmanager

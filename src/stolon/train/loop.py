@@ -6,18 +6,17 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stolon.runtime.calls.data_queue import queued
 from stolon.runtime.executor.request import never
 from stolon.system.interrupts import deferred
+from stolon.train.checkpoints import restore_latest
 from stolon.train.epochs import BatchMarker, over_epochs
+from stolon.train.parallel import RankGroup
 from stolon.train.problem import Problem
 from stolon.train.state import STATISTICS, Snapshot
 from stolon.train.stepper import Stepper
-
-if TYPE_CHECKING:
-    from stolon.train.parallel import RankGroup
 
 PREFETCH = 2
 MOST_REPLAYED = 32  # batches, to estimate the running statistics that a checkpoint of version 1 lacks
@@ -25,7 +24,7 @@ MOST_REPLAYED = 32  # batches, to estimate the running statistics that a checkpo
 
 class Loop:
     def __init__(
-        self, problem: Problem, stepper: Stepper, group: "RankGroup | None", digest: Callable[[], str]
+        self, problem: Problem, stepper: Stepper, group: RankGroup | None, digest: Callable[[], str]
     ) -> None:
         self.problem, self.stepper, self.group, self._digest = problem, stepper, group, digest
         self._run = uuid.uuid4().hex
@@ -40,7 +39,6 @@ class Loop:
             group.places.fill(0)
         if resume is None:
             return
-        from stolon.train.checkpoints import restore_latest
 
         def restore() -> Snapshot:
             saved = restore_latest(resume, self.snapshot(), self._finished)

@@ -4,16 +4,14 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stolon.core.errors import InputError, StolonError
 from stolon.system.extras import pip_install
 from stolon.system.files import as_path
 from stolon.train.callbacks import Cadence, Callback
 from stolon.train.state import WEIGHTS
-
-if TYPE_CHECKING:
-    from stolon.train.trainer import Trainer
+from stolon.train.trainer import Trainer
 
 
 class TensorBoard(Callback):
@@ -30,7 +28,7 @@ class TensorBoard(Callback):
         every: int = 1,
         *,
         histograms_every: int | None = 100,
-        images: Callable[["Trainer"], Mapping[str, Any]] | None = None,
+        images: Callable[[Trainer], Mapping[str, Any]] | None = None,
         images_every: int = 100,
     ) -> None:
         if images is not None and not callable(images):
@@ -45,7 +43,7 @@ class TensorBoard(Callback):
         if images is not None:
             self._rarer[Cadence("images_every", images_every)] = lambda x: self._log_images(x, images(x))
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         from stolon.train.events import EventFile
 
         self._file = EventFile(self._folder, trainer.steps + 1)
@@ -53,7 +51,7 @@ class TensorBoard(Callback):
         for cadence in (self._scalars, *self._rarer):
             cadence.start(trainer.steps)
 
-    def on_steps(self, trainer: "Trainer", losses: Sequence[float]) -> None:
+    def on_steps(self, trainer: Trainer, losses: Sequence[float]) -> None:
         if self._scalars.is_due(last := trainer.steps):
             numbered = enumerate(losses, last - len(losses) + 1)
             scalars = {step: {"loss": loss} for step, loss in numbered if step % self._scalars.every == 0}
@@ -65,16 +63,16 @@ class TensorBoard(Callback):
                 log(trainer)
                 self._logged_at[cadence] = last
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Trainer) -> None:
         for cadence, log in self._rarer.items():
             if self._logged_at[cadence] != trainer.steps:
                 log(trainer)
 
-    def _log_histograms(self, trainer: "Trainer") -> None:
+    def _log_histograms(self, trainer: Trainer) -> None:
         for name, weight in trainer._open().stepper.on_host(WEIGHTS).items():
             self._file.add_histogram(trainer.steps, f"weights/{name}", weight)
 
-    def _log_images(self, trainer: "Trainer", images: object) -> None:
+    def _log_images(self, trainer: Trainer, images: object) -> None:
         if not isinstance(images, Mapping):
             raise InputError(f"images must return a dict of arrays by tag, not {type(images).__name__}")
         for tag, image in images.items():

@@ -18,9 +18,10 @@ from stolon.memory.pool import MemoryStats
 from stolon.runtime.calls.summary import Summary
 from stolon.runtime.executor.request import check_timeout
 from stolon.system.interrupts import deferred
-from stolon.train.callbacks import hooks_of, is_true
+from stolon.train.checkpoints import latest
 from stolon.train.checks import check_range, check_whole
-from stolon.train.epochs import check_batches, length_of, progress_bar
+from stolon.train.epochs import check_batches, hooks_of, is_true, length_of, progress_bar
+from stolon.train.export import export
 from stolon.train.loop import Loop
 from stolon.train.optimizers import AdamW, Optimizer
 from stolon.train.parallel import RankGroup
@@ -203,8 +204,6 @@ class Trainer:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model with the new weights, for inference. Of several ranks, only rank 0 does."""
-        from stolon.train.export import export
-
         if self.rank == 0:
             stepper, problem = self._open().stepper, self._problem
             self._programs.check_unchanged()
@@ -241,8 +240,6 @@ class Trainer:
         del group
         since = self._problem.since
         if resume is not None:
-            from stolon.train.checkpoints import latest
-
             saved = None if self.rank else latest(resume)
             since = int(self._open().most("resuming", saved.since if saved else 0)) or since
         if since == self._problem.since:
