@@ -22,7 +22,7 @@ from benchmarks.zoo import MODELS, model_path
 from stolon.backends.cpu.target import host_target
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.gpu import nvrtc
-from stolon.compiler import Compiler
+from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.loading.sources import open_source
 from stolon.program.program import Specialisation
 
@@ -42,7 +42,7 @@ def specialisations_of(model: str) -> list[Specialisation]:
     with (
         tempfile.TemporaryDirectory() as cache,
         patch.dict(os.environ, STOLON_CACHE_DIR=cache),
-        patch.object(Compiler, "compile", autospec=True, side_effect=Compiler.compile) as compiled,
+        patch.object(OnnxCompiler, "compile", autospec=True, side_effect=OnnxCompiler.compile) as compiled,
         stolon.load(model_path(model)) as loaded,
     ):
         for case in (case for case in CASES.values() if case.model == model):
@@ -56,7 +56,7 @@ def compile_all(model: str, specialisations: list[Specialisation], target: GpuTa
         closing(open_source(model_path(model))) as source,
         patch.object(nvrtc, "cubin", partial(nvrtc.cubin, report=report)),
     ):
-        compiler = Compiler(source, placement=Placement("cuda:0", gpus=(("cuda:0", target),)))
+        compiler = OnnxCompiler(source, placement=Placement("cuda:0", gpus=(("cuda:0", target),)))
         for specialisation in specialisations:
             compiler.compile(specialisation, host_target(), lambda _: 0, lambda *_: None)
     return [Usage(name, int(spilled), int(used)) for name, spilled, used in USAGE.findall(report.getvalue())]

@@ -18,9 +18,9 @@ from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.gpu import nvrtc
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.tiling import Tiling
-from stolon.compiler import Compiler
 from stolon.core.dims import evaluate, symbol
 from stolon.ir.interpreter import interpret
+from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program.program import Segment, Specialisation
 from stolon.storage.source import Source
 from tests.codegen.test_attention_gradient import STEPS, layer
@@ -47,7 +47,9 @@ def check(gpu, model, runs, tolerance=1e-5, **options):
 
 
 def compiler_for(model, target):
-    return Compiler(Source(model.SerializeToString()), placement=Placement("gpu", gpus=(("gpu", target),)))
+    return OnnxCompiler(
+        Source(model.SerializeToString()), placement=Placement("gpu", gpus=(("gpu", target),))
+    )
 
 
 def program_for(model, target=OPENCL):

@@ -19,11 +19,11 @@ from stolon.codegen.gpu.backend import GpuBackend
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.ordered import axes_apart
 from stolon.codegen.gpu.pointwise import pointwise
-from stolon.compiler import Compiler
 from stolon.core.dims import symbol
 from stolon.core.dtypes import BOOL, F32, I64, is_float, is_half
 from stolon.ir.primitive import Mismatch, Type
 from stolon.ir.primitives.elementwise import PRIMITIVES
+from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program.program import Segment, Specialisation
 from stolon.storage.source import Source
 from tests.helpers.models import assert_close, parse, run_interpreter
@@ -260,7 +260,7 @@ def sums_of_many(outputs, each):
 def test_a_kernel_has_no_more_arguments_than_opencl_promises(gpu, outputs, each):
     model, feeds = sums_of_many(outputs, each)
     placement = Placement("gpu", gpus=(("gpu", GpuTarget("opencl")),))
-    compiler = Compiler(Source(model.SerializeToString()), placement=placement)
+    compiler = OnnxCompiler(Source(model.SerializeToString()), placement=placement)
     program = compiler.compile(Specialisation({}), host_target(), lambda _: 0, lambda *_: None)
     launches = [x for step in program.steps if isinstance(step, Segment) for x in step.launches]
     assert max(16 * len(launch.arguments) for launch in launches) + 24 <= 1024
@@ -298,7 +298,7 @@ def test_every_family_compiles_for_cuda(architecture):
         one=[1],
     )
     placement = Placement("cuda:0", gpus=(("cuda:0", GpuTarget("cuda", architecture)),))
-    compiler = Compiler(Source(model.SerializeToString()), placement=placement)
+    compiler = OnnxCompiler(Source(model.SerializeToString()), placement=placement)
     program = compiler.compile(Specialisation({}), host_target(), lambda _: 0, lambda *_: None)
     launches = [x for step in program.steps if isinstance(step, Segment) for x in step.launches]
     families = {"pointwise", "reduction", "scatter", "cumulate", "dot", "conv", "pool", "attention"}

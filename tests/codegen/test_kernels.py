@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from stolon import compiler
 from stolon.backends.cpu.target import named_target, runnable_targets
+from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program.program import Specialisation
 from stolon.storage.source import Source
 from tests.helpers.fences import fenced, guarded_memory
@@ -31,7 +31,7 @@ def check(loaded, model, **feeds):
 
 
 def families(model):
-    program = compiler.Compiler(Source(model.SerializeToString())).compile(
+    program = OnnxCompiler(Source(model.SerializeToString())).compile(
         Specialisation({}),
         runnable_targets()[0],
         lambda _: 0,
@@ -289,10 +289,10 @@ def test_code_is_generated_for_other_processors(level, machine, instruction):
     )
     for model in (dense_layer(64, 64), parse(ATTENTION, root=np.float32(5)), convolution):
         source, target = Source(model.SerializeToString()), named_target(level)
-        program = compiler.Compiler(source).compile(Specialisation({}), target, lambda _: 0, lambda *_: None)
+        program = OnnxCompiler(source).compile(Specialisation({}), target, lambda _: 0, lambda *_: None)
         for image in (*program.objects, program.driver):
             assert (image[:4], image[18]) == (b"\x7fELF", machine)
-        assert instruction in compiler.Compiler(source).assembly(target, "*")
+        assert instruction in OnnxCompiler(source).assembly(target, "*")
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 from stolon import InputError
 from stolon.backends.cpu.target import runnable_targets
 from stolon.backends.gpu.target import GpuTarget, Placement
-from stolon.compiler import Compiler
 from stolon.core.ports import Port
+from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program.objective import Objective
 from stolon.program.program import LOOKUP, Copy, HostCall, Segment, Specialisation
 from stolon.storage.source import Source
@@ -24,7 +24,7 @@ GPU, OTHER = "opencl:0", "opencl:1"
 def compiler(model, device=GPU, overrides=None, has_float64=True, objective=None):
     gpus = tuple((name, GpuTarget("opencl", has_float64=has_float64)) for name in (GPU, OTHER))
     placement = Placement(device, tuple((overrides or {}).items()), gpus)
-    return Compiler(Source(model.SerializeToString()), objective=objective, placement=placement)
+    return OnnxCompiler(Source(model.SerializeToString()), objective=objective, placement=placement)
 
 
 def compiled(model, *args, **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stolon
-from stolon.compiler import Compiler
+from stolon.loading.onnx_compiler import OnnxCompiler
 from tests.helpers.models import assert_close, parse, run_onnxruntime
 
 f32, i64 = np.float32, np.int64
@@ -33,10 +33,10 @@ W = rng.standard_normal((4, 32), f32)
 @pytest.fixture
 def compiled(monkeypatch, tmp_path):
     """The specialisations that are compiled, into an empty cache."""
-    specialisations, compile_ = [], Compiler.compile
+    specialisations, compile_ = [], OnnxCompiler.compile
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        Compiler, "compile", lambda self, r, *rest: specialisations.append(r) or compile_(self, r, *rest)
+        OnnxCompiler, "compile", lambda self, r, *rest: specialisations.append(r) or compile_(self, r, *rest)
     )
     return specialisations
 

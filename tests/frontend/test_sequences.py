@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import stolon
-from stolon.compiler import Compiler
+from stolon.loading.onnx_compiler import OnnxCompiler
 from tests.helpers.models import assert_close, parse, run_onnxruntime
 
 X = np.random.default_rng(0).standard_normal((5, 4), np.float32)
@@ -50,7 +50,7 @@ def test_a_sequence_of_known_length_costs_nothing():
 
 def test_a_loop_grows_a_sequence_without_compiling(monkeypatch):
     with stolon.load(parse(GROW), threads=1) as model:
-        monkeypatch.delattr(Compiler, "compile")
+        monkeypatch.delattr(OnnxCompiler, "compile")
         for trips in (1, 30):
             items = [X * np.float32(i) for i in range(trips)]
             assert_close(model.run({"n": trips, "x": X}).values(), [items, np.stack(items)])

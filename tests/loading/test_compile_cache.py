@@ -17,7 +17,7 @@ import stolon
 from stolon.backends.cpu.target import LEVELS, named_target, runnable_targets
 from stolon.cache import Cache, digests
 from stolon.cli import tools
-from stolon.compiler import Compiler
+from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program import serialise
 from tests.distributed.test_stages import LAYERS, feeds_of, is_alive, staged, wait_until
 from tests.helpers.models import load_for, parse
@@ -108,9 +108,9 @@ def test_a_variant_is_refused_after_an_edit_through_a_mapping(models):
 
 def test_an_edit_while_compiling_leaves_no_stale_entry(tmp_path, monkeypatch):
     path = save(tmp_path / "m.onnx", 1, save_as_external_data=True, location="weights")
-    weight, compile_ = mapped_weight(tmp_path / "weights"), Compiler.compile
+    weight, compile_ = mapped_weight(tmp_path / "weights"), OnnxCompiler.compile
     with monkeypatch.context() as patch:
-        patch.setattr(Compiler, "compile", lambda *arguments: (compile_(*arguments), weight.fill(2))[0])
+        patch.setattr(OnnxCompiler, "compile", lambda *arguments: (compile_(*arguments), weight.fill(2))[0])
         with pytest.raises(stolon.ModelError, match="overwritten"):
             stolon.load(path)
     assert first_output(path) == 128

@@ -15,7 +15,7 @@ from llvmlite.binding import ffi
 
 import stolon
 from stolon.cache import Cache
-from stolon.compiler import Compiler
+from stolon.loading.onnx_compiler import OnnxCompiler
 from tests.helpers.models import assert_close, parse
 from tests.helpers.runtime import DENSE, HANG, STEP, dense, eventually, rows
 
@@ -73,7 +73,7 @@ def compiled_elsewhere(monkeypatch):
 @pytest.mark.parametrize("during", ["a load", "a run"])
 def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(threads, monkeypatch, during):
     def compile_slowly(*arguments):
-        monkeypatch.setattr(Compiler, "compile", compile_quickly)
+        monkeypatch.setattr(OnnxCompiler, "compile", compile_quickly)
         with ffi.lib._lock:  # as in any call to LLVM
             started.set()
             threading.Event().wait(0.2)
@@ -83,8 +83,8 @@ def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(threads, mon
         load_and_run()
         assert model.run(BROADCAST)["y"].tolist() == [6, 7]
 
-    model, started, compile_quickly = stolon.load(SUM), threading.Event(), Compiler.compile
-    monkeypatch.setattr(Compiler, "compile", compile_slowly)
+    model, started, compile_quickly = stolon.load(SUM), threading.Event(), OnnxCompiler.compile
+    monkeypatch.setattr(OnnxCompiler, "compile", compile_slowly)
     work = threads.submit(load_and_run) if during == "a load" else threads.submit(model.run, BROADCAST)
     assert started.wait(HANG)
     assert works_in_a_child(check)

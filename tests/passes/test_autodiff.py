@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import stolon
-import stolon.compiler
+import stolon.loading.onnx_compiler
 from stolon.core.dims import product
 from stolon.core.dtypes import F64, is_float
 from stolon.core.guards import GuardFailed
@@ -95,7 +95,9 @@ def compiled_gradients(model, runs, load=stolon.load):
     )
     file = ModelFile(Source(model.SerializeToString()))
     with pytest.MonkeyPatch.context() as patch, guarded_memory():
-        patch.setattr(stolon.compiler, "lower", lambda _, *rest: differentiated(lower(file, *rest)))
+        patch.setattr(
+            stolon.loading.onnx_compiler, "lower", lambda _, *rest: differentiated(lower(file, *rest))
+        )
         with load(twin, threads=1) as loaded:
             return [list(loaded.run(feeds).values()) for feeds in runs]
 

@@ -9,10 +9,10 @@ import pytest
 
 import stolon
 from stolon.backends.cpu.target import runnable_targets
-from stolon.compiler import Compiler
 from stolon.core.dims import symbol
 from stolon.core.guards import Guard, GuardFailed, observe_type
 from stolon.ir.interpreter import interpret
+from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.passes.independence import independent_dimensions
 from stolon.program.program import Independent, Specialisation
 from stolon.program.serialise import dumps, loads
@@ -69,7 +69,7 @@ def bindings_of(inputs):
 
 def settled(model, inputs):
     """The optimised graph that serves `inputs`, and its results."""
-    compiler, bindings = Compiler(Source(model.SerializeToString())), {}
+    compiler, bindings = OnnxCompiler(Source(model.SerializeToString())), {}
     for _ in range(32):
         graph = compiler.graph(Specialisation(bindings))
         try:
@@ -239,7 +239,7 @@ def test_contiguous_slices_are_not_copied_and_copies_do_not_last(axis):
 
 def test_a_compiled_program_keeps_its_dimensions_and_runs_in_slices():
     model = model_of("p = MatMul(x, w); y = Softmax(p)")
-    compiler, (x,) = Compiler(Source(model.SerializeToString())), noise_for(model)
+    compiler, (x,) = OnnxCompiler(Source(model.SerializeToString())), noise_for(model)
     program = loads(
         dumps(compiler.compile(Specialisation({}), runnable_targets()[0], lambda _: 0, lambda *_: None))
     )

@@ -34,18 +34,18 @@ def precompile(
 
 
 def show_ir(model: ModelLike) -> str:
-    from stolon.compiler import Compiler
     from stolon.ir.printer import render
+    from stolon.loading.onnx_compiler import OnnxCompiler
 
     with closing(open_source(model)) as source:
-        return render(Compiler(source).graph(Specialisation({})))
+        return render(OnnxCompiler(source).graph(Specialisation({})))
 
 
 def show_assembly(model: ModelLike, pattern: str, placement: Placement | None = None) -> str:
-    from stolon.compiler import Compiler
+    from stolon.loading.onnx_compiler import OnnxCompiler
 
     with closing(open_source(model)) as source:
-        return Compiler(source, placement=placement).assembly(host_target(), pattern)
+        return OnnxCompiler(source, placement=placement).assembly(host_target(), pattern)
 
 
 def time_kernels(model: Model, feeds: Feeds, runs: int) -> list[KernelTime]:

@@ -30,7 +30,7 @@ from stolon.system.files import writing
 from stolon.system.interrupts import allowed, deferred
 
 if TYPE_CHECKING:
-    from stolon.compiler import Compiler
+    from stolon.loading.onnx_compiler import OnnxCompiler
 
 MOST_SEEN = 1024  # far more variants than the cache keeps of one model
 
@@ -106,7 +106,7 @@ class Programs:
         bindings: Bindings,
         overridden: tuple[str, ...],
         stop: Stop = never,
-        compiler: "Compiler | None" = None,
+        compiler: "OnnxCompiler | None" = None,
     ) -> Iterator[Stored]:
         """The cached variants that were not yielded before, and then a new one, made with `bindings`.
 
@@ -148,15 +148,17 @@ class Programs:
                 ):
                     yield Stored(program, entry)
 
-    def _new_compiler(self) -> "Compiler":
-        from stolon.compiler import Compiler  # and with it onnx, which a warm start does without
+    def _new_compiler(self) -> "OnnxCompiler":
+        from stolon.loading.onnx_compiler import (
+            OnnxCompiler,  # and with it onnx, which a warm start does without
+        )
 
         self.check_unchanged()
         scratch = Scratch(self._cache.folder)
         with allowed():
-            return Compiler(self.source, self._without, scratch, self.objective, self.placement)
+            return OnnxCompiler(self.source, self._without, scratch, self.objective, self.placement)
 
-    def _compile(self, compiler: "Compiler", specialisation: Specialisation) -> Stored:
+    def _compile(self, compiler: "OnnxCompiler", specialisation: Specialisation) -> Stored:
         source, target = self.source, self._targets[0]
         with self._cache.writer(self._family(target)) as writer, compile_progress(str(source)) as progress:
             whole = deferred()

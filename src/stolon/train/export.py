@@ -78,7 +78,7 @@ def export(
 
 
 def _mark(target: Path) -> str:
-    """It starts the names of an export's temporary files, so that the next can remove what a killed one left."""
+    """It starts an export's temporary names, so that the next can remove what a killed one left."""
     return f".stolon-export-{zlib.crc32(os.fsencode(target.name)):08x}"
 
 
