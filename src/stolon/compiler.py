@@ -54,6 +54,7 @@ def compile_graph(
         texts=assembler.texts,
         independent=independent_dimensions(graph) if sliceable else (),
         gpu_code={name: gpu.code() for name, gpu in gpus.items() if name in used},
+        donations=assembler.donations,
     )
 
 

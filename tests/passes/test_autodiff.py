@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 import stolon
-import stolon.loading.onnx_compiler
 from stolon.core.dims import product
 from stolon.core.dtypes import F64, is_float
 from stolon.core.guards import GuardFailed

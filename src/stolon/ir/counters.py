@@ -2,6 +2,9 @@
 
 A program is fed the trainer's seed and the number of the run, or of the training step. Each loop around a
 node appends its turn to those, and each call of a function a number of its own.
+
+The counter is fed, and is no donated state: runs in flight together each need their number as they start, and
+a stage's worker may restart, so the sequence is kept by the one who starts the runs.
 """
 
 import numpy as np

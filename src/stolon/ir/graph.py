@@ -155,6 +155,7 @@ class Graph:
     outputs: tuple[Value, ...] | None
     guards: dict[str, list[Guard]]
     bindings: Mapping[str, int]  # those that it was built with
+    donations: tuple[tuple[int, int], ...] = ()  # (input, output): the output replaces that state
 
     def readers(self) -> defaultdict[Value, list[Node]]:
         found: defaultdict[Value, list[Node]] = defaultdict(list)

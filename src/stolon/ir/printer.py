@@ -1,12 +1,14 @@
 """A graph as text, for people."""
 
+import hashlib
 from dataclasses import replace
 from textwrap import indent
 
 from stolon.ir.graph import Graph, Node, Value
 
 
-def render(graph: Graph) -> str:
+def render(graph: Graph, *, exact: bool = False) -> str:
+    """An `exact` text has digests of all constants, so it differs for any two computations."""
     names: dict[Value, str] = {}
 
     def define(values: tuple[Value, ...]) -> str:
@@ -20,20 +22,23 @@ def render(graph: Graph) -> str:
 
     lines = [f"graph({define(graph.inputs)})", *guards("")]
     for node in graph.nodes:
-        operands = [names[value] for value in node.inputs] + _attributes(node)
+        operands = [names[value] for value in node.inputs] + _attributes(node, exact)
         results = define(node.outputs) or node.label
         lines += [f"  {results} = {node.op}({', '.join(operands)})  # {node.origin}", *guards(node.label)]
         if node.op == "recur":  # its body shares this graph's guards
-            lines.append(indent(render(replace(node.attrs["body"], guards={"": []})), "    "))
+            lines.append(indent(render(replace(node.attrs["body"], guards={"": []}), exact=exact), "    "))
     returned = (
         "(needs a run)" if graph.outputs is None else ", ".join(names[value] for value in graph.outputs)
     )
     return "\n".join([*lines, f"  return {returned}"])
 
 
-def _attributes(node: Node) -> list[str]:
+def _attributes(node: Node, exact: bool) -> list[str]:
     if node.op == "constant":
         array = node.attrs["value"]
+        if exact:
+            content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+            return [hashlib.sha256(content).hexdigest()]
         return [str(array.tolist()) if array.size <= 8 else "..."]
     if node.op == "recur":
         return [f"sequences={node.attrs['sequences']}"]

@@ -12,7 +12,7 @@ from stolon.core.errors import InputError
 from stolon.core.guards import Bindings
 from stolon.core.sizes import parse_size
 from stolon.loading.fallbacks import FallbackPolicy
-from stolon.loading.programs import Programs, Stored
+from stolon.loading.programs import CachedPrograms, Programs, Stored
 from stolon.loading.sources import ModelLike, open_source
 from stolon.memory.regions import Allocator
 from stolon.program.program import CPU
@@ -75,7 +75,7 @@ def programs_for(
 
 
 def link(
-    programs: Programs,
+    programs: CachedPrograms,
     name: str,
     shared: SharedResources,
     fallback: bool = True,
@@ -104,11 +104,11 @@ class _Linker:
         self._bodies: weakref.WeakValueDictionary[str, Variants] = weakref.WeakValueDictionary()
 
     def specialise(
-        self, programs: Programs, bindings: Bindings, overridden: tuple[str, ...], stop: Stop
+        self, programs: CachedPrograms, bindings: Bindings, overridden: tuple[str, ...], stop: Stop
     ) -> Iterator[Executable]:
         return map(partial(self.link, programs), programs.candidates(bindings, overridden, stop))
 
-    def link(self, programs: Programs, stored: Stored) -> Executable:
+    def link(self, programs: CachedPrograms, stored: Stored) -> Executable:
         program, shared = stored.program, self._resources.shared
         self._policy.review(program.fallback_ops)
         bodies = {

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import importlib.util
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,8 +42,28 @@ class Stored:
     entry: Entry  # holds the weights, and keeps them from being evicted
 
 
-class Programs:
+class CachedPrograms(ABC):
     """Code for any of `targets` is used, and new code is made for the first."""
+
+    def __init__(self, cache: Cache, targets: list[Target], placement: Placement) -> None:
+        self._cache, self._targets, self.placement = cache, targets, placement
+
+    @abstractmethod
+    def candidates(
+        self, bindings: Bindings, overridden: tuple[str, ...], stop: Stop = never
+    ) -> Iterator[Stored]:
+        """Variants that may serve, and last one made for `bindings`. Take them with forks excluded."""
+
+    def of_body(self, name: str, parent: Program) -> "CachedPrograms":
+        raise NotImplementedError("only a model's control flow has bodies")
+
+    def _key(self, target: Target, *identity: object) -> str:
+        key = (_compiler_digest(), target, self.placement, *identity)
+        return hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+class Programs(CachedPrograms):
+    """Those of an ONNX model."""
 
     def __init__(
         self,
@@ -52,8 +73,8 @@ class Programs:
         without: tuple[str, ...] = (),
         placement: Placement | None = None,
     ) -> None:
-        self.placement = placement or Placement()
-        self.source, self._cache, self._targets, self._without = source, cache, targets, without
+        super().__init__(cache, targets, placement or Placement())
+        self.source, self._without = source, without
         self._digest = self._digest_of(source.content)
         digests: dict[str, str] = {}
         self._weight_digests = digests
@@ -181,16 +202,7 @@ class Programs:
                 raise ModelError(f"{content.name} was overwritten while the model was in use; load it again")
 
     def _family(self, target: Target) -> str:
-        key = (
-            self._digest,
-            _compiler_digest(),
-            target,
-            self._without,
-            self._specialisation.body,
-            self.objective,
-            self.placement,
-        )
-        return hashlib.sha256(repr(key).encode()).hexdigest()
+        return self._key(target, self._digest, self._without, self._specialisation.body, self.objective)
 
     def _weights_digest(self, location: str) -> str:
         file = self.source.weights_file(location)

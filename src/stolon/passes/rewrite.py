@@ -1,6 +1,7 @@
 """Applies rules to a graph by building it again."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from stolon.ir.assumptions import Assumptions
@@ -32,7 +33,8 @@ Rule: TypeAlias = Callable[[Rewriter, Node], Value | None]
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     new = rebuild(graph, rules)
-    return new.builder.finish(None if graph.outputs is None else [new[value] for value in graph.outputs])
+    outputs = None if graph.outputs is None else [new[value] for value in graph.outputs]
+    return replace(new.builder.finish(outputs), donations=graph.donations)
 
 
 def rebuild(graph: Graph, rules: Sequence[Rule]) -> Rewriter:

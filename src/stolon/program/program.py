@@ -110,6 +110,7 @@ class Segment(NamedTuple):
     creates: tuple[int, ...]  # slots that outlive it
     repeats: tuple[Repeat, ...] = ()
     device: str = CPU  # of its kernels, and of all their slots
+    overwrites_state: bool = False  # then it is the last step, and waits for all others
 
 
 class Operand(NamedTuple):
@@ -179,6 +180,14 @@ class Independent(NamedTuple):
     outputs: tuple[int | None, ...]
 
 
+class Donation(NamedTuple):
+    """State: an input whose memory takes an output. Both are positions."""
+
+    input: int
+    output: int
+    in_place: bool  # kernels write that memory, and must be given it. Otherwise the output is copied there
+
+
 @dataclass(frozen=True)
 class Program:
     signature: Signature  # the whole model's
@@ -193,6 +202,7 @@ class Program:
     texts: dict[int, tuple[str, ...]]  # constant tensors of strings, by slot
     independent: tuple[Independent, ...] = ()
     gpu_code: dict[str, bytes] = field(default_factory=dict)  # by device
+    donations: tuple[Donation, ...] = ()
 
     @property
     def bodies(self) -> list[str]:

@@ -28,7 +28,7 @@ def share_in_place(segment: Segment, slots: Sequence[Slot]) -> Sharing:
         return (old.size, old.dtype.itemsize) == (new.size, new.dtype.itemsize)
 
     for life in sorted(segment.temporaries, key=lambda life: life.first):
-        sources = [] if life.first in repeated else _sources(segment.launches[life.first], life.slot)
+        sources = [] if life.first in repeated else overwritable(segment.launches[life.first], life.slot)
         if (source := next((slot for slot in sources if can_take(slot, life)), None)) is None:
             homes[life.slot] = len(buffers)
             buffers.append(life)
@@ -39,8 +39,8 @@ def share_in_place(segment: Segment, slots: Sequence[Slot]) -> Sharing:
     return Sharing(buffers, homes)
 
 
-def _sources(launch: Launch, result: int) -> list[int]:
-    """Those that `result` may overwrite. The kernel promised nothing of a second or a shifted address."""
+def overwritable(launch: Launch, result: int) -> list[int]:
+    """The slots that `result` may overwrite. The kernel promised nothing of a second or a shifted address."""
 
     def is_plain(slot: int) -> bool:
         return [x for x in launch.arguments if isinstance(x, Address) and x.slot == slot] == [Address(slot)]

@@ -23,15 +23,14 @@ class Kernel(Function):
         self.family = family
         self.arguments: list[Buffer | Dim] = []
         self.written: dict[Buffer, None] = {}
-        self.may_alias = False  # its caller may give the same memory for an input and an output
         self.units: Dim = 1
         self.grain: Dim = 1
         self.scratch_bytes: Dim = 0
         self.flops: Dim = 0
         self.checks: dict[tuple[Origin, Dim], int] = {}
         self.divisible: tuple[Buffer, int] | None = None
-        self._in_step: Mapping[Buffer, Buffer] = {}
-        self._read_in_step: dict[Buffer, Buffer] = {}
+        self._in_step: Mapping[Buffer, list[Buffer]] = {}
+        self._read_in_step: dict[Buffer, list[Buffer]] = {}
         self._read_freely: set[Buffer] = set()
         self._values: dict[Buffer | Dim, Reg] = {}
 
@@ -50,7 +49,7 @@ class Kernel(Function):
         return operation("ult", self.index(index), self.size(extent), dtype=BOOL)
 
     @contextmanager
-    def overwriting(self, results: Mapping[Buffer, Buffer]) -> Iterator[None]:
+    def overwriting(self, results: Mapping[Buffer, list[Buffer]]) -> Iterator[None]:
         """Promises that code in here reads an element of a source only on the way to that of its result."""
         self._in_step = results
         yield
@@ -59,7 +58,8 @@ class Kernel(Function):
     @property
     def in_place(self) -> list[tuple[Buffer, Buffer]]:
         """Sources with the results that may overwrite them, which rules out a matmul's own operands."""
-        return [pair for pair in self._read_in_step.items() if pair[0] not in self._read_freely]
+        sources = (source for source in self._read_in_step if source not in self._read_freely)
+        return [(source, result) for source in sources for result in self._read_in_step[source]]
 
     def in_pieces(self, weight: Buffer, count: int) -> tuple[Index, Dim]:
         """Let a launch cover only some of a weight's equal pieces. Gives the first one, and their number."""

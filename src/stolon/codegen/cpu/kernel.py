@@ -35,8 +35,7 @@ class CpuKernel(Kernel, LlvmFunction):
         return self.finish(name).text
 
     def reads(self, buffer: Buffer) -> CpuPointer:
-        invariant = not self.may_alias and buffer not in self._in_step
-        return CpuPointer.at(self._to_read(buffer), buffer.dtype, invariant=invariant)
+        return CpuPointer.at(self._to_read(buffer), buffer.dtype, invariant=buffer not in self._in_step)
 
     def writes(self, buffer: Buffer) -> CpuPointer:
         return CpuPointer.at(self._to_write(buffer), buffer.dtype)

@@ -24,10 +24,9 @@ def pointwise(k: CpuKernel, assignment: Assignment) -> None:
     grid = [*outer, ceil_div(height, tile_height), ceil_div(width, maximum(tile_width, 1))]
     lanes = 1 if width == 1 else k.lanes
     cost = tile_height * ceil_div(tile_width, lanes) * (work.cost + 2 + 8 * transposes)
-    k.may_alias = len(work.stores) > 1
 
     with (
-        k.overwriting({} if k.may_alias else work.in_place()),
+        k.overwriting(work.in_place()),
         k.share(grid, cost) as (*indices, row_block, column_block),
     ):
         top, rows = k.block(row_block, tile_height, height)

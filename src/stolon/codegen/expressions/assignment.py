@@ -66,9 +66,19 @@ class Assignment:
     def cost(self) -> int:
         return sum(cost(value) + 1 for _, value in self.stores)
 
-    def in_place(self) -> dict[Buffer, Buffer]:
-        """The buffers whose elements are read only where the same one is written, each with the result."""
-        destination, result = self.destination, self.destination.buffer
+    def in_place(self) -> dict[Buffer, list[Buffer]]:
+        """The buffers whose elements are read only where the same one is written, each with those results.
+
+        A kernel with several results reads all of a point before it writes any of it.
+        """
+        results: dict[Buffer, list[Buffer]] = {}
+        for destination, _ in self.stores:
+            for source, result in self._in_place_of(destination).items():
+                results.setdefault(source, []).append(result)
+        return results
+
+    def _in_place_of(self, destination: Access) -> dict[Buffer, Buffer]:
+        result = destination.buffer
         if result is None or isinstance(result, Cursor) or product(self.shape) != result.count:
             return {}
         if any(size != self.shape[axis] and destination.strides[axis] != 0 for axis, size in self.pair.sweep):
@@ -77,7 +87,7 @@ class Assignment:
         def is_in_step(access: Access) -> bool:
             return not access.lookups and access.offset == 0 and access.strides == destination.strides
 
-        reads = list(accesses(self.value))
+        reads = list(accesses(*(value for _, value in self.stores)))
         unfit = {result, *(access.buffer for access in reads if not is_in_step(access))}
         return {
             source: result

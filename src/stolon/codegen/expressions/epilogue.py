@@ -17,7 +17,7 @@ class FusedWork:
     columns: Dim
 
     @cached_property
-    def in_place(self) -> dict[Buffer, Buffer]:
+    def in_place(self) -> dict[Buffer, list[Buffer]]:
         return self.work.in_place()
 
     @property

@@ -98,7 +98,7 @@ class GpuKernel(CFunction, Kernel):
                 element = ("" if argument in self.written else "const ") + c_type(
                     memory_dtype(argument.dtype)
                 )
-                alone = "" if self.may_alias or argument in overlapping else "RESTRICT "
+                alone = "" if argument in overlapping else "RESTRICT "
                 parameters.append(f"BUFFER({element}, {alone}raw{number}, start{number})")
                 opening.append(f"  GLOBAL {element} *a{number} = AT({element}, raw{number}, start{number});")
             else:

@@ -22,8 +22,7 @@ SHORTEST_SIDE = 8  # below this most of a tile's threads would idle, and the cac
 
 def pointwise(k: GpuKernel, assignment: Assignment) -> None:
     work = assignment.in_memory_order()
-    k.may_alias = len(work.stores) > 1
-    with k.overwriting({} if k.may_alias else work.in_place()):
+    with k.overwriting(work.in_place()):
         if k.largest_group >= TILE and (turned := _with_crossing_axis(work)):
             _in_tiles(k, turned)
         else:

@@ -11,6 +11,7 @@ import numpy as np
 from stolon.codegen.builder.kernel import FIRST_PIECE, PIECE_COUNT
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer, Cursor
+from stolon.codegen.schedule.donation import write_in_place
 from stolon.codegen.schedule.lowering import Lowered
 from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep
 from stolon.codegen.schedule.segment_cuts import OpenSegment, Part, untangled
@@ -22,6 +23,7 @@ from stolon.program.program import (
     CPU,
     Address,
     Copy,
+    Donation,
     HostCall,
     Launch,
     Operand,
@@ -45,6 +47,7 @@ class Assembler:
         self.keep, self.guards, self.progress = keep, guards, progress
         self.slots: list[Slot] = []
         self.texts: dict[int, tuple[str, ...]] = {}
+        self.donations: tuple[Donation, ...] = ()
         self._numbers: dict[Buffer, dict[str, int]] = {}  # by device
         self._uncopied: dict[int, int] = {}  # slots that no step fills yet, each with its source
 
@@ -60,6 +63,8 @@ class Assembler:
                     self.slots[number] = self.slots[number]._replace(weight=weight)
         weights = (number for number, slot in enumerate(self.slots) if slot.weight is not None)
         parts = list(untangled(parts, [*existing, *weights]))
+        if lowered.graph.donations:
+            parts, self.donations = write_in_place(lowered.graph, parts, outputs, lowered.device)
 
         last_part = {}
         for index, part in enumerate(parts):
@@ -117,6 +122,7 @@ class Assembler:
             creates=tuple(life.slot for life in new if life.slot in outliving),
             repeats=tuple(run.repeats),
             device=run.device,
+            overwrites_state=run.overwrites_state,
         )
 
     def _launch(self, step: KernelStep) -> tuple[Launch, Dim]:

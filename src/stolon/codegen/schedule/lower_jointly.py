@@ -1,6 +1,6 @@
 """A graph that is elementwise throughout is one kernel, however many outputs it has.
 
-The kernel reads all of a point before it writes any of it, so an optimizer's outputs may be its inputs.
+The kernel reads all of a point before it writes any of it, so an optimizer updates its state in place.
 """
 
 from collections.abc import Sequence

@@ -32,6 +32,8 @@ class Lowered(NamedTuple):
     inputs: list[Buffer]
     steps: list[KernelStep | HostStep | RepeatStep]
     outputs: list[Lazy]
+    graph: Graph
+    device: str  # where state lies
 
 
 def lower(graph: Graph, placement: Placement, backends: Mapping[str, Backend]) -> Lowered:
@@ -49,7 +51,7 @@ def lower(graph: Graph, placement: Placement, backends: Mapping[str, Backend]) -
         for index, home in enumerate(homes):
             schedule.backend = home
             results[index] = schedule.dense(results[index])
-    return Lowered([x.buffer for x in inputs], schedule.steps, results)
+    return Lowered([x.buffer for x in inputs], schedule.steps, results, graph, placement.device)
 
 
 def _walk(

@@ -13,9 +13,15 @@ class OpenSegment:
     launches: list[Launch] = field(default_factory=list)
     scratch: list[Dim] = field(default_factory=list)
     repeats: list[Repeat] = field(default_factory=list)
+    overwrites_state: bool = False
 
     def lifetimes(self) -> dict[int, Lifetime]:
         return lifetimes(self.launches, self.repeats)
+
+    def pop(self, position: int) -> tuple[Launch, Dim]:
+        """Takes out a launch that is in no repeat, and its scratch."""
+        self.repeats = [Repeat(a - (a > position), b - (b > position), n) for a, b, n in self.repeats]
+        return self.launches.pop(position), self.scratch.pop(position)
 
     def between(self, start: int, end: int) -> "OpenSegment":
         repeats = [Repeat(a - start, b - start, times) for a, b, times in self.repeats if start <= a < end]

@@ -1,7 +1,7 @@
 """A program's steps as actors, and the edges between them.
 
 A data edge carries a tensor. A control edge only orders: it runs from a step that reveals sizes, or
-that checks guards, to the steps that may rely on those.
+that checks guards, to the steps that may rely on those, and from all others to one that overwrites state.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from stolon.core.dims import Expr, symbol, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.guards import Bindings
-from stolon.program.program import HostCall, Step
+from stolon.program.program import HostCall, Segment, Step
 from stolon.runtime.executor.request import Request
 
 
@@ -40,6 +40,8 @@ def connect(behaviours: Sequence[Behaviour]) -> list[Actor]:
     for index, actor in enumerate(actors):
         step: Step = actor.behaviour.step
         needs = (*step.reads, *map(label_of, actor.behaviour.symbols()))
+        if isinstance(step, Segment) and step.overwrites_state:
+            barrier = list(range(index))
         for earlier in {*barrier, *(makers[need] for need in needs if need in makers)}:
             actors[earlier].successors.append(index)
             actor.waits_for += 1

@@ -29,6 +29,7 @@ from stolon.runtime.executor.request import PLAIN, Prepared, Request, Stop, neve
 from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.scheduler import Run
 from stolon.runtime.executor.segment_actor import SegmentActor
+from stolon.runtime.executor.state import updating_state
 
 if TYPE_CHECKING:
     from stolon.runtime.executor.gpu_parts import GpuParts
@@ -130,7 +131,8 @@ class Executable:
     def prepare(self, bindings: Bindings) -> Prepared:
         """A function for inputs of these sizes. Guards after the first may raise `GuardFailed`."""
         run, gpus = self.resources.memory.admission(self, bindings) or self._prepare(bindings), self._gpus
-        return run if gpus is None else lambda inputs, request: run(gpus.within_reach(inputs), request)
+        fed = run if gpus is None else lambda inputs, request: run(gpus.within_reach(inputs), request)
+        return updating_state(fed, self.program, bindings) if self.program.donations else fed
 
     def home_of(self, position: int) -> Device:
         """Where a feed is best put ahead of a run."""
@@ -141,6 +143,7 @@ class Executable:
         program, supplied, resident = self.program, self.resources.supplied, self.resources.resident
         if program.specialisation.body:
             return set()
+        supplied = [*supplied, *(x.output for x in program.donations if x.in_place)]
         outputs = (slot for slot, position in self.handed_over.items() if position in supplied)
         copies = (x.destination for x in program.steps if isinstance(x, Copy) and x.source in resident)
         return {slot for slot in (*outputs, *copies) if program.slots[slot].device == self.device.name}

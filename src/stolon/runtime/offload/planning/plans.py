@@ -80,8 +80,7 @@ class OffloadPlan:
 class OffloadPlanner:
     """`segments` are by position among the steps. `body_need` gives the least that a step's bodies take.
 
-    The caller has the memory of the `brought` slots. Outputs among them may be inputs too, so such a program
-    is never run in slices.
+    The caller has the memory of the `brought` slots.
     """
 
     def __init__(
@@ -141,7 +140,7 @@ class OffloadPlanner:
         )
 
     def _slicings(self, whole: _Outline) -> list[Slicing]:
-        return slicings(self._program, whole.bindings) if whole.is_complete and not self._brought else []
+        return slicings(self._program, whole.bindings) if whole.is_complete else []
 
     def _extremes(self, bindings: Bindings) -> list[_Outline]:
         """The whole, and the shortest slices of each dimension."""
