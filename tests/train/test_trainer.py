@@ -1,10 +1,13 @@
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import stolon
 from stolon.cache import Cache
+from stolon.ir import ops
+from stolon.train.optimizers import Optimizer
 from tests.helpers.models import assert_close, parse
 
 RANDOM = np.random.default_rng(0)
@@ -113,19 +116,44 @@ def adamw(w, g, state, step, lr=1e-3, weight_decay=1e-2):
     return adam(w, g, state, step, lr) - lr * weight_decay * w
 
 
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """All that a new optimizer takes, as CONTRIBUTING.md shows."""
+
+    eps: float = 1e-10
+
+    def update(self, w, g, state, scalar):
+        state["sum"] += g * g
+        return w - scalar(lambda updates, lr: lr) * g / (ops.sqrt(state["sum"]) + scalar(self.eps))
+
+
+def adagrad(w, g, state, step, lr, eps):
+    state["sum"] = state.get("sum", 0) + g * g
+    return w - lr * g / (np.sqrt(state["sum"]) + eps)
+
+
 @pytest.mark.parametrize(
     ("kind", "reference", "options"),
     [
-        ("SGD", sgd, {"lr": 0.1}),
-        ("SGD", sgd, {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
-        ("SGD", sgd, {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
-        ("Adam", adam, {}),
-        ("Adam", adam, {"lr": 0.1, "betas": (0.5, 0.6), "eps": 0.01, "weight_decay": 0.1, "amsgrad": True}),
-        ("AdamW", adamw, {"lr": 0.1}),
+        (stolon.SGD, sgd, {"lr": 0.1}),
+        (
+            stolon.SGD,
+            sgd,
+            {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "maximize": True},
+        ),
+        (stolon.SGD, sgd, {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+        (stolon.Adam, adam, {}),
+        (
+            stolon.Adam,
+            adam,
+            {"lr": 0.1, "betas": (0.5, 0.6), "eps": 0.01, "weight_decay": 0.1, "amsgrad": True},
+        ),
+        (stolon.AdamW, adamw, {"lr": 0.1}),
+        (Adagrad, adagrad, {"lr": 0.1, "eps": 0.01}),
     ],
 )
 def test_each_optimizer_is_one_kernel_with_pytorchs_arithmetic(kind, reference, options, tmp_path):
-    trainer = stolon.Trainer(LINEAR, optimizer=getattr(stolon, kind)(**options))
+    trainer = stolon.Trainer(LINEAR, optimizer=kind(**options))
     weights, states = {"w": W, "b": B}, {"w": {}, "b": {}}
     with stolon.profile(tmp_path / "trace.json") as trace:
         for step, batch in enumerate(BATCHES, 1):
@@ -135,6 +163,17 @@ def test_each_optimizer_is_one_kernel_with_pytorchs_arithmetic(kind, reference, 
     assert_weights(trainer.weights(), weights)
     kernels = [event["name"] for event in trace.events if event.get("cat") == "kernel"]
     assert len(kernels) == len(BATCHES) * (trainer.summary().kernels + 2)  # with the norm and the update
+
+
+def test_a_new_optimizer_resumes_from_a_checkpoint_and_compiles_nothing_again(tmp_path):
+    unbroken = stolon.Trainer(LINEAR, optimizer=Adagrad(0.1))
+    unbroken.fit(BATCHES)
+    entries = Cache().info().entries
+    stolon.Trainer(LINEAR, optimizer=Adagrad(0.1)).fit(BATCHES[:3], callbacks=[stolon.Checkpoint(tmp_path)])
+    (resumed := stolon.Trainer(LINEAR, optimizer=Adagrad(0.1))).fit(BATCHES, resume=tmp_path)
+    assert_weights(resumed.weights(), unbroken.weights(), 0)
+    stolon.Trainer(LINEAR, optimizer=Adagrad(0.2, eps=0.5)).step(BATCH)
+    assert Cache().info().entries == entries
 
 
 def test_a_schedule_clipping_and_accumulation_compile_nothing_more():

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from stolon.core.ports import Port, Signature
 
-LOSSES = ("cross_entropy", "binary_cross_entropy", "mse")
 IGNORED = -100  # a target that the cross-entropies leave out
 
 

@@ -1,41 +1,71 @@
 """The optimizers, with PyTorch's arguments, defaults and arithmetic.
 
-Each describes its update as ONNX nodes from `g`, `w` and its states to `new_w` and the new states. That is
-compiled like any model, to one kernel. All that changes from step to step is a coefficient, and so an input.
+Each is one function over `Value`s, which is traced and compiled to one kernel.
 """
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass, field, fields
 from typing import ClassVar, TypeAlias
 
+from stolon.core.dtypes import F32
 from stolon.core.errors import InputError
+from stolon.ir import ops
+from stolon.ir.builder import Builder
+from stolon.ir.graph import Value
 from stolon.train.checks import check_range
+from stolon.train.state import ACCUMULATED, GRADIENTS, STATISTICS, SUMS, WEIGHTS
 
 Schedule: TypeAlias = Callable[[int], float]  # from the number of updates so far to the learning rate
+Coefficient: TypeAlias = float | Callable[[int, float], float]  # of that number, and of the learning rate
 
 # A state that decays with no gradient would stay subnormal for ever, and x86 is very slow on those.
-_FLUSH = (
-    "{0}_size = Abs({0}_raw)  {0}_spent = Less({0}_size, tiny)  new_{0} = Where({0}_spent, zero, {0}_raw)"
-)
-_GRADIENT = "scaled = Mul(g, scale)  pull = Mul(w, coupled_decay)  d = Add(scaled, pull)"
+SMALLEST_STATE = 1e-36
+
+
+class OptimizerState(dict[str, Value]):
+    """What an optimizer keeps for each weight, under names of its choice. Each starts at 0."""
+
+    def __init__(self, read: Callable[[str], Value]) -> None:
+        self._read = read
+
+    def __missing__(self, name: str) -> Value:
+        return self.setdefault(name, self._read(name))
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        super().__setitem__(name, ops.where(abs(value) < SMALLEST_STATE, 0, value))
+
+
+Scalar: TypeAlias = Callable[[Coefficient], Value]
 
 
 @dataclass(frozen=True)
 class Optimizer:
     lr: float | Schedule = 1e-3
+    maximize: bool = field(default=False, kw_only=True)
 
-    @property
-    def states(self) -> tuple[str, ...]:
-        """What it keeps for each weight."""
+    def __post_init__(self) -> None:
+        for name in (*(x.name for x in fields(self) if x.type is float), *["lr"] * (not callable(self.lr))):
+            check_range(name, getattr(self, name))
+
+    def update(self, w: Value, g: Value, state: OptimizerState, scalar: Scalar) -> Value:
+        """The new weights, element by element. `g` is the gradient, after any clipping and `maximize`.
+
+        `scalar(x)` is a number that Python works out for each update, so a change in it compiles nothing.
+        """
         raise NotImplementedError
 
-    @property
-    def nodes(self) -> str:
-        raise NotImplementedError
+    def needs(self) -> tuple[list[str], list[Coefficient]]:
+        """The states that `update` keeps and the scalars that it asks for, as a trial of it shows."""
+        x, coefficients = Builder().input(F32, (1,)), []
 
-    def coefficients(self, updates: int, scale: float) -> dict[str, float]:
-        """For the update that follows that many others, on gradients that are multiplied by `scale`."""
-        raise NotImplementedError
+        def scalar(coefficient: Coefficient) -> Value:
+            coefficients.append(coefficient)
+            return x
+
+        self.update(x, x, state := OptimizerState(lambda _: x), scalar)
+        if taken := {WEIGHTS, GRADIENTS, ACCUMULATED, SUMS, STATISTICS}.intersection(state):
+            raise InputError(f"an optimizer's state cannot be named {min(taken)!r}, as the trainer's own is")
+        return list(state), coefficients
 
     def learning_rate(self, updates: int) -> float:
         rate = self.lr(updates) if callable(self.lr) else self.lr
@@ -48,37 +78,19 @@ class SGD(Optimizer):
     dampening: float = 0
     weight_decay: float = 0
     nesterov: bool = False
-    _: KW_ONLY
-    maximize: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("momentum", "dampening", "weight_decay", *(() if callable(self.lr) else ["lr"])):
-            check_range(name, getattr(self, name))
+        super().__post_init__()
         if self.nesterov and (not self.momentum or self.dampening):
             raise InputError("nesterov needs a momentum, and no dampening")
 
-    @property
-    def states(self) -> tuple[str, ...]:
-        return ("velocity",) if self.momentum else ()
-
-    @property
-    def nodes(self) -> str:
-        if not self.momentum:
-            return f"{_GRADIENT}  change = Mul(d, rate)  new_w = Sub(w, change)"
-        ahead = "push = Mul(new_velocity, momentum)  direction = Add(d, push)"
-        return f"""{_GRADIENT}
-            kept = Mul(velocity, momentum)  added = Mul(d, intake)  velocity_raw = Add(kept, added)
-            {_FLUSH.format("velocity")}  {ahead if self.nesterov else "direction = Identity(new_velocity)"}
-            change = Mul(direction, rate)  new_w = Sub(w, change)"""
-
-    def coefficients(self, updates: int, scale: float) -> dict[str, float]:
-        return {
-            "scale": -scale if self.maximize else scale,
-            "coupled_decay": self.weight_decay,
-            "momentum": self.momentum,
-            "intake": 1 - self.dampening if updates else 1,
-            "rate": self.learning_rate(updates),
-        }
+    def update(self, w: Value, g: Value, state: OptimizerState, scalar: Scalar) -> Value:
+        g = g + w * scalar(self.weight_decay)
+        if self.momentum:
+            momentum, intake = scalar(self.momentum), scalar(lambda n, _: 1 - self.dampening if n else 1)
+            state["velocity"] = state["velocity"] * momentum + g * intake
+            g = g + state["velocity"] * momentum if self.nesterov else state["velocity"]
+        return w - g * scalar(lambda _, lr: lr)
 
 
 @dataclass(frozen=True)
@@ -87,52 +99,28 @@ class Adam(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0
     amsgrad: bool = False
-    _: KW_ONLY
-    maximize: bool = False
 
     _decouples_decay: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        for name in ("eps", "weight_decay", *(() if callable(self.lr) else ["lr"])):
-            check_range(name, getattr(self, name))
+        super().__post_init__()
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise InputError(f"betas must be two numbers, not {self.betas!r}")
         for beta in self.betas:
             check_range("a beta", beta, below=1)
 
-    @property
-    def states(self) -> tuple[str, ...]:
-        return ("mean", "square", "peak") if self.amsgrad else ("mean", "square")
-
-    @property
-    def nodes(self) -> str:
-        root = (
-            "new_peak = Max(peak, new_square)  root = Sqrt(new_peak)"
-            if self.amsgrad
-            else "root = Sqrt(new_square)"
-        )
-        return f"""{_GRADIENT}
-            gap = Sub(d, mean)  shift = Mul(gap, intake1)  mean_raw = Add(mean, shift)
-            {_FLUSH.format("mean")}
-            kept = Mul(square, beta2)  part = Mul(d, intake2)  added = Mul(part, d)
-            square_raw = Add(kept, added)  {_FLUSH.format("square")}
-            {root}  unbiased = Mul(root, correction)  divisor = Add(unbiased, eps)
-            direction = Div(new_mean, divisor)  change = Mul(direction, rate)
-            shrunk = Mul(w, shrinkage)  new_w = Sub(shrunk, change)"""
-
-    def coefficients(self, updates: int, scale: float) -> dict[str, float]:
-        (beta1, beta2), rate = self.betas, self.learning_rate(updates)
-        return {
-            "scale": -scale if self.maximize else scale,
-            "coupled_decay": 0 if self._decouples_decay else self.weight_decay,
-            "shrinkage": 1 - rate * self.weight_decay if self._decouples_decay else 1,
-            "intake1": 1 - beta1,
-            "beta2": beta2,
-            "intake2": 1 - beta2,
-            "correction": (1 - beta2 ** (updates + 1)) ** -0.5,
-            "eps": self.eps,
-            "rate": rate / (1 - beta1 ** (updates + 1)),
-        }
+    def update(self, w: Value, g: Value, state: OptimizerState, scalar: Scalar) -> Value:
+        beta1, beta2 = self.betas
+        coupled, decoupled = (0, self.weight_decay) if self._decouples_decay else (self.weight_decay, 0)
+        g = g + w * scalar(coupled)
+        state["mean"] += (g - state["mean"]) * scalar(1 - beta1)
+        state["square"] = state["square"] * scalar(beta2) + g * scalar(1 - beta2) * g
+        if self.amsgrad:
+            state["peak"] = ops.maximum(state["peak"], state["square"])
+        root = ops.sqrt(state["peak" if self.amsgrad else "square"])
+        divisor = root * scalar(lambda n, _: (1 - beta2 ** (n + 1)) ** -0.5) + scalar(self.eps)
+        change = state["mean"] / divisor * scalar(lambda n, lr: lr / (1 - beta1 ** (n + 1)))
+        return w * scalar(lambda _, lr: 1 - lr * decoupled) - change
 
 
 @dataclass(frozen=True)

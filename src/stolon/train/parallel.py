@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -36,9 +35,7 @@ class RankGroup:
             "loss": problem.objective.loss,
             "output": problem.objective.output,
             "trainable": list(problem.dtypes),
-            "optimizer": replace(
-                stepper.optimizer, lr=0
-            ),  # which may be a function, and is compared at each step
+            "optimizer": replace(stepper.optimizer, lr=0),  # the rate is compared at each step
             "clip_norm": stepper.clip_norm,
             "accumulate": stepper.accumulate,
             "seed": stepper.seed,
@@ -100,12 +97,9 @@ class RankGroup:
 
     def resume(self, restore: Callable[[], Snapshot]) -> Snapshot:
         """Only rank 0 calls `restore`, which leaves the arrays in its buffers. The result has none."""
-        bindings: Any = None
-        if self._ranks.rank == 0:
-            saved = replace(restore(), arrays={})
-            bindings = {field.name: getattr(saved, field.name) for field in fields(saved)}
+        header = asdict(replace(restore(), arrays={})) if self._ranks.rank == 0 else None
         self._ranks.meet("resuming")
-        saved = Snapshot(**self._ranks.broadcast_json(bindings))
+        saved = Snapshot(**self._ranks.broadcast_json(header))
         self._broadcast(self._stepper.lasting)
         self.places[:] = [int(place) for place in saved.places.split()]
         return saved
@@ -142,8 +136,7 @@ class RankGroup:
             self._ranks.broadcast(host)
             if host is not buffer:
                 assign(buffer, host)
-        for statistic in self._stepper.statistics.arrays.values():
-            self._ranks.broadcast(statistic)
+        self._ranks.broadcast(self._stepper.statistics.state)
 
 
 def _is_off(weight: float) -> bool:

@@ -11,7 +11,8 @@ from stolon.core.dtypes import F32, F64, I64, Array
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
 from stolon.frontend.model_file import ModelFile, dtype_of
-from stolon.program.objective import IGNORED, LOSSES, EditedModel, Objective
+from stolon.passes.losses import LOSSES
+from stolon.program.objective import IGNORED, EditedModel, Objective
 from stolon.runtime.calls.destinations import position_of
 from stolon.runtime.calls.feeds import Feeder
 from stolon.storage.pieces import release
@@ -40,7 +41,7 @@ class Problem:
         globs = [trainable] if isinstance(trainable, str) else trainable
         if not isinstance(globs, Sequence) or not globs or not all(isinstance(x, str) for x in globs):
             raise InputError(f"trainable is a list of one or more globs, not {trainable!r}")
-        if loss is not None and loss not in LOSSES:
+        if loss not in (*LOSSES, None):
             raise InputError(f"loss must be one of {', '.join(map(repr, LOSSES))} or None, not {loss!r}")
         self.source, file = source, ModelFile(source)
         declared = file.signature()

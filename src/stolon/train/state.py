@@ -17,6 +17,7 @@ from stolon.runtime.executor.resources import SharedResources
 ROW = 1024  # a buffer is a matrix of this width, so that threads can share a sum over it
 
 WEIGHTS, GRADIENTS, ACCUMULATED = "weights", "gradients", "accumulated"
+SUMS = "sums of squares"  # of each row of the gradients, for their norm
 STATISTICS = "statistics"  # the running ones, which lie beside the buffers
 VERSION = 2  # of checkpoints
 

@@ -19,7 +19,7 @@ from stolon.runtime.executor.resources import SharedResources
 from stolon.system.interrupts import deferred
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
-from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, WEIGHTS, ParameterLayout, Snapshot, zeros
+from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, SUMS, WEIGHTS, ParameterLayout, Snapshot, zeros
 from stolon.train.statistics import RunningStatistics
 from stolon.train.updates import Updates
 
@@ -53,8 +53,8 @@ class Stepper:
         first = len(problem.batch) + 1 + bool(problem.objective.share)  # in `inputs`
         weights_at = range(first, first + len(layout.shapes))
         self.executor = link(programs, programs.name, shared, fallback, gradients_at, weights_at)
-        self._updates = Updates(optimizer, layout.dtype, shared)
-        self.lasting = (WEIGHTS, *optimizer.states, *[ACCUMULATED] * (accumulate > 1))
+        self._updated = (WEIGHTS, *optimizer.needs()[0])
+        self.lasting = (*self._updated, *[ACCUMULATED] * (accumulate > 1))
         self._state_bytes = (len(self.lasting) + 1) * layout.nbytes
         sums = paged(layout.rows * layout.dtype.itemsize)  # for the norm; a GPU's are also downloaded
         self._kept_bytes = self._state_bytes + sums * (1 if shared.device is shared.host else 2)
@@ -83,12 +83,8 @@ class Stepper:
             for place, part in zip(places, saved.arrays[name].values(), strict=True):
                 if not overlap(place, part):
                     assign(place, part)
-        self.steps, self.updates, self.pending, self.seed = (
-            saved.steps,
-            saved.updates,
-            saved.pending,
-            saved.seed,
-        )
+        self.steps, self.updates = saved.steps, saved.updates
+        self.pending, self.seed = saved.pending, saved.seed
 
     def inputs(self, batch: Sequence[Array], share: float = 1) -> list[Array]:
         seed = (self.seed + self._rank * SEED_STRIDE) % 2**63
@@ -124,23 +120,23 @@ class Stepper:
 
     def apply(self, loss: float, moments: Array | None) -> float:
         """The rest of a step, once the gradients are in their buffer. It happens whole or not at all."""
-        gradients, pending = self._buffers[GRADIENTS], self.pending + 1
+        pending = self.pending + 1
         is_finite = math.isfinite(loss) and (moments is None or np.isfinite(moments).all())
-        if not (is_finite and math.isfinite(norm := self._updates.norm(gradients, self._sums))):
+        if not (is_finite and math.isfinite(norm := self._updates.norm())):
             raise self._not_finite(loss)
         if is_due := pending == self.accumulate:
             if pending > 1:
-                self._updates.add(gradients, self._buffers[ACCUMULATED])
-                if not math.isfinite(norm := self._updates.norm(gradients, self._sums) / pending):
+                self._updates.add_accumulated()
+                if not math.isfinite(norm := self._updates.norm() / pending):
                     raise self._not_finite(loss)
             clipping = 1 if self.clip_norm is None else min(1, self.clip_norm / (norm + 1e-6))
-            coefficients = self.optimizer.coefficients(self.updates, clipping / pending)
+            self._updates.prepare(self.updates, clipping / pending)
         with deferred():
             if is_due:
-                self._update(coefficients)
+                self._update()
                 self.updates, self.gradient_norm = self.updates + 1, norm
             else:
-                self._updates.add(self._buffers[ACCUMULATED], gradients)
+                self._updates.accumulate()
             if moments is not None:
                 self.statistics.update(moments)
             self.steps, self.pending = self.steps + 1, pending % self.accumulate
@@ -151,15 +147,16 @@ class Stepper:
         step = self.executor.summary((inputs, ()), specialise=True, reserved=self._kept_bytes)
         return replace(step, weight_bytes=step.weight_bytes + self._state_bytes, output_shapes={})
 
-    def _update(self, coefficients: Mapping[str, float]) -> None:
+    def _update(self) -> None:
         """As in PyTorch, the weights of a branch that was not taken neither decay nor drift."""
-        states, kept = [self._buffers[name] for name in (WEIGHTS, *self.optimizer.states)], []
+        kept = []
         if conditional := self._problem.conditional:
             gradients = self.on_host(GRADIENTS)
             idle = [name for name in conditional if not (gradients[name].flat[0] or gradients[name].any())]
+            states = (self._buffers[name] for name in self._updated)
             places = (parts[name] for parts in map(self.layout.parts, states) for name in idle)
             kept = [(place, np.array(place)) for place in places]
-        self._updates.update(states, self._buffers[GRADIENTS], coefficients)
+        self._updates.update()
         for place, values in kept:
             assign(place, values)
         if self.accumulate > 1:
@@ -169,7 +166,8 @@ class Stepper:
         layout, shared = self.layout, self._shared
         for name in (GRADIENTS, *self.lasting):
             self._buffers[name] = zeros(name, (layout.rows, ROW), layout.dtype, shared, self._claim)
-        self._sums = zeros("sums of squares", (layout.rows, 1), layout.dtype, shared, self._claim)
+        self._buffers[SUMS] = zeros(SUMS, (layout.rows, 1), layout.dtype, shared, self._claim)
+        self._updates = Updates(self.optimizer, self._buffers, shared)
         weights = layout.parts(self._buffers[WEIGHTS])
         self._problem.read(self.statistics.arrays | weights)
         self._weights = list(weights.values())

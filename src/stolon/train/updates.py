@@ -2,64 +2,66 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import count
 
 import numpy as np
-import onnx.parser
 
-from stolon.core.dtypes import F64, Array, DType
-from stolon.loading.linking import link, programs_for
-from stolon.runtime.executor.request import Request
+from stolon.core.dtypes import F64, Array
+from stolon.core.ports import Port
+from stolon.frontend.tracing import Traceable
+from stolon.ir import ops
+from stolon.ir.graph import Value
+from stolon.loading.functions import CompiledFunction
 from stolon.runtime.executor.resources import SharedResources
-from stolon.train.optimizers import Optimizer
-from stolon.train.state import ROW
+from stolon.train.optimizers import Optimizer, OptimizerState
+from stolon.train.state import ACCUMULATED, GRADIENTS, SUMS, WEIGHTS
 
-_Kernel = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
+SCALARS = "the scalars"  # the gradients' scale, and then those that the optimizer asks for
 
 
 class Updates:
-    """Three small models. They write into buffers that exist, so they fit wherever a backward pass does."""
+    """Small functions that change `buffers` in place, so they fit wherever a backward pass does."""
 
-    def __init__(self, optimizer: Optimizer, dtype: DType, shared: SharedResources) -> None:
-        self._optimizer, self._dtype, self._shared = optimizer, dtype, shared
-        self._type = "double" if dtype == F64 else "float"
-        self._squares = self._compile(
-            f"({self._matrices('g')}) => ({self._type}[N,1] sums)",
-            "last = Constant<value_ints = [1]>()  sums = ReduceSumSquare(g, last)",
-        )
-        self._sum = self._compile(f"({self._matrices('a', 'b')}) => ({self._matrices('c')})", "c = Add(a, b)")
-        names, states = list(optimizer.coefficients(0, 1)), ("w", *optimizer.states)
-        self._update = self._compile(
-            f"({self._type}[{len(names)}] coefficients, {self._matrices('g', *states)}) "
-            f"=> ({self._matrices(*(f'new_{name}' for name in states))})",
-            f"""{", ".join(names)} = Split<num_outputs = {len(names)}>(coefficients)
-            zero = Constant<value = {self._type} {{0}}>()  tiny = Constant<value = {self._type} {{1e-36}}>()
-            {optimizer.nodes}""",
-            len(states),
-        )
+    def __init__(self, optimizer: Optimizer, buffers: Mapping[str, Array], shared: SharedResources) -> None:
+        self._optimizer, self._gradients = optimizer, buffers[GRADIENTS]
+        states, self._coefficients = optimizer.needs()
+        self._scalars = np.zeros(1 + len(self._coefficients), self._gradients.dtype)
+        arrays = {**buffers, SCALARS: self._scalars}
+        ports = {name: Port(name, x.dtype, ("rows", x.shape[1])) for name, x in buffers.items()}
+        ports[SCALARS] = Port(SCALARS, self._scalars.dtype, self._scalars.shape)
 
-    def norm(self, buffer: Array, sums: Array) -> float:
-        """Not finite only if an element is not. `sums` has room for a number from each row."""
-        squared = float(np.asarray(self._squares([buffer], [sums])[0]).sum(dtype=F64))
+        def bound(
+            name: str, function: Callable[..., list[Value]], reads: list[str], *writes: str
+        ) -> Callable[[], list[Array]]:
+            traceable = Traceable(name, function, [ports[x] for x in (*reads, *writes)], writes)
+            compiled = CompiledFunction(traceable, shared, resident=buffers)
+            return compiled.bind(*(arrays[port.name] for port in traceable.inputs))
+
+        self._sum_squares = bound("the norm", lambda g, _: [ops.reduce(g * g, "add", [1])], [GRADIENTS], SUMS)
+        updated = partial(_updated, optimizer, states)
+        self.update = bound("the update", updated, [SCALARS, GRADIENTS], WEIGHTS, *states)
+        if ACCUMULATED in buffers:
+            self.accumulate = bound("the sum", lambda g, total: [total + g], [GRADIENTS], ACCUMULATED)
+            self.add_accumulated = bound("the sum", lambda total, g: [g + total], [ACCUMULATED], GRADIENTS)
+
+    def norm(self) -> float:
+        """Of the gradients. Not finite only if an element is not."""
+        squared = float(np.asarray(self._sum_squares()[0]).sum(dtype=F64))
         if squared == math.inf:  # perhaps only a square overflowed
-            return math.hypot(*(math.hypot(*row.tolist()) for row in np.asarray(buffer)))
+            return math.hypot(*(math.hypot(*row.tolist()) for row in np.asarray(self._gradients)))
         return math.sqrt(squared)
 
-    def add(self, total: Array, gradients: Array) -> None:
-        self._sum([total, gradients], [total])
+    def prepare(self, updates: int, scale: float) -> None:
+        """For the update that follows that many others, on gradients that are multiplied by `scale`."""
+        rate = self._optimizer.learning_rate(updates)
+        numbers = [x(updates, rate) if callable(x) else x for x in self._coefficients]
+        self._scalars[:] = -scale if self._optimizer.maximize else scale, *numbers
 
-    def update(self, states: Sequence[Array], gradients: Array, coefficients: Mapping[str, float]) -> None:
-        """`states` are the weights, and then the optimizer's own."""
-        self._update([np.array([*coefficients.values()], self._dtype), gradients, *states], states)
 
-    def _matrices(self, *names: str) -> str:
-        return ", ".join(f"{self._type}[N,{ROW}] {name}" for name in names)
-
-    def _compile(self, signature: str, nodes: str, supplied: int = 1) -> _Kernel:
-        text = f'<ir_version: 10, opset_import: ["" : 21]> update {signature} {{ {nodes} }}'
-        model, shared = onnx.parser.parse_model(text), self._shared
-        matrices = [i for i, port in enumerate(model.graph.input) if port.name != "coefficients"]
-        programs = programs_for(model, shared, None, "exact")
-        variants = link(
-            programs, "the optimizer", shared, supplied=range(supplied), resident=matrices
-        ).variants
-        return lambda inputs, outputs: variants.run(inputs, (), Request(out=dict(enumerate(outputs))))
+def _updated(
+    optimizer: Optimizer, names: Sequence[str], scalars: Value, g: Value, w: Value, *old: Value
+) -> list[Value]:
+    each = (ops.narrow(scalars, 0, position, 1) for position in count())
+    state = OptimizerState(dict(zip(names, old, strict=True)).__getitem__)
+    return [optimizer.update(w, g * next(each), state, lambda _: next(each)), *map(state.__getitem__, names)]

@@ -10,19 +10,10 @@ from stolon.core.dtypes import F64, Array, is_float
 from stolon.frontend.model_file import dtype_of
 from stolon.storage.pieces import every_piece, pieces, release
 from stolon.train.model.inventory import Inventory, Read, StoredTensor, operands_of
+from stolon.train.model.version_1 import FIRST_SETTING, SIMPLE_LAYERS
 
-# The inputs, from this position on, that are statistics or settings and no weights.
-_FIRST_SETTING = {
-    "BatchNormalization": 3,
-    **dict.fromkeys(("Clip", "Dropout", "OneHot", "Pad", "Pow", "Resize", "STFT", "Upsample"), 1),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding"), 1),
-    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), 1),
-    **dict.fromkeys(("MelWeightMatrix", "NonMaxSuppression", "Range"), 0),
-}
-# A single number is a weight only as an operand of one of these, or as the bias that follows one.
-_SIMPLE = {"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "InstanceNormalization", "MatMul", "PRelu"}
 _RECURRENT = {"GRU", "LSTM", "RNN"}
-LAYERS = {*_SIMPLE, *_RECURRENT, "GroupNormalization", "LayerNormalization", "RMSNormalization"}
+LAYERS = {*SIMPLE_LAYERS, *_RECURRENT, "GroupNormalization", "LayerNormalization", "RMSNormalization"}
 _VIEWS = {
     *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity"),
     *("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
@@ -69,10 +60,12 @@ class Usage:
 
         def is_bias(node: onnx.NodeProto) -> bool:
             return node.op_type == "Add" and any(
-                producers[x].op_type in _SIMPLE for x in node.input if x in producers
+                producers[x].op_type in SIMPLE_LAYERS for x in node.input if x in producers
             )
 
-        is_in_layers = tensor.values.ndim > 0 and all(x.op_type in _SIMPLE or is_bias(x) for x, _ in reads)
+        is_in_layers = tensor.values.ndim > 0 and all(
+            x.op_type in SIMPLE_LAYERS or is_bias(x) for x, _ in reads
+        )
         return tensor.values.size > 1 or is_in_layers
 
     def looks_like_weight(self, tensor: StoredTensor, reads: Sequence[Read]) -> bool:
@@ -124,7 +117,7 @@ class Usage:
 
 
 def _is_setting(read: Read) -> bool:
-    return read.position >= _FIRST_SETTING.get(read.node.op_type, len(read.node.input))
+    return read.position >= FIRST_SETTING.get(read.node.op_type, len(read.node.input))
 
 
 def _is_stepwise(node: onnx.NodeProto) -> bool:

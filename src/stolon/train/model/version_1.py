@@ -8,15 +8,20 @@ import onnx
 from stolon.core.dtypes import is_float
 from stolon.frontend.model_file import dtype_of
 
+# Today's rule starts from these tables too. It adds to them in buffers.py, and never here.
 # The inputs, from this position on, that are statistics or settings.
-_FIRST_SETTING = {
+FIRST_SETTING = {
     "BatchNormalization": 3,
     **dict.fromkeys(("Clip", "Dropout", "OneHot", "Pad", "Pow", "Resize", "STFT", "Upsample"), 1),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding"), 1),
     **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), 1),
     **dict.fromkeys(("MelWeightMatrix", "NonMaxSuppression", "Range"), 0),
 }
-_LAYERS = {"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "InstanceNormalization", "MatMul", "PRelu"}
+# A single number is a weight only as an operand of one of these, or as the bias that follows one.
+SIMPLE_LAYERS = {
+    *("BatchNormalization", "Conv", "ConvTranspose", "Gemm"),
+    *("InstanceNormalization", "MatMul", "PRelu"),
+}
 
 
 def weights_of(graph: onnx.GraphProto, output: str, globs: Sequence[str]) -> set[str]:
@@ -28,13 +33,15 @@ def weights_of(graph: onnx.GraphProto, output: str, globs: Sequence[str]) -> set
             pending += (inner for attribute in reader.attribute for inner in attribute.g.node)
             for name in filter(None, reader.input):
                 users.setdefault(name, []).append(reader)
-    products = {node.output[0] for node in graph.node if node.op_type in _LAYERS and node.output}
+    layer_results = {node.output[0] for node in graph.node if node.op_type in SIMPLE_LAYERS and node.output}
 
     def is_weight(tensor: onnx.TensorProto) -> bool:
         nodes = users[tensor.name]
-        if any(tensor.name in x.input[_FIRST_SETTING.get(x.op_type, len(x.input)) :] for x in nodes):
+        if any(tensor.name in x.input[FIRST_SETTING.get(x.op_type, len(x.input)) :] for x in nodes):
             return False
-        in_layers = (x.op_type in _LAYERS or (x.op_type == "Add" and products & {*x.input}) for x in nodes)
+        in_layers = (
+            x.op_type in SIMPLE_LAYERS or (x.op_type == "Add" and layer_results & {*x.input}) for x in nodes
+        )
         return any(size != 1 for size in tensor.dims) or (bool(tensor.dims) and all(in_layers))
 
     def matches(name: str, glob: str) -> bool:
