@@ -168,12 +168,12 @@ def test_state_that_is_written_in_place_takes_no_room_under_a_limit():
 def test_wrong_state_is_named(cpu):
     function, a = compiled(cpu, lambda a, b: [a + b], donated="a"), A.copy()
     for arrays, memory, message in [
-        ((a, a), None, "'a' overlaps another input"),
-        ((np.broadcast_to(a, a.shape), B), None, "'a' must be dense and writable"),
-        ((a.T, B), None, "'a' of f must be a dense"),
-        ((a.astype(float), B), None, "'a' of f must be a dense"),
+        ((a, a), {}, "'a' overlaps another input"),
+        ((np.broadcast_to(a, a.shape), B), {}, "'a' must be dense and writable"),
+        ((a.T, B), {}, "'a' of f must be a dense"),
+        ((a.astype(float), B), {}, "'a' of f must be a dense"),
         ((a, B), {"a": A.copy()}, "'a' must be the start of the memory"),
-        ((a, B[:2, :2].copy()), None, "the sizes n differ"),
+        ((a, B[:2, :2].copy()), {}, "the sizes n differ"),
     ]:
         with pytest.raises(stolon.InputError, match=message):
             function(*arrays, memory=memory)

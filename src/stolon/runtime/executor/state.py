@@ -1,15 +1,14 @@
 """Runs a program that has state, and leaves each donated output in the memory of its input."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 from stolon.backends.arrays import AnyArray, assign
 from stolon.core.dims import evaluate
 from stolon.core.errors import InputError
 from stolon.core.guards import Bindings
-from stolon.program.program import Donation, Program
-from stolon.runtime.executor.direct import Prepared
-from stolon.runtime.executor.request import Request
+from stolon.program.program import Program
+from stolon.runtime.executor.request import Prepared, Request
 
 
 def updating_state(run: Prepared, program: Program, bindings: Bindings) -> Prepared:
@@ -21,30 +20,28 @@ def updating_state(run: Prepared, program: Program, bindings: Bindings) -> Prepa
     copied = [x.output for x in donations if not x.in_place]
     shapes = []  # they are known ahead if any output is written in place
     if len(copied) < len(donations):
-        shapes = [(x, tuple(evaluate(size, bindings) for size in outputs[x.output].shape)) for x in donations]
+        shapes = [tuple(evaluate(size, bindings) for size in outputs[x.output].shape) for x in donations]
 
-    def places_in(
-        out: Mapping[int, AnyArray], shapes: Iterable[tuple[Donation, tuple[int, ...]]]
-    ) -> dict[int, AnyArray]:
-        places = {}
-        for (state, output, _), shape in shapes:
-            if (memory := out[output]).shape != shape:
-                if (size := math.prod(shape)) > memory.size:
-                    raise InputError(
-                        f"the state {program.signature.inputs[state].name!r} has room for {memory.size} "
-                        f"elements, and grows to {list(shape)}"
-                    )
-                memory = memory.reshape(-1)[:size].reshape(shape)
-            places[output] = memory
-        return places
+    def start_of(memory: AnyArray, shape: tuple[int, ...], state: int) -> AnyArray:
+        if (size := math.prod(shape)) > memory.size:
+            name = program.signature.inputs[state].name
+            raise InputError(
+                f"the state {name!r} has room for {memory.size} elements, and grows to {list(shape)}"
+            )
+        return memory.reshape(-1)[:size].reshape(shape)
 
     def update(inputs: Sequence[AnyArray], request: Request) -> list[AnyArray]:
-        places = places_in(request.out, shapes)
-        out = {**request.out, **places}
-        for output in copied:
-            del out[output]
+        memory = request.out
+        if not copied and [memory[x.output].shape for x in donations] == shapes:
+            return run(inputs, request)  # what follows would show in a small training step
+        places = {
+            x.output: start_of(memory[x.output], y, x.input) for x, y in zip(donations, shapes, strict=False)
+        }
+        out = {position: array for position, array in {**memory, **places}.items() if position not in copied}
         results = run(inputs, request._replace(out=out))
-        places = places or places_in(request.out, ((x, results[x.output].shape) for x in donations))
+        places = places or {
+            x.output: start_of(memory[x.output], results[x.output].shape, x.input) for x in donations
+        }
         for output in copied:
             assign(places[output], results[output])
             results[output] = places[output]
