@@ -7,9 +7,10 @@ from typing import NamedTuple
 from stolon.core.dims import Dim, symbol
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
-from stolon.frontend.halves import CarryingBuilder
+from stolon.frontend.halves import WideningBuilder
 from stolon.ir.assumptions import Assumptions, Undecided
-from stolon.ir.graph import Graph, Origin, Value
+from stolon.ir.graph import Graph, Value
+from stolon.ir.origin import Origin
 
 
 class Traceable(NamedTuple):
@@ -25,7 +26,7 @@ class Traceable(NamedTuple):
 
     def trace(self, bindings: Mapping[str, int]) -> Graph:
         """`bindings` come from a run that no earlier variant served."""
-        builder, named = CarryingBuilder(Assumptions(bindings)), dict[str, Dim]()
+        builder, named = WideningBuilder(Assumptions(bindings)), dict[str, Dim]()
         builder.enter(Origin(self.name, "function"), "")
 
         def size_of(declared: int | str | None, own: Dim) -> Dim:

@@ -10,8 +10,7 @@ from typing import ClassVar, TypeAlias
 from stolon.core.dtypes import F32
 from stolon.core.errors import InputError
 from stolon.ir import ops
-from stolon.ir.builder import Builder
-from stolon.ir.graph import Value
+from stolon.ir.graph import Builder, Value
 from stolon.train.checks import check_range
 from stolon.train.state import ACCUMULATED, GRADIENTS, STATISTICS, SUMS, WEIGHTS
 
