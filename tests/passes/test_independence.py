@@ -11,6 +11,7 @@ import stolon
 from stolon.backends.cpu.target import runnable_targets
 from stolon.core.dims import symbol
 from stolon.core.guards import Guard, GuardFailed, observe_type
+from stolon.ir.counters import counter_of
 from stolon.ir.interpreter import interpret
 from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.passes.independence import independent_dimensions
@@ -73,7 +74,8 @@ def settled(model, inputs):
     for _ in range(32):
         graph = compiler.graph(Specialisation(bindings))
         try:
-            return graph, interpret(graph, inputs)
+            counters = [counter_of(0)] * (len(graph.inputs) - len(inputs))  # of a seeded random operator
+            return graph, interpret(graph, [*inputs, *counters])
         except GuardFailed as failure:
             bindings = failure.bindings
     raise AssertionError("the guards never held")
