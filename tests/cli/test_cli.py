@@ -389,6 +389,14 @@ def test_inspect_shows_the_ir_and_the_assembly(stolon):
     assert_refused(stolon("inspect", MODEL, "--ir", "--json"), "only one of")
 
 
+def test_inspect_shows_host_calls_between_segments(stolon):
+    save_graph("(float[n] x) => (int64[1, k] y) { [up] e = Exp(x) [where] i = NonZero(e) y = Neg(i) }")
+    lines = stolon("inspect", MODEL, "--launches").out.splitlines()
+    assert lines[:2] == ["program(slot0: float32[in0.0])", "  segment on cpu"]
+    assert sum("= host." in line and "'where'" in line for line in lines) == 1
+    assert lines.count("  segment on cpu") == 2
+
+
 def test_compile_fills_the_cache_and_clear_empties_it(stolon):
     assert "entries  0" in stolon("cache").out
     assert stolon("compile", MODEL).status == 0

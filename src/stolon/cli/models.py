@@ -20,6 +20,7 @@ from stolon.cli.terminal import note, print_json, tensor_type
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
 from stolon.observe import report
+from stolon.program.printer import render_steps
 from stolon.system.cores import available_cores
 from stolon.system.files import replacing, writing
 
@@ -56,6 +57,7 @@ def inspect_model(
     shapes: Shapes = None,
     as_json: AsJson = False,
     ir: Annotated[bool, typer.Option("--ir", help="Print the IR.")] = False,
+    launches: Annotated[bool, typer.Option("--launches", help="Print the steps and their kernels.")] = False,
     assembly: Annotated[
         str | None, typer.Option(metavar="GLOB", help="Print the kernels of the ONNX nodes that match.")
     ] = None,
@@ -66,16 +68,18 @@ def inspect_model(
     files: Files = None,
 ) -> None:
     """Show a model's inputs, outputs, memory and kernels, or its --stages. Only --html runs it."""
-    if as_json + ir + (assembly is not None) + (html is not None) > 1:
-        raise InputError("give only one of --json, --ir, --assembly and --html")
+    if as_json + ir + launches + (assembly is not None) + (html is not None) > 1:
+        raise InputError("give only one of --json, --ir, --launches, --assembly and --html")
     if html is None and (archive or files):
         raise InputError("only --html reads inputs; give their shapes with --shape")
     if options.uses_workers:
-        if ir or assembly is not None or html is not None:
-            raise InputError("--ir, --assembly and --html show the whole model, so they take no stages")
+        if ir or launches or assembly is not None or html is not None:
+            raise InputError("--ir, --launches, --assembly and --html show the whole model, with no stages")
         print_split(source, options, shapes, as_json)
     elif ir:
         typer.echo(tools.show_ir(source))
+    elif launches:
+        typer.echo(render_steps(tools.precompile(source, placement=options.placed())))
     elif assembly is not None:
         typer.echo(tools.show_assembly(source, assembly, options.placed()))
     elif html is not None:

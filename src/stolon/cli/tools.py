@@ -12,7 +12,7 @@ from stolon.loading.fallbacks import FallbackPolicy
 from stolon.loading.programs import Programs
 from stolon.loading.sources import ModelLike, open_source
 from stolon.observe.report import Arena, KernelTime, PlacedBuffer
-from stolon.program.program import Address, Specialisation
+from stolon.program.program import Address, Program, Specialisation
 from stolon.runtime.calls.feeds import Feeds
 from stolon.runtime.calls.profiles import tracing
 from stolon.system import forks
@@ -22,7 +22,7 @@ _seconds = attrgetter("seconds")
 
 def precompile(
     model: ModelLike, *, placement: Placement | None = None, target: str | None = None, fallback: bool = True
-) -> None:
+) -> Program:
     """Fill the cache, for this processor or for every one of a level such as `x86-64-v3`."""
     with closing(open_source(model)) as source, forks.excluded():
         programs = Programs(
@@ -31,6 +31,7 @@ def precompile(
         stored = next(programs.candidates({}, ()))
         stored.entry.close()
     FallbackPolicy(fallback).review(stored.program.fallback_ops)
+    return stored.program
 
 
 def show_ir(model: ModelLike) -> str:

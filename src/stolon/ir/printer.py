@@ -24,7 +24,8 @@ def render(graph: Graph, *, exact: bool = False) -> str:
     for node in graph.nodes:
         operands = [names[value] for value in node.inputs] + _attributes(node, exact)
         results = define(node.outputs) or node.label
-        lines += [f"  {results} = {node.op}({', '.join(operands)})  # {node.origin}", *guards(node.label)]
+        source = f"  # {node.origin}" if node.origin.op_type else ""  # an initializer has no node
+        lines += [f"  {results} = {node.op}({', '.join(operands)}){source}", *guards(node.label)]
         if node.op == "recur":  # its body shares this graph's guards
             lines.append(indent(render(replace(node.attrs["body"], guards={"": []}), exact=exact), "    "))
     returned = (
