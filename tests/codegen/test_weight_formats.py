@@ -8,6 +8,8 @@ from stolon.codegen import formats
 from stolon.codegen.builder.values import select
 from stolon.codegen.formats.format import WeightFormat
 from stolon.core.dtypes import F32, I8
+from tests.helpers import doc_examples
+from tests.helpers.manual import ROOT, Page
 from tests.helpers.models import assert_close, parse, run_interpreter
 
 
@@ -72,6 +74,14 @@ def test_a_new_format_serves_the_cpu(first_in_the_table):
 def test_a_new_format_serves_a_gpu(first_in_the_table, gpu):
     first_in_the_table(Nibbles)
     assert weight_bytes_after_checking(gpu) == pytest.approx(1 / 8, abs=0.01)
+
+
+def test_the_format_in_the_guide_works(first_in_the_table):
+    page = Page(ROOT / "CONTRIBUTING.md")
+    (block,) = (block for block in page.blocks_in("python") if "(WeightFormat)" in block.code)
+    exec(block.code, scope := doc_examples.names(page))
+    first_in_the_table(scope["Bytes"])
+    assert weight_bytes_after_checking("cpu") == pytest.approx(1 / 4, abs=0.01)
 
 
 def test_a_format_chooses_its_tile(first_in_the_table):

@@ -8,6 +8,7 @@ import io
 import re
 import sys
 from contextlib import redirect_stdout
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,9 @@ def write_files(page):
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in WEIGHTS.items())
     for name in ("model.onnx", "encoder.onnx"):
         onnx.save(model, name)
+    for block in page.blocks_in("python"):
+        if "onnx.save(" in block.code:  # the page's commands use this model
+            exec(block.code, {})
     np.savez("in.npz", x=X)
     np.savez("data.npz", x=X, target=TARGET)
     Path("magika.py").write_text("import onnxruntime\nassert onnxruntime.__name__ == 'stolon.compat.ort'")
@@ -60,9 +64,9 @@ def names(page):
     if page.name == "README.md":
         return {}
     if page.name == "CONTRIBUTING.md":
-        from stolon.frontend.operators import activations
-
-        return vars(activations).copy()
+        modules = ["frontend.operators.activations", "passes.simplify", "codegen.formats.format"]
+        modules += ["core.dtypes", "train.optimizers"]
+        return {k: v for name in modules for k, v in vars(import_module(f"stolon.{name}")).items()}
     given = {"np": np, "stolon": stolon, "x": X, "y": TARGET, "array": X, "feeds": {"x": X}}
     if page.name == "docs/checkpoints.md":
         given["trainer"] = stolon.Trainer("model.onnx", loss="cross_entropy")
