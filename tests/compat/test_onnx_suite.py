@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.conformance import cases, check
+from benchmarks.accuracy.conformance import cases, check
 
 CASES = cases("node") | cases("simple")
 KNOWN_FAILURES = {

@@ -15,7 +15,7 @@ import onnx.parser
 import pytest
 
 import stolon
-from benchmarks.ray_nodes import Node, descendants, is_isolated, running, workers
+from benchmarks.distributed.ray_nodes import Node, descendants, is_isolated, running, workers
 from stolon.distributed.launch import ray_launcher
 from stolon.distributed.launch.ray_launcher import RayLauncher
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import stolon
-from benchmarks.ray_nodes import isolated, why_not_isolated
+from benchmarks.distributed.ray_nodes import isolated, why_not_isolated
 from stolon.distributed.launch.ray_launcher import RayLauncher
 
 

@@ -102,7 +102,7 @@ def test_names_targets_and_files_exist(page):
     assert set(names) <= {*stolon.__all__, "__version__"}
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"^make ([\w-]+)", code, re.MULTILINE)) <= set(targets)
-    files = [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", code)]
+    files = [name.replace(".", "/") + ".py" for name in re.findall(r"-m (benchmarks[\w.]+)", code)]
     files += re.findall(r"(?<![\w/.~-])(?:\w+/)+(?:\w+\.(?:py|toml|c)\b|$)", code, re.MULTILINE)
     assert not [
         name for name in files if not any((top / name).exists() for top in (ROOT, ROOT / "src/stolon"))

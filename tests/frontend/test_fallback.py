@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import stolon
-from benchmarks.conformance import cases, check
+from benchmarks.accuracy.conformance import cases, check
 from stolon.cli import tools
 from stolon.frontend import fallback, registry
 from stolon.frontend.registry import Unsupported

@@ -13,7 +13,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from benchmarks import resume
+from benchmarks.stress import resume
 from stolon import SGD, Adam, AdamW, Checkpoint, InputError, StolonError
 from stolon.train import checkpoint_file
 from tests.helpers.models import parse

@@ -1,0 +1,1 @@
+"""Whether results agree with the standard's and with ONNX Runtime's."""

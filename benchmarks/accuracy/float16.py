@@ -1,0 +1,74 @@
+"""Convert the zoo's float models to float16, and check how far each moves from its original.
+
+Stolon may be 1.5 times as far as ONNX Runtime is, plus 0.002. Exits with 1 on a miss.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import stolon
+from benchmarks.models.cases import CASES, Case, Feeds, sentences
+from benchmarks.models.zoo import model_path
+from benchmarks.speed.shapes import check
+from stolon.cli.timing.race import relative_error
+from stolon.core.dtypes import Array
+
+FACTOR, MARGIN = 1.5, 0.002
+
+
+def text(random: np.random.Generator) -> Feeds:
+    feeds = sentences(random, 2, 64)
+    feeds["input_ids"][:, -1] = 1  # the end of a text, where T5's activations are largest
+    return {name: feeds[name] for name in ("input_ids", "attention_mask")}
+
+
+FLOAT_CASES = {
+    "t5-encoder": Case("t5-encoder", text),
+    **{name: case for name, case in CASES.items() if not case.quantises},
+}
+
+
+def on_onnxruntime(path: Path, feeds: Feeds) -> list[Array]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    return list(onnxruntime.InferenceSession(path, options).run(None, feeds))
+
+
+def compare(name: str, device: str, stages: int) -> bool:
+    original, feeds = model_path(FLOAT_CASES[name].model), FLOAT_CASES[name].feeds()
+    expected = on_onnxruntime(original, feeds)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "halved.onnx")
+        onnx.save(convert_float_to_float16(onnx.load(original), keep_io_types=True), path)
+        try:
+            theirs = relative_error(on_onnxruntime(path, feeds), expected)
+        except Exception as error:  # its errors have no base class of their own
+            print(f"     {name}: ONNX Runtime cannot run the converted model: {str(error)[:160]}")
+            return True
+        with stolon.load(path, device=device, stages=stages, fallback=False) as model:
+            ours = relative_error(list(model.run(feeds).values()), expected)
+    return check(
+        ours <= FACTOR * theirs + MARGIN, f"{name}: {ours:.1e} from float32; ONNX Runtime {theirs:.1e}"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy.float16", description=__doc__)
+    parser.add_argument("--case", action="append", choices=FLOAT_CASES, help="default: all")
+    parser.add_argument("--device", default="cpu", help="default: %(default)s")
+    parser.add_argument("--stages", type=int, default=1, help="default: %(default)s")
+    arguments = parser.parse_args()
+    onnxruntime.disable_telemetry_events()
+    passed = [compare(name, arguments.device, arguments.stages) for name in arguments.case or FLOAT_CASES]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

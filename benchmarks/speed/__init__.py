@@ -1,0 +1,1 @@
+"""How fast inference, start-up and compilation are."""

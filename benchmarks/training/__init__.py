@@ -1,0 +1,1 @@
+"""Training beside PyTorch, which these need."""
