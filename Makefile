@@ -23,24 +23,24 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.peers
-	$(BIN)/python -m benchmarks.speed.inference $(ARGS)
+	$(BIN)/python -m benchmarks inference $(ARGS)
 
 bench-training: .venv/.pytorch
-	$(PYTORCH) -m benchmarks.training.gradients
-	$(PYTORCH) -m benchmarks.training.fresh_models
-	$(PYTORCH) -m benchmarks.training.training_speed $(ARGS)
+	$(PYTORCH) -m benchmarks gradients
+	$(PYTORCH) -m benchmarks fresh_models
+	$(PYTORCH) -m benchmarks training_speed $(ARGS)
 
 # It installs nothing and needs no network. PYTHON must have the `cuda` extra, pytest, PyTorch and onnxscript.
 gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
 	STOLON_REQUIRE_CUDA=1 $(PYTHON) -m pytest -k cuda
-	$(PYTHON) -m benchmarks.gpu.gpu_speed $(ARGS)
+	$(PYTHON) -m benchmarks gpu_speed $(ARGS)
 
 conformance: .venv/.dev
-	$(BIN)/python -m benchmarks.accuracy.conformance $(ARGS)
+	$(BIN)/python -m benchmarks conformance $(ARGS)
 
 classical: .venv/.estimators
-	$(ESTIMATORS) -m benchmarks.accuracy.classical $(ARGS)
+	$(ESTIMATORS) -m benchmarks classical $(ARGS)
 
 docs: .venv/.base
 	$(BIN)/python -m tests.helpers.operator_page > docs/operators.md

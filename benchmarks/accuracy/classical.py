@@ -99,7 +99,3 @@ def main() -> None:
                 print(f"{name:44} within {error:.0e}" + (f", and {ties} tied labels differ" if ties else ""))
     print(f"{agreed} of {len(chosen)} agree with ONNX Runtime {onnxruntime.__version__}")
     sys.exit(agreed < len(chosen) or not chosen)
-
-
-if __name__ == "__main__":
-    main()

@@ -109,7 +109,3 @@ def main() -> None:
     for most, label in SHARES.items():
         passed = sum(means <= most for means, _ in grades)
         print(f"{passed:,} of {len(names):,} ({passed / len(names):.1%}) pass {label}")
-
-
-if __name__ == "__main__":
-    main()

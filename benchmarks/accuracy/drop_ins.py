@@ -6,13 +6,14 @@ Needs `pip install magika==1.0.3 rapidocr==3.10.0`. Exits with 1 if an answer di
 import argparse
 import multiprocessing
 import os
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+from benchmarks.checks import exit_status
 
 SCORE_TOLERANCE = 1e-3
 LINES = (
@@ -89,7 +90,7 @@ def compare(package: str, paths: list[Path], expected: list[Answer], actual: lis
     return same == len(paths) and max(gaps) <= SCORE_TOLERANCE
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="*", type=Path, default=[Path("/usr/share"), Path("/usr/include")])
     parser.add_argument("--fonts", type=Path, default=Path("/usr/share/fonts"))
@@ -108,8 +109,4 @@ def main() -> None:
         theirs, ours = (pool.submit(answers, x, files, images).result() for x in ("onnxruntime", "stolon"))
     inputs = {"magika": files, "rapidocr": images}
     agreed = [compare(package, paths, theirs[package], ours[package]) for package, paths in inputs.items()]
-    sys.exit(0 if all(agreed) else 1)
-
-
-if __name__ == "__main__":
-    main()
+    return exit_status(agreed)

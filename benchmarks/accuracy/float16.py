@@ -4,7 +4,6 @@ Stolon may be 1.5 times as far as ONNX Runtime is, plus 0.002. Exits with 1 on a
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,9 +13,9 @@ import onnxruntime
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import stolon
+from benchmarks.checks import check, exit_status
 from benchmarks.models.cases import CASES, Case, Feeds, sentences
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.shapes import check
 from stolon.cli.timing.race import relative_error
 from stolon.core.dtypes import Array
 
@@ -60,15 +59,11 @@ def compare(name: str, device: str, stages: int) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy.float16", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=FLOAT_CASES, help="default: all")
     parser.add_argument("--device", default="cpu", help="default: %(default)s")
     parser.add_argument("--stages", type=int, default=1, help="default: %(default)s")
     arguments = parser.parse_args()
     onnxruntime.disable_telemetry_events()
     passed = [compare(name, arguments.device, arguments.stages) for name in arguments.case or FLOAT_CASES]
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return exit_status(passed)

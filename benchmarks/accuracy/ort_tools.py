@@ -230,7 +230,3 @@ def main() -> int:
             verdicts.append(verdict)
     print(", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts))))
     return int(any(verdict.isupper() for verdict in verdicts))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

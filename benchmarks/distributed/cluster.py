@@ -3,7 +3,6 @@
 It runs in namespaces of its own. Ray's two nodes are in two network namespaces, joined by a veth pair.
 """
 
-import argparse
 import itertools
 import os
 import re
@@ -22,11 +21,10 @@ from statistics import median
 import numpy as np
 
 import stolon
+from benchmarks.checks import check, describe_setup, parser_for, run_checks
 from benchmarks.distributed.ray_nodes import Node, is_isolated, isolated, running, why_not_isolated, workers
 from benchmarks.models.cases import CASES, Feeds, noise, sentences, tokens
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.report import describe_setup
-from benchmarks.speed.shapes import check
 from stolon.cli.timing.race import ROUNDS, relative_error, rotated
 
 MIB = 1 << 20
@@ -249,8 +247,7 @@ CHECKS: dict[str, Callable[[Bench], Iterator[bool]]] = {  # timings first, befor
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.distributed.cluster", description=__doc__)
-    parser.add_argument("--only", action="append", choices=CHECKS, help="may be repeated")
+    parser = parser_for(CHECKS, __doc__)
     parser.add_argument("--model", action="append", choices=MODELS, help="for results and throughput")
     arguments = parser.parse_args()
     models = arguments.model or MODELS
@@ -259,13 +256,8 @@ def main() -> int:
             sys.exit(reason)
         for name in {"minilm", *models}:
             model_path(name)  # while there is a network
-        command = isolated(sys.executable, "-u", "-m", "benchmarks.distributed.cluster", *sys.argv[1:])
+        command = isolated(sys.executable, "-u", "-m", "benchmarks", "cluster", *sys.argv[1:])
         os.execvp(command[0], command)
     print(describe_setup([]))
     with Bench(models) as bench:
-        passed = [each for name in arguments.only or CHECKS for each in CHECKS[name](bench)]
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        return run_checks(CHECKS, arguments.only, bench)

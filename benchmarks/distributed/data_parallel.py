@@ -1,4 +1,7 @@
-"""Train MiniLM on two ranks against one, at one thread each. Exits with 1 on a miss."""
+"""Train MiniLM on two ranks against one, at one thread each.
+
+Exits with 1 on a miss.
+"""
 
 import argparse
 import shutil
@@ -13,10 +16,9 @@ from typing import Any
 import numpy as np
 
 import stolon
+from benchmarks.checks import check, describe_setup, exit_status
 from benchmarks.models.cases import sentences
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.report import describe_setup
-from benchmarks.speed.shapes import check
 from stolon.cli.terminal import milliseconds
 from stolon.core.dtypes import Array
 
@@ -100,21 +102,15 @@ def throughput(sizes: list[str], rounds: int) -> Iterator[bool]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.distributed.data_parallel", description=__doc__
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", action="append", help=f"a rank's batch; by default {' and '.join(SIZES)}")
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_rank:
         passed = [*same_weights(), *throughput(arguments.size or SIZES, arguments.rounds)]
-        return 0 if all(passed) else 1
+        return exit_status(passed)
     print(describe_setup(["mpi4py"]), flush=True)
     launcher = shutil.which("mpiexec.gforker", path=sysconfig.get_path("scripts")) or "mpiexec"
-    rank = [sys.executable, "-m", "benchmarks.distributed.data_parallel", "--as-rank", *sys.argv[1:]]
+    rank = [sys.executable, "-m", "benchmarks", "data_parallel", "--as-rank", *sys.argv[1:]]
     return min(abs(subprocess.run([launcher, "-n", str(RANKS), *rank], check=False).returncode), 1)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

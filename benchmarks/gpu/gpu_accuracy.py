@@ -1,16 +1,18 @@
-"""Check real models on a GPU against the CPU, whole and split between the two. Exits with 1 on a miss."""
+"""Check real models on a GPU against the CPU, whole and split between the two.
+
+Exits with 1 on a miss.
+"""
 
 import argparse
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import stolon
+from benchmarks.checks import check, exit_status
 from benchmarks.models.cases import CASES, case_name, sentences
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.shapes import check
 from stolon.cli.timing.race import relative_error
 from stolon.runtime.calls.profiles import tracing
 
@@ -64,13 +66,9 @@ def _overlap(a: dict[str, Any], b: dict[str, Any]) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.gpu_accuracy", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", type=case_name, help=f"default: {', '.join(DEFAULT_CASES)}")
     parser.add_argument("--device", default="opencl", help="default: %(default)s")
     arguments = parser.parse_args()
     passed = [whole(name, arguments.device) for name in arguments.cases or DEFAULT_CASES]
-    return 0 if all([*passed, *alternate_layers(arguments.device)]) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return exit_status([*passed, *alternate_layers(arguments.device)])

@@ -3,6 +3,7 @@
 Both engines take inputs that are on the device and leave their outputs there, and each run is waited for.
 """
 
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -33,7 +34,7 @@ CASES = {
 }
 
 
-def main(
+def measure(
     device: Annotated[str, typer.Option(help="Beside any but CUDA, PyTorch runs on the CPU.")] = "cuda",
     model: Annotated[list[str] | None, typer.Option(help=" or ".join(CASES))] = None,
     batch: Annotated[list[int] | None, typer.Option(min=1, help="By default 1 and 32.")] = None,
@@ -128,7 +129,7 @@ def describe(timings: Mapping[str, Timing], target: float | None) -> str:
     return f"{ours.latency * 1e3:.2f} | {theirs.latency * 1e3:.2f} | {ratio:.2f} | {verdict}"
 
 
-if __name__ == "__main__":
+def main() -> None:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(main)
-    app()
+    app.command(help=__doc__)(measure)
+    app(prog_name=sys.argv[0])

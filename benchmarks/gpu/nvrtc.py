@@ -80,7 +80,3 @@ def main() -> None:
                 f"| {largest.registers} ({largest.kernel}) | {spills} |",
                 flush=True,
             )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,9 @@
-"""Check that memory limits are kept, and what they cost. Exits with 1 on a miss."""
+"""Check that memory limits are kept, and what they cost.
 
-import argparse
+Exits with 1 on a miss.
+"""
+
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -14,10 +15,9 @@ from typing import Any
 import numpy as np
 
 import stolon
+from benchmarks.checks import check, describe_setup, parser_for, run_checks
 from benchmarks.models.cases import CASES, tokens
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.report import describe_setup
-from benchmarks.speed.shapes import check
 from stolon.cli.timing.engine import TimingJob, run_once, start
 from stolon.cli.timing.race import ROUNDS, race, relative_error, speedup
 from stolon.system.processes import peak_memory
@@ -125,16 +125,10 @@ CHECKS = {"smollm2": language_model, "minilm": large_batch, "huge": huge_model}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory.memory_limit", description=__doc__)
-    parser.add_argument("--only", action="append", choices=CHECKS, help="may be repeated")
+    parser = parser_for(CHECKS, __doc__)
     parser.add_argument("--folder", type=Path, help="on a disk with 9 GiB free; default: the temporary one")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         fixed = fixed_cost(folder := Path(name))
         print(f"{describe_setup([])}; the fixed cost is {fixed / MIB:.0f} MiB")
-        passed = [each for name in arguments.only or CHECKS for each in CHECKS[name](folder, fixed)]
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        return run_checks(CHECKS, arguments.only, folder, fixed)

@@ -45,7 +45,7 @@ def measure(case: Case) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory.planner", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="*", type=Path, metavar="CSV", help="in minimalloc's format")
     parser.add_argument("--capacity", type=int, default=1 << 20, help="the height that the problems fit in")
     parser.add_argument("--effort", type=int, default=20_000_000, help="for each problem")
@@ -56,7 +56,3 @@ def main() -> None:
         report_problems(arguments.problems, arguments.capacity, arguments.effort)
     for name in arguments.cases:
         print(f"{name:<18} {measure(CASES[name])}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The estimators of `benchmarks.accuracy.classical`, with the seeded tables that they are fitted on."""
+"""The estimators of the benchmark `classical`, with the seeded tables that they are fitted on."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,8 +1,9 @@
-"""The real models that Stolon is measured on. The command prints their paths.
+"""Print the paths of the real models that Stolon is measured on.
 
 A model is fetched or exported on first use, and kept in $STOLON_ZOO or else the user's cache folder.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -75,6 +76,11 @@ def model_path(name: str) -> Path:
     return target
 
 
-if __name__ == "__main__":
-    for name in sys.argv[1:] or MODELS:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}; default: all")
+    names = parser.parse_args().models
+    if unknown := set(names) - set(MODELS):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    for name in names or MODELS:
         print(model_path(name))

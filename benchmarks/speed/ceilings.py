@@ -1,5 +1,6 @@
 """The machine's peak rates of arithmetic and of reading."""
 
+import argparse
 import ctypes
 import threading
 import time
@@ -96,5 +97,6 @@ def _seconds(write: Callable[[LlvmFunction], None], addresses: list[int], amount
     return float(min(np.ptp(times) for times in tries))
 
 
-if __name__ == "__main__":
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(measure_ceilings(available_cores()))

@@ -1,4 +1,4 @@
-"""Draw the speed-ups in the JSON of `python -m benchmarks.speed.inference --json` as a bar chart."""
+"""Draw the speed-ups in the JSON of `python -m benchmarks inference --json` as a bar chart."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def draw(speedups: Mapping[str, float], title: str, subtitle: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.chart", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("-o", "--output", type=Path, default="docs/speedup.svg", help="default: %(default)s")
     arguments = parser.parse_args()
@@ -51,7 +51,3 @@ def main() -> None:
     )
     arguments.output.write_text(f"{draw(speedups, title, subtitle)}\n", "utf-8")
     print(f"wrote {arguments.output}")
-
-
-if __name__ == "__main__":
-    main()

@@ -18,9 +18,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 import stolon
+from benchmarks.checks import describe_setup
 from benchmarks.models.cases import CASES
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.report import describe_setup
 from stolon.core.dtypes import Array
 
 WIDTH = 16
@@ -115,7 +115,7 @@ def model_cell(name: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.compile_time", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="*", help="a glob over models and graphs; default: all")
     parser.add_argument("--nodes", type=int, nargs="+", default=[500, 5_000, 50_000])
     arguments = parser.parse_args()
@@ -131,7 +131,3 @@ def main() -> None:
         if fnmatchcase(family.__name__, arguments.only):
             cells = (f"{graph_seconds(family, nodes):.1f} |" for nodes in arguments.nodes)
             print(f"| {family.__name__} |", *cells, flush=True)
-
-
-if __name__ == "__main__":
-    main()

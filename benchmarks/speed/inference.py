@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+from benchmarks.checks import describe_setup
 from benchmarks.models.cases import CASES, case_name
 from benchmarks.speed import report
 from benchmarks.speed.ceilings import Ceilings, measure_ceilings
@@ -15,7 +16,7 @@ from stolon.core.errors import InputError, StolonError
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.inference", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", type=case_name, metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--engines", default=",".join(LOADERS), help="default: %(default)s")
     parser.add_argument("--threads", type=int, default=2, help="default: %(default)s")
@@ -42,7 +43,7 @@ def main() -> int:
     ceilings = Ceilings(*map(max, *probes))  # a shared machine shows its peak only now and then
 
     setup = {
-        "setup": report.describe_setup(engines),
+        "setup": describe_setup(engines),
         "threads": arguments.threads,
         "rounds": arguments.rounds,
     }
@@ -55,7 +56,3 @@ def main() -> int:
         figures = setup | report.as_json(results, ceilings) | {"failures": failures}
         arguments.json.write_text(json.dumps(figures, indent=2))
     return 1 if failures else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,25 +1,13 @@
 """A benchmark run's results, as Markdown and as JSON."""
 
-import os
-import platform
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
-from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.speed.ceilings import Ceilings
 from benchmarks.speed.floor import MEANING
 from benchmarks.speed.measure import Result
-
-
-def describe_setup(engines: Sequence[str]) -> str:
-    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    peers = [f"{name} {version(name)}" for name in engines if name != "stolon"]
-    cores = len(os.sched_getaffinity(0))
-    return ", ".join([f"{models[0]} ({cores} cores)", f"Python {platform.python_version()}", *peers])
 
 
 def mean_speedups(results: Mapping[str, Result]) -> dict[str, float]:

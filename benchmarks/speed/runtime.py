@@ -1,9 +1,7 @@
 """Measure the runtime against its targets: call overhead, `map`, priorities, `trim`, and a stress run."""
 
-import argparse
 import gc
 import re
-import sys
 import time
 import timeit
 from collections.abc import Callable, Iterator
@@ -15,10 +13,9 @@ import numpy as np
 import onnxruntime
 
 import stolon
+from benchmarks.checks import check, describe_setup, parser_for, run_checks
 from benchmarks.models.cases import CASES
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.report import describe_setup
-from benchmarks.speed.shapes import check
 from benchmarks.stress.mixed_runs import Stress, from_text
 from stolon.core.dtypes import Array
 
@@ -125,14 +122,7 @@ CHECKS = {measure.__name__: measure for measure in (overhead, trim, prefetch, pr
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.runtime", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CHECKS, default=CHECKS)
-    names = parser.parse_args().only
+    arguments = parser_for(CHECKS, __doc__).parse_args()
     onnxruntime.disable_telemetry_events()
     print(describe_setup(["onnxruntime"]))
-    passed = [result for name in names for result in CHECKS[name]()]
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return run_checks(CHECKS, arguments.only)

@@ -1,7 +1,8 @@
-"""Check how latency follows threads and batch size, and that an idle model rests. Exits with 1 on a miss."""
+"""Check how latency follows threads and batch size, and that an idle model rests.
 
-import argparse
-import sys
+Exits with 1 on a miss.
+"""
+
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,9 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 import stolon
+from benchmarks.checks import check, describe_setup, parser_for, run_checks
 from benchmarks.models.cases import CASES
-from benchmarks.speed.report import describe_setup
-from benchmarks.speed.shapes import check
 from stolon.cli.timing.engine import TimingJob, start
 from stolon.cli.timing.race import ROUNDS, race, speedup
 from stolon.system.cores import available_cores
@@ -82,16 +82,10 @@ CHECKS = {"threads": two_threads, "idle": idle, "crowded": too_many_threads, "ba
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.scaling", description=__doc__)
-    parser.add_argument("--only", action="append", choices=CHECKS, help="may be repeated")
+    parser = parser_for(CHECKS, __doc__)
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("there must be at least one round")
     print(f"{describe_setup([])}; rounds: {arguments.rounds}")
-    passed = [each for name in arguments.only or CHECKS for each in CHECKS[name](arguments.rounds)]
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return run_checks(CHECKS, arguments.only, arguments.rounds)

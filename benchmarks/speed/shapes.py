@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 import stolon
+from benchmarks.checks import check, exit_status
 from benchmarks.models.cases import CASES, Case, case_name, sentences
 from stolon.cache import Cache
 from stolon.cli.timing.engine import run_once
@@ -17,11 +18,6 @@ THREADS = 2
 SEEN_LENGTH, LONGEST, UNSEEN_LENGTHS = 128, 256, 50
 SLOWEST_FIRST_CALLS = 1.25  # times the second calls
 REPEATED_CASES = ("minilm-1x16", "minilm-1x128", "resnet50", "whisper-encoder")
-
-
-def check(passed: bool, finding: str) -> bool:
-    print(f"{'ok    ' if passed else 'FAILED'}  {finding}")
-    return passed
 
 
 def check_unseen_lengths() -> list[bool]:
@@ -63,7 +59,7 @@ def is_repeatable(case: Case) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.shapes", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", type=case_name, metavar="CASE", help="the cases to repeat")
     arguments = parser.parse_args()
 
@@ -73,8 +69,4 @@ def main() -> int:
         for name in arguments.cases or REPEATED_CASES:
             finding = f"{name} is bit-identical between runs, processes, and one and {THREADS} threads"
             passed.append(check(is_repeatable(CASES[name]), finding))
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return exit_status(passed)

@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 from statistics import median
 
+from benchmarks.checks import describe_setup
 from benchmarks.models.cases import CASES
-from benchmarks.speed.report import describe_setup
 from stolon.cli.timing.engine import TimingJob, start
 from stolon.cli.timing.race import rotated
 
@@ -37,7 +37,7 @@ def warm_starts(job: TimingJob, rounds: int) -> dict[str, list[float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.startup", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=10, help="warm starts; default: %(default)s")
     parser.add_argument("--cold-rounds", type=int, default=3, help="default: %(default)s")
@@ -51,7 +51,3 @@ def main() -> None:
     print(f"onnxruntime         {median(theirs):.3f} s")
     print(f"stolon, warm cache  {median(ours):.3f} s, {ratio:.2f} times as long in paired rounds")
     print(f"stolon, cold cache  {cold:.3f} s")
-
-
-if __name__ == "__main__":
-    main()

@@ -20,7 +20,7 @@ import onnx
 
 import stolon
 import stolon.cache
-from benchmarks.speed.shapes import check
+from benchmarks.checks import check, exit_status
 from benchmarks.stress.mixed_runs import TABLE, from_text
 from stolon.cache.entry import packs_needed
 from stolon.system import file_access, file_io
@@ -152,7 +152,7 @@ def _debris_after_a_store(cache: stolon.cache.Cache) -> list[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.stress.cache_race", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
     arguments = parser.parse_args()
@@ -169,8 +169,4 @@ def main() -> int:
         ),
         check(not faults, f"{arguments.rounds} races of {RACERS} have {len(faults)} faults (none)"),
     ]
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return exit_status(passed)

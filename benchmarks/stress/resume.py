@@ -1,8 +1,6 @@
-"""Kills a training run at random moments, resumes it each time, and compares it with an unbroken run.
+"""Kill a training run at random moments, resume it each time, and compare it with an unbroken run."""
 
-python -m benchmarks.stress.resume [KILLS]
-"""
-
+import argparse
 import os
 import random
 import signal
@@ -18,6 +16,7 @@ import numpy as np
 import onnx.parser
 
 import stolon
+from benchmarks.checks import exit_status
 from stolon.train.checkpoints import TEMPORARY_PREFIX
 
 MODEL = """<ir_version: 10, opset_import: ["" : 21]>
@@ -126,17 +125,17 @@ def _has_draft(folder: Path) -> bool:
     return any(path.stat().st_size for path in folder.glob(f"{TEMPORARY_PREFIX}*/*"))
 
 
-def main(kills: int = 20) -> None:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kills", nargs="?", type=int, default=20, help="default: %(default)s")
+    kills = parser.parse_args().kills
     with tempfile.TemporaryDirectory() as root:
         outcome = compare(Path(root), kills, random.randrange(2**32))
     print(f"{outcome.kills} kills, {outcome.kills_in_a_save} of them in the middle of a save")
     print("started from steps", *outcome.resumed_at)
     print("the weights are", "bit-identical" if outcome.is_identical else "DIFFERENT")
-    sys.exit(not (outcome.is_identical and outcome.kills == kills and outcome.kills_in_a_save))
+    return exit_status([outcome.is_identical, outcome.kills == kills, outcome.kills_in_a_save > 0])
 
 
-if __name__ == "__main__":
-    if len(sys.argv) == 4:
-        train(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "doomed")
-    else:
-        main(*map(int, sys.argv[1:]))
+if __name__ == "__main__":  # one of the runs that `compare` starts
+    train(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "doomed")

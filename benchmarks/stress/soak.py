@@ -16,7 +16,7 @@ from statistics import median
 from typing import Any
 
 import stolon
-from benchmarks.speed.shapes import check
+from benchmarks.checks import check, exit_status
 from benchmarks.stress.soak_work import Work
 
 SETTINGS: dict[str, Mapping[str, Any]] = {
@@ -96,7 +96,7 @@ def soak(work: Work, seconds: float) -> Iterator[dict[str, float]]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.stress.soak", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of about five more")
     parser.add_argument("--only", nargs="+", choices=SETTINGS, help="by default, all that are installed")
     parser.add_argument("--seed", type=int, default=0)
@@ -116,8 +116,4 @@ def main() -> int:
         passed.append(
             check(late - early <= allowed, f"{name}: {early:.0f}, {late:.0f} (at most {allowed} more)")
         )
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return exit_status(passed)

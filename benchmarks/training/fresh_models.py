@@ -3,7 +3,7 @@
 Exporters merge such a model's equal tensors, and store its buffers like weights. Exits with 1 on a miss.
 """
 
-import sys
+import argparse
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 import stolon
-from benchmarks.speed.shapes import check
+from benchmarks.checks import check, exit_status
 
 STEPS = 20
 ROWS, LENGTH, WIDTH, HEADS, WORDS = 8, 12, 32, 4, 50
@@ -138,15 +138,12 @@ def compare(name: str, net: nn.Module, draw: Callable[[], tuple[Tensor, Tensor]]
     return check(trained == count and max(*errors, error) < MOST_ERROR, f"{name}: {figures}")
 
 
-def main() -> None:
+def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     passed = []
     for name, (make, draw, options) in CASES.items():
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
             export(net := make(), draw()[0], path := Path(folder, "fresh.onnx"), options)
             passed.append(compare(name, net, draw, path))
-    sys.exit(not all(passed))
-
-
-if __name__ == "__main__":
-    main()
+    return exit_status(passed)

@@ -1,8 +1,9 @@
-"""Compare gradients and optimizers with PyTorch's in float64. Exits with 1 on a miss."""
+"""Compare gradients and optimizers with PyTorch's in float64.
 
-import argparse
+Exits with 1 on a miss.
+"""
+
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,10 +11,10 @@ import numpy as np
 import torch
 
 import stolon
+from benchmarks.checks import check, parser_for, run_checks
 from benchmarks.models import twins
 from benchmarks.models.cases import noise, sentences
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.shapes import check
 from stolon.core.dtypes import Array
 
 SAME_WEIGHT = 1e-5  # the exporter and PyTorch round differently as they fold a BatchNorm
@@ -136,11 +137,5 @@ CHECKS = {"optimizers": optimizers, "minilm": minilm, "resnet50": resnet50}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.training.gradients", description=__doc__)
-    parser.add_argument("--only", action="append", choices=CHECKS, help="may be repeated")
-    passed = [each for name in parser.parse_args().only or CHECKS for each in CHECKS[name]()]
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    arguments = parser_for(CHECKS, __doc__).parse_args()
+    return run_checks(CHECKS, arguments.only)

@@ -1,8 +1,9 @@
-"""Time training steps against eager PyTorch's, and under a memory limit. Exits with 1 on a miss."""
+"""Time training steps against eager PyTorch's, and under a memory limit.
 
-import argparse
+Exits with 1 on a miss.
+"""
+
 import os
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,11 +14,10 @@ import numpy as np
 import onnx
 
 import stolon
+from benchmarks.checks import check, describe_setup, parser_for, run_checks
 from benchmarks.models import twins
 from benchmarks.models.cases import sentences
 from benchmarks.models.zoo import model_path
-from benchmarks.speed.report import describe_setup
-from benchmarks.speed.shapes import check
 from benchmarks.training import trainers
 from stolon.cli.terminal import milliseconds
 from stolon.cli.timing.engine import TimingJob, run_once, start
@@ -112,13 +112,6 @@ CHECKS = {"mlp": mlp, "minilm": minilm, "limit": limited}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.training.training_speed", description=__doc__)
-    parser.add_argument("--only", action="append", choices=CHECKS, help="may be repeated")
-    arguments = parser.parse_args()
+    arguments = parser_for(CHECKS, __doc__).parse_args()
     print(f"{describe_setup(['torch'])}; {THREADS} threads")
-    passed = [each for name in arguments.only or CHECKS for each in CHECKS[name]()]
-    return 0 if all(passed) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return run_checks(CHECKS, arguments.only)

@@ -14,6 +14,7 @@ import typer
 from huggingface_hub import hf_hub_download
 
 import stolon
+from benchmarks.__main__ import find_benchmarks
 from stolon.cli.app import app, main
 from tests.helpers import doc_examples, operator_page
 from tests.helpers.manual import PAGES, ROOT
@@ -102,11 +103,18 @@ def test_names_targets_and_files_exist(page):
     assert set(names) <= {*stolon.__all__, "__version__"}
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"^make ([\w-]+)", code, re.MULTILINE)) <= set(targets)
-    files = [name.replace(".", "/") + ".py" for name in re.findall(r"-m (benchmarks[\w.]+)", code)]
-    files += re.findall(r"(?<![\w/.~-])(?:\w+/)+(?:\w+\.(?:py|toml|c)\b|$)", code, re.MULTILINE)
+    files = re.findall(r"(?<![\w/.~-])(?:\w+/)+(?:\w+\.(?:py|toml|c)\b|$)", code, re.MULTILINE)
     assert not [
         name for name in files if not any((top / name).exists() for top in (ROOT, ROOT / "src/stolon"))
     ]
+
+
+def test_every_benchmark_that_a_page_or_the_makefile_names_exists():
+    """The changelog may name what is gone."""
+    texts = [code for page in PAGES if page.name != "CHANGELOG.md" for code in all_code(page)]
+    texts.append((ROOT / "Makefile").read_text())
+    names = {name for text in texts for name in re.findall(r"-m benchmarks(?! NAME| +#) ?(\S+)", text)}
+    assert names <= set(find_benchmarks())
 
 
 @every_page

@@ -24,7 +24,7 @@ def test_mixed_runs_from_four_threads_are_right_and_leave_nothing_behind():
 
 
 def test_eight_processes_share_a_cold_cache_though_some_are_killed():
-    command = [sys.executable, "-m", "benchmarks.stress.cache_race", "--rounds", "4"]
+    command = [sys.executable, "-m", "benchmarks", "cache_race", "--rounds", "4"]
     race = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert race.returncode == 0, race.stdout + race.stderr
 
