@@ -10,7 +10,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 import pytest
 
 import stolon
-from tests.helpers.models import run_compiled, run_interpreter
+
+pytest.register_assert_rewrite("tests.helpers")  # before any of them is imported
+
+from tests.helpers.models import run_compiled, run_interpreter  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,8 +9,8 @@ import pytest
 
 import stolon
 from stolon.frontend import subgraph
-from tests.distributed.test_stages import is_alive, staged, wait_until
 from tests.helpers.models import parse, run_onnxruntime
+from tests.helpers.stages import is_alive, staged, wait_until
 
 f32 = np.float32
 WEIGHT = np.eye(32, dtype=f32)

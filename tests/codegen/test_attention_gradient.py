@@ -4,26 +4,11 @@ import numpy as np
 import pytest
 
 from stolon.ir.interpreter import interpret
-from tests.codegen.test_kernels import WIDTHS
+from tests.helpers.attention import STEPS, layer
 from tests.helpers.fences import fenced
-from tests.helpers.models import assert_close, load_for, parse
-from tests.passes.test_autodiff import compiled_gradients, settled
-
-STEPS = {
-    "plain": "p = Softmax(s)",
-    "biased": "r = Div(s, k) f = CastLike(mask, k) h = Sub(r, f) p = Softmax(h)",
-    "masked": "r = Where(mask, k, s) u = Mul(k, r) p = Softmax(u)",
-    "emptied": "r = Where(mask, lowest, s) u = Softmax(r) n = IsNaN(u) p = Where(n, zero, u)",
-}
-
-
-def layer(steps, dtype, heads, depth, columns):
-    outer, rank = "".join(f"{size}," for size in heads), len(heads) + 2
-    name, order = {np.float32: "float", np.float64: "double"}[dtype], [*range(rank - 2), rank - 1, rank - 2]
-    text = f"""g ({name}[{outer}Q,{depth}] a, {name}[{outer}K,{depth}] b, {name}[{outer}K,{columns}] c,
-        bool[Q,K] mask) => (y) {{
-        t = Transpose<perm={order}>(b) s = MatMul(a, t) {steps} y = MatMul(p, c) }}"""
-    return parse(text, k=dtype(0.6), lowest=dtype(-np.inf), zero=dtype(0))
+from tests.helpers.gradients import compiled_gradients, settled
+from tests.helpers.kernels import WIDTHS
+from tests.helpers.models import assert_close, load_for
 
 
 @pytest.mark.parametrize("width", sorted(WIDTHS))

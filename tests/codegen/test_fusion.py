@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.codegen.test_kernels import families
+from tests.helpers.kernels import families
 from tests.helpers.models import assert_close, parse, run_compiled, run_interpreter
 
 rng = np.random.default_rng(0)

@@ -23,9 +23,9 @@ from stolon.ir.interpreter import interpret
 from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program.program import Segment, Specialisation
 from stolon.storage.source import Source
-from tests.codegen.test_attention_gradient import STEPS, layer
+from tests.helpers.attention import STEPS, layer
+from tests.helpers.gradients import compiled_gradients, settled
 from tests.helpers.models import assert_close, parse, run_interpreter
-from tests.passes.test_autodiff import compiled_gradients, settled
 
 OPENCL = GpuTarget("opencl")
 LINEAR = "g (float[n,70] x, float[n,130] r) => (y) { p = MatMul(x, w) s = Add(p, r) y = Relu(s) }"

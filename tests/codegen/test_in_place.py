@@ -6,12 +6,11 @@ import pytest
 from stolon.backends.cpu.target import runnable_targets
 from stolon.program.program import Address, Repeat
 from stolon.program.sharing import share_in_place
-from tests.codegen.test_random_graphs import GRAPHS, assert_agree
 from tests.helpers import random_steps as steps
 from tests.helpers.fences import guarded_memory
 from tests.helpers.models import assert_close, load_for, parse, run_interpreter
-from tests.helpers.random_graphs import Sketch
-from tests.runtime.offload.test_ordering import launch, tape_of
+from tests.helpers.random_graphs import GRAPHS, Sketch, assert_agree
+from tests.helpers.schedules import launch, tape_of
 
 RANDOM = np.random.default_rng(0)
 

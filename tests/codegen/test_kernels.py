@@ -11,9 +11,9 @@ from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program.program import Specialisation
 from stolon.storage.source import Source
 from tests.helpers.fences import fenced, guarded_memory
+from tests.helpers.kernels import WIDTHS, families
 from tests.helpers.models import assert_close, load_for, parse, run_interpreter, run_onnxruntime
 
-WIDTHS = {target.vector_bytes: target for target in reversed(runnable_targets())}
 rng = np.random.default_rng(0)
 
 
@@ -28,16 +28,6 @@ def load(request):
 
 def check(loaded, model, **feeds):
     assert_close(loaded.run(feeds).values(), run_onnxruntime(model, feeds))
-
-
-def families(model):
-    program = OnnxCompiler(Source(model.SerializeToString())).compile(
-        Specialisation({}),
-        runnable_targets()[0],
-        lambda _: 0,
-        lambda *_: None,
-    )
-    return [launch.family for step in program.steps for launch in step.launches]
 
 
 def dense_layer(depth, columns):

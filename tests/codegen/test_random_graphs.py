@@ -6,7 +6,6 @@
 
 import os
 
-import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
@@ -21,10 +20,9 @@ from stolon.passes.pipeline import stages
 from stolon.storage.source import Source
 from tests.helpers.fences import fenced, guarded_memory
 from tests.helpers.models import load_for, run_interpreter, run_onnxruntime
-from tests.helpers.random_graphs import Sketch
+from tests.helpers.random_graphs import GRAPHS, Sketch, assert_agree
 from tests.helpers.random_steps import STEPS
 
-GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "60"))
 GPU_GRAPHS = int(os.environ.get("STOLON_RANDOM_GPU_GRAPHS", "4"))  # a driver is slow to compile each
 
 
@@ -42,17 +40,6 @@ def interpret_stages(model, feeds):
         except GuardFailed as failure:
             bindings = failure.bindings
     raise AssertionError("the guards never held")
-
-
-def assert_agree(sketch, actual, expected, who):
-    for output, got, wanted in zip(sketch.outputs, actual, expected, strict=True):
-        place = f"{who}, output {output.name}"
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), place
-        if output.is_float:
-            tolerance = output.error * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=place)
-        else:
-            np.testing.assert_array_equal(got, wanted, place)
 
 
 @pytest.mark.parametrize("seed", range(GRAPHS))

@@ -16,9 +16,8 @@ from stolon.distributed.partition import partition
 from stolon.program.stages import OWNER
 from stolon.runtime.calls.feeds import check_shapes
 from stolon.storage.source import Source
-from tests.codegen.test_random_graphs import assert_agree
 from tests.helpers.models import assert_close, parse, run_interpreter
-from tests.helpers.random_graphs import Sketch
+from tests.helpers.random_graphs import Sketch, assert_agree
 from tests.helpers.random_steps import STEPS
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_SPLITS", "30"))

@@ -5,6 +5,7 @@ plain arithmetic. The second run has symbolic sizes of 1, and the third may have
 """
 
 import math
+import os
 import random
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 RUNS = 3
+GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "60"))
 LARGEST = 40_000  # elements in a tensor
 SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 33)
 FLOATS = ("float32",) * 6 + ("float64", "float16")
@@ -205,3 +207,14 @@ class Sketch:
         if dtype in FLOATS:
             return self.numbers.uniform(-1.5, 1.5, shape) * scale
         return self.numbers.integers(0, 2, shape) if dtype == "bool" else self.numbers.integers(-4, 9, shape)
+
+
+def assert_agree(sketch, actual, expected, who):
+    for output, got, wanted in zip(sketch.outputs, actual, expected, strict=True):
+        place = f"{who}, output {output.name}"
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), place
+        if output.is_float:
+            tolerance = output.error * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=place)
+        else:
+            np.testing.assert_array_equal(got, wanted, place)

@@ -3,12 +3,13 @@
 import random
 
 from stolon.core.dims import evaluate, symbol
-from stolon.core.dtypes import F32
+from stolon.core.dtypes import F32, U8
 from stolon.ir.origin import Origin
 from stolon.program.program import TRANSFER, Address, Launch, Repeat, Segment, Slot
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 
 BATCH = symbol("batch")
+ORIGIN = Origin("", "")
 
 
 class Sketch:
@@ -197,3 +198,14 @@ def simulate(tape, bindings):
         end = offset + size
     assert end <= evaluate(tape.swap_bytes, bindings)
     return seen, [memory[slot] for slot in (*tape.original.reads, *tape.original.creates)]
+
+
+def launch(name, reads, writes, in_place=()):
+    arguments = tuple(map(Address, dict.fromkeys((*reads, *writes))))
+    return Launch(str(name), "pointwise", 1, 1, arguments, ORIGIN, 0, (), tuple(writes), in_place=in_place)
+
+
+def tape_of(launches, sizes, repeats=()):
+    """The first slot is the input, and the last the output."""
+    segment = Segment(tuple(launches), (0,), (), (0,), (len(sizes) - 1,), tuple(repeats))
+    return LaunchSchedule.of(segment, [Slot(U8, size) for size in sizes])

@@ -19,8 +19,8 @@ from stolon.cache import Cache, digests
 from stolon.cli import tools
 from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program import serialise
-from tests.distributed.test_stages import LAYERS, feeds_of, is_alive, staged, wait_until
 from tests.helpers.models import load_for, parse
+from tests.helpers.stages import LAYERS, feeds_of, is_alive, staged, wait_until
 
 X = {"x": np.ones((1, 64), np.float32)}
 WARM_START = """

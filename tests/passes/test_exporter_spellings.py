@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.codegen.test_kernels import families
+from tests.helpers.kernels import families
 from tests.helpers.models import (
     assert_close,
     optimised,

@@ -11,9 +11,9 @@ import stolon
 from stolon.backends.gpu.command_queue import STAGING_BYTES
 from stolon.runtime.calls.profiles import tracing
 from tests.helpers.models import assert_close, parse, run_compiled
+from tests.helpers.offloaded_models import DEEP, MIB, TABLE, U_SHAPED, WIDE, noise, shapes_of
 from tests.helpers.runtime import COUNTER, DENSE, HANG, LOOKUP, STEP, W, count_to, dense, eventually, rows
-from tests.runtime.offload.test_memory_limit import DEEP, MIB, TABLE, U_SHAPED, WIDE, noise, shapes_of
-from tests.train.test_trainer import BATCH, BATCHES, LINEAR, assert_weights
+from tests.helpers.trainable_models import BATCH, BATCHES, LINEAR, assert_weights
 
 # `shared` has two readers on the CPU, and `w` is needed on both devices.
 FORKED = parse(

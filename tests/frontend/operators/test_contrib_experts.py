@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stolon
-from tests.frontend.operators.test_contrib import agree, assert_halves_agree, model_of, normal, octets
+from tests.helpers.contrib_nodes import agree, assert_halves_agree, model_of, normal, octets
 from tests.helpers.models import assert_close, run_onnxruntime
 
 EXPERTS, HIDDEN, INNER = 4, 32, 48

@@ -2,24 +2,10 @@ import random
 
 import pytest
 
-from stolon.core.dtypes import U8
-from stolon.ir.origin import Origin
-from stolon.program.program import Address, Launch, Repeat, Segment, Slot
-from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
+from stolon.program.program import Repeat
+from stolon.runtime.offload.planning.launch_schedule import Task
 from stolon.runtime.offload.planning.ordering import lighter_order
-
-ORIGIN = Origin("", "")
-
-
-def launch(name, reads, writes, in_place=()):
-    arguments = tuple(map(Address, dict.fromkeys((*reads, *writes))))
-    return Launch(str(name), "pointwise", 1, 1, arguments, ORIGIN, 0, (), tuple(writes), in_place=in_place)
-
-
-def tape_of(launches, sizes, repeats=()):
-    """The first slot is the input, and the last the output."""
-    segment = Segment(tuple(launches), (0,), (), (0,), (len(sizes) - 1,), tuple(repeats))
-    return LaunchSchedule.of(segment, [Slot(U8, size) for size in sizes])
+from tests.helpers.schedules import launch, tape_of
 
 
 def peak(tape):
