@@ -16,8 +16,9 @@ pytest.register_assert_rewrite("tests.helpers")  # before any of them is importe
 from tests.helpers.models import run_compiled, run_interpreter  # noqa: E402
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _private_cache(tmp_path_factory):
+    """One for each module, since every store looks at all the files in a cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOLON_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield

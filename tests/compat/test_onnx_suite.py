@@ -21,7 +21,8 @@ def marked(name):
 
 
 @pytest.mark.parametrize("name", [marked(name) for name in sorted(CASES)])
-def test_case(name):
+def test_case(name, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "onnx-caches" / name))
     check(CASES[name])
 
 
