@@ -8,13 +8,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-training classical conformance docs gpu-check
+.PHONY: demo test test-slow lint bench bench-training classical conformance docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/stolon demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -n auto -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -14,6 +15,21 @@ import stolon
 pytest.register_assert_rewrite("tests.helpers")  # before any of them is imported
 
 from tests.helpers.models import run_compiled, run_interpreter  # noqa: E402
+
+SWEEP_STRIDE = (
+    5  # shares no factor with the usual lengths of parameter lists, so the quick cases vary in each
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Marks most cases of each sweep as slow. Those on the interpreter cost little, and all stay."""
+    seen = Counter()
+    for item in items:
+        if item.get_closest_marker("sweep") and item.callspec.params.get("run") is not run_interpreter:
+            if seen[item.function] % SWEEP_STRIDE:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,6 +11,7 @@ from tests.helpers.kernels import WIDTHS
 from tests.helpers.models import assert_close, load_for
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("width", sorted(WIDTHS))
 @pytest.mark.parametrize(
     ("steps", "heads", "depth", "columns"),

@@ -104,6 +104,7 @@ def run_uses(gpu, uses, arrays):
     return [view.copy() for view in views[len(arrays) :]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_elementwise_primitive_on_edge_values(gpu, dtype):
     a, b = (x.ravel() for x in np.meshgrid(edges(dtype), edges(dtype)))

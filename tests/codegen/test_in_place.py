@@ -28,6 +28,7 @@ def overwrites(model, feeds, target):
     return len(placements) - len({placement.offset for placement in placements})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
 @pytest.mark.parametrize(
     ("body", "expected"),
@@ -49,6 +50,7 @@ def test_matrices(body, expected, target):
     assert overwrites(model, {"x": noise(75, 75)}, target) == expected
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
 @pytest.mark.parametrize("group", [1, 68])
 @pytest.mark.parametrize(("operand", "expected"), [("a", 0), ("p", 1)])
@@ -69,6 +71,7 @@ def residual(g, x):
     return g.node("Add", x, y, rounds=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(GRAPHS // 3))
 def test_random_graphs_that_invite_it(seed):
     others = (steps.binary, steps.matmul, steps.conv, steps.transpose, steps.gather, steps.reduce)

@@ -70,6 +70,7 @@ def between_fences(load, model, feeds):
     return results[0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 448), (790, 70), (33, 1100), (256, 10), ("K", "N")])
 def test_the_three_products_of_a_trained_layer(load, inputs, outputs):
     x, w, g = f"M,{inputs}", f"{inputs},{outputs}", f"M,{outputs}"
@@ -127,6 +128,7 @@ def test_a_result_with_several_readers_is_stored_as_a_reshape_needs_it(load):
     check(load(model), model, p=noise(2, 3, 7, 8), v=noise(2, 3, 8, 16))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
 def test_weights_that_fit_16_bits_give_the_same_bits(load, narrow):
     exact = noise(256, 128).astype(narrow).astype(np.float32)
@@ -141,6 +143,7 @@ def test_weights_that_fit_16_bits_give_the_same_bits(load, narrow):
         assert small.summary().weight_bytes < 0.55 * large.summary().weight_bytes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("channels", "filters", "size", "attributes"),
     [
@@ -199,6 +202,7 @@ def rounding_error(result, exact):
     return np.linalg.norm(result - exact) / np.linalg.norm(exact) * 2**24
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("constant", [True, False])
 @pytest.mark.parametrize("depth", [577, 4096])
 def test_a_deep_product_stays_accurate_and_has_the_same_bits_at_any_height(load, depth, constant):
@@ -266,6 +270,7 @@ def test_layers_fuse_into_single_kernels():
     assert families(parse(spelled_out, opset=13)) == ["reduction"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("level", "machine", "instruction"),
     [("x86-64-v4", 62, "%zmm"), ("x86-64-v3", 62, "%ymm"), ("armv8-a", 183, "fmla")],
@@ -285,6 +290,7 @@ def test_code_is_generated_for_other_processors(level, machine, instruction):
         assert instruction in OnnxCompiler(source).assembly(target, "*")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "types", [(np.uint8, np.int8), (np.int8, np.int8), (np.uint8, np.uint8), (np.int8, np.uint8)]
 )
@@ -314,6 +320,7 @@ def winograd_layer(sizes, dilation=1, channels=72):
     return parse(text, w=noise(100, channels, *sizes), b=noise(100))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("sizes", "dilation"), [((3, 3), 1), ((3, 3), 2), ((1, 5), 1), ((3,), 3), ((5,), 1), ((7,), 2)]
 )
@@ -351,6 +358,7 @@ def test_subnormal_weights_count_unless_others_dwarf_them(load):
     assert load(parse(text, w=tiny)).run({"x": x})["y"].tolist() == [[3] * 4, [-np.inf] * 4]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("heads", [1, 5])
 def test_projections_write_their_heads_apart_for_attention(load, heads):
     width = heads * 32
@@ -372,6 +380,7 @@ def test_projections_write_their_heads_apart_for_attention(load, heads):
         check(loaded, model, x=noise(batch, length, 40))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("left", ["Transpose(p)", "Reshape<allowzero=1>(p, wide)"])
 def test_a_depth_of_whole_chunks_may_be_0(load, left):
     model = parse(

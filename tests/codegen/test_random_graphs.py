@@ -42,6 +42,7 @@ def interpret_stages(model, feeds):
     raise AssertionError("the guards never held")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_random_graph(seed):
     sketch = Sketch(seed, STEPS)
@@ -68,6 +69,7 @@ def check_against_interpreter(sketch, model, **options):
             assert_agree(sketch, compiled.run(feeds).values(), run_interpreter(model, feeds), f"run {run}")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(GPU_GRAPHS))
 def test_random_graph_on_a_gpu(gpu, seed):
     sketch = Sketch(seed, STEPS)

@@ -16,8 +16,9 @@ KNOWN_FAILURES = {
 
 
 def marked(name):
+    """An expanded case repeats another, with the operator's body written out."""
     known = pytest.mark.xfail(name in KNOWN_FAILURES, reason=KNOWN_FAILURES.get(name, ""), strict=True)
-    return pytest.param(name, marks=known)
+    return pytest.param(name, marks=[known, pytest.mark.slow] if "_expanded" in name else known)
 
 
 @pytest.mark.parametrize("name", [marked(name) for name in sorted(CASES)])

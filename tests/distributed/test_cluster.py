@@ -11,12 +11,14 @@ from benchmarks.distributed.ray_nodes import isolated, why_not_isolated
 from stolon.distributed.launch.ray_launcher import RayLauncher
 
 
-def test_two_nodes(tmp_path):
+@pytest.mark.parametrize("chosen", ["two_stages", pytest.param("not two_stages", marks=pytest.mark.slow)])
+def test_two_nodes(tmp_path, chosen):
     """Ray cannot keep two nodes to loopback, so they run where there is no other interface."""
     if reason := why_not_isolated():
         pytest.skip(reason)
     cases = str(Path(__file__).with_name("cluster_cases.py"))
     command = [sys.executable, "-m", "pytest", cases, f"--basetemp={tmp_path}", "-p", "no:cacheprovider"]
+    command += ["-k", chosen]
     result = subprocess.run(isolated(*command), capture_output=True, text=True, timeout=600, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -385,6 +385,7 @@ def test_random_graph_cut_everywhere(seed):
         assert_agree(sketch, outputs, run_interpreter(model, feeds), f"run {number}")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(GRAPHS // 5))
 def test_random_graph_in_compiled_stages(seed, tmp_path):
     sketch, model, runs, most = random_case(seed)

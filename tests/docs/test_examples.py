@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -22,6 +24,7 @@ def test_the_digits_cnn_reaches_97_percent_in_both_engines(tmp_path):
     assert float(scores["Stolon"]) >= 97
 
 
+@pytest.mark.slow
 def test_minilm_learns_to_route_messages(tmp_path):
     before, after = re.findall(r"(\d+) of 16 held-out messages", output_of("finetune_minilm.py", tmp_path))
     assert int(before) <= 8

@@ -86,6 +86,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("external", [False, True], ids=["embedded", "external"])
 @pytest.mark.parametrize("name", MODELS)
 def test_pieces_give_the_same_bits(name, external, tmp_path, request):

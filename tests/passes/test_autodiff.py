@@ -200,12 +200,14 @@ def test_finite_differences(name):
     assert_slopes(*settled(*(FORMULAS | KERNELS)[name]()))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", KERNELS)
 def test_compiled(name):
     model, feeds = KERNELS[name](dtype="float")
     assert_close(*compiled_gradients(model, [feeds]), interpret(*settled(model, feeds)), 1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["gemm", "strided conv", "max pool", "lstm"])
 def test_compiled_in_half_floats(name):
     model, feeds = KERNELS[name](dtype="float16")
@@ -453,6 +455,7 @@ def test_finite_differences_of_a_random_graph(seed, monkeypatch):
         assert_slopes(*settled(model, feeds))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_compiled_random_graph(seed, monkeypatch):
     model, runs = random_case(seed, "float32", monkeypatch)

@@ -163,6 +163,7 @@ def test_host_operators_and_loops_run_between_the_kernels(gpu):
             counter.run(count_to(2**62), timeout=0.05)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model", "feeds", "limit", "measure"),
     [

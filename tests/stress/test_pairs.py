@@ -362,8 +362,15 @@ def label(features):
     return " + ".join(sorted(feature.name for feature in features))
 
 
+def marked(pair):
+    """Workers and a GPU's compiler are slow to start. `MORE_THAN_TWO` has a quick case of each."""
+    return pytest.param(pair, marks=[pytest.mark.slow] if pair & {STAGES, OPENCL, PLACEMENT} else [])
+
+
 @pytest.mark.parametrize(
-    "features", [pair for pair in PAIRS if pair not in {*REFUSED, *MEANINGLESS}] + MORE_THAN_TWO, ids=label
+    "features",
+    [marked(pair) for pair in PAIRS if pair not in {*REFUSED, *MEANINGLESS}] + MORE_THAN_TWO,
+    ids=label,
 )
 def test_together(features, tmp_path, request):
     if features & {OPENCL, PLACEMENT}:

@@ -151,6 +151,7 @@ def test_a_child_of_another_thread_can_be_interrupted():
     assert statuses == [0]
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="counts files and workers in /proc")
 @pytest.mark.parametrize("settings", ["plain limited bound", "loading limited-loading", "stages", "opencl"])
 def test_no_call_is_broken_by_ctrl_c(request, settings):

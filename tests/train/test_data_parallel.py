@@ -51,12 +51,14 @@ def test_the_scenarios(tmp_path, subtests):
 
 
 @needs_mpi
+@pytest.mark.slow
 def test_three_ranks_train_as_one_process_does(tmp_path):
     status, output = on_ranks(3, "three", tmp_path)
     assert status == 0, output
     assert len({(tmp_path / f"{rank}.json").read_text() for rank in range(3)}) == 1
 
 
+@pytest.mark.sweep
 @needs_mpi
 @pytest.mark.parametrize(
     ("how", "message"),

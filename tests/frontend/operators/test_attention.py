@@ -9,6 +9,7 @@ from tests.helpers.sweeps import Draw, attributes
 f32 = np.float32
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(8))
 def test_grouped_heads_with_a_mask_and_a_past(run, seed):
     draw = Draw(seed)

@@ -204,6 +204,7 @@ MASKS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("causal", [0, 1])
 def test_attention(run, mask, causal):
@@ -250,6 +251,7 @@ def test_attention_with_wider_values(run):
     agree(run, nodes, {"x": normal(2, 4, 6), "e": normal(1, 2, 4, 4)}, w=normal(6, 18), b=normal(18))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "nodes",
     [
@@ -324,6 +326,7 @@ def decoding(attributes, inputs, new, room, lengths):
 PLAIN = "x, k, v, pk, pv, last, total"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("attributes", "inputs"),
     [
@@ -349,6 +352,7 @@ def test_group_query_attention(run, attributes, inputs, new, room, lengths):
     assert_close(*results)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("attributes", "inputs"), [("do_rotary=1, local_window_size=3", "c, s"), ("do_rotary=1", "c, s, at, e")]
 )
@@ -359,6 +363,7 @@ def test_empty_keys_read_another_layers_cache(run, attributes, inputs, new, room
     assert_close(run(model, feeds), run_onnxruntime(model, feeds))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
 @pytest.mark.parametrize("sinks", ["", ", sinks"])
 def test_a_query_that_the_bias_blinds_gives_zeros(run, hidden, sinks):
@@ -369,6 +374,7 @@ def test_a_query_that_the_bias_blinds_gives_zeros(run, hidden, sinks):
     assert_close(found, run_onnxruntime(model, feeds))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("keys", [3, 0])
 @pytest.mark.parametrize("hidden", [-np.inf, -65504])
 def test_a_blind_query_with_half_floats(run, keys, hidden):

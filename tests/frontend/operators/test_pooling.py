@@ -8,6 +8,7 @@ from tests.helpers.sweeps import Draw, attributes
 f32 = np.float32
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(16))
 def test_sliding_pools(run, seed):
     draw = Draw(seed)

@@ -42,6 +42,7 @@ def check(run, op, options="", **sizes):
     assert_agrees(run, nodes, feeds, **weights)
 
 
+@pytest.mark.sweep
 @every_operator
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize("lengths", [None, [5, 0, 2]])
@@ -49,6 +50,7 @@ def test_directions_and_lengths(run, op, direction, lengths):
     check(run, op, f'direction="{direction}"', lengths=lengths)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("op", "options"),
     [
@@ -147,6 +149,7 @@ def test_bad_attributes(run, options, error):
         outputs(run, nodes, feeds, **weights)
 
 
+@pytest.mark.sweep
 @every_operator
 @pytest.mark.parametrize(("steps", "batch", "hidden"), [(1, 1, 1), (4, 1, 1), (1, 2, 3), (4, 2, 150)])
 def test_static_sizes(run, op, steps, batch, hidden):

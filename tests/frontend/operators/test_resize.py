@@ -17,6 +17,7 @@ f32, i64 = np.float32, np.int64
 TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_modes(run, mode, transform):
@@ -61,6 +62,7 @@ def nearest_pixels(transform, rounding, extent, size, scale):
     return [min(max(ROUNDINGS[rounding](place(i)), 0), extent - 1) for i in range(size)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("transform", [*TRANSFORMS, "tf_half_pixel_for_nn"])
 def test_ties_between_nearest_pixels_are_exact(transform, rounding):

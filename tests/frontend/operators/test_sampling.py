@@ -7,6 +7,7 @@ from tests.helpers.sweeps import Draw, attributes
 f32, i64 = np.float32, np.int64
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize(
     ("mode", "opset", "rank"), [("nearest", 20, 3), ("bilinear", 16, 2), ("cubic", 20, 2)]

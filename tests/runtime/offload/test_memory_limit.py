@@ -107,6 +107,7 @@ def test_a_row_that_is_read_from_disk_is_checked(index):
         model.run({"i": np.array([3, index])})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_random_graphs_keep_random_limits(seed):
     sketch, random = Sketch(seed, STEPS), np.random.default_rng(seed)
