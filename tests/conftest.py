@@ -16,9 +16,8 @@ pytest.register_assert_rewrite("tests.helpers")  # before any of them is importe
 
 from tests.helpers.models import run_compiled, run_interpreter  # noqa: E402
 
-SWEEP_STRIDE = (
-    5  # shares no factor with the usual lengths of parameter lists, so the quick cases vary in each
-)
+# It shares no factor with the usual lengths of parameter lists, so the quick cases vary in each parameter.
+SWEEP_STRIDE = 5
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
