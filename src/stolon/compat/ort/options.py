@@ -13,7 +13,7 @@ TERMINATED = "the run was stopped, because its `terminate` flag is set"
 
 # The config entries that are options of `stolon.load`, and how each is read from text.
 _ENTRIES: dict[str, Callable[[str], object]] = {
-    "stolon.distributed": str,
+    "stolon.cluster": str,
     "stolon.memory_limit": str,
     "stolon.placement": json.loads,
     "stolon.precision": str,
