@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stolon.cache import Cache
-from stolon.core.errors import InputError, ModelError, StolonError
+from stolon.core.errors import ModelError, StolonError
 from stolon.distributed.pipeline import Pipeline
 from stolon.distributed.transport.edges import Edges
 from stolon.distributed.worker_group import WorkerGroup
@@ -74,11 +74,8 @@ class Job:
         group = self.group
         workers = [group.workers.get(x.index) or group.start_worker(x.index) for x in self.split.stages]
         loads = {worker: self._load(worker) for worker in workers if not worker.is_loaded}
-        matched = {glob for load in loads.values() for glob in load.result()}
-        if len(loads) == len(workers):
-            for glob in self._settings[0].placement.keys() - matched:
-                raise InputError(f"the placement {glob!r} matches no node of the model")
-        for worker in loads:
+        for worker, load in loads.items():
+            load.result()
             worker.is_loaded = True
         return workers
 

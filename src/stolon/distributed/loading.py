@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 
 from stolon.backends.cpu.device import Device
 from stolon.backends.discovery import DeviceLike, check_placing
-from stolon.core.errors import DeviceError
+from stolon.core.errors import DeviceError, InputError
 from stolon.core.sizes import parse_size
 from stolon.distributed.executor import StagedExecutor
 from stolon.distributed.job import Job
@@ -16,6 +17,7 @@ from stolon.distributed.worker_group import WorkerGroup
 from stolon.distributed.workers.stage import Settings
 from stolon.loading.linking import check_threads
 from stolon.loading.sources import ModelLike, open_source
+from stolon.program.stages import Stage
 from stolon.system import forks
 from stolon.system.cores import available_cores
 from stolon.system.interrupts import allowed, deferred
@@ -37,20 +39,33 @@ def load_in_stages(
     if threads is None and cluster is None:
         threads = max(1, available_cores() // len(devices))
     names, overrides = [*map(_name, devices)], {glob: _name(x) for glob, x in (placement or {}).items()}
-    settings = [Settings(name, threads, precision, limit, bool(fallback), overrides) for name in names]
     source = open_source(model)
     with deferred(), ExitStack() as on_failure:
         on_failure.callback(source.close)
         with allowed(), forks.excluded(), allowed():
             split = partition(source, len(devices), limit)
+            placements = [_placement_in(stage, overrides) for stage in split.stages]
+        for glob in set(overrides).difference(*placements):
+            raise InputError(f"the placement {glob!r} matches no node of the model")
         for edge in split.edges:
             Format(edge)  # which refuses what no edge can carry, before any worker starts
+        settings = [
+            Settings(name, threads, precision, limit, bool(fallback), own)
+            for name, own in zip(names, placements, strict=True)
+        ]
         group = WorkerGroup(new_launcher(cluster, names, threads), on_close=source.close)
         on_failure.callback(group.close)
         with allowed():
             staged = StagedExecutor(Job(source, split, settings, group))
         on_failure.pop_all()
     return staged
+
+
+def _placement_in(stage: Stage, placement: Mapping[str, str]) -> dict[str, str]:
+    """The other globs may be for other stages."""
+    return {
+        glob: to for glob, to in placement.items() if any(fnmatchcase(x, glob) for x in stage.node_names())
+    }
 
 
 def _name(device: DeviceLike) -> str:

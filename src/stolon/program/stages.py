@@ -35,6 +35,7 @@ class Stage:
     seconds: float  # of one run on one typical core
     bytes_in: int
     bytes_out: int
+    node_names: Callable[[], Iterator[str]] = field(repr=False, compare=False)  # as a placement sees them
     # The model's file, and then its external data. It reads the source, which must still be open.
     files: Callable[[], Iterator[File]] = field(repr=False, compare=False)
 

@@ -293,7 +293,6 @@ def test_nothing_is_swapped_to_memory(read_only_root):
 def test_a_stage_counts_a_model_that_no_disk_can_take(read_only_root):
     source = ReceivedSource("a stage")
     source.append("model", DEEP.SerializeToString())
-    source.complete()
     with closing(source), pytest.raises(stolon.MemoryLimitError, match="no folder on a disk"):
         LoadedStage(source, Settings("cpu", 1, "exact", 6 * MIB, True, {}))
 

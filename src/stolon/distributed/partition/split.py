@@ -1,8 +1,7 @@
 """From a model to its stages and the edges between them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,9 +18,9 @@ from stolon.distributed.partition.step_costs import step_costs
 from stolon.frontend import fallback
 from stolon.frontend.halves import OWN_DOMAIN, Rounding
 from stolon.frontend.model_file import HINTED, ModelFile
-from stolon.frontend.nodes import name_of
+from stolon.frontend.nodes import name_of, node_names
 from stolon.ir.counters import COUNTER
-from stolon.program.stages import OWNER, Edge, File, Split, Stage
+from stolon.program.stages import OWNER, Edge, Split, Stage
 from stolon.storage.source import Source
 
 
@@ -121,7 +120,8 @@ class _Plan:
             seconds=sum(estimates.work[node].seconds for node in needs.nodes),
             bytes_in=sum(nbytes(edge) for edge in tensors if edge.destination == index),
             bytes_out=sum(nbytes(edge) for edge in tensors if edge.source == index),
-            files=partial(self._files, index),
+            node_names=lambda: node_names(self._stage_model(index)),
+            files=lambda: files_of(self._stage_model(index), self._model),
         )
 
     def _connect(self, port: Port, source: int, destination: int) -> None:
@@ -151,9 +151,6 @@ class _Plan:
         tensor = self._widened[alias]
         code = onnx.helper.np_dtype_to_tensor_dtype(self._analysis.port(tensor).dtype)
         return _own_node("Carry", alias, tensor, to=code)
-
-    def _files(self, index: int) -> Iterator[File]:
-        return files_of(self._stage_model(index), self._model)
 
     def _stage_model(self, index: int) -> onnx.ModelProto:
         whole, needs, packed = self._model.proto, self._needs[index], self._packed

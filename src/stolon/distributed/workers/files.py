@@ -28,6 +28,7 @@ class ReceivedSource(Source):
                 if (file := nameless.on_disk(Cache().folder)) is None:
                     self._in_memory.append(file := nameless.in_memory())
                 self._files[name] = file
+                self.content = next(iter(self._files.values()))
             descriptor = self._files[name].fileno()
             write_at(descriptor, memoryview(piece), os.fstat(descriptor).st_size)
         except OSError as error:
@@ -35,9 +36,6 @@ class ReceivedSource(Source):
                 f"cannot store {self}: {error.strerror}. Free some space, "
                 "or set STOLON_CACHE_DIR to another folder"
             ) from error
-
-    def complete(self) -> None:
-        self.content = next(iter(self._files.values()))
 
     def bytes_in_memory(self) -> int:
         return sum(os.fstat(file.fileno()).st_size for file in self._in_memory)

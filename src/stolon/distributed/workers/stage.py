@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from fnmatch import fnmatchcase
 
 from stolon.backends.cpu.target import runnable_targets
 from stolon.backends.discovery import placed
@@ -15,8 +14,6 @@ from stolon.loading.programs import Programs
 from stolon.memory.planner import aligned
 from stolon.memory.pool import paged
 from stolon.runtime.executor.request import Request, Stop
-from stolon.storage.scratch import Scratch
-from stolon.storage.source import Source
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Settings:
     precision: str
     memory_limit: int | None
     fallback: bool
-    placement: dict[str, str]
+    placement: dict[str, str]  # only the globs that match in this stage
 
 
 class LoadedStage:
@@ -37,8 +34,7 @@ class LoadedStage:
         self.pool, self.budget = shared.pool, shared.limit.budget if shared.limit else None
         if shared.limit and (nbytes := source.bytes_in_memory()):
             self._claim = shared.limit.charge_file(nbytes)
-        self.placement = _matching(settings.placement, source)
-        placement = placed(shared.device, self.placement, settings.precision)
+        placement = placed(shared.device, settings.placement, settings.precision)
         programs = Programs(source, cache_for(shared), runnable_targets(), (), placement)
         self._executor = link(programs, str(source), shared, settings.fallback)
 
@@ -50,14 +46,3 @@ class LoadedStage:
         stand_ins = self._executor.feeder.stand_ins(shapes)
         received = paged(sum(aligned(math.prod(x.shape) * x.itemsize) for x in stand_ins[0]))
         return asdict(self._executor.summary(stand_ins, specialise, received))
-
-
-def _matching(placement: Mapping[str, str], source: Source) -> dict[str, str]:
-    """The other globs may be for other stages."""
-    if not placement:
-        return {}
-    from stolon.frontend.model_file import ModelFile  # and with it onnx, which a warm start does without
-    from stolon.frontend.nodes import node_names
-
-    names = list(node_names(ModelFile(source, Scratch()).proto))
-    return {glob: to for glob, to in placement.items() if any(fnmatchcase(name, glob) for name in names)}

@@ -101,11 +101,8 @@ class _Worker:
     def on_piece(self, name: str, data: bytes) -> None:
         self._source.append(name, data)
 
-    def on_load(self, settings: Message) -> list[str]:
-        """Gives the placement's globs that match in this stage."""
-        self._source.complete()
+    def on_load(self, settings: Message) -> None:
         self._stage = LoadedStage(self._source, Settings(**settings))
-        return list(self._stage.placement)
 
     def on_listen(self, epoch: int, stage: int, edges: str, credits: int) -> str:
         """Gives the address of this end of the edges."""
