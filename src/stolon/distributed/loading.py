@@ -10,7 +10,8 @@ from stolon.core.errors import DeviceError, InputError
 from stolon.core.sizes import parse_size
 from stolon.distributed.executor import StagedExecutor
 from stolon.distributed.job import Job
-from stolon.distributed.launch.launcher import new_launcher
+from stolon.distributed.launch.launcher import Launcher
+from stolon.distributed.launch.ray_launcher import RayLauncher
 from stolon.distributed.partition import partition
 from stolon.distributed.transport.wire import Format
 from stolon.distributed.worker_group import WorkerGroup
@@ -53,7 +54,8 @@ def load_in_stages(
             Settings(name, threads, precision, limit, bool(fallback), own)
             for name, own in zip(names, placements, strict=True)
         ]
-        group = WorkerGroup(new_launcher(cluster, names, threads), on_close=source.close)
+        launcher = Launcher() if cluster is None else RayLauncher(cluster, names, threads)
+        group = WorkerGroup(launcher, on_close=source.close)
         on_failure.callback(group.close)
         with allowed():
             staged = StagedExecutor(Job(source, split, settings, group))

@@ -1,10 +1,9 @@
-"""What starts and ends worker processes: this machine, or a cluster."""
+"""Starts worker processes on this machine. A cluster's launcher is a subclass."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
-from stolon.distributed.launch.local import LocalLauncher
-from stolon.distributed.launch.ray_launcher import RayLauncher
+from stolon.core.errors import WorkerError
+from stolon.system.processes import Child
 
 
 class Process(Protocol):
@@ -17,8 +16,8 @@ class Process(Protocol):
         """End it, even if it is stopped. It may have ended already."""
 
 
-class Launcher(Protocol):
-    host: str | None  # the owner's address on the workers' network, or None if all are local processes
+class Launcher:
+    host: str | None = None  # the owner's address on the workers' network, or None if all are local processes
 
     def start(self, stage: int, bootstrap: str) -> Process:
         """Have a new process run `workers/worker.py`, and return at once.
@@ -26,11 +25,17 @@ class Launcher(Protocol):
         `bootstrap` holds the job's keys, so it must not appear in a command line or a log.
         A stage is started again after a failure, when its earlier process has been killed.
         """
+        try:
+            return start_worker(stage, bootstrap)
+        except OSError as error:
+            raise WorkerError(f"cannot start the worker of stage {stage}: {error}") from error
 
     def close(self) -> None:
         """Give back what was reserved. Every process has been killed."""
 
 
-def new_launcher(cluster: str | None, devices: Sequence[str], threads: int | None) -> Launcher:
-    """`devices` has a name for each stage. `threads` is for each stage, and None leaves it to the workers."""
-    return LocalLauncher() if cluster is None else RayLauncher(cluster, devices, threads)
+def start_worker(stage: int, bootstrap: str, host: str = "") -> Child:
+    """The stage is named only for `ps`. The terminal is dumb, or the workers' progress bars would collide."""
+    worker = Child("stolon.distributed.workers.worker", f"stage-{stage}", host, environment={"TERM": "dumb"})
+    worker.send(bootstrap)
+    return worker

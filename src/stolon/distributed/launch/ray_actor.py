@@ -4,7 +4,7 @@ from importlib import metadata
 
 import ray
 
-from stolon.distributed.launch.local import start_worker
+from stolon.distributed.launch.launcher import start_worker
 from stolon.system.cores import affinity, set_affinity
 from stolon.system.processes import Child
 

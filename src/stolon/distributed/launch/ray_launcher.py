@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from stolon.core.errors import InputError, StolonError, WorkerError
+from stolon.distributed.launch.launcher import Launcher
 from stolon.system.extras import pip_install
 from stolon.system.interrupts import allowed
 from stolon.system.processes import Child
@@ -32,7 +33,9 @@ _ENVIRONMENT = {
 }
 
 
-class RayLauncher:
+class RayLauncher(Launcher):
+    """`devices` has a name for each stage. `threads` is for each stage, and None leaves it to the workers."""
+
     def __init__(self, cluster: str, devices: Sequence[str], threads: int | None) -> None:
         if find_spec("ray") is None:
             raise StolonError(f"a cluster needs Ray: {pip_install('stolon[ray]')}")
@@ -43,7 +46,7 @@ class RayLauncher:
         self._driver = _Driver(self._job)
         try:
             with allowed():
-                self.host: str | None = self._driver.wait_until_placed()
+                self.host = self._driver.wait_until_placed()
         except BaseException:
             self.close()
             raise
