@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from stolon.backends.cpu.device import cpu
 from stolon.backends.cpu.streams import Stream
@@ -31,12 +31,6 @@ from stolon.system.finalisers import finalise
 CLOSING_SECONDS = 2  # for which `close` waits for runs in flight
 
 
-class _Step(NamedTuple):
-    call: PendingStep
-    feeds: dict[str, Array]  # until they are sent
-    shapes: dict[str, tuple[int, ...]]
-
-
 class StagedExecutor(Executor):
     """It has no programs or memory of the model's: those are in the workers."""
 
@@ -51,7 +45,8 @@ class StagedExecutor(Executor):
     def run(
         self, fed: Fed, wanted: Wanted, request: Request, destinations: Destinations | None
     ) -> dict[str, Any]:
-        self._start(step := self._prepare(fed, request.stop), copy=False)
+        step = PendingStep(self._named(*fed), request.stop)
+        self._start(step, copy=False)
         return self._finish(step, wanted, destinations)
 
     def submit(
@@ -64,8 +59,9 @@ class StagedExecutor(Executor):
         stream: Stream,
     ) -> None:
         """The step starts as soon as the stages have room, and is delivered in its turn on `stream`."""
-        self._start(step := self._prepare(self.feeder.next_inputs(feeds), stop), copy=True)
-        call = weakref.ref(step.call)  # which has the results too
+        step = PendingStep(self._named(*self.feeder.next_inputs(feeds)), stop)
+        self._start(step, copy=True)
+        call = weakref.ref(step)  # which has the results too
         future.add_done_callback(lambda _: (pending := call()) and pending.cancel())
         future.enqueue(lambda _: self._finish(step, wanted, destinations), stream, (), destinations.tensors)
 
@@ -75,19 +71,19 @@ class StagedExecutor(Executor):
         """The queue's thread starts the steps, so a slow source never holds back a result."""
         unfinished: weakref.WeakSet[PendingStep] = weakref.WeakSet()
 
-        def steps() -> Iterator[_Step]:
+        def steps() -> Iterator[PendingStep]:
             for feeds in batches:
-                step = self._prepare(self.feeder.next_inputs(feeds), never)
+                step = PendingStep(self._named(*self.feeder.next_inputs(feeds)), never)
                 with adding:
-                    unfinished.add(step.call)
+                    unfinished.add(step)
                 yield step  # first, or a wait for room or for a restart would be blamed on the source
                 try:
                     if_open()._start(step, copy=True)
                 except Exception as error:
-                    step.call.fail(error)
+                    step.fail(error)
                     return
 
-        def finish_next(queue: DataQueue[_Step]) -> dict[str, Any] | None:
+        def finish_next(queue: DataQueue[PendingStep]) -> dict[str, Any] | None:
             return self._finish(step, None, None) if (step := queue.get(timeout)) else None
 
         adding, depth = threading.Lock(), prefetch + len(self._job.split.stages)
@@ -135,26 +131,21 @@ class StagedExecutor(Executor):
         check_fed_shapes(self.signature, arrays, overridden)
         return {port.name: array for port, array in zip(self.signature.fed(()), arrays, strict=True)}
 
-    def _prepare(self, fed: Fed, stop: Stop) -> _Step:
-        feeds = self._named(*fed)
-        return _Step(PendingStep(stop), feeds, {name: array.shape for name, array in feeds.items()})
-
-    def _start(self, step: _Step, *, copy: bool) -> None:
-        pipeline = self._job.pipeline(step.call.stop)
+    def _start(self, step: PendingStep, *, copy: bool) -> None:
+        pipeline = self._job.pipeline(step.stop)
         if trace := cpu().trace:
             for worker in pipeline.workers:
-                self._profiles.join(trace, worker, step.call.stop)
-        pipeline.start(step.call, step.feeds, copy=copy)
-        step.feeds.clear()
+                self._profiles.join(trace, worker, step.stop)
+        pipeline.start(step, copy=copy)
 
-    def _finish(self, step: _Step, wanted: Wanted, destinations: Destinations | None) -> dict[str, Any]:
+    def _finish(self, step: PendingStep, wanted: Wanted, destinations: Destinations | None) -> dict[str, Any]:
         try:
-            received = result_of(step.call, step.call.stop)
+            received = result_of(step, step.stop)
         except MemoryLimitError as error:
             self._account_for_all_stages(error, step.shapes)
             raise
         finally:
-            step.call.cancel()  # if the wait timed out, or was interrupted
+            step.cancel()  # if the wait timed out, or was interrupted
         self._pass_on_warnings()
         return self._deliver([received[name] for name in self._names], wanted, destinations)
 

@@ -31,9 +31,11 @@ _INQUEST_SECONDS = 0.6  # for a launcher to tell how the worker behind a lost co
 class PendingStep(SturdyFuture[Tensors]):
     """Once it is done, for whatever reason, the workers spend no more time on its step."""
 
-    def __init__(self, stop: Stop = never) -> None:
+    def __init__(self, feeds: dict[str, Array], stop: Stop) -> None:
         """Whoever waits for it polls `stop`. A deadline is also watched while nobody does."""
         super().__init__()
+        self.feeds = feeds  # until they are sent
+        self.shapes = {name: array.shape for name, array in feeds.items()}
         self.stop, self.deadline = stop, stop.at if isinstance(stop, Deadline) else math.inf
         self.sent = 0  # when its step was
 
@@ -57,7 +59,7 @@ class Pipeline:
         self._changed = Monitor()
         threading.Thread(target=self._collect, name="stolon-collect", daemon=True).start()
 
-    def start(self, call: PendingStep, feeds: Tensors, *, copy: bool) -> None:
+    def start(self, call: PendingStep, *, copy: bool) -> None:
         with self._changed:
             while self.error is None and len(self._calls) >= self._depth:
                 self._changed.wait(None if call.stop is never else POLL_SECONDS)
@@ -68,7 +70,7 @@ class Pipeline:
             try:
                 self._calls[step], self._next_step = call, step + 1
                 self._changed.notify_all()
-                self._edges.send(step, feeds, copy=copy)
+                self._edges.send(step, call.feeds, copy=copy)
             except EdgeError as error:
                 self._suspect(OWNER, error.peer, str(error))
             except BaseException as error:
@@ -77,7 +79,8 @@ class Pipeline:
                     self._edges.skip(step)
                 raise
             call.add_done_callback(lambda _: self._give_up(step))
-        record_transfer("send", call.sent, step, feeds)
+        record_transfer("send", call.sent, step, call.feeds)
+        call.feeds.clear()
 
     def calls(self) -> list[PendingStep]:
         return list(self._calls.copy().values())

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from functools import partial
 
 from stolon.distributed.transport.edges import Edges
 from stolon.distributed.transport.wire import EdgeError
@@ -35,22 +34,23 @@ class Steps:
     def _loop(self) -> None:
         try:
             for self._current in itertools.count():
-                if not self._step(self._current):
+                if not self._step():
                     self.edges.skip(self._current)
                     self.edges.drain()
         except Exception as error:
             self._tell("broken", text=str(error), peer=error.peer if isinstance(error, EdgeError) else None)
 
-    def _step(self, step: int) -> bool:
-        """Whether its results were sent."""
+    def _step(self) -> bool:
+        """Whether the current step's results were sent."""
+        step = self._current
         try:
             start = time.monotonic_ns()
             if (feeds := self.edges.receive()) is None:
                 return False
             record_transfer("receive", start, step, feeds)
-            self._stop(step)
+            self._stop()
             with self._progress:
-                results = self._stage.run(feeds, partial(self._stop, step))
+                results = self._stage.run(feeds, self._stop)
             del feeds
             with self.sending:
                 start = time.monotonic_ns()
@@ -65,7 +65,7 @@ class Steps:
             return False
         return True
 
-    def _stop(self, step: int) -> None:
+    def _stop(self) -> None:
         self.edges.check()
-        if step in self._cancelled:
+        if self._current in self._cancelled:
             raise CancelledError
