@@ -72,12 +72,6 @@ class WorkerGroup:
             self.workers[stage] = Remote(stage, number, self._launcher.start(stage, json.dumps(bootstrap)))
             return self.workers[stage]
 
-    def end_worker(self, worker: Remote, error: StolonError) -> None:
-        with self._lock:
-            if self.workers.get(worker.stage) is worker:
-                del self.workers[worker.stage]
-        worker.end(error)
-
     def stop(self) -> None:
         """Takes no lock, since the garbage collector may call it in any thread."""
         self._stopping = True
@@ -101,7 +95,7 @@ class WorkerGroup:
         finally:
             self._stopping, error = True, StolonError("the model is closed")
             for worker in self._everyone():
-                self.end_worker(worker, error)
+                self._end_worker(worker, error)
             with self.connecting, self._resources:
                 if self.pipeline:
                     self.pipeline.end(error)
@@ -110,6 +104,11 @@ class WorkerGroup:
     def _everyone(self) -> list[Remote]:
         with self._lock:
             return list(self.workers.values())
+
+    def _end_worker(self, worker: Remote, error: StolonError) -> None:
+        with self._lock:
+            del self.workers[worker.stage]
+        worker.end(error)
 
     def _hear(self, message: Message) -> None:
         if (worker := next((x for x in self._everyone() if x.number == message["worker"]), None)) is None:
@@ -160,7 +159,7 @@ class WorkerGroup:
         error = WorkerError(f"{what}. The next call restarts it")
         for worker in workers:
             if worker.stage in faults:
-                self.end_worker(worker, error)
+                self._end_worker(worker, error)
         if pipeline := self.pipeline:
             pipeline.end(error)
 

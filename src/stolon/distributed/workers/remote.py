@@ -18,7 +18,10 @@ _Result = TypeVar("_Result")
 
 
 class Remote:
-    """Every future that it gives ends: with the worker's answer, or with the error that ended the worker."""
+    """Every future that it gives ends: with the worker's answer, or with the error that ended the worker.
+
+    Any thread may `ask` and `tell`. The rest is for the thread that watches the workers.
+    """
 
     def __init__(self, stage: int, number: int, process: Process) -> None:
         self.stage, self.number, self.process = stage, number, process
@@ -32,12 +35,9 @@ class Remote:
         self._error: StolonError | None = None
 
     def greet(self, network: ZeroMq, address: str, echo: str) -> None:
-        with self._lock:
-            if self._error:
-                return
-            self._outbox, self._echo = Outbox(network, address), Outbox(network, echo)
-            self.has_started, self.silence = True, None
-        self.hear({"ticket": 0, "result": None})
+        self._outbox, self._echo = Outbox(network, address), Outbox(network, echo)
+        self.has_started, self.silence = True, None
+        self._asked.pop(0).set_result(None)
 
     def ping(self) -> None:
         self.silence = 0
@@ -60,8 +60,7 @@ class Remote:
         return answer
 
     def hear(self, message: Message) -> None:
-        if (answer := self._asked.pop(message["ticket"], None)) is None:
-            return
+        answer = self._asked.pop(message["ticket"])
         if "error" in message:
             answer.set_exception(decode_error(message["error"], self.stage))
         else:
@@ -69,16 +68,13 @@ class Remote:
 
     def end(self, error: StolonError) -> None:
         with self._lock:
-            if self._error:
-                return
             self._error = error
             self.process.kill()
             if self.has_started:
                 self._outbox.close()
                 self._echo.close()
         for ticket in list(self._asked):
-            if answer := self._asked.pop(ticket, None):
-                answer.set_exception(copy.copy(error))
+            self._asked.pop(ticket).set_exception(copy.copy(error))
 
 
 def result_of(future: Future[_Result], stop: Stop) -> _Result:
