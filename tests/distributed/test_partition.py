@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import stolon
 from stolon.cli.app import app
 from stolon.core.errors import InputError, ModelError
-from stolon.distributed.partition import partition
+from stolon.distributed.partition.split import partition
 from stolon.program.stages import OWNER
 from stolon.runtime.calls.feeds import check_shapes
 from stolon.storage.source import Source

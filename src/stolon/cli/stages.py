@@ -14,7 +14,7 @@ from stolon.runtime.calls.feeds import check_shapes
 
 
 def print_split(model: str, options: LoadOptions, flags: Shapes, as_json: bool) -> None:
-    from stolon.distributed.partition import partition
+    from stolon.distributed.partition.split import partition
     from stolon.frontend.model_file import ModelFile
 
     limit = None if options.memory_limit is None else parse_size(options.memory_limit, "memory_limit")

@@ -12,7 +12,7 @@ from stolon.distributed.executor import StagedExecutor
 from stolon.distributed.job import Job
 from stolon.distributed.launch.launcher import Launcher
 from stolon.distributed.launch.ray_launcher import RayLauncher
-from stolon.distributed.partition import partition
+from stolon.distributed.partition.split import partition
 from stolon.distributed.transport.wire import Format
 from stolon.distributed.worker_group import WorkerGroup
 from stolon.distributed.workers.stage import Settings

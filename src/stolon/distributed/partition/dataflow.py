@@ -43,8 +43,6 @@ class Dataflow:
         self.initializer_bytes = {tensor.name: _nbytes([tensor]) for tensor in graph.initializer}
         self.initializer_bytes |= {x.values.name: _nbytes(tensors_in(x)) for x in graph.sparse_initializer}
         self.held_bytes = [_nbytes(tensors_in(node)) for node in self.nodes]
-        measures = _MEASURES - local_functions(model).keys()
-        self.measuring = {index for index, node in enumerate(self.nodes) if callee(node) in measures}
         self.live = self._live()
         self.repeated = self._repeated(model, analysis)
         self.steps = [index for index in self.live if index not in self.repeated]
@@ -88,13 +86,14 @@ class Dataflow:
 
     def _repeated(self, model: onnx.ModelProto, analysis: Analysis) -> set[int]:
         most_seconds = MOST_REPEATED_SHARE * sum(analysis.work[index].seconds for index in self.live)
+        measures = _MEASURES - local_functions(model).keys()
         known, repeated = set(self.initializer_bytes), set()
         for index in self.live:
             node, work = self.nodes[index], analysis.work[index]
             is_heavy = work.seconds > most_seconds and not work.primitives.isdisjoint(("dot", "conv"))
             follows = known.issuperset(self.reads[index]) and not is_heavy
             follows = follows and not any(name in _RANDOM for _, name, _ in operators_in(model, [node]))
-            if index in self.measuring or follows:
+            if callee(node) in measures or follows:
                 known.update(node.output)
                 repeated.add(index)
         return repeated

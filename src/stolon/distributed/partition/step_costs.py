@@ -26,11 +26,8 @@ class StepCosts:
 
 
 def step_costs(flow: Dataflow, analysis: Analysis) -> StepCosts:
-    seconds = np.array([analysis.work[index].seconds for index in flow.steps], float)
-    return StepCosts(seconds, *_crossings(flow, analysis, seconds.sum()), _weights(flow))
-
-
-def _crossings(flow: Dataflow, analysis: Analysis, total_seconds: float) -> tuple[Array, Array]:
+    step_seconds = np.array([analysis.work[index].seconds for index in flow.steps], float)
+    fragility = FRAGILE_CUT_PENALTY * step_seconds.sum()
     last_read, last_needed = _last_uses(flow)
     fused = _short_lived(flow, analysis) | _fused_into_heavy_ops(flow, analysis)
     cut_seconds, live_bytes, barriers = changes = np.zeros((3, len(flow.steps) + 1))
@@ -39,15 +36,16 @@ def _crossings(flow: Dataflow, analysis: Analysis, total_seconds: float) -> tupl
             last, nbytes = last_read.get(name, step), analysis.nbytes(name)
             seconds = nbytes / SENT_BYTES_PER_SECOND
             if name in fused:
-                seconds = seconds * BROKEN_FUSION + total_seconds * FRAGILE_CUT_PENALTY
+                seconds = seconds * BROKEN_FUSION + fragility
             if analysis.merges_sizes(name):
-                seconds += total_seconds * FRAGILE_CUT_PENALTY
+                seconds += fragility
             _add(cut_seconds, step, last, seconds)
             _add(cut_seconds, step, last_needed.get(name, step), MESSAGE_SECONDS)
             _add(live_bytes, step, last, nbytes)
             _add(barriers, step, last, not analysis.can_cross(name))
     np.cumsum(changes, axis=1, out=changes)
-    return np.where(barriers > 0, np.inf, np.maximum(cut_seconds, 0)), live_bytes
+    cut_seconds = np.where(barriers > 0, np.inf, np.maximum(cut_seconds, 0))
+    return StepCosts(step_seconds, cut_seconds, live_bytes, _weights(flow))
 
 
 def _add(changes: Array, first_step: int, last_step: int, amount: float) -> None:

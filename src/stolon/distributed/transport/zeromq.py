@@ -5,7 +5,8 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeAlias
+from types import SimpleNamespace
+from typing import Self, TypeAlias
 
 from stolon.core.errors import InputError, StolonError
 from stolon.distributed.transport.interface import Frames, LinkLost, Mailbox, Sending
@@ -17,9 +18,6 @@ try:
 except ImportError as error:
     remedy = f"{pip_install('stolon[stages]')}, or 'stolon[ray]' for a cluster"
     raise StolonError(f"stages need ZeroMQ: {remedy}") from error
-
-if TYPE_CHECKING:
-    from zmq.auth.thread import ThreadAuthenticator
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
@@ -53,7 +51,14 @@ class ZeroMq:
         self._keys = None if key is None else (zmq.curve_public(key.encode()), key.encode())
         self.context: zmq.Context[Socket] = zmq.Context()
         self.context.setsockopt(zmq.LINGER, 0)
-        self._guard = None if self._keys is None else _guard(self.context, self._keys[0])
+        self._guard = None  # without one, CURVE would let in any client that knows the public key
+        if keys := self._keys:
+            from zmq.auth.thread import ThreadAuthenticator  # slow to import
+
+            members = SimpleNamespace(callback=lambda domain, public: public == keys[0])
+            self._guard = ThreadAuthenticator(self.context)
+            self._guard.configure_curve_callback("stolon", members)
+            self._guard.start()
 
     @classmethod
     def ipc(cls, folder: str) -> Self:
@@ -111,24 +116,6 @@ class ZeroMq:
         if self._guard is not None:
             self._guard.stop()
         self.context.destroy(linger=0)
-
-
-class _OneKey:
-    def __init__(self, public: bytes) -> None:
-        self._public = public
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        return key == self._public
-
-
-def _guard(context: "zmq.Context[Socket]", public: bytes) -> "ThreadAuthenticator":
-    """Without it, CURVE would let in any client that knows the public key."""
-    from zmq.auth.thread import ThreadAuthenticator  # slow to import
-
-    guard = ThreadAuthenticator(context)
-    guard.configure_curve_callback("stolon", _OneKey(public))
-    guard.start()
-    return guard
 
 
 class _Mailbox:
