@@ -51,9 +51,8 @@ def _batched_inputs(model: stolon.Model, inputs: Inputs, whole: Collection[str])
     """Axis 0 is no batch axis if it has the size that the model fixes, or the name of some later axis."""
     if unknown := set(whole) - set(inputs):
         raise InputError(f"--whole names {min(unknown)!r}, but the inputs given are {list(inputs)}")
-    inner = {size for port in model.inputs for size in (port.shape or ())[1:] if isinstance(size, str)} - {
-        "?"
-    }
+    inner = {size for port in model.inputs for size in (port.shape or ())[1:] if isinstance(size, str)}
+    inner.discard("?")
     declared = {port.name for port in model.inputs}  # any other input replaces an initializer
     split = {
         name: each

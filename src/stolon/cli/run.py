@@ -1,7 +1,7 @@
 """`stolon run`."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +16,6 @@ from stolon.cli.options import Archive, Files, LoadOptions, Shapes, Source, with
 from stolon.cli.overwrites import check_outputs
 from stolon.cli.terminal import note, tensor_type
 from stolon.core.errors import InputError
-from stolon.system.files import expanded
 
 
 @with_load_options
@@ -47,12 +46,13 @@ def run_model(
         check_outputs({"-o": output, "--profile": profile}, source, input_paths(model, archive, files))
         if output and (port := next((port for port in model.outputs if port.containers), None)):
             raise InputError(f"a .npz file holds only tensors, but output {port.name!r} is {port}")
+        profiled = stolon.profile(profile) if profile else nullcontext()
         if batch_size and output:
-            with open_inputs(model, archive, files) as inputs, _profiled(profile):
+            with open_inputs(model, archive, files) as inputs, profiled:
                 results = run_in_batches(model, inputs, batch_size, whole or (), output)
         else:
             feeds = gather_feeds(model, archive, files, shapes)
-            with _profiled(profile):
+            with profiled:
                 results = model.run(feeds)
                 if output:
                     saving.write(output, results)
@@ -64,7 +64,3 @@ def run_model(
                 typer.echo(str(value))
     if output:
         note(f"wrote {output}" + ", which is a .npz archive of named arrays" * (output.suffix == ".npy"))
-
-
-def _profiled(path: Path | None) -> AbstractContextManager[object]:
-    return stolon.profile(expanded(path)) if path else nullcontext()

@@ -16,14 +16,6 @@ from stolon.core.errors import InputError
 from stolon.system.files import expanded, is_stream, replacing, writing
 
 
-def write(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Write a .npz file. `np.savez` would change the suffix, and refuse an array named `file`."""
-    with _archive(path) as archive:
-        for name, array in arrays.items():
-            with _member(archive, name) as member:
-                np.save(member, _storable(array), allow_pickle=False)
-
-
 class Spool:
     """An array that grows along axis 0, in a file. Its parts may be text of different widths."""
 
@@ -55,6 +47,20 @@ class Spool:
         self._file.close()
 
 
+def write(path: Path, arrays: Mapping[str, Array | Spool]) -> None:
+    """Write a .npz file. `np.savez` would change the suffix, and refuse an array named `file`."""
+    with replacing(path) as temporary, writing(path), temporary.open("wb") as file:
+        # zipfile seeks if it can, and /dev/null only pretends to.
+        sink: Any = SimpleNamespace(write=file.write, flush=file.flush) if is_stream(temporary) else file
+        with zipfile.ZipFile(sink, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    if isinstance(array, Spool):
+                        array.drain_into(member)
+                    else:
+                        np.save(member, _storable(array), allow_pickle=False)
+
+
 @contextmanager
 def spooling(path: Path, names: list[str]) -> Iterator[dict[str, Spool]]:
     """Yield arrays to append to, which become a .npz file at the end: it takes one member at a time."""
@@ -65,23 +71,7 @@ def spooling(path: Path, names: list[str]) -> Iterator[dict[str, Spool]]:
             name: Spool(name, stack.enter_context(tempfile.TemporaryFile(dir=folder))) for name in names
         }
         yield spools
-        with _archive(path) as archive:
-            for name, spool in spools.items():
-                with _member(archive, name) as member:
-                    spool.drain_into(member)
-
-
-@contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    with replacing(path) as temporary, writing(path), temporary.open("wb") as file:
-        # zipfile seeks if it can, and /dev/null only pretends to.
-        sink: Any = SimpleNamespace(write=file.write, flush=file.flush) if is_stream(temporary) else file
-        with zipfile.ZipFile(sink, "w") as archive:
-            yield archive
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    return archive.open(f"{name}.npy", "w", force_zip64=True)
+        write(path, spools)
 
 
 def _storable(array: Array) -> Array:

@@ -23,19 +23,16 @@ def print_split(model: str, options: LoadOptions, flags: Shapes, as_json: bool) 
         if shapes := assumed_shapes(inputs, flags):
             check_shapes(inputs, (shapes[port.name] for port in inputs))
         split = partition(source, options.stages, limit, shapes)
-    (_print_json if as_json else _print_text)(split)
-
-
-def _time_shares(split: Split) -> list[float]:
     total = sum(stage.seconds for stage in split.stages)
-    return [stage.seconds / total if total else 1 / len(split.stages) for stage in split.stages]
+    time_shares = [stage.seconds / total if total else 1 / len(split.stages) for stage in split.stages]
+    (_print_json if as_json else _print_text)(split, time_shares)
 
 
-def _print_json(split: Split) -> None:
+def _print_json(split: Split, time_shares: list[float]) -> None:
     fields = "nodes", "first_node", "last_node", "weight_bytes", "bytes_in", "bytes_out"
     stages = [
         {field: getattr(stage, field) for field in fields} | {"time_share": round(share, 4)}
-        for stage, share in zip(split.stages, _time_shares(split), strict=True)
+        for stage, share in zip(split.stages, time_shares, strict=True)
     ]
     edges = [
         {"name": edge.name, "source": _end(edge.source), "destination": _end(edge.destination)}
@@ -44,16 +41,11 @@ def _print_json(split: Split) -> None:
     print_json({"stages": stages, "edges": edges})
 
 
-def _print_text(split: Split) -> None:
-    rows = [
-        [
-            str(x.index),
-            str(x.nodes),
-            f"{share:.0%}",
-            *map(format_size, (x.weight_bytes, x.bytes_in, x.bytes_out)),
-        ]
-        for x, share in zip(split.stages, _time_shares(split), strict=True)
-    ]
+def _print_text(split: Split, time_shares: list[float]) -> None:
+    rows = []
+    for stage, share in zip(split.stages, time_shares, strict=True):
+        sizes = map(format_size, (stage.weight_bytes, stage.bytes_in, stage.bytes_out))
+        rows.append([str(stage.index), str(stage.nodes), f"{share:.0%}", *sizes])
     print_table(["stage", "nodes", "time", "weights", "receives", "sends"], rows)
     for stage in split.stages:
         typer.echo(f"stage {stage.index}: from {stage.first_node} to {stage.last_node}")

@@ -68,8 +68,10 @@ def send(message: object, pipe: IO[bytes]) -> None:
     pipe.flush()
 
 
-def serve(requests: IO[bytes], replies: IO[bytes], loaders: Mapping[str, Loader]) -> None:
+def main(loaders: Mapping[str, Loader]) -> None:
     """Answer a job with its outputs, and then each duration with a latency."""
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what an engine prints must not land among the replies
     try:
         engine, model, feeds, options = pickle.load(requests)
         run = loaders[engine](model, options)
@@ -79,12 +81,6 @@ def serve(requests: IO[bytes], replies: IO[bytes], loaders: Mapping[str, Loader]
             send(median_latency(lambda: run(feeds), seconds), replies)
     except Exception as error:
         send(RuntimeError(str(error).strip() or type(error).__name__), replies)
-
-
-def main(loaders: Mapping[str, Loader]) -> None:
-    private_stdout = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what an engine prints must not land among the replies
-    serve(sys.stdin.buffer, private_stdout, loaders)
 
 
 if __name__ == "__main__":
