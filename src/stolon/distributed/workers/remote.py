@@ -37,7 +37,7 @@ class Remote:
     def greet(self, network: ZeroMq, address: str, echo: str) -> None:
         self._outbox, self._echo = Outbox(network, address), Outbox(network, echo)
         self.has_started, self.silence = True, None
-        self._asked.pop(0).set_result(None)
+        self.hear({"ticket": 0, "result": None})
 
     def ping(self) -> None:
         self.silence = 0
@@ -60,7 +60,8 @@ class Remote:
         return answer
 
     def hear(self, message: Message) -> None:
-        answer = self._asked.pop(message["ticket"])
+        if (answer := self._asked.pop(message["ticket"], None)) is None:
+            return  # a second greeting, if Ray retried the start
         if "error" in message:
             answer.set_exception(decode_error(message["error"], self.stage))
         else:
