@@ -129,7 +129,7 @@ class TestOrt:
             ("stolon.stages", "two", "stolon.stages"),
             ("stolon.placement", "*=cpu", "stolon.placement"),
             ("stolon.precision", "low", "tf32"),
-            ("stolon.cluster", "no port", "cluster must be 'auto'|a cluster needs Ray"),
+            ("stolon.cluster", "no port", "cluster must be 'auto'"),
         ],
     )
     def test_wrong_config_entries(self, model, key, text, cause):

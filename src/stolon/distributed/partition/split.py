@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from stolon.core.dtypes import ABSENT, F32, OBJECT, is_half
-from stolon.core.errors import InputError, ModelError
+from stolon.core.errors import ModelError
 from stolon.core.ports import Port, Signature
 from stolon.distributed.partition.analysis import Analysis
 from stolon.distributed.partition.cuts import choose_cuts
@@ -31,8 +31,6 @@ def partition(
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Split:
     """`memory_limit` is for each stage. The inputs' `shapes` are for the estimates, and move no cut."""
-    if count < 1:
-        raise InputError(f"a model has at least one stage, not {count}")
     model = ModelFile(source)
     model.open_weights()
     fallback.check_operators(model.proto)  # refuses unknown operators, all at once
