@@ -65,7 +65,7 @@ def names(page):
         return {}
     if page.name == "CONTRIBUTING.md":
         modules = ["frontend.operators.activations", "passes.simplify", "codegen.formats.format"]
-        modules += ["core.dtypes", "train.optimizers"]
+        modules += ["core.dtypes", "storage.pieces", "train.optimizers"]
         return {k: v for name in modules for k, v in vars(import_module(f"stolon.{name}")).items()}
     given = {"np": np, "stolon": stolon, "x": X, "y": TARGET, "array": X, "feeds": {"x": X}}
     if page.name == "docs/checkpoints.md":

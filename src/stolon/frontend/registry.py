@@ -82,7 +82,8 @@ def operator(*names: str, since: int = 1, domain: str = "") -> Callable[[Callabl
 
         takes_context = Context in function.__annotations__.values()
         for name in names:
-            OPERATORS.setdefault((domain, name), {})[since] = call if takes_context else without_context
+            assert since not in OPERATORS.setdefault((domain, name), {}), f"{name} is declared twice"
+            OPERATORS[domain, name][since] = call if takes_context else without_context
         return call
 
     return register
