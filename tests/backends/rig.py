@@ -51,6 +51,22 @@ class Rig:
         for address in self._addresses:
             self.driver.free(address)
 
+    def has_passed(self, mark):
+        """Asks the device, and does not wait for it."""
+        if self.driver.target.dialect == "opencl":
+            from pyopencl import command_execution_status
+
+            if mark._event.command_execution_status > command_execution_status.COMPLETE:
+                return False
+            mark.synchronize()  # raises if it failed; and only a wait makes downloads visible
+            return True
+        from cuda.bindings import driver as cu
+
+        with mark._context:
+            (status,) = cu.cuEventQuery(mark._event)
+        assert status in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY)
+        return status == cu.CUresult.CUDA_SUCCESS
+
     def put(self, array):
         address = self.driver.allocate(array.nbytes, 64)
         self._addresses.append(address)

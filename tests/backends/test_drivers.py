@@ -60,11 +60,11 @@ def test_a_mark_passes_without_being_waited_for(rig):
     rig.add(x, x, 1)
     rig.queue.download(host, x)
     end = rig.queue.mark()
-    while not end.query():
+    while not rig.has_passed(end):
         assert time.perf_counter_ns() - began < 60e9
         time.sleep(0.001)
     assert host.view(np.int64)[0] == 2
-    assert start.query()
+    assert rig.has_passed(start)
     assert 0 < end.nanoseconds_since(start) < time.perf_counter_ns() - began
 
 

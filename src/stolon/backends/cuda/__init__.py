@@ -1,1 +1,1 @@
-"""NVIDIA GPUs, through cuda-bindings. Only `driver` can be imported without it."""
+"""NVIDIA GPUs, through cuda-bindings."""

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.blas import Blas
-from stolon.backends.cuda.context import CudaContext, CudaError, call
+from stolon.backends.cuda.context import CudaContext, call
 from stolon.backends.cuda.modules import CudaGraph, CudaModule
 from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from stolon.backends.gpu.driver import GpuEvent, Module
@@ -28,16 +28,6 @@ class CudaMark:
         self._event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DEFAULT.value)
         context.release_with(self, partial(call, cu.cuEventDestroy, self._event))
         call(cu.cuEventRecord, self._event, stream)
-
-    def query(self) -> bool:
-        with self._context:
-            try:
-                call(cu.cuEventQuery, self._event)
-            except CudaError as error:
-                if error.status != cu.CUresult.CUDA_ERROR_NOT_READY:
-                    raise
-                return False
-            return True
 
     def synchronize(self) -> None:
         with self._context:

@@ -14,7 +14,6 @@ class DeviceAddress(int):
 class GpuEvent(Protocol):
     """A point in a queue."""
 
-    def query(self) -> bool: ...
     def synchronize(self) -> None: ...
     def nanoseconds_since(self, earlier: "GpuEvent") -> int:
         """By the device's clock. Both are of one queue, and have passed."""

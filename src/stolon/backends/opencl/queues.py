@@ -21,12 +21,6 @@ class OpenClMark:
         self._event = event
         self._calls = calls
 
-    def query(self) -> bool:
-        with self._calls:
-            if has_ended := _has_ended(self._event):
-                self._event.wait()  # raises if it failed; and only a wait makes downloads visible
-            return has_ended
-
     def synchronize(self) -> None:
         with self._calls:
             self._event.wait()
