@@ -52,7 +52,7 @@ class Model:
         if out is not None or on_device:
             destinations = Destinations(self._signature.outputs, out, on_device)
             for tensor in destinations.tensors:
-                for event in tensor._uses.pending():
+                for event in tensor._uses.copy():
                     event.synchronize()
         fed = self._feeder.check(feeds)  # `next_inputs`, less a call that a small run would notice
         if self._signature.counter:

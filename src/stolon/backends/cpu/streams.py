@@ -49,10 +49,8 @@ class Event:
         return (end._mark.time() - self._mark.time()) / 1e6
 
     def when_passed(self, callback: Callable[[], None]) -> None:
-        if self._mark is None:
-            callback()
-        else:
-            self._mark.add_done_callback(lambda _: callback())
+        assert self._mark is not None
+        self._mark.add_done_callback(lambda _: callback())
 
 
 class Stream:

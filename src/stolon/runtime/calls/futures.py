@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from stolon.backends.cpu.streams import Stream
-from stolon.runtime.calls.tensor import Tensor
+from stolon.runtime.calls.tensor import Tensor, enqueue_in_order
 from stolon.runtime.calls.tracebacks import drop_frames
 from stolon.runtime.executor.request import Stop, never
 from stolon.system.interrupts import deferred
@@ -47,16 +47,7 @@ class RunFuture(SturdyFuture[dict[str, Any]]):
         deadline: Stop = never,
     ) -> None:
         self._work = work
-        for tensor in read:
-            stream.wait(tensor._uses.write)
-        for tensor in written:
-            for event in tensor._uses.pending():
-                stream.wait(event)
-        done = stream.enqueue(partial(self._fulfil, deadline))
-        for tensor in read:
-            tensor._uses.add(done, writes=False)
-        for tensor in written:
-            tensor._uses.add(done, writes=True)
+        enqueue_in_order(stream, partial(self._fulfil, deadline), read, written)
 
     def _fulfil(self, deadline: Stop) -> None:
         def stop() -> None:

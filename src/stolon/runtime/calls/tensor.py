@@ -1,6 +1,7 @@
 """Arrays that live on a device."""
 
 import time
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from stolon.backends.arrays import AnyArray, assign, copies
 from stolon.backends.cpu.device import Device, cpu
-from stolon.backends.cpu.streams import Event
+from stolon.backends.cpu.streams import Event, Stream
 from stolon.backends.discovery import DeviceLike
 from stolon.backends.discovery import device as find_device
 from stolon.backends.gpu.device import GpuArray
@@ -17,29 +18,13 @@ from stolon.core.errors import InputError
 from stolon.system.interrupts import deferred
 
 
-class Uses:
-    """The work on streams with a tensor. A reader waits for the last writer, and a writer for all."""
-
-    def __init__(self) -> None:
-        self.write = Event()
-        self._all: list[Event] = []
-
-    def add(self, event: Event, *, writes: bool) -> None:
-        if writes:
-            self.write = event
-        self._all.append(event)
-        event.when_passed(partial(self._all.remove, event))
-
-    def pending(self) -> list[Event]:
-        return self._all.copy()
-
-
 class Tensor:
     """Made by `stolon.tensor`, or by a run with `on_device=True`. Reading it waits until it is written."""
 
     def __init__(self, memory: AnyArray, home: Device) -> None:
         self.device = home
-        self._memory, self._uses = memory, Uses()
+        self._memory, self._last_write = memory, Event()
+        self._uses: list[Event] = []  # the work on streams that has yet to read or write it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,11 +60,7 @@ class Tensor:
             self._settled()
             copy()
         else:
-            with deferred():
-                target.default_stream.wait(self._uses.write)
-                done = target.default_stream.enqueue(copy)
-                self._uses.add(done, writes=False)
-                result._uses.add(done, writes=True)
+            enqueue_in_order(target.default_stream, copy, [self], [result])
         return result
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
@@ -95,8 +76,26 @@ class Tensor:
         return np.empty(0).__dlpack_device__()
 
     def _settled(self) -> AnyArray:
-        self._uses.write.synchronize()
+        self._last_write.synchronize()
         return self._memory
+
+
+@deferred()
+def enqueue_in_order(
+    stream: Stream, work: Callable[[], object], read: Collection[Tensor], written: Collection[Tensor]
+) -> None:
+    """A reader waits for the tensor's last writer, and a writer for all its users."""
+    for tensor in read:
+        stream.wait(tensor._last_write)
+    for tensor in written:
+        for event in tensor._uses.copy():
+            stream.wait(event)
+    done = stream.enqueue(work)
+    for tensor in written:
+        tensor._last_write = done
+    for tensor in (*read, *written):
+        tensor._uses.append(done)
+        done.when_passed(partial(tensor._uses.remove, done))
 
 
 def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:
