@@ -16,7 +16,7 @@ from stolon.loading.programs import CachedPrograms, Programs, Stored
 from stolon.loading.sources import ModelLike, open_source
 from stolon.memory.regions import Allocator
 from stolon.program.program import CPU
-from stolon.runtime.calls import binding
+from stolon.runtime.calls.binding import move_weights
 from stolon.runtime.calls.feeds import check_fed_shapes
 from stolon.runtime.calls.local import LocalExecutor
 from stolon.runtime.executor.executable import Executable
@@ -120,10 +120,8 @@ class _Linker:
         executable = Executable(program, stored.entry.places, self._resources, bodies)
         finalise(executable, stored.entry.close)
         if not shared.owns_memory and self._resources.memory.keeps_weights:
-            weights, owner = binding.distinct_weights([executable]), f"the weights of {self._resources.name}"
-            binding.use_copies(
-                [executable], copies(shared.host, shared.pool, [*weights.values()], owner, persistent=True)
-            )
+            owner = f"the weights of {self._resources.name}"
+            move_weights([executable], lambda x: copies(shared.host, shared.pool, x, owner, persistent=True))
         return executable
 
 

@@ -1,9 +1,9 @@
 """Memory that the caller owns, for a model's weights or its workspace."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class BoundMemory:
         if weights is not None:
             for executable in self._moved:  # which may be other variants than are moved now
                 executable.use_weights(executable.stored_weights)
-            copy_weights(parts, weights)
+            move_weights(parts, partial(_copies_in, weights))
             self._moved = parts
         if workspace is not None:
             if isinstance(self._resources.memory, BoundPolicy):
@@ -83,30 +83,29 @@ def as_bytes(buffer: Any, purpose: str, least: int) -> Array:
     return array.reshape(-1).view(U8)
 
 
-def distinct_weights(executables: Sequence[Executable]) -> dict[tuple[int, int], Array]:
+def _distinct_weights(executables: Sequence[Executable]) -> dict[tuple[int, int], Array]:
     return {_identity(weight): weight for executable in executables for weight in executable.stored_weights}
 
 
 def weight_bytes(executables: Sequence[Executable]) -> int:
-    return sum(aligned(weight.nbytes) for weight in distinct_weights(executables).values())
+    return sum(aligned(weight.nbytes) for weight in _distinct_weights(executables).values())
 
 
-def copy_weights(executables: Sequence[Executable], buffer: Array) -> None:
-    weights = distinct_weights(executables)
-    starts = accumulate((aligned(weight.nbytes) for weight in weights.values()), initial=0)
-    places = [
-        buffer[start : start + weight.nbytes] for start, weight in zip(starts, weights.values(), strict=False)
-    ]
-    for place, weight in zip(places, weights.values(), strict=True):
-        place[:] = weight
-    use_copies(executables, places)
-
-
-def use_copies(executables: Sequence[Executable], copies: Sequence[Array]) -> None:
-    """`copies` are in the order of `distinct_weights`."""
-    places = dict(zip(distinct_weights(executables), copies, strict=True))
+def move_weights(executables: Sequence[Executable], copy: Callable[[list[Array]], list[Array]]) -> None:
+    """Has them read their weights from the copies that `copy` makes."""
+    weights = _distinct_weights(executables)
+    copies = dict(zip(weights, copy([*weights.values()]), strict=True))
     for executable in executables:
-        executable.use_weights([places[_identity(weight)] for weight in executable.stored_weights])
+        executable.use_weights([copies[_identity(weight)] for weight in executable.stored_weights])
+
+
+def _copies_in(buffer: Array, weights: list[Array]) -> list[Array]:
+    copies = []
+    for weight in weights:
+        buffer[: weight.nbytes] = weight
+        copies.append(buffer[: weight.nbytes])
+        buffer = buffer[aligned(weight.nbytes) :]
+    return copies
 
 
 def _identity(weight: Array) -> tuple[int, int]:
