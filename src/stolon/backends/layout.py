@@ -1,8 +1,9 @@
 """What a segment's sizes come to in a run, and where its temporaries then lie. It is alike on all devices."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from operator import ge, itemgetter
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +18,12 @@ from stolon.program.sharing import share_in_place
 KEPT_PLANS = 256
 
 
-class Sized(Protocol):
-    @property
-    def workspace_bytes(self) -> int: ...
-    @property
-    def counts(self) -> tuple[int, ...]:
-        """The elements of each slot that the segment creates."""
+@dataclass(frozen=True, eq=False)
+class Sized:
+    """A table for one set of sizes. Each device adds what it launches from."""
 
-
-_Sized = TypeVar("_Sized", bound=Sized)
+    workspace_bytes: int
+    counts: tuple[int, ...]  # the elements of each slot that the segment creates
 
 
 class ArenaEntry(NamedTuple):
@@ -36,7 +34,7 @@ class ArenaEntry(NamedTuple):
     size: int
 
 
-class LaunchTable(Generic[_Sized]):
+class LaunchTable:
     """A device's table numbers the expressions of its launches, and fills in their values for new sizes."""
 
     header_bytes: int  # at the start of the workspace
@@ -58,7 +56,7 @@ class LaunchTable(Generic[_Sized]):
     def symbols(self) -> list[str]:
         return sorted(symbols_in(*self._dims))
 
-    def sized(self, bindings: Mapping[str, int]) -> _Sized:
+    def sized(self, bindings: Mapping[str, int]) -> Sized:
         return self._sized.get(tuple([bindings[name] for name in self.symbols]), lambda: self._size(bindings))
 
     def reserve(self, bindings: Mapping[str, int]) -> None:
@@ -94,11 +92,11 @@ class LaunchTable(Generic[_Sized]):
         """For one turn of each launch."""
         return [evaluate(launch.flops, bindings) for launch in self.segment.launches]
 
-    def _fill_in(self, values: list[int], offsets: Array, height: int, counts: tuple[int, ...]) -> _Sized:
+    def _fill_in(self, values: list[int], offsets: Array, height: int, counts: tuple[int, ...]) -> Sized:
         """From the expressions' values, each buffer's offset in the arena, and the arena's size."""
         raise NotImplementedError
 
-    def _size(self, bindings: Mapping[str, int]) -> _Sized:
+    def _size(self, bindings: Mapping[str, int]) -> Sized:
         values = self._values(bindings)
         if max(values[number] for number in (*self._sizes, *self._counts, *self._scratch)) > MOST_ELEMENTS:
             raise MemoryError("a tensor is larger than any memory")  # and its offsets might overflow
@@ -115,7 +113,7 @@ class LaunchTable(Generic[_Sized]):
         return min([(np.array(offsets, np.int64), height), *roomier], key=itemgetter(1))
 
     def _forget_sizes(self) -> None:
-        self._sized: Memo[tuple[int, ...], _Sized] = Memo(KEPT_PLANS)
+        self._sized: Memo[tuple[int, ...], Sized] = Memo(KEPT_PLANS)
         self._arenas: Memo[tuple[int, ...], tuple[Array, int]] = Memo(KEPT_PLANS)
 
     def _values(self, bindings: Mapping[str, int]) -> list[int]:

@@ -33,9 +33,8 @@ class FreeList:
         if before := self._by_end.get((region, address)):
             self.remove(before)
             size, address = size + before.size, before.address
-        merged = self._by_start[region, address] = self._by_end[region, address + size] = Span(
-            size, address, region
-        )
+        merged = Span(size, address, region)
+        self._by_start[region, address] = self._by_end[region, address + size] = merged
         insort(self._by_size, merged)
 
     def remove_best_fit(self, size: int) -> Span | None:

@@ -26,10 +26,6 @@ class Block:
     size: int
     region: int
 
-    @property
-    def span(self) -> Span:
-        return Span(self.size, self.address, self.region)
-
 
 @dataclass(frozen=True)
 class MemoryStats:
@@ -216,7 +212,7 @@ class Pool:
 
     def _claim(self, address: int, size: int, region: int) -> Block:
         block = Block(address, size, region)
-        self._live[loan := weakref.ref(block, self._dropped.append)] = block.span
+        self._live[loan := weakref.ref(block, self._dropped.append)] = Span(size, address, region)
         if self._closed:
             self._tidy_after(loan)
         self.used += size

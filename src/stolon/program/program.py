@@ -1,6 +1,6 @@
 """A compiled model. Tensors are numbered slots, and sizes are expressions of the symbolic dimensions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -111,6 +111,14 @@ class Segment(NamedTuple):
     repeats: tuple[Repeat, ...] = ()
     device: str = CPU  # of its kernels, and of all their slots
     overwrites_state: bool = False  # then it is the last step, and waits for all others
+
+    def blocks(self) -> Iterator[tuple[range, Dim | None]]:
+        """The positions of each repeat with its times, and of each other launch with None, in order."""
+        repeats, position = {repeat.first: repeat for repeat in self.repeats}, 0
+        while position < len(self.launches):
+            _, last, times = repeats.get(position, (position, position, None))
+            yield range(position, last + 1), times
+            position = last + 1
 
 
 class Operand(NamedTuple):

@@ -18,6 +18,7 @@ from stolon.observe.trace import Trace
 
 class Device:
     name = "cpu"
+    _headroom: float = 1  # how many times larger than was asked for an allocator's regions are
 
     def __init__(self) -> None:
         self.priority_gate = PriorityGate()  # the CPU's serves all devices, and so does its trace
@@ -59,7 +60,9 @@ class Device:
             pool.trim()
 
     def new_pool(self, allocator: Allocator | None = None) -> Pool:
-        return self._adopt(Pool(allocator, self._count_memory))
+        pool = Pool(allocator, self._count_memory, self._headroom)
+        self._pools.append(weakref.ref(pool, self._pools.remove))
+        return pool
 
     def array(self, lease: Lease, dtype: DType, shape: Sequence[int]) -> Any:
         return lease.array(dtype, shape)
@@ -74,13 +77,10 @@ class Device:
         """A stored weight, into the start of an array."""
         place.read_into(into)
 
-    def _adopt(self, pool: Pool) -> Pool:
-        self._pools.append(weakref.ref(pool, self._pools.remove))
-        return pool
-
     def _count_memory(self) -> None:
-        if trace := self.trace:
-            trace.count("memory in use", bytes=sum(pool.used for pool in self._live_pools()))
+        if trace := cpu().trace:
+            name = "memory in use" if self is cpu() else f"memory in use on {self}"
+            trace.count(name, bytes=sum(pool.used for pool in self._live_pools()))
 
     def _live_pools(self) -> list[Pool]:
         return [pool for reference in self._pools.copy() if (pool := reference())]

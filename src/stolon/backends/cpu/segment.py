@@ -8,7 +8,7 @@ import numpy as np
 from stolon.backends.cpu.abi import Base, Jump, Record, TableField
 from stolon.backends.cpu.code import LinkedCode
 from stolon.backends.cpu.threads import ThreadPool
-from stolon.backends.layout import LaunchTable
+from stolon.backends.layout import LaunchTable, Sized
 from stolon.core.dims import Dim, evaluate, minimum
 from stolon.core.dtypes import Array
 from stolon.core.memo import cached_property
@@ -16,15 +16,13 @@ from stolon.memory.planner import aligned
 from stolon.program.program import Address, Launch, Segment, Slot, lifetimes
 
 
-@dataclass(frozen=True, slots=True)
-class SizedSegment:
+@dataclass(frozen=True, eq=False)
+class SizedSegment(Sized):
     words: Array
     address: int
-    workspace_bytes: int
-    counts: tuple[int, ...]
 
 
-class SegmentTable(LaunchTable[SizedSegment]):
+class SegmentTable(LaunchTable):
     """Everything that no size affects is laid out once. New sizes only evaluate and fill in."""
 
     def __init__(
@@ -86,42 +84,35 @@ class SegmentTable(LaunchTable[SizedSegment]):
             flops[first] += (evaluate(times, bindings) - 1) * sum(flops[first : last + 1])
         return flops
 
-    def _fill_in(
-        self, values: list[int], offsets: Array, height: int, counts: tuple[int, ...]
-    ) -> SizedSegment:
+    def _fill_in(self, values: list[int], offsets: Array, height: int, counts: tuple[int, ...]) -> Sized:
         stride = aligned(max(values[number] for number in self._scratch), 128)
+        start = self.header_bytes + stride * self.threads
         words = self._template.copy()
         words[self._dim_words[0]] += np.array(values, np.int64)[self._dim_words[1]]
-        words[self._offset_words[0]] += offsets[self._offset_words[1]]
+        words[self._offset_words[0]] += start + offsets[self._offset_words[1]]
         # Scratch goes first, where it stays warm whatever the sizes are.
         words[TableField.SCRATCH], words[TableField.SCRATCH_STRIDE] = self.header_bytes, stride
-        words[self._offset_words[0]] += (start := self.header_bytes + stride * self.threads)
-        return SizedSegment(words, words.ctypes.data, start + height, counts)
+        return SizedSegment(start + height, counts, words, words.ctypes.data)
 
 
 def _records(segment: Segment, code: LinkedCode) -> Iterator[tuple[Launch | None, list[Address | Dim]]]:
     """The launches' records. One jump before a repeat skips it if it is empty, and one after it goes back."""
-    repeats = {repeat.first: repeat for repeat in segment.repeats}
-    position = index = 0
-    while index < len(segment.launches):
-        repeat = repeats.get(index)
-        run = segment.launches[index : (repeat.last if repeat else index) + 1]
-        index += len(run)
-        top = position = position + (Jump.MOVES if repeat else 0)
+    position = 0
+    for block, times in segment.blocks():
+        top = position = position + (0 if times is None else Jump.MOVES)
         records: list[tuple[Launch | None, list[Address | Dim]]] = []
         moves: list[Dim] = []
-        for launch in run:
+        for launch in segment.launches[block.start : block.stop]:
             for place, argument in enumerate(launch.arguments, position + Record.ARGUMENTS):
                 if isinstance(argument, Address) and argument.step != 0:
                     moves += place, argument.step
-            records.append(
-                (launch, _record(code[launch.kernel], launch.units, launch.grain, launch.arguments))
-            )
+            record = _record(code[launch.kernel], launch.units, launch.grain, launch.arguments)
+            records.append((launch, record))
+            position += len(record)
+        if times is not None:
+            records.append((None, _record(0, times - 1, top, moves)))
             position += len(records[-1][1])
-        if repeat:
-            records.append((None, _record(0, repeat.times - 1, top, moves)))
-            position += len(records[-1][1])
-            yield None, _record(0, 1 - minimum(repeat.times, 1), position, ())
+            yield None, _record(0, 1 - minimum(times, 1), position, ())
         yield from records
 
 

@@ -52,10 +52,8 @@ class ThreadPool:
         self.started, self._starting = False, threading.Lock()
         self._workers.clear()
         self._words[:] = 0
-        self._words[PoolField.THREADS], self._words[PoolField.TOP_PRIORITY] = (
-            self.threads,
-            self._priority_gate,
-        )
+        self._words[PoolField.THREADS] = self.threads
+        self._words[PoolField.TOP_PRIORITY] = self._priority_gate
         native.init_condition(_at(self._words, PoolField.WAKE), _at(self._words, PoolField.MUTEX))
 
 

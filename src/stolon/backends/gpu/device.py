@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stolon.backends.cpu.device import Device, cpu
+from stolon.backends.cpu.device import Device
 from stolon.backends.gpu.command_queue import CommandQueue
 from stolon.backends.gpu.driver import Driver
 from stolon.cache.packs import Place
@@ -20,11 +20,11 @@ from stolon.memory.pool import Pool
 from stolon.memory.regions import Allocator
 from stolon.system.interrupts import deferred
 
-HEADROOM = 1.25  # a region is this much larger than was asked for, so that growing shapes seldom need another
-
 
 class Gpu(Device):
     """Its streams are threads like the CPU's. Whoever has work borrows a queue, and waits for it to end."""
+
+    _headroom = 1.25  # so that growing shapes seldom need another region
 
     def __init__(self, driver: Driver) -> None:
         self.name, self.driver = driver.name, driver
@@ -32,7 +32,7 @@ class Gpu(Device):
         super().__init__()
 
     def new_pool(self, allocator: Allocator | None = None) -> Pool:
-        return self._adopt(Pool(self.driver, self._count_memory, HEADROOM))
+        return super().new_pool(self.driver)
 
     def array(self, lease: Lease, dtype: DType, shape: Sequence[int]) -> Any:
         return GpuArray(self, lease, lease.block.address, dtype, tuple(shape))
@@ -59,10 +59,6 @@ class Gpu(Device):
                 queue.finish()  # even after an error, since the memory that it works on is freed next
             idle.append(queue)
 
-    def _count_memory(self) -> None:
-        if trace := cpu().trace:
-            trace.count(f"memory in use on {self}", bytes=sum(pool.used for pool in self._live_pools()))
-
 
 class GpuArray:
     """Dense, with the little of NumPy's interface that the runtime uses. Its copies block."""
@@ -75,9 +71,8 @@ class GpuArray:
         self.nbytes = self.size * dtype.itemsize
 
     def reshape(self, shape: int | Sequence[int]) -> "GpuArray":
-        return self._view(
-            0, (self.size,) if shape == -1 else tuple(np.atleast_1d(shape).astype(int).tolist())
-        )
+        sizes = [self.size] if shape == -1 else np.atleast_1d(shape).astype(int).tolist()
+        return self._view(0, tuple(sizes))
 
     def __getitem__(self, elements: slice) -> "GpuArray":
         """A run of a flat array."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stolon.backends.gpu.device import Gpu, GpuArray
 from stolon.backends.gpu.driver import DeviceAddress, Module
-from stolon.backends.layout import LaunchTable
+from stolon.backends.layout import LaunchTable, Sized
 from stolon.core.dtypes import Array
 from stolon.core.memo import cached_property
 from stolon.program.program import Address, Segment, Slot
@@ -32,9 +32,7 @@ class GpuCall(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class SizedCalls:
-    workspace_bytes: int
-    counts: tuple[int, ...]
+class SizedCalls(Sized):
     values: list[int]
     offsets: list[int]
     turns: list[tuple[range, int]]  # runs of launches, and how often each is gone through
@@ -45,7 +43,7 @@ class SizedCalls:
         return [(number, turn) for run, times in self.turns for turn in range(times) for number in run]
 
 
-class GpuTable(LaunchTable[SizedCalls]):
+class GpuTable(LaunchTable):
     """The workspace starts with the status. `weights` are by slot, and empty under a memory limit."""
 
     header_bytes = 256
@@ -79,7 +77,7 @@ class GpuTable(LaunchTable[SizedCalls]):
             ]
             for launch in segment.launches
         ]
-        self._repeats = [(first, last, self._number(times)) for first, last, times in segment.repeats]
+        self._blocks = [(x, self._number(1 if times is None else times)) for x, times in segment.blocks()]
 
     def calls(
         self, sized: SizedCalls, part: slice, workspace: int, addresses: Sequence[int]
@@ -98,9 +96,5 @@ class GpuTable(LaunchTable[SizedCalls]):
                 yield GpuCall(number, groups, [resolved(x, turn) for x in self._arguments[number]])
 
     def _fill_in(self, values: list[int], offsets: Array, height: int, counts: tuple[int, ...]) -> SizedCalls:
-        turns, position = [], 0
-        for first, last, times in self._repeats:
-            turns += [(range(position, first), 1), (range(first, last + 1), values[times])]
-            position = last + 1
-        turns.append((range(position, len(self._groups)), 1))
+        turns = [(block, values[times]) for block, times in self._blocks]
         return SizedCalls(self.header_bytes + height, counts, values, offsets.tolist(), turns)

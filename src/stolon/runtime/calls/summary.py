@@ -58,12 +58,12 @@ def workspace_sizes(executable: Executable, bindings: Bindings) -> tuple[int, in
 
 def summarise(executable: Executable, bindings: Bindings, limit: int | None = None) -> Summary:
     with forks.excluded():
-        from stolon.runtime.offload.planners import plan_for, planner_of  # a plain run never needs them
+        from stolon.runtime.offload.planning.plans import planner_of  # a plain run never needs it
 
     program = executable.program
     workspace, lower_bound = workspace_sizes(executable, bindings)
     measures = []
-    if limit is not None and (plan := plan_for(executable, bindings, limit)):
+    if limit is not None and (plan := planner_of(executable).plan(bindings, limit)):
         measures, tables = plan.measures(), [x.arrangement.table for x in plan.segments.values()]
         if plan.is_complete:
             workspace = max((table.sized(plan.bindings).workspace_bytes for table in tables), default=0)

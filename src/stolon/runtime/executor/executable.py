@@ -97,11 +97,11 @@ class Executable:
         return {i: step.segment for i, step in enumerate(self._steps) if isinstance(step, SegmentActor)}
 
     @property
-    def tables(self) -> list[LaunchTable[Any]]:
+    def tables(self) -> list[LaunchTable]:
         return [segment.table for segment in self.segments.values()]
 
     @property
-    def tables_in_use(self) -> list[LaunchTable[Any]]:
+    def tables_in_use(self) -> list[LaunchTable]:
         return [segment.in_use for segment in self.segments.values() if segment.in_use]
 
     def revealed_by(self, inputs: Sequence[Array], bindings: Bindings) -> Bindings:
@@ -120,7 +120,7 @@ class Executable:
         nested = (part for body in self.bodies.values() for part in body.load_any(stop).with_bodies(stop))
         return [*dict.fromkeys([self, *nested])]
 
-    def tables_with_bindings(self, bindings: Bindings) -> Iterator[tuple[LaunchTable[Any], Bindings]]:
+    def tables_with_bindings(self, bindings: Bindings) -> Iterator[tuple[LaunchTable, Bindings]]:
         """Its own segments and its bodies', each with what is known of its sizes before a run."""
         yield from ((table, bindings) for table in self.tables)
         for step in self.program.steps:

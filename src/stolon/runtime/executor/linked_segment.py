@@ -23,18 +23,18 @@ from stolon.runtime.executor.request import Request
 Arrays: TypeAlias = tuple[Any, ...]  # those that a segment reads, and then those that it creates
 
 # Makes a table of a program's kernels, given the weights that the launches name.
-Link: TypeAlias = Callable[[Segment, Sequence[Slot], Any], LaunchTable[Any]]
+Link: TypeAlias = Callable[[Segment, Sequence[Slot], Any], LaunchTable]
 
 
 class LinkedSegment:
     """On the CPU. `link` has made `table`, and can make others of the same kernels."""
 
     def __init__(
-        self, table: LaunchTable[Any], link: Link, device: Device, pool: Pool, recorder: FlightRecorder
+        self, table: LaunchTable, link: Link, device: Device, pool: Pool, recorder: FlightRecorder
     ) -> None:
         self.table, self.link, self.device, self.pool = table, link, device, pool
         self.host, self._recorder = cpu(), recorder
-        self.in_use: LaunchTable[Any] | None = table  # under a limit, the last that ran in its place
+        self.in_use: LaunchTable | None = table  # under a limit, the last that ran in its place
         self.early: dict[int, int] = {}  # the outputs that no later step needs or could make again
         first, last = (table.segment.launches[end].origin for end in (0, -1))
         self.name = f"the kernels of {first}" if first == last else f"the kernels from {first} to {last}"

@@ -16,7 +16,7 @@ from stolon.cache.packs import Place
 from stolon.core.dtypes import Array, DType
 from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import Bindings
-from stolon.memory.pool import Block, Pool
+from stolon.memory.pool import Pool
 from stolon.runtime.executor.linked_segment import Arrays, LinkedSegment
 from stolon.runtime.executor.request import NEVER_GIVES_WAY, Prepared, Request, Stop, never
 from stolon.system import forks
@@ -109,7 +109,7 @@ class BoundPolicy(MemoryPolicy):
     def move_to(self, buffer: Array) -> None:
         """Takes a turn too, since the new buffer may be the old one."""
         with holding(self._turn, never):
-            self._buffer, self._block = buffer, Block(buffer.ctypes.data, buffer.nbytes, 0)
+            self._buffer, self._address = buffer, buffer.ctypes.data
 
     @deferred()
     def launch(
@@ -118,7 +118,7 @@ class BoundPolicy(MemoryPolicy):
         # To pause with the buffer would keep the more urgent run waiting for ever.
         request = request._replace(priority=NEVER_GIVES_WAY)
         with holding(self._turn, request.stop), allowed():
-            if (nbytes := sized.workspace_bytes) > (size := self._block.size):
+            if (nbytes := sized.workspace_bytes) > (size := self._buffer.nbytes):
                 problem = f"a workspace of {nbytes:,} bytes is needed, and the bound one has {size:,}"
                 raise MemoryLimitError(f"{segment.name}: {problem}; bind a larger one", nbytes)
-            segment.drive(segment.table, sized, self._block.address, arrays, bindings, request)
+            segment.drive(segment.table, sized, self._address, arrays, bindings, request)

@@ -46,12 +46,11 @@ class SegmentActor:
 
     def sized(self, bindings: Bindings) -> Sized:
         try:
-            sized: Sized = self.segment.table.sized(bindings)
+            return self.segment.table.sized(bindings)
         except (MemoryError, OverflowError) as error:
             raise MemoryLimitError(
                 f"the run needs more memory than there is: {self._largest(bindings)}"
             ) from error
-        return sized
 
     def _result(self, slot: int, count: int, request: Request) -> AnyArray:
         """The caller's buffer, if there is one that it fits."""

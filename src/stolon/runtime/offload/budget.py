@@ -4,7 +4,6 @@ Everyone claims all that they will need before they allocate any of it, and nobo
 So the pool under a budget always has room, and waiting cannot deadlock.
 """
 
-import heapq
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -56,7 +55,7 @@ class Budget:
     def restart(self) -> bool:
         """With no run and nobody waiting, as in a forked child. Returns whether that ended any claim."""
         self._changed = Monitor()  # re-entrant, since a finaliser may release a claim
-        self._line: list[tuple[int, int]] = []
+        self._line: set[tuple[int, int]] = set()
         ended = {x for x in self._claims.copy() if (claim := x()) and claim.need.use is not Use.KEPT}
         self._claims -= ended
         return bool(ended)
@@ -75,9 +74,7 @@ class Budget:
                     stop()
             return claim
         finally:
-            with self._changed:
-                if ticket in self._line:
-                    self._leave_line(ticket)
+            self._leave_line(ticket)
 
     def admit_batch(self, need: Need, stop: Callable[[], None]) -> Claim:
         """A batch must leave room for its own run, and for those of the batches before it."""
@@ -112,12 +109,12 @@ class Budget:
     def _try_run(self, need: Need | None, ticket: tuple[int, int]) -> Claim | None:
         """None after a short wait, if it is not this run's turn."""
         with self._changed:
-            if ticket in self._line and need is None:  # it waits for streams, so it must let them by
+            if need is None:  # it waits for streams, so it must let them by
                 self._leave_line(ticket)
-            elif ticket not in self._line and need is not None:
-                heapq.heappush(self._line, ticket)
-            if need is not None and self._line[0] == ticket and self._fits(need):
-                return Claim(self, need)
+            else:
+                self._line.add(ticket)
+                if min(self._line) == ticket and self._fits(need):
+                    return Claim(self, need)
             self._changed.wait(POLL_SECONDS)
         return None
 
@@ -135,6 +132,7 @@ class Budget:
             self._changed.notify_all()
 
     def _leave_line(self, ticket: tuple[int, int]) -> None:
-        self._line.remove(ticket)
-        heapq.heapify(self._line)
-        self._changed.notify_all()
+        with self._changed:
+            if ticket in self._line:
+                self._line.remove(ticket)
+                self._changed.notify_all()

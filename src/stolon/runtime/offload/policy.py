@@ -2,9 +2,9 @@
 
 import traceback
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 
@@ -24,21 +24,12 @@ from stolon.runtime.executor.request import NEVER_GIVES_WAY, Prepared, Request, 
 from stolon.runtime.offload.account import Account
 from stolon.runtime.offload.budget import Claim, Need, Use
 from stolon.runtime.offload.limit import Limit
-from stolon.runtime.offload.planners import plan_for, planner_of
-from stolon.runtime.offload.planning.plans import OffloadPlan
-from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
+from stolon.runtime.offload.planning.plans import OffloadPlan, planner_of
+from stolon.runtime.offload.planning.segments import SegmentPlanner
 from stolon.runtime.offload.planning.slices import Slicing, run_in_slices
 from stolon.system import interrupts
 
 AMPLE_SHARE = 4  # to promise a run this fraction of the room, though less would do, is in nobody's way
-
-
-class MemoryGrant(NamedTuple):
-    """A run's part of the limit."""
-
-    account: Account
-    plans: Mapping[SegmentPlanner, SegmentPlan]  # for the segments that were planned ahead
-    share: float  # of the weights that the others may keep in memory
 
 
 class OffloadPolicy(MemoryPolicy):
@@ -106,11 +97,12 @@ class OffloadPolicy(MemoryPolicy):
     def launch(
         self, segment: LinkedSegment, sized: Sized, arrays: Arrays, bindings: Bindings, request: Request
     ) -> None:
-        grant: MemoryGrant = request.grant
+        account = _account(request)
         planner, reads = self._planners[segment], len(segment.table.segment.reads)
-        plan = grant.plans.get(planner) or planner.plan(bindings, grant.account.left, grant.share)
+        planned = account.plan.segments if account.plan.is_complete else {}
+        plan = planned.get(planner) or planner.plan(bindings, account.left, account.plan.share)
         if plan is None:
-            grant.account.require((plan := planner.tightest(bindings)).nbytes, segment.name)
+            account.require((plan := planner.tightest(bindings)).nbytes, segment.name)
         chosen = plan.arrangement
         segment.in_use = table = chosen.table
         with self._limit.swap_file(evaluate(chosen.schedule.swap_bytes, bindings)) as swap_file:
@@ -133,7 +125,7 @@ class OffloadPolicy(MemoryPolicy):
 
         def need() -> Need | None:
             nonlocal plan, room
-            if plan := plan_for(executable, known, room := budget.room(Use.KEPT, Use.SUBMITTED)):
+            if plan := planner_of(executable).plan(known, room := budget.room(Use.KEPT, Use.SUBMITTED)):
                 is_exact = plan.is_complete and plan.working + sum(plan.weight_groups.values()) <= room
                 return Need(plan.working, plan.weight_groups) if is_exact else Need(room)
             least = planner_of(executable).least(known)
@@ -148,11 +140,10 @@ class OffloadPolicy(MemoryPolicy):
         claim = budget.admit_run(need, request.priority, request.stop)
         assert plan is not None
         with interrupts.deferred():  # the account changes with each array, so Ctrl-C comes as a timeout does
-            account, results = Account(budget, self._pool_on, room, inputs), []
+            account, results = Account(executable.resources.shared, room, plan, inputs), []
             try:
-                grant = MemoryGrant(account, plan.segments if plan.is_complete else {}, plan.share)
                 # To pause while holding room might keep the more urgent run waiting for ever.
-                admitted = request._replace(stop=stop, priority=NEVER_GIVES_WAY, grant=grant)
+                admitted = request._replace(stop=stop, priority=NEVER_GIVES_WAY, grant=account)
                 if plan.slicing:
                     results = self._run_in_slices(executable, plan.slicing, known, inputs, admitted)
                 else:
@@ -191,5 +182,4 @@ class OffloadPolicy(MemoryPolicy):
 
 
 def _account(request: Request) -> Account:
-    grant: MemoryGrant = request.grant
-    return grant.account
+    return cast(Account, request.grant)

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
 
+from stolon.memory.planner import Timeline
 from stolon.runtime.offload.planning.costs import task_seconds
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
 
@@ -62,11 +62,8 @@ def peak(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> int:
     sizes = schedule.sizes(bindings)
     uses = [(slot, position) for position, task in enumerate(schedule.tasks) for slot in task.slots]
     first, last = dict(reversed(uses)), dict(uses)
-    changes = [0] * (len(schedule.tasks) + 1)
-    for slot in schedule.temporaries:
-        changes[first[slot]] += sizes[slot]
-        changes[last[slot] + 1] -= sizes[slot]
-    return max(accumulate(changes))
+    slots = list(schedule.temporaries)
+    return Timeline([(first[slot], last[slot]) for slot in slots]).peak([sizes[slot] for slot in slots])
 
 
 def floor(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> int:

@@ -25,14 +25,14 @@ class Task:
     def writes(self) -> frozenset[int]:
         return frozenset(slot for launch in self.launches for slot in launch.writes)
 
-    def renamed(self, names: Mapping[int, int]) -> "Task":
-        """On other slots."""
+    def renamed(self, names: Mapping[int, int], offsets: Mapping[int, int] = {}) -> "Task":
+        """On other slots. A slot that has one of `offsets` lies that many bytes into its new one."""
         if names.keys().isdisjoint(self.slots):
             return self
-        return Task(tuple(_renamed(launch, names) for launch in self.launches), self.times)
+        return Task(tuple(_renamed(launch, names, offsets) for launch in self.launches), self.times)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LaunchSchedule:
     """`slots` are the program's, and then those that offloading has added."""
 
@@ -42,15 +42,11 @@ class LaunchSchedule:
     swap_file: int  # the slot that holds its descriptor
     swap_bytes: Dim = 0
     given: tuple[int, ...] = ()  # added slots that a run supplies, after those that the original reads
+    reordered: bool = False
 
     @classmethod
     def of(cls, segment: Segment, slots: Sequence[Slot]) -> Self:
-        repeats, position = {repeat.first: repeat for repeat in segment.repeats}, 0
-        tasks = []
-        while position < len(segment.launches):
-            _, last, times = repeats.get(position, (position, position, None))
-            tasks.append(Task(segment.launches[position : last + 1], times))
-            position = last + 1
+        tasks = (Task(segment.launches[block.start : block.stop], times) for block, times in segment.blocks())
         return cls(tuple(tasks), (*slots, Slot(I64, 1)), segment, len(slots), given=(len(slots),))
 
     def with_tasks(self, tasks: Iterable[Task], added: Iterable[Slot] = ()) -> Self:
@@ -85,14 +81,15 @@ class LaunchSchedule:
         )
 
 
-def _renamed(launch: Launch, names: Mapping[int, int]) -> Launch:
+def _renamed(launch: Launch, names: Mapping[int, int], offsets: Mapping[int, int]) -> Launch:
     def name(slot: int) -> int:
         return names.get(slot, slot)
 
+    def moved(address: Address) -> Address:
+        return Address(name(address.slot), address.start + offsets.get(address.slot, 0), address.step)
+
     return launch._replace(
-        arguments=tuple(
-            x._replace(slot=name(x.slot)) if isinstance(x, Address) else x for x in launch.arguments
-        ),
+        arguments=tuple(moved(x) if isinstance(x, Address) else x for x in launch.arguments),
         writes=tuple(map(name, launch.writes)),
         in_place=tuple((name(source), name(result)) for source, result in launch.in_place),
         pieces=launch.pieces and launch.pieces._replace(slot=name(launch.pieces.slot)),

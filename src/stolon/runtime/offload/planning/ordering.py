@@ -1,6 +1,7 @@
 """Looks for an order of a segment's tasks in which fewer bytes are alive at once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from heapq import heappop, heappush
 
 from stolon.memory.planner import Timeline
@@ -13,7 +14,8 @@ def lighter_order(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> Laun
     sizes = schedule.sizes(bindings)
     orders = dict.fromkeys(map(tuple, _Graph(schedule, sizes).orders()))
     orders.pop(tuple(range(len(schedule.tasks))), None)
-    others = (schedule.with_tasks(schedule.tasks[task] for task in order) for order in orders)
+    reordered = replace(schedule, reordered=True)
+    others = (reordered.with_tasks(schedule.tasks[task] for task in order) for order in orders)
     return min([schedule, *others], key=lambda candidate: _peak(candidate, sizes))
 
 

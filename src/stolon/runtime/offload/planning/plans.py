@@ -1,7 +1,7 @@
 """The cheapest way to run a whole program in a given room."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ from stolon.core.guards import Bindings
 from stolon.core.memo import Memo, cached_property
 from stolon.core.sizes import format_size
 from stolon.memory.pool import paged
-from stolon.program.program import CPU, HostCall, Program
+from stolon.program.program import CPU, HostCall
+from stolon.runtime.executor.executable import Executable
+from stolon.runtime.executor.host_actor import first_bindings
 from stolon.runtime.offload.planning import costs
 from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
 from stolon.runtime.offload.planning.slices import Slicing, copied_bytes, slicings
@@ -20,19 +22,12 @@ KEPT_PLANS = 256
 SLICE_SECONDS = 1e-4  # of Python
 
 
-class _Part(NamedTuple):
-    """A segment whose sizes are known, and the tensors that are alive while it runs."""
-
-    planner: SegmentPlanner
-    tensors: int
-
-
 class _Outline(NamedTuple):
     """What is known of a run before any choice is made for its segments."""
 
     bindings: Bindings
     slicing: Slicing | None
-    parts: list[_Part]
+    tensors: dict[SegmentPlanner, int]  # the bytes alive during each segment whose sizes are known
     peak: int  # of tensors alone, and of bodies at their tightest
     is_complete: bool  # no size depends on data
 
@@ -68,7 +63,7 @@ class OffloadPlan:
         streamed, recomputed = sum(x.streamed_bytes for x in parts), sum(x.recomputed for x in parts)
         swapped = sum(evaluate(x.schedule.swap_bytes, self.bindings) for x in parts)
         measures = {
-            "reorders kernels": any(x.reordered for x in parts),
+            "reorders kernels": any(x.schedule.reordered for x in parts),
             f"runs in {slicing.count} slices of {slicing.length}" if slicing else "": slicing,
             f"streams {format_size(streamed)} of weights": streamed,
             f"repeats {recomputed} kernels": recomputed,
@@ -78,26 +73,19 @@ class OffloadPlan:
 
 
 class OffloadPlanner:
-    """`segments` are by position among the steps. `body_need` gives the least that a step's bodies take.
+    """Its executable keeps it, so it must not refer back. A summary uses it too, with no limit."""
 
-    The caller has the memory of the `brought` slots.
-    """
-
-    def __init__(
-        self,
-        program: Program,
-        segments: Mapping[int, SegmentPlanner],
-        handed_over: Mapping[int, int],
-        body_need: Callable[[HostCall, Bindings], int],
-        brought: Collection[int] = (),
-    ) -> None:
-        self._program, self.segments, self._body_need = program, segments, body_need
-        self._brought = brought
-        own = set(handed_over.values())
+    def __init__(self, executable: Executable) -> None:
+        program, own = executable.program, set(executable.handed_over.values())
+        self._program, self._bodies, self._brought = program, executable.bodies, executable.brought()
+        self.segments = {  # by position among the steps
+            position: SegmentPlanner(segment, program.slots, executable.places)
+            for position, segment in executable.segments.items()
+        }
         self._copied = [
             x.slot
             for position, x in enumerate(program.outputs or ())
-            if position not in own or (program.slots[x.slot].device != CPU and x.slot not in brought)
+            if position not in own or (program.slots[x.slot].device != CPU and x.slot not in self._brought)
         ]
         self._plans: Memo[object, OffloadPlan | None] = Memo(KEPT_PLANS)
         self._least: Memo[object, int] = Memo(KEPT_PLANS)
@@ -106,7 +94,7 @@ class OffloadPlanner:
         """The smallest room for which there is a plan."""
 
         def need(outline: _Outline) -> int:
-            parts = (x.tensors + x.planner.tightest(outline.bindings).nbytes for x in outline.parts)
+            parts = (alive + x.tightest(outline.bindings).nbytes for x, alive in outline.tensors.items())
             return max(outline.peak, *parts, 1)
 
         return self._least.get((*bindings.items(),), lambda: min(map(need, self._extremes(bindings))))
@@ -114,30 +102,26 @@ class OffloadPlanner:
     def sufficient(self, bindings: Bindings, ample: int) -> int:
         """A room for which there is a plan. The search for the least is spared if `ample` plainly does."""
         whole = self._outline(bindings, None)
-        rough = max(whole.peak, *(x.tensors + x.planner.bare(bindings).nbytes for x in whole.parts), 1)
+        rough = max(whole.peak, *(alive + x.bare(bindings).nbytes for x, alive in whole.tensors.items()), 1)
         return rough if rough <= ample else self.least(bindings)
 
-    def plan(self, bindings: Bindings, room: int, other_weights: int = 0) -> OffloadPlan | None:
-        """`other_weights` are those of its bodies, which compete for the room."""
-        return self._plans.get((room, *bindings.items()), lambda: self._choose(bindings, room, other_weights))
+    def plan(self, bindings: Bindings, room: int) -> OffloadPlan | None:
+        return self._plans.get((room, *bindings.items()), lambda: self._choose(bindings, room))
 
-    def _choose(self, bindings: Bindings, room: int, other_weights: int) -> OffloadPlan | None:
-        def planned(outlines: Iterable[_Outline], evict: bool) -> Iterable[OffloadPlan]:
-            return filter(None, (self._plan(x, room, other_weights, evict) for x in outlines))
-
+    def _choose(self, bindings: Bindings, room: int) -> OffloadPlan | None:
         whole = self._outline(bindings, None)
-        best = self._plan(whole, room, other_weights, evict=False)
+        best = self._plan(whole, room, evict=False)
         if best and not any(plan.arrangement.streamed_bytes for plan in best.segments.values()):
             return best
-        for plan in planned(
-            (self._outline(bindings, slicing) for slicing in self._slicings(whole)), evict=False
-        ):
-            if best and best.seconds() <= plan.seconds():
-                break  # shorter slices only read the weights more often
-            best = plan
-        return best or min(
-            planned(self._extremes(bindings), evict=True), key=OffloadPlan.seconds, default=None
-        )
+        for slicing in self._slicings(whole):
+            if plan := self._plan(self._outline(bindings, slicing), room, evict=False):
+                if best and best.seconds() <= plan.seconds():
+                    break  # shorter slices only read the weights more often
+                best = plan
+        if best:
+            return best
+        evicting = (self._plan(outline, room, evict=True) for outline in self._extremes(bindings))
+        return min(filter(None, evicting), key=OffloadPlan.seconds, default=None)
 
     def _slicings(self, whole: _Outline) -> list[Slicing]:
         return slicings(self._program, whole.bindings) if whole.is_complete else []
@@ -148,25 +132,27 @@ class OffloadPlanner:
         shortest = {x.along: x for x in self._slicings(whole)}
         return [whole, *(self._outline(bindings, slicing) for slicing in shortest.values())]
 
-    def _plan(self, outline: _Outline, room: int, other_weights: int, evict: bool) -> OffloadPlan | None:
+    def _plan(self, outline: _Outline, room: int, evict: bool) -> OffloadPlan | None:
         if outline.peak > room:
             return None
-        share, plans, working = self._share(outline, room, other_weights), {}, outline.peak
-        for planner, tensors in outline.parts:
+        share, plans, working = self._share(outline, room), {}, outline.peak
+        for planner, tensors in outline.tensors.items():
             if (plan := planner.plan(outline.bindings, room - tensors, share, evict=evict)) is None:
                 return None
             plans[planner], working = plan, max(working, tensors + plan.workspace)
         return OffloadPlan(outline.bindings, outline.slicing, plans, working, share, outline.is_complete)
 
-    def _share(self, outline: _Outline, room: int, other_weights: int) -> float:
+    def _share(self, outline: _Outline, room: int) -> float:
         """If each of several segments took what it could, they would push out one another's weights."""
-        if len(self.segments) == 1 and not other_weights:
+        bodies = {part for body in self._bodies.values() for part in body.latest.with_bodies()}
+        of_bodies = sum(x.weight_bytes for body in bodies for x in planner_of(body).segments.values())
+        if len(self.segments) == 1 and not of_bodies:
             return 1
-        weights = other_weights + sum(planner.weight_bytes for planner in self.segments.values())
-        parts = (
-            x.tensors + paged(x.planner.plain.sized(outline.bindings).workspace_bytes) for x in outline.parts
-        )
-        return min(max(room - max(outline.peak, *parts, 0), 0) / max(weights, 1), 1)
+        weights = of_bodies + sum(planner.weight_bytes for planner in self.segments.values())
+        working = outline.peak
+        for planner, alive in outline.tensors.items():
+            working = max(working, alive + paged(planner.plain.sized(outline.bindings).workspace_bytes))
+        return min(max(room - working, 0) / max(weights, 1), 1)
 
     def _outline(self, whole: Bindings, slicing: Slicing | None) -> _Outline:
         """Follows the tensors between steps. What depends on data counts as nothing."""
@@ -175,7 +161,7 @@ class OffloadPlanner:
         readers = Counter([*(slot for step in program.steps for slot in step.reads), *outputs])
         sizes = {slot: self._bytes(slot, bindings) for step in program.steps for slot in step.creates}
         sizes |= dict.fromkeys(self._brought, 0)
-        complete, parts = program.outputs is not None and None not in sizes.values(), []
+        complete, tensors = program.outputs is not None and None not in sizes.values(), {}
         alive = peak = 0
         if slicing:
             copied = copied_bytes(slicing, program)
@@ -190,7 +176,7 @@ class OffloadPlanner:
                 complete &= not step.bodies
             elif planner := self.segments.get(position):
                 if bindings.keys() >= set(planner.plain.symbols):
-                    parts.append(_Part(planner, alive))
+                    tensors[planner] = alive
                 else:
                     complete = False
             peak = max(peak, alive)
@@ -198,10 +184,20 @@ class OffloadPlanner:
             alive -= sum(sizes.get(slot) or 0 for slot in set(step.reads) if not readers[slot])
         copies = [self._bytes(slot, bindings) for slot in self._copied]
         peak = max(peak, alive + sum(filter(None, copies)))
-        return _Outline(bindings, slicing, parts, peak, complete and None not in copies)
+        return _Outline(bindings, slicing, tensors, peak, complete and None not in copies)
+
+    def _body_need(self, step: HostCall, bindings: Bindings) -> int:
+        inner = zip(step.bodies, first_bindings(step, bindings), strict=True)
+        return max(planner_of(self._bodies[name].latest).least(known) for name, known in inner)
 
     def _bytes(self, number: int, bindings: Bindings) -> int | None:
         slot = self._program.slots[number]
         if slot.dtype == BOX or not symbols_in(slot.size) <= bindings.keys():
             return None
         return paged(evaluate(slot.size, bindings) * slot.dtype.itemsize)
+
+
+def planner_of(executable: Executable) -> OffloadPlanner:
+    planner: OffloadPlanner = executable.planner or OffloadPlanner(executable)
+    executable.planner = planner
+    return planner

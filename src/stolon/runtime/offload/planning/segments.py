@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stolon.backends.layout import LaunchTable
 from stolon.cache.packs import Pack, Place
@@ -12,7 +12,7 @@ from stolon.core.memo import Memo
 from stolon.memory.planner import rounded
 from stolon.memory.pool import paged
 from stolon.program.program import TRANSFER, Slot
-from stolon.runtime.executor.linked_segment import Link
+from stolon.runtime.executor.linked_segment import LinkedSegment
 from stolon.runtime.offload.planning.eviction import shed
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 from stolon.runtime.offload.planning.ordering import lighter_order
@@ -27,11 +27,10 @@ class Arrangement:
     """Launches for any sizes. A run supplies the swap file, `packs`, and then `weight_groups`."""
 
     schedule: LaunchSchedule
-    table: LaunchTable[Any]
+    table: LaunchTable
     packs: Sequence[Pack]
     weight_groups: Sequence[WeightGroup]
     streamed_bytes: int
-    reordered: bool
     recomputed: int  # launches
 
 
@@ -45,26 +44,16 @@ class SegmentPlan(NamedTuple):
         return self.workspace + self.resident
 
 
-class _Rewrite(NamedTuple):
-    """A schedule whose weights are still where the compiler put them. Equal only to itself."""
-
-    schedule: LaunchSchedule
-    identity: object
-    reordered: bool = False
-
-
 class SegmentPlanner:
     """Results are not counted here. A size that `bindings` lack is a `KeyError`."""
 
-    def __init__(
-        self, table: LaunchTable[Any], slots: Sequence[Slot], places: Sequence[Place], link: Link
-    ) -> None:
-        self.plain, self._places, self._link = table, places, link
-        self._original = _Rewrite(LaunchSchedule.of(table.segment, slots), object())
-        self.weight_groups = group_weights(self._original.schedule, places)
+    def __init__(self, segment: LinkedSegment, slots: Sequence[Slot], places: Sequence[Place]) -> None:
+        self.plain, self._places, self._link = segment.table, places, segment.link
+        self._original = LaunchSchedule.of(self.plain.segment, slots)
+        self.weight_groups = group_weights(self._original, places)
         self.weight_bytes = sum(group.nbytes for group in self.weight_groups)
-        self._orders: Memo[int, _Rewrite] = Memo(KEPT_TABLES)
-        self._shed: Memo[tuple[int, int], _Rewrite] = Memo(KEPT_TABLES)
+        self._orders: Memo[int, LaunchSchedule] = Memo(KEPT_TABLES)
+        self._shed: Memo[tuple[int, int], LaunchSchedule] = Memo(KEPT_TABLES)
         self._arrangements: Memo[object, Arrangement] = Memo(KEPT_TABLES)
         self._plans: Memo[object, SegmentPlan | None] = Memo(KEPT_TABLES)
         self._tightest: Memo[object, SegmentPlan] = Memo(KEPT_TABLES)
@@ -84,8 +73,8 @@ class SegmentPlanner:
         """It borrows nothing from other sizes, or a limit that one process names might not do in another."""
 
         def search() -> SegmentPlan:
-            lightest = self._if_lighter(self._reordered(bindings), bindings)
-            rewrites = lightest, _shedding(lightest, bindings, 0)
+            lightest = self._if_lighter(lighter_order(self._original, bindings), bindings)
+            rewrites = lightest, shed(lightest, bindings, 0)
             plans = (self._measure(x, (), bindings, smallest) for smallest in (False, True) for x in rewrites)
             return min(plans, key=lambda plan: plan.nbytes)
 
@@ -101,7 +90,7 @@ class SegmentPlanner:
         target = room
         for _ in range(SHEDDING_ATTEMPTS):  # gaps, scratch and streamed weights come on top of the target
             key = self.plain.sized(bindings).workspace_bytes, rounded(target)
-            rewrite = self._shed.get(key, partial(_shedding, lightest, bindings, target))
+            rewrite = self._shed.get(key, partial(shed, lightest, bindings, target))
             yield from self._filled(rewrite, bindings, room, share)
             target -= max(self._measure(rewrite, (), bindings).nbytes - room, target // 16)
             if target <= 0:
@@ -109,15 +98,16 @@ class SegmentPlanner:
         if (tightest := self.tightest(bindings)).nbytes <= room:
             yield tightest
 
-    def _resident(self, rewrite: _Rewrite, bindings: Bindings, room: int, share: float) -> list[SegmentPlan]:
+    def _resident(
+        self, rewrite: LaunchSchedule, bindings: Bindings, room: int, share: float
+    ) -> list[SegmentPlan]:
         if share < 1 or self.weight_bytes > room:
             return []
-        return (
-            [whole] if (whole := self._measure(rewrite, self.weight_groups, bindings)).nbytes <= room else []
-        )
+        whole = self._measure(rewrite, self.weight_groups, bindings)
+        return [whole] if whole.nbytes <= room else []
 
     def _filled(
-        self, rewrite: _Rewrite, bindings: Bindings, room: int, share: float
+        self, rewrite: LaunchSchedule, bindings: Bindings, room: int, share: float
     ) -> Iterator[SegmentPlan]:
         """With as many weights in memory as there is room for."""
         yield from self._resident(rewrite, bindings, room, share)
@@ -132,27 +122,26 @@ class SegmentPlanner:
             groups.pop()
         yield plan
 
-    def _lightest(self, bindings: Bindings) -> _Rewrite:
+    def _lightest(self, bindings: Bindings) -> LaunchSchedule:
         """An order that is found for one size serves those of its magnitude."""
         magnitude = self.plain.sized(bindings).workspace_bytes.bit_length()
-        return self._if_lighter(self._orders.get(magnitude, partial(self._reordered, bindings)), bindings)
+        order = self._orders.get(magnitude, partial(lighter_order, self._original, bindings))
+        return self._if_lighter(order, bindings)
 
-    def _reordered(self, bindings: Bindings) -> _Rewrite:
-        schedule = lighter_order(self._original.schedule, bindings)
-        return self._original if schedule is self._original.schedule else _Rewrite(schedule, object(), True)
-
-    def _if_lighter(self, other: _Rewrite, bindings: Bindings) -> _Rewrite:
+    def _if_lighter(self, other: LaunchSchedule, bindings: Bindings) -> LaunchSchedule:
         return min(self._original, other, key=lambda rewrite: self._measure(rewrite, (), bindings).nbytes)
 
     def _measure(
         self,
-        rewrite: _Rewrite,
+        rewrite: LaunchSchedule,
         groups: Sequence[WeightGroup],
         bindings: Bindings,
         smallest_pieces: bool = False,
     ) -> SegmentPlan:
+        """The weights of a `rewrite` are still where the compiler put them. Only `groups` stay in memory."""
+
         def arrange() -> Arrangement:
-            streamer = Streamer(rewrite.schedule, self._places, groups, self.plain.threads)
+            streamer = Streamer(rewrite, self._places, groups, self.plain.threads)
             schedule = streamer.schedule(smallest_pieces=smallest_pieces)
             return Arrangement(
                 schedule,
@@ -160,19 +149,13 @@ class SegmentPlanner:
                 streamer.packs,
                 tuple(groups),
                 streamer.streamed_bytes,
-                rewrite.reordered,
-                _kernels(rewrite.schedule) - _kernels(self._original.schedule),
+                _kernels(rewrite) - _kernels(self._original),
             )
 
-        key = (rewrite.identity, smallest_pieces, *[group.slots[0] for group in groups])
+        key = (rewrite, smallest_pieces, *[group.slots[0] for group in groups])
         arrangement = self._arrangements.get(key, arrange)
         workspace = paged(arrangement.table.sized(bindings).workspace_bytes)
         return SegmentPlan(arrangement, workspace, sum(group.nbytes for group in groups))
-
-
-def _shedding(rewrite: _Rewrite, bindings: Bindings, target: int) -> _Rewrite:
-    schedule = shed(rewrite.schedule, bindings, target)
-    return rewrite if schedule is rewrite.schedule else rewrite._replace(schedule=schedule, identity=object())
 
 
 def _kernels(schedule: LaunchSchedule) -> int:

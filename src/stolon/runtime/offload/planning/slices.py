@@ -1,7 +1,8 @@
 """Running a program on one range of an independent dimension at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,16 +42,11 @@ def slicings(program: Program, bindings: Bindings) -> list[Slicing]:
 
 def _lengths(total: int) -> list[int]:
     """Longest first. 2 is always among them, since a guard often rules out 1."""
-    lengths = {math.ceil(total / count) for count in _counts(total)}
+    counts = (base << power for power in range(total.bit_length()) for base in (2, 3))  # 2, 3, 4, 6, 8...
+    lengths = {math.ceil(total / count) for count in counts}
     spaced = sorted(lengths - {1, 2}, reverse=True)
     stride = max(1, math.ceil(len(spaced) / (MOST_LENGTHS - 2)))
     return [length for length in (*spaced[::stride], 2, 1) if length < total]
-
-
-def _counts(total: int) -> Iterator[int]:
-    """2, 3, 4, 6, 8, 12..."""
-    for power in range(total.bit_length()):
-        yield from (2 << power, 3 << power)
 
 
 def copied_bytes(slicing: Slicing, program: Program) -> int:
@@ -68,19 +64,15 @@ def run_in_slices(slicing: Slicing, inputs: Sequence[Array], outputs: Sequence[A
     along, length = slicing.along, slicing.length
     total = next(x.shape[axis] for x, axis in zip(inputs, along.inputs, strict=True) if axis is not None)
 
-    def parts(arrays: Sequence[Array], axes: Sequence[int | None], start: int) -> list[Array]:
-        return [_part(x, axis, start, length, total) for x, axis in zip(arrays, axes, strict=True)]
+    def part(whole: Array, axis: int | None, start: int) -> Array:
+        if axis is None:
+            return whole
+        each = whole.shape[axis] // total
+        return whole[*[slice(None)] * axis, start * each : (start + length) * each]
 
     for number in range(slicing.count):
-        first = min(number * length, total - length)
-        _run_slice(parts(inputs, along.inputs, first), parts(outputs, along.outputs, first), run)
-
-
-def _part(whole: Array, axis: int | None, start: int, length: int, total: int) -> Array:
-    if axis is None:
-        return whole
-    each = whole.shape[axis] // total
-    return whole[*[slice(None)] * axis, start * each : (start + length) * each]
+        cut = partial(part, start=min(number * length, total - length))
+        _run_slice([*map(cut, inputs, along.inputs)], [*map(cut, outputs, along.outputs)], run)
 
 
 def _run_slice(inputs: list[Array], outputs: list[Array], run: RunSlice) -> None:

@@ -78,11 +78,12 @@ class Streamer:
         self._slots = list(schedule.slots)
         self.packs = [*dict.fromkeys(place.pack for place in places)]
         self._given = [self._add(Slot(I64, len(self.packs)))]
-        self._homes: dict[int, tuple[int, int]] = {}
+        self._homes: dict[int, int] = {}  # the slot of each weight's group
+        self._offsets: dict[int, int] = {}
         for group in groups:
             self._given.append(self._add(Slot(U8, group.nbytes)))
-            homes = ((self._given[-1], offset) for offset in group.offsets)
-            self._homes.update(zip(group.slots, homes, strict=False))
+            self._homes.update(dict.fromkeys(group.slots, self._given[-1]))
+            self._offsets.update(zip(group.slots, group.offsets, strict=False))
         self.streamed_bytes = 0
 
     def schedule(self, *, smallest_pieces: bool = False) -> LaunchSchedule:
@@ -117,10 +118,8 @@ class Streamer:
         for start in range(0, pieces.total, step):
             count = min(step, pieces.total - start)
             buffers[pieces.slot] = self._buffer(Extent(whole.file, whole.offset + start * size, count * size))
-            yield (
-                [*reads, buffers[pieces.slot]],
-                self._pointed(Task((first.on_pieces(start, count),)), buffers),
-            )
+            part = Task((first.on_pieces(start, count),))
+            yield [*reads, buffers[pieces.slot]], self._pointed(part, buffers)
             reads = []
 
     def _reading_rows(self, lookup: Launch, table: int) -> Launch:
@@ -135,16 +134,9 @@ class Streamer:
         )
 
     def _pointed(self, task: Task, buffers: dict[int, tuple[Extent, int]]) -> Task:
-        def moved(address: Address) -> Address:
-            slot, offset = self._homes.get(address.slot, (address.slot, 0))
-            return Address(slot, address.start + offset, address.step)
-
-        task = task.renamed({weight: slot for weight, (_, slot) in buffers.items()})
-        launches = (
-            x._replace(arguments=tuple(moved(a) if isinstance(a, Address) else a for a in x.arguments))
-            for x in task.launches
-        )
-        return Task(tuple(launches), task.times)
+        names = {slot: self._homes[slot] for slot in task.slots if slot in self._homes}
+        names |= {weight: slot for weight, (_, slot) in buffers.items()}
+        return task.renamed(names, self._offsets)
 
     def _buffer(self, extent: Extent) -> tuple[Extent, int]:
         assert isinstance(extent.size, int)
