@@ -1,4 +1,4 @@
-"""Tapes made by hand, and a machine that runs them on symbols."""
+"""Launch schedules made by hand, and a machine that runs them on symbols."""
 
 import random
 
@@ -62,9 +62,9 @@ class Sketch:
         for backward in reversed(backwards):
             gradient = backward(gradient)
         self.launch([gradient], [self.result(1)])
-        return self.tape()
+        return self.schedule()
 
-    def tape(self):
+    def schedule(self):
         parts = self.launches, (), (), self.reads, self.creates, self.repeats
         return LaunchSchedule.of(Segment(*map(tuple, parts)), self.slots)
 
@@ -131,7 +131,7 @@ def chain(length):
     return s.train(s.given(BATCH * 4096), [layer] * length)
 
 
-def random_tape(seed):
+def random_schedule(seed):
     """With several results to a task, several writers to a slot, repeats, and inputs that are overwritten."""
     rng, s = random.Random(seed), Sketch()
     lasting = [s.given(BATCH * 100) for _ in range(3)]
@@ -164,18 +164,18 @@ def random_tape(seed):
             launch()
             s.repeats.append(Repeat(first, first + 1, BATCH // 2))
     s.launch(rng.sample(made, min(len(made), 3)), [s.result(1)])
-    return s.tape()
+    return s.schedule()
 
 
-def simulate(tape, bindings):
-    """What each kernel saw, and the last contents of the slots that outlive the tape.
+def simulate(schedule, bindings):
+    """What each kernel saw, and the last contents of the slots that outlive the schedule.
 
     A write is a hash of all the launch's slots, its own among them, since it may leave part of that alone.
     """
-    sizes = tape.sizes(bindings)
-    memory = {slot: ("given", slot) for slot in tape.original.reads}
+    sizes = schedule.sizes(bindings)
+    memory = {slot: ("given", slot) for slot in schedule.original.reads}
     file, seen = {}, set()
-    for task in tape.tasks:
+    for task in schedule.tasks:
         for launch in task.launches * (1 if task.times is None else 2):
             if launch.family != TRANSFER:
                 state = hash((launch.kernel, *((memory.get(slot), sizes[slot]) for slot in launch.slots)))
@@ -183,7 +183,7 @@ def simulate(tape, bindings):
                 seen.add(state)
                 continue
             descriptor, offset, size, *address = launch.arguments
-            assert descriptor == Address(tape.swap_file)
+            assert descriptor == Address(schedule.swap_file)
             assert all(sizes[x.slot] == evaluate(size, bindings) for x in address)
             if launch.kernel == "write_blocks":
                 assert (offset, size) not in file
@@ -196,8 +196,8 @@ def simulate(tape, bindings):
     ):
         assert offset >= end
         end = offset + size
-    assert end <= evaluate(tape.swap_bytes, bindings)
-    return seen, [memory[slot] for slot in (*tape.original.reads, *tape.original.creates)]
+    assert end <= evaluate(schedule.swap_bytes, bindings)
+    return seen, [memory[slot] for slot in (*schedule.original.reads, *schedule.original.creates)]
 
 
 def launch(name, reads, writes, in_place=()):
@@ -205,7 +205,7 @@ def launch(name, reads, writes, in_place=()):
     return Launch(str(name), "pointwise", 1, 1, arguments, ORIGIN, 0, (), tuple(writes), in_place=in_place)
 
 
-def tape_of(launches, sizes, repeats=()):
+def schedule_of(launches, sizes, repeats=()):
     """The first slot is the input, and the last the output."""
     segment = Segment(tuple(launches), (0,), (), (0,), (len(sizes) - 1,), tuple(repeats))
     return LaunchSchedule.of(segment, [Slot(U8, size) for size in sizes])

@@ -5,21 +5,21 @@ import pytest
 from stolon.program.program import Repeat
 from stolon.runtime.offload.planning.launch_schedule import Task
 from stolon.runtime.offload.planning.ordering import lighter_order
-from tests.helpers.schedules import launch, tape_of
+from tests.helpers.schedules import launch, schedule_of
 
 
-def peak(tape):
-    lives = tape.segment().temporaries
+def peak(schedule):
+    lives = schedule.segment().temporaries
     return max(
-        sum(tape.slots[life.slot].size for life in lives if life.first <= step <= life.last)
-        for step in range(len(tape.segment().launches))
+        sum(schedule.slots[life.slot].size for life in lives if life.first <= step <= life.last)
+        for step in range(len(schedule.segment().launches))
     )
 
 
-def history(tape):
+def history(schedule):
     """What each task finds in each of its slots, as the tasks that have written it so far."""
     written, seen = {}, {}
-    for task in tape.tasks:
+    for task in schedule.tasks:
         seen[task] = [written.get(slot, ()) for slot in task.slots]
         for slot in task.writes:
             written[slot] = (*written.get(slot, ()), task)
@@ -31,7 +31,7 @@ def branches(count):
     launches = [launch("grow", [0], [1 + i]) for i in range(count)]
     launches += [launch("shrink", [1 + i], [1 + count + i]) for i in range(count)]
     launches.append(launch("join", range(1 + count, 1 + 2 * count), [1 + 2 * count]))
-    return tape_of(launches, [1, *[1000] * count, *[1] * count, 1])
+    return schedule_of(launches, [1, *[1000] * count, *[1] * count, 1])
 
 
 @pytest.mark.parametrize("count", [2, 8, 200])
@@ -41,35 +41,37 @@ def test_branches_are_finished_one_at_a_time(count):
 
 def test_the_hungrier_branch_goes_first():
     steps = [([0], [1]), ([0], [2]), ([2], [3]), ([3], [4]), ([1, 4], [5])]
-    tape = tape_of([launch(i, *step) for i, step in enumerate(steps)], [1, 50, 100, 100, 1, 1])
-    assert (peak(tape), peak(lighter_order(tape, {}))) == (250, 200)
+    schedule = schedule_of([launch(i, *step) for i, step in enumerate(steps)], [1, 50, 100, 100, 1, 1])
+    assert (peak(schedule), peak(lighter_order(schedule, {}))) == (250, 200)
 
 
-def test_a_tape_that_cannot_be_bettered_is_returned_itself():
-    chain = tape_of([launch(i, [i], [i + 1]) for i in range(3000)], [64] * 3001)
-    for tape in (chain, lighter_order(branches(5), {}), tape_of([], [1, 1])):
-        assert lighter_order(tape, {}) is tape
+def test_a_schedule_that_cannot_be_bettered_is_returned_itself():
+    chain = schedule_of([launch(i, [i], [i + 1]) for i in range(3000)], [64] * 3001)
+    for schedule in (chain, lighter_order(branches(5), {}), schedule_of([], [1, 1])):
+        assert lighter_order(schedule, {}) is schedule
 
 
 def test_work_in_place_counts_as_free():
-    def tape(in_place):
+    def schedule(in_place):
         steps = [([0], [1], ()), ([0], [2], ()), ([2], [3], in_place), ([1, 3], [4], ())]
-        return tape_of([launch(i, *step) for i, step in enumerate(steps)], [1, 50, 100, 100, 1])
+        return schedule_of([launch(i, *step) for i, step in enumerate(steps)], [1, 50, 100, 100, 1])
 
-    copying, overwriting = tape(()), tape(((2, 3),))
+    copying, overwriting = schedule(()), schedule(((2, 3),))
     assert lighter_order(copying, {}) is not copying
     assert lighter_order(overwriting, {}) is overwriting
 
 
 def test_a_swapped_value_is_read_back_after_it_was_written():
-    tape = branches(4)
-    out, back = (Task((launch("transfer", [tape.swap_file, slot], []),)) for slot in (8, 0))
-    tasks = lighter_order(tape.with_tasks([*tape.tasks[:-1], out, back, tape.tasks[-1]]), {}).tasks
-    assert tasks[:2] != tape.tasks[:2]
+    schedule = branches(4)
+    out, back = (Task((launch("transfer", [schedule.swap_file, slot], []),)) for slot in (8, 0))
+    tasks = lighter_order(
+        schedule.with_tasks([*schedule.tasks[:-1], out, back, schedule.tasks[-1]]), {}
+    ).tasks
+    assert tasks[:2] != schedule.tasks[:2]
     assert tasks.index(out) < tasks.index(back)
 
 
-def random_tape(seed):
+def random_schedule(seed):
     rng, launches, slots = random.Random(seed), [], 1
     for name in range(rng.randrange(5, 40)):
         reads = rng.choices(range(slots), k=rng.randrange(3))
@@ -80,15 +82,15 @@ def random_tape(seed):
             slots += 1
     first = rng.randrange(len(launches) - 2)
     repeats = [Repeat(first, first + rng.randrange(3), 2)] * rng.randrange(2)
-    return tape_of(launches, rng.choices([0, 1, 10, 100, 1000], k=slots), repeats)
+    return schedule_of(launches, rng.choices([0, 1, 10, 100, 1000], k=slots), repeats)
 
 
 def test_any_new_order_computes_the_same_in_less():
     improved = 0
     for seed in range(200):
-        lighter = lighter_order(tape := random_tape(seed), {})
-        assert len(lighter.tasks) == len(tape.tasks), seed
-        assert history(lighter) == history(tape), seed
-        assert lighter is tape or peak(lighter) < peak(tape), seed
-        improved += lighter is not tape
+        lighter = lighter_order(schedule := random_schedule(seed), {})
+        assert len(lighter.tasks) == len(schedule.tasks), seed
+        assert history(lighter) == history(schedule), seed
+        assert lighter is schedule or peak(lighter) < peak(schedule), seed
+        improved += lighter is not schedule
     assert improved > 100
