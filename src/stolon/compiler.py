@@ -38,7 +38,7 @@ def compile_graph(
     A `sliceable` program lists the dimensions along which a memory limit may run it in slices.
     """
     graph, cpu, gpus = optimise(graph, without), CpuBackend(target), _gpus(placement)
-    assembler = Assembler(keep, graph.guards, lambda done: progress("packing weights", done))
+    assembler = Assembler(graph, keep, lambda done: progress("packing weights", done))
     steps, outputs = assembler.assemble(schedule(graph, placement, {CPU: cpu, **gpus}))
     used = {step.device for step in steps if isinstance(step, Segment)}
     return Program(
@@ -61,7 +61,7 @@ def compile_graph(
 def assembly(graph: Graph, target: Target, placement: Placement, pattern: str) -> str:
     """The code of an optimised graph's kernels whose origins match a glob, and of what they call."""
     backends: dict[str, Backend] = {CPU: CpuBackend(target), **_gpus(placement)}
-    assembler = Assembler(lambda _: 0, graph.guards, lambda _: None)
+    assembler = Assembler(graph, lambda _: 0, lambda _: None)
     steps, _ = assembler.assemble(schedule(graph, placement, backends))
     names: defaultdict[str, list[str]] = defaultdict(list)
     for segment in (step for step in steps if isinstance(step, Segment)):

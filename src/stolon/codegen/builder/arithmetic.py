@@ -5,8 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from stolon.codegen.builder import halves
-from stolon.codegen.builder.values import Reg, larger, operation, select, smaller, unify
+from stolon.codegen.builder.pointer import register_dtype
+from stolon.codegen.builder.values import Function, Reg, larger, operation, select, smaller, unify
 from stolon.core.dtypes import BOOL, F32, F64, I32, U16, U32, U64, DType, is_half, is_integer, limits
+from stolon.ir.primitives.reductions import identity
 
 
 def apply(op: str, *operands: Reg) -> Reg:
@@ -27,6 +29,11 @@ def from_bits(x: Reg, dtype: DType) -> Reg:
     if BOOL in (x.dtype, dtype):
         return x.to(dtype)
     return halves.widen(x.view(U16), dtype) if is_half(dtype) else x.view(dtype)
+
+
+def neutral(f: Function, combine: str, dtype: DType, lanes: int = 1) -> Reg:
+    """What a reduction starts from."""
+    return f.constant(identity(combine, dtype), register_dtype(dtype), lanes)
 
 
 def across_lanes(combine: str, x: Reg) -> Reg:

@@ -2,27 +2,41 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from stolon.codegen.builder import arithmetic, halves
 from stolon.codegen.builder.kernel import Kernel
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg, operation, select
+from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Access, Apply, Buffer, Literal, Lookup, Term
 from stolon.core.dtypes import BOOL, I64, U16, DType, is_half
 
-Given = Mapping[Term | Buffer, Reg]  # the values of reductions, and of buffers that exist only in registers
 
-
+@dataclass
 class Evaluator(ABC):
-    """At one point of an index space. A back end says how that reads memory."""
+    """At one point of an index space. A back end says how that reads and writes memory."""
 
-    def __init__(self, kernel: Kernel, indices: Sequence[Index], given: Given | None) -> None:
-        self.kernel, self.indices, self._values = kernel, indices, dict(given or {})
+    kernel: Kernel
+    indices: Sequence[Index]
+    # The values of reductions, and of buffers that exist only in registers.
+    given: Mapping[Term | Buffer, Reg] = field(default_factory=dict, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self._values = dict(self.given)
+
+    def assign(self, work: Assignment) -> None:
+        """Reads all of the point before it writes any of it."""
+        for destination, value in [(place, self.value(term)) for place, term in work.stores]:
+            self.write(destination, value)
 
     def value(self, term: Term) -> Reg:
         if term not in self._values:
             self._values[term] = self._evaluate(term)
         return self._values[term]
+
+    @abstractmethod
+    def write(self, destination: Access, value: Reg) -> None: ...
 
     @abstractmethod
     def _read(self, access: Access, dtype: DType) -> Reg:

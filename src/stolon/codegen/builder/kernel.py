@@ -9,6 +9,7 @@ from stolon.codegen.expressions.terms import Buffer, Lookup
 from stolon.core.dims import Dim, product, symbol
 from stolon.core.dtypes import BOOL
 from stolon.ir.origin import Origin
+from stolon.ir.window import Window
 
 FIRST_PIECE, PIECE_COUNT = symbol("first piece"), symbol("piece count")  # those that one launch covers
 
@@ -88,6 +89,11 @@ class Kernel(Function):
             if stride != 0 and not (isinstance(index, int) and index == 0):
                 total = index * self.size(stride) + total
         return total
+
+    def window_origin(self, window: Window, position: Sequence[Index]) -> list[Index]:
+        """Where the first tap falls, which may be in the padding."""
+        axes = zip(position, window.strides, window.pads, strict=True)
+        return [index * stride - self.size(low) for index, stride, (low, _) in axes]
 
     def _argument(self, key: Buffer | Dim) -> Reg:
         if key not in self._values:

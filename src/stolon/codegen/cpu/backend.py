@@ -39,7 +39,7 @@ class CpuBackend(Backend):
         return work.over_matrix(result, rows, (columns // head, head))
 
     def reduction(self, launch: AddLaunch, work: Assignment) -> None:
-        launch("reduction", lambda k: reduction(k, work))
+        launch("reduction", reduction, work)
 
     def new_kernel(self, family: str) -> CpuKernel:
         return CpuKernel(self.target, family)

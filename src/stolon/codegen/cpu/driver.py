@@ -44,76 +44,73 @@ def _run(target: Target) -> LlvmDefinition:
     """
     f = LlvmFunction(target, 5)
     plan, workspace, arrays = (CpuPointer.at(address, I64) for address in f.parameters[:3])
-    length, position = (plan + TableField.LENGTH).load(), f.variable(f.parameters[3])
+    length, position = plan[TableField.LENGTH], f.variable(f.parameters[3])
     with f.when(position.get().equals(0)):
         bases = workspace + length
-        (bases + Base.NOTHING).store(0)
-        (bases + Base.WORKSPACE).store(workspace.address)
-        with f.loop(0, (plan + TableField.ARRAYS).load()) as i:
-            array = CpuPointer.at((arrays + _TUPLE_ITEMS + i).load(), I64)
-            (bases + Base.ARRAYS + i).store((array + _ARRAY_DATA).load())
-        choices = CpuPointer.at((plan + TableField.BASES).load(), I32)
+        bases[Base.NOTHING] = 0
+        bases[Base.WORKSPACE] = workspace.address
+        with f.loop(0, plan[TableField.ARRAYS]) as i:
+            array = CpuPointer.at(arrays[_TUPLE_ITEMS + i], I64)
+            bases[Base.ARRAYS + i] = array[_ARRAY_DATA]
+        choices = CpuPointer.at(plan[TableField.BASES], I32)
         with f.loop(0, length) as i:
-            (workspace + i).store(
-                (plan + TableField.WORDS + i).load() + (bases + (choices + i).load().to(I64)).load()
-            )
+            workspace[i] = plan[TableField.WORDS + i] + bases[choices[i].to(I64)]
 
-    pool = CpuPointer.at((plan + TableField.POOL).load(), I64)
-    scratch = workspace.address + (plan + TableField.SCRATCH).load()
+    pool = CpuPointer.at(plan[TableField.POOL], I64)
+    scratch = workspace.address + plan[TableField.SCRATCH]
     deadline, backwards = _now(f) + SLICE_NS, f.variable(0)
     with f.repeat() as leave_if:
         record = workspace + position.get()
-        following = f.variable(position.get() + (record + Record.LENGTH).load())
-        is_jump = (record + Record.KERNEL).load().equals(0)
-        with f.when(is_jump & ((record + Jump.TURNS).load() > 0)):
+        following = f.variable(position.get() + record[Record.LENGTH])
+        is_jump = record[Record.KERNEL].equals(0)
+        with f.when(is_jump & (record[Jump.TURNS] > 0)):
             following.set(_jump(workspace, record))
-            backwards.set((record + Jump.TURNS).load() & 1)
-        units = select(is_jump, f.index(0), (record + Record.UNITS).load())
+            backwards.set(record[Jump.TURNS] & 1)
+        units = select(is_jump, f.index(0), record[Record.UNITS])
         failed, shared = f.variable(0), f.variable(0)
-        with f.when((units > (record + Record.GRAIN).load()) & ((pool + PoolField.THREADS).load() > 1)):
+        with f.when((units > record[Record.GRAIN]) & (pool[PoolField.THREADS] > 1)):
             # If another caller has the workers, this one goes on alone.
             with f.when((pool + PoolField.BUSY).exchange_if(0, 1)):
-                (pool + PoolField.SCRATCH).store(scratch)
-                (pool + PoolField.SCRATCH_STRIDE).store((plan + TableField.SCRATCH_STRIDE).load())
-                (pool + PoolField.BACKWARDS).store(backwards.get())
+                pool[PoolField.SCRATCH] = scratch
+                pool[PoolField.SCRATCH_STRIDE] = plan[TableField.SCRATCH_STRIDE]
+                pool[PoolField.BACKWARDS] = backwards.get()
                 failed.set(f.call("share", [pool.address, record.address]))
                 (pool + PoolField.BUSY).release(0)
                 shared.set(1)
         with f.when(shared.get().equals(0) & (units > 0)):
-            piece = larger((record + Record.GRAIN).load(), units // BACKWARD_PIECES)
+            piece = larger(record[Record.GRAIN], units // BACKWARD_PIECES)
             piece = select(backwards.get() > 0, piece, units)
             with f.loop(0, units, piece) as done, f.when(failed.get().equals(0)):
                 failed.set(_launch(record, larger(units - done - piece, 0), units - done, scratch))
         now = _now(f)
-        (record + Record.FINISHED).store(now)
+        record[Record.FINISHED] = now
         f.return_if(failed.get() > 0, ~(failed.get() << 32 | position.get()))
         position.set(following.get())
         leave_if(position.get() >= length)
-        urgency = CpuPointer.at((pool + PoolField.TOP_PRIORITY).load(), I64).load_atomic()
+        urgency = CpuPointer.at(pool[PoolField.TOP_PRIORITY], I64).load_atomic()
         f.return_if((now > deadline) | (urgency > f.parameters[4]), position.get())
     return f.finish("run")
 
 
 def _jump(records: CpuPointer, jump: CpuPointer) -> Reg:
     """Take one turn, and return where it leads. The records are this run's own copy."""
-    (jump + Jump.TURNS).store((jump + Jump.TURNS).load() - 1)
-    with jump.function.loop(int(Jump.MOVES), (jump + Record.LENGTH).load(), 2) as move:
-        argument = records + (jump + move).load()
-        argument.store(argument.load() + (jump + move + 1).load())
-    return (jump + Jump.TARGET).load()
+    jump[Jump.TURNS] -= 1
+    with jump.function.loop(int(Jump.MOVES), jump[Record.LENGTH], 2) as move:
+        records[jump[move]] += jump[move + 1]
+    return jump[Jump.TARGET]
 
 
 def _share(target: Target) -> LlvmDefinition:
     """`share(pool, record)` runs one launch on all threads, and returns the check that failed, or 0."""
     f = LlvmFunction(target, 2)
     pool, record = (CpuPointer.at(address, I64) for address in f.parameters)
-    threads, units = (pool + PoolField.THREADS).load(), (record + Record.UNITS).load()
-    grain = larger((record + Record.GRAIN).load(), units // MOST_TASKS)
+    threads, units = pool[PoolField.THREADS], record[Record.UNITS]
+    grain = larger(record[Record.GRAIN], units // MOST_TASKS)
     tasks = (units + grain - 1) // grain
-    (record + Record.GRAIN).store(grain)
-    (pool + PoolField.LAUNCH).store(record.address)
-    (pool + PoolField.DONE).store(0)
-    (pool + PoolField.FAILED).store(0)
+    record[Record.GRAIN] = grain
+    pool[PoolField.LAUNCH] = record.address
+    pool[PoolField.DONE] = 0
+    pool[PoolField.FAILED] = 0
     with f.loop(0, threads) as thread:
         first, end = ((tasks * share + threads - 1) // threads for share in (thread, thread + 1))
         _queue(pool, thread).release(end << 32 | first)
@@ -136,7 +133,7 @@ def _drain(target: Target) -> LlvmDefinition:
     """`drain(pool, thread)` runs tasks until none is left to take."""
     f = LlvmFunction(target, 2)
     pool, me = CpuPointer.at(f.parameters[0], I64), f.parameters[1]
-    threads, done = (pool + PoolField.THREADS).load(), f.variable(0)
+    threads, done = pool[PoolField.THREADS], f.variable(0)
     with f.loop(me, me + threads) as turn, f.repeat() as leave_if:
         queue = _queue(pool, select(turn < threads, turn, turn - threads))
         from_front = turn.equals(me).to(I64).equals(1 - (pool + PoolField.BACKWARDS).load_atomic())
@@ -145,11 +142,11 @@ def _drain(target: Target) -> LlvmDefinition:
         leave_if(first >= end)
         with f.when(queue.exchange_if(span, select(from_front, span + 1, span - (1 << 32)))):
             # Only now is it safe to read the launch: it cannot end before this task has.
-            record = CpuPointer.at((pool + PoolField.LAUNCH).load(), I64)
-            grain = (record + Record.GRAIN).load()
+            record = CpuPointer.at(pool[PoolField.LAUNCH], I64)
+            grain = record[Record.GRAIN]
             start = select(from_front, first, end - 1) * grain
-            scratch = (pool + PoolField.SCRATCH).load() + me * (pool + PoolField.SCRATCH_STRIDE).load()
-            failed = _launch(record, start, smaller(start + grain, (record + Record.UNITS).load()), scratch)
+            scratch = pool[PoolField.SCRATCH] + me * pool[PoolField.SCRATCH_STRIDE]
+            failed = _launch(record, start, smaller(start + grain, record[Record.UNITS]), scratch)
             with f.when(failed > 0):
                 (pool + PoolField.FAILED).release(failed)
             done.set(done.get() + 1)
@@ -161,7 +158,7 @@ def _drain(target: Target) -> LlvmDefinition:
 def _work(target: Target) -> LlvmDefinition:
     """`work(queue)` is a worker thread's whole life."""
     f = LlvmFunction(target, 1)
-    pool = CpuPointer.at((CpuPointer.at(f.parameters[0], I64) + 1).load(), I64)
+    pool = CpuPointer.at(CpuPointer.at(f.parameters[0], I64)[1], I64)
     me = (f.parameters[0] - _queue(pool, 0).address) // (LINE * 8)
     epoch, mutex = pool + PoolField.EPOCH, (pool + PoolField.MUTEX).address
     with f.repeat() as stop_if:
@@ -188,7 +185,7 @@ def _queue(pool: CpuPointer, thread: Index) -> CpuPointer:
 
 def _launch(record: CpuPointer, first: Index, last: Reg, scratch: Reg) -> Reg:
     f = record.function
-    kernel = CpuPointer.at((record + Record.KERNEL).load(), I64).name
+    kernel = CpuPointer.at(record[Record.KERNEL], I64).name
     return f.emit(
         f"call i64 {kernel}({(record + Record.ARGUMENTS).address}, {f.index(first)}, {last}, {scratch})"
     )
@@ -209,4 +206,4 @@ def _relax(f: LlvmFunction, spins: Reg) -> Reg:
 def _now(f: LlvmFunction) -> Reg:
     timespec = CpuPointer(f, I64, f.stack(I64, 2).name)
     f.call(libc.READ_CLOCK, [f"i32 {libc.MONOTONIC_CLOCK}", str(timespec)], I32)
-    return timespec.load() * 1_000_000_000 + (timespec + 1).load()
+    return timespec[0] * 1_000_000_000 + timespec[1]

@@ -4,11 +4,11 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.expressions.epilogue import FusedWork
-from stolon.codegen.expressions.terms import Buffer, Term, accesses
+from stolon.codegen.expressions.epilogue import Epilogue
+from stolon.codegen.expressions.terms import accesses
 
 
-class RowEpilogue(FusedWork):
+class RowEpilogue(Epilogue):
     def prefetch(self, k: CpuKernel, row: Index, column: Index, count: int) -> None:
         """Start to fetch what `write` will touch for this row, unless every row touches the same."""
         indices = k.unravel(row, self.row_shape)
@@ -29,10 +29,9 @@ class RowEpilogue(FusedWork):
         lanes = 1 if self.work.shape[-1] == 1 else k.target.lanes_for(values.dtype)
 
         def step(position: Index, mask: Reg | None) -> None:
-            given: dict[Term | Buffer, Reg] = {self.result: (values + position).load(lanes)}
+            raw = (values + position).load(lanes)
             place = [*indices, *k.unravel(column + position, self.column_shape)]
-            point = VectorPoint(k, place, -1, lanes, mask, given)
-            point.write(self.work.destination, point.value(self.work.value))
+            VectorPoint(k, place, lanes, mask, given={self.result: raw}).assign(self.work)
 
         with k.overwriting(self.in_place):
-            k.each_vector(count, step, lanes, whole=whole or lanes == 1)
+            k.each_vector(count, step, lanes, whole=whole)

@@ -8,6 +8,7 @@ from stolon.codegen.builder.kernel import Kernel
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu import transcendental
+from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer, Lookup
 from stolon.core.dims import Dim, ceil_div, maximum
 from stolon.core.dtypes import I32, I64, U8, DType
@@ -15,6 +16,8 @@ from stolon.core.dtypes import I32, I64, U8, DType
 CACHE_LINE = 64
 # Work is measured in vector instructions. Less than this is not worth handing to another thread.
 SMALLEST_SHARE = 8192
+
+VectorStep = Callable[[Index, Reg | None], None]
 
 
 class CpuKernel(Kernel, LlvmFunction):
@@ -39,6 +42,10 @@ class CpuKernel(Kernel, LlvmFunction):
 
     def writes(self, buffer: Buffer) -> CpuPointer:
         return CpuPointer.at(self._to_write(buffer), buffer.dtype)
+
+    def element(self, tensor: Lazy, point: Sequence[Index]) -> CpuPointer:
+        """Where to read a stored tensor."""
+        return self.reads(tensor.buffer) + self.offset(point, tensor.access.strides, tensor.access.offset)
 
     def scratch(self, dtype: DType, count: Dim) -> CpuPointer:
         """Memory that belongs to this thread for the length of the call."""
@@ -73,17 +80,14 @@ class CpuKernel(Kernel, LlvmFunction):
         return start, least(self.size(extent) - start, self.size(size))
 
     def each_vector(
-        self,
-        count: Index,
-        body: Callable[[Index, Reg | None], None],
-        lanes: int | None = None,
-        whole: bool = False,
+        self, count: Index, body: VectorStep, lanes: int | None = None, whole: bool = False
     ) -> None:
         """Call `body(position, mask)` for full vectors, with no mask, and then for what is left.
 
         `whole` promises that nothing is left.
         """
         lanes = lanes or self.lanes
+        whole = whole or lanes == 1
         full = count if whole else count & -lanes
         if not isinstance(full, int) or full > lanes:
             with self.loop(0, full, lanes) as position:

@@ -23,12 +23,11 @@ from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.contractions import (
     Attention,
     Stencil,
-    channels_last,
+    channels_first,
     dot_shape,
     gradient_places,
     is_depthwise,
     is_one_pixel,
-    pixels,
     stepped,
     stored_by_pixel,
     transposed,
@@ -65,7 +64,7 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     a, b = with_fewest_batches(schedule, schedule.store(a), schedule.store(b))
     panels = replace(cut_into_panels(b, format, target), warm=schedule.repeated)
     write = partial(matmul, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
-    return Lazy.dense(schedule.defer("dot", write, b.dtype, product(shape[:-1]), shape[-1]), shape)
+    return schedule.defer("dot", write, b.dtype, shape)
 
 
 def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: Target) -> Lazy:
@@ -78,7 +77,7 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
         return Stencil.depthwise(schedule, x, window, by_tap).deferred(schedule, stencil, x.dtype)
     if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
         by_patches = partial(winograd, data=stored_by_pixel(schedule, x), plan=plan)
-        return channels_last(schedule.defer("winograd", by_patches, F32, pixels(shape), filters), shape)
+        return channels_first(schedule.defer("winograd", by_patches, F32, shape))
 
     by_group = (x.shape[0], groups, depth, *x.shape[2:])
     format = choose_format(x.dtype, weights, target)
@@ -96,7 +95,7 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     rows = Rows(flat, 1) if flat else Rows(data, 1, window)
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
     write = partial(matmul, left=rows, right=cut_into_panels(matrix, format, target), grouped=True)
-    return channels_last(schedule.defer("conv", write, matrix.dtype, pixels(shape), filters), shape)
+    return channels_first(schedule.defer("conv", write, matrix.dtype, shape))
 
 
 def _without_padding(schedule: Schedule, x: Lazy, window: Window) -> tuple[Lazy, Window]:
@@ -145,9 +144,9 @@ def attention_gradient(
     raw = Lazy.dense(forward.raw_scores, (*forward.rows, forward.key_count))
     whole, results = gradient_places(queries, keys, values)
     work = AttentionGradient(forward, incoming, stepped(raw.term, back, operands[used:]), results)
-    if whole.count != 0:
-        schedule.launch("attention_gradient", lambda k: attention_gradient_kernel(k, work))
-    return Lazy.dense(whole, (whole.count,))
+    if whole.shape != (0,):
+        schedule.launch("attention_gradient", attention_gradient_kernel, work)
+    return whole
 
 
 def holds_whole_vectors(size: Dim, target: Target) -> bool:

@@ -10,18 +10,15 @@ from stolon.codegen.builder.llvm import LlvmDefinition
 
 
 def object_code(units: Sequence[LlvmDefinition], target: Target) -> bytes:
-    machine = _machine(target)
-    return bytes(machine.emit_object(_optimised(units, target, machine)))
+    return bytes(_machine(target).emit_object(_optimised(units, target)))
 
 
 def assembly(units: Sequence[LlvmDefinition], target: Target) -> str:
+    return str(_machine(target).emit_assembly(_optimised(units, target)))
+
+
+def _optimised(units: Sequence[LlvmDefinition], target: Target) -> llvm.ModuleRef:
     machine = _machine(target)
-    return str(machine.emit_assembly(_optimised(units, target, machine)))
-
-
-def _optimised(
-    units: Sequence[LlvmDefinition], target: Target, machine: llvm.TargetMachine
-) -> llvm.ModuleRef:
     defined = {unit.name for unit in units}
     declared = {
         name: text for unit in units for name, text in unit.declarations.items() if name not in defined

@@ -3,19 +3,17 @@
 from contextlib import ExitStack
 
 from stolon.codegen.builder import arithmetic
-from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import varies_along
 from stolon.core.dims import ceil_div, minimum, product
-from stolon.ir.primitives.reductions import identity
 
 
 def cumulate(k: CpuKernel, work: Assignment, combine: str, axis: int) -> None:
     """A unit walks down `axis`, for one element or, if the last axis is another, a vector of them."""
-    last, dtype = len(work.shape) - 1, work.value.dtype
+    last = len(work.shape) - 1
     lanes = 1 if axis == last or work.shape[last] == 1 else k.lanes
     grid = [*work.shape[:last], ceil_div(work.shape[last], lanes)]
     grid[axis] = 1
@@ -24,9 +22,9 @@ def cumulate(k: CpuKernel, work: Assignment, combine: str, axis: int) -> None:
         if lanes > 1:
             indices[last], count = k.block(indices[last], lanes, work.shape[last])
             mask = k.first_lanes(count, lanes)
-        total = k.variable(k.constant(identity(combine, dtype), register_dtype(dtype), lanes))
+        total = k.variable(arithmetic.neutral(k, combine, work.value.dtype, lanes))
         with k.loop(0, k.size(work.shape[axis])) as indices[axis]:
-            point = VectorPoint(k, indices, -1, lanes, mask)
+            point = VectorPoint(k, indices, lanes, mask)
             total.set(arithmetic.apply(combine, total.get(), point.value(work.value)))
             point.write(work.destination, total.get())
 
@@ -46,10 +44,10 @@ def scatter(k: CpuKernel, assignment: Assignment, combine: str | None) -> None:
         indices: list[Index] = [loops.enter_context(k.loop(0, k.size(size))) for size in work.shape[:-1]]
 
         def step(column: Index, mask: Reg | None) -> None:
-            point = VectorPoint(k, [*indices, column], -1, lanes, mask)
+            point = VectorPoint(k, [*indices, column], lanes, mask)
             value, place = point.value(work.value).splat(lanes), memory + point.locate(destination)[0]
-            place.store(
-                value if combine is None else arithmetic.apply(combine, place.load(lanes, mask), value), mask
-            )
+            if combine is not None:
+                value = arithmetic.apply(combine, place.load(lanes, mask), value)
+            place.store(value, mask)
 
-        k.each_vector(k.size(work.shape[-1]), step, lanes, whole=lanes == 1)
+        k.each_vector(k.size(work.shape[-1]), step, lanes)

@@ -1,8 +1,8 @@
 """Evaluates terms at one point of an index space, or at a vector of points along one axis."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-from stolon.codegen.builder.evaluator import Evaluator, Given
+from stolon.codegen.builder.evaluator import Evaluator
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.expressions.terms import Access
@@ -10,22 +10,14 @@ from stolon.core.dims import bounds
 from stolon.core.dtypes import I32, I64, DType
 
 
+@dataclass
 class VectorPoint(Evaluator):
     """What does not vary along the vector `axis` stays a scalar."""
 
     kernel: CpuKernel
-
-    def __init__(
-        self,
-        kernel: CpuKernel,
-        indices: Sequence[Index],
-        axis: int = -1,
-        lanes: int = 1,
-        mask: Reg | None = None,
-        given: Given | None = None,
-    ) -> None:
-        super().__init__(kernel, indices, given)
-        self.axis, self.lanes, self.mask = axis, lanes, mask
+    lanes: int
+    mask: Reg | None = None
+    axis: int = -1
 
     def write(self, destination: Access, value: Reg) -> None:
         assert destination.buffer is not None

@@ -25,18 +25,13 @@ def pointwise(k: CpuKernel, assignment: Assignment) -> None:
     lanes = 1 if width == 1 else k.lanes
     cost = tile_height * ceil_div(tile_width, lanes) * (work.cost + 2 + 8 * transposes)
 
-    with (
-        k.overwriting(work.in_place()),
-        k.share(grid, cost) as (*indices, row_block, column_block),
-    ):
+    with k.overwriting(work.in_place()), k.share(grid, cost) as (*indices, row_block, column_block):
         top, rows = k.block(row_block, tile_height, height)
         left, columns = k.block(column_block, tile_width, width)
         with k.loop(top, top + rows) as row:
 
             def step(column: Index, mask: Reg | None) -> None:
-                point = VectorPoint(k, [*indices, row, left + column], -1, lanes, mask)
-                for destination, value in [(place, point.value(term)) for place, term in work.stores]:
-                    point.write(destination, value)
+                VectorPoint(k, [*indices, row, left + column], lanes, mask).assign(work)
 
             k.each_vector(columns, step, lanes, whole=width % lanes == 0)
 

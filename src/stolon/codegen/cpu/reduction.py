@@ -8,7 +8,6 @@ The order of a sum depends on the shape alone.
 from collections.abc import Callable
 
 from stolon.codegen.builder import arithmetic
-from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
@@ -16,7 +15,6 @@ from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Apply, Buffer, Reduce, Term, accesses, reductions, walk
 from stolon.core.dims import bounds, ceil_div, product
 from stolon.core.dtypes import F32
-from stolon.ir.primitives.reductions import identity
 
 BLOCK = 4096  # a longer axis is summed in blocks, which keeps the rounding error of a long sum small
 ROWS_AHEAD = 16
@@ -70,40 +68,34 @@ class _Row:
         self.results[term] = total
 
     def write(self) -> None:
-        def finish(indices: list[Index], mask: Reg | None, lanes: int) -> None:
-            point = VectorPoint(self.k, indices, -1, lanes, mask, self.results)
-            point.write(self.work.destination, point.value(self.work.value))
+        lanes = 1 if self.work.shape[self.inner] == 1 else self.lanes
 
         def visit(axes: list[int], indices: list[Index], mask: Reg | None) -> None:
-            if not axes:
-                finish(indices, mask, 1 if self.work.shape[self.inner] == 1 else self.lanes)
-                return
-            extent = self.work.shape[axes[0]]
-            self._along(axes[0], 0, self.k.size(extent), indices, lambda i, m: visit(axes[1:], i, m))
+            if axes:
+                extent = self.work.shape[axes[0]]
+                self._along(axes[0], 0, self.k.size(extent), indices, lambda i, m: visit(axes[1:], i, m))
+            else:
+                VectorPoint(self.k, indices, lanes, mask, given=self.results).assign(self.work)
 
         visit([axis for axis in self.swept if self.work.shape[axis] != 1], self.indices, self.mask)
 
     def _total(self, term: Reduce, axes: list[int], indices: list[Index], mask: Reg | None = None) -> Reg:
         """A partial result for each loop, so that no single sum grows long."""
         k = self.k
-        neutral = k.constant(identity(term.combine, term.dtype), register_dtype(term.dtype), self.lanes)
+        neutral = arithmetic.neutral(k, term.combine, term.dtype, self.lanes)
         if not axes:
             if self.inner not in self.swept:
                 self._prefetch(term, indices)
-            value = (
-                VectorPoint(k, indices, -1, self.lanes, mask, self.results)
-                .value(term.operand)
-                .splat(self.lanes)
-            )
+            point = VectorPoint(k, indices, self.lanes, mask, given=self.results)
+            value = point.value(term.operand).splat(self.lanes)
             return select(mask, value, neutral) if mask is not None and self.inner in self.swept else value
 
         def run(start: Index, count: Index) -> Reg:
             partial = k.variable(neutral)
 
             def add(point: list[Index], mask: Reg | None) -> None:
-                partial.set(
-                    arithmetic.apply(term.combine, self._total(term, axes[1:], point, mask), partial.get())
-                )
+                inner = self._total(term, axes[1:], point, mask)
+                partial.set(arithmetic.apply(term.combine, inner, partial.get()))
 
             self._along(axes[0], start, count, indices, add)
             return partial.get()

@@ -14,7 +14,6 @@ from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.schedule.contractions import Stencil
 from stolon.core.dims import ceil_div
-from stolon.ir.primitives.reductions import identity
 
 PIXELS = 8
 WIDEST_UNROLLED = 9
@@ -22,20 +21,20 @@ WIDEST_UNROLLED = 9
 
 def stencil(k: CpuKernel, epilogue: RowEpilogue, work: Stencil) -> None:
     data, window, combine, weights = work
-    batch, *spatial, channels = data.shape
-    *outer, width = window.positions(tuple(spatial))
+    _, *spatial, channels = data.shape
+    *outer, width = work.pixels
     dtype, strides, taps = data.dtype, data.access.strides, math.prod(window.sizes)
     lanes = k.target.lanes_for(dtype)
     pitch = ceil_div(channels, lanes) * lanes
     k.flops = work.flops
-    neutral = k.constant(identity(combine, dtype), dtype, lanes)
+    neutral = arithmetic.neutral(k, combine, dtype, lanes)
     padding, results = k.scratch(dtype, lanes), k.scratch(dtype, PIXELS * pitch)
     padding.store(neutral)
     size, stride, gap, low = window.sizes[-1], window.strides[-1], window.dilations[-1], window.pads[-1][0]
     unrolled = size if size <= WIDEST_UNROLLED else 1
     cost = PIXELS * ceil_div(channels, lanes) * (taps + epilogue.work.cost + 4)
 
-    with k.share([batch, *outer, ceil_div(width, PIXELS)], cost) as (image, *position, run):
+    with k.share([*outer, ceil_div(width, PIXELS)], cost) as (image, *position, run):
         left, count = k.block(run, PIXELS, width)
 
         def slide(channel: Index, mask: Reg | None) -> None:
@@ -45,15 +44,12 @@ def stencil(k: CpuKernel, epilogue: RowEpilogue, work: Stencil) -> None:
                 tap: Index = 0
                 for axis, index in enumerate(position):
                     shift = loops.enter_context(k.loop(0, window.sizes[axis]))
-                    line.append(
-                        shift * window.dilations[axis]
-                        + index * window.strides[axis]
-                        - k.size(window.pads[axis][0])
-                    )
+                    padded = shift * window.dilations[axis] + index * window.strides[axis]
+                    line.append(padded - k.size(window.pads[axis][0]))
                     loops.enter_context(k.when(k.within(line[-1], spatial[axis])))
                     tap = tap * window.sizes[axis] + shift
                 first = loops.enter_context(k.loop(0, size)) if unrolled < size else 0
-                row = k.reads(data.buffer) + k.offset(line, strides[:-2], data.access.offset) + channel
+                row = k.element(data, [*line, 0, 0]) + channel
                 start = k.index(left * stride + first * gap - k.size(low))
                 factors = []
                 if weights is not None:
@@ -78,6 +74,6 @@ def stencil(k: CpuKernel, epilogue: RowEpilogue, work: Stencil) -> None:
 
         whole = channels % lanes == 0
         k.each_vector(k.size(channels), slide, lanes, whole=whole)
-        first_row = k.ravel([image, *position], [batch, *outer, width]) + left
+        first_row = k.ravel([image, *position], work.pixels) + left
         with k.loop(0, count) as pixel:
             epilogue.write(k, first_row + pixel, 0, k.size(channels), results + pixel * k.size(pitch), whole)

@@ -13,44 +13,41 @@ from stolon.system import libc
 
 
 def transfer_kernels(target: Target) -> list[LlvmDefinition]:
-    blocks = (
-        _blocks(target, libc.READ_AT).finish("read_blocks"),
-        _blocks(target, libc.WRITE_AT).finish("write_blocks"),
-    )
-    return [*blocks, _prefetch(target).finish("prefetch_blocks"), _rows(target).finish("read_rows")]
+    blocks = _blocks(target, "read_blocks", libc.READ_AT), _blocks(target, "write_blocks", libc.WRITE_AT)
+    return [*blocks, _prefetch(target), _rows(target)]
 
 
-def _blocks(target: Target, call: str) -> LlvmFunction:
+def _blocks(target: Target, name: str, call: str) -> LlvmDefinition:
     f = LlvmFunction(target, 4)
     file, offset, size, memory = _arguments(f, 4)
     start, end = f.parameters[1] * TRANSFER_BLOCK, smaller(f.parameters[2] * TRANSFER_BLOCK, size)
     _move(f, call, file, memory + start, end - start, offset + start)
-    return f
+    return f.finish(name)
 
 
-def _prefetch(target: Target) -> LlvmFunction:
+def _prefetch(target: Target) -> LlvmDefinition:
     f = LlvmFunction(target, 4)
     if libc.WILL_NEED is not None:
         file, offset, size = _arguments(f, 3)
         with f.when(size > 0):  # a length of 0 would mean the rest of the file
             f.call(libc.ADVISE, [file, offset, size, f"i32 {libc.WILL_NEED}"], I32)
-    return f
+    return f.finish("prefetch_blocks")
 
 
-def _rows(target: Target) -> LlvmFunction:
+def _rows(target: Target) -> LlvmDefinition:
     """A unit is one index. Its only check is that of the lookup which it stands in for."""
     f = LlvmFunction(target, 4)
     file, offset, rows, row_bytes, indices, result = _arguments(f, 6)
     with f.loop(f.parameters[1], f.parameters[2]) as unit:
-        index = (CpuPointer.at(indices, I64) + unit).load()
+        index = CpuPointer.at(indices, I64)[unit]
         row = select(index < 0, index + rows, index)
         f.return_if((row < 0) | (row >= rows), 1)
         _move(f, libc.READ_AT, file, result + unit * row_bytes, row_bytes, offset + row * row_bytes)
-    return f
+    return f.finish("read_rows")
 
 
 def _arguments(f: LlvmFunction, count: int) -> list[Reg]:
-    file, *others = ((CpuPointer.at(f.parameters[0], I64) + i).load() for i in range(count))
+    file, *others = (CpuPointer.at(f.parameters[0], I64)[i] for i in range(count))
     return [CpuPointer.at(file, I64).load().to(I32), *others]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import (
@@ -13,6 +14,7 @@ from stolon.codegen.expressions.terms import (
     Cursor,
     Term,
     accesses,
+    children,
     cost,
     map_accesses,
     reductions,
@@ -22,29 +24,26 @@ from stolon.core.dims import Dim, Shape, exact_quotient, product
 
 @dataclass(frozen=True)
 class Assignment:
-    """Both sides are one lazy pair, so that a change of loops applies to them alike."""
+    """Destinations and their values alternate in one term, so that a change of loops applies to all alike."""
 
     pair: Lazy
 
     @staticmethod
     def of(value: Lazy, destination: Lazy) -> Assignment:
-        return Assignment(
-            Lazy(destination.shape, Apply(value.dtype, "assign", (destination.term, value.term)), value.sweep)
-        )
+        return Assignment.of_several([value], [destination])
 
     @staticmethod
     def of_several(values: Sequence[Lazy], destinations: Sequence[Lazy]) -> Assignment:
-        """Elementwise values of one shape. The first decides the order of the loops."""
-        first, *others = (Assignment.of(*pair).pair.term for pair in zip(values, destinations, strict=True))
-        assert isinstance(first, Apply)
-        return Assignment(Lazy(values[0].shape, replace(first, operands=(*first.operands, *others))))
+        """Values of one shape, which must be elementwise if several. The first decides the order of loops."""
+        sides = tuple(side.term for pair in zip(destinations, values, strict=True) for side in pair)
+        term = Apply(values[0].dtype, "assign", sides)
+        return Assignment(Lazy(destinations[0].shape, term, values[0].sweep))
 
     @property
     def stores(self) -> list[tuple[Access, Term]]:
         """Each destination with its value."""
-        assert isinstance(self.pair.term, Apply)
-        parts = (self, *(Assignment(Lazy(self.shape, term)) for term in self.pair.term.operands[2:]))
-        return [(part.destination, part.value) for part in parts]
+        sides = children(self.pair.term)
+        return list(zip(cast("tuple[Access, ...]", sides[::2]), sides[1::2], strict=True))
 
     @property
     def shape(self) -> Shape:
@@ -52,15 +51,11 @@ class Assignment:
 
     @property
     def destination(self) -> Access:
-        assert isinstance(self.pair.term, Apply)
-        destination = self.pair.term.operands[0]
-        assert isinstance(destination, Access)
-        return destination
+        return self.stores[0][0]
 
     @property
     def value(self) -> Term:
-        assert isinstance(self.pair.term, Apply)
-        return self.pair.term.operands[1]
+        return self.stores[0][1]
 
     @property
     def cost(self) -> int:
@@ -73,29 +68,28 @@ class Assignment:
         """
         results: dict[Buffer, list[Buffer]] = {}
         for destination, _ in self.stores:
-            for source, result in self._in_place_of(destination).items():
-                results.setdefault(source, []).append(result)
+            result = destination.buffer
+            if result is not None and not isinstance(result, Cursor) and product(self.shape) == result.count:
+                for source in self._read_in_step(destination, result):
+                    results.setdefault(source, []).append(result)
         return results
 
-    def _in_place_of(self, destination: Access) -> dict[Buffer, Buffer]:
-        result = destination.buffer
-        if result is None or isinstance(result, Cursor) or product(self.shape) != result.count:
-            return {}
+    def _read_in_step(self, destination: Access, result: Buffer) -> list[Buffer]:
         if any(size != self.shape[axis] and destination.strides[axis] != 0 for axis, size in self.pair.sweep):
-            return {}  # a sweep may reach into another row
+            return []  # a sweep may reach into another row
 
         def is_in_step(access: Access) -> bool:
             return not access.lookups and access.offset == 0 and access.strides == destination.strides
 
         reads = list(accesses(*(value for _, value in self.stores)))
         unfit = {result, *(access.buffer for access in reads if not is_in_step(access))}
-        return {
-            source: result
-            for source in (access.buffer for access in reads if is_in_step(destination))
+        return [
+            source
+            for source in dict.fromkeys(access.buffer for access in reads if is_in_step(destination))
             if source is not None and source not in unfit and not isinstance(source, Cursor)
             if source.contents is None
             if (source.count, source.dtype.itemsize) == (result.count, result.dtype.itemsize)
-        }
+        ]
 
     def in_loop_order(self, order: list[int]) -> Assignment:
         """With its axes in `order`, those of size 1 dropped, and neighbours merged where strides allow."""

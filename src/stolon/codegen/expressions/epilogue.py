@@ -9,7 +9,7 @@ from stolon.core.dims import Dim, Shape
 
 
 @dataclass(frozen=True)
-class FusedWork:
+class Epilogue:
     """No result may be finished twice, since it may have overwritten what it was made from."""
 
     work: Assignment  # its last axis or two run over the columns of `result`, and the others over the rows

@@ -18,12 +18,11 @@ from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.contractions import (
     Attention,
     Stencil,
-    channels_last,
+    channels_first,
     dot_shape,
     gradient_places,
     is_depthwise,
     is_one_pixel,
-    pixels,
     stepped,
     stored_by_pixel,
     transposed,
@@ -56,10 +55,9 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: GpuTarget) -> Lazy:
     if target.has_blas and (result := blas_matmul(schedule, a, b)):
         return Lazy.dense(result, shape)
     batch = a.shape[:-2]
-    write = partial(
-        matmul, batch=batch, left=Strided(a), right=_columns(a.dtype, b, batch, target), grouped=False
-    )
-    return Lazy.dense(schedule.defer("dot", write, dtype, product(shape[:-1]), shape[-1]), shape)
+    right = _columns(a.dtype, b, batch, target)
+    write = partial(matmul, batch=batch, left=Strided(a), right=right, grouped=False)
+    return schedule.defer("dot", write, dtype, shape)
 
 
 def conv(
@@ -76,19 +74,14 @@ def conv(
     x = schedule.store(x if suits_blas else _unwidened(x))
     x = schedule.reshape(x, (x.shape[0], groups, depth, *x.shape[2:]))
     data = x.transpose([1, 0, *range(3, len(x.shape)), 2])
-    flat = data.reshape((groups, pixels(shape), depth)) if is_plain else None
+    flat = data.reshape((groups, product(shape[:-1]), depth)) if is_plain else None
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * depth, filters // groups)))
     if suits_blas and flat and (result := blas_matmul(schedule, flat, matrix)):
-        return channels_last(result, shape)
+        return channels_first(Lazy.dense(result, shape))
     left = Strided(flat) if flat else Patches(data, window)
-    write = partial(
-        matmul,
-        batch=(groups,),
-        left=left,
-        right=_columns(x.dtype, matrix, (groups,), target),
-        grouped=True,
-    )
-    return channels_last(schedule.defer("conv", write, dtype, pixels(shape), filters), shape)
+    right = _columns(x.dtype, matrix, (groups,), target)
+    write = partial(matmul, batch=(groups,), left=left, right=right, grouped=True)
+    return channels_first(schedule.defer("conv", write, dtype, shape))
 
 
 def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
@@ -155,7 +148,7 @@ def attention_gradient(
     pairs = (slopes, transposed(keys)), (transposed(slopes), queries), (transposed(weights), incoming)
     for pair, place in zip(pairs, places, strict=True):
         schedule.assign(multiply(*pair), place)
-    return Lazy.dense(whole, (whole.count,))
+    return whole
 
 
 def _columns(left: DType, matrix: Lazy, batch: Shape, target: GpuTarget) -> TileSource:

@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 
 from stolon.codegen.builder import arithmetic
-from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, least
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import typical
@@ -12,7 +11,6 @@ from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.point import ThreadPoint
 from stolon.codegen.gpu.subgroups import Subgroup, SubgroupLayout
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, exact_quotient, maximum, minimum, product
-from stolon.ir.primitives.reductions import identity
 
 SPAN = 32  # elements that a thread runs along, while its subgroup can still grow
 BUSY_THREADS, MOST_OWNERS, UPDATES_PER_OWNER = 1 << 14, 64, 8
@@ -20,8 +18,7 @@ BUSY_THREADS, MOST_OWNERS, UPDATES_PER_OWNER = 1 << 14, 64, 8
 
 def cumulate(k: GpuKernel, work: Assignment, combine: str, axis: int) -> None:
     """Each member of a subgroup has a span of the row, and starts from the totals of the earlier spans."""
-    dtype, length = work.value.dtype, work.shape[axis]
-    neutral = k.constant(identity(combine, dtype), register_dtype(dtype))
+    length, neutral = work.shape[axis], arithmetic.neutral(k, combine, work.value.dtype)
     rows = [1 if other == axis else size for other, size in enumerate(work.shape)]
     is_serial = combine == "mul" and neutral.is_float  # a span may overflow where the whole does not
     along_rows = work.destination.strides[axis] == 1

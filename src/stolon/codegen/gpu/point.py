@@ -1,25 +1,21 @@
 """Evaluates terms at one point of an index space."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from stolon.codegen.builder.c import INDEX
-from stolon.codegen.builder.evaluator import Evaluator, Given
+from stolon.codegen.builder.evaluator import Evaluator
 from stolon.codegen.builder.values import Condition, Index, Reg, select
 from stolon.codegen.expressions.terms import Access
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.core.dtypes import I64, DType
 
 
+@dataclass
 class ThreadPoint(Evaluator):
     """Where `mask` is false, the point may lie outside the tensors: it touches nothing, and loads give 0."""
 
     kernel: GpuKernel
-
-    def __init__(
-        self, kernel: GpuKernel, indices: Sequence[Index], given: Given | None = None, mask: Condition = True
-    ) -> None:
-        super().__init__(kernel, indices, given)
-        self.mask = mask
+    mask: Condition = True
 
     def write(self, destination: Access, value: Reg) -> None:
         assert destination.buffer is not None

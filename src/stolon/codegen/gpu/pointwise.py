@@ -3,13 +3,10 @@
 An operand that lies transposed is read along its own rows, and turned in local memory.
 """
 
-from collections.abc import Mapping, Sequence
-
 from stolon.codegen.builder.pointer import register_dtype
-from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import typical
-from stolon.codegen.expressions.terms import Access, Buffer, Term, accesses
+from stolon.codegen.expressions.terms import Access, accesses
 from stolon.codegen.gpu.kernel import WARP, GpuKernel
 from stolon.codegen.gpu.point import ThreadPoint
 from stolon.core.dims import ceil_div
@@ -27,23 +24,13 @@ def pointwise(k: GpuKernel, assignment: Assignment) -> None:
             _in_tiles(k, turned)
         else:
             with k.threads(work.shape) as indices:
-                _store(k, work, indices, {})
-
-
-def _store(k: GpuKernel, work: Assignment, at: Sequence[Index], given: Mapping[Term | Buffer, Reg]) -> None:
-    point = ThreadPoint(k, at, given)
-    for destination, value in [(place, point.value(term)) for place, term in work.stores]:
-        point.write(destination, value)
+                ThreadPoint(k, indices).assign(work)
 
 
 def _crossing(work: Assignment, axis: int) -> list[Access]:
     """The operands that are contiguous along `axis`, and not along the last one."""
-    reads = accesses(*(value for _, value in work.stores))
-    return [
-        x
-        for x in reads
-        if x.buffer and not x.lookups and x.strides[axis] == 1 and x.strides[-1] not in (0, 1)
-    ]
+    reads = (x for x in accesses(*(value for _, value in work.stores)) if x.buffer and not x.lookups)
+    return [x for x in reads if x.strides[axis] == 1 and x.strides[-1] not in (0, 1)]
 
 
 def _with_crossing_axis(work: Assignment) -> Assignment | None:
@@ -74,4 +61,5 @@ def _in_tiles(k: GpuKernel, work: Assignment) -> None:
         row, column = top + warp + step, left + lane
         with k.when(k.within(row, height) & k.within(column, width)):
             turned = lane * PITCH + warp + step
-            _store(k, work, [*indices, row, column], {x: tile[turned] for x, tile in tiles.items()})
+            point = ThreadPoint(k, [*indices, row, column], given={x: tiles[x][turned] for x in tiles})
+            point.assign(work)

@@ -6,7 +6,6 @@ would leave most of a GPU idle, so those are reduced in parts first. No order of
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from stolon.codegen.builder import arithmetic
 from stolon.codegen.builder.pointer import register_dtype
@@ -20,7 +19,6 @@ from stolon.codegen.gpu.pointwise import pointwise
 from stolon.codegen.gpu.subgroups import Subgroup, SubgroupLayout
 from stolon.codegen.schedule.backend import AddLaunch
 from stolon.core.dims import Dim, Shape, bounds, ceil_div, maximum, minimum, product
-from stolon.ir.primitives.reductions import identity
 
 SHARE = 8  # elements for a thread, while its subgroup can still grow
 LONG_SHARE = 64  # with more than this for each thread, another launch pays
@@ -32,7 +30,7 @@ BUSY_GROUPS, MOST_GROUPS = 256, 1024
 def reduction(launch: AddLaunch, assignment: Assignment, largest_group: int) -> None:
     work = assignment.in_sweep_order()
     if not _is_worth_parting(work, _layout(work, largest_group)):
-        launch("reduction", partial(_whole_rows, work=work))
+        launch("reduction", _whole_rows, work)
     elif _is_one_total(work):
         [term] = reductions(work.value)
         partials = _in_parts(launch, work, term, largest_group)
@@ -44,7 +42,7 @@ def reduction(launch: AddLaunch, assignment: Assignment, largest_group: int) -> 
             totals = Lazy.empty(term.dtype, partials.shape)
             _finish(launch, Assignment.of(partials, totals).pair)
             work = Assignment(replace(work.pair, term=replaced(work.pair.term, term, totals.term)))
-        launch("pointwise", partial(pointwise, assignment=Assignment(Lazy(work.shape, work.pair.term))))
+        launch("pointwise", pointwise, Assignment(Lazy(work.shape, work.pair.term)))
 
 
 def _row_shape(work: Assignment) -> Shape:
@@ -96,8 +94,7 @@ def _in_parts(launch: AddLaunch, work: Assignment, term: Reduce, largest_group: 
 
 
 def _finish(launch: AddLaunch, pair: Lazy) -> None:
-    work = Assignment(pair).in_loop_order(list(range(len(pair.shape))))
-    launch("reduction", partial(_whole_rows, work=work))
+    launch("reduction", _whole_rows, Assignment(pair).in_loop_order(list(range(len(pair.shape)))))
 
 
 def _whole_rows(k: GpuKernel, work: Assignment) -> None:
@@ -118,7 +115,7 @@ class _Row:
     def total(self, term: Reduce) -> Reg:
         """Over this subgroup's part of the row."""
         k, subgroup, swept, length = self.k, self.subgroup, dict(self.work.pair.sweep), _length(self.work)
-        neutral = k.constant(identity(term.combine, term.dtype), register_dtype(term.dtype))
+        neutral = arithmetic.neutral(k, term.combine, term.dtype)
         first, step = subgroup.part * subgroup.size + subgroup.member, k.size(self.parts) * subgroup.size
 
         def run(start: Index, stop: Index) -> Reg:
@@ -144,11 +141,9 @@ class _Row:
             k.when(subgroup.has_row),
             k.loop(subgroup.member, k.size(product(extents.values())), subgroup.size) as position,
         ):
-            point = self._point(position, extents)
-            point.write(work.destination, point.value(work.value))
+            self._point(position, extents).assign(work)
 
     def _point(self, position: Index, extents: Mapping[int, Dim]) -> ThreadPoint:
         along = dict(zip(extents, self.k.unravel(position, list(extents.values())), strict=True))
-        return ThreadPoint(
-            self.k, [along.get(axis, index) for axis, index in enumerate(self.indices)], self.results
-        )
+        indices = [along.get(axis, index) for axis, index in enumerate(self.indices)]
+        return ThreadPoint(self.k, indices, given=self.results)

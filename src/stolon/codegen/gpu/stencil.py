@@ -7,11 +7,9 @@ from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, fma, select
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
-from stolon.codegen.gpu.matmul.matrices import window_origin
 from stolon.codegen.schedule.contractions import Stencil
 from stolon.core.dims import product
 from stolon.core.dtypes import BOOL
-from stolon.ir.primitives.reductions import identity
 
 WIDEST_UNROLLED = 7
 
@@ -20,11 +18,11 @@ def stencil(k: GpuKernel, epilogue: ThreadEpilogue, work: Stencil) -> None:
     data, window, combine, weights = work
     (_, *spatial, channels), pixels, k.flops = data.shape, work.pixels, work.flops
     dtype = register_dtype(epilogue.result.dtype)
-    neutral = k.constant(identity(combine, dtype), dtype)
+    neutral = arithmetic.neutral(k, combine, dtype)
 
     with k.threads([product(pixels), channels]) as (pixel, channel):
         image, *position = k.unravel(pixel, pixels)
-        point, total = window_origin(k, window, position), k.variable(neutral)
+        point, total = k.window_origin(window, position), k.variable(neutral)
         inside = k.constant(True, BOOL)
         tap: Index = 0
         with ExitStack() as loops:

@@ -17,7 +17,7 @@ from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep
 from stolon.codegen.schedule.segment_cuts import OpenSegment, Part, untangled
 from stolon.core.dims import Dim, exact_quotient
 from stolon.core.dtypes import Array
-from stolon.core.guards import Guard
+from stolon.ir.graph import Graph
 from stolon.ir.origin import Origin
 from stolon.program.program import (
     CPU,
@@ -38,13 +38,8 @@ from stolon.program.program import (
 class Assembler:
     """`keep` stores a weight and returns its number."""
 
-    def __init__(
-        self,
-        keep: Callable[[Array], int],
-        guards: dict[str, list[Guard]],
-        progress: Callable[[float], None],
-    ) -> None:
-        self.keep, self.guards, self.progress = keep, guards, progress
+    def __init__(self, graph: Graph, keep: Callable[[Array], int], progress: Callable[[float], None]) -> None:
+        self.graph, self.keep, self.progress = graph, keep, progress
         self.slots: list[Slot] = []
         self.texts: dict[int, tuple[str, ...]] = {}
         self.donations: tuple[Donation, ...] = ()
@@ -63,8 +58,8 @@ class Assembler:
                     self.slots[number] = self.slots[number]._replace(weight=weight)
         weights = (number for number, slot in enumerate(self.slots) if slot.weight is not None)
         parts = list(untangled(parts, [*existing, *weights]))
-        if lowered.graph.donations:
-            parts, self.donations = write_in_place(lowered.graph, parts, outputs, lowered.device)
+        if self.graph.donations:
+            parts, self.donations = write_in_place(self.graph, parts, outputs, lowered.device)
 
         last_part = {}
         for index, part in enumerate(parts):
@@ -90,7 +85,7 @@ class Assembler:
             if isinstance(step, HostStep):
                 call = self._host_call(step)
                 parts += [*self._copies(call.origin), call]
-            elif kernels := _kernels(step):
+            elif kernels := step.body if isinstance(step, RepeatStep) else [step]:
                 device = kernels[0].backend.device
                 if not (parts and isinstance(parts[-1], OpenSegment) and parts[-1].device == device):
                     parts.append(OpenSegment(device))
@@ -151,7 +146,7 @@ class Assembler:
         node = step.node
         operands = tuple(self._operand(operand, CPU) for operand in step.operands)
         results = tuple(self._slot(result, CPU) for result in step.results)
-        guards = () if node.label is None else tuple(self.guards[node.label])
+        guards = () if node.label is None else tuple(self.graph.guards[node.label])
         return HostCall(node.op, node.attrs, operands, results, node.origin, node.label, guards)
 
     def _operand(self, value: Lazy, device: str) -> Operand:
@@ -186,13 +181,6 @@ class Assembler:
 
 def _is_constant(buffer: Buffer) -> bool:
     return buffer.contents is not None or buffer.count == 0  # no kernel writes an empty tensor
-
-
-def _kernels(step: KernelStep | RepeatStep) -> list[KernelStep]:
-    body = step.body if isinstance(step, RepeatStep) else [step]
-    kernels = [kernel for kernel in body if isinstance(kernel, KernelStep)]
-    assert len(kernels) == len(body), "only kernels can be repeated"
-    return kernels
 
 
 def _in_pieces(launch: Launch, weight: int, count: int) -> Launch:

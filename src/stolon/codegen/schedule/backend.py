@@ -6,15 +6,13 @@ from typing import Any, TypeAlias
 
 from stolon.codegen.builder.kernel import Kernel
 from stolon.codegen.expressions.assignment import Assignment
-from stolon.codegen.expressions.epilogue import FusedWork
+from stolon.codegen.expressions.epilogue import Epilogue
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer, Term
 from stolon.core.dims import Dim
 
 Rule: TypeAlias = Callable[..., Lazy]  # `rule(schedule, *operands, **attributes)`
-AddLaunch: TypeAlias = Callable[
-    [str, Callable[[Any], None]], None
-]  # takes a family, and what writes the kernel
+AddLaunch: TypeAlias = Callable[..., None]  # `Schedule.launch`
 
 
 class Backend(ABC):
@@ -25,7 +23,7 @@ class Backend(ABC):
     pointwise: Callable[[Any, Assignment], None]
     scatter: Callable[[Any, Assignment, str | None], None]
     cumulate: Callable[[Any, Assignment, str, int], None]
-    epilogue: type[FusedWork]
+    epilogue: type[Epilogue]
 
     def __init__(self, device: str) -> None:
         self.device = device

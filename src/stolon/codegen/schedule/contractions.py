@@ -56,7 +56,8 @@ def is_one_pixel(window: Window) -> bool:
 
 
 def windowed_shape(x: Lazy, channels: Dim, window: Window) -> Shape:
-    return (x.shape[0], channels, *window.positions(x.shape[2:]))
+    """As [batch, *positions, channels]."""
+    return (x.shape[0], *window.positions(x.shape[2:]), channels)
 
 
 def stored_by_pixel(schedule: Schedule, x: Lazy) -> Lazy:
@@ -64,12 +65,10 @@ def stored_by_pixel(schedule: Schedule, x: Lazy) -> Lazy:
     return schedule.store(x, inner=1).transpose([0, *range(2, len(x.shape)), 1])
 
 
-def pixels(shape: Shape) -> Dim:
-    return shape[0] * product(shape[2:])
-
-
-def channels_last(buffer: Buffer, shape: Shape) -> Lazy:
-    return Lazy.dense(buffer, shape, [0, *range(2, len(shape)), 1])
+def channels_first(x: Lazy) -> Lazy:
+    """A view of [batch, *spatial, channels] with the axes in the IR's order."""
+    last = len(x.shape) - 1
+    return x.transpose([0, last, *range(1, last)])
 
 
 def stepped(scores: Term, steps: Steps, others: Sequence[Lazy]) -> Term:
@@ -81,14 +80,14 @@ def stepped(scores: Term, steps: Steps, others: Sequence[Lazy]) -> Term:
     return scores
 
 
-def gradient_places(*operands: Lazy) -> tuple[Buffer, list[Lazy]]:
+def gradient_places(*operands: Lazy) -> tuple[Lazy, list[Lazy]]:
     """The result of `attention_gradient`, and the part of it for each operand."""
     whole = Buffer(F32, sum(product(x.shape) for x in operands))
     places: list[Lazy] = []
     for x in operands:
         access = Lazy.dense(whole, x.shape, heads_inside(len(x.shape))).access
         places.append(Lazy(x.shape, replace(access, offset=sum(product(p.shape) for p in places))))
-    return whole, places
+    return Lazy.dense(whole, (whole.count,)), places
 
 
 @dataclass(frozen=True)
@@ -137,8 +136,7 @@ class Attention:
         return total > 0.0 if self.nan_to_zero else k.index(k.size(self.key_count)) > 0
 
     def deferred(self, schedule: Schedule, write: Callable[..., None]) -> Lazy:
-        result = schedule.defer("attention", write, F32, product(self.rows), self.columns)
-        return Lazy.dense(result, (*self.rows, self.columns))
+        return schedule.defer("attention", write, F32, (*self.rows, self.columns))
 
 
 class Stencil(NamedTuple):
@@ -163,7 +161,5 @@ class Stencil(NamedTuple):
         return (2 if self.weights else 1) * product((*self.pixels, self.data.shape[-1], *self.window.sizes))
 
     def deferred(self, schedule: Schedule, write: Callable[..., None], dtype: DType) -> Lazy:
-        (batch, *positions), channels = self.pixels, self.data.shape[-1]
-        family, write = "depthwise" if self.weights else "pool", partial(write, work=self)
-        result = schedule.defer(family, write, dtype, product(self.pixels), channels)
-        return channels_last(result, (batch, channels, *positions))
+        family, shape = "depthwise" if self.weights else "pool", (*self.pixels, self.data.shape[-1])
+        return channels_first(schedule.defer(family, partial(write, work=self), dtype, shape))

@@ -5,10 +5,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from stolon.codegen.expressions.terms import operation_cost
+from stolon.core.dtypes import is_native
 from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.primitive import Kind
 
 CONTRACTIONS = frozenset({"dot", "conv", "attention", "attention_gradient"})
+MOST_OUTPUTS = 4  # of one kernel
 MOST_REPEATED = 40  # instructions for a vector; fetching one from memory takes about as long
 
 
@@ -23,6 +25,18 @@ def plan_fusion(graph: Graph) -> Fusion:
     stored = _roots(graph, through_reductions=True)
     swept = _roots(graph, through_reductions=False) - stored
     return Fusion(stored - _recomputed(graph, stored), swept, _layouts(graph))
+
+
+def is_elementwise(graph: Graph) -> bool:
+    """Whether the whole graph can be one kernel, although it has several outputs."""
+    outputs = graph.outputs or ()
+    return (
+        1 < len(set(outputs)) == len(outputs) <= MOST_OUTPUTS
+        and len({x.shape for x in outputs}) == 1
+        and all(x.node.primitive.kind is Kind.ELEMENTWISE and 0 not in x.shape for x in outputs)
+        and all(x.primitive.kind in (Kind.SOURCE, Kind.ELEMENTWISE, Kind.VIEW) for x in graph.nodes)
+        and all(is_native(x.dtype) for node in graph.nodes for x in node.outputs)
+    )
 
 
 def _roots(graph: Graph, through_reductions: bool) -> set[Value]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Access, Cursor
-from stolon.codegen.schedule.schedule import RepeatStep, Schedule
+from stolon.codegen.schedule.schedule import KernelStep, RepeatStep, Schedule
 from stolon.ir.graph import Graph, Node, Value
 
 # Lowers a graph on the given inputs, writes some values to the given places, and returns the outputs.
@@ -34,7 +34,9 @@ def recur(schedule: Schedule, node: Node, operands: list[Lazy], walk: Walk) -> L
     for output, place in zip(outputs, following, strict=True):
         if output is not place:  # an input passed through, or one value for two states
             inner.assign(output, place)
-    schedule.steps.append(RepeatStep(steps, inner.steps))
+    kernels = [step for step in inner.steps if isinstance(step, KernelStep)]
+    assert len(kernels) == len(inner.steps), "only kernels can be repeated"
+    schedule.steps.append(RepeatStep(steps, kernels))
     return result
 
 

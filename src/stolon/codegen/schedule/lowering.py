@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stolon.backends.gpu.target import Placement
+from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer, accesses
 from stolon.codegen.schedule import lower_maps, lower_recurrence
 from stolon.codegen.schedule.backend import Backend, Rule
-from stolon.codegen.schedule.fusion import Fusion, plan_fusion
-from stolon.codegen.schedule.lower_jointly import is_elementwise, store_jointly
+from stolon.codegen.schedule.fusion import Fusion, is_elementwise, plan_fusion
 from stolon.codegen.schedule.placement import Sites, place, runs_on_host
 from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep, Schedule
 from stolon.core.dtypes import is_native
@@ -32,26 +32,23 @@ class Lowered(NamedTuple):
     inputs: list[Buffer]
     steps: list[KernelStep | HostStep | RepeatStep]
     outputs: list[Lazy]
-    graph: Graph
     device: str  # where state lies
 
 
 def lower(graph: Graph, placement: Placement, backends: Mapping[str, Backend]) -> Lowered:
-    schedule, inputs = (
-        Schedule(backends[CPU]),
-        [Lazy.empty(value.dtype, value.shape) for value in graph.inputs],
-    )
+    schedule = Schedule(backends[CPU])
+    inputs = [Lazy.empty(value.dtype, value.shape) for value in graph.inputs]
     sites, outputs = place(graph, placement), graph.outputs or ()
     homes = [backends[sites.home(value)] for value in outputs]
     if is_elementwise(graph) and not sites.crossing and len(set(homes)) == 1:
         schedule.backend = homes[0]
-        results = store_jointly(schedule, _inlined(schedule, graph, inputs))
+        results = _in_one_kernel(schedule, graph, inputs)
     else:
         results = _walk(schedule, graph, inputs, {}, sites, backends)
         for index, home in enumerate(homes):
             schedule.backend = home
             results[index] = schedule.dense(results[index])
-    return Lowered([x.buffer for x in inputs], schedule.steps, results, graph, placement.device)
+    return Lowered([x.buffer for x in inputs], schedule.steps, results, placement.device)
 
 
 def _walk(
@@ -99,13 +96,18 @@ def _call_host(schedule: Schedule, node: Node, operands: Sequence[Lazy]) -> list
     return results
 
 
-def _inlined(schedule: Schedule, graph: Graph, inputs: Sequence[Lazy]) -> list[Lazy]:
-    """The outputs of an elementwise graph, none of them computed yet."""
+def _in_one_kernel(schedule: Schedule, graph: Graph, inputs: Sequence[Lazy]) -> list[Lazy]:
+    """The kernel reads all of a point before it writes any, so an optimizer updates its state in place."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         schedule.origin = node.origin
         values[node.output] = _lower(schedule, node, [values[x] for x in node.inputs], is_output=False)
-    return [values[value] for value in graph.outputs or ()]
+    outputs = [values[value] for value in graph.outputs or ()]
+    if not schedule.backend.has_room_for([x.term for x in outputs]):
+        return [schedule.dense(x) for x in outputs]
+    results = [Lazy.empty(x.dtype, x.shape) for x in outputs]
+    schedule.compute(Assignment.of_several(outputs, results))
+    return results
 
 
 def _lower(schedule: Schedule, node: Node, operands: list[Lazy], is_output: bool) -> Lazy:

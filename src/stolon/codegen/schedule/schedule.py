@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stolon.codegen.expressions.assignment import Assignment
@@ -30,11 +29,10 @@ class HostStep(NamedTuple):
 
 class RepeatStep(NamedTuple):
     times: Dim
-    body: "list[KernelStep | HostStep | RepeatStep]"
+    body: list[KernelStep]
 
 
-@dataclass(frozen=True)
-class _Deferred:
+class _Deferred(NamedTuple):
     """A kernel that makes a matrix. It waits to see what is done with that, and then does it too."""
 
     family: str
@@ -64,14 +62,13 @@ class Schedule:
         """The kernel is written later, by `write(kernel, *arguments)`."""
         self.steps.append(KernelStep(family, lambda k: write(k, *arguments), self.origin, self.backend))
 
-    def defer(
-        self, family: str, write: Callable[[Any, Any], None], dtype: DType, rows: Dim, columns: Dim
-    ) -> Buffer:
-        buffer = Buffer(dtype, rows * columns)
-        self._deferred[buffer] = _Deferred(
-            family, write, self.origin, self.backend, rows, columns, next(self._positions)
+    def defer(self, family: str, write: Callable[[Any, Any], None], dtype: DType, shape: Shape) -> Lazy:
+        """The dense result of a kernel that makes a matrix, whose columns are the last axis of `shape`."""
+        result, rows = Lazy.empty(dtype, shape), product(shape[:-1])
+        self._deferred[result.buffer] = _Deferred(
+            family, write, self.origin, self.backend, rows, shape[-1], next(self._positions)
         )
-        return buffer
+        return result
 
     def awaited(self, value: Lazy) -> list[Buffer]:
         """The deferred results that `value` reads."""

@@ -51,9 +51,9 @@ def untangled(parts: Sequence[Part], given: Iterable[int]) -> Iterator[Part]:
             yield piece
 
 
-def _cut(draft: OpenSegment, loop: HostCall, behind: dict[int, frozenset[int]]) -> int:
+def _cut(segment: OpenSegment, loop: HostCall, behind: dict[int, frozenset[int]]) -> int:
     """The first launch of a tail that `loop` needs, and that waits for fewer loops than the head; or 0."""
-    lives = draft.lifetimes().values()
+    lives = segment.lifetimes().values()
     made, awaited = [x for x in lives if x.slot not in behind], [x for x in lives if behind.get(x.slot)]
     needed = min((life.first for life in made if life.slot in loop.reads), default=0)
     for cut in range(needed if awaited else 0, 0, -1):

@@ -9,11 +9,11 @@ import math
 
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
-from stolon.codegen.cpu.attention.operands import Matrix, multiply_into_lanes, row_of
+from stolon.codegen.cpu.attention.operands import Matrix, multiply_into_lanes
 from stolon.codegen.cpu.attention.single_query import single_query, suits_single_queries
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
-from stolon.codegen.cpu.matmul.tile import float_tile
+from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
@@ -28,7 +28,7 @@ KEY_BLOCK = 96
 def attention(k: CpuKernel, epilogue: RowEpilogue, work: Attention) -> None:
     *batch, queries, depth = work.queries.shape
     keys, columns = work.values.shape[-2:]
-    width = float_tile(k.target).width
+    width = FLOATS.largest_tile(k.target).width
     k.flops = work.flops(queries)
     few = k.lanes // 4 if suits_single_queries(work) else 0
     with k.share([*batch, ceil_div(queries, width)], (keys + 8) * (depth + columns + 32)) as (*head, block):
@@ -51,18 +51,17 @@ class _QueryBlock:
         self, k: CpuKernel, work: Attention, head: list[Index], first: Index, count: Index, width: int
     ) -> None:
         self.k, self.work, self.head, self.first, self.count = k, work, head, first, count
-        self.depth, self.columns = work.queries.shape[-1], work.values.shape[-1]
+        self.depth, self.columns = work.queries.shape[-1], work.columns
         self.pitch = (count + (k.lanes - 1)) & -k.lanes
         self.queries = k.scratch(F32, self._padded(self.depth) * width)
         self.weights = k.scratch(F32, KEY_BLOCK * width)
         self.sums = k.scratch(F32, self.columns * width)
         self.maxima, self.totals = k.scratch(F32, width), k.scratch(F32, width)
-        with k.loop(0, least(k.size(work.keys.shape[-2]), KEY_BLOCK)) as key:
+        with k.loop(0, least(k.size(work.key_count), KEY_BLOCK)) as key:
             self._prefetch(work.keys, key)
         stride = k.size(work.queries.access.strides[-2])
-        transpose(
-            k, self._row(work.queries, first), stride, count, k.size(self.depth), self.queries, self.pitch
-        )
+        queries = self._row(work.queries, first)
+        transpose(k, queries, stride, count, k.size(self.depth), self.queries, self.pitch)
         with k.loop(0, self.pitch, k.lanes) as lane:
             (self.maxima + lane).store(k.constant(-math.inf, F32, k.lanes))
             (self.totals + lane).store(k.constant(0, F32, k.lanes))
@@ -99,8 +98,8 @@ class _QueryBlock:
         highest = k.variable(before)
         with k.loop(0, count) as row:
             cell = self.weights + row * self.pitch + lane
-            indices = [*self.head, self.first + lane, key + row]
-            point = VectorPoint(k, indices, -2, k.lanes, mask, {work.raw_scores: cell.load(k.lanes)})
+            indices, raw = [*self.head, self.first + lane, key + row], cell.load(k.lanes)
+            point = VectorPoint(k, indices, k.lanes, mask, axis=-2, given={work.raw_scores: raw})
             cell.store(score := point.value(work.scores))
             highest.set(larger(highest.get(), score))
         (self.maxima + lane).store(highest.get())
@@ -113,10 +112,9 @@ class _QueryBlock:
             added.set(added.get() + weight)
             with k.when(lane.equals(0)):
                 self._prefetch(work.values, key + row)
-            with k.when(
-                (lane + k.lanes).equals(self.pitch) & (key + row + KEY_BLOCK < k.size(work.keys.shape[-2]))
-            ):
-                self._prefetch(work.keys, key + row + KEY_BLOCK)
+            ahead = key + row + KEY_BLOCK
+            with k.when((lane + k.lanes).equals(self.pitch) & (ahead < k.size(work.key_count))):
+                self._prefetch(work.keys, ahead)
         decay = softmax_exp(before - shift)
         (self.totals + lane).store(fma((self.totals + lane).load(k.lanes), decay, added.get()))
         with k.when((key > 0) & (decay < 1.0).any()), k.loop(0, k.size(self.columns)) as column:
@@ -124,7 +122,7 @@ class _QueryBlock:
             cell.store(cell.load(k.lanes) * decay)
 
     def _row(self, tensor: Lazy, row: Index) -> CpuPointer:
-        return row_of(self.k, tensor, self.head, row)
+        return self.k.element(tensor, [*self.head, row, 0])
 
     def _prefetch(self, tensor: Lazy, row: Index) -> None:
         """A head's rows lie far apart, so the hardware does not see them coming."""

@@ -13,7 +13,7 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
 from stolon.codegen.cpu.attention.operands import Matrix, multiply, multiply_into_lanes
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.matmul.tile import FLOATS, Tile, float_tile
+from stolon.codegen.cpu.matmul.tile import FLOATS, Tile
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
@@ -50,7 +50,7 @@ def attention_gradient(k: CpuKernel, work: AttentionGradient) -> None:
 
 class _Head:
     def __init__(self, k: CpuKernel, work: AttentionGradient, head: list[Index]) -> None:
-        self.k, self.work, self.head, self.width = k, work, head, float_tile(k.target).width
+        self.k, self.work, self.head, self.width = k, work, head, FLOATS.largest_tile(k.target).width
         forward = work.forward
         self.depth, self.columns = typical(forward.keys.shape[-1]), typical(forward.values.shape[-1])
         count = forward.keys.shape[-2]
@@ -82,7 +82,7 @@ class _Head:
         multiply_into_lanes(k, Matrix(self.keys, depth, 1, self.count, depth), self.slopes, pitch, across, 0)
         transpose(k, across, pitch, depth, pitch, queries, depth)
         with k.loop(0, count) as row, k.loop(0, depth, k.lanes) as column:
-            point = VectorPoint(k, [*self.head, first + row, column], -1, k.lanes)
+            point = VectorPoint(k, [*self.head, first + row, column], k.lanes)
             point.write(work.results[0].access, (queries + row * depth + column).load(k.lanes))
 
     def _through_softmax(self, query: Reg, count: Index, pitch: Index, lane: Reg) -> None:
@@ -95,9 +95,9 @@ class _Head:
             with k.loop(0, self.count) as key:
                 yield key, self.weights + key * pitch + lane, self.slopes + key * pitch + lane
 
-        def evaluate(term: Term, key: Reg, given: Reg) -> Reg:
-            point = VectorPoint(k, [*self.head, query, key], -2, k.lanes, mask, {forward.raw_scores: given})
-            return point.value(term)
+        def evaluate(term: Term, key: Reg, raw: Reg) -> Reg:
+            at = [*self.head, query, key]
+            return VectorPoint(k, at, k.lanes, mask, axis=-2, given={forward.raw_scores: raw}).value(term)
 
         highest, total, centre = (k.variable(k.constant(x, F32, k.lanes)) for x in (-math.inf, 0, 0))
         with each_key() as (key, weight, _):
@@ -118,7 +118,7 @@ class _Head:
         """A head's rows lie a layer's width apart, where they would push each other out of the cache."""
         k, length = self.k, typical(tensor.shape[-1])
         with k.loop(0, count) as row, k.loop(0, length, k.lanes) as column:
-            point = VectorPoint(k, [*self.head, first + row, column], -1, k.lanes)
+            point = VectorPoint(k, [*self.head, first + row, column], k.lanes)
             (to + row * length + column).store(point.value(tensor.term).splat(k.lanes))
         return to
 
@@ -128,7 +128,7 @@ class _Sums:
 
     def __init__(self, k: CpuKernel, like: Lazy) -> None:
         self.k, self.keys, self.length = k, k.size(like.shape[-2]), typical(like.shape[-1])
-        largest = float_tile(k.target)
+        largest = FLOATS.largest_tile(k.target)
         vectors = next(n for n in range(largest.vectors, 0, -1) if self.length % (n * k.lanes) == 0)
         self.tile = Tile(FLOATS, largest._replace(vectors=vectors), step=1, streams=False, pitch=self.length)
         self.width = vectors * k.lanes
@@ -147,4 +147,4 @@ class _Sums:
         with k.loop(0, self.keys) as key, k.loop(0, self.length, self.width) as column:
             for lane in range(0, self.width, k.lanes):
                 value = (self.sums + column * self.keys + key * self.width + lane).load(k.lanes)
-                VectorPoint(k, [*head, key, column + lane], -1, k.lanes).write(result.access, value)
+                VectorPoint(k, [*head, key, column + lane], k.lanes).write(result.access, value)

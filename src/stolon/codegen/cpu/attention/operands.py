@@ -5,13 +5,8 @@ from typing import NamedTuple
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile, float_tile
-from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile
 from stolon.core.dtypes import F32, I64
-
-
-def row_of(k: CpuKernel, tensor: Lazy, head: list[Index], row: Index) -> CpuPointer:
-    return k.reads(tensor.buffer) + k.offset([*head, row, 0], tensor.access.strides, tensor.access.offset)
 
 
 class Matrix(NamedTuple):
@@ -41,7 +36,7 @@ def multiply_into_lanes(
 ) -> None:
     """`panel` and `out` have rows of `pitch` lanes, one for each query."""
     step = left.along if isinstance(left.along, int) else None
-    largest = float_tile(k.target)
+    largest = FLOATS.largest_tile(k.target)
     for vectors in range(1, largest.vectors + 1):
         if isinstance(pitch, Reg) or pitch == vectors * k.lanes:
             with k.when(k.index(pitch).equals(vectors * k.lanes)):

@@ -9,7 +9,6 @@ import math
 from stolon.codegen.builder.arithmetic import across_lanes
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
-from stolon.codegen.cpu.attention.operands import row_of
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
@@ -44,7 +43,7 @@ def single_query(
         masks = [k.first_lanes(k.size(columns) - first - lane, k.lanes) for lane in lanes]
         parts = [k.variable(k.constant(0, F32, k.lanes)) for _ in lanes]
         with k.loop(0, k.size(keys)) as key:
-            values, weight = row_of(k, work.values, head, key) + first, (weights + key).load()
+            values, weight = k.element(work.values, [*head, key, 0]) + first, (weights + key).load()
             for lane, mask, part in zip(lanes, masks, parts, strict=True):
                 part.set(fma((values + lane).load(k.lanes, mask), weight, part.get()))
         for lane, part in zip(lanes, parts, strict=True):
@@ -55,24 +54,21 @@ def single_query(
 def _scores(k: CpuKernel, work: Attention, head: list[Index], query: Index, scores: CpuPointer) -> Reg:
     """Fills `scores`, padded with minus infinity, and returns what softmax should subtract."""
     keys, depth = work.keys.shape[-2:]
-    vector = row_of(k, work.queries, head, query)
+    vector = k.element(work.queries, [*head, query, 0])
     highest = k.variable(k.constant(-math.inf, F32, k.lanes))
     with k.loop(0, k.size(keys), k.lanes) as first:
         count = least(k.size(keys) - first, k.lanes)
         with k.loop(first, first + count) as key:
-            other, products = row_of(k, work.keys, head, key), k.variable(k.constant(0, F32, k.lanes))
+            other, products = k.element(work.keys, [*head, key, 0]), k.variable(k.constant(0, F32, k.lanes))
 
             def step(at: Index, mask: Reg | None) -> None:
-                products.set(
-                    fma((vector + at).load(k.lanes, mask), (other + at).load(k.lanes, mask), products.get())
-                )
+                a, b = ((row + at).load(k.lanes, mask) for row in (vector, other))
+                products.set(fma(a, b, products.get()))
 
             k.each_vector(k.size(depth), step)
             (scores + key).store(across_lanes("add", products.get()))
-        mask = k.first_lanes(count, k.lanes)
-        point = VectorPoint(
-            k, [*head, query, first], -1, k.lanes, mask, {work.raw_scores: (scores + first).load(k.lanes)}
-        )
+        mask, raw = k.first_lanes(count, k.lanes), (scores + first).load(k.lanes)
+        point = VectorPoint(k, [*head, query, first], k.lanes, mask, given={work.raw_scores: raw})
         score = select(mask, point.value(work.scores), -math.inf)
         (scores + first).store(score)
         highest.set(larger(highest.get(), score))

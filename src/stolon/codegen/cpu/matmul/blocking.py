@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
-from stolon.codegen.cpu.matmul.chunks import Chunks
-from stolon.core.dims import Dim, ceil_div, maximum, minimum
+from stolon.codegen.builder.values import Index, Reg, least
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.matmul.panels import Panels
+from stolon.codegen.cpu.matmul.rows import Rows
+from stolon.core.dims import Dim, bounds, ceil_div, maximum, minimum, product
 
 BLOCK_TILES = 24  # the most tiles in a block of rows
 # This many rows take long enough to hide the arrival of their weights. Two such blocks are better than
@@ -18,6 +21,27 @@ WIDEST_SPAN = 6
 FEWEST_UNITS = 4
 
 
+class Chunks:
+    """Cuts [taps][depth] into contiguous runs of about `most` steps: several taps, or part of one."""
+
+    def __init__(self, taps: int, depth: Dim, most: int) -> None:
+        self.taps, self.depth = taps, depth
+        self.parts = 1 if bounds(depth)[1] <= most else maximum(ceil_div(depth, most), 1)
+        self.length = ceil_div(depth, self.parts) if isinstance(depth, int) else most
+        whole_taps = max(1, most // max(depth, 1)) if isinstance(depth, int) else 1
+        self.group = -(-taps // -(-taps // whole_taps))
+        self.count = -(-taps // self.group) * self.parts
+        self.single = self.count == 1
+        self.longest = self.group * self.length
+
+    def bounds(self, k: CpuKernel, chunk: Reg) -> tuple[Index, Index, Index, Index]:
+        group, part = k.unravel(chunk, [-(-self.taps // self.group), self.parts])
+        taps, (start, length) = k.block(group, self.group, self.taps), k.block(part, self.length, self.depth)
+        if isinstance(length, int) and not isinstance(self.depth, int):  # a depth of 0 has a chunk too
+            length = least(k.size(self.depth), length)
+        return *taps, start, length
+
+
 class Blocking(NamedTuple):
     """A unit is one of `blocks` blocks of `tiles` tiles, by `span` panels. No block is empty."""
 
@@ -28,25 +52,15 @@ class Blocking(NamedTuple):
     span: Dim = 1
 
 
-def over_constants(rows: Dim, height: int, taps: int, depth: Dim, step_bytes: int) -> Blocking:
-    blocks = maximum(ceil_div(rows, height * BLOCK_TILES), minimum(rows // STREAMING_ROWS, 2))
-    tiles = _share(rows, height, blocks, BLOCK_TILES)
-    return Blocking(Chunks(taps, depth, CHUNK_BYTES // step_bytes), blocks, tiles, BLOCK_TILES)
+def choose_blocking(left: Rows, right: Panels, depth: Dim, panels: Dim) -> Blocking:
+    batch, rows, height = product(left.data.shape[: left.batch_rank]), product(left.extents), right.tile.rows
+    room = CHUNK_BYTES if right.packed else CROSSWISE_BYTES if left.is_crosswise else PACKING_BYTES
+    chunks = Chunks(left.taps, depth, room // (right.tile.width * right.format.dtype.itemsize))
+    if right.packed:
+        blocks = maximum(ceil_div(rows, height * BLOCK_TILES), minimum(rows // STREAMING_ROWS, 2))
+        return Blocking(chunks, blocks, _share(rows, height, blocks, BLOCK_TILES), BLOCK_TILES)
 
-
-def while_packing(
-    batch: Dim,
-    rows: Dim,
-    height: int,
-    panels: Dim,
-    taps: int,
-    depth: Dim,
-    step_bytes: int,
-    *,
-    crosswise: bool,
-) -> Blocking:
-    """A unit's panels share each chunk of its rows. Units shrink only to leave no thread without work."""
-    chunks = Chunks(taps, depth, (CROSSWISE_BYTES if crosswise else PACKING_BYTES) // step_bytes)
+    # A unit's panels share each chunk of its rows. Units shrink only to leave no thread without work.
     wanted = minimum(rows // (2 * height), ceil_div(FEWEST_UNITS, maximum(batch * panels, 1)))
     tiles = _share(rows, height, maximum(ceil_div(rows, height * PACKING_TILES), wanted), PACKING_TILES)
     blocks = ceil_div(rows, height * maximum(tiles, 1))  # rounding up may have left nothing for the last

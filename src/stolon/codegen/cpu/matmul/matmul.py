@@ -8,10 +8,9 @@ between threads, so every sum has one order.
 from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.matmul import blocking
-from stolon.codegen.cpu.matmul.chunks import PanelReader
+from stolon.codegen.cpu.matmul.blocking import choose_blocking
 from stolon.codegen.cpu.matmul.packing import Packer
-from stolon.codegen.cpu.matmul.panels import Panels
+from stolon.codegen.cpu.matmul.panels import PanelReader, Panels
 from stolon.codegen.cpu.matmul.rows import Rows
 from stolon.codegen.cpu.matmul.tile import Operands, Tile
 from stolon.codegen.formats.format import is_worth_dividing
@@ -31,12 +30,7 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
     k.flops = 2 * product(batch) * rows * columns * left.data.shape[-1] * left.taps
 
     first_panel, panels = _panels_of_this_launch(k, right, ceil_div(columns, width))
-    walk = left.taps, depth, width * dtype.itemsize
-    if right.packed:
-        cut = blocking.over_constants(rows, height, *walk)
-    else:
-        cut = blocking.while_packing(product(batch), rows, height, panels, *walk, crosswise=left.is_crosswise)
-    chunks, blocks, block_tiles, tallest, span = cut
+    chunks, blocks, block_tiles, tallest, span = choose_blocking(left, right, depth, panels)
     kept = 1 if chunks.single else tallest  # tiles whose addresses and sums last from chunk to chunk
     table = k.scratch(I64, kept * left.taps * table_width)
     sums = k.scratch(dtype, span * kept * height * width)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.tile import UNROLL, Operands, Tile
@@ -38,7 +37,8 @@ class Packer:
 
     def prepare(self, corner: Corner, steps: Index, count: Index, following: Corner) -> None:
         """Take `steps` rows and `count` columns. `following` is where the next call will start."""
-        self.source, self.following = self._element(corner), self._element(following)
+        self.source = self.k.element(self.matrix, [*self.group, *corner])
+        self.following = self.k.element(self.matrix, [*self.group, *following])
         if self.is_transposed:
             self._transpose(steps, count)
         else:
@@ -57,16 +57,12 @@ class Packer:
             with k.when(~self.packs):
                 self.in_place.call(k, operands._replace(panel=self.source.address))
 
-    def _element(self, corner: Corner) -> CpuPointer:
-        k, access = self.k, self.matrix.access
-        return k.reads(self.matrix.buffer) + k.offset([*self.group, *corner], access.strides, access.offset)
-
     def _copy(self, corner: Corner, steps: Index, count: Index) -> None:
         k, (top, left) = self.k, corner
         with k.when(self.packs), k.loop(0, steps) as row:
             for lane in range(0, self.width, self.lanes):
                 mask = None if self.is_whole else k.first_lanes(count - lane, self.lanes)
-                point = VectorPoint(k, [*self.group, top + row, left + lane], -1, self.lanes, mask)
+                point = VectorPoint(k, [*self.group, top + row, left + lane], self.lanes, mask)
                 (self.ready + row * self.width + lane).store(point.value(self.matrix.term).splat(self.lanes))
 
     def _transpose(self, steps: Index, count: Index) -> None:

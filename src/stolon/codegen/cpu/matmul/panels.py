@@ -1,17 +1,23 @@
 """The right side of a matmul, cut into panels of columns: [batch][panel][depth][width]."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
 
 from stolon.backends.cpu.target import Target
+from stolon.codegen.builder.values import Index, Reg, select
+from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.matmul.tile import Operands, Tile
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.formats.format import TileShape, WeightFormat
+from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32, U32, Array
 from stolon.storage.pieces import pieces
+
+STREAM_DISTANCE = 4096  # how far ahead a single tile prefetches
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,50 @@ def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target) -> Panel
     return Panels(
         matrix, format, tile, format.packed(matrix, tile.width, lift if format.stored == F32 else None)
     )
+
+
+class PanelReader:
+    """Feeds `tiles` tiles from panels that were packed when compiling. They prefetch the next chunk."""
+
+    def __init__(
+        self, k: CpuKernel, panels: Panels, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
+    ) -> None:
+        assert panels.packed is not None
+        self.k, self.panels, self.tile, self.group, self.tiles = k, panels, tile, group, tiles
+        self.packed, self.longest = panels.packed, longest
+        self.width, self.row_length = tile.shape.width, panels.format.row_length(tile.shape.width)
+
+    def prepare(self, panel: Index, first: Index, steps: Index) -> None:
+        k, packed, self.steps = self.k, self.packed, steps
+        *batch, depth, columns = self.panels.matrix.shape
+        layout = Lazy.dense(packed, (*batch, ceil_div(columns, self.width), depth, self.row_length))
+        self.source = k.reads(packed) + k.offset([*self.group, panel, first, 0], layout.access.strides)
+        self.ready = self.source
+        format, lanes = self.panels.format, self.tile.shape.lanes
+        if format != self.tile.format:  # unpacked once for many tiles; a single one does it in registers
+            self.ready = k.scratch(format.dtype, self.longest * self.width)
+            with k.when(self.tiles > 1), k.loop(0, steps) as step:
+                for column in range(0, self.width, lanes):
+                    weights = format.load(self.source + step * self.row_length, column, lanes)
+                    self.ready[step * self.width + column] = weights
+
+    def multiply(self, index: Reg, operands: Operands) -> None:
+        k, source = self.k, self.source
+        row_bytes = self.row_length * source.dtype.itemsize
+        pace = row_bytes // self.tiles
+        following = source.address + (index * pace + row_bytes) * self.steps
+        ahead = select(self.tiles > 1, following, source.address + STREAM_DISTANCE)
+        if self.panels.warm:  # a single tile's prefetches would only compete with its loads
+            ahead = select(self.tiles > 1, ahead, k.index(operands.sums))
+            pace = select(self.tiles > 1, k.index(pace), 0)
+        operands = operands._replace(panel=self.ready.address, ahead=ahead, pace=pace)
+        if self.panels.format == self.tile.format:
+            self.tile.call(k, operands)
+            return
+        with k.when(self.tiles > 1):
+            self.tile.call(k, operands)
+        with k.when(self.tiles <= 1):
+            replace(self.tile, format=self.panels.format).call(k, operands._replace(panel=source.address))
 
 
 def _least_wasteful(needed: int, most: int) -> int:

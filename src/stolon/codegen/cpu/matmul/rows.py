@@ -53,10 +53,8 @@ class Rows:
         strides = [stride * size for stride in data.access.strides[:-1]]
         point: list[Index] = [*group, *_consecutive_points(k, tile, first, self.extents)]
         spatial = range(len(point) - len(window.sizes), len(point)) if window else range(0)
-        for axis, stride, (low, _) in (
-            zip(spatial, window.strides, window.pads, strict=True) if window else ()
-        ):
-            point[axis] = point[axis] * stride - k.size(low)
+        if window:
+            point[spatial.start :] = k.window_origin(window, point[spatial.start :])
         corners = k.reads(data.buffer).address + k.offset(point, strides, data.access.offset * size)
         corners, inside = corners.splat(tile.table_width), None
         with ExitStack() as loops:

@@ -8,7 +8,6 @@ It is a function of its own, compiled once however many layers call it.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction, type_name
 from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
@@ -19,10 +18,6 @@ from stolon.core.dtypes import F32, I64, U8, is_float
 FLOATS = WeightFormat(F32, F32)
 UNROLL = 4
 STEPS_AHEAD, ROWS_AHEAD = 5, 32
-
-
-def float_tile(target: Target) -> TileShape:
-    return FLOATS.largest_tile(target)
 
 
 class Operands(NamedTuple):

@@ -14,7 +14,7 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.matmul.chunks import PanelReader
+from stolon.codegen.cpu.matmul.panels import PanelReader
 from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile
 from stolon.codegen.cpu.matmul.winograd_plan import Matrix, WinogradPlan, patches_along
 from stolon.codegen.expressions.lazy import Lazy, typical
@@ -168,9 +168,7 @@ class _Unit:
         k, data = self.k, self.data
         axes = zip(position, taps, self.window.dilations, self.window.pads, strict=True)
         point = [k.index(start + tap * gap - k.size(low)) for start, tap, gap, (low, _) in axes]
-        address = (
-            k.reads(data.buffer) + k.offset([image, *point, 0], data.access.strides, data.access.offset)
-        ).address
+        address = k.element(data, [image, *point, 0]).address
         for index, extent in zip(point, data.shape[1:-1], strict=True):
             address = select(k.within(index, extent), address, self.zeros.address)
         return CpuPointer.at(address, F32)

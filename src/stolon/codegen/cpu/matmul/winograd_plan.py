@@ -82,14 +82,10 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
     transforms = tuple(_toom_cook(n, size) for n, size in zip(best, window.sizes, strict=True))
     depth = math.prod(best) * channels
     matrix = Buffer(F32, depth * filters, lambda: _transformed(array, transforms).reshape(depth, filters))
+    taps = math.prod(window.sizes)
     direct = Buffer(F32, array.size, lambda: array.reshape(filters, channels, -1).T, rarely_read=True)
     panels = cut_into_panels(Lazy.dense(matrix, (depth, filters)), FLOATS, target)
-    return WinogradPlan(
-        window,
-        transforms,
-        panels,
-        Lazy.dense(direct, (array.size // (channels * filters), channels, filters)),
-    )
+    return WinogradPlan(window, transforms, panels, Lazy.dense(direct, (taps, channels, filters)))
 
 
 def patches_along(extent: Dim, outputs: int, gap: int) -> Dim:

@@ -54,7 +54,7 @@ class Parts:
         k.barrier()
         highest = highest_of(k, k.constant(-math.inf, F32), scores, KEY_BLOCK)
         for key in own:
-            weights[key] = weight(k, scores[key], highest)
+            weights[key] = weight(scores[key], highest)
         k.barrier()
 
         part = k.writes(self.buffer) + (k.ravel([*head, query], work.rows) * k.size(self.blocks) + block) * (
@@ -77,7 +77,7 @@ class Parts:
         weighted, total = (k.variable(k.constant(0, F32)) for _ in range(2))
         with k.loop(0, blocks) as block:
             part: Pointer = parts + block * (columns + 2)
-            share = weight(k, part[columns], highest)
+            share = weight(part[columns], highest)
             weighted.set(fma(share, part[column], weighted.get()))
             total.set(fma(share, part[columns + 1], total.get()))
         return normalised(k, self.work, weighted.get(), total.get())

@@ -13,8 +13,7 @@ from stolon.codegen.gpu.attention.few_queries import Parts
 from stolon.codegen.gpu.attention.softmax import depth_step, highest_of, normalised, score_at, stage, weight
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
-from stolon.codegen.gpu.matmul.sums import RegisterTile
-from stolon.codegen.gpu.matmul.tiling import square_edge
+from stolon.codegen.gpu.matmul.tiling import RegisterTile, square_edge
 from stolon.codegen.schedule.contractions import Attention, transposed
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import F32
@@ -68,7 +67,7 @@ class _QueryBlock:
         for i, row in enumerate(scores):
             before = self.highest[i].get()
             highest = highest_of(k, before, self.by_lane + (self.query + i) * self.edge, self.edge)
-            decay, weights = weight(k, before, highest), [weight(k, score, highest) for score in row]
+            decay, weights = weight(before, highest), [weight(score, highest) for score in row]
             self.highest[i].set(highest)
             self.totals[i].set(sum(weights, self.totals[i].get() * decay))
             for cell in self.weighted.rows[i]:

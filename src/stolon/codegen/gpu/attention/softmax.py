@@ -24,7 +24,7 @@ def depth_step(work: Attention) -> int:
 def score_at(k: GpuKernel, work: Attention, head: Sequence[Index], query: Index, key: Reg, raw: Reg) -> Reg:
     """Minus infinity beyond the last query or key."""
     exists = k.within(key, work.key_count) & k.within(query, work.rows[-1])
-    point = ThreadPoint(k, [*head, query, key], {work.raw_scores: raw}, exists)
+    point = ThreadPoint(k, [*head, query, key], exists, given={work.raw_scores: raw})
     return select(exists, point.value(work.scores), -math.inf)
 
 
@@ -40,7 +40,7 @@ def highest_of(k: GpuKernel, first: Reg, scores: Pointer, count: Index, stride: 
     return highest.get()
 
 
-def weight(k: GpuKernel, score: Reg, highest: Reg) -> Reg:
+def weight(score: Reg, highest: Reg) -> Reg:
     """Every score so far may be masked, and then has no weight."""
     return operation("exp", score - select(highest > -math.inf, highest, 0.0))
 

@@ -1,24 +1,15 @@
 """Large float32 matmuls, as launches of the driver's own library."""
 
-from typing import NamedTuple
-
 from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer, Cursor
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.schedule.schedule import Schedule
-from stolon.core.dims import Dim, bounds, maximum, minimum, product
+from stolon.core.dims import Dim, Shape, bounds, maximum, minimum, product
 from stolon.core.dtypes import F32
 
 # Less than this gains more from a fused epilogue. A symbolic size counts as large.
 SHORTEST_SIDE, FEWEST_PRODUCTS = 32, 1 << 22
-
-
-class _Operand(NamedTuple):
-    buffer: Buffer
-    transposed: int
-    pitch: Dim
-    batch_stride: Dim
 
 
 def blas_matmul(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
@@ -29,27 +20,14 @@ def blas_matmul(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
     is_large = min(sides) >= SHORTEST_SIDE and typical(count * rows * columns * depth) >= FEWEST_PRODUCTS
     if not is_large or (a.dtype, b.dtype) != (F32, F32) or len(a.shape) != len(b.shape):
         return None
-    left, right = (_operand(x, tuple(batch)) for x in (a, b))
+    left, right = _operand("a", a, tuple(batch)), _operand("b", b, tuple(batch))
     if left is None or right is None:
         return None
     result = Buffer(F32, count * rows * columns)
 
     def write(k: GpuKernel) -> None:
-        arguments: dict[str, Buffer | Dim] = {
-            "c": result,
-            "rows": rows,
-            "columns": columns,
-            "depth": depth,
-            "batch": count,
-            "allows_tf32": int(k.target.allows_tf32),
-        }
-        for name, operand in [("a", left), ("b", right)]:
-            arguments |= {
-                name: operand.buffer,
-                f"{name}_transposed": operand.transposed,
-                f"{name}_pitch": operand.pitch,
-                f"{name}_batch_stride": operand.batch_stride,
-            }
+        sizes = {"batch": count, "rows": rows, "columns": columns, "depth": depth}
+        arguments = {**left, **right, "c": result, **sizes, "allows_tf32": int(k.target.allows_tf32)}
         k.delegate(BLAS_MATMUL, (arguments[field] for field in BlasMatmul._fields), result)
         k.units, k.flops = minimum(result.count, 1), 2 * result.count * depth
 
@@ -57,7 +35,8 @@ def blas_matmul(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
     return result
 
 
-def _operand(x: Lazy, batch: tuple[Dim, ...]) -> _Operand | None:
+def _operand(name: str, x: Lazy, batch: Shape) -> dict[str, Buffer | Dim] | None:
+    """Its fields of `BlasMatmul`."""
     flat = x.broadcast((*batch, *x.shape[-2:])).reshape((product(batch), *x.shape[-2:]))
     if flat is None or isinstance(x.buffer, Cursor):
         return None
@@ -68,4 +47,9 @@ def _operand(x: Lazy, batch: tuple[Dim, ...]) -> _Operand | None:
     start, buffer = x.access.offset, x.buffer
     if start != 0:
         buffer = Cursor(F32, buffer.count - start, whole=buffer, start=start, step=0)
-    return _Operand(buffer, int(across != 1), maximum(pitch, 1), between)
+    return {
+        name: buffer,
+        f"{name}_transposed": int(across != 1),
+        f"{name}_pitch": maximum(pitch, 1),
+        f"{name}_batch_stride": between,
+    }

@@ -14,8 +14,7 @@ from stolon.codegen.formats.format import is_worth_dividing
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.matrices import PANEL, PackedColumns, TileSource
-from stolon.codegen.gpu.matmul.sums import RegisterTile
-from stolon.codegen.gpu.matmul.tiling import HELD, Tiling
+from stolon.codegen.gpu.matmul.tiling import HELD, RegisterTile, Tiling
 from stolon.core.dims import Dim, Shape, ceil_div, product
 
 

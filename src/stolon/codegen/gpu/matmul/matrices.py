@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from stolon.codegen.builder.c import INDEX
 from stolon.codegen.builder.values import Index, Reg
@@ -20,19 +19,6 @@ PANEL = 64
 Line = Callable[[Reg], Reg]  # the element at a depth, which is 0 beyond the matrix
 
 
-class TileSource(Protocol):
-    @property
-    def lines(self) -> Dim: ...
-    @property
-    def depth(self) -> Dim: ...
-    @property
-    def lies_along_depth(self) -> bool:
-        """Whether neighbouring threads should read along a line, rather than across lines."""
-
-    def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
-        """Works out here what does not depend on the depth."""
-
-
 @dataclass(frozen=True)
 class Strided:
     data: Lazy  # [*batch, lines, depth]
@@ -47,7 +33,7 @@ class Strided:
 
     @property
     def lies_along_depth(self) -> bool:
-        return _is_closer(*reversed(self.data.access.strides[-2:]))
+        return _lies_along_depth(self.data)
 
     def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         access, exists = self.data.access, k.within(number, self.lines)
@@ -74,13 +60,13 @@ class Patches:
 
     @property
     def lies_along_depth(self) -> bool:
-        return _is_closer(*reversed(self.data.access.strides[-2:]))
+        return _lies_along_depth(self.data)
 
     def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         access, (_, _, *spatial, channels) = self.data.access, self.data.shape
         exists = k.within(number, self.lines)
         image, *position = k.unravel(number, self._pixels)
-        origin = window_origin(k, self.window, position)
+        origin = k.window_origin(self.window, position)
         start = k.reads(self.data.buffer) + k.offset(
             [*batch, image, *origin, 0], access.strides, access.offset
         )
@@ -127,11 +113,11 @@ class PackedColumns:
         return lambda at: self.format.load(start + at * length, column, mask=k.within(at, self.depth))
 
 
-def window_origin(k: GpuKernel, window: Window, position: Sequence[Index]) -> list[Index]:
-    """Where the first tap falls, which may be in the padding."""
-    axes = zip(position, window.strides, window.pads, strict=True)
-    return [index * stride - k.size(low) for index, stride, (low, _) in axes]
+# `line` works out what does not depend on the depth. `lies_along_depth` tells whether neighbouring threads
+# should read along a line, rather than across lines.
+TileSource = Strided | Patches | PackedColumns
 
 
-def _is_closer(stride: Dim, other: Dim) -> bool:
-    return stride != 0 and (other == 0 or abs(typical(stride)) <= abs(typical(other)))
+def _lies_along_depth(data: Lazy) -> bool:
+    across, along = data.access.strides[-2:]
+    return along != 0 and (across == 0 or abs(typical(along)) <= abs(typical(across)))

@@ -1,10 +1,14 @@
 """How a work-group's threads cover a matmul. One kernel serves every choice, even one made at run time."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from stolon.codegen.builder.pointer import Pointer
+from stolon.codegen.builder.values import Variable, fma
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.core.dims import Dim, ceil_div, maximum, minimum
+from stolon.core.dtypes import DType
 from stolon.core.errors import DeviceError
 
 HELD = 4  # a thread sums this many rows by this many columns, and fetches as many of each operand in a step
@@ -39,6 +43,23 @@ class Tiling:
         side = edge * (1 + medium + 2 * large)
         height = side - (edge - HELD) * (1 - reaches(rows, HELD + 1))
         return Tiling(edge * edge, edge, medium + large, side, height, 4 - 2 * medium - large)
+
+
+class RegisterTile:
+    """A thread's sums."""
+
+    def __init__(self, k: GpuKernel, dtype: DType, rows: int, columns: int) -> None:
+        self.rows = [[k.variable(k.constant(0, dtype)) for _ in range(columns)] for _ in range(rows)]
+
+    def __iter__(self) -> Iterator[tuple[int, int, Variable]]:
+        return ((i, j, cell) for i, row in enumerate(self.rows) for j, cell in enumerate(row))
+
+    def add_outer_product(self, left: Pointer, right: Pointer) -> None:
+        """Of two runs in local memory. A GPU reads each in one instruction if it is aligned."""
+        down = [left[i] for i in range(len(self.rows))]
+        across = [right[j] for j in range(len(self.rows[0]))]
+        for i, j, cell in self:
+            cell.set(fma(down[i], across[j], cell.get()))
 
 
 def square_edge(k: GpuKernel) -> int:
