@@ -31,10 +31,10 @@ class SegmentTable(LaunchTable):
         slots: Sequence[Slot],
         weights: Sequence[Array],
         code: LinkedCode,
-        pool: ThreadPool,
+        thread_pool: ThreadPool,
     ) -> None:
-        super().__init__(segment, slots, pool.threads)
-        self.pool, self._pointed_into = pool, (weights, code)
+        super().__init__(segment, slots, thread_pool.threads)
+        self.thread_pool, self._pointed_into = thread_pool, (weights, code)
         self.launches: dict[int, Launch] = {}  # by the position of their records
 
         arrays = {slot: Base.ARRAYS + i for i, slot in enumerate((*segment.reads, *segment.creates))}
@@ -65,7 +65,7 @@ class SegmentTable(LaunchTable):
             [bases.get(position, Base.NOTHING) for position in range(len(words))], np.int32
         )
         self._template = np.array(
-            [pool.address, len(arrays), self._bases.ctypes.data, len(words), 0, 0, *words], np.int64
+            [thread_pool.address, len(arrays), self._bases.ctypes.data, len(words), 0, 0, *words], np.int64
         )
         self._dim_words, self._offset_words = _patches(dims), _patches(offsets)
         self.header_bytes = aligned(8 * (len(words) + Base.ARRAYS + len(arrays)))

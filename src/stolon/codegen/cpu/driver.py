@@ -37,27 +37,29 @@ def driver_code(target: Target) -> bytes:
 
 
 def _run(target: Target) -> LlvmDefinition:
-    """`run(plan, workspace, arrays, position, priority)` runs the records from `position` on.
+    """`run(table, workspace, arrays, position, priority)` runs the records from `position` on.
 
     It returns 0 at the end, the position to resume from once its time is up or something more urgent
     runs, or the complement of `check << 32 | position` if a launch failed.
     """
     f = LlvmFunction(target, 5)
-    plan, workspace, arrays = (CpuPointer.at(address, I64) for address in f.parameters[:3])
-    length, position = plan[TableField.LENGTH], f.variable(f.parameters[3])
+    table, workspace, arrays = (CpuPointer.at(address, I64) for address in f.parameters[:3])
+    length, position = table[TableField.LENGTH], f.variable(f.parameters[3])
+    # A run starts by copying the table into its workspace, and adding each word's base address. The arrays'
+    # addresses are read from the tuple of NumPy objects itself, since asking for them in Python is slow.
     with f.when(position.get().equals(0)):
         bases = workspace + length
         bases[Base.NOTHING] = 0
         bases[Base.WORKSPACE] = workspace.address
-        with f.loop(0, plan[TableField.ARRAYS]) as i:
+        with f.loop(0, table[TableField.ARRAYS]) as i:
             array = CpuPointer.at(arrays[_TUPLE_ITEMS + i], I64)
             bases[Base.ARRAYS + i] = array[_ARRAY_DATA]
-        choices = CpuPointer.at(plan[TableField.BASES], I32)
+        choices = CpuPointer.at(table[TableField.BASES], I32)
         with f.loop(0, length) as i:
-            workspace[i] = plan[TableField.WORDS + i] + bases[choices[i].to(I64)]
+            workspace[i] = table[TableField.WORDS + i] + bases[choices[i].to(I64)]
 
-    pool = CpuPointer.at(plan[TableField.POOL], I64)
-    scratch = workspace.address + plan[TableField.SCRATCH]
+    pool = CpuPointer.at(table[TableField.POOL], I64)
+    scratch = workspace.address + table[TableField.SCRATCH]
     deadline, backwards = _now(f) + SLICE_NS, f.variable(0)
     with f.repeat() as leave_if:
         record = workspace + position.get()
@@ -72,7 +74,7 @@ def _run(target: Target) -> LlvmDefinition:
             # If another caller has the workers, this one goes on alone.
             with f.when((pool + PoolField.BUSY).exchange_if(0, 1)):
                 pool[PoolField.SCRATCH] = scratch
-                pool[PoolField.SCRATCH_STRIDE] = plan[TableField.SCRATCH_STRIDE]
+                pool[PoolField.SCRATCH_STRIDE] = table[TableField.SCRATCH_STRIDE]
                 pool[PoolField.BACKWARDS] = backwards.get()
                 failed.set(f.call("share", [pool.address, record.address]))
                 (pool + PoolField.BUSY).release(0)

@@ -22,7 +22,7 @@ _DENSE = 0x101  # NumPy's flags for C order and for alignment
 
 Feeds: TypeAlias = Mapping[str, Any]
 
-# Dense arrays in a program's order, and the initializers among them.
+# Dense arrays in a program's order, and the names of the initializers that some of them override.
 Fed: TypeAlias = tuple[list[Array], tuple[str, ...]]
 
 

@@ -39,10 +39,11 @@ class LocalExecutor(Executor):
         """`submit` and `map` come through here too."""
         start, trace, name = time.monotonic(), self.shared.host.trace, self.resources.name
         self.shared.recorder.events.append((start, name, "began a run"))
+        inputs, overridden = fed
         try:
             if destinations:
-                request = request._replace(out=destinations.direct(fed[0]), on_device=destinations.on_device)
-            values = self.variants.run(fed[0], fed[1], request)
+                request = request._replace(out=destinations.direct(inputs), on_device=destinations.on_device)
+            values = self.variants.run(inputs, overridden, request)
             for position in self._contained:
                 values[position] = _owned(unbox(values[position]))
             results = self._deliver(values, wanted, destinations)
@@ -52,7 +53,7 @@ class LocalExecutor(Executor):
         except BaseException as error:
             self.shared.recorder.record(name, f"ended with {type(error).__name__}")
             values, results = [], {}  # this frame cannot be cleared, so it lets go by itself
-            del self, fed
+            del self, fed, inputs
             drop_frames(error)
             raise
 

@@ -218,6 +218,6 @@ class Executable:
             return CopyActor(step, slots, resources)
         if self._gpus and step.device != CPU:
             return SegmentActor(self._gpus.link(step), slots, self.handed_over, resources)
-        link = partial(SegmentTable, code=self._code, pool=self._threads)
+        link = partial(SegmentTable, code=self._code, thread_pool=self._threads)
         segment = LinkedSegment(link(step, slots, weights), link, shared.host, shared.pool, shared.recorder)
         return SegmentActor(segment, slots, self.handed_over, resources)

@@ -42,8 +42,11 @@ class LinkedSegment:
     def drive(
         self, table: Any, sized: Any, workspace: int, arrays: Arrays, bindings: Bindings, request: Request
     ) -> None:
-        """Has the native driver walk `table`, its own or a rearranged one. It returns about every 20 ms."""
-        threads, host, priority = table.pool, self.host, request.priority
+        """Has the native driver walk `table`, its own or a rearranged one. It returns about every 20 ms.
+
+        Here that is a `SegmentTable` with its `SizedSegment`. A GPU's segment has its own of each.
+        """
+        threads, host, priority = table.thread_pool, self.host, request.priority
         if not threads.started:
             threads.start()
         position, started = 0, time.monotonic_ns() if (trace := host.trace) else 0

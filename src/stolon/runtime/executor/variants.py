@@ -61,12 +61,13 @@ class Variants:
             chosen = self._remember(key, *self.choose_for(inputs, overridden, request.stop))
         failed: list[Executable] = []
         while len(failed) < MOST_ATTEMPTS:
+            executable, run = chosen  # from `Executable.prepare`, and most often a `Direct.run`
             try:
-                return chosen[1](inputs, request)
+                return run(inputs, request)
             except (MemoryError, OverflowError) as error:
                 raise MemoryLimitError(f"these inputs need more memory than there is: {error}") from error
             except GuardFailed as failure:  # a size or a value that depends on data was not as assumed
-                failed.append(chosen[0])
+                failed.append(executable)
                 other = self.choose(failure.bindings, overridden, failed, request.stop)
                 chosen = self._remember(key, other, describe(inputs))
         raise ModelError(f"the model's sizes did not settle in {MOST_ATTEMPTS} compilations")
