@@ -30,16 +30,15 @@ def check_batches(batches: object, epochs: int) -> None:
         )
 
 
-def over_epochs(batches: Iterable[Any], epochs: int, skip: int, *, mark_ends: bool) -> Iterator[Any]:
+def skipping(batches: Iterator[Any], count: int) -> Iterator[Any]:
     """Skipped batches are still drawn, so that a source which shuffles goes through the same orders.
 
-    The mark at an epoch's end counts as a batch for `skip`.
+    The mark at an epoch's end counts as a batch.
     """
-    every = _repeated(batches, epochs, mark_ends)
-    return chain((BatchMarker.SKIPPED for _ in islice(every, skip)), every)
+    return chain((BatchMarker.SKIPPED for _ in islice(batches, count)), batches)
 
 
-def _repeated(batches: Iterable[Any], epochs: int, mark_ends: bool) -> Iterator[Any]:
+def over_epochs(batches: Iterable[Any], epochs: int, *, mark_ends: bool) -> Iterator[Any]:
     had_any = False
     for epoch in range(epochs):
         has_any = False
@@ -61,7 +60,7 @@ def length_of(batches: object) -> float:
         return math.inf
 
 
-def hooks_of(callbacks: Sequence[object], rank: int = 0) -> dict[str, list[Callable[..., Any]]]:
+def hooks_of(callbacks: Sequence[object], rank: int) -> dict[str, list[Callable[..., Any]]]:
     hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in HOOKS}
     for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
         found = {name: getattr(callback, name) for name in HOOKS if hasattr(callback, name)}

@@ -12,9 +12,8 @@ from stolon.runtime.calls.data_queue import queued
 from stolon.runtime.executor.request import never
 from stolon.system.interrupts import deferred
 from stolon.train.checkpoints import restore_latest
-from stolon.train.epochs import BatchMarker, over_epochs
+from stolon.train.epochs import BatchMarker, over_epochs, skipping
 from stolon.train.parallel import RankGroup
-from stolon.train.problem import Problem
 from stolon.train.state import STATISTICS, Snapshot
 from stolon.train.stepper import Stepper
 
@@ -23,10 +22,8 @@ MOST_REPLAYED = 32  # batches, to estimate the running statistics that a checkpo
 
 
 class Loop:
-    def __init__(
-        self, problem: Problem, stepper: Stepper, group: RankGroup | None, digest: Callable[[], str]
-    ) -> None:
-        self.problem, self.stepper, self.group, self._digest = problem, stepper, group, digest
+    def __init__(self, stepper: Stepper, group: RankGroup | None, digest: Callable[[], str]) -> None:
+        self.problem, self.stepper, self.group, self._digest = stepper.problem, stepper, group, digest
         self._run = uuid.uuid4().hex
         self.place = 0  # the steps that the last `fit` has taken, those before a resume included
         self._finished = 0  # the trainer's steps when a `fit` last ran out of batches
@@ -59,7 +56,7 @@ class Loop:
         group, resources = self.group, self.stepper.executor.resources
         taken = group.place if group else self.place
         self._to_replay = min(self._to_replay, taken)
-        remaining = over_epochs(batches, epochs, taken - self._to_replay, mark_ends=bool(group))
+        remaining = skipping(over_epochs(batches, epochs, mark_ends=bool(group)), taken - self._to_replay)
         with closing(queued(remaining, self._prepare, self._losses_of, resources, PREFETCH, timeout)) as runs:
             for loss in chain.from_iterable(runs):
                 self.place += 1
@@ -68,10 +65,6 @@ class Loop:
 
     def finish(self) -> None:
         self._finished = self.stepper.steps
-
-    def most(self, activity: str, figure: float) -> float:
-        """The largest of the ranks' figures."""
-        return self.group.most(activity, figure) if self.group else figure
 
     def snapshot(self) -> Snapshot:
         stepper = self.stepper

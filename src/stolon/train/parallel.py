@@ -1,7 +1,7 @@
 """One rank's part in data-parallel training."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -10,7 +10,6 @@ from stolon.backends.arrays import assign
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 from stolon.train.buckets import Reduction
-from stolon.train.problem import Problem
 from stolon.train.ranks import Ranks
 from stolon.train.state import GRADIENTS, WEIGHTS, Snapshot
 from stolon.train.statistics import joined
@@ -23,12 +22,11 @@ class RankGroup:
     What is collective must be called inside `Ranks.failing_together`.
     """
 
-    def __init__(self, ranks: Ranks, problem: Problem, stepper: Stepper, precision: str) -> None:
+    def __init__(self, ranks: Ranks, stepper: Stepper, precision: str) -> None:
+        problem, gradients = stepper.problem, stepper.buffer(GRADIENTS)
         self._ranks, self._problem, self._stepper = ranks, problem, stepper
-        gradients = stepper.buffer(GRADIENTS)
-        self._on_host = (
-            gradients if isinstance(gradients, np.ndarray) else np.empty(gradients.shape, gradients.dtype)
-        )
+        self._is_on_gpu = not isinstance(gradients, np.ndarray)
+        self._on_host = np.empty(gradients.shape, gradients.dtype) if self._is_on_gpu else gradients
         self.places = np.zeros(ranks.count, int)  # the batches and ends of epochs that each has passed
         options = {
             "model": problem.fingerprint(),
@@ -41,24 +39,12 @@ class RankGroup:
             "seed": stepper.seed,
             "precision": precision,
         }
-        self.agree("creating a trainer", options)
+        ranks.agree("creating a trainer", options)
         self._broadcast([WEIGHTS])
 
     @property
     def place(self) -> int:
         return int(self.places[self._ranks.rank])
-
-    def agree(self, activity: str, options: Mapping[str, object]) -> None:
-        own = {name: repr(value) for name, value in options.items()}
-        self._ranks.meet(activity)
-        first = self._ranks.broadcast_json(own)
-        for name, value in own.items():
-            if (other := first.get(name)) != value:
-                detail = "more than its trained weights differs"
-                if name != "model":
-                    detail = f"rank 0 has {other}, and rank {self._ranks.rank} has {value}"
-                raise InputError(f"the ranks must have the same {name}, but {detail}")
-        self._ranks.meet(activity)
 
     def step(self, batch: Sequence[Array] | None) -> float | None:
         """A rank with no batch adds nothing. If none has one there is no step, and no loss."""
@@ -78,8 +64,8 @@ class RankGroup:
         loss = loss / weight if weight else math.nan
         if _is_off(weight):
             self._on_host /= weight
-        if self._on_host is not (gradients := stepper.buffer(GRADIENTS)):
-            assign(gradients, self._on_host)
+        if self._is_on_gpu:
+            assign(stepper.buffer(GRADIENTS), self._on_host)
         return stepper.apply(loss, self._join(moments) if self._problem.norms else None)
 
     def differentiate_alone(self, batch: Sequence[Array]) -> None:
@@ -91,9 +77,6 @@ class RankGroup:
     def end_epoch(self) -> Iterator[float]:
         """Apply the updates of the ranks that still have batches."""
         return iter(lambda: self.step(None), None)
-
-    def most(self, activity: str, figure: float) -> float:
-        return float(self._ranks.meet(activity, figure).max())
 
     def resume(self, restore: Callable[[], Snapshot]) -> Snapshot:
         """Only rank 0 calls `restore`, which leaves the arrays in its buffers. The result has none."""
@@ -112,11 +95,10 @@ class RankGroup:
             if batch is None:
                 self._on_host.fill(0)
                 return [0, 0], None
-            gradients, share = stepper.buffer(GRADIENTS), self._problem.share(batch, total)
-            is_direct = gradients is self._on_host
-            part, moments = stepper.differentiate(batch, share, reduction.advance if is_direct else None)
-            if not is_direct:
-                assign(self._on_host, gradients)
+            on_finished = None if self._is_on_gpu else reduction.advance
+            part, moments = stepper.differentiate(batch, self._problem.share(batch, total), on_finished)
+            if self._is_on_gpu:
+                assign(self._on_host, stepper.buffer(GRADIENTS))
             return [float(x) for x in part], moments
         finally:
             reduction.finish()  # after a failure too: the others hear of it only at the next meeting

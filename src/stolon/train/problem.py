@@ -110,9 +110,8 @@ class Problem:
         for part in (*proto.opset_import, *proto.functions, *graph.node, *graph.input, *graph.output):
             digest.update(part.SerializeToString())
         for tensor in graph.initializer:
-            digest.update(
-                repr((tensor.name, tensor.data_type, [*tensor.dims], [*tensor.string_data])).encode()
-            )
+            description = tensor.name, tensor.data_type, [*tensor.dims], [*tensor.string_data]
+            digest.update(repr(description).encode())
             is_fixed = tensor.name not in self.dtypes and tensor.name not in self.statistics
             if is_fixed and not (array := file.array(tensor)).dtype.hasobject:
                 digest.update(array.reshape(-1).view(np.uint8).data)

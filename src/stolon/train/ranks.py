@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from stolon.core.dtypes import F64, U8, Array
-from stolon.core.errors import StolonError
+from stolon.core.errors import InputError, StolonError
 from stolon.system.cores import affinity, available_cores
 from stolon.system.extras import pip_install
 from stolon.system.threads import yield_core
@@ -54,6 +54,18 @@ class Ranks:
             raise self._heard
         table: Array = notes["figures"][:, : len(figures)]
         return table
+
+    def agree(self, activity: str, options: Mapping[str, object]) -> None:
+        own = {name: repr(value) for name, value in options.items()}
+        self.meet(activity)
+        first = self.broadcast_json(own)
+        for name, value in own.items():
+            if (other := first.get(name)) != value:
+                detail = "more than its trained weights differs"
+                if name != "model":
+                    detail = f"rank 0 has {other}, and rank {self.rank} has {value}"
+                raise InputError(f"the ranks must have the same {name}, but {detail}")
+        self.meet(activity)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ class Stepper:
         fallback: bool,
         rank: int,
     ) -> None:
-        self._problem, self._shared, self.optimizer = problem, shared, optimizer
+        self.problem, self._shared, self.optimizer = problem, shared, optimizer
         self.clip_norm, self.accumulate, self.seed = clip_norm, accumulate, seed
         self._rank = rank
         self.steps = self.updates = self.pending = 0
@@ -88,7 +88,7 @@ class Stepper:
 
     def inputs(self, batch: Sequence[Array], share: float = 1) -> list[Array]:
         seed = (self.seed + self._rank * SEED_STRIDE) % 2**63
-        shares = [np.array(share, self.layout.dtype)] if self._problem.objective.share else []
+        shares = [np.array(share, self.layout.dtype)] if self.problem.objective.share else []
         return [*batch, np.array([seed, self.steps], I64), *shares, *self._weights]
 
     def differentiate(
@@ -101,7 +101,7 @@ class Stepper:
         inputs = self.inputs(batch, share)
         request = self._request._replace(on_finished=on_finished) if on_finished else self._request
         loss, *results = self.executor.run((inputs, ()), None, request, None).values()
-        moments = results.pop() if self._problem.norms else None
+        moments = results.pop() if self.problem.norms else None
         for result, place in zip(results, self._request.out.values(), strict=True):
             if result is not place and not overlap(result, place):  # a constant, a twin, or made elsewhere
                 assign(place, result)
@@ -143,14 +143,14 @@ class Stepper:
         return loss
 
     def summary(self, shapes: Mapping[str, Sequence[int]]) -> Summary:
-        inputs = self.inputs(self._problem.feeder.stand_ins(shapes)[0])
+        inputs = self.inputs(self.problem.feeder.stand_ins(shapes)[0])
         step = self.executor.summary((inputs, ()), specialise=True, reserved=self._kept_bytes)
         return replace(step, weight_bytes=step.weight_bytes + self._state_bytes, output_shapes={})
 
     def _update(self) -> None:
         """As in PyTorch, the weights of a branch that was not taken neither decay nor drift."""
         kept = []
-        if conditional := self._problem.conditional:
+        if conditional := self.problem.conditional:
             gradients = self.on_host(GRADIENTS)
             idle = [name for name in conditional if not (gradients[name].flat[0] or gradients[name].any())]
             states = (self._buffers[name] for name in self._updated)
@@ -169,7 +169,7 @@ class Stepper:
         self._buffers[SUMS] = zeros(SUMS, (layout.rows, 1), layout.dtype, shared, self._claim)
         self._updates = Updates(self.optimizer, self._buffers, shared)
         weights = layout.parts(self._buffers[WEIGHTS])
-        self._problem.read(self.statistics.arrays | weights)
+        self.problem.read(self.statistics.arrays | weights)
         self._weights = list(weights.values())
         self._request = Request(out=dict(enumerate(layout.parts(self._buffers[GRADIENTS]).values(), 1)))
 

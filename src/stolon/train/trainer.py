@@ -140,10 +140,8 @@ class Trainer:
     def step(self, batch: Batch) -> float:
         """Returns the loss before the update."""
         loop = self._open()
-        if not loop.group:
-            return loop.stepper.step(self._problem.arrays_of(batch))
         with self._together():
-            loss = loop.group.step(self._problem.arrays_of(batch))
+            loss = (loop.group or loop.stepper).step(self._problem.arrays_of(batch))
         assert loss is not None
         return loss
 
@@ -169,7 +167,7 @@ class Trainer:
             check_timeout(timeout)
             check_batches(batches, epochs)
             loop = self._begin(epochs, resume)
-            length = loop.most("starting to fit", length_of(batches))
+            length = self._most("starting to fit", length_of(batches))
             losses: list[float] = []
 
             def report(count: int) -> bool:
@@ -185,7 +183,7 @@ class Trainer:
                     losses.append(loss)
                     show(loss)
                     stop = len(losses) % sink_size == 0 and report(sink_size)
-                    if loop.most("between two steps of fit", stop):
+                    if self._most("between two steps of fit", stop):
                         break
                     self._open()  # a callback may have closed it
                 if loop.place == length * epochs:  # also if a callback has stopped it at the last batch
@@ -231,17 +229,16 @@ class Trainer:
 
     def _new_loop(self, problem: Problem) -> Loop:
         stepper = self._new_stepper(problem, self._programs.of_objective(problem.objective))
-        group = RankGroup(self._ranks, problem, stepper, self._precision) if self._ranks else None
-        return Loop(problem, stepper, group, self._programs.model_digest)
+        group = RankGroup(self._ranks, stepper, self._precision) if self._ranks else None
+        return Loop(stepper, group, self._programs.model_digest)
 
     def _begin(self, epochs: int, resume: str | os.PathLike[str] | None) -> Loop:
-        if group := self._open().group:
-            group.agree("starting to fit", {"epochs": epochs, "wish to resume": resume is not None})
-        del group
-        since = self._problem.since
+        since = self._open().problem.since
+        if self._ranks:
+            self._ranks.agree("starting to fit", {"epochs": epochs, "wish to resume": resume is not None})
         if resume is not None:
             saved = None if self.rank else latest(resume)
-            since = int(self._open().most("resuming", saved.since if saved else 0)) or since
+            since = int(self._most("resuming", saved.since if saved else 0)) or since
         if since == self._problem.since:
             self._open().begin(resume)
         else:
@@ -269,6 +266,10 @@ class Trainer:
 
     def _together(self) -> AbstractContextManager[None]:
         return self._ranks.failing_together() if self._ranks else nullcontext()
+
+    def _most(self, activity: str, figure: float) -> float:
+        """The largest of the ranks' figures."""
+        return float(self._ranks.meet(activity, figure).max()) if self._ranks else figure
 
     def _copy_of(self, buffer: str) -> dict[str, Array]:
         parts = self._open().stepper.on_host(buffer)

@@ -12,8 +12,8 @@ from stolon.storage.pieces import every_piece, pieces, release
 from stolon.train.model.inventory import Inventory, Read, StoredTensor, operands_of
 from stolon.train.model.version_1 import FIRST_SETTING, SIMPLE_LAYERS
 
-_RECURRENT = {"GRU", "LSTM", "RNN"}
-LAYERS = {*SIMPLE_LAYERS, *_RECURRENT, "GroupNormalization", "LayerNormalization", "RMSNormalization"}
+RECURRENT = {"GRU", "LSTM", "RNN"}
+LAYERS = {*SIMPLE_LAYERS, *RECURRENT, "GroupNormalization", "LayerNormalization", "RMSNormalization"}
 _VIEWS = {
     *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity"),
     *("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
@@ -41,9 +41,8 @@ class Usage:
         for node in inventory.nodes:
             if node.op_type in (*_VIEWS, "Div", "Mul", "Sub") and self._raw.intersection(node.input[:1]):
                 self._raw.update(node.output)
-        in_layers = [
-            x for x in inventory.tensors.values() if not x.is_filled and self._is_in_a_layer(x.reads)
-        ]
+        varied = (x for x in inventory.tensors.values() if not x.is_filled)
+        in_layers = [x for x in varied if self._is_in_a_layer(x.reads)]
         self._has_initializers = any(x.constant is None for x in in_layers)
         self._keeps_weights_in_nodes = not in_layers or any(map(self._is_held_weight, in_layers))
 
@@ -63,24 +62,21 @@ class Usage:
                 producers[x].op_type in SIMPLE_LAYERS for x in node.input if x in producers
             )
 
-        is_in_layers = tensor.values.ndim > 0 and all(
-            x.op_type in SIMPLE_LAYERS or is_bias(x) for x, _ in reads
-        )
-        return tensor.values.size > 1 or is_in_layers
+        is_in_layers = all(x.op_type in SIMPLE_LAYERS or is_bias(x) for x, _ in reads)
+        return tensor.values.size > 1 or (tensor.values.ndim > 0 and is_in_layers)
 
     def looks_like_weight(self, tensor: StoredTensor, reads: Sequence[Read]) -> bool:
         ends = list(self._ends(reads, _VIEWS))
         if not self.may_be_weight(tensor, reads) or any(map(_is_setting, ends)):
             return False
-        if tensor.constant is not None and not (
-            self._keeps_weights_in_nodes and self._is_held_weight(tensor)
-        ):
+        may_be_in_a_node = self._keeps_weights_in_nodes and self._is_held_weight(tensor)
+        if tensor.constant is not None and not may_be_in_a_node:
             return False
         values, is_in_a_layer = tensor.values.squeeze(), self._is_in_a_layer(reads)
         if values.ndim == 1 and ends and all(map(self._normalises_an_input, ends)):
             return False
         if tensor.is_filled:
-            is_first_state = any(node.op_type in _RECURRENT and position > 4 for node, position in ends)
+            is_first_state = any(node.op_type in RECURRENT and position > 4 for node, position in ends)
             return not is_first_state and abs(float(values.flat[0])) < _MASKING
         turns = {node.op_type for node, _ in self._ends(reads, _VIEWS | _SCALINGS)} <= {"Cos", "Sin"}
         if values.ndim == 1:

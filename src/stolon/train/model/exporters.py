@@ -15,7 +15,7 @@ from onnx.numpy_helper import from_array
 
 from stolon.core.dtypes import Array
 from stolon.storage.pieces import pieces, release
-from stolon.train.model.buffers import LAYERS, Usage
+from stolon.train.model.buffers import LAYERS, RECURRENT, Usage
 from stolon.train.model.inventory import Inventory, Read, StoredTensor, add_initializer, remove
 
 # The metadata of PyTorch's newer exporter.
@@ -117,10 +117,8 @@ class Provenance:
         for node in inventory.nodes:
             if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or len(node.input) != 2:
                 continue
-            name, weight = (
-                self._placeholders.get(_argument(Read(node, 2))),
-                inventory.tensors.get(node.input[1]),
-            )
+            name = self._placeholders.get(_argument(Read(node, 2)))
+            weight = inventory.tensors.get(node.input[1])
             if name and weight and self._is_parameter[name]:
                 settings = {given.name: given.i for given in node.attribute}
                 is_first = node.op_type == "Conv" or settings.get("transB")
@@ -140,17 +138,15 @@ class Provenance:
             lacks_affine = not argument and read.node.op_type.endswith("Normalization")
             if _CALL in notes and (lacks_affine or (is_single and sources == [tensor.name])):
                 return Owner(tensor.name, ("a literal", 0), False)
-            return Owner(
-                tensor.name, (argument, 0) if argument else _use(tensor.reads, read), bool(parameters)
-            )
+            use = (argument, 0) if argument else _use(tensor.reads, read)
+            return Owner(tensor.name, use, bool(parameters))
         if len(parameters) != 1:
             return Owner(tensor.name, None, bool(parameters))
         # It was cut or turned on the way, so the call does not name it. A cloned layer has one of its own.
         module = "".join(_quoted(_metadata(read.node).get(_SCOPES, ""))[-2:-1])
         own = f"{module}.{parameters[0].rpartition('.')[2]}"
-        return Owner(
-            own if len(tensor.reads) > 1 and own in self._is_parameter else parameters[0], None, True
-        )
+        is_cloned = len(tensor.reads) > 1 and own in self._is_parameter
+        return Owner(own if is_cloned else parameters[0], None, True)
 
     def _given_names(self, tensor: StoredTensor) -> list[str]:
         names = {read.name: None for twin in self.twins.get(tensor, ()) for read in twin.reads}
@@ -158,7 +154,7 @@ class Provenance:
 
 
 def is_transpose(tensor: StoredTensor, twin: StoredTensor) -> bool:
-    return tensor is not twin and not _equals(tensor, twin, transposed=False)
+    return tensor is not twin and not _equals(tensor, twin)
 
 
 def _add_parameter(inventory: Inventory, name: str, values: Array) -> None:
@@ -175,9 +171,7 @@ def _twins(tensors: Iterable[StoredTensor]) -> dict[StoredTensor, list[StoredTen
         values = tensor.values
         groups = alike[values.dtype, *sorted(values.shape), values.flat[0], values.flat[-1]]
         release(values)
-        matches = (
-            x for x in groups if any(_equals(tensor, x[0], transposed) for transposed in (False, True))
-        )
+        matches = (x for x in groups if _equals(tensor, x[0]) or _equals(tensor, x[0], transposed=True))
         if (group := next(matches, None)) is None:
             groups.append(group := [])
         group.append(tensor)
@@ -185,7 +179,7 @@ def _twins(tensors: Iterable[StoredTensor]) -> dict[StoredTensor, list[StoredTen
     return twins
 
 
-def _equals(tensor: StoredTensor, other: StoredTensor, transposed: bool) -> bool:
+def _equals(tensor: StoredTensor, other: StoredTensor, *, transposed: bool = False) -> bool:
     a, b = tensor.values, other.values.T if transposed else other.values
     is_equal = a.shape == b.shape and all((piece == b[box]).all() for box, piece in pieces(a))
     release(b)
@@ -217,9 +211,8 @@ def _argument(read: Read) -> str:
     if "aten.addmm" in call:
         arguments = [*arguments[1:], *arguments[:1]]
     position = 2 if node.op_type == "Add" and len(arguments) == 3 else read.position  # a layer's bias
-    is_rearranged = node.op_type in ("GRU", "LSTM", "RNN") or (
-        node.op_type == "InstanceNormalization" and "group_norm." in call
-    )
+    is_group_norm = node.op_type == "InstanceNormalization" and "group_norm." in call
+    is_rearranged = is_group_norm or node.op_type in RECURRENT
     return "" if is_rearranged or position >= len(arguments) else str(arguments[position])
 
 

@@ -20,9 +20,8 @@ class Norm(NamedTuple):
 
 
 def norm_of(node: onnx.NodeProto, mean: str, variance: str) -> Norm:
-    return Norm(
-        node.input[0], mean, variance, next((x.f for x in node.attribute if x.name == "momentum"), 0.9)
-    )
+    momentum = next((x.f for x in node.attribute if x.name == "momentum"), 0.9)
+    return Norm(node.input[0], mean, variance, momentum)
 
 
 def inline_training_functions(model: onnx.ModelProto) -> None:

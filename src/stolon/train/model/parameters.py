@@ -98,9 +98,8 @@ def _tied(shares: Sequence[_Share], provenance: Provenance, usage: Usage) -> lis
     tied: defaultdict[object, _Weight] = defaultdict(list)
     for share in shares:
         tensor = share.tensor
-        tied[tensor if tensor.is_filled else provenance.twins.get(tensor, [tensor])[0], share.owner].append(
-            share
-        )
+        original = tensor if tensor.is_filled else provenance.twins.get(tensor, [tensor])[0]
+        tied[original, share.owner].append(share)
     return [weight for weight in tied.values() if any(usage.on_the_way(share.reads) for share in weight)]
 
 
