@@ -73,6 +73,15 @@ def store(cache, family, *arrays, payload=b"code"):
         return writer.commit(payload)
 
 
+def digest_of(path, cache):
+    with FileIO(path) as file:
+        return cache.digest(file)
+
+
+def weights_of(entry):
+    return [place.mapped() for place in entry.places]
+
+
 def entries(cache, family):
     return list(cache.newest_first(family))[::-1]
 
@@ -110,8 +119,8 @@ def test_weights_and_payload_come_back(cache):
     arrays += [np.array(7), matrix[0, ::2], np.broadcast_to(np.float16(2), (3, 3))]
     for entry in (store(cache, "a", *arrays, payload=b"\n\0\n"), *entries(cache, "a")):
         assert entry.payload == b"\n\0\n"
-        assert [stored.tobytes() for stored in entry.weights] == [array.tobytes() for array in arrays]
-        for stored in entry.weights:
+        assert [stored.tobytes() for stored in weights_of(entry)] == [array.tobytes() for array in arrays]
+        for stored in weights_of(entry):
             assert (stored.dtype, stored.ndim, stored.flags.writeable) == (np.uint8, 1, False)
             assert stored.ctypes.data % 64 == 0
     assert cache.info().entries == 1
@@ -129,7 +138,7 @@ def test_a_large_strided_weight_is_never_copied_whole(cache, spawn):
             writer.add(array)
             entry = writer.commit(b"code")
         _, peak = tracemalloc.get_traced_memory()
-        print(peak / array.nbytes, entry.weights[0].tobytes() == array.tobytes())
+        print(peak / array.nbytes, entry.places[0].mapped().tobytes() == array.tobytes())
         """,
     )
     share, is_whole = child.stdout.read().split()
@@ -148,7 +157,7 @@ def test_the_newest_variant_is_found_without_opening_the_others(cache):
     for value in range(20):
         store(cache, "a", weight(value))
     before, found = open_descriptors(), cache.newest_first("a")
-    assert [next(found).weights[0][0] for _ in range(10)] == list(range(19, 9, -1))
+    assert [next(found).places[0].mapped()[0] for _ in range(10)] == list(range(19, 9, -1))
     assert open_descriptors() - before <= 2
 
 
@@ -175,7 +184,7 @@ def test_a_user_without_a_home_goes_without_a_cache(monkeypatch):
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     cache = Cache()
     assert cache.folder == Path(os.devnull)
-    assert store(cache, "a", weight(1)).weights[0][0] == 1
+    assert store(cache, "a", weight(1)).places[0].mapped()[0] == 1
     assert (entries(cache, "a"), cache.clear()) == ([], 0)
 
 
@@ -183,7 +192,7 @@ def test_equal_weights_are_stored_once(cache):
     store(cache, "a", weight(1), weight(2), weight(1))
     store(cache, "b", weight(2), weight(3), weight(1))
     assert cache.info().bytes // SIZE == 3
-    assert [stored[-1] for stored in entries(cache, "b")[0].weights] == [2, 3, 1]
+    assert [stored[-1] for stored in weights_of(entries(cache, "b")[0])] == [2, 3, 1]
 
 
 def test_a_warm_open_hashes_no_weights_and_holds_few_descriptors(cache, hashed):
@@ -198,7 +207,7 @@ def test_a_warm_open_hashes_no_weights_and_holds_few_descriptors(cache, hashed):
 
 def test_variants_share_one_mapping_of_their_weights(cache):
     first, second = store(cache, "a", weight(1)), store(cache, "a", weight(2), weight(1))
-    addresses = {x.weights[-1].ctypes.data for x in (first, second, *entries(cache, "a"))}
+    addresses = {x.places[-1].mapped().ctypes.data for x in (first, second, *entries(cache, "a"))}
     assert len(addresses) == 1
 
 
@@ -206,23 +215,25 @@ def test_a_digest_is_remembered_until_the_file_changes(cache, tmp_path, hashed):
     model = tmp_path / "model"
     model.write_bytes(b"one")
     wait_for_a_tick(model)
-    assert cache.digest(model) == Cache(cache.folder).digest(model) == hashlib.sha256(b"one").hexdigest()
+    assert (
+        digest_of(model, cache) == digest_of(model, Cache(cache.folder)) == hashlib.sha256(b"one").hexdigest()
+    )
     assert hashed == ["model"]
 
     flip(*files(cache, "digest"), 0)
-    assert cache.digest(model) == hashlib.sha256(b"one").hexdigest()
+    assert digest_of(model, cache) == hashlib.sha256(b"one").hexdigest()
 
     status = model.stat()
     model.write_bytes(b"two")
     os.utime(model, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert cache.digest(model) == hashlib.sha256(b"two").hexdigest()
+    assert digest_of(model, cache) == hashlib.sha256(b"two").hexdigest()
 
 
 def test_the_digest_of_a_file_changed_this_instant_is_not_remembered(cache, tmp_path, hashed, monkeypatch):
     model = tmp_path / "model"
     model.write_bytes(b"one")
     monkeypatch.setattr(time, "time_ns", lambda: model.stat().st_ctime_ns + 1000)
-    assert cache.digest(model) == cache.digest(model)
+    assert digest_of(model, cache) == digest_of(model, cache)
     assert hashed == ["model", "model"]
 
 
@@ -264,15 +275,15 @@ def test_a_damaged_entry_is_dropped_and_can_be_rebuilt(cache, kind, damage):
     assert entries(cache, "a") == []
     assert files(cache, "entry") == []
     store(cache, "a", weight(1))
-    assert (entries(cache, "a")[0].weights[0] == 1).all()
+    assert (entries(cache, "a")[0].places[0].mapped() == 1).all()
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_weights_are_not_borrowed_from_a_damaged_pack(cache, damage):
     store(cache, "a", weight(1), weight(2))
     DAMAGE[damage](*files(cache, "pack"))
-    assert (store(cache, "b", weight(1), weight(2)).weights[0] == 1).all()
-    assert [stored.sum() for stored in entries(cache, "b")[0].weights] == [SIZE, 2 * SIZE]
+    assert (store(cache, "b", weight(1), weight(2)).places[0].mapped() == 1).all()
+    assert [stored.sum() for stored in weights_of(entries(cache, "b")[0])] == [SIZE, 2 * SIZE]
 
 
 def test_an_abandoned_writer_leaves_nothing(cache):
@@ -305,7 +316,7 @@ def test_a_write_cut_short_is_a_clear_error_that_leaves_nothing(cache, spawn):
         import resource
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         try:
-            cache.writer("a").add(np.ones(1000))
+            cache.writer("a").__enter__().add(np.ones(1000))
         except Exception as error:
             print(type(error).__name__)
         """,
@@ -346,7 +357,7 @@ def test_an_entry_in_use_is_kept_with_the_weights_that_it_borrows(cache):
     held.close()
     assert cache.info().bytes == cache.clear() > 2 * SIZE
     assert files(cache) == []
-    assert [stored.sum() for stored in held.weights] == [SIZE, 2 * SIZE]
+    assert [stored.sum() for stored in weights_of(held)] == [SIZE, 2 * SIZE]
 
 
 def test_clearing_spares_a_writer_at_work(cache):
@@ -356,7 +367,7 @@ def test_clearing_spares_a_writer_at_work(cache):
         writer.add(weight(2))
         cache.clear()
         writer.commit(b"")
-    assert [stored[0] for stored in entries(cache, "b")[0].weights] == [1, 2]
+    assert [stored[0] for stored in weights_of(entries(cache, "b")[0])] == [1, 2]
 
 
 def test_clearing_spares_the_users_own_files(cache):
@@ -398,7 +409,7 @@ def test_a_folder_that_others_can_write_is_not_used(cache, expose):
     expose(cache.folder)
     with pytest.warns(RuntimeWarning, match="other users can write"):
         assert entries(cache, "a") == []
-    assert store(cache, "b", weight(2)).weights[0][0] == 2
+    assert store(cache, "b", weight(2)).places[0].mapped()[0] == 2
     assert files(cache) == before
 
 
@@ -413,8 +424,8 @@ def test_a_cache_that_cannot_exist_still_gives_working_entries(tmp_path, monkeyp
     cache = Cache(blocker / "cache")
     with cache.compiling("a"):
         entry = store(cache, "a", weight(1))
-    assert (entry.payload, entry.weights[0].sum()) == (b"code", SIZE)
-    assert cache.digest(blocker) == hashlib.sha256().hexdigest()
+    assert (entry.payload, entry.places[0].mapped().sum()) == (b"code", SIZE)
+    assert digest_of(blocker, cache) == hashlib.sha256().hexdigest()
     assert (entries(cache, "a"), cache.clear()) == ([], 0)
 
 
@@ -432,8 +443,8 @@ def test_a_copy_of_roots_cache_serves_another_user_read_only(cache, spawn):
             with cache.compiling("b"), cache.writer("b") as writer:
                 writer.add(np.full({SIZE}, 1, np.uint8))
                 writer.add(np.full({SIZE}, 2, np.uint8))
-                weights = writer.commit(b"").weights
-            print(cache.clear(), *(x[0] for x in next(cache.newest_first("a")).weights + weights))
+                places = writer.commit(b"").places
+            print(cache.clear(), *(x.mapped()[0] for x in next(cache.newest_first("a")).places + places))
             """,
         )
         assert child.stdout.read() == "0 1 1 2\n"
@@ -515,7 +526,9 @@ def test_threads_that_write_read_and_clear_at_once_never_lose_an_entry_in_use(ca
             held = store(cache, family, weight(value), weight(value + 1), payload=bytes([value]))
             cache.clear()
             newest = entries(cache, family)[-1:]
-            seen.append([(entry.payload[0], entry.weights[1][0] - 1) for entry in newest] == [(value, value)])
+            seen.append(
+                [(entry.payload[0], entry.places[1].mapped()[0] - 1) for entry in newest] == [(value, value)]
+            )
             held.close()
 
     threads = [threading.Thread(target=churn, args=(family,)) for family in "abcd"]

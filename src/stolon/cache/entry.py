@@ -14,8 +14,6 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError
 from stolon.cache.packs import Pack, Place
@@ -35,17 +33,13 @@ class PackRange(NamedTuple):
 class Entry:
     """A payload and its weights. Neither is evicted until the entry is closed or collected.
 
-    The weights are read-only, aligned `uint8` views of mapped files, valid as long as they are referenced.
+    Its places give read-only, aligned `uint8` views of mapped files, valid as long as they are referenced.
     """
 
     def __init__(self, payload: bytes, places: list[Place], locked: FileIO | None) -> None:
         self.payload, self.places = payload, places
         # Closed and never unlocked: after a fork, the entry is in use until both processes let go.
         self._release = weakref.finalize(self, locked.close) if locked else None
-
-    @property
-    def weights(self) -> list[np.ndarray]:
-        return [place.mapped() for place in self.places]
 
     def close(self) -> None:
         if self._release:

@@ -32,9 +32,8 @@ class Folder:
         except OSError:
             return []
         suffix = f".stolon-{kind}"
-        return [
-            self.path / n for n in sorted(n for n in names if n.startswith(prefix) and n.endswith(suffix))
-        ]
+        ours = sorted(name for name in names if name.startswith(prefix) and name.endswith(suffix))
+        return [self.path / name for name in ours]
 
     def entries(self, family: str) -> list[Path]:
         """Oldest first."""

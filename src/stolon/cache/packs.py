@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import weakref
+from collections.abc import Iterable
 from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
@@ -110,12 +111,17 @@ class PackBuilder:
 
     def __init__(self, partial: PartialFile) -> None:
         self.partial = partial
-        self.index: dict[str, int] = {}
+        self._index: dict[str, int] = {}
         self._sha256 = hashlib.sha256()
 
-    def begin_tensor(self, digest: str) -> None:
-        self.write(bytes(-self.partial.size % ALIGNMENT))
-        self.index[digest] = self.partial.size
+    def add(self, digest: str, chunks: Iterable[memoryview]) -> int:
+        """Returns the tensor's offset. One that is here already is not written again."""
+        if digest not in self._index:
+            self.write(bytes(-self.partial.size % ALIGNMENT))
+            self._index[digest] = self.partial.size
+            for chunk in chunks:
+                self.write(chunk)
+        return self._index[digest]
 
     def write(self, data: bytes | memoryview) -> None:
         self._sha256.update(data)
@@ -123,7 +129,7 @@ class PackBuilder:
 
     def finish(self) -> str:
         """Complete the file and return the pack's name."""
-        index = json.dumps(self.index).encode()
+        index = json.dumps(self._index).encode()
         self.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
         if self.partial.publishable:
             os.fsync(self.partial.file)  # Or, after a power cut, a memo could vouch for bytes that were lost.

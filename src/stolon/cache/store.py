@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -41,10 +41,9 @@ class Cache:
         self._files = Folder(self.folder)
         self._mapped = packs.Mapped(self._files)
 
-    def digest(self, source: Path | FileIO) -> str:
+    def digest(self, file: FileIO) -> str:
         """The SHA-256 of any file, in hex. A file is read again only if it may have changed."""
-        with nullcontext(source) if isinstance(source, FileIO) else FileIO(source) as file:
-            return digests.digest(self._files, file)
+        return digests.digest(self._files, file)
 
     def newest_first(self, family: str) -> Iterator[Entry]:
         """The family's sound entries, each opened when it is reached. Damaged ones are removed."""
@@ -58,8 +57,8 @@ class Cache:
             else:
                 yield found
 
-    def writer(self, family: str) -> Writer:
-        return Writer(self._files, self._mapped, _checked(family), self.limit, self._charge)
+    def writer(self, family: str) -> AbstractContextManager[Writer]:
+        return closing(Writer(self._files, self._mapped, _checked(family), self.limit, self._charge))
 
     def compiling(self, family: str, stop: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
         """A lock between processes and threads. Look at the entries again once it is held."""

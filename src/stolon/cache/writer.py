@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from io import FileIO
-from typing import Self
 
 import numpy as np
 
@@ -27,7 +26,7 @@ _NEW_PACK = ""  # Stands for this writer's own pack, which has no name until it 
 
 
 class Writer:
-    """A context manager that stores one entry. Without `commit`, it leaves nothing behind."""
+    """Stores one entry. Without `commit`, it leaves nothing behind."""
 
     def __init__(
         self, folder: Folder, mapped: packs.Mapped, family: str, limit: int, charge: Charge | None
@@ -42,14 +41,8 @@ class Writer:
         self._resources = ExitStack()
         self._closed = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._close()
-
     def add(self, array: np.ndarray) -> int:
-        """Store an array's bytes in C order, unless already stored, and return its index in `weights`."""
+        """Store an array's bytes in C order, unless already stored, and return its index in `places`."""
         with self._writing():
             if array.nbytes <= _CHUNK_BYTES or owner_of(array) is not None:
                 array = pieces.contiguous(array)  # Copy it once, not once to hash and once to write.
@@ -57,7 +50,9 @@ class Writer:
             for chunk in _chunks(array):
                 sha256.update(chunk)
             digest = sha256.hexdigest()
-            self._spans.append(self._borrow(digest, array.nbytes) or self._store(digest, array))
+            if (span := self._borrow(digest, array.nbytes)) is None:
+                span = PackRange(_NEW_PACK, self._builder.add(digest, _chunks(array)), array.nbytes)
+            self._spans.append(span)
         return len(self._spans) - 1
 
     def commit(self, payload: bytes) -> Entry:
@@ -73,8 +68,12 @@ class Writer:
                 mapped[new_pack].claim = self._builder.partial.claim
             places = [packs.Place(mapped[pack], offset, size) for pack, offset, size in self._spans]
             locked = self._publish(payload, new_pack)
-        self._close()
+        self.close()
         return Entry(payload, places, locked)
+
+    def close(self) -> None:
+        self._closed = True
+        self._resources.close()
 
     def _borrow(self, digest: str, size: int) -> PackRange | None:
         """Find a tensor in a pack of the cache, and keep that pack from eviction."""
@@ -86,13 +85,6 @@ class Writer:
                 self._open_packs[name] = packs.open_pack(self._folder, name)
                 self._resources.callback(close_locked, self._open_packs[name])
         return PackRange(name, offset, size) if name in self._open_packs else None
-
-    def _store(self, digest: str, array: np.ndarray) -> PackRange:
-        if digest not in self._builder.index:
-            self._builder.begin_tensor(digest)
-            for chunk in _chunks(array):
-                self._builder.write(chunk)
-        return PackRange(_NEW_PACK, self._builder.index[digest], array.nbytes)
 
     def _publish(self, payload: bytes, new_pack: str | None) -> FileIO | None:
         """Make the entry visible, where the folder allows it, and return its locked file."""
@@ -140,16 +132,12 @@ class Writer:
         try:
             yield
         except OSError as error:
-            self._close()
+            self.close()
             raise StolonError(
                 f"Cannot store the compiled model in the cache at {self._folder.path}: "
                 f"{error.strerror or error}. Free some space (`stolon cache clear` may do), "
                 "or set STOLON_CACHE_DIR to another folder."
             ) from error
-
-    def _close(self) -> None:
-        self._closed = True
-        self._resources.close()
 
 
 def _chunks(array: np.ndarray) -> Iterator[memoryview]:
