@@ -150,10 +150,7 @@ def symbol(name: str, *, signed: bool = False) -> Expr:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)
 
 
 def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
@@ -258,9 +255,8 @@ def _bounds_through_division(dim: Dim, divisions: int) -> tuple[int, int] | None
     for monomial, factor in _terms(dim):
         if len(monomial) == 1 and (division := _division_by_number(monomial[0])):
             dividend, divisor = division
-            low, high = bounds(
-                (dim - _atom(monomial[0]) * factor) * divisor + dividend * factor, divisions - 1
-            )
+            others = dim - _atom(monomial[0]) * factor
+            low, high = bounds(others * divisor + dividend * factor, divisions - 1)
             slack = -factor * (divisor - 1)
             return -(-(low + min(slack, 0)) // divisor), (high + max(slack, 0)) // divisor
     return None

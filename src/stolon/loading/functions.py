@@ -30,9 +30,8 @@ class CompiledFunction:
     def __init__(self, traceable: Traceable, shared: SharedResources, resident: Collection[str] = ()) -> None:
         self._traceable, self._shared = traceable, shared
         there = [i for i, x in enumerate(traceable.inputs) if x.name in (*resident, *traceable.donated)]
-        self.variants = link(
-            _TracedPrograms(traceable, shared), traceable.name, shared, resident=there
-        ).variants
+        programs = _TracedPrograms(traceable, shared)
+        self.variants = link(programs, traceable.name, shared, resident=there).variants
 
     @deferred()
     def __call__(self, *arrays: AnyArray, memory: Mapping[str, AnyArray] = {}) -> list[AnyArray]:
@@ -59,9 +58,8 @@ class CompiledFunction:
             if any(overlap(state, extents[other]) for other in extents if other != name):
                 raise InputError(f"the state {name!r} overlaps another input")
         out = dict(enumerate(extents[name] for name in traceable.donated))
-        return partial(
-            self.variants.run, arrays, (), Request(out=out, on_device=device is not self._shared.host)
-        )
+        request = Request(out=out, on_device=device is not self._shared.host)
+        return partial(self.variants.run, arrays, (), request)
 
 
 def _starts_with(whole: AnyArray, part: AnyArray) -> bool:
@@ -75,9 +73,8 @@ class _TracedPrograms(CachedPrograms):
     """Each variant is traced, and stored under its own graph. So no edit to a function meets stale code."""
 
     def __init__(self, traceable: Traceable, shared: SharedResources) -> None:
-        super().__init__(
-            cache_for(shared), runnable_targets(), discovery.placed(shared.device, None, "exact")
-        )
+        placement = discovery.placed(shared.device, None, "exact")
+        super().__init__(cache_for(shared), runnable_targets(), placement)
         self._traceable = traceable
 
     def candidates(

@@ -111,12 +111,10 @@ class _Linker:
     def link(self, programs: CachedPrograms, stored: Stored) -> Executable:
         program, shared = stored.program, self._resources.shared
         self._policy.review(program.fallback_ops)
-        bodies = {
-            name: self._bodies.setdefault(
-                name, Variants(partial(self.specialise, programs.of_body(name, program)))
-            )
-            for name in program.bodies
-        }
+        bodies = {}
+        for name in program.bodies:
+            variants = Variants(partial(self.specialise, programs.of_body(name, program)))
+            bodies[name] = self._bodies.setdefault(name, variants)
         executable = Executable(program, stored.entry.places, self._resources, bodies)
         finalise(executable, stored.entry.close)
         if not shared.owns_memory and self._resources.memory.keeps_weights:

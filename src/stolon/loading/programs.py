@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from io import FileIO
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -90,10 +91,8 @@ class Programs(CachedPrograms):
         return Path(str(content.name)).stem if isinstance(content, FileIO) else f"model-{self._digest[:8]}"
 
     def has_the_model_of(self, other: "Programs") -> bool:
-        weights = self._weight_digests.items()
-        return (self._digest, self.placement) == (other._digest, other.placement) and all(
-            other._weights_digest(at) == digest for at, digest in weights
-        )
+        is_alike = (self._digest, self.placement) == (other._digest, other.placement)
+        return is_alike and other._has_weights(self._weight_digests)
 
     def model_digest(self) -> str:
         """Of the model's file, and of all the files of weights that have been opened."""
@@ -116,10 +115,8 @@ class Programs(CachedPrograms):
     def of_body(self, name: str, parent: Program) -> "Programs":
         """The variants of a branch's or a loop's body."""
         body = copy.copy(self)
-        body._seen, body._specialisation = (
-            deque(maxlen=MOST_SEEN),
-            Specialisation({}, body=name, parent=parent.specialisation),
-        )
+        body._seen = deque(maxlen=MOST_SEEN)
+        body._specialisation = Specialisation({}, body=name, parent=parent.specialisation)
         return body
 
     def candidates(
@@ -127,36 +124,32 @@ class Programs(CachedPrograms):
         bindings: Bindings,
         overridden: tuple[str, ...],
         stop: Stop = never,
-        compiler: "OnnxCompiler | None" = None,
+        parents_compiler: "OnnxCompiler | None" = None,
     ) -> Iterator[Stored]:
         """The cached variants that were not yielded before, and then a new one, made with `bindings`.
 
         Take them with forks excluded. `stop` may end a wait for whoever else compiles this model.
         """
-        for target in self._targets:
-            yield from self._cached(target)
-        target, is_shared = self._targets[0], compiler is not None
-        with self._cache.compiling(self._family(target), stop):
-            if not (is_late := any(self._unseen(target))):  # another process may have got here first
-                compiler = compiler or self._new_compiler()
-                stored = self._compile(
-                    compiler, self._specialisation._replace(bindings=bindings, overridden=overridden)
-                )
-        if is_late:
-            yield from self.candidates(bindings, overridden, stop, compiler)
-            return
+        target = self._targets[0]
+        specialisation = self._specialisation._replace(bindings=bindings, overridden=overridden)
+        while True:
+            yield from self._cached()
+            with self._cache.compiling(self._family(target), stop):
+                if not any(self._unseen(target)):  # another process may have got here first
+                    compiler = parents_compiler or self._new_compiler()
+                    stored = self._compile(compiler, specialisation)
+                    break
         for name in stored.program.bodies:
             next(self.of_body(name, stored.program).candidates({}, (), stop, compiler)).entry.close()
-        assert compiler is not None
         scratch = compiler.scratch
         del compiler  # and the parsed model with it, however long this generator lives
-        if not is_shared:
+        if parents_compiler is None:
             scratch.sweep()
         yield stored
 
-    def _cached(self, target: Target) -> Iterator[Stored]:
+    def _cached(self) -> Iterator[Stored]:
         """Each counts as seen only once it is taken, since the caller stops at the first that serves."""
-        for stored in self._unseen(target):
+        for stored in chain.from_iterable(map(self._unseen, self._targets)):
             self._seen.append(_fingerprint(stored.entry))
             yield stored
 
@@ -164,15 +157,11 @@ class Programs(CachedPrograms):
         for entry in self._cache.newest_first(self._family(target)):
             if _fingerprint(entry) not in self._seen:
                 weight_digests, program = serialise.loads(entry.payload)
-                if all(
-                    self._weights_digest(location) == digest for location, digest in weight_digests.items()
-                ):
+                if self._has_weights(weight_digests):
                     yield Stored(program, entry)
 
     def _new_compiler(self) -> "OnnxCompiler":
-        from stolon.loading.onnx_compiler import (
-            OnnxCompiler,  # and with it onnx, which a warm start does without
-        )
+        from stolon.loading.onnx_compiler import OnnxCompiler  # a warm start does without onnx
 
         self.check_unchanged()
         scratch = Scratch(self._cache.folder)
@@ -192,10 +181,8 @@ class Programs(CachedPrograms):
         return Stored(program, entry)
 
     def check_unchanged(self, *, copied_too: bool = False) -> None:
-        files = [
-            (self.source.weights_file(location), digest) for location, digest in self._weight_digests.items()
-        ]
-        for content, digest in [(self.source.content, self._digest), *files]:
+        weights = [(self.source.weights_file(at), digest) for at, digest in self._weight_digests.items()]
+        for content, digest in [(self.source.content, self._digest), *weights]:
             if not isinstance(content, FileIO) or (self.source.is_copied(content) and not copied_too):
                 continue
             if self._cache.digest(content) != digest:
@@ -203,6 +190,9 @@ class Programs(CachedPrograms):
 
     def _family(self, target: Target) -> str:
         return self._key(target, self._digest, self._without, self._specialisation.body, self.objective)
+
+    def _has_weights(self, digests: dict[str, str]) -> bool:
+        return all(self._weights_digest(location) == digest for location, digest in digests.items())
 
     def _weights_digest(self, location: str) -> str:
         file = self.source.weights_file(location)
