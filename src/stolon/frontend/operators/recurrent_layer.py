@@ -40,14 +40,15 @@ class Layer:
     @checked
     def __init__(
         self,
+        gates: int,
+        usual_activations: tuple[str, ...],
+        further_states: Sequence[Value | None],
         x: Value,
         w: Value,
         r: Value,
-        b: Value | None,
-        lengths: Value | None,
-        initial: Sequence[Value | None],
-        gates: int,
-        usual_activations: tuple[str, ...],
+        b: Value | None = None,
+        lengths: Value | None = None,
+        initial_h: Value | None = None,
         *,
         activations: Sequence[str] = (),
         activation_alpha: Sequence[float] = (),
@@ -59,13 +60,13 @@ class Layer:
     ) -> None:
         expect(direction in _REVERSED, f"the direction cannot be {direction!r}")
         expect(x.rank == r.rank == 3, f"X and R must have rank 3, but are {x} and {r}")
-        dtype = same_dtype(*filter(None, (x, w, r, b, *initial)))
+        dtype = same_dtype(*filter(None, (x, w, r, b, initial_h, *further_states)))
         expect(is_float(dtype) and is_native(dtype), f"needs floats of 16 bits or more, got {x}")
         expect(clip is None or clip >= 0, "clip cannot be negative")
         self.dtype, self.batch_first, self.clip = dtype, bool(layout), clip
         self.reversed, self.hidden = _REVERSED[direction], hidden_size or r.shape[2]
         self.x, self.w, self.r, self.b, self.gates = self._swapped(ops.widen(x)), w, r, b, gates
-        self.initial = [state and self._swapped(state) for state in initial]
+        self.initial = [state and self._swapped(state) for state in (initial_h, *further_states)]
         self.lengths = lengths and _checked_lengths(lengths, *self.x.shape[:2])
 
         each, names = len(usual_activations), activations or usual_activations * len(self.reversed)

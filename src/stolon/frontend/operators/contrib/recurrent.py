@@ -35,7 +35,7 @@ def dynamic_quantize_lstm(
     inputs, states = _by_column(w, w_scale, w_zero), _by_column(r, r_scale, r_zero)
     # The layer takes its sizes from the float weights that these stand for, which are never computed.
     w, r = (ops.move_axis(dequantize(*parts), 1, 2) for parts in (inputs, states))
-    layer = Layer(x, w, r, b, lengths, [initial_h, initial_c], 4, LSTM_ACTIVATIONS, **options)
+    layer = Layer(4, LSTM_ACTIVATIONS, [initial_c], x, w, r, b, lengths, initial_h, **options)
 
     def run(direction: Direction) -> Sequence[Value]:
         w_parts, (r, scale, zero) = (
