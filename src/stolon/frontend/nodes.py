@@ -22,10 +22,6 @@ def subgraphs(attributes: Iterable[onnx.AttributeProto]) -> list[onnx.GraphProto
     return [graph for x in attributes for graph in ([x.g] if x.HasField("g") else x.graphs)]
 
 
-def has_graph(node: onnx.NodeProto) -> bool:
-    return any(attribute.HasField("g") for attribute in node.attribute)
-
-
 def nodes_in(body: Body) -> Iterator[onnx.NodeProto]:
     """A subgraph's come before the node that holds it. Those of called functions are left out."""
     for default in subgraphs(body.attribute_proto if isinstance(body, onnx.FunctionProto) else ()):

@@ -12,7 +12,6 @@ import numpy as np
 from stolon.core.errors import ModelError
 from stolon.frontend.containers import Boxed, Items
 from stolon.frontend.subgraph import Subgraph
-from stolon.ir.assumptions import Assumptions
 from stolon.ir.graph import Builder, Value
 from stolon.ir.primitive import Mismatch
 
@@ -47,10 +46,6 @@ class Context:
     @property
     def output_count(self) -> int:
         return len(self.wanted)
-
-    @property
-    def assume(self) -> Assumptions:
-        return self.builder.assume
 
     def lower_standard(self, op_type: str, opset: int, /, *inputs: Value, **attributes: Any) -> Value:
         """Apply the standard operator of that name, which has one result."""

@@ -6,7 +6,7 @@ import onnx
 
 from stolon.core.errors import ModelError
 from stolon.frontend.containers import AnyValue, hint_of, onnx_type
-from stolon.frontend.nodes import has_graph
+from stolon.frontend.nodes import subgraphs
 from stolon.ir.graph import Value
 from stolon.ir.origin import Origin
 from stolon.ir.primitive import Mismatch
@@ -14,7 +14,7 @@ from stolon.ir.primitive import Mismatch
 
 def check_form(node: onnx.NodeProto, opsets: Mapping[str, int], origin: Origin) -> None:
     """Its attributes, and its numbers of inputs and outputs."""
-    if has_graph(node):
+    if subgraphs(node.attribute):
         return  # the checker would miss the outer names that a subgraph reads
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(opsets)

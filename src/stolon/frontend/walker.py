@@ -12,7 +12,7 @@ import stolon.frontend.operators  # noqa: F401  (declares the operators)
 from stolon.core.errors import InputError, MemoryLimitError, ModelError
 from stolon.frontend import fallback, halves, registry, schemas
 from stolon.frontend.containers import AnyValue
-from stolon.frontend.nodes import callee, has_graph, instantiate, name_of, opsets_of
+from stolon.frontend.nodes import callee, instantiate, name_of, opsets_of, subgraphs
 from stolon.frontend.registry import Unsupported
 from stolon.frontend.subgraph import Frame, GraphWalker, Subgraph
 from stolon.ir.assumptions import Undecided
@@ -87,7 +87,7 @@ class Walker(GraphWalker):
             inner = Frame(frame.opsets, credit=origin)
             inner.names.update(frame.counted())
             return self._call(function, node, inputs, inner, scope)
-        if has_graph(node) or not fallback.can_evaluate(domain, node.op_type, opset):
+        if subgraphs(node.attribute) or not fallback.can_evaluate(domain, node.op_type, opset):
             raise ModelError(f"{origin} is unsupported: {reason}")
         self.state.fallback_ops.add(origin.op_type)
         return fallback.evaluate(self.builder, node, frame.opsets, inputs)

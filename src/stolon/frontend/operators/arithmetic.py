@@ -40,14 +40,9 @@ def binary(context: Context, a: Value, b: Value) -> Value:
     return ops.apply(_BINARY[context.op_type], a, b)
 
 
-@operator("Greater")
-def greater(a: Value, b: Value) -> Value:
-    return a > b
-
-
-@operator("GreaterOrEqual")
-def greater_or_equal(a: Value, b: Value) -> Value:
-    return a >= b
+@operator("Greater", "GreaterOrEqual")
+def greater(context: Context, a: Value, b: Value) -> Value:
+    return a > b if context.op_type == "Greater" else a >= b
 
 
 @operator("Max", "Min")

@@ -164,9 +164,9 @@ def attention(
 
 def _covering(context: Context, mask: Value, keys: Dim) -> Value:
     """From opset 24, the keys past the end of a short mask are hidden."""
-    if context.opset < 24 or mask.rank == 0 or context.assume.equal(mask.shape[-1], keys, likely=True):
+    if context.opset < 24 or mask.rank == 0 or mask.builder.assume.equal(mask.shape[-1], keys, likely=True):
         return mask
-    context.assume.require_at_most(mask.shape[-1], keys, "the mask is longer than the keys")
+    mask.builder.assume.require_at_most(mask.shape[-1], keys, "the mask is longer than the keys")
     mask = mask if mask.dtype == BOOL or is_float(mask.dtype) else ops.cast(mask, F64)
     pads = [*[(0, 0)] * (mask.rank - 1), (0, keys - mask.shape[-1])]
     return ops.pad(mask, pads, False if mask.dtype == BOOL else -math.inf)

@@ -110,7 +110,7 @@ def scan_batch(
     expect(0 < num_scan_inputs <= len(inputs), f"cannot scan {num_scan_inputs} of {len(inputs)} inputs")
     expect(inputs[-1].rank >= 2, f"{inputs[-1]} lacks a batch axis or a sequence axis")
     carried, longest = len(inputs) - num_scan_inputs, inputs[-1].shape[1]
-    batch = context.assume.concrete(inputs[-1].shape[0])
+    batch = context.builder.assume.concrete(inputs[-1].shape[0])
     expect(0 < batch <= MOST_EXAMPLES, f"the batch must have from 1 to {MOST_EXAMPLES} examples, not {batch}")
     if lengths is not None:
         lengths = ops.with_shape(lengths, [batch], "each example needs a length")
@@ -135,8 +135,8 @@ def _scan(
 ) -> list[Value]:
     """Forwards, along the first axes."""
     carried, length = len(state), sources[0].shape[0]
-    for source in sources:
-        context.assume.require_equal(source.shape[0], length, "the scanned inputs must be equally long")
+    for x in sources:
+        x.builder.assume.require_equal(x.shape[0], length, "the scanned inputs must be equally long")
     if isinstance(length, int) and body.may_unroll(length):
         gathered = []
         for index in range(length):

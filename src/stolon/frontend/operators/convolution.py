@@ -6,24 +6,17 @@ from typing import Any
 
 from stolon.frontend.operators.interpolation import interpolate
 from stolon.frontend.operators.sliding import per_channel, read_window, tap_coordinates
-from stolon.frontend.registry import operator
+from stolon.frontend.registry import checked, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.reading import read_dims, read_ints
+from stolon.ir.window import Window
 
 
 @operator("Conv")
-def conv(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    **geometry: Any,
-) -> Value:
-    window = read_window(x.shape[2:], kernel_of(weights, kernel_shape), **geometry)
+def conv(x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, **geometry: Any) -> Value:
+    window = conv_window(x, weights, **geometry)
     return ops.cast(biased(ops.conv(ops.widen(x), ops.widen(weights), window, group), bias), x.dtype)
 
 
@@ -39,7 +32,7 @@ def causal_conv_with_state(
 ) -> Sequence[Value]:
     expect(x.rank == 3, f"the input must be [batch, channels, length], got {x}")
     expect(activation in ("none", "silu", "swish"), f"the activation cannot be {activation!r}")
-    window = read_window(x.shape[2:], kernel_of(weights), dilations=[dilation])
+    window = conv_window(x, weights, dilations=[dilation])
     channels, history = x.builder.assume.concrete(weights.shape[0]), window.spans[0] - 1
     if past is None:
         whole = ops.pad(x, [(0, 0), (0, 0), (history, 0)])
@@ -60,13 +53,12 @@ def deform_conv(
     mask: Value | None = None,
     *,
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     offset_group: int = 1,
     **geometry: Any,
 ) -> Value:
     """Samples every tap into a channel of its own, which leaves a pointwise convolution."""
     expect(offset_group > 0, f"offset_group must be positive, got {offset_group}")
-    window = read_window(x.shape[2:], kernel_of(weights, kernel_shape), **geometry)
+    window = conv_window(x, weights, **geometry)
     builder, (batch, channels, *extents) = x.builder, x.shape
     rank, taps, positions = len(extents), math.prod(window.sizes), window.positions(x.shape[2:])
     samples = (batch, offset_group, *window.sizes, *positions)
@@ -110,10 +102,11 @@ def col2im(columns: Value, image_shape: Value, block_shape: Value, **geometry: A
     return ops.cast(image, columns.dtype)
 
 
-def kernel_of(weights: Value, declared: Sequence[int] = ()) -> tuple[int, ...]:
+@checked
+def conv_window(x: Value, weights: Value, *, kernel_shape: tuple[int, ...] = (), **geometry: Any) -> Window:
     sizes = tuple(weights.builder.assume.concrete(size) for size in weights.shape[2:])
-    expect(tuple(declared) in ((), sizes), f"kernel_shape is {list(declared)}, but the weights are {weights}")
-    return sizes
+    expect(kernel_shape in ((), sizes), f"kernel_shape {list(kernel_shape)} does not fit {weights}")
+    return read_window(x.shape[2:], sizes, **geometry)
 
 
 def biased(y: Value, bias: Value | None) -> Value:

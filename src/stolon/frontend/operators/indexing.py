@@ -29,10 +29,11 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 @operator("GatherND")
-def gather_nd(context: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+@operator("GatherND", domain="com.microsoft")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     expect(0 <= batch_dims < min(x.rank, indices.rank), f"{x} and {indices} lack {batch_dims} batch axes")
     for size, other in zip(x.shape[:batch_dims], indices.shape, strict=False):
-        context.assume.require_equal(size, other, "the batch axes of the data and the indices differ")
+        x.builder.assume.require_equal(size, other, "the batch axes of the data and the indices differ")
     batch = [ops.iota(x.builder, indices.shape[axis], axis, indices.rank - 1) for axis in range(batch_dims)]
     coordinates = _coordinates(indices)
     expect(bool(coordinates), "an index needs at least one coordinate")
@@ -133,6 +134,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
 
 
 @operator("Trilu")
+@operator("Trilu", domain="com.microsoft")
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     expect(x.rank >= 2, f"needs matrices, got {x}")
     row, column = (ops.iota(x.builder, x.shape[axis], axis, 2) for axis in (-2, -1))

@@ -1,18 +1,17 @@
 """Matmuls and convolutions of quantised operands."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from stolon.core.dtypes import F32, is_float
-from stolon.frontend.operators.convolution import biased, kernel_of
+from stolon.frontend.operators.convolution import biased, conv_window
 from stolon.frontend.operators.quantization import (
+    along_axis,
     dequantize,
     is_single,
     quantize,
     quantize_dynamically,
     zero_point,
 )
-from stolon.frontend.operators.sliding import read_window
 from stolon.frontend.registry import operator
 from stolon.ir import ops, quantized
 from stolon.ir.graph import Value
@@ -107,12 +106,11 @@ def conv_integer(
     w_zero: Value | None = None,
     *,
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     **geometry: Any,
 ) -> Value:
-    window = read_window(x.shape[2:], kernel_of(weights, kernel_shape), **geometry)
+    window = conv_window(x, weights, **geometry)
     x_zero = ops.reshape(zero_point(x_zero, x), ())
-    w_zero = _for_filters(zero_point(w_zero, weights), weights)
+    w_zero = along_axis(zero_point(w_zero, weights), weights, 0)
     return quantized.conv(x, x_zero, weights, w_zero, window, group)
 
 
@@ -130,7 +128,7 @@ def qlinear_conv(
     **attributes: Any,
 ) -> Value:
     y = biased(conv_integer(x, weights, x_zero, w_zero, **attributes), bias)
-    w_scale = quantized.by_filter(_for_filters(w_scale, weights), weights)
+    w_scale = quantized.by_filter(along_axis(w_scale, weights, 0), weights)
     factor = quantized.rescaling(ops.reshape(x_scale, ()), w_scale, ops.reshape(y_scale, ()))
     return _requantize(y, factor, ops.reshape(y_zero, ()))
 
@@ -164,10 +162,3 @@ def _constant_along(parameter: Value, matrix: Value, axis: int) -> Value:
     shape = list(matrix.shape)
     shape[axis] = 1
     return matrix.builder.conform(parameter, tuple(shape))
-
-
-def _for_filters(parameter: Value, weights: Value) -> Value:
-    if is_single(parameter):
-        return ops.reshape(parameter, ())
-    parameter = ops.with_shape(parameter, weights.shape[:1], "each filter needs a parameter")
-    return ops.reshape(parameter, (weights.shape[0], *(1,) * (weights.rank - 1)))

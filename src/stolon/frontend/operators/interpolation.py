@@ -15,12 +15,8 @@ REACH = {"linear": 1, "cubic": 2}  # the distance from which a filter's weight i
 MOST_TAPS = 4096  # for one result; each is a gather of its own
 
 
-def filter_weight(distance: Value, mode: str, sharpness: float = -0.75) -> Value:
-    """The triangle filter, or Keys' cubic, whose slope at a distance of 1 is `sharpness`."""
-    return _weight_within_reach(ops.minimum(abs(distance), REACH[mode]), mode, sharpness)
-
-
-def _weight_within_reach(d: Value, mode: str, sharpness: float = -0.75) -> Value:
+def filter_weight(d: Value, mode: str, sharpness: float = -0.75) -> Value:
+    """The triangle filter, or Keys' cubic with the slope `sharpness` at 1. `d` is a distance within reach."""
     if mode == "linear":
         return 1 - d
     near = (d - 1) * ((d * (sharpness + 2) - 1) * d - 1)
@@ -88,4 +84,4 @@ def _taps(coordinate: Value, extent: Dim, mode: str, border: str) -> list[_Tap]:
     # Each tap's side is known. `abs` would have no slope on a pixel's centre, where learnt offsets start.
     fraction, steps = coordinate - below, range(1 - REACH[mode], 1 + REACH[mode])
     distances = {step: step - fraction if step > 0 else fraction - step for step in steps}
-    return [tap(below + step, _weight_within_reach(d, mode)) for step, d in distances.items()]
+    return [tap(below + step, filter_weight(d, mode)) for step, d in distances.items()]

@@ -4,12 +4,14 @@ As in ONNX Runtime, nodes with the same seed draw alike.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from stolon.core.dims import Shape
 from stolon.core.dtypes import BOOL, F64, I64, DType
 from stolon.frontend.model_file import dtype_of
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import Context, checked, operator
 from stolon.ir import ops
 from stolon.ir.counters import counter_of
 from stolon.ir.graph import Value
@@ -20,31 +22,28 @@ _FLOAT, _INT32 = 1, 6  # ONNX's numbers for these types
 
 
 @operator("RandomUniform", "RandomUniformLike")
-def random_uniform(
-    context: Context,
-    like: Value | None = None,
-    *,
-    shape: Sequence[int] = (),
-    dtype: int | None = None,
-    seed: float | None = None,
-    low: float = 0.0,
-    high: float = 1.0,
-) -> Value:
-    return _draw(context, "random_uniform", *_type(like, dtype, shape), seed, low=low, high=high)
+def random_uniform(context: Context, *like: Any, low: float = 0.0, high: float = 1.0, **form: Any) -> Value:
+    return _random(partial(_draw, context, "random_uniform", low=low, high=high), *like, **form)
 
 
 @operator("RandomNormal", "RandomNormalLike")
-def random_normal(
-    context: Context,
+def random_normal(context: Context, *like: Any, mean: float = 0.0, scale: float = 1.0, **form: Any) -> Value:
+    return _random(partial(_draw, context, "random_normal", mean=mean, scale=scale), *like, **form)
+
+
+@checked
+def _random(
+    draw: Callable[[DType, Shape, float | None], Value],
     like: Value | None = None,
     *,
     shape: Sequence[int] = (),
     dtype: int | None = None,
     seed: float | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
 ) -> Value:
-    return _draw(context, "random_normal", *_type(like, dtype, shape), seed, mean=mean, scale=scale)
+    if like is not None:
+        return draw(like.dtype if dtype is None else dtype_of(dtype), like.shape, seed)
+    expect(min(shape, default=0) >= 0, "a size is negative")
+    return draw(dtype_of(dtype or _FLOAT), tuple(shape), seed)
 
 
 @operator("Bernoulli")
@@ -90,13 +89,6 @@ def dropout_without_training(
 ) -> tuple[Value, Value]:
     """ONNX Runtime drops nothing here, whatever `is_test` says."""
     return x, ops.full(context.builder, x.shape, True, BOOL if context.opset >= 10 else x.dtype)
-
-
-def _type(like: Value | None, dtype: int | None, shape: Sequence[int]) -> tuple[DType, Shape]:
-    if like is not None:
-        return like.dtype if dtype is None else dtype_of(dtype), like.shape
-    expect(min(shape, default=0) >= 0, "a size is negative")
-    return dtype_of(dtype or _FLOAT), tuple(shape)
 
 
 def _fractions(context: Context, shape: Shape, seed: float | None) -> Value:

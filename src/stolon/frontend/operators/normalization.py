@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from typing import Any
 
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, DType
@@ -33,24 +34,7 @@ def batch_moments(x: Value, rank: int, dtype: DType) -> Value:
     )
 
 
-def layer_norm(
-    x: Value, scale: Value, bias: Value | None, axis: int, epsilon: float
-) -> tuple[Value, Value, Value]:
-    """The result, and in full precision the mean and the inverse standard deviation."""
-    wide = ops.widen(x)
-    mean, variance = moments(wide, range(ops.axis_of(axis, x.rank), x.rank))
-    inverse = 1 / ops.sqrt(variance + epsilon)
-    return ops.cast(_affine((wide - mean) * inverse, scale, bias), x.dtype), mean, inverse
-
-
-def rms_norm(x: Value, scale: Value, axis: int, epsilon: float) -> tuple[Value, Value]:
-    """The result, in the type of `scale`, and in full precision the inverse root mean square."""
-    wide = ops.widen(x)
-    inverse = 1 / ops.sqrt(ops.mean(wide * wide, range(ops.axis_of(axis, x.rank), x.rank)) + epsilon)
-    return ops.cast(_affine(wide * inverse, scale, None), scale.dtype), inverse
-
-
-def stashed(statistic: Value, stash_type: int) -> Value:
+def _stashed(statistic: Value, stash_type: int) -> Value:
     """Some converters write 0, which is no type."""
     return ops.cast(statistic, dtype_of(stash_type) if stash_type else F32)
 
@@ -65,15 +49,27 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Sequence[Value]:
-    y, mean, inverse = layer_norm(x, scale, bias, axis, epsilon)
-    return y, stashed(mean, stash_type), stashed(inverse, stash_type)
+    wide = ops.widen(x)
+    mean, variance = moments(wide, range(ops.axis_of(axis, x.rank), x.rank))
+    inverse = 1 / ops.sqrt(variance + epsilon)
+    y = ops.cast(_affine((wide - mean) * inverse, scale, bias), x.dtype)
+    return y, _stashed(mean, stash_type), _stashed(inverse, stash_type)
+
+
+@operator("SimplifiedLayerNormalization")  # where exporters put it, though it is not standard
+@operator("SimplifiedLayerNormalization", domain="com.microsoft")
+def simplified_layer_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Sequence[Value]:
+    """The result, in the type of `scale`, and the inverse root mean square."""
+    wide = ops.widen(x)
+    inverse = 1 / ops.sqrt(ops.mean(wide * wide, range(ops.axis_of(axis, x.rank), x.rank)) + epsilon)
+    return ops.cast(_affine(wide * inverse, scale, None), scale.dtype), _stashed(inverse, stash_type)
 
 
 @operator("RMSNormalization", since=23)
-def rms_normalization(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
-    return rms_norm(x, scale, axis, epsilon)[0]
+def rms_normalization(x: Value, scale: Value, *, stash_type: int = 1, **options: Any) -> Value:
+    return simplified_layer_normalization(x, scale, **options)[0]
 
 
 @operator("BatchNormalization", since=7)
@@ -118,7 +114,9 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
     if source.rank > 2 and source.shape[0] == x.shape[0] and _holds_groups(source.shape[1], x.shape[1]):
         scale, bias = (ops.reshape(p, (x.shape[1], 1)) for p in (scale, bias))
         return ops.reshape(_group_norm(source, scale, bias, epsilon), x.shape)
-    return ops.cast(_affine(_standardized(ops.widen(x), range(2, x.rank), epsilon), scale, bias), x.dtype)
+    wide = ops.widen(x)
+    mean, variance = moments(wide, range(2, x.rank))
+    return ops.cast(_affine((wide - mean) * (1 / ops.sqrt(variance + epsilon)), scale, bias), x.dtype)
 
 
 def _holds_groups(channels: Dim, groups: Dim) -> bool:
@@ -214,11 +212,6 @@ def _sum_across_channels(x: Value, size: int) -> Value:
         return reduce(Value.__add__, (ops.narrow(padded, 1, start, x.shape[1]) for start in range(size)))
     ones = (1,) * (x.rank - 1)
     return ops.squeeze(ops.pool(ops.unsqueeze(x, 1), "add", Window((size, *ones[1:]), ones, ones, pads)), 1)
-
-
-def _standardized(x: Value, axes: Iterable[int], epsilon: float) -> Value:
-    mean, variance = moments(x, axes)
-    return (x - mean) * (1 / ops.sqrt(variance + epsilon))
 
 
 def _affine(x: Value, scale: Value, bias: Value | None) -> Value:

@@ -1,7 +1,5 @@
 """Conversions between real numbers and their quantised forms."""
 
-from collections.abc import Callable
-
 from stolon.core.dims import product
 from stolon.core.dtypes import F32, F64, I8, I32, U8, is_float, is_half, is_native
 from stolon.frontend.model_file import dtype_of, format_of
@@ -42,7 +40,7 @@ def dequantize(x: Value, scale: Value, zero: Value) -> Value:
 
 
 def dequantize_blocks(x: Value, scale: Value, zero: Value, axis: int, block: int) -> Value:
-    return _with_granularity(dequantize, x, scale, zero, axis, block)
+    return ops.reshape(dequantize(*_aligned(x, scale, zero, axis, block)), x.shape)
 
 
 @operator("DynamicQuantizeLinear", since=11)
@@ -91,9 +89,8 @@ def quantize_linear(
     else:
         working = F64 if I32 in (x.dtype, scale.dtype) else F32
     x, scale = convert(x, working), convert(scale, working)
-    return _with_granularity(
-        lambda *operands: quantize(*operands, saturate=bool(saturate)), x, scale, zero, axis, block_size
-    )
+    y = quantize(*_aligned(x, scale, zero, axis, block_size), saturate=bool(saturate))
+    return ops.reshape(y, x.shape)
 
 
 @operator("DequantizeLinear", since=10)
@@ -112,33 +109,30 @@ def dequantize_linear(
     return ops.cast(y, dtype)
 
 
-def _with_granularity(
-    function: Callable[[Value, Value, Value], Value],
-    x: Value,
-    scale: Value,
-    zero: Value,
-    axis: int,
-    block: int,
-) -> Value:
-    """`function(x, scale, zero)`, with parameters for the whole tensor, along `axis`, or for its blocks."""
+def along_axis(parameter: Value, x: Value, axis: int) -> Value:
+    """A parameter for all of `x` or for each index of `axis`, shaped to broadcast against it."""
+    if is_single(parameter):
+        return ops.reshape(parameter, ())
+    parameter = ops.with_shape(parameter, [x.shape[axis]], f"axis {axis} needs a parameter for each index")
+    return ops.unsqueeze(parameter, *range(1, x.rank - axis))
+
+
+def _aligned(x: Value, scale: Value, zero: Value, axis: int, block: int) -> tuple[Value, Value, Value]:
+    """The three, shaped to broadcast. A parameter is for all of `x`, along `axis`, or for its blocks."""
     expect(block >= 0, f"block_size cannot be {block}")
     if is_single(scale) and is_single(zero):
-        return function(x, ops.reshape(scale, ()), ops.reshape(zero, ()))
+        return x, ops.reshape(scale, ()), ops.reshape(zero, ())
     axis = ops.axis_of(axis, x.rank)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     blocks = (size + block - 1) // block if block else 0
     divides = block > 0 and blocks * block == size
 
     def spread(parameter: Value) -> Value:
-        if is_single(parameter):
-            return ops.reshape(parameter, ())
-        if not block:
-            parameter = ops.with_shape(parameter, (size,), f"axis {axis} needs a parameter for each index")
-            return ops.reshape(parameter, (size, *(1,) * len(after)))
+        if not block or is_single(parameter):
+            return along_axis(parameter, x, axis)
         parameter = ops.with_shape(parameter, (*before, blocks, *after), "each block needs a parameter")
         if divides:
             return ops.unsqueeze(parameter, axis + 1)
         return ops.gather(parameter, ops.iota(x.builder, size) / block, axis=axis)
 
-    operand = ops.reshape(x, (*before, blocks, block, *after)) if divides else x
-    return ops.reshape(function(operand, spread(scale), spread(zero)), x.shape)
+    return ops.reshape(x, (*before, blocks, block, *after)) if divides else x, spread(scale), spread(zero)

@@ -70,7 +70,7 @@ def reduction(
 def arg_extreme(
     context: Context, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
-    context.assume.require_at_most(1, x.shape[ops.axis_of(axis, x.rank)], "the axis is empty")
+    x.builder.assume.require_at_most(1, x.shape[ops.axis_of(axis, x.rank)], "the axis is empty")
     combine = "max" if context.op_type == "ArgMax" else "min"
     position = position_of(x, combine, axis, last=bool(select_last_index))
     return position if keepdims else ops.squeeze(position, axis)

@@ -8,7 +8,7 @@ from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32, F64, is_float
 from stolon.frontend.operators.interpolation import REACH, clamped_index, filter_weight
 from stolon.frontend.operators.resize_axes import ResizeAxis, by_scales, by_sizes, cropped
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Mismatch, expect
@@ -22,22 +22,20 @@ _REPEATING = {("asymmetric", "floor"), ("tf_half_pixel_for_nn", "floor")} | {
 
 
 @operator("Upsample", since=7)
-def upsample_by_attribute(
-    context: Context, x: Value, *, scales: Sequence[float], mode: str = "nearest"
-) -> Value:
-    return upsample(context, x, context.builder.constant(scales, F32), mode=mode)
+def upsample_by_attribute(x: Value, *, scales: Sequence[float], mode: str = "nearest") -> Value:
+    return upsample(x, x.builder.constant(scales, F32), mode=mode)
 
 
 @operator("Upsample", since=9)
 @operator("Resize", since=10)
-def upsample(context: Context, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
+def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     if mode != "nearest":
         mode = mode.removeprefix("bi")
         return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
     indices = {}
     for axis, scaling in by_scales(x, range(x.rank), scales).items():
         if not scaling.is_identity:
-            enlarges = context.assume.at_most(scaling.denominator, scaling.numerator)
+            enlarges = x.builder.assume.at_most(scaling.denominator, scaling.numerator)
             indices[axis] = _nearest(scaling, "asymmetric", "floor" if enlarges else "ceil")
     return _picked(x, indices)
 
@@ -139,7 +137,7 @@ def _filtered(
     steps = ops.cast(ops.iota(x.builder, 2 * reach, 0, 2) + 1 - reach, x.dtype)
     pixels = ops.apply("floor", places) + steps
     distances = (pixels - places) * ops.minimum(scaling.scale(x.dtype), 1) if antialias else pixels - places
-    weights = filter_weight(distances, mode, sharpness)
+    weights = filter_weight(ops.minimum(abs(distances), REACH[mode]), mode, sharpness)
     if exclude_outside:
         weights = ops.where((pixels >= 0) & (pixels < scaling.extent), weights, 0)
     if exclude_outside or antialias:

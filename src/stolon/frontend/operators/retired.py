@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 
 from stolon.frontend.operators.activations import softplus
-from stolon.frontend.operators.slicing import slice_
 from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
-
-operator("DynamicSlice")(slice_)
 
 
 @operator("Affine")

@@ -14,6 +14,7 @@ from stolon.ir.reading import read_dims
 
 
 @operator("GridSample", since=16)
+@operator("GridSample", domain="com.microsoft")
 def grid_sample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:

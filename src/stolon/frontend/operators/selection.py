@@ -4,7 +4,7 @@ import math
 
 from stolon.core.dims import product
 from stolon.core.dtypes import F32, I64, is_float
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -71,8 +71,8 @@ def non_max_suppression(
 
 
 @operator("Det")
-def determinant(context: Context, x: Value) -> Value:
+def determinant(x: Value) -> Value:
     expect(x.rank >= 2 and is_float(x.dtype), f"needs matrices of floats, got {x}")
-    context.assume.require_equal(x.shape[-2], x.shape[-1], "the matrices must be square")
+    x.builder.assume.require_equal(x.shape[-2], x.shape[-1], "the matrices must be square")
     wide = ops.widen(x)
-    return ops.cast(context.builder.host("determinant", [wide], [(wide.dtype, x.shape[:-2])])[0], x.dtype)
+    return ops.cast(x.builder.host("determinant", [wide], [(wide.dtype, x.shape[:-2])])[0], x.dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stolon.core.dims import Dim, product
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -12,21 +12,21 @@ from stolon.ir.reading import read_dims, read_ints
 
 @operator("Reshape")
 def reshape_by_attribute(
-    context: Context, x: Value, *, shape: Sequence[int] = (), consumed_inputs: Sequence[int] = ()
+    x: Value, *, shape: Sequence[int] = (), consumed_inputs: Sequence[int] = ()
 ) -> Value:
-    return reshape(context, x, context.builder.sizes(shape))
+    return reshape(x, x.builder.sizes(shape))
 
 
 @operator("Reshape", since=5)
-def reshape(context: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = read_dims(shape)
     for axis, size in enumerate(sizes[: 0 if allowzero else x.rank]):
-        if size != x.shape[axis] and context.assume.equal(size, 0):
+        if size != x.shape[axis] and x.builder.assume.equal(size, 0):
             sizes[axis] = x.shape[axis]
-    free = [axis for axis, size in enumerate(sizes) if not context.assume.at_most(0, size, likely=True)]
+    free = [axis for axis, size in enumerate(sizes) if not x.builder.assume.at_most(0, size, likely=True)]
     expect(len(free) <= 1, f"only one size may be negative in {sizes}")
     for axis in free:
-        context.assume.require_equal(sizes[axis], -1, "the only negative size is -1")
+        x.builder.assume.require_equal(sizes[axis], -1, "the only negative size is -1")
         sizes[axis] = _remaining_size(x, sizes[:axis] + sizes[axis + 1 :])
     return ops.reshape(x, sizes)
 
@@ -66,6 +66,11 @@ def unsqueeze(x: Value, axes: Value) -> Value:
 @operator("Unsqueeze")
 def unsqueeze_by_attribute(x: Value, *, axes: Sequence[int]) -> Value:
     return ops.unsqueeze(x, *axes)
+
+
+@operator("ExpandDims", domain="com.microsoft")
+def expand_dims(x: Value, axis: Value) -> Value:
+    return unsqueeze(x, ops.reshape(axis, ()))
 
 
 @operator("Transpose")

@@ -20,6 +20,8 @@ from stolon.ir.reading import read_dim, read_int
 
 LONGEST_DIRECT = 512  # a longer transform is made of shorter ones
 LONGEST = 1 << 25  # whose constants take a gigabyte
+# The weights of each window's cosines.
+_WINDOWS = {"Hann": (0.5, -0.5), "Hamming": (25 / 46, -21 / 46), "Blackman": (0.42, -0.5, 0.08)}
 
 
 @operator("DFT", since=17)
@@ -38,7 +40,7 @@ def dft(
     axis = ops.axis_of(axis, x.rank)
     expect(axis < x.rank - 1, "the last axis holds the real and imaginary parts, and cannot be transformed")
     signal = ops.move_axis(ops.widen(x), axis, -2)
-    given = context.assume.concrete(signal.shape[-2])
+    given = x.builder.assume.concrete(signal.shape[-2])
     length = (
         read_int(dft_length) if dft_length is not None else 2 * (given - 1) if inverse and onesided else given
     )
@@ -140,24 +142,14 @@ def _times(x: Value, factors: Array) -> Value:
     return y + ops.narrow(x, -1, 1, 1) * x.builder.constant(matrices[..., 1, :], x.dtype)
 
 
-@operator("HannWindow", since=17)
-def hann_window(size: Value, **form: int) -> Value:
-    return _cosine_sum(size, (0.5, -0.5), **form)
-
-
-@operator("HammingWindow", since=17)
-def equiripple_hamming_window(size: Value, **form: int) -> Value:
-    return _cosine_sum(size, (25 / 46, -21 / 46), **form)
+@operator("HannWindow", "HammingWindow", "BlackmanWindow", since=17)
+def cosine_window(context: Context, size: Value, **form: int) -> Value:
+    return _cosine_sum(size, _WINDOWS[context.op_type.removesuffix("Window")], **form)
 
 
 @operator("HammingWindow", since=29)
 def hamming_window(size: Value, *, alpha: float = 0.54, beta: float = 0.46, **form: int) -> Value:
     return _cosine_sum(size, (alpha, -beta), **form)
-
-
-@operator("BlackmanWindow", since=17)
-def blackman_window(size: Value, **form: int) -> Value:
-    return _cosine_sum(size, (0.42, -0.5, 0.08), **form)
 
 
 @operator("MelWeightMatrix", since=17)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from stolon.core.dims import Dim, Expr, ceil_div, evaluate
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
-from stolon.ir.graph import Operand, Value
+from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.reading import read_dims, read_ints
 
@@ -44,34 +44,25 @@ def split(
 
 
 @operator("Slice", since=10)
+@operator("DynamicSlice")  # its experimental forerunner
 def slice_(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    chosen, strides = (None if value is None else read_ints(value) for value in (axes, steps))
-    return _slice(x, read_dims(starts), read_dims(ends), chosen, strides)
+    given_axes, given_steps = ([] if value is None else read_ints(value) for value in (axes, steps))
+    begins, stops = read_dims(starts), read_dims(ends)
+    chosen, strides = _distinct(given_axes or range(len(begins)), x.rank), given_steps or [1] * len(begins)
+    lengths_agree = len(begins) == len(stops) == len(chosen) == len(strides)
+    expect(lengths_agree, "starts, ends, axes and steps differ in length")
+    for axis, start, end, step in zip(chosen, begins, stops, strides, strict=True):
+        x = _slice_axis(x, axis, start, end, step)
+    return x
 
 
 @operator("Slice")
 def slice_by_attributes(
-    x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+    x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = ()
 ) -> Value:
-    return _slice(x, starts, ends, axes, None)
-
-
-def _slice(
-    x: Value,
-    starts: Sequence[Dim],
-    ends: Sequence[Dim],
-    axes: Sequence[int] | None,
-    steps: Sequence[int] | None,
-) -> Value:
-    axes, steps = _distinct(axes or range(len(starts)), x.rank), steps or [1] * len(starts)
-    expect(
-        len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length"
-    )
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        x = _slice_axis(x, axis, start, end, step)
-    return x
+    return slice_(x, *map(x.builder.sizes, (starts, ends, axes)))
 
 
 def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
@@ -108,24 +99,22 @@ def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
 def pad(
     x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
-    chosen = range(x.rank) if axes is None else read_ints(axes)
-    return _pad(x, read_dims(pads), chosen, mode, 0 if fill is None or 0 in fill.shape else fill)
+    chosen, amounts = range(x.rank) if axes is None else read_ints(axes), read_dims(pads)
+    count = len(chosen)
+    expect(mode in ("constant", "edge", "reflect", "wrap"), f"{mode!r} is not a padding mode")
+    expect(len(amounts) == 2 * count, f"{count} axes need {2 * count} pads, got {len(amounts)}")
+    pairs = {axis: (amounts[i], amounts[i + count]) for i, axis in enumerate(_distinct(chosen, x.rank))}
+    if mode == "constant":
+        value = 0 if fill is None or 0 in fill.shape else fill
+        return ops.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], value)
+    for axis, (low, high) in pairs.items():
+        x = _pad_from_within(x, axis, low, high, mode)
+    return x
 
 
 @operator("Pad", since=2)
 def pad_by_attributes(x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Value:
-    return _pad(x, pads, range(x.rank), mode, value)
-
-
-def _pad(x: Value, amounts: Sequence[Dim], axes: Sequence[int], mode: str, fill: Operand) -> Value:
-    expect(mode in ("constant", "edge", "reflect", "wrap"), f"{mode!r} is not a padding mode")
-    expect(len(amounts) == 2 * len(axes), f"{len(axes)} axes need {2 * len(axes)} pads, got {len(amounts)}")
-    pads = {axis: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(_distinct(axes, x.rank))}
-    if mode == "constant":
-        return ops.pad(x, [pads.get(axis, (0, 0)) for axis in range(x.rank)], fill)
-    for axis, (low, high) in pads.items():
-        x = _pad_from_within(x, axis, low, high, mode)
-    return x
+    return pad(x, x.builder.sizes(pads), x.builder.value(value, x.dtype), mode=mode)
 
 
 def _pad_from_within(x: Value, axis: int, low: Dim, high: Dim, mode: str) -> Value:
@@ -147,13 +136,13 @@ def _pad_from_within(x: Value, axis: int, low: Dim, high: Dim, mode: str) -> Val
 
 
 @operator("CenterCropPad")
-def center_crop_pad(context: Context, x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
+def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
     sizes, chosen = read_dims(shape), _distinct(axes or range(x.rank), x.rank)
     expect(len(sizes) == len(chosen), f"{len(chosen)} axes need as many sizes, got {len(sizes)}")
     pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for axis, size in zip(chosen, sizes, strict=True):
         growth = size - x.shape[axis]
-        if context.assume.at_most(growth, 0):
+        if x.builder.assume.at_most(growth, 0):
             x = ops.narrow(x, axis, -growth // 2, size)
         else:
             pads[axis] = (growth // 2, growth - growth // 2)

@@ -69,25 +69,30 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 
 @operator("Range")
-def range_(context: Context, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    dtype = start.dtype
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    dtype, assume = start.dtype, start.builder.assume
     start, limit, delta = (ops.widen(ops.reshape(x, ())) for x in (start, limit, delta))
     first, end, step = map(_whole_number, (start, limit, delta))
     if first is None or end is None or step is None:
         count = _count_floats(start, limit, delta)
-    elif context.assume.at_most(1, step, likely=True):
+    elif assume.at_most(1, step, likely=True):
         count = ceil_div(end - first, step)
     else:
-        context.assume.require_at_most(step, -1, "the step must not be zero")
+        assume.require_at_most(step, -1, "the step must not be zero")
         count = ceil_div(first - end, -step)
-    if not context.assume.at_most(0, count, likely=True):
+    if not assume.at_most(0, count, likely=True):
         count = 0
-    series = ops.cast(ops.iota(context.builder, count), start.dtype)
+    series = ops.cast(ops.iota(start.builder, count), start.dtype)
     if delta.array is None or delta.array != 1:
         series = series * delta
     if start.array is None or start.array != 0:
         series = series + start
     return ops.cast(series, dtype)
+
+
+@operator("Range", domain="com.microsoft")
+def range_with_optional_step(start: Value, limit: Value, delta: Value | None = None) -> Value:
+    return range_(start, limit, delta or start.builder.constant(1, start.dtype))
 
 
 def _whole_number(x: Value) -> Dim | None:

@@ -13,8 +13,7 @@ import numpy as np
 
 from stolon.core import dims
 from stolon.core.dims import Dim, ceil_div
-from stolon.frontend.operators.convolution import biased, kernel_of
-from stolon.frontend.operators.sliding import read_window
+from stolon.frontend.operators.convolution import biased, conv_window
 from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -32,12 +31,11 @@ def conv_transpose(
     *,
     auto_pad: str = "NOTSET",
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
     **geometry: Any,
 ) -> Value:
-    declared = read_window(x.shape[2:], kernel_of(weights, kernel_shape), auto_pad=auto_pad, **geometry)
+    declared = conv_window(x, weights, auto_pad=auto_pad, **geometry)
     rank, strides = x.rank - 2, declared.strides
     weights = ops.reshape(weights, [x.builder.assume.concrete(size) for size in weights.shape])
     expect(group > 0 and weights.shape[0] % group == 0, f"cannot split {weights} into {group} groups")
@@ -48,7 +46,7 @@ def conv_transpose(
 
     filters = _phase_filters(ops.widen(weights), declared, group)
     dilations = [gap if stride == 1 else 1 for gap, stride in zip(declared.dilations, strides, strict=True)]
-    window = read_window(x.shape[2:], kernel_of(filters), dilations=dilations)
+    window = conv_window(x, filters, dilations=dilations)
     # Pad just enough to reach the part that is kept.
     pads, starts = [], []
     for extent, span, stride, (start, size) in zip(x.shape[2:], window.spans, strides, kept, strict=True):

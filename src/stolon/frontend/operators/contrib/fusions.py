@@ -7,7 +7,7 @@ from stolon.core.dtypes import F32, I32
 from stolon.frontend.operators.activations import gelu, swish
 from stolon.frontend.operators.convolution import conv
 from stolon.frontend.operators.linear import gemm
-from stolon.frontend.operators.normalization import layer_norm, rms_norm, stashed
+from stolon.frontend.operators.normalization import layer_normalization, simplified_layer_normalization
 from stolon.frontend.operators.quantization import dequantize
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
@@ -59,15 +59,6 @@ def fused_matmul(
     return ops.cast(y * alpha, a.dtype)
 
 
-@operator("SimplifiedLayerNormalization")  # where exporters put it, though it is not standard
-@operator("SimplifiedLayerNormalization", domain="com.microsoft")
-def simplified_layer_normalization(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Sequence[Value]:
-    y, inverse = rms_norm(x, scale, axis, epsilon)
-    return y, stashed(inverse, stash_type)
-
-
 @operator("SkipLayerNormalization", domain="com.microsoft")
 def skip_layer_normalization(
     x: Value,
@@ -79,8 +70,8 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> Sequence[Value]:
     total = _sum(x, bias, skip)
-    y, mean, inverse = layer_norm(total, scale, shift, -1, epsilon)
-    return ops.cast(y, x.dtype), ops.cast(mean, F32), ops.cast(inverse, F32), ops.cast(total, x.dtype)
+    y, mean, inverse = layer_normalization(total, scale, shift, epsilon=epsilon)
+    return ops.cast(y, x.dtype), mean, inverse, ops.cast(total, x.dtype)
 
 
 @operator("SkipSimplifiedLayerNormalization", domain="com.microsoft")
@@ -88,9 +79,9 @@ def skip_simplified_layer_normalization(
     x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> Sequence[Value]:
     total = _sum(x, bias, skip)
-    y, inverse = rms_norm(total, scale, -1, epsilon)
+    y, inverse = simplified_layer_normalization(total, scale, epsilon=epsilon)
     mean = ops.full(x.builder, inverse.shape, 0, F32)  # none is subtracted
-    return ops.cast(y, x.dtype), mean, ops.cast(inverse, F32), ops.cast(total, x.dtype)
+    return ops.cast(y, x.dtype), mean, inverse, ops.cast(total, x.dtype)
 
 
 @operator("EmbedLayerNormalization", domain="com.microsoft")
@@ -121,7 +112,7 @@ def embed_layer_normalization(
         lengths = ops.full(words.builder, words.shape[:1], 0, I32)
     else:
         lengths = ops.reduce(ops.cast(ops.equal(mask, 1), I32), "add", [1], keepdims=False)
-    y = layer_norm(total, scale, shift, -1, epsilon)[0]
+    y = layer_normalization(total, scale, shift, epsilon=epsilon)[0]
     return ops.cast(y, word_table.dtype), lengths, ops.cast(total, word_table.dtype)
 
 

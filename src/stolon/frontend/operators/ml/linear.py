@@ -9,9 +9,9 @@ from stolon.core.dtypes import F32, I64, Array, is_float
 from stolon.frontend.operators.ml import DOMAIN
 from stolon.frontend.operators.ml.scores import (
     best_label,
-    binary_label,
     both_classes,
     class_labels,
+    label_at,
     rows_of,
     transformed,
 )
@@ -51,7 +51,7 @@ def linear_classifier(
     is_one_row = x.shape[-1:] == (len(coefficients),)
     scores = _affine(x, coefficients, intercepts, len(intercepts) or (1 if is_one_row else len(labels)))
     if (scores.shape[1], len(labels)) == (1, 2):
-        return binary_label(labels, scores > 0), both_classes(scores, post_transform, is_probability=True)
+        return label_at(labels, scores > 0), both_classes(scores, post_transform, is_probability=True)
     return best_label(labels, scores), transformed(scores, post_transform)
 
 

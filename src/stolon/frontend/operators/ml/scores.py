@@ -31,15 +31,11 @@ def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
 def best_label(labels: Array, scores: Value) -> Value:
     """That of each row's highest score, or of the first among equals."""
     expect(len(labels) == scores.shape[1], f"has {len(labels)} labels for {scores.shape[1]} classes")
-    return _label(labels, position_of(scores, "max", 1))
+    return label_at(labels, position_of(scores, "max", 1))
 
 
-def binary_label(labels: Array, is_second: Value) -> Value:
-    return _label(labels, ops.cast(is_second, I64))
-
-
-def _label(labels: Array, positions: Value) -> Value:
-    return ops.gather(positions.builder.constant(labels), ops.squeeze(positions, 1))
+def label_at(labels: Array, positions: Value) -> Value:
+    return ops.gather(positions.builder.constant(labels), ops.squeeze(ops.cast(positions, I64), 1))
 
 
 def transformed(scores: Value, transform: str) -> Value:

@@ -10,9 +10,9 @@ from stolon.frontend.operators.ml import DOMAIN, forests
 from stolon.frontend.operators.ml.scores import (
     TRANSFORMS,
     best_label,
-    binary_label,
     both_classes,
     class_labels,
+    label_at,
     rows_of,
     transformed,
 )
@@ -74,7 +74,7 @@ def tree_classifier(
         scores = both_classes(score, post_transform, is_probability=is_probability)
     else:
         scores = transformed(scores, post_transform)
-    return binary_label(labels, score > (0.5 if is_probability else 0)), ops.cast(scores, F32)
+    return label_at(labels, score > (0.5 if is_probability else 0)), ops.cast(scores, F32)
 
 
 def _scores(x: Value, forest: Forest, width: int, aggregate: str, base: Array | tuple[()] = ()) -> Value:
