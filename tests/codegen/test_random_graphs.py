@@ -5,6 +5,7 @@
 """
 
 import os
+from itertools import accumulate
 
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
@@ -16,7 +17,8 @@ from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir.interpreter import interpret
 from stolon.ir.verifier import verify
-from stolon.passes.pipeline import stages
+from stolon.passes.pipeline import LAST_PASS, PASSES
+from stolon.passes.rewrite import rewrite
 from stolon.storage.source import Source
 from tests.helpers.fences import fenced, guarded_memory
 from tests.helpers.models import load_for, run_interpreter, run_onnxruntime
@@ -32,7 +34,7 @@ def interpret_stages(model, feeds):
     ports = file.signature().inputs
     for _ in range(32):
         first = lower(file, ports, bindings)
-        graphs = [first, *stages(first)]
+        graphs = list(accumulate([*PASSES, LAST_PASS], rewrite, initial=first))
         for graph in graphs:
             verify(graph)
         try:

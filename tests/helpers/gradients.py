@@ -32,7 +32,7 @@ def probed(outputs):
 def differentiated(graph):
     """The loss, and the gradient of each float input."""
     graph = simplified(graph)
-    new = rebuild(graph, [])
+    new = rebuild(graph, {})
     if graph.outputs is None:
         return new.builder.finish(None)
     loss = probed([new[y] for y in graph.outputs])

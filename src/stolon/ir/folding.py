@@ -116,11 +116,8 @@ def _fold_sizes(
         folded = np.asarray(np.frompyfunc(rules[name], len(operands), 1)(*operands), object)
     else:
         return None
-    return (
-        folded
-        if result.dtype == BOOL or all(_fits(dim, result.dtype, assume) for dim in folded.flat)
-        else None
-    )
+    fits = result.dtype == BOOL or all(_fits(dim, result.dtype, assume) for dim in folded.flat)
+    return folded if fits else None
 
 
 def _fits(dim: Dim, dtype: DType, assume: Assumptions) -> bool:

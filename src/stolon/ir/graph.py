@@ -19,7 +19,7 @@ from stolon.core.guards import Guard, dtype_code, dtype_of_code
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.folding import FoldingBudget, evaluate_now, fold, is_static
 from stolon.ir.origin import Origin
-from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, expect, run_primitive
+from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, Typed, expect, run_primitive
 from stolon.ir.primitives import PRIMITIVES
 
 SMALL_CONSTANT_BYTES = 256  # up to this size, equal constants become one
@@ -208,8 +208,7 @@ class Builder:
         small = array.nbytes <= SMALL_CONSTANT_BYTES and not array.dtype.hasobject
         key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
         if key not in self._merged:
-            types = [Type(array.dtype, array.shape)]
-            (self._merged[key],) = self.append("constant", (), {"value": array}, types)
+            (self._merged[key],) = self.append("constant", (), {"value": array}, [array])
         return self._merged[key]
 
     def sizes(self, dims: Dim | Sequence[Dim] | Array, dtype: DType = I64) -> Value:
@@ -361,12 +360,12 @@ class Builder:
         op: str,
         inputs: Sequence[Value],
         attrs: dict[str, Any],
-        types: Sequence[Type],
+        types: Sequence[Typed],
         label: str | None = None,
     ) -> tuple[Value, ...]:
         """Add a node just as it is given."""
         node = Node(PRIMITIVES[op], tuple(inputs), attrs, self.origin, label)
-        node.outputs = tuple(Value(dtype, shape, node, self) for dtype, shape in types)
+        node.outputs = tuple(Value(x.dtype, x.shape, node, self) for x in types)
         self._nodes.append(node)
         return node.outputs
 
@@ -375,8 +374,7 @@ class Builder:
         if node.op == "constant":
             return (self.constant(node.attrs["value"]),)
         if node.op == "sizes" or node.primitive.kind is Kind.HOST:
-            types = [Type(value.dtype, value.shape) for value in node.outputs]
-            return self.append(node.op, inputs, node.attrs, types, node.label)
+            return self.append(node.op, inputs, node.attrs, node.outputs, node.label)
         return (self.emit(node.op, *inputs, **node.attrs),)
 
     def finish(self, outputs: Sequence[Value] | None) -> Graph:

@@ -165,8 +165,8 @@ def select(x: Value, axis: int, index: Dim) -> Value:
 
 
 def flip(x: Value, axis: int) -> Value:
-    size = x.shape[axis_of(axis, x.rank)]
-    return narrow(x, axis, size - 1, size, -1)
+    axis = axis_of(axis, x.rank)
+    return x if x.shape[axis] == 1 else sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
@@ -249,9 +249,9 @@ def reduce(x: Value, combine: str, axes: Iterable[int], *, keepdims: bool = True
     return x if keepdims else squeeze(x, *axes)
 
 
-def mean(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
+def mean(x: Value, axes: Iterable[int]) -> Value:
     axes = axes_of(axes, x.rank)
-    return reduce(x, "add", axes, keepdims=keepdims) / product(x.shape[axis] for axis in axes)
+    return reduce(x, "add", axes) / product(x.shape[axis] for axis in axes)
 
 
 def cumulate(x: Value, combine: str, axis: int) -> Value:

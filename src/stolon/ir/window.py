@@ -1,7 +1,5 @@
 """The geometry that convolution and pooling share."""
 
-from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
 from stolon.core.dims import Dim, Shape
@@ -29,6 +27,3 @@ class Window(NamedTuple):
         """From the strides of `[N, C, ...]`, those of a view of it as `[N, C, *positions, *taps]`."""
         factors = zip(steps[2:] * 2, self.strides + self.dilations, strict=True)
         return (*steps[:2], *(step * factor for step, factor in factors))
-
-    def taps(self) -> Iterator[tuple[int, ...]]:
-        return product(*map(range, self.sizes))

@@ -22,19 +22,19 @@ class _Step(NamedTuple):
     shape: Shape  # of the scores here
 
 
-def fuse_attention(new: Rewriter, node: Node) -> Value | None:
-    if node.op != "dot" or node.output.dtype != F32 or not new.is_private(node.inputs[0]):
+def fuse_attention(new: Rewriter, node: Node, _: Value, values: Value) -> Value | None:
+    if node.output.dtype != F32 or not new.is_private(node.inputs[0]):
         return None
-    guarded = _origin(new, node.inputs[0])
+    guarded = _before_reshapes(new, node.inputs[0])
     unguarded = _without_nan_guard(new, guarded)
-    weights = _origin(new, unguarded)
+    weights = _before_reshapes(new, unguarded)
     if weights.op != "softmax" or weights.node.attrs["axis"] != weights.rank - 1:
         return None
     found = _scores(new, weights.node.inputs[0], MOST_STEPS)
     if found is None:
         return None
     matmul, steps = found
-    (queries, keys), values = new.operands(matmul), new[node.inputs[1]]
+    queries, keys = (new[x] for x in matmul.inputs)
     if keys.op == "mul":
         unscaled, factor = keys.node.inputs
         if (number := scalar(factor)) is not None and 1e-4 < number <= 1:  # spares a copy
@@ -55,19 +55,15 @@ def fuse_attention(new: Rewriter, node: Node) -> Value | None:
     return ops.reshape(result, node.output.shape)
 
 
-def _origin(new: Rewriter, value: Value) -> Value:
-    """What `value` was before it changed only its batch axes."""
-    while _is_restatement(new, value) and new.is_private(value.node.inputs[0]):
-        (value,) = value.node.inputs
-    return value
-
-
-def _is_restatement(new: Rewriter, value: Value) -> bool:
-    if value.op != "reshape":
-        return False
-    (source,) = value.node.inputs
+def _before_reshapes(new: Rewriter, value: Value) -> Value:
+    """What `value` was before reshapes that changed only its batch axes."""
     same = new.builder.assume.surely_equal
-    return min(value.rank, source.rank) >= 2 and all(map(same, value.shape[-2:], source.shape[-2:]))
+    while value.op == "reshape" and new.is_private(value.node.inputs[0]):
+        (source,) = value.node.inputs
+        if min(value.rank, source.rank) < 2 or not all(map(same, value.shape[-2:], source.shape[-2:])):
+            break
+        value = source
+    return value
 
 
 def _without_nan_guard(new: Rewriter, value: Value) -> Value:
@@ -84,7 +80,7 @@ def _scores(new: Rewriter, value: Value, depth: int) -> tuple[Node, list[_Step]]
     """The matmul behind `value`, and the steps from one to the other."""
     if not new.is_private(value) or value.dtype != F32:
         return None
-    value = _origin(new, value)
+    value = _before_reshapes(new, value)
     node = value.node
     if node.op == "dot":
         return node, []
@@ -144,21 +140,18 @@ def _share_heads(operands: list[Value]) -> list[Value] | None:
         return None
 
     def split(x: Value) -> Value:
-        return ops.reshape(
-            x, (*x.shape[:-3], *((1, 1) if x.shape[-3] == 1 else shared_keys[1]), *x.shape[-2:])
-        )
+        heads = (1, 1) if x.shape[-3] == 1 else shared_keys[1]
+        return ops.reshape(x, (*x.shape[:-3], *heads, *x.shape[-2:]))
 
     return [split(queries), ops.move_axis(shared_keys[0], -1, -2), shared_values[0], *map(split, others)]
 
 
 def _unrepeated(x: Value) -> tuple[Value, Shape] | None:
     """If `x` is [..., groups, 1, rows, columns] broadcast and merged: that, and how its heads split."""
-    if x.op != "reshape" or (wide := x.node.inputs[0]).op != "broadcast" or x.rank < 3:
+    if x.op != "reshape" or (wide := x.node.inputs[0]).op != "broadcast" or wide.rank < 4:
         return None
     (narrow,) = wide.node.inputs
-    merged = (*wide.shape[:-4], wide.shape[-4] * wide.shape[-3], *wide.shape[-2:]) if wide.rank > 3 else None
-    return (
-        (narrow, wide.shape[-4:-2])
-        if merged == x.shape and narrow.shape[-2:] == x.shape[-2:] and narrow.shape[:-4] == x.shape[:-3]
-        else None
-    )
+    *batch, groups, repeats, rows, columns = wide.shape
+    merges_heads = x.shape == (*batch, groups * repeats, rows, columns)
+    repeats_only_heads = narrow.shape[:-4] + narrow.shape[-2:] == (*batch, rows, columns)
+    return (narrow, (groups, repeats)) if merges_heads and repeats_only_heads else None

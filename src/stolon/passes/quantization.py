@@ -10,8 +10,8 @@ from stolon.storage.pieces import elementwise
 DEEPEST = (2**31 - 1) // 255**2  # a longer sum could overflow int32, where the model's floats would not
 
 
-def dequantize_after_views(new: Rewriter, node: Node) -> Value | None:
-    if node.op not in ("transpose", "reshape") or (source := new[node.inputs[0]]).op != "dequantize":
+def dequantize_after_views(new: Rewriter, node: Node, source: Value) -> Value | None:
+    if source.op != "dequantize":
         return None
     if node.op == "transpose":
         return quantized.dequantize(*(ops.transpose(x, node.attrs["order"]) for x in source.node.inputs))
@@ -35,11 +35,11 @@ def _reshaped(parameter: Value, old: Shape, shape: Shape) -> Value | None:
     return None
 
 
-def dequantize_after_gather(new: Rewriter, node: Node) -> Value | None:
+def dequantize_after_gather(new: Rewriter, node: Node, table: Value, *indices: Value) -> Value | None:
     """An embedding table stays in bytes."""
-    if node.op != "gather" or len(node.inputs) != 2:
+    if len(indices) != 1:
         return None
-    (table, index), axis = new.operands(node), node.attrs["axis"]
+    (index,), axis = indices, node.attrs["axis"]
     source = table.node.inputs[0] if table.op == "reshape" else table  # rows may be split into blocks
     if source.op != "dequantize" or source.shape[: axis + 1] != table.shape[: axis + 1]:
         return None
@@ -55,11 +55,11 @@ def dequantize_after_gather(new: Rewriter, node: Node) -> Value | None:
     return ops.reshape(rows, node.output.shape)
 
 
-def multiply_bytes(new: Rewriter, node: Node) -> Value | None:
+def multiply_bytes(new: Rewriter, node: Node, left: Value, right: Value) -> Value | None:
     """A contraction with quantised weights. One of two activations stays in floats, and may be attention."""
-    if node.op not in ("dot", "conv") or any(x.op != "dequantize" for x in new.operands(node)):
+    if left.op != "dequantize" or right.op != "dequantize":
         return None
-    (a, a_scale, a_zero), (b, b_scale, b_zero) = (x.node.inputs for x in new.operands(node))
+    (a, a_scale, a_zero), (b, b_scale, b_zero) = left.node.inputs, right.node.inputs
     depth = a.shape[-1] if node.op == "dot" else product(b.shape[1:])
     if (a.array is None and b.array is None) or not isinstance(depth, int) or depth > DEEPEST:
         return None
@@ -73,11 +73,8 @@ def multiply_bytes(new: Rewriter, node: Node) -> Value | None:
     return quantized.scaled(total, a_scale, quantized.by_filter(b_scale, b))
 
 
-def decompose_dequantize(new: Rewriter, node: Node) -> Value | None:
-    if node.op != "dequantize":
-        return None
-    x, scale, zero = operands = new.operands(node)
-    arrays = [operand.array for operand in operands if operand.array is not None]
-    if len(arrays) == len(operands):  # in one step, since the builder keeps every constant on the way
+def decompose_dequantize(new: Rewriter, node: Node, x: Value, scale: Value, zero: Value) -> Value | None:
+    arrays = [operand.array for operand in (x, scale, zero) if operand.array is not None]
+    if len(arrays) == len(node.inputs):  # in one step, since the builder keeps every constant on the way
         return new.builder.constant(elementwise(lambda *parts: node.primitive.run(parts, {})[0], *arrays))
     return ops.cast(quantized.centred(x, zero), F32) * scale

@@ -1,11 +1,11 @@
 """Applies rules to a graph by building it again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from stolon.ir.assumptions import Assumptions
-from stolon.ir.graph import Builder, Graph, Node, Value
+from stolon.ir.graph import Builder, Graph, Value
 
 
 class Rewriter:
@@ -19,39 +19,39 @@ class Rewriter:
     def __getitem__(self, value: Value) -> Value:
         return self.values[value]
 
-    def operands(self, node: Node) -> list[Value]:
-        return [self.values[value] for value in node.inputs]
-
     def is_private(self, value: Value, readers: int = 1) -> bool:
         """Whether nothing sees an old value but that many readers."""
         return len(self.readers[value]) == readers and value not in self._outputs
 
 
-# Takes a node of the old graph, and returns its replacement or None.
-Rule: TypeAlias = Callable[[Rewriter, Node], Value | None]
+# Takes the rewriter, a node of the old graph, and then what its operands have become.
+# Returns the node's replacement, or None.
+Rule: TypeAlias = Callable[..., Value | None]
+Pass: TypeAlias = Mapping[str, Sequence[Rule]]  # by the name of the primitive that they replace
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    new = rebuild(graph, rules)
+def rewrite(graph: Graph, rules: Pass, without: Collection[str] = ()) -> Graph:
+    """Rules can be left out by name, to find the one behind a wrong answer."""
+    new = rebuild(graph, {op: [x for x in rules[op] if x.__name__ not in without] for op in rules})
     outputs = None if graph.outputs is None else [new[value] for value in graph.outputs]
     return replace(new.builder.finish(outputs), donations=graph.donations)
 
 
-def rebuild(graph: Graph, rules: Sequence[Rule]) -> Rewriter:
+def rebuild(graph: Graph, rules: Pass) -> Rewriter:
     """The first rule that has a replacement for a node decides. More nodes may then be added."""
-    rewriter = Rewriter(graph)
-    builder = rewriter.builder
+    new = Rewriter(graph)
+    builder = new.builder
     builder.assume.adopt("", graph.guards[""])
     for node in graph.nodes:
-        if node.op == "input":
-            continue
         builder.enter(node.origin, "")
-        replacement = next(filter(None, (rule(rewriter, node) for rule in rules)), None)
-        results = builder.copy(node, rewriter.operands(node)) if replacement is None else [replacement]
-        rewriter.values.update(zip(node.outputs, results, strict=True))
+        operands = [new[value] for value in node.inputs]
+        proposals = (rule(new, node, *operands) for rule in rules.get(node.op, ()))
+        replacement = next(filter(None, proposals), None)
+        results = builder.copy(node, operands) if replacement is None else [replacement]
+        new.values.update(zip(node.outputs, results, strict=True))
         if node.label is not None:
             builder.assume.adopt(node.label, graph.guards[node.label])
-    return rewriter
+    return new
 
 
 def scalar(value: Value) -> float | None:

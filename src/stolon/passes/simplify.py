@@ -1,5 +1,7 @@
 """Local clean-ups. None changes a result by more than one rounding, or what NaN and infinity do."""
 
+from collections.abc import Sequence
+
 from stolon.core.dims import Shape
 from stolon.core.dtypes import is_float
 from stolon.ir import ops
@@ -9,8 +11,8 @@ from stolon.ir.primitives.elementwise import ROUNDINGS
 from stolon.passes.rewrite import Rewriter, scalar
 
 
-def merge_reshapes(new: Rewriter, node: Node) -> Value | None:
-    return reshaped(new[node.inputs[0]], node.output.shape) if node.op == "reshape" else None
+def merge_reshapes(new: Rewriter, node: Node, x: Value) -> Value | None:
+    return reshaped(x, node.output.shape)
 
 
 def reshaped(x: Value, shape: Shape) -> Value:
@@ -28,15 +30,20 @@ def is_matrix_transpose(x: Value) -> bool:
     return x.op == "transpose" and x.node.attrs["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
 
 
-def merge_transposes(new: Rewriter, node: Node) -> Value | None:
-    if node.op != "transpose" or (inner := new[node.inputs[0]].node).op != "transpose":
-        return None
-    return ops.transpose(inner.inputs[0], [inner.attrs["order"][axis] for axis in node.attrs["order"]])
+def merge_transposes(new: Rewriter, node: Node, x: Value) -> Value | None:
+    return permuted(x, node.attrs["order"])
 
 
-def gather_shuffled_channels(new: Rewriter, node: Node) -> Value | None:
+def permuted(x: Value, order: Sequence[int]) -> Value:
+    """With no transpose of a transpose."""
+    if x.op == "transpose":
+        x, order = x.node.inputs[0], [x.node.attrs["order"][axis] for axis in order]
+    return ops.transpose(x, order)
+
+
+def gather_shuffled_channels(new: Rewriter, node: Node, swapped: Value) -> Value | None:
     """As a transpose, a shuffle's innermost loop would run over its few groups."""
-    if node.op != "reshape" or (swapped := new[node.inputs[0]]).op != "transpose":
+    if swapped.op != "transpose":
         return None
     (x,), shape = swapped.node.inputs, node.output.shape
     if x.rank < 4 or swapped.node.attrs["order"] != (0, 2, 1, *range(3, x.rank)):
@@ -50,17 +57,11 @@ def gather_shuffled_channels(new: Rewriter, node: Node) -> Value | None:
     return ops.gather(x.node.inputs[0], ops.reshape(order, shape[1:2]), axis=1)
 
 
-def drop_factors_of_one(new: Rewriter, node: Node) -> Value | None:
-    if node.op not in ("mul", "div"):
-        return None
-    a, b = new.operands(node)
+def drop_factors_of_one(new: Rewriter, node: Node, a: Value, b: Value) -> Value | None:
     return a if scalar(b) == 1 else b if node.op == "mul" and scalar(a) == 1 else None
 
 
-def expand_roots_and_inverses(new: Rewriter, node: Node) -> Value | None:
-    if node.op != "pow":
-        return None
-    x, exponent = new.operands(node)
+def expand_roots_and_inverses(new: Rewriter, node: Node, x: Value, exponent: Value) -> Value | None:
     match scalar(exponent):
         case -1 if is_float(x.dtype):
             return 1 / x
@@ -70,19 +71,16 @@ def expand_roots_and_inverses(new: Rewriter, node: Node) -> Value | None:
     return None
 
 
-def multiply_by_inverse_root(new: Rewriter, node: Node) -> Value | None:
+def multiply_by_inverse_root(new: Rewriter, node: Node, x: Value, root: Value) -> Value | None:
     """A norm then divides once for each row. A root is never so small that its inverse overflows."""
-    if node.op != "div":
-        return None
-    x, root = new.operands(node)
     if root.op != "sqrt" or root.shape == node.output.shape or x.dtype.itemsize <= 2:
         return None
     return None if _last_digit_matters(new, node.output) else x * (1 / root)
 
 
-def _last_digit_matters(new: Rewriter, value: Value, steps: int = 2) -> bool:
-    """Whether it is rounded or compared within that many elementwise steps. 41 * (1 / 41) is less than 1."""
-    pending = [(value, steps)]
+def _last_digit_matters(new: Rewriter, value: Value) -> bool:
+    """Whether it is rounded or compared within two elementwise steps. 41 * (1 / 41) is less than 1."""
+    pending = [(value, 2)]
     while pending:
         value, steps = pending.pop()
         for reader in new.readers[value]:
@@ -96,18 +94,15 @@ def _last_digit_matters(new: Rewriter, value: Value, steps: int = 2) -> bool:
     return False
 
 
-def multiply_inside_erf(new: Rewriter, node: Node) -> Value | None:
+def multiply_inside_erf(new: Rewriter, node: Node, quotient: Value) -> Value | None:
     """GELU's x / sqrt(2). Elsewhere a division stays one, since a floor or a comparison may follow."""
-    if node.op != "erf" or (quotient := new[node.inputs[0]].node).op != "div":
+    if quotient.op != "div":
         return None
-    divisor = scalar(quotient.inputs[1])
-    return ops.apply("erf", quotient.inputs[0] * (1 / divisor)) if divisor and 1e-3 < divisor < 1e3 else None
+    x, divisor = quotient.node.inputs[0], scalar(quotient.node.inputs[1])
+    return ops.apply("erf", x * (1 / divisor)) if divisor and 1e-3 < divisor < 1e3 else None
 
 
-def fold_padding_into_conv(new: Rewriter, node: Node) -> Value | None:
-    if node.op != "conv":
-        return None
-    x, weights = new.operands(node)
+def fold_padding_into_conv(new: Rewriter, node: Node, x: Value, weights: Value) -> Value | None:
     if x.op != "pad" or scalar(x.node.inputs[1]) != 0 or x.node.attrs["pads"][:2] != ((0, 0), (0, 0)):
         return None
     window = node.attrs["window"]
@@ -115,9 +110,7 @@ def fold_padding_into_conv(new: Rewriter, node: Node) -> Value | None:
     return ops.conv(x.node.inputs[0], weights, window._replace(pads=pads), node.attrs["groups"])
 
 
-def decompose_softmax(new: Rewriter, node: Node) -> Value | None:
-    if node.op != "softmax":
-        return None
-    (x,), axes = new.operands(node), [node.attrs["axis"]]
+def decompose_softmax(new: Rewriter, node: Node, x: Value) -> Value | None:
+    axes = [node.attrs["axis"]]
     weights = ops.exp(x - ops.reduce(x, "max", axes))
     return weights * (1 / ops.reduce(weights, "add", axes))

@@ -7,7 +7,7 @@ from stolon.core.errors import InputError, ModelError
 from stolon.ir import ops
 from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.origin import Origin
-from stolon.ir.primitive import Mismatch, Type
+from stolon.ir.primitive import Mismatch
 from stolon.passes import losses
 from stolon.passes.autodiff import gradients
 from stolon.passes.pipeline import simplified
@@ -21,15 +21,12 @@ def differentiate(graph: Graph, objective: Objective, without: Collection[str] =
     extras = dict(zip(objective.extras, graph.inputs[-len(objective.inputs) : -count], strict=True))
     entropy = extras[objective.entropy]
 
-    def seed_random_numbers(new: Rewriter, node: Node) -> Value | None:
+    def seed_random_numbers(new: Rewriter, node: Node, counter: Value) -> Value:
         """From the trainer's seed and step, so that a resumed run draws what an unbroken one would."""
-        if not node.primitive.random or "seed" not in node.attrs:
-            return None
         attrs = node.attrs | {"name": node.label}
-        types = [Type(node.output.dtype, node.output.shape)]
-        return new.builder.append(node.op, [new[entropy]], attrs, types, node.label)[0]
+        return new.builder.append(node.op, [new[entropy]], attrs, node.outputs, node.label)[0]
 
-    new = rebuild(graph, [seed_random_numbers])
+    new = rebuild(graph, {"random_uniform": [seed_random_numbers], "random_normal": [seed_random_numbers]})
     if graph.outputs is None:
         return new.builder.finish(None)
     (output, *moments), parameters = (new[x] for x in graph.outputs), [new[x] for x in graph.inputs[-count:]]

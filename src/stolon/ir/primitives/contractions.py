@@ -42,7 +42,7 @@ def _shifted(x: Array, window: Window, fill: float) -> Iterator[Array]:
     counts: Any = window.positions(x.shape[2:])
     pads: Any = ((0, 0), (0, 0), *window.pads)
     padded = np.pad(x, pads, constant_values=np.array(fill, x.dtype))
-    for tap in window.taps():
+    for tap in np.ndindex(window.sizes):
         axes = zip(tap, window.dilations, window.strides, counts, strict=True)
         yield padded[:, :, *(slice(t * gap, t * gap + n * stride, stride) for t, gap, stride, n in axes)]
 
@@ -57,14 +57,10 @@ def _infer_conv(x: Typed, w: Typed, *, window: Window, groups: int) -> Type:
 def _conv(x: Array, w: Array, *, window: Window, groups: int) -> Array:
     result: Any = _infer_conv(x, w, window=window, groups=groups)
     wide = _accumulator(result.dtype)
-    batch, filters, depth, pixels = len(x), len(w) // groups, w.shape[1], int(np.prod(result.shape[2:]))
+    batch, filters, depth, pixels = len(x), len(w) // groups, w.shape[1], math.prod(result.shape[2:])
     total = np.zeros((batch, groups, filters, pixels), wide)
-    for number, covered in enumerate(_shifted(x.astype(wide), window, 0)):
-        weights = (
-            w.reshape(*w.shape[:2], math.prod(window.sizes))[..., number]
-            .astype(wide)
-            .reshape(groups, filters, depth)
-        )
+    for tap, covered in zip(np.ndindex(window.sizes), _shifted(x.astype(wide), window, 0), strict=True):
+        weights = w[:, :, *tap].astype(wide).reshape(groups, filters, depth)
         total += weights @ covered.reshape(batch, groups, depth, pixels)
     return total.reshape(result.shape).astype(result.dtype)
 

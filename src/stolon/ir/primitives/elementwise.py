@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stolon.core.dtypes import BOOL, F32, F64, Array, DType, is_float, is_integer, limits
-from stolon.ir.primitive import Kind, Primitive, Type, Typed, expect, joint_shape, same_dtype
+from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, Typed, expect, joint_shape, same_dtype
 
 ROUNDINGS = frozenset({"floor", "ceil", "round"})
 
@@ -20,7 +20,7 @@ def _define(
     def infer(*operands: Typed) -> Type:
         dtype = same_dtype(*operands)
         if not accepts(dtype):
-            expect(False, f"{name} is not defined for {dtype}")
+            raise Mismatch(f"{name} is not defined for {dtype}")
         return Type(dtype if result is None else result, joint_shape([x.shape for x in operands]))
 
     def evaluate(*operands: Array) -> Array:

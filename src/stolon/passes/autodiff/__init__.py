@@ -17,7 +17,7 @@ RULES: dict[str, Rule] = {
     **reductions.RULES,
     **matmul.RULES,
     **windows.RULES,
-    "recur": lambda node, g, wanted: recurrence.through_time(RULES, node, g, wanted),
+    "recur": recurrence.through_time,
 }
 
 

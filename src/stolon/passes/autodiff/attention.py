@@ -7,8 +7,7 @@ from stolon.core.dtypes import F32
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitives.contractions import Steps, heads_inside
-from stolon.passes.autodiff.rule import permuted
-from stolon.passes.simplify import reshaped
+from stolon.passes.simplify import permuted, reshaped
 
 WHOLE_ROWS = range(16, 1025, 16)  # the lengths that fill vectors of every width
 

@@ -16,7 +16,7 @@ from stolon.passes.autodiff.rule import Rule, by_operand, factor, summed_to
 _SHARE_AT_A_TIE = {"Max": 0.5, "Min": 0.5, "Clip": 1.0}
 
 
-def _extreme(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]:
+def _extreme(node: Node, g: Value, _: Sequence[bool]) -> list[Value]:
     y, a, b = map(ops.widen, (node.output, *node.inputs))
     share = _SHARE_AT_A_TIE.get(node.origin.op_type, 0 if b.op == "constant" else 0.5)
     beyond, reaches = (operator.gt, operator.ge) if node.op == "max" else (operator.lt, operator.le)
@@ -24,10 +24,7 @@ def _extreme(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]
     first, second = ops.where(loses, 0, g), ops.where(loses, g, 0)
     if share == 0.5:
         first, second = (ops.where(ops.equal(a, b), g * 0.5, side) for side in (first, second))
-    return [
-        summed_to(first, a.shape) if wanted[0] else None,
-        summed_to(second, b.shape) if wanted[1] else None,
-    ]
+    return [summed_to(first, a.shape), summed_to(second, b.shape)]
 
 
 def _sqrt(node: Node, g: Value, _: Sequence[bool]) -> list[Value]:
@@ -50,11 +47,6 @@ def _power_by_base(g: Value, _: Value, base: Value, exponent: Value) -> Value:
 def _power_by_exponent(g: Value, y: Value, base: Value, exponent: Value) -> Value:
     is_flat = ops.equal(base, 0) & (exponent >= 0)
     return summed_to(ops.where(is_flat, 0, g * y * ops.log(base)), exponent.shape)
-
-
-def _cast(node: Node, g: Value, _: Sequence[bool]) -> list[Value]:
-    (x,) = node.inputs
-    return [ops.cast(g, ops.widen(x).dtype)]
 
 
 RULES: dict[str, Rule] = {
@@ -100,7 +92,7 @@ RULES: dict[str, Rule] = {
         lambda g, y, condition, a, b: summed_to(ops.where(condition, g, 0), a.shape),
         lambda g, y, condition, a, b: summed_to(ops.where(condition, 0, g), b.shape),
     ),
-    "cast": _cast,
+    "cast": by_operand(lambda g, y, x, dtype: ops.cast(g, x.dtype)),
     "dequantize": by_operand(
         None,
         lambda g, y, x, scale, zero: summed_to(

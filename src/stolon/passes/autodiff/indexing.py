@@ -14,14 +14,12 @@ from stolon.passes.autodiff.rule import (
     Rule,
     Scattered,
     by_operand,
-    flipped,
     padded,
-    permuted,
     summed_to,
     zeros_like,
 )
 from stolon.passes.autodiff.sums import total
-from stolon.passes.simplify import reshaped
+from stolon.passes.simplify import permuted, reshaped
 
 
 def _slice(g: Value, _: Value, x: Value, *, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> Gradient:
@@ -36,20 +34,17 @@ def _slice(g: Value, _: Value, x: Value, *, starts: Shape, sizes: Shape, steps: 
         if step == 1:
             found = Part(inner, axis, start)
         elif step == -1:
-            found = Part(flipped(inner, axis), axis, start - size + 1)
+            found = Part(ops.flip(inner, axis), axis, start - size + 1)
         else:
             found = Scattered(inner, axis, (ops.iota(g.builder, size) * step + start,))
     return found
 
 
-def _concat(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]:
+def _concat(node: Node, g: Value, _: Sequence[bool]) -> list[Value]:
     axis = node.attrs["axis"]
     sizes = [part.shape[axis] for part in node.inputs]
     starts = accumulate(sizes, initial=0)
-    return [
-        ops.sliced(g, axis, start, size) if is_wanted else None
-        for start, size, is_wanted in zip(starts, sizes, wanted, strict=False)
-    ]
+    return [ops.sliced(g, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def _pad_by_inside(g: Value, _: Value, x: Value, fill: Value, *, pads: Sequence[tuple[Dim, Dim]]) -> Value:
@@ -72,7 +67,7 @@ def _gather(g: Value, _: Value, x: Value, *indices: Value, axis: int) -> Gradien
     return Scattered(g, axis, indices)
 
 
-def _scatter(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]:
+def _scatter(node: Node, g: Value, _: Sequence[bool]) -> list[Value]:
     y, x, updates, *indices = map(ops.widen, (node.output, *node.inputs))
     axis, combine = node.attrs["axis"], node.attrs["combine"]
 
@@ -83,21 +78,20 @@ def _scatter(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]
         return g.builder.emit("scatter", whole, parts, *indices, axis=axis, combine=how)
 
     if combine is None:
-        found = merged(g, zeros_like(updates), None), picked(g)
-    elif combine == "add":
-        found = g, picked(g)
-    elif combine == "mul":
+        return [merged(g, zeros_like(updates), None), picked(g)]
+    if combine == "add":
+        return [g, picked(g)]
+    if combine == "mul":
         rest = merged(without_zeros(x), without_zeros(updates), "mul")
         zeros = merged(ops.cast(ops.equal(x, 0), I64), ops.cast(ops.equal(updates, 0), I64), "add")
-        found = (
+        return [
             g * product_of_others(x, rest, zeros),
             picked(g) * product_of_others(updates, picked(rest), picked(zeros)),
-        )
-    else:  # the winners share evenly
-        stays, wins = (ops.cast(ops.equal(*pair), g.dtype) for pair in ((x, y), (updates, picked(y))))
-        share = g / merged(stays, wins, "add")
-        found = stays * share, wins * picked(share)
-    return [found[position] if is_wanted else None for position, is_wanted in enumerate(wanted)]
+        ]
+    # The winners of a max or a min share evenly.
+    stays, wins = (ops.cast(ops.equal(*pair), g.dtype) for pair in ((x, y), (updates, picked(y))))
+    share = g / merged(stays, wins, "add")
+    return [stays * share, wins * picked(share)]
 
 
 def _top_k(node: Node, g: Value, _: Sequence[bool]) -> list[Gradient]:

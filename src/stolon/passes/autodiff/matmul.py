@@ -8,9 +8,9 @@ from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Type, joint_shape
 from stolon.passes.autodiff import elementwise
 from stolon.passes.autodiff.attention import fused_gradients
-from stolon.passes.autodiff.rule import Gradient, Rule, by_operand, factor, nan_as_zero, permuted, summed_to
+from stolon.passes.autodiff.rule import Gradient, Rule, by_operand, factor, nan_as_zero, summed_to
 from stolon.passes.autodiff.sums import total
-from stolon.passes.simplify import reshaped
+from stolon.passes.simplify import permuted, reshaped
 
 
 def transposed(x: Value) -> Value:
@@ -50,10 +50,10 @@ def _lies_transposed(x: Value) -> bool:
     return x.op == "transpose" and x.node.attrs["order"][-2] == x.rank - 1
 
 
-def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> list[Gradient | None]:
+def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
     """The weights are computed again, so that the forward pass stays one kernel and stores none."""
     if fused := fused_gradients(node, g, wanted):
-        return [fused[place] if is_wanted else None for place, is_wanted in enumerate(wanted)]
+        return fused
     queries, keys, values, *others = node.inputs
     # Appended as it is: an equal matmul that the forward pass once had would be computed back there.
     grid = (*joint_shape([queries.shape[:-2], keys.shape[:-2]]), queries.shape[-2], keys.shape[-1])
@@ -91,7 +91,7 @@ def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> list[Gradient | 
 
 
 def _determinant(g: Value, _: Value, x: Value) -> Value:
-    (cofactors,) = g.builder.append("cofactors", [x], {}, [Type(x.dtype, x.shape)])
+    (cofactors,) = g.builder.append("cofactors", [x], {}, [x])
     return reshaped(g, (*x.shape[:-2], 1, 1)) * cofactors
 
 

@@ -14,8 +14,8 @@ from stolon.core.dims import Dim, ceil_div
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.window import Window
-from stolon.passes.autodiff.rule import padded, permuted, zeros_like
-from stolon.passes.simplify import reshaped
+from stolon.passes.autodiff.rule import padded, zeros_like
+from stolon.passes.simplify import permuted, reshaped
 
 
 def is_tiling(window: Window) -> bool:

@@ -6,20 +6,21 @@ all steps at once: the forward matmuls that a step needs again, and the gradient
 
 from collections.abc import Callable, Mapping, Sequence
 
+from stolon.core.dims import Dim
 from stolon.ir import ops
 from stolon.ir.graph import Builder, Graph, Node, Value
 from stolon.ir.primitive import Kind
 from stolon.ir.recurrence import recur
-from stolon.passes.autodiff.rule import Rule, flipped, zeros_like
+from stolon.passes.autodiff import elementwise, indexing, matmul, reductions
+from stolon.passes.autodiff.rule import zeros_like
 from stolon.passes.autodiff.sweep import no_gradient, pull_back
 from stolon.passes.simplify import reshaped
 
 _Copy = Callable[[Builder, Node, Sequence[Value]], Value]
+_STEP_RULES = elementwise.RULES | indexing.RULES | reductions.RULES | matmul.RULES
 
 
-def through_time(
-    rules: Mapping[str, Rule], node: Node, g: Value, wanted: Sequence[bool]
-) -> list[Value | None]:
+def through_time(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value | None]:
     body: Graph = node.attrs["body"]
     count, steps = len(body.outputs or ()), g.shape[1] - 1
     first_fixed = count + node.attrs["sequences"]
@@ -27,25 +28,23 @@ def through_time(
     fixed = [ops.unsqueeze(x, 0) for x in node.inputs[first_fixed:]]
     stacked = [*states, *node.inputs[count:first_fixed], *fixed]
 
-    histories = _state_gradients(rules, node, stacked, [_row(g, index) for index in range(count)])
+    histories = _state_gradients(node, stacked, [_row(g, index) for index in range(count)])
     found: list[Value | None] = [None] * len(wanted)
-    found[:count] = (_row(history, 0) if wanted[i] else None for i, history in enumerate(histories))
+    found[:count] = (_row(history, 0) for history in histories)
     if others := [position for position in range(count, len(wanted)) if wanted[position]]:
         seeds = [ops.sliced(history, 0, 1, steps) for history in histories]
-        backward, _ = _backward(rules, g.builder, body, stacked, seeds, others, _copy_for_all_steps)
+        backward, _ = _backward(g.builder, body, stacked, seeds, others, _copy_for_all_steps)
         values = _replayed(g.builder, backward, dict(zip(backward.inputs, [*stacked, *seeds], strict=True)))
         for position, result in zip(others, backward.outputs or (), strict=True):
             found[position] = reshaped(values[result], node.inputs[position].shape)
     return found
 
 
-def _state_gradients(
-    rules: Mapping[str, Rule], node: Node, stacked: Sequence[Value], direct: Sequence[Value]
-) -> list[Value]:
+def _state_gradients(node: Node, stacked: Sequence[Value], direct: Sequence[Value]) -> list[Value]:
     """The whole gradient of each state's history, from the `direct` one that its other readers give it."""
     body, builder, steps = node.attrs["body"], direct[0].builder, direct[0].shape[0] - 1
     count, first_fixed = len(direct), len(direct) + node.attrs["sequences"]
-    backward, inner = _backward(rules, builder, body, body.inputs, body.outputs, range(count), _copy)
+    backward, inner = _backward(builder, body, body.inputs, body.outputs, range(count), _copy)
     forward = _replayed(builder, body, dict(zip(body.inputs, stacked, strict=True)), _copy_for_all_steps)
 
     stepped = dict(zip(backward.inputs[:first_fixed], stacked, strict=False))
@@ -64,15 +63,14 @@ def _state_gradients(
 
     histories = recur(
         step,
-        [reshaped(ops.sliced(x, 0, steps, 1), x.shape[1:]) for x in direct],
-        {f"sequence{index}": flipped(x, 0) for index, x in enumerate(sequences)},
+        [_row(x, steps) for x in direct],
+        {f"sequence{index}": ops.flip(x, 0) for index, x in enumerate(sequences)},
         {f"fixed{index}": x for index, x in enumerate(fixed.values())},
     )
-    return [flipped(history, 0) for history in histories]
+    return [ops.flip(history, 0) for history in histories]
 
 
 def _backward(
-    rules: Mapping[str, Rule],
     outer: Builder,
     body: Graph,
     operands: Sequence[Value],
@@ -90,7 +88,7 @@ def _backward(
     values = _replayed(builder, body, dict(zip(body.inputs, inputs, strict=True)), copy)
     results = [ops.broadcast_to(values[x], g.shape) for x, g in zip(body.outputs or (), gs, strict=True)]
     wrt = [inputs[position] for position in positions]
-    found = pull_back(rules, list(zip(results, gs, strict=True)), wrt)
+    found = pull_back(_STEP_RULES, list(zip(results, gs, strict=True)), wrt)
     return builder.finish([g or zeros_like(ops.widen(x)) for x, g in zip(wrt, found, strict=True)]), values
 
 
@@ -131,5 +129,5 @@ def _replayed(
     return values
 
 
-def _row(x: Value, index: int) -> Value:
+def _row(x: Value, index: Dim) -> Value:
     return reshaped(ops.sliced(x, 0, index, 1), x.shape[1:])

@@ -3,7 +3,7 @@
 from stolon.core.dtypes import I64
 from stolon.ir import ops
 from stolon.ir.graph import Value
-from stolon.passes.autodiff.rule import Rule, by_operand, flipped, nan_as_zero
+from stolon.passes.autodiff.rule import Rule, by_operand, nan_as_zero
 
 
 def without_zeros(x: Value) -> Value:
@@ -31,7 +31,7 @@ def _softmax(g: Value, y: Value, _: Value, *, axis: int) -> Value:
 
 
 def _sums_to_the_end(x: Value, axis: int) -> Value:
-    return flipped(ops.cumulate(flipped(x, axis), "add", axis), axis)
+    return ops.flip(ops.cumulate(ops.flip(x, axis), "add", axis), axis)
 
 
 def _cumulate(g: Value, y: Value, x: Value, *, combine: str, axis: int) -> Value:

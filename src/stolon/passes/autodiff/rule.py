@@ -32,7 +32,8 @@ class Scattered(NamedTuple):
 
 Gradient: TypeAlias = Value | Part | Scattered
 
-# Takes a node, the gradient of its first result, and which operands want one. Returns one for each of those.
+# Takes a node, the gradient of its first result, and which operands want one. Returns the operands'
+# gradients in order. It may stop after the last that has one, and any that is not wanted is ignored.
 # The gradient of a half float is float32.
 Rule: TypeAlias = Callable[[Node, Value, Sequence[bool]], Sequence[Gradient | None]]
 
@@ -45,11 +46,8 @@ def by_operand(*formulas: Callable[..., Gradient] | None) -> Rule:
 
     def rule(node: Node, g: Value, wanted: Sequence[bool]) -> list[Gradient | None]:
         values = [ops.widen(value) for value in (node.outputs[0], *node.inputs)]
-        found: list[Gradient | None] = [None] * len(wanted)
-        for position, formula in enumerate(formulas):
-            if formula and wanted[position]:
-                found[position] = formula(g, *values, **node.attrs)
-        return found
+        pairs = zip(formulas, wanted, strict=False)
+        return [f(g, *values, **node.attrs) if f and is_wanted else None for f, is_wanted in pairs]
 
     return rule
 
@@ -85,20 +83,9 @@ def _holds_a_softmax(x: Value, steps: int) -> bool:
     return steps > 0 and any(_holds_a_softmax(operand, steps - 1) for operand in operands)
 
 
-def flipped(x: Value, axis: int) -> Value:
-    return x if x.shape[axis] == 1 else ops.sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
 def padded(x: Value, pads: Sequence[tuple[Dim, Dim]], fill: float = 0) -> Value:
     """`ops.pad` of the last axes, by amounts that are known not to be negative."""
     if all(pair == (0, 0) for pair in pads):
         return x
     every = ((0, 0),) * (x.rank - len(pads)) + tuple(pads)
     return x.builder.emit("pad", x, x.builder.value(fill, x.dtype), pads=every)
-
-
-def permuted(x: Value, order: Sequence[int]) -> Value:
-    """`ops.transpose`, with no transpose of a transpose."""
-    if x.op == "transpose":
-        x, order = x.node.inputs[0], [x.node.attrs["order"][axis] for axis in order]
-    return ops.transpose(x, order)

@@ -41,8 +41,8 @@ def pull_back(
         if node.op not in rules:
             raise no_gradient(node, "has no gradient")
         gradients = rules[node.op](node, sums[node.outputs[0]], wanted)
-        for value, gradient in zip(node.inputs, gradients, strict=True):
-            if gradient is not None:
+        for value, gradient in zip(node.inputs, gradients, strict=False):
+            if value in varying and gradient is not None:
                 terms[value].append(gradient)
                 origins[value] = builder.origin
     for value, remaining in terms.items():  # the graph's inputs

@@ -8,8 +8,8 @@ from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.window import Window
 from stolon.passes.autodiff.overlaps import by_phases, from_tiles, is_tiling
-from stolon.passes.autodiff.rule import Rule, by_operand, padded, permuted
-from stolon.passes.simplify import reshaped
+from stolon.passes.autodiff.rule import Rule, by_operand, padded
+from stolon.passes.simplify import permuted, reshaped
 
 
 def _taps_of(x: Value, taps: Sequence[range]) -> Value:
