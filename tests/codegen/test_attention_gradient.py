@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from stolon.ir.interpreter import interpret
 from tests.helpers.attention import STEPS, layer
 from tests.helpers.fences import fenced
 from tests.helpers.gradients import compiled_gradients, settled
+from tests.helpers.interpreter import interpret
 from tests.helpers.kernels import WIDTHS
 from tests.helpers.models import assert_close, load_for
 

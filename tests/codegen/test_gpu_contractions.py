@@ -19,12 +19,12 @@ from stolon.codegen.gpu import nvrtc
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.tiling import Tiling
 from stolon.core.dims import evaluate, symbol
-from stolon.ir.interpreter import interpret
 from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program.program import Segment, Specialisation
 from stolon.storage.source import Source
 from tests.helpers.attention import STEPS, layer
 from tests.helpers.gradients import compiled_gradients, settled
+from tests.helpers.interpreter import interpret
 from tests.helpers.models import assert_close, parse, run_interpreter
 
 OPENCL = GpuTarget("opencl")

@@ -15,15 +15,15 @@ from stolon.backends.cpu.target import runnable_targets
 from stolon.core.guards import GuardFailed
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
-from stolon.ir.interpreter import interpret
-from stolon.ir.verifier import verify
 from stolon.passes.pipeline import LAST_PASS, PASSES
 from stolon.passes.rewrite import rewrite
 from stolon.storage.source import Source
 from tests.helpers.fences import fenced, guarded_memory
+from tests.helpers.interpreter import interpret
 from tests.helpers.models import load_for, run_interpreter, run_onnxruntime
 from tests.helpers.random_graphs import GRAPHS, Sketch, assert_agree
 from tests.helpers.random_steps import STEPS
+from tests.helpers.verifier import verify
 
 GPU_GRAPHS = int(os.environ.get("STOLON_RANDOM_GPU_GRAPHS", "4"))  # a driver is slow to compile each
 

@@ -10,13 +10,13 @@ from stolon.core.guards import GuardFailed
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir import ops
-from stolon.ir.interpreter import interpret
 from stolon.loading import onnx_compiler
 from stolon.passes.autodiff import gradients
 from stolon.passes.pipeline import simplified
 from stolon.passes.rewrite import rebuild
 from stolon.storage.source import Source
 from tests.helpers.fences import guarded_memory
+from tests.helpers.interpreter import interpret
 
 
 def probed(outputs):

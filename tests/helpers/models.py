@@ -14,8 +14,6 @@ from stolon.core.guards import GuardFailed
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.subgraph import LoweringState
-from stolon.ir.interpreter import interpret
-from stolon.ir.verifier import verify
 from stolon.loading.linking import link, new_shared
 from stolon.loading.programs import Programs
 from stolon.loading.sources import open_source
@@ -23,6 +21,8 @@ from stolon.passes.pipeline import optimise
 from stolon.runtime.calls.feeds import boxed
 from stolon.storage.source import Source
 from stolon.system.finalisers import finalise
+from tests.helpers.interpreter import interpret
+from tests.helpers.verifier import verify
 
 onnxruntime.disable_telemetry_events()
 

@@ -13,13 +13,13 @@ from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.folding import LARGEST_GROWTH
 from stolon.ir.graph import Builder
-from stolon.ir.interpreter import interpret
 from stolon.ir.primitive import Mismatch, Type
 from stolon.ir.printer import render
 from stolon.ir.reading import read_array, read_dims
-from stolon.ir.verifier import verify
 from stolon.storage.source import Source
+from tests.helpers.interpreter import interpret
 from tests.helpers.models import parse, run_interpreter
+from tests.helpers.verifier import verify
 
 N, M = symbol("in0.0"), symbol("in1.0")
 

@@ -12,15 +12,15 @@ from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
 from stolon.ir import ops
 from stolon.ir.graph import Builder
-from stolon.ir.interpreter import interpret
 from stolon.ir.primitives import PRIMITIVES, classical, elementwise, noise, sequences, sources, text
-from stolon.ir.verifier import verify
 from stolon.passes.autodiff import RULES, gradients
 from stolon.passes.pipeline import optimise, simplified
 from stolon.storage.source import Source
 from tests.helpers import random_graphs, random_steps
 from tests.helpers.gradients import compiled_gradients, differentiated, probed, settled
+from tests.helpers.interpreter import interpret
 from tests.helpers.models import assert_close, parse
+from tests.helpers.verifier import verify
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "12"))
 

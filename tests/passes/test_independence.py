@@ -12,13 +12,13 @@ from stolon.backends.cpu.target import runnable_targets
 from stolon.core.dims import symbol
 from stolon.core.guards import Guard, GuardFailed, observe_type
 from stolon.ir.counters import counter_of
-from stolon.ir.interpreter import interpret
 from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.passes.independence import independent_dimensions
 from stolon.program.program import Independent, Specialisation
 from stolon.program.serialise import dumps, loads
 from stolon.runtime.offload.planning.slices import MOST_LENGTHS, copied_bytes, run_in_slices, slicings
 from stolon.storage.source import Source
+from tests.helpers.interpreter import interpret
 from tests.helpers.models import assert_close, parse
 from tests.helpers.random_graphs import Sketch
 from tests.helpers.random_steps import STEPS

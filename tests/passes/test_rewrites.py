@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from stolon.ir.interpreter import interpret
-from stolon.ir.verifier import verify
+from tests.helpers.interpreter import interpret
 from tests.helpers.models import assert_close, optimised, parse, run_compiled, run_interpreter
+from tests.helpers.verifier import verify
 
 
 @pytest.mark.parametrize(

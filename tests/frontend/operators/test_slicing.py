@@ -4,8 +4,8 @@ import pytest
 from stolon.core.errors import InputError
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile
-from stolon.ir.interpreter import interpret
 from stolon.storage.source import Source
+from tests.helpers.interpreter import interpret
 from tests.helpers.sketches import assert_agrees, assert_gives, noise, outputs, sketch, words
 
 f32, i64 = np.float32, np.int64
