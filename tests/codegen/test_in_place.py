@@ -10,7 +10,7 @@ from tests.helpers import random_steps as steps
 from tests.helpers.fences import guarded_memory
 from tests.helpers.models import assert_close, load_for, parse, run_interpreter
 from tests.helpers.random_graphs import GRAPHS, Sketch, assert_agree
-from tests.helpers.schedules import launch, tape_of
+from tests.helpers.schedules import launch, schedule_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -84,8 +84,8 @@ def test_random_graphs_that_invite_it(seed):
 
 
 def buffers(launches, sizes=(1, 8, 8, 8, 1), repeats=()):
-    tape = tape_of(launches, sizes, repeats)
-    return share_in_place(tape.segment(), tape.slots).buffers
+    schedule = schedule_of(launches, sizes, repeats)
+    return share_in_place(schedule.segment(), schedule.slots).buffers
 
 
 CHAIN = [launch(i, [i], [i + 1], ((i, i + 1),)) for i in range(4)]
