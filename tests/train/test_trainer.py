@@ -385,3 +385,11 @@ def test_a_large_table_trains_in_the_least_memory_that_is_named(device, request)
     with pytest.raises(stolon.MemoryLimitError) as refusal:
         limited_to(1).fit([batch], progress=False)
     assert len(limited_to(refusal.value.needed_bytes).fit([batch] * 6, progress=False)) == 6
+
+
+@pytest.mark.parametrize("ports", ["(float[n, 2] x) => (y)", "(float[] x) => (float[] y)"])
+def test_ranks_that_the_model_does_not_declare_are_learnt_from_the_first_batch(ports):
+    model = parse(f"g {ports} {{ y = Mul(x, w) }}", w=np.float32([1, 2]))
+    with stolon.Trainer(model, loss="mse", trainable=["w"]) as trainer:
+        found = trainer.gradients({"x": np.float32([[1, 3]]), "target": np.float32([[0, 0]])})
+    assert found["w"].tolist() == [1, 18]

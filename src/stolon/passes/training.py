@@ -17,6 +17,8 @@ from stolon.program.objective import Objective
 
 def differentiate(graph: Graph, objective: Objective, without: Collection[str] = ()) -> Graph:
     """`graph` has the objective's inputs, and gives the output that is trained and any moments."""
+    if graph.outputs is None and not graph.nodes:  # it stopped at an input whose rank only a run can tell
+        return graph
     graph, count = simplified(graph, without), len(objective.parameters)
     extras = dict(zip(objective.extras, graph.inputs[-len(objective.inputs) : -count], strict=True))
     entropy = extras[objective.entropy]
