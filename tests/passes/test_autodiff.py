@@ -243,6 +243,18 @@ def test_finite_differences_of_fused_primitives(name):
     assert_slopes(*built(name))
 
 
+def test_a_packed_matmul_passes_its_gradient_through_the_weights():
+    constants = {"w": np.arange(32, dtype=np.uint8).reshape(2, 2, 8), "s": np.float32([1, 2, 3, 4])}
+    nodes = "y = com.microsoft.MatMulNBits<K=20, N=2, block_size=16, accuracy_level=4>(a, w, s)"
+    model, feeds = case(nodes, np.eye(20), dtype="float", **constants)
+    graph, inputs = settled(model, feeds, finish=lambda graph: graph)
+    (weights,), (y,) = interpret(graph, inputs), graph.outputs  # of the identity
+    assert y.op == "packed_dot"
+    loss = ops.reduce(y * y.builder.constant([1, 10], y.dtype), "add", [0, 1], keepdims=False)
+    found = interpret(y.builder.finish(gradients(loss, graph.inputs)), inputs)
+    assert_close(found, [np.tile(weights @ np.float32([1, 10]), (20, 1))])
+
+
 def test_dequantize_is_linear_in_its_scale():
     levels = np.arange(6, dtype=np.int8).reshape(2, 3)
     model, feeds = case("y = DequantizeLinear(k, a, z)", (3,), dtype="float", k=levels, z=np.int8([1, 2, 3]))
@@ -275,7 +287,7 @@ def test_every_primitive_has_a_tested_rule_or_a_reason():
         PRIMITIVES
     )
     graphs = [settled(*make(), finish=simplified)[0] for make in (FORMULAS | KERNELS).values()]
-    tested = {node.op for graph in graphs for node in graph.nodes} | {"attention", "dequantize"}
+    tested = {node.op for graph in graphs for node in graph.nodes} | {"attention", "dequantize", "packed_dot"}
     assert not RULES.keys() - tested
 
 

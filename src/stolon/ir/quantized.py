@@ -11,6 +11,7 @@ from stolon.core.dtypes import F32, I8, I32, U8
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
+from stolon.ir.primitives import packed
 from stolon.ir.window import Window
 
 BYTES = (I8, U8)
@@ -55,6 +56,20 @@ def conv(x: Value, x_zero: Value, weights: Value, w_zero: Value, window: Window,
     if not is_zero(w_zero):
         y = y - by_filter(ops.cast(w_zero, I32), weights) * _window_sums(x, weights, window, groups)
     return y
+
+
+def packed_matmul(
+    x: Value, levels: Value, scales: Value, zeros: Value, bits: int, may_round: bool
+) -> Value | None:
+    """The primitive `packed_dot`, if it takes these operands. The zero points may be bytes."""
+    if any(constant.array is None for constant in (levels, scales, zeros)) or levels.dtype != U8:
+        return None
+    if bits not in packed.BITS or levels.shape[-1] * 8 // bits not in packed.BLOCKS or x.dtype != F32:
+        return None
+    if zeros.array is not None and (zeros.array == (first := zeros.array.flat[0])).all():
+        zeros = x.builder.constant([[first]], F32)
+    scales, zeros = ops.cast(scales, F32), ops.cast(zeros, F32)
+    return x.builder.emit("packed_dot", x, levels, scales, zeros, bits=bits, may_round=may_round)
 
 
 def scaled(total: Value, a_scale: Value, b_scale: Value) -> Value:

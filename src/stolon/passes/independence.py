@@ -259,6 +259,8 @@ def _keeps_apart(node: Node, axis: int, having: Sequence[bool]) -> bool:
             return axis not in attrs["axes"]
         case "dot":
             return not (having[0] and axis == last) and not (having[1] and axis == last - 1)
+        case "packed_dot":
+            return axis != last
         case "conv":
             return axis == 0 and not having[1]
         case "pool":

@@ -12,7 +12,7 @@ PASSES: tuple[Pass, ...] = (
         "transpose": [quantization.dequantize_after_views],
         "reshape": [quantization.dequantize_after_views],
         "gather": [quantization.dequantize_after_gather],
-        "dot": [quantization.multiply_bytes],
+        "dot": [quantization.multiply_bytes, quantization.keep_blocks_packed],
         "conv": [quantization.multiply_bytes],
     },
     {

@@ -4,8 +4,9 @@ from stolon.core.dims import Shape, product
 from stolon.core.dtypes import F32
 from stolon.ir import ops, quantized
 from stolon.ir.graph import Node, Value
+from stolon.ir.primitives.packed import BITS, BLOCKS, packed_levels
 from stolon.passes.rewrite import Rewriter
-from stolon.storage.pieces import elementwise
+from stolon.storage.pieces import elementwise, pieces
 
 DEEPEST = (2**31 - 1) // 255**2  # a longer sum could overflow int32, where the model's floats would not
 
@@ -71,6 +72,31 @@ def multiply_bytes(new: Rewriter, node: Node, left: Value, right: Value) -> Valu
         return None
     total = quantized.conv(a, ops.reshape(a_zero, ()), b, b_zero, **node.attrs)
     return quantized.scaled(total, a_scale, quantized.by_filter(b_scale, b))
+
+
+def keep_blocks_packed(new: Rewriter, node: Node, left: Value, right: Value) -> Value | None:
+    """Weights that are dequantised in blocks along the depth go into the fewest bits that hold them."""
+    source = right
+    while source.op == "reshape":
+        (source,) = source.node.inputs
+    if source.op != "dequantize" or source.rank != 3 or product(right.shape[:-2]) != 1:
+        return None
+    (x, scale, zero), (blocks, block, columns) = source.node.inputs, source.shape
+    is_blocked = scale.shape == (blocks, 1, columns) and zero.shape in (scale.shape, (1, 1, 1))
+    if (
+        x.array is None
+        or not is_blocked
+        or block not in BLOCKS
+        or columns != right.shape[-1]
+        or not x.array.size
+    ):
+        return None
+    low = min(int(piece.min()) for _, piece in pieces(x.array))
+    span = max(int(piece.max()) for _, piece in pieces(x.array)) - low
+    bits = next(bits for bits in BITS if span < 1 << bits)
+    levels = new.builder.constant(packed_levels(x.array.transpose(2, 0, 1), low, bits))
+    scales, zeros = (ops.transpose(ops.squeeze(ops.cast(p, F32), 1), (1, 0)) for p in (scale, zero))
+    return quantized.packed_matmul(left, levels, scales, zeros - low, bits, may_round=False)
 
 
 def decompose_dequantize(new: Rewriter, node: Node, x: Value, scale: Value, zero: Value) -> Value | None:

@@ -135,11 +135,11 @@ def test_n_bit_weights_in_shuffled_blocks(run):
     agree(run, nodes, {"x": normal(3, 32)}, **constants)
 
 
-def test_large_n_bit_weights_become_a_constant():
+def test_large_n_bit_weights_stay_a_packed_constant():
     nodes = "y = ms.MatMulNBits<K=512, N=512, block_size=32>(x, w, s, z)"
     model = model_of(nodes, {"x": normal(1, 512)}, w=octets(512, 16, 16), s=normal(512, 16), z=octets(512, 8))
-    (product,) = (node for node in optimised(model).nodes if node.op == "dot")
-    assert product.inputs[1].op == "constant"
+    (product,) = (node for node in optimised(model).nodes if node.op == "packed_dot")
+    assert product.inputs[1].array.nbytes == 512 * 512 // 2
 
 
 @pytest.mark.parametrize("bits", [4, 8])

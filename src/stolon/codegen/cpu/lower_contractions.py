@@ -8,21 +8,26 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.attention.forward import attention as attention_kernel
 from stolon.codegen.cpu.attention.gradient import AttentionGradient
 from stolon.codegen.cpu.attention.gradient import attention_gradient as attention_gradient_kernel
+from stolon.codegen.cpu.matmul.byte_tile import ByteTile, can_multiply_bytes, round_rows, rounded_words
 from stolon.codegen.cpu.matmul.matmul import matmul
+from stolon.codegen.cpu.matmul.packed import PackedMatrix, byte_matmul, float_matmul
 from stolon.codegen.cpu.matmul.panels import cut_into_panels
 from stolon.codegen.cpu.matmul.rows import Rows
+from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.cpu.matmul.winograd import winograd
 from stolon.codegen.cpu.matmul.winograd_plan import plan_winograd
 from stolon.codegen.cpu.stencil import stencil
-from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Literal, varies_along
 from stolon.codegen.formats import choose_format
+from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.integers import widened
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.contractions import (
     Attention,
     Stencil,
+    as_rows,
     channels_first,
     dot_shape,
     gradient_places,
@@ -51,6 +56,7 @@ def rules(target: Target) -> dict[str, Rule]:
     masks: Masks = {}
     return {
         "dot": partial(dot, target=target),
+        "packed_dot": partial(packed_dot, target=target, rounded={}),
         "conv": partial(conv, target=target),
         "pool": pool,
         "attention": partial(attention, target=target, masks=masks),
@@ -65,6 +71,34 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     panels = replace(cut_into_panels(b, format, target), warm=schedule.repeated)
     write = partial(matmul, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
     return schedule.defer("dot", write, b.dtype, shape)
+
+
+def packed_dot(
+    schedule: Schedule,
+    x: Lazy,
+    levels: Lazy,
+    scales: Lazy,
+    zeros: Lazy,
+    *,
+    bits: int,
+    may_round: bool,
+    target: Target,
+    rounded: dict[object, Lazy],
+) -> Lazy:
+    """Matmuls that read the same `x` share its `rounded` form."""
+    rounds, columns, depth = may_round and can_multiply_bytes(target), levels.shape[0], x.shape[-1]
+    tile = ByteTile.shape(target) if rounds else FLOATS.largest_tile(target)
+    format = BlockFormat.of(levels, zeros, bits, tile.width)
+    right = PackedMatrix(format, format.packed(levels, scales, zeros), typical(depth), typical(columns))
+    if not rounds:
+        write = partial(float_matmul, left=as_rows(schedule, x), right=right)
+    else:
+        if (x, format) not in rounded:
+            rows = as_rows(schedule, x)
+            rounded[x, format] = Lazy.empty(I32, (rows.shape[0], right.blocks * rounded_words(format)))
+            schedule.launch("round", round_rows, rows, rounded[x, format], format)
+        write = partial(byte_matmul, left=rounded[x, format], right=right)
+    return schedule.defer("dot", write, F32, (*x.shape[:-1], columns))
 
 
 def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: Target) -> Lazy:

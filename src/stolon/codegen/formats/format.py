@@ -89,7 +89,7 @@ class WeightFormat:
 
         def parts(weights: Array) -> Iterator[tuple[Box, Array]]:
             for (*outer, rows, span), piece in pieces(weights, width):
-                panels = _as_panels(piece, width)
+                panels = as_panels(piece, width)
                 if prepare:
                     prepare(panels)
                 across = slice(span.start // width, -(-span.stop // width))
@@ -115,7 +115,7 @@ def is_worth_dividing(packed: Buffer) -> bool:
     return isinstance(packed.count, int) and packed.count * packed.dtype.itemsize >= SMALLEST_DIVIDED
 
 
-def _as_panels(weights: Array, width: int) -> Array:
+def as_panels(weights: Array, width: int) -> Array:
     *batch, depth, columns = weights.shape
     whole, rest = divmod(columns, width)
     panels = np.empty((*batch, whole + bool(rest), depth, width), weights.dtype)

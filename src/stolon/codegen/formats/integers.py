@@ -25,7 +25,7 @@ class IntegerWords(WeightFormat):
     def suiting(cls, left: DType, weights: Lazy, target: AnyTarget) -> Self | None:
         if left.itemsize > 1 or not isinstance(target, Target):
             return None
-        return cls(I32, I32, 4 if (left, weights.dtype) == (U8, I8) and _has_vnni(target) else 2)
+        return cls(I32, I32, 4 if (left, weights.dtype) == (U8, I8) and has_vnni(target) else 2)
 
     @property
     def unpacked(self) -> Self:
@@ -57,7 +57,7 @@ class IntegerWords(WeightFormat):
 
     def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
         f, lanes = left.function, left.lanes
-        if _has_vnni(f):
+        if has_vnni(f):
             name, part = ("vpdpbusd", I8) if self.factors == 4 else ("vpdpwssd", I16)
             operands = total, left.view(part), right.view(part)
             return f.call(f"llvm.x86.avx512.{name}.{lanes * 32}", operands, I32, lanes)
@@ -68,7 +68,7 @@ class IntegerWords(WeightFormat):
         return total + products.shuffle(range(0, 2 * lanes, 2)) + products.shuffle(range(1, 2 * lanes, 2))
 
 
-def _has_vnni(target: Target | Function) -> bool:
+def has_vnni(target: Target | Function) -> bool:
     return target.has("avx512vnni") or (target.has("avxvnni") and not target.has("avx512bw"))
 
 

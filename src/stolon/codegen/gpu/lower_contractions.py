@@ -7,17 +7,26 @@ from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Apply, Literal
 from stolon.codegen.formats import choose_format
+from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.gpu.attention.few_queries import Parts
 from stolon.codegen.gpu.attention.forward import attention as attention_kernel
 from stolon.codegen.gpu.matmul.blas import blas_matmul
 from stolon.codegen.gpu.matmul.matmul import matmul
-from stolon.codegen.gpu.matmul.matrices import PANEL, PackedColumns, Patches, Strided, TileSource
+from stolon.codegen.gpu.matmul.matrices import (
+    PANEL,
+    BlockColumns,
+    PackedColumns,
+    Patches,
+    Strided,
+    TileSource,
+)
 from stolon.codegen.gpu.stencil import stencil
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.contractions import (
     Attention,
     Stencil,
+    as_rows,
     channels_first,
     dot_shape,
     gradient_places,
@@ -40,6 +49,7 @@ from stolon.ir.window import Window
 def rules(target: GpuTarget) -> dict[str, Rule]:
     return {
         "dot": partial(dot, target=target),
+        "packed_dot": packed_dot,
         "conv": partial(conv, target=target),
         "pool": pool,
         "attention": attention,
@@ -58,6 +68,16 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: GpuTarget) -> Lazy:
     right = _columns(a.dtype, b, batch, target)
     write = partial(matmul, batch=batch, left=Strided(a), right=right, grouped=False)
     return schedule.defer("dot", write, dtype, shape)
+
+
+def packed_dot(
+    schedule: Schedule, x: Lazy, levels: Lazy, scales: Lazy, zeros: Lazy, *, bits: int, may_round: bool
+) -> Lazy:
+    """The rows stay float32, whatever the model allows."""
+    format, columns = BlockFormat.of(levels, zeros, bits, PANEL), levels.shape[0]
+    right = BlockColumns(format, format.packed(levels, scales, zeros), columns, x.shape[-1])
+    write = partial(matmul, batch=(), left=Strided(as_rows(schedule, x)), right=right, grouped=False)
+    return schedule.defer("dot", write, F32, (*x.shape[:-1], columns))
 
 
 def conv(

@@ -23,6 +23,11 @@ def transposed(x: Lazy) -> Lazy:
     return x.transpose([*range(rank - 2), rank - 1, rank - 2])
 
 
+def as_rows(schedule: Schedule, x: Lazy) -> Lazy:
+    """A stored matrix, contiguous along the last axis of `x`."""
+    return schedule.store(schedule.reshape(x, (product(x.shape[:-1]), x.shape[-1])), inner=-1)
+
+
 def dot_shape(a: Lazy, b: Lazy) -> Shape:
     return (*joint_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
 

@@ -17,7 +17,8 @@ GATHERED_PER_SECOND = 3e9
 HOST_ELEMENTS_PER_SECOND = 2e8
 HOST_CALL_SECONDS = 20e-6
 WINOGRAD_GAIN = 1.8
-HEAVY_OPS = ("dot", "conv", "pool", "recur")  # the work around these fuses into them
+MATMULS = ("dot", "packed_dot", "conv")
+HEAVY_OPS = (*MATMULS, "pool", "recur")  # the work around these fuses into them
 
 
 def seconds_of(node: Node, measure: Measure) -> float:
@@ -31,7 +32,7 @@ def seconds_of(node: Node, measure: Measure) -> float:
         return written / MAPPED_PER_SECOND
     if kind is Kind.HOST:
         return HOST_CALL_SECONDS + (written + sum(map(elements, node.inputs))) / HOST_ELEMENTS_PER_SECOND
-    if node.op in ("dot", "conv"):
+    if node.op in MATMULS:
         return _contraction_seconds(node, written, measure)
     if node.op == "recur":
         steps = measure(node.output.shape[1] - 1)
@@ -43,8 +44,8 @@ def seconds_of(node: Node, measure: Measure) -> float:
 
 def _contraction_seconds(node: Node, written: int, measure: Measure) -> float:
     """Reading the weights overlaps with computing, but not wholly."""
-    data, weights = node.inputs
-    depth = measure(data.shape[-1] if node.op == "dot" else product(weights.shape[1:]))
+    data, weights, *_ = node.inputs
+    depth = measure(product(weights.shape[1:]) if node.op == "conv" else data.shape[-1])
     computing = 2 * written * depth / FLOPS
     reading = measure(product(weights.shape)) * weights.dtype.itemsize / WEIGHT_BYTES_PER_SECOND
     if data.dtype.itemsize == 1:

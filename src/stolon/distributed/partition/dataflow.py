@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from stolon.distributed.partition.analysis import Analysis
+from stolon.distributed.partition.costs import MATMULS
 from stolon.frontend.model_file import dtype_of, tensors_in
 from stolon.frontend.nodes import callee, local_functions, operators_in
 from stolon.frontend.structure import reads_of
@@ -90,7 +91,7 @@ class Dataflow:
         known, repeated = set(self.initializer_bytes), set()
         for index in self.live:
             node, work = self.nodes[index], analysis.work[index]
-            is_heavy = work.seconds > most_seconds and not work.primitives.isdisjoint(("dot", "conv"))
+            is_heavy = work.seconds > most_seconds and not work.primitives.isdisjoint(MATMULS)
             follows = known.issuperset(self.reads[index]) and not is_heavy
             follows = follows and not any(name in _RANDOM for _, name, _ in operators_in(model, [node]))
             if callee(node) in measures or follows:

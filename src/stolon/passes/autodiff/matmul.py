@@ -6,6 +6,7 @@ from stolon.core.dims import Shape, product
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Type, joint_shape
+from stolon.ir.primitives.packed import expanded
 from stolon.passes.autodiff import elementwise
 from stolon.passes.autodiff.attention import fused_gradients
 from stolon.passes.autodiff.rule import Gradient, Rule, by_operand, factor, nan_as_zero, summed_to
@@ -90,6 +91,14 @@ def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> Sequence[Gradien
     return found
 
 
+def _packed(node: Node, g: Value, _: Sequence[bool]) -> Sequence[Gradient | None]:
+    """Through float32 weights. Any rounding of the forward pass counts as none."""
+    x, *constants = node.inputs
+    levels, scales, zeros = (constant.node.attrs["value"] for constant in constants)
+    weights = expanded(levels, scales, zeros, node.attrs["bits"])[:, : x.shape[-1]]
+    return [ops.matmul(g, g.builder.constant(weights))]
+
+
 def _determinant(g: Value, _: Value, x: Value) -> Value:
     (cofactors,) = g.builder.append("cofactors", [x], {}, [x])
     return reshaped(g, (*x.shape[:-2], 1, 1)) * cofactors
@@ -99,6 +108,7 @@ RULES: dict[str, Rule] = {
     "dot": by_operand(
         lambda g, y, a, b: _by_left(g, a, factor(b)), lambda g, y, a, b: _by_right(g, factor(a), b)
     ),
+    "packed_dot": _packed,
     "attention": _attention,
     "determinant": by_operand(_determinant),
 }

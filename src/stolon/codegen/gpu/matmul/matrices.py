@@ -8,9 +8,10 @@ from stolon.codegen.builder.c import INDEX
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer
+from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.format import WeightFormat
 from stolon.codegen.gpu.kernel import GpuKernel
-from stolon.core.dims import Dim, maximum, product
+from stolon.core.dims import Dim, ceil_div, maximum, product
 from stolon.core.dtypes import I32
 from stolon.ir.window import Window
 
@@ -113,9 +114,33 @@ class PackedColumns:
         return lambda at: self.format.load(start + at * length, column, mask=k.within(at, self.depth))
 
 
+@dataclass(frozen=True)
+class BlockColumns:
+    """Constant columns of a few bits, which are widened as they are loaded."""
+
+    format: BlockFormat
+    packed: Buffer
+    lines: Dim
+    depth: Dim
+    lies_along_depth = False
+
+    def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
+        format = self.format
+        panel = ceil_div(self.depth, format.block) * format.block_words
+        start = k.reads(self.packed) + k.offset([number // PANEL, number % PANEL], [panel, 1])
+
+        def element(at: Reg) -> Reg:
+            block, inside = start + at // format.block * format.block_words, k.within(at, self.depth)
+            words = format.levels(block, at % format.block // format.per_word, mask=inside)
+            zeros, scales = format.zeros(block, mask=inside), format.scales(block, mask=inside)
+            return format.weights(words, at % format.per_word, zeros, scales)
+
+        return element
+
+
 # `line` works out what does not depend on the depth. `lies_along_depth` tells whether neighbouring threads
 # should read along a line, rather than across lines.
-TileSource = Strided | Patches | PackedColumns
+TileSource = Strided | Patches | PackedColumns | BlockColumns
 
 
 def _lies_along_depth(data: Lazy) -> bool:

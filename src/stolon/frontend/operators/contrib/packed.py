@@ -4,9 +4,12 @@ from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, I64, U8, is_float
 from stolon.frontend.operators.quantization import dequantize, dequantize_blocks
 from stolon.frontend.registry import operator
-from stolon.ir import ops
+from stolon.ir import ops, quantized
 from stolon.ir.graph import Builder, Value
 from stolon.ir.primitive import expect
+from stolon.ir.primitives.packed import BITS, BLOCKS
+
+_INTEGER_ACCURACY = 4  # the level that allows activations of 8 bits
 
 # What the 16 codes of bitsandbytes stand for: a tiny float with its sign first, and a normal's quantiles.
 _FP4 = [sign * level for sign in (1, -1) for level in (0.0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)]
@@ -29,30 +32,40 @@ def matmul_n_bits(
     n: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # the least precision that is allowed, and float32 is the most
+    accuracy_level: int = 0,  # the least precision that is allowed
     weight_prepacked: int = 0,
 ) -> Value:
     expect(not weight_prepacked, "weights that were prepacked for CUDA are not supported")
     expect(block_size > 0, f"block_size cannot be {block_size}")
-    blocks = -(-k // block_size)
+    blocks, y = -(-k // block_size), None
     if any(a.builder.assume.equal(size, 0) for size in packed.shape):  # stands for a projection left out
         y = ops.full(a.builder, (*a.shape[:-1], n), 0, F32)
     else:
-        levels = ops.reshape(unpack(packed, bits), (n, blocks, block_size))
-        scales = ops.reshape(scales, (n, blocks, 1))
-        zeros = ops.unsqueeze(zero_points(a.builder, zeros, (n, blocks), bits), -1)
-        if block_of_row is not None:
-            levels = ops.narrow(ops.reshape(levels, (n, blocks * block_size, 1)), 1, 0, k)
-            block_of_row = ops.narrow(block_of_row, 0, 0, k)
-            scales, zeros = (
-                x if x.shape[1] == 1 else ops.gather(x, block_of_row, axis=1) for x in (scales, zeros)
-            )
-        weights = dequantize(ops.cast(levels, zeros.dtype), scales, zeros)
-        weights = ops.narrow(ops.reshape(weights, (n, levels.shape[1] * levels.shape[2])), 1, 0, k)
-        y = ops.matmul(ops.widen(a), ops.move_axis(weights, 0, 1))
+        x = ops.widen(ops.with_shape(a, (*a.shape[:-1], k), "the inner sizes of a matmul differ"))
+        scales, zeros = ops.reshape(scales, (n, blocks)), zero_points(a.builder, zeros, (n, blocks), bits)
+        if block_of_row is None and bits in BITS and block_size in BLOCKS:
+            levels = ops.reshape(packed, (n, blocks, block_size * bits // 8))
+            y = quantized.packed_matmul(x, levels, scales, zeros, bits, accuracy_level == _INTEGER_ACCURACY)
+        if y is None:
+            levels = ops.reshape(unpack(packed, bits), (n, blocks, block_size))
+            y = ops.matmul(x, _expanded(levels, scales, zeros, block_of_row, k))
     if bias is not None:
         y = y + ops.widen(ops.with_shape(bias, (n,), "the bias needs one element for each column"))
     return ops.cast(y, a.dtype)
+
+
+def _expanded(levels: Value, scales: Value, zeros: Value, block_of_row: Value | None, depth: int) -> Value:
+    """Float32 weights, as [depth, columns]."""
+    columns, scales, zeros = levels.shape[0], ops.unsqueeze(scales, -1), ops.unsqueeze(zeros, -1)
+    if block_of_row is not None:
+        levels = ops.narrow(ops.reshape(levels, (columns, product(levels.shape[1:]), 1)), 1, 0, depth)
+        block_of_row = ops.narrow(block_of_row, 0, 0, depth)
+        scales, zeros = (
+            x if x.shape[1] == 1 else ops.gather(x, block_of_row, axis=1) for x in (scales, zeros)
+        )
+    weights = dequantize(ops.cast(levels, zeros.dtype), scales, zeros)
+    weights = ops.narrow(ops.reshape(weights, (columns, product(levels.shape[1:]))), 1, 0, depth)
+    return ops.move_axis(weights, 0, 1)
 
 
 @operator("MatMulBnb4", domain="com.microsoft")
@@ -129,7 +142,7 @@ def gather_block_quantized(
 def unpack(packed: Value, bits: int) -> Value:
     """The fields of each byte along the last axis, low bits first."""
     expect(packed.dtype == U8 and packed.rank > 0, f"packed values must be bytes, got {packed}")
-    expect(bits in (2, 4, 8), f"values of {bits} bits are not supported, only of 2, 4 or 8")
+    expect(bits in BITS, f"values of {bits} bits are not supported, only of 2, 4 or 8")
     if bits == 8:
         return packed
     # Stacked rather than broadcast: a constant folds only if it is no larger than its operands together.

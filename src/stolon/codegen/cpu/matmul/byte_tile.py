@@ -1,0 +1,149 @@
+"""Multiplies packed levels by activations that are rounded to bytes, a block of the depth at a time.
+
+Each block of a row has a scale of its own. Its sum of products is exact in int32, and is then scaled and
+added to a float32 total. A rounded block is stored as its bytes, its scale, and a term for the zero point.
+"""
+
+from dataclasses import dataclass
+
+from stolon.backends.cpu.target import Target
+from stolon.codegen.builder.arithmetic import across_lanes
+from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
+from stolon.codegen.builder.values import Index, Reg, fma, larger, select
+from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
+from stolon.codegen.cpu.matmul.panels import STREAM_DISTANCE
+from stolon.codegen.cpu.matmul.tile import pinned
+from stolon.codegen.expressions.lazy import Lazy, typical
+from stolon.codegen.formats.blocks import BlockFormat
+from stolon.codegen.formats.format import TileShape
+from stolon.codegen.formats.integers import has_vnni
+from stolon.core.dtypes import F32, I8, I16, I32, U32
+from stolon.ir.quantized import SMALLEST_NORMAL
+
+PART = 16  # activations that are rounded together. Every block is a whole number of these
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits, and no NaN traps
+
+
+def can_multiply_bytes(target: Target) -> bool:
+    return target.has("ssse3")
+
+
+def rounded_words(format: BlockFormat) -> int:
+    return format.block // 4 + 2
+
+
+def round_rows(k: CpuKernel, rows: Lazy, result: Lazy, format: BlockFormat) -> None:
+    """A block that holds an infinity or a NaN gets such a scale, so its row's results are not finite."""
+    depth, per_byte = typical(rows.shape[1]), 8 // format.bits
+    # One mask picks the same field from each of a word's four bytes. The activations go in that order.
+    order = [
+        word + byte * per_byte + field
+        for word in range(0, PART, format.per_word)
+        for field in range(per_byte)
+        for byte in range(4)
+    ]
+    with k.share([rows.shape[0]], depth) as (row,), k.loop(0, -(-depth // format.block)) as block:
+
+        def part(at: Reg) -> Reg:
+            start = block * format.block + at
+            mask = k.first_lanes(depth - start, PART) if depth % format.block else None
+            return k.element(rows, [row, start]).load(PART, mask)
+
+        largest = k.variable(k.constant(0, I32, PART))
+        with k.loop(0, format.block, PART) as at:
+            largest.set(larger(largest.get(), abs(part(at)).view(I32)))  # as bits, where NaN is the largest
+        peak = across_lanes("max", largest.get()).view(F32)
+        scale, total = larger(peak * (1 / 127), SMALLEST_NORMAL), k.variable(k.constant(0, I32, PART))
+        place = k.writes(result.buffer) + row * k.size(result.shape[1]) + block * rounded_words(format)
+        with k.loop(0, format.block, PART) as at:
+            levels = (part(at) * (1 / scale) + ROUNDER).view(I32).to(I8)
+            (place + at // 4).store(levels.shuffle(order).view(I32))
+            total.set(total.get() + levels.to(I32))
+        minus_sum = -across_lanes("add", total.get())
+        place[format.block // 4] = select(peak.equals(0), peak, scale).view(I32)
+        place[format.block // 4 + 1] = (
+            minus_sum.to(F32).view(I32) if format.zero is None else minus_sum * format.zero
+        )
+
+
+@dataclass(frozen=True)
+class ByteTile:
+    format: BlockFormat
+    blocks: int
+
+    @staticmethod
+    def shape(target: Target) -> TileShape:
+        """The integer sums fill the registers. The float totals change once a block, and stay in memory."""
+        return TileShape(8, 3, target.lanes) if target.registers == 32 else TileShape(4, 2, target.lanes)
+
+    def call(self, k: CpuKernel, rows: Index, left: CpuPointer, panel: CpuPointer, sums: CpuPointer) -> None:
+        name = "_".join(map(str, ("byte_tile", *vars(self.format).values(), self.blocks)))
+        k.call_helper(name, [rows, left.address, panel.address, sums.address], self._define)
+
+    def _define(self, f: LlvmFunction) -> None:
+        rows, left, panel, sums = f.parameters
+        done, tallest = f.variable(0), self.shape(f.target).rows
+        for height in (tallest >> halvings for halvings in range(tallest.bit_length())):
+            with f.loop(done.get(), rows - (height - 1), height) as top:
+                rounded = CpuPointer.at(left, I32) + top * self.blocks * rounded_words(self.format)
+                totals = CpuPointer.at(sums, F32) + top * self.format.width
+                self._multiply(f, height, rounded, CpuPointer.at(panel, U32), totals)
+                done.set(top + height)
+
+    def _multiply(
+        self, f: LlvmFunction, height: int, left: CpuPointer, panel: CpuPointer, totals: CpuPointer
+    ) -> None:
+        format, lanes = self.format, f.target.lanes
+        columns, words, tail = range(0, format.width, lanes), rounded_words(format), format.block // 4
+        for place in range(0, height * format.width, lanes):
+            (totals + place).store(f.constant(0, F32, lanes))
+        with f.loop(0, self.blocks) as number:
+            block = panel + number * format.block_words
+            rows = [left + number * words + row * self.blocks * words for row in range(height)]
+            starts = [f.constant(0, I32) if format.zero is None else row[tail + 1] for row in rows]
+            sums = [[f.variable(start.splat(lanes)) for _ in columns] for start in starts]
+            with f.loop(0, format.level_rows) as step:
+                self._prefetch(block + step * format.width)
+                for field in range(8 // format.bits):
+                    levels = [self._field(format.levels(block + x, step, lanes), field) for x in columns]
+                    for row, own in zip(rows, sums, strict=True):
+                        four = row[step * (8 // format.bits) + field].splat(lanes)
+                        for vector, total in zip(levels, own, strict=True):
+                            total.set(pinned(f, self._add_products(f, total.get(), vector, four)))
+            for extra in range(format.level_rows * format.width, format.block_words, format.width):
+                self._prefetch(block + extra)
+            for index, column in enumerate(columns):
+                zeros, scales = format.zeros(block + column, lanes), format.scales(block + column, lanes)
+                for below, (row, own) in enumerate(zip(rows, sums, strict=True)):
+                    value = own[index].get().to(F32)
+                    if format.zero is None:
+                        value = fma(zeros, row.view(F32)[tail + 1], value)
+                    cell = totals + below * format.width + column
+                    cell.store(fma(value, scales * row.view(F32)[tail], cell.load(lanes)))
+
+    def _prefetch(self, row: CpuPointer) -> None:
+        for word in range(0, self.format.width, CACHE_LINE // 4):
+            (row + word + STREAM_DISTANCE // 4).prefetch(1)
+
+    def _field(self, words: Reg, field: int) -> Reg:
+        """One level in each byte."""
+        return (words >> field * self.format.bits) & ((1 << self.format.bits) - 1) * 0x01010101
+
+    def _add_products(self, f: LlvmFunction, total: Reg, levels: Reg, activations: Reg) -> Reg:
+        """In each lane, those of four unsigned levels and four signed activations."""
+        lanes, signed = total.lanes, activations.view(I8)
+        if has_vnni(f):
+            return f.call(
+                f"llvm.x86.avx512.vpdpbusd.{lanes * 32}", [total, levels.view(I8), signed], I32, lanes
+            )
+        pairs, quads = {
+            4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+            8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+            16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+        }[lanes]
+        # The sum of a pair saturates at 16 bits, so levels of 8 bits go in two halves.
+        halves = [(levels & 0x0F0F0F0F, 1), (levels >> 4 & 0x0F0F0F0F, 16)]
+        for part, weight in halves if self.format.bits == 8 else [(levels, 1)]:
+            paired = f.call(f"llvm.x86.{pairs}", [part.view(I8), signed], I16, 2 * lanes)
+            total = total + f.call(f"llvm.x86.{quads}", [paired, paired.like(weight)], I32, lanes)
+        return total
