@@ -13,6 +13,7 @@ from support import assert_close, parse
 import stolon
 from stolon.backends.cpu.target import runnable_targets
 from stolon.compiler import Compiler
+from stolon.core.counters import counter_of
 from stolon.core.dims import symbol
 from stolon.core.guards import Guard, GuardFailed, observe_type
 from stolon.core.source import Source
@@ -73,7 +74,8 @@ def settled(model, inputs):
     for _ in range(32):
         graph = compiler.graph(Recipe(facts))
         try:
-            return graph, interpret(graph, inputs)
+            counters = [counter_of(0)] * (len(graph.inputs) - len(inputs))  # of a seeded random operator
+            return graph, interpret(graph, [*inputs, *counters])
         except GuardFailed as failure:
             facts = failure.facts
     raise AssertionError("the guards never held")
