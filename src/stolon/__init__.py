@@ -22,28 +22,31 @@ from stolon.runtime.calls.tensor import Tensor, tensor
 from stolon.system import forks as _forks
 
 if TYPE_CHECKING:
+    from stolon.generate.generation import Reply
+    from stolon.generate.language_model import LanguageModel
     from stolon.train.callbacks import Callback, Checkpoint
     from stolon.train.optimizers import SGD, Adam, AdamW
     from stolon.train.tensorboard import TensorBoard
     from stolon.train.trainer import Trainer
 
-# Training needs `onnx`, which a warm start does without.
-_TRAINING = {
-    "Callback": "callbacks",
-    "Checkpoint": "callbacks",
-    **dict.fromkeys(("SGD", "Adam", "AdamW"), "optimizers"),
-    "TensorBoard": "tensorboard",
-    "Trainer": "trainer",
+# Training needs `onnx` and generating needs `tokenizers`, which a warm start does without.
+_LAZY = {
+    **dict.fromkeys(("Callback", "Checkpoint"), "train.callbacks"),
+    **dict.fromkeys(("SGD", "Adam", "AdamW"), "train.optimizers"),
+    "TensorBoard": "train.tensorboard",
+    "Trainer": "train.trainer",
+    "LanguageModel": "generate.language_model",
+    "Reply": "generate.generation",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("stolon")
-    if name not in _TRAINING:
+    if name not in _LAZY:
         raise AttributeError(f"module 'stolon' has no attribute {name!r}")
     with _forks.excluded():
-        return getattr(importlib.import_module(f"stolon.train.{_TRAINING[name]}"), name)
+        return getattr(importlib.import_module(f"stolon.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:
@@ -58,9 +61,11 @@ __all__ = [
     "Checkpoint",
     "DeviceError",
     "InputError",
+    "LanguageModel",
     "MemoryLimitError",
     "Model",
     "ModelError",
+    "Reply",
     "Runtime",
     "StolonError",
     "Summary",

@@ -15,6 +15,7 @@ from stolon.frontend.model_file import ModelFile
 from stolon.frontend.nodes import node_names
 from stolon.frontend.subgraph import LoweringState
 from stolon.ir.graph import Graph
+from stolon.passes.last_row import keep_last_row
 from stolon.passes.pipeline import optimise
 from stolon.passes.training import differentiate
 from stolon.program.objective import Objective
@@ -33,12 +34,14 @@ class OnnxCompiler:
         scratch: Scratch | None = None,
         objective: Objective | None = None,
         placement: Placement | None = None,
+        last_row: str | None = None,
     ) -> None:
         self.scratch = scratch or Scratch()
         self._model = ModelFile(source, self.scratch, objective.model if objective else None)
         self._lowering = LoweringState()
         self._without = without  # rewrites to leave out
         self._objective = objective  # makes the program a training step
+        self._last_row = last_row  # the output of which no more is needed
         self._placement = placement or Placement()
         for glob, _ in self._placement.overrides:
             if not any(fnmatchcase(name, glob) for name in node_names(self._model.proto)):
@@ -78,6 +81,9 @@ class OnnxCompiler:
         graph = self._lower(specialisation)
         if self._objective and not specialisation.body:
             return differentiate(graph, self._objective, self._without)
+        outputs = [output.name for output in self._model.proto.graph.output]
+        if self._last_row in outputs and not specialisation.body:
+            return keep_last_row(graph, outputs.index(self._last_row))
         return graph
 
     def _lower(self, specialisation: Specialisation) -> Graph:

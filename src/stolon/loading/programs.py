@@ -84,6 +84,7 @@ class Programs(CachedPrograms):
         self._seen: deque[bytes] = deque(maxlen=MOST_SEEN)
         self._specialisation = Specialisation({})
         self.objective: Objective | None = None
+        self.last_row: str | None = None  # the output, if any, of which only the last row is computed
 
     @property
     def name(self) -> str:
@@ -166,7 +167,7 @@ class Programs(CachedPrograms):
         self.check_unchanged()
         scratch = Scratch(self._cache.folder)
         with allowed():
-            return OnnxCompiler(self.source, self._without, scratch, self.objective, self.placement)
+            return OnnxCompiler(self.source, self._without, scratch, self.objective, self.placement, self.last_row)
 
     def _compile(self, compiler: "OnnxCompiler", specialisation: Specialisation) -> Stored:
         source, target = self.source, self._targets[0]
@@ -189,7 +190,8 @@ class Programs(CachedPrograms):
                 raise ModelError(f"{content.name} was overwritten while the model was in use; load it again")
 
     def _family(self, target: Target) -> str:
-        return self._key(target, self._digest, self._without, self._specialisation.body, self.objective)
+        edits = self._without, self.objective, self.last_row
+        return self._key(target, self._digest, self._specialisation.body, *edits)
 
     def _has_weights(self, digests: dict[str, str]) -> bool:
         return all(self._weights_digest(location) == digest for location, digest in digests.items())

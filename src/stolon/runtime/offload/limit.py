@@ -51,7 +51,11 @@ class Limit:
                 "to a writable folder, fill the cache beforehand with `stolon compile`, or raise the limit",
                 self.budget.limit - room + 2 * nbytes,  # more may follow, and a run needs room as well
             )
-        return self.budget.keep(nbytes), self._pool.charge(nbytes, "weights that no disk can take")
+        return self.keep(nbytes, "weights that no disk can take")
+
+    def keep(self, nbytes: int, owner: str) -> object:
+        """Counts memory that lies outside the pool, for as long as the result lives."""
+        return self.budget.keep(nbytes), self._pool.charge(nbytes, owner)
 
     @contextmanager
     def swap_file(self, nbytes: int) -> Iterator[int]:

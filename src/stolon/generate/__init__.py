@@ -1,0 +1,1 @@
+"""Language models: from a folder and a prompt to a reply."""

@@ -1,0 +1,100 @@
+"""A decoder's forward passes. Each serves one request, and gives a new cache in place of the one that it read."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stolon.api.load import load
+from stolon.api.model import Model
+from stolon.core.dtypes import F32, Array
+from stolon.core.errors import ModelError
+from stolon.generate.folder import ModelFolder
+from stolon.generate.ports import LOGITS, DecoderPorts
+from stolon.loading.linking import link, new_shared, programs_for
+from stolon.runtime.offload.budget import Use
+from stolon.runtime.offload.limit import Limit
+
+# A prompt is always cut at the multiples of this. So the passes that lead to a cache depend only on its
+# tokens, and a cache that ends at such a cut is the same to the bit whichever request made it.
+CHUNK = 128
+
+
+@dataclass(frozen=True, eq=False)
+class KeyValueCache:
+    """It is never written to, so requests may share one. It counts against a limit while it lives."""
+
+    length: int
+    arrays: dict[str, Array]
+    claim: object = None
+
+
+class Footprint(NamedTuple):
+    """The most bytes of a memory limit that a request takes."""
+
+    cache: int = 0
+    forward: int = 0  # beside that, while one of its passes runs
+
+
+class Decoder:
+    def __init__(self, folder: ModelFolder, options: Mapping[str, Any]) -> None:
+        self.context_length = folder.context_length()
+        self._model, self._limit = _load(folder.model, **options)
+        try:
+            self._ports = ports = DecoderPorts(self._model.inputs, self._model.outputs, folder)
+        except BaseException:
+            self.close()
+            raise
+        self.vocabulary_size = ports.vocabulary_size
+        self.chunk = CHUNK if ports.takes_chunks else self.context_length
+        self.memory_limit = self._limit.budget.limit if self._limit else None
+        self.capacity = self.room()  # for all requests together
+
+    def forward(self, tokens: Sequence[int], cache: KeyValueCache | None) -> tuple[Array, KeyValueCache]:
+        """The logits that follow `tokens`, and the cache with them in it."""
+        ports = self._ports
+        cache = cache or self._kept(0, {x.past.name: np.zeros(x.shape(0), x.past.dtype) for x in ports.cache})
+        results = self._model.run(ports.feeds(tokens, cache.length) | cache.arrays)
+        logits = results[LOGITS]
+        if logits.shape[-1:] != (self.vocabulary_size,):
+            raise ModelError(f"logits of shape {logits.shape} are not for {self.vocabulary_size} tokens")
+        arrays = {port.past.name: results[port.present] for port in ports.cache}
+        last = logits.reshape(-1, self.vocabulary_size)[-1].astype(F32)
+        return last, self._kept(cache.length + len(tokens), arrays)
+
+    def footprint(self, prompt_length: int, length: int) -> Footprint:
+        """Of a request that grows to `length` tokens. Its widest pass is taken to meet its longest cache."""
+        if not self._limit:
+            return Footprint()
+        ports, width = self._ports, min(prompt_length, self.chunk)
+        shapes = {name: x.shape for name, x in ports.feeds([0] * width, length - width).items()}
+        shapes |= {port.past.name: port.shape(length - width) for port in ports.cache}
+        cache = ports.cache_bytes(length)
+        return Footprint(cache, max(self._model.summary(shapes).min_memory_bytes, cache))
+
+    def room(self) -> int:
+        """What the caches leave of the memory limit. Without one, no request needs any."""
+        return self._limit.budget.room(Use.KEPT) if self._limit else 0
+
+    def close(self) -> None:
+        self._model.close()
+
+    def _kept(self, length: int, arrays: dict[str, Array]) -> KeyValueCache:
+        claim = self._limit and self._limit.keep(sum(x.nbytes for x in arrays.values()), "a key-value cache")
+        return KeyValueCache(length, arrays, claim)
+
+
+def _load(model: str, **options: Any) -> tuple[Model, Limit | None]:
+    """As `load`, but for the last position's logits. Stages load as they are, and keep their own limits."""
+    given = inspect.signature(load).bind(model, **options)
+    given.apply_defaults()
+    chosen = SimpleNamespace(**given.arguments)
+    if chosen.stages != 1 or chosen.cluster is not None:
+        return load(model, **options), None
+    shared = new_shared(chosen.device, chosen.threads, chosen.memory_limit, None)
+    programs = programs_for(model, shared, chosen.placement, chosen.precision)
+    programs.last_row = LOGITS
+    return Model(link(programs, programs.name, shared, chosen.fallback), on_close=shared.close), shared.limit

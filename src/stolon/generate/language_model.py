@@ -1,0 +1,130 @@
+"""`stolon.LanguageModel`."""
+
+import os
+import queue
+from bisect import bisect_right
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
+
+from stolon.core.errors import InputError, MemoryLimitError
+from stolon.core.sizes import format_size
+from stolon.generate.batch import RunningBatch
+from stolon.generate.decoder import Decoder
+from stolon.generate.folder import ModelFolder
+from stolon.generate.generation import Generation, Reply
+from stolon.generate.settings import GenerationSettings
+from stolon.generate.tokenizer import Prompt, Tokenizer
+from stolon.runtime.executor.request import Deadline, never
+from stolon.system import forks
+
+if TYPE_CHECKING:
+    from stolon.generate.grammar import SchemaMatcher
+
+
+class LanguageModel:
+    """Generates text with the decoder in a folder, or at `"hf://owner/repository[@revision][/folder]"`.
+
+    `file` chooses among several models there, and `options` are those of `stolon.load`. Any number of threads
+    may use it at once. A request gives the same tokens whatever runs beside it, and whatever ran before.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, file: str | os.PathLike[str] | None = None, **options: Any
+    ) -> None:
+        folder = ModelFolder(model, file)
+        self._tokenizer, self._defaults = Tokenizer(folder), GenerationSettings.of(folder)
+        self._decoder = Decoder(folder, options)
+        self._batch = RunningBatch(self._decoder)
+        self.name, self.context_length = folder.name, self._decoder.context_length
+        self.has_chat_template = self._tokenizer.template_source is not None
+
+    def generate(self, prompt: Prompt, **settings: Any) -> Reply:
+        """`prompt` is text, a list of chat messages, or a list of token ids.
+
+        The settings are `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p`,
+        `repetition_penalty`, `stop`, `json_schema`, `seed` and `timeout`. The folder's own are the defaults.
+        """
+        future = self.submit(prompt, **settings)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[str, None, None]:
+        """The reply's text, in pieces as it is written. To close or drop the iterator cancels the request."""
+        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        future = self.submit(prompt, on_text=pieces.put, **settings)
+        future.add_done_callback(lambda _: pieces.put(None))
+
+        def read() -> Generator[str, None, None]:
+            try:
+                yield ""
+                yield from iter(pieces.get, None)
+                future.result()
+            finally:
+                future.cancel()
+
+        next(reader := read())  # one that has not started would skip its `finally`
+        return reader
+
+    def submit(
+        self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **settings: Any
+    ) -> Future[Reply]:
+        """Starts a request, or raises if it is wrong or can never fit. It can be cancelled until it is done.
+
+        `on_text` gets each new piece of text. It runs on the thread that generates, so it must not wait.
+        """
+        if on_text is not None and not callable(on_text):
+            raise InputError(f"on_text must be a function, not {type(on_text).__name__}")
+        chosen, vocabulary_size = self._defaults.updated(settings), self._decoder.vocabulary_size
+        deadline = never if chosen.timeout is None else Deadline(chosen.timeout)
+        tokens = self._tokenizer.encode(prompt, vocabulary_size)
+        most = self._most_new_tokens(len(tokens), chosen, is_asked=settings.get("max_new_tokens") is not None)
+        schema = None if chosen.json_schema is None else self._new_matcher(chosen.json_schema)
+        chosen = replace(chosen, max_new_tokens=most)
+        generation = Generation(tokens, chosen, self._tokenizer, vocabulary_size, schema, on_text)
+        return self._batch.submit(generation, self._decoder.footprint(len(tokens), len(tokens) + most), deadline)
+
+    def close(self) -> None:
+        """Frees the model. Requests in flight fail."""
+        self._batch.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _most_new_tokens(self, length: int, settings: GenerationSettings, is_asked: bool) -> int:
+        """What the caller asks for must fit. A default gives way to the context and the memory limit."""
+        decoder, most = self._decoder, settings.max_new_tokens or self.context_length
+        if is_asked and settings.min_new_tokens > most:
+            raise InputError(f"min_new_tokens is {settings.min_new_tokens}, but max_new_tokens only {most}")
+        least = most if is_asked else max(settings.min_new_tokens, 1)
+        request = f"a prompt of {length} tokens and {least} more"
+        if length + least > self.context_length:
+            raise InputError(f"{request} would pass the model's context of {self.context_length} tokens")
+        most = min(max(least, most), self.context_length - length)
+
+        def needed(count: int) -> int:
+            return sum(decoder.footprint(length, length + count))
+
+        if decoder.memory_limit is None or needed(most) <= decoder.capacity:
+            return most
+        if (short := needed(least) - decoder.capacity) > 0:
+            raise MemoryLimitError(
+                f"the memory limit of {format_size(decoder.memory_limit)} is too small for {request}. "
+                f"Ask for fewer, or set memory_limit to {decoder.memory_limit + short} or more",
+                decoder.memory_limit + short,
+            )
+        return least + bisect_right(range(least + 1, most), decoder.capacity, key=needed)
+
+    @cached_property
+    def _new_matcher(self) -> Callable[[dict[str, Any]], "SchemaMatcher"]:
+        with forks.excluded():
+            from stolon.generate.grammar import SchemaMatcher, token_trie  # and with them llguidance
+
+        return partial(SchemaMatcher, token_trie(self._tokenizer))

@@ -1,0 +1,111 @@
+"""Between text and tokens."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import tokenizers
+
+from stolon.core.errors import InputError, ModelError
+from stolon.generate.folder import ModelFolder
+from stolon.system import forks
+
+if TYPE_CHECKING:
+    from stolon.generate.chat import ChatTemplate
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+class Tokenizer:
+    """A folder's tokenizer, with its chat template and the tokens that end a reply."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        if (definition := folder.text("tokenizer.json")) is None:
+            raise ModelError(f"{folder} has no tokenizer.json; copy it from the model's repository")
+        try:
+            self._backend = _backend(definition)
+        except Exception as error:  # before 1.0, the library raises nothing narrower
+            raise ModelError(f"tokenizer.json in {folder} is not a tokenizer: {error}") from error
+        self.definition, self.template_source = definition, _template_source(folder)
+        named = {key: x for key, x in folder.tokenizer_config.items() if key.endswith("_token")}
+        named = {key: x.get("content") if isinstance(x, dict) else x for key, x in named.items()}
+        self._special_tokens = {key: x for key, x in named.items() if isinstance(x, str)}
+        self.eos_tokens = self._eos_tokens(folder)
+
+    def encode(self, prompt: Prompt, vocabulary_size: int) -> list[int]:
+        tokens: list[Any]
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
+        if isinstance(prompt, str):
+            tokens = self._encode(prompt, add_special_tokens=True)
+        elif not isinstance(prompt, list | tuple):
+            raise InputError(f"a prompt is text, or a list of messages or ids, not {type(prompt).__name__}")
+        elif prompt and isinstance(prompt[0], Mapping):
+            tokens = self._encode(self._template.render(prompt), add_special_tokens=False)  # it has its own
+        else:
+            tokens = list(prompt)
+        if not tokens:
+            raise InputError("the prompt is empty")
+        for token in tokens:
+            if not ((type(token) is int or isinstance(token, np.integer)) and 0 <= token < vocabulary_size):
+                given = reprlib.repr(token)
+                raise InputError(f"the prompt has {given}, but token ids are from 0 to {vocabulary_size - 1}")
+        return list(map(int, tokens))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=True))
+
+    def special_tokens_among(self, texts: Sequence[str]) -> set[int]:
+        found = map(self._backend.token_to_id, texts)
+        return {token for token in found if token is not None and not self.decode([token])}
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid Unicode: {error}") from error
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        if self.template_source is None:
+            raise InputError("the model has no chat template, so give the prompt as text")
+        with forks.excluded():
+            from stolon.generate.chat import ChatTemplate  # plain text needs no Jinja2
+
+        return ChatTemplate(self.template_source, self._special_tokens)
+
+    def _eos_tokens(self, folder: ModelFolder) -> list[int]:
+        stated = (folder.generation_config.get("eos_token_id"), folder.config.get("eos_token_id"))
+        given = next((x for x in (*stated, self._special_tokens.get("eos_token")) if x not in (None, [])), [])
+        listed = given if isinstance(given, list) else [given]
+        tokens = [self._backend.token_to_id(x) if isinstance(x, str) else x for x in listed]
+        if not all(type(token) is int for token in tokens):
+            raise ModelError(f"eos_token_id in {folder} should be a token id or a list of them: {given!r}")
+        return tokens
+
+
+def _backend(definition: str) -> Any:
+    """The file may ask for padding or truncation, and either would change a prompt."""
+    backend: Any = tokenizers.Tokenizer.from_str(definition)
+    if hasattr(backend, "compile"):  # since tokenizers 1.0
+        backend.padding = backend.truncation = None
+        return backend.compile()
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
+
+
+def _template_source(folder: ModelFolder) -> str | None:
+    source = (
+        folder.text("chat_template.jinja")
+        or folder.json("chat_template.json").get("chat_template")
+        or folder.tokenizer_config.get("chat_template")
+    )
+    if isinstance(source, list):
+        source = {x.get("name"): x.get("template") for x in source if isinstance(x, dict)}
+    if isinstance(source, dict):
+        source = source.get("default")
+    return source if isinstance(source, str) and source else None
