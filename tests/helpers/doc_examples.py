@@ -15,6 +15,7 @@ import numpy as np
 import onnx.parser
 
 import stolon
+from tests.helpers.language_models import tiny_folder
 from tests.helpers.manual import ROOT, Page
 
 # A block that matches one of these is compiled but not run.
@@ -54,6 +55,8 @@ def write_files(page):
     for block in page.blocks_in("python"):
         if "onnx.save(" in block.code:  # the page's commands use this model
             exec(block.code, {})
+    if any("smollm2" in block.code for block in page.blocks):
+        tiny_folder("smollm2")
     np.savez("in.npz", x=X)
     np.savez("data.npz", x=X, target=TARGET)
     Path("magika.py").write_text("import onnxruntime\nassert onnxruntime.__name__ == 'stolon.compat.ort'")

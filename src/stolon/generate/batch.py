@@ -4,6 +4,7 @@ import atexit
 import threading
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
+from functools import partial
 
 from stolon.core.errors import StolonError
 from stolon.generate.decoder import Decoder, Footprint, KeyValueCache
@@ -63,7 +64,7 @@ class RunningBatch:
         self._decoder.close()
 
     def _work(self) -> None:
-        atexit.register(close := lambda: self.close())  # or a pass might run on in memory that is being freed
+        atexit.register(close := partial(self.close))  # or a pass might run on in memory that is being freed
         try:
             while requests := self._next_round():
                 running = self._running(requests)
@@ -79,7 +80,7 @@ class RunningBatch:
             return self._requests.copy()
 
     def _running(self, requests: list[_Request]) -> int:
-        """How many of the first have room to grow to their ends, so that none that starts ever waits again."""
+        """How many of the first have room to grow to their ends, so that none that starts has to wait."""
         caches = forward = 0
         for count, request in enumerate(requests):
             caches, forward = caches + request.footprint.cache, max(forward, request.footprint.forward)

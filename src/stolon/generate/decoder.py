@@ -1,4 +1,4 @@
-"""A decoder's forward passes. Each serves one request, and gives a new cache in place of the one that it read."""
+"""A decoder's forward passes. Each serves one request, and gives a new cache for the one that it read."""
 
 import inspect
 from collections.abc import Mapping, Sequence

@@ -66,4 +66,6 @@ class Generation:
         has_stopped = is_complete or self._stream.has_stopped
         if not (has_stopped or is_full):
             return None
-        return Reply("".join(self._pieces), self.tokens, "stop" if has_stopped else "length", len(self.prompt))
+        return Reply(
+            "".join(self._pieces), self.tokens, "stop" if has_stopped else "length", len(self.prompt)
+        )

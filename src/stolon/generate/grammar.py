@@ -4,14 +4,14 @@ import json
 from typing import Any
 
 import numpy as np
-from llguidance import JsonCompileOptions, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stolon.core.dtypes import U8, Array
 from stolon.core.errors import InputError, ModelError
 from stolon.generate.tokenizer import Tokenizer
 
 # Given free whitespace, a small model may write nothing else.
-_LAYOUT: JsonCompileOptions = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def token_trie(tokenizer: Tokenizer) -> LLTokenizer:

@@ -86,7 +86,9 @@ class LanguageModel:
         schema = None if chosen.json_schema is None else self._new_matcher(chosen.json_schema)
         chosen = replace(chosen, max_new_tokens=most)
         generation = Generation(tokens, chosen, self._tokenizer, vocabulary_size, schema, on_text)
-        return self._batch.submit(generation, self._decoder.footprint(len(tokens), len(tokens) + most), deadline)
+        return self._batch.submit(
+            generation, self._decoder.footprint(len(tokens), len(tokens) + most), deadline
+        )
 
     def close(self) -> None:
         """Frees the model. Requests in flight fail."""

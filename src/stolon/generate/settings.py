@@ -63,11 +63,22 @@ def _are_texts(value: Any) -> bool:
     return all(isinstance(x, str) and x and x.encode(errors="ignore").decode() == x for x in _as_texts(value))
 
 
-_STATED_BY_FOLDERS = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
+_STATED_BY_FOLDERS = (
+    "max_new_tokens",
+    "min_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+)
 _COUNT = (lambda x: isinstance(x, Integral) and _is_number(x, 0), "a whole number from 0 up", int)
 # For each setting: a test, the test in words, and a conversion.
 _RULES: dict[str, tuple[Callable[[Any], bool], str, Callable[[Any], Any]]] = {
-    "max_new_tokens": (lambda x: isinstance(x, Integral) and _is_number(x, 1), "a whole number from 1 up", int),
+    "max_new_tokens": (
+        lambda x: isinstance(x, Integral) and _is_number(x, 1),
+        "a whole number from 1 up",
+        int,
+    ),
     "min_new_tokens": _COUNT,
     "temperature": (lambda x: _is_number(x, 0), "a number from 0 up", float),
     "top_k": _COUNT,

@@ -10,7 +10,7 @@ LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 class TextStream:
     """It holds back half a character, and whatever may turn out to begin a stop string.
 
-    Tokens are decoded after those of the piece before, since a tokenizer may drop the space that opens a text.
+    Tokens are decoded after those of the piece before, since a tokenizer may drop a text's first space.
     """
 
     def __init__(

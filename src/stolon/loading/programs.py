@@ -167,7 +167,9 @@ class Programs(CachedPrograms):
         self.check_unchanged()
         scratch = Scratch(self._cache.folder)
         with allowed():
-            return OnnxCompiler(self.source, self._without, scratch, self.objective, self.placement, self.last_row)
+            return OnnxCompiler(
+                self.source, self._without, scratch, self.objective, self.placement, self.last_row
+            )
 
     def _compile(self, compiler: "OnnxCompiler", specialisation: Specialisation) -> Stored:
         source, target = self.source, self._targets[0]

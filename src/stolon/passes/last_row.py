@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stolon.ir import ops
-from stolon.ir.graph import Graph, Value
+from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.primitive import Kind
 from stolon.passes.rewrite import Rewriter, rebuild
 
@@ -11,7 +11,7 @@ DEEPEST = 16  # how many operations back the cut is moved
 
 
 def keep_last_row(graph: Graph, position: int) -> Graph:
-    """That output keeps its last axis, and the last index of each other. What only it needs is cut as well."""
+    """That output keeps its last axis, and the last index of each other. What only it needs is cut too."""
     if graph.outputs is None:
         return graph
     new = rebuild(graph, {})
@@ -33,8 +33,8 @@ def _last_row(new: Rewriter, value: Value, depth: int) -> Value:
     operands, attrs = None, node.attrs
     if depth and node.primitive.kind is Kind.ELEMENTWISE:
         operands = [*map(operand, node.inputs)]
-    elif depth and node.op == "dot" and set(node.inputs[1].shape[:-2]) <= {1}:
-        operands = [operand(node.inputs[0]), new[node.inputs[1]]]
+    elif depth and _multiplies_rows(node):
+        operands = [operand(node.inputs[0]), *(new[x] for x in node.inputs[1:])]
     elif depth and node.op == "reshape" and node.inputs[0].shape[-1:] == value.shape[-1:]:
         operands, attrs = [operand(node.inputs[0])], {"shape": (1,) * (value.rank - 1) + value.shape[-1:]}
     new.builder.enter(node.origin, "")
@@ -43,3 +43,8 @@ def _last_row(new: Rewriter, value: Value, depth: int) -> Value:
     for axis, size in enumerate(value.shape[:-1]):
         whole = ops.narrow(whole, axis, size - 1, 1)
     return whole
+
+
+def _multiplies_rows(node: Node) -> bool:
+    """Whether each row of the first operand meets the same matrix."""
+    return node.op == "packed_dot" or (node.op == "dot" and set(node.inputs[1].shape[:-2]) <= {1})

@@ -1,0 +1,244 @@
+"""Requests: what they give, how they share the model, and how they end."""
+
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import wait
+
+import numpy as np
+import pytest
+
+import stolon
+from tests.helpers.language_models import CONTEXT, END, TURN, VOCABULARY, greedy_tokens, next_logits
+
+LONG = np.random.default_rng(0).integers(32, 127, 600).tolist()
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"enum": ["Zoë", "日本"]},
+        "age": {"type": "integer", "minimum": 1, "maximum": 99},
+    },
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+
+
+class Gate:
+    """An `on_text` that holds up all requests at its first piece."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, _):
+        self.reached.set()
+        assert self.opened.wait(60)
+
+
+def held_at(lm, prompt="held", **settings):
+    future = lm.submit(prompt, on_text=(gate := Gate()), **settings)
+    assert gate.reached.wait(60)
+    return future, gate.opened.set
+
+
+@pytest.mark.parametrize("length", [1, 5, 128, 129, 300])
+def test_greedy_tokens_are_those_of_a_pass_over_the_whole_text(lm, length):
+    expected = greedy_tokens(LONG[:length], 8)
+    reply = lm.generate(LONG[:length], max_new_tokens=8)
+    assert reply == stolon.Reply(bytes(expected).decode(), expected, "length", length)
+
+
+def test_each_kind_of_prompt(lm):
+    chat = [TURN, *"user\né?".encode(), END, 10, TURN, *b"assistant\n"]
+    for prompt, tokens in [([{"role": "user", "content": "é?"}], chat), ("é?", "é?"), (np.array(chat), chat)]:
+        assert lm.generate(prompt, max_new_tokens=6).tokens == greedy_tokens(tokens, 6)
+
+
+def test_a_long_prompt_goes_in_chunks_and_only_the_last_logits_are_computed(lm, passes):
+    lm.generate(LONG[:300], max_new_tokens=2)
+    assert [each[:2] for each in passes] == [(0, 128), (128, 128), (256, 44), (300, 1)]
+    np.testing.assert_allclose(passes[2][2], next_logits(LONG[:300]), atol=1e-4)
+    shapes = {"input_ids": (1, 100), "attention_mask": (1, 101), "position_ids": (1, 100)}
+    assert lm._decoder._model.summary(shapes).output_shapes["logits"] == (1, 1, VOCABULARY)
+
+
+def test_a_plain_load_of_the_same_file_still_gives_all_logits(lm, folder):
+    with stolon.load(folder / "model.onnx") as model:
+        shapes = {"input_ids": (1, 100), "attention_mask": (1, 101)}
+        assert model.summary(shapes).output_shapes["logits"] == (1, 100, VOCABULARY)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "start"),
+    [(LONG[:300], 256), (LONG[:256], 128), (LONG[:400], 384), (LONG, 0), ([33, *LONG[1:300]], 0)],
+)
+def test_an_earlier_prompts_cache_is_reused_and_changes_no_bit(folder, lm, passes, earlier, start):
+    lm.generate(LONG[:400], max_new_tokens=3)
+    alone = {position: logits for position, _, logits in passes}
+    with stolon.LanguageModel(folder) as other:
+        other.generate(earlier, max_new_tokens=3)
+        passes.clear()
+        other.generate(LONG[:400], max_new_tokens=3)
+    assert passes[0][0] == start
+    assert all(np.array_equal(logits, alone[position]) for position, _, logits in passes)
+
+
+def test_requests_join_between_tokens_and_get_what_they_get_alone(lm):
+    requests = [
+        (LONG[: 1 + 70 * i], {"seed": i, "temperature": 1, "max_new_tokens": 9 - i}) for i in range(5)
+    ]
+    alone = [lm.generate(prompt, **settings) for prompt, settings in requests]
+    ended = []
+    first, release = held_at(lm, max_new_tokens=40)
+    futures = [lm.submit(prompt, **settings) for prompt, settings in requests]
+    for future in (first, *futures):
+        future.add_done_callback(ended.append)
+    release()
+    assert first.result().tokens == greedy_tokens("held", 40)
+    assert [future.result() for future in futures] == alone
+    assert set(ended[:5]) == set(futures)
+
+
+def test_a_cancelled_request_takes_no_further_step(lm, passes):
+    future, release = held_at(lm)
+    assert future.cancel()
+    release()
+    assert wait([future], 60).done == {future}
+    assert len(passes) == 1
+
+
+@pytest.mark.parametrize("read", [0, 2])
+def test_a_dropped_stream_is_cancelled(lm, read):
+    stream = lm.stream("abc")
+    assert "".join(next(stream) for _ in range(read)) == bytes(greedy_tokens("abc", 2)[:read]).decode()
+    futures = [request.future for request in lm._batch._requests]
+    del stream
+    assert [future.cancelled() for future in futures] == [True]
+
+
+def test_a_request_that_fails_leaves_the_others_alone(lm):
+    other, release = held_at(lm, max_new_tokens=5)
+    late, broken = lm.submit("a", timeout=0), lm.submit("a", on_text=lambda _: 1 / 0)
+    release()
+    assert isinstance(late.exception(), stolon.Timeout)
+    assert isinstance(broken.exception(), ZeroDivisionError)
+    assert other.result().tokens == greedy_tokens("held", 5)
+    with pytest.raises(stolon.Timeout):
+        list(lm.stream("a", timeout=0))
+
+
+def test_closing_fails_what_is_in_flight(lm):
+    future = lm.submit("a", on_text=lambda _: lm.close())
+    assert "closed" in str(future.exception())
+    with pytest.raises(stolon.StolonError, match="closed"):
+        lm.generate("a")
+
+
+def test_a_process_exits_with_requests_in_flight_and_a_warm_one_imports_little(lm, folder):
+    lm.generate("ab", max_new_tokens=2)
+    code = f"""
+import sys, stolon
+assert "tokenizers" not in sys.modules
+lm = stolon.LanguageModel({str(folder)!r})
+futures = [lm.submit("ab") for _ in range(50)]
+lm.generate("ab", max_new_tokens=2)
+print(sorted({{"onnx", "jinja2", "llguidance"}} & set(sys.modules)))"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=True
+    )
+    assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+def test_a_stop_string_spans_tokens(lm):
+    text = bytes(greedy_tokens("abc", 12)).decode()
+    start = text.index(stop := text[6:9])
+    reply = lm.generate("abc", stop=["never", stop])
+    assert (reply.text, len(reply.tokens), reply.finish_reason) == (text[:start], start + 3, "stop")
+    assert "".join(lm.stream("abc", stop=stop)) == text[:start]
+
+
+def test_a_reply_with_no_stated_length_ends_with_the_context(lm):
+    reply = lm.generate([65] * (CONTEXT - 3))
+    assert (len(reply.tokens), reply.finish_reason) == (3, "length")
+
+
+def test_a_seed_decides_a_sample(lm):
+    texts = [lm.generate("a", temperature=2, seed=seed, max_new_tokens=12).text for seed in (1, 1, -1, None)]
+    assert texts[0] == texts[1]
+    assert len(set(texts)) == 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_reply_keeps_to_its_schema(lm, seed):
+    pieces = []
+    reply = lm.submit("a", json_schema=PERSON, temperature=5, seed=seed, on_text=pieces.append).result()
+    person = json.loads(reply.text)
+    assert (list(person), reply.finish_reason, "".join(pieces)) == (["name", "age"], "stop", reply.text)
+    assert person["name"] in ("Zoë", "日本")
+    assert person["age"] in range(1, 100)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "cause"),
+    [
+        ("", {}, "empty"),
+        ([], {}, "empty"),
+        (b"bytes", {}, "not bytes"),
+        ("\ud800", {}, "Unicode"),
+        (["a", "b"], {}, "has 'a'"),
+        ([1, -1], {}, "has -1"),
+        ([VOCABULARY], {}, "from 0 to 263"),
+        ([{"role": "user"}], {}, "message 0"),
+        ("a" * CONTEXT, {}, "context of 1024"),
+        ("ab", {"max_new_tokens": CONTEXT - 1}, "context of 1024"),
+        ("a", {"max_tokens": 1}, "did you mean 'max_new_tokens'"),
+        ("a", {"max_new_tokens": 0}, "from 1 up"),
+        ("a", {"max_new_tokens": 2, "min_new_tokens": 3}, "min_new_tokens is 3"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_k": 0.5}, "top_k"),
+        ("a", {"top_p": 2}, "top_p"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("a", {"stop": [""]}, "stop"),
+        ("a", {"seed": True}, "seed"),
+        ("a", {"timeout": -1}, "timeout"),
+        ("a", {"json_schema": {"type": "nonsense"}}, "nonsense"),
+        ("a", {"json_schema": {"enum": {1}}}, "not JSON"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work(lm, passes, prompt, settings, cause):
+    with pytest.raises(stolon.InputError, match=cause):
+        lm.submit(prompt, **settings)
+    assert not passes
+
+
+def limit_for(folder, prompt, count):
+    with (
+        stolon.LanguageModel(folder, memory_limit=1, threads=1) as lm,
+        pytest.raises(stolon.MemoryLimitError) as caught,
+    ):
+        lm.submit(prompt, max_new_tokens=count)
+    return caught.value.needed_bytes
+
+
+def test_requests_wait_for_room_under_the_limit_that_a_refusal_names(folder, passes):
+    prompts = [LONG[i : i + 500] for i in range(3)]
+    limit = limit_for(folder, prompts[0], 4)
+    with stolon.LanguageModel(folder, memory_limit=limit, threads=1) as lm:
+        with pytest.raises(stolon.MemoryLimitError, match="too small for a prompt of 500 tokens and 5 more"):
+            lm.submit(prompts[0], max_new_tokens=5)
+        first, release = held_at(lm, prompts[0], max_new_tokens=4)
+        assert lm._decoder.room() <= limit - 500 * 2 * 16 * 4
+        futures = [first, lm.submit(prompts[1], max_new_tokens=4), lm.submit(prompts[2])]
+        release()
+        assert [future.result().tokens for future in futures] == [greedy_tokens(x, 4) for x in prompts]
+    assert [each[0] for each in passes] == [0, 128, 256, 384, 500, 501, 502] * 3
+
+
+def test_a_cancelled_request_gives_back_its_room(folder):
+    with stolon.LanguageModel(folder, memory_limit="4MiB") as lm:
+        future, release = held_at(lm, LONG[:100], max_new_tokens=50)
+        assert lm._decoder.room() == (4 << 20) - 100 * 2 * 16 * 4  # only what it has needed so far
+        future.cancel()
+        release()
+        wait([future], 60)
+        assert lm._decoder.room() == 4 << 20
