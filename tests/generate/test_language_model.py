@@ -228,10 +228,17 @@ def test_requests_wait_for_room_under_the_limit_that_a_refusal_names(folder, pas
             lm.submit(prompts[0], max_new_tokens=5)
         first, release = held_at(lm, prompts[0], max_new_tokens=4)
         assert lm._decoder.room() <= limit - 500 * 2 * 16 * 4
-        futures = [first, lm.submit(prompts[1], max_new_tokens=4), lm.submit(prompts[2])]
+        futures = [first, *(lm.submit(prompt, max_new_tokens=4) for prompt in prompts[1:])]
         release()
         assert [future.result().tokens for future in futures] == [greedy_tokens(x, 4) for x in prompts]
     assert [each[0] for each in passes] == [0, 128, 256, 384, 500, 501, 502] * 3
+
+
+def test_a_reply_with_no_stated_length_ends_with_the_limit(folder):
+    with stolon.LanguageModel(folder, memory_limit=limit_for(folder, LONG, 100), threads=1) as lm:
+        reply = lm.generate(LONG)
+    assert reply.finish_reason == "length"
+    assert 50 < len(reply.tokens) <= 100
 
 
 def test_a_cancelled_request_gives_back_its_room(folder):

@@ -28,6 +28,19 @@ def test_the_distribution(settings, shares):
     np.testing.assert_allclose(found / found.sum(), np.divide(shares, sum(shares)), atol=1e-6)
 
 
+@pytest.mark.parametrize("top_k", [0, 1, 7, 50, 1002])
+def test_a_large_vocabulary_gives_what_a_full_sort_does(top_k):
+    random = np.random.default_rng(top_k)
+    for top_p in (0.3, 0.9, 0.999, 1):
+        logits = 3 * random.standard_normal(1003, np.float32)
+        logits[-1] = logits.max() + 0.1  # which lies in no whole row of groups
+        order = np.argsort(-logits)[: top_k or None]
+        weights = np.exp(logits[order], dtype=float)
+        expected = order[weights.cumsum() - weights < top_p * weights.sum()]
+        candidates, _ = distribution(logits, GenerationSettings(top_k=top_k, top_p=top_p))
+        assert candidates.tolist() == sorted(expected)
+
+
 def test_draws_follow_it_and_avoid_what_is_forbidden():
     sampler, logits = Sampler(GenerationSettings(seed=0), [0], 7), np.pad(LOGITS, 1, constant_values=-np.inf)
     counts = np.bincount([sampler.choose(logits) for _ in range(3000)], minlength=7)

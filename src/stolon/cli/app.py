@@ -13,7 +13,7 @@ from stolon.cli import cache
 from stolon.cli.bench import bench
 from stolon.cli.demo import demo
 from stolon.cli.devices import list_devices
-from stolon.cli.generate import generate
+from stolon.cli.language.generate import generate
 from stolon.cli.models import compile_model, inspect_model
 from stolon.cli.run import run_model
 from stolon.cli.terminal import note

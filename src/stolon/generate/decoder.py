@@ -1,5 +1,6 @@
 """A decoder's forward passes. Each serves one request, and gives a new cache for the one that it read."""
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ import numpy as np
 from stolon.api.load import load
 from stolon.api.model import Model
 from stolon.core.dtypes import F32, Array
-from stolon.core.errors import ModelError
+from stolon.core.errors import MemoryLimitError, ModelError
+from stolon.core.sizes import format_size
 from stolon.generate.folder import ModelFolder
 from stolon.generate.ports import LOGITS, DecoderPorts
 from stolon.loading.linking import link, new_shared, programs_for
@@ -50,7 +52,6 @@ class Decoder:
             raise
         self.vocabulary_size = ports.vocabulary_size
         self.chunk = CHUNK if ports.takes_chunks else self.context_length
-        self.memory_limit = self._limit.budget.limit if self._limit else None
         self.capacity = self.room()  # for all requests together
 
     def forward(self, tokens: Sequence[int], cache: KeyValueCache | None) -> tuple[Array, KeyValueCache]:
@@ -65,15 +66,22 @@ class Decoder:
         last = logits.reshape(-1, self.vocabulary_size)[-1].astype(F32)
         return last, self._kept(cache.length + len(tokens), arrays)
 
-    def footprint(self, prompt_length: int, length: int) -> Footprint:
-        """Of a request that grows to `length` tokens. Its widest pass is taken to meet its longest cache."""
+    def fit(self, prompt_length: int, least: int, most: int) -> tuple[int, Footprint]:
+        """A number of new tokens, from `least` to `most`, for which the memory limit has room."""
         if not self._limit:
-            return Footprint()
-        ports, width = self._ports, min(prompt_length, self.chunk)
-        shapes = {name: x.shape for name, x in ports.feeds([0] * width, length - width).items()}
-        shapes |= {port.past.name: port.shape(length - width) for port in ports.cache}
-        cache = ports.cache_bytes(length)
-        return Footprint(cache, max(self._model.summary(shapes).min_memory_bytes, cache))
+            return most, Footprint()
+        footprint = functools.cache(lambda count: self._footprint(prompt_length, prompt_length + count))
+        while (needed := sum(footprint(most))) > self.capacity:
+            if (spare := self.capacity - sum(footprint(least))) < 0:
+                limit = self._limit.budget.limit
+                raise MemoryLimitError(
+                    f"the memory limit of {format_size(limit)} is too small for a prompt of {prompt_length} "
+                    f"tokens and {least} more. Ask for fewer, or set memory_limit to {limit - spare} or more",
+                    limit - spare,
+                )
+            # Each try plans a pass, which is slow. The need is nearly linear, so the first mostly fits.
+            most = least + (most - least) * spare // (needed - sum(footprint(least)))
+        return most, footprint(most)
 
     def room(self) -> int:
         """What the caches leave of the memory limit. Without one, no request needs any."""
@@ -81,6 +89,14 @@ class Decoder:
 
     def close(self) -> None:
         self._model.close()
+
+    def _footprint(self, prompt_length: int, length: int) -> Footprint:
+        """Of a request that grows to `length` tokens. Its widest pass is taken to meet its longest cache."""
+        ports, width = self._ports, min(prompt_length, self.chunk)
+        shapes = {name: x.shape for name, x in ports.feeds([0] * width, length - width).items()}
+        shapes |= {port.past.name: port.shape(length - width) for port in ports.cache}
+        cache = ports.cache_bytes(length)
+        return Footprint(cache, max(self._model.summary(shapes).min_memory_bytes, cache))
 
     def _kept(self, length: int, arrays: dict[str, Array]) -> KeyValueCache:
         claim = self._limit and self._limit.keep(sum(x.nbytes for x in arrays.values()), "a key-value cache")

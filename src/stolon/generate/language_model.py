@@ -2,15 +2,13 @@
 
 import os
 import queue
-from bisect import bisect_right
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from stolon.core.errors import InputError, MemoryLimitError
-from stolon.core.sizes import format_size
+from stolon.core.errors import InputError
 from stolon.generate.batch import RunningBatch
 from stolon.generate.decoder import Decoder
 from stolon.generate.folder import ModelFolder
@@ -82,13 +80,12 @@ class LanguageModel:
         chosen, vocabulary_size = self._defaults.updated(settings), self._decoder.vocabulary_size
         deadline = never if chosen.timeout is None else Deadline(chosen.timeout)
         tokens = self._tokenizer.encode(prompt, vocabulary_size)
-        most = self._most_new_tokens(len(tokens), chosen, is_asked=settings.get("max_new_tokens") is not None)
+        least, most = self._lengths(len(tokens), chosen, is_asked=settings.get("max_new_tokens") is not None)
+        most, footprint = self._decoder.fit(len(tokens), least, most)
         schema = None if chosen.json_schema is None else self._new_matcher(chosen.json_schema)
         chosen = replace(chosen, max_new_tokens=most)
         generation = Generation(tokens, chosen, self._tokenizer, vocabulary_size, schema, on_text)
-        return self._batch.submit(
-            generation, self._decoder.footprint(len(tokens), len(tokens) + most), deadline
-        )
+        return self._batch.submit(generation, footprint, deadline)
 
     def close(self) -> None:
         """Frees the model. Requests in flight fail."""
@@ -100,29 +97,18 @@ class LanguageModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _most_new_tokens(self, length: int, settings: GenerationSettings, is_asked: bool) -> int:
-        """What the caller asks for must fit. A default gives way to the context and the memory limit."""
-        decoder, most = self._decoder, settings.max_new_tokens or self.context_length
+    def _lengths(self, prompt_length: int, settings: GenerationSettings, is_asked: bool) -> tuple[int, int]:
+        """How many new tokens must fit, and how many may. Only a default length gives way."""
+        most = settings.max_new_tokens or self.context_length
         if is_asked and settings.min_new_tokens > most:
             raise InputError(f"min_new_tokens is {settings.min_new_tokens}, but max_new_tokens only {most}")
         least = most if is_asked else max(settings.min_new_tokens, 1)
-        request = f"a prompt of {length} tokens and {least} more"
-        if length + least > self.context_length:
-            raise InputError(f"{request} would pass the model's context of {self.context_length} tokens")
-        most = min(max(least, most), self.context_length - length)
-
-        def needed(count: int) -> int:
-            return sum(decoder.footprint(length, length + count))
-
-        if decoder.memory_limit is None or needed(most) <= decoder.capacity:
-            return most
-        if (short := needed(least) - decoder.capacity) > 0:
-            raise MemoryLimitError(
-                f"the memory limit of {format_size(decoder.memory_limit)} is too small for {request}. "
-                f"Ask for fewer, or set memory_limit to {decoder.memory_limit + short} or more",
-                decoder.memory_limit + short,
+        if prompt_length + least > self.context_length:
+            raise InputError(
+                f"a prompt of {prompt_length} tokens and {least} more would pass the model's context of "
+                f"{self.context_length} tokens"
             )
-        return least + bisect_right(range(least + 1, most), decoder.capacity, key=needed)
+        return least, min(max(least, most), self.context_length - prompt_length)
 
     @cached_property
     def _new_matcher(self) -> Callable[[dict[str, Any]], "SchemaMatcher"]:

@@ -36,15 +36,25 @@ class Sampler:
 
 def distribution(logits: Array, settings: GenerationSettings) -> tuple[Array, Array]:
     """The tokens that `top_k` and `top_p` leave, and their relative weights. Equal logits stay together."""
-    top_k = settings.top_k
-    lowest = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
-    candidates = np.flatnonzero(logits >= lowest)
-    temperature = np.clip(settings.temperature, float(np.finfo(F32).tiny), float(np.finfo(F32).max))
+    candidates = np.arange(len(logits))
+    if 0 < settings.top_k < len(logits):
+        logits = logits[candidates := _highest(logits, settings.top_k)]
+    temperature = F32.type(min(max(settings.temperature, 1e-37), 1e37))
     with np.errstate(over="ignore"):
-        weights = np.exp((logits[candidates] - logits.max()) / F32.type(temperature))
+        weights = np.exp((logits - logits.max()) / temperature)
     if settings.top_p < 1:
-        falling = np.sort(weights)[::-1]
-        totals = falling.cumsum(dtype=F64)
-        kept = weights >= falling[totals.searchsorted(settings.top_p * totals[-1])]
+        total = weights.sum(dtype=F64)
+        # Lighter tokens than these could not make up the rest of the weight together, and need no sorting.
+        falling = np.sort(weights[weights >= F32.type((1 - settings.top_p) * total / len(weights) / 2)])[::-1]
+        last = min(int(falling.cumsum(dtype=F64).searchsorted(settings.top_p * total)), len(falling) - 1)
+        kept = np.flatnonzero(weights >= falling[last])
         candidates, weights = candidates[kept], weights[kept]
     return candidates, weights
+
+
+def _highest(logits: Array, count: int) -> Array:
+    """The peaks of a few groups give a bound first, since to partition all logits would slow each token."""
+    groups = min(16 * count, len(logits))
+    peaks = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
+    near = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    return near[logits[near] >= np.partition(logits[near], -count)[-count]]
