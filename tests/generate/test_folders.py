@@ -47,7 +47,11 @@ def test_a_merged_decoder_with_a_cache_of_halves(folder):
     (folder / "onnx/decoder_model.onnx").touch()
     save_decoder(folder / "onnx/decoder_model_merged.onnx", decoder_text("float16", merged=True))
     prompt = "abc" * 50  # which must not be cut, since the branch for a cache has no mask
-    assert generate(folder, prompt).tokens == greedy_tokens(prompt, 6, np.float16)
+    with stolon.LanguageModel(folder, memory_limit=1) as lm, pytest.raises(stolon.MemoryLimitError) as caught:
+        lm.submit(prompt, max_new_tokens=6)
+    for limit in (None, caught.value.needed_bytes):
+        with stolon.LanguageModel(folder, memory_limit=limit) as lm:
+            assert lm.generate(prompt, max_new_tokens=6).tokens == greedy_tokens(prompt, 6, np.float16)
 
 
 def test_file_chooses_among_several(folder):

@@ -107,13 +107,18 @@ def test_a_cancelled_request_takes_no_further_step(lm, passes):
     assert len(passes) == 1
 
 
-@pytest.mark.parametrize("read", [0, 2])
-def test_a_dropped_stream_is_cancelled(lm, read):
-    stream = lm.stream("abc")
-    assert "".join(next(stream) for _ in range(read)) == bytes(greedy_tokens("abc", 2)[:read]).decode()
-    futures = [request.future for request in lm._batch._requests]
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_dropped_stream_is_cancelled(lm, passes, is_read):
+    _, release = held_at(lm, max_new_tokens=1)
+    stream, last = lm.stream("abc"), lm.submit("z", on_text=(gate := Gate()), max_new_tokens=5)
+    release()
+    assert gate.reached.wait(60)  # so the stream has had one step
+    if is_read:
+        assert next(stream) == chr(*greedy_tokens("abc", 1))
     del stream
-    assert [future.cancelled() for future in futures] == [True]
+    gate.opened.set()
+    last.result()
+    assert len(passes) == 1 + 1 + 5
 
 
 def test_a_request_that_fails_leaves_the_others_alone(lm):
@@ -134,6 +139,7 @@ def test_closing_fails_what_is_in_flight(lm):
         lm.generate("a")
 
 
+@pytest.mark.slow
 def test_a_process_exits_with_requests_in_flight_and_a_warm_one_imports_little(lm, folder):
     lm.generate("ab", max_new_tokens=2)
     code = f"""
@@ -249,3 +255,9 @@ def test_a_cancelled_request_gives_back_its_room(folder):
         release()
         wait([future], 60)
         assert lm._decoder.room() == 4 << 20
+
+
+@pytest.mark.slow
+def test_stages_give_the_same_tokens(folder):
+    with stolon.LanguageModel(folder, stages=2) as lm:
+        assert lm.generate(LONG[:130], max_new_tokens=4).tokens == greedy_tokens(LONG[:130], 4)

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from stolon.api.load import load
 from stolon.api.model import Model
 from stolon.core.dtypes import F32, Array
 from stolon.core.errors import MemoryLimitError, ModelError
+from stolon.core.guards import GuardFailed
 from stolon.core.sizes import format_size
 from stolon.generate.folder import ModelFolder
 from stolon.generate.ports import LOGITS, DecoderPorts
 from stolon.loading.linking import link, new_shared, programs_for
+from stolon.runtime.executor.request import never
 from stolon.runtime.offload.budget import Use
 from stolon.runtime.offload.limit import Limit
 
@@ -92,11 +95,24 @@ class Decoder:
 
     def _footprint(self, prompt_length: int, length: int) -> Footprint:
         """Of a request that grows to `length` tokens. Its widest pass is taken to meet its longest cache."""
-        ports, width = self._ports, min(prompt_length, self.chunk)
-        shapes = {name: x.shape for name, x in ports.feeds([0] * width, length - width).items()}
-        shapes |= {port.past.name: port.shape(length - width) for port in ports.cache}
-        cache = ports.cache_bytes(length)
-        return Footprint(cache, max(self._model.summary(shapes).min_memory_bytes, cache))
+        width = min(prompt_length, self.chunk)
+        passes = [(width, length - width)] if self._ports.takes_chunks else [(width, 0), (1, length - 1)]
+        return Footprint(self._ports.cache_bytes(length), max(starmap(self._least_room, passes)))
+
+    def _least_room(self, width: int, past: int) -> int:
+        """Not from `summary`, which knows only shapes: a merged decoder's branch depends on a value."""
+        from stolon.runtime.offload.planning.plans import planner_of  # which only a limit loads
+
+        feeds, variants = self._ports.feeds([0] * width, past), self._model._variants()
+        for port in self._ports.cache:
+            feeds[port.past.name] = np.broadcast_to(np.zeros((), port.past.dtype), port.shape(past))
+        inputs = [feeds[port.name] for port in self._model.inputs]
+        executable, bindings = variants.choose_for(inputs, (), never)
+        try:
+            bindings = executable.revealed_by(inputs, bindings)
+        except GuardFailed as failure:
+            executable = variants.choose(bindings := failure.bindings, (), [executable])
+        return planner_of(executable).least(bindings)
 
     def _kept(self, length: int, arrays: dict[str, Array]) -> KeyValueCache:
         claim = self._limit and self._limit.keep(sum(x.nbytes for x in arrays.values()), "a key-value cache")

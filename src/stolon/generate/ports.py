@@ -71,7 +71,8 @@ class DecoderPorts:
 
     def feeds(self, tokens: Sequence[int], past: int) -> dict[str, Array]:
         """All but the cache."""
-        return {x.name: np.asarray(_FEEDS[x.name](tokens, past), x.dtype) for x in self._plain}
+        feeds = {x: np.asarray(_FEEDS[x.name](tokens, past), x.dtype) for x in self._plain}
+        return {x.name: feed.reshape(()) if x.shape == () else feed for x, feed in feeds.items()}
 
     def cache_bytes(self, length: int) -> int:
         return sum(math.prod(port.shape(length)) * port.past.dtype.itemsize for port in self.cache)

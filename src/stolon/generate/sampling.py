@@ -36,9 +36,10 @@ class Sampler:
 
 def distribution(logits: Array, settings: GenerationSettings) -> tuple[Array, Array]:
     """The tokens that `top_k` and `top_p` leave, and their relative weights. Equal logits stay together."""
-    candidates = np.arange(len(logits))
     if 0 < settings.top_k < len(logits):
         logits = logits[candidates := _highest(logits, settings.top_k)]
+    else:
+        candidates = np.arange(len(logits))
     temperature = F32.type(min(max(settings.temperature, 1e-37), 1e37))
     with np.errstate(over="ignore"):
         weights = np.exp((logits - logits.max()) / temperature)
@@ -57,4 +58,4 @@ def _highest(logits: Array, count: int) -> Array:
     groups = min(16 * count, len(logits))
     peaks = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
     near = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
-    return near[logits[near] >= np.partition(logits[near], -count)[-count]]
+    return near.compress(logits[near] >= np.partition(logits[near], -count)[-count])

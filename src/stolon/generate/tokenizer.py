@@ -79,7 +79,9 @@ class Tokenizer:
 
     def _eos_tokens(self, folder: ModelFolder) -> list[int]:
         stated = (folder.generation_config.get("eos_token_id"), folder.config.get("eos_token_id"))
-        given = next((x for x in (*stated, self._special_tokens.get("eos_token")) if x not in (None, [])), [])
+        given: Any = next(
+            (x for x in (*stated, self._special_tokens.get("eos_token")) if x not in (None, [])), []
+        )
         listed = given if isinstance(given, list) else [given]
         tokens = [self._backend.token_to_id(x) if isinstance(x, str) else x for x in listed]
         if not all(type(token) is int for token in tokens):
