@@ -14,6 +14,7 @@ from stolon.cli.bench import bench
 from stolon.cli.demo import demo
 from stolon.cli.devices import list_devices
 from stolon.cli.language.generate import generate
+from stolon.cli.language.serve import serve_model
 from stolon.cli.models import compile_model, inspect_model
 from stolon.cli.run import run_model
 from stolon.cli.terminal import note
@@ -29,6 +30,7 @@ app = typer.Typer(
 app.command("demo")(demo)
 app.command("run")(run_model)
 app.command("generate")(generate)
+app.command("serve")(serve_model)
 app.command("compile")(compile_model)
 app.command("inspect")(inspect_model)
 app.command("bench")(bench)
