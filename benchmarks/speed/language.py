@@ -81,6 +81,5 @@ def main() -> None:
         for part, label in enumerate(("prompt", "decoding")):
             ours, theirs = ([rates[part] for rates in each] for each in rounds.values())
             ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
-            print(
-                f"{length:5} {label:9} {median(ours):6.0f} to GenAI's {median(theirs):4.0f} a second: {ratio:.2f}"
-            )
+            figures = f"{median(ours):6.0f} tokens a second to GenAI's {median(theirs):4.0f}"
+            print(f"{length:5} {label:9} {figures}, {ratio:.2f} times as fast")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stolon.core.dims import Dim, evaluate, symbols_in
+from stolon.core.dims import Dim, evaluate, evaluate_all, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.limits import MOST_ELEMENTS
 from stolon.core.memo import Memo, cached_property
@@ -117,7 +117,7 @@ class LaunchTable:
         self._arenas: Memo[tuple[int, ...], tuple[Array, int]] = Memo(KEPT_PLANS)
 
     def _values(self, bindings: Mapping[str, int]) -> list[int]:
-        values = [evaluate(dim, bindings) for dim in self._dims]
+        values = evaluate_all(self._dims, bindings)
         for number in self._distinct_sizes:  # a summary may ask about inputs that are too small to run
             values[number] = max(values[number], 0)
         return values

@@ -193,6 +193,12 @@ def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
     return dim if isinstance(dim, int) else _evaluate(dim, values, {})
 
 
+def evaluate_all(dims: Iterable[Dim], values: Mapping[str, int]) -> list[int]:
+    """Quicker than one at a time, since a program's sizes share many of their parts."""
+    calls: dict[int, int] = {}
+    return [dim if isinstance(dim, int) else _evaluate(dim, values, calls) for dim in dims]
+
+
 def _evaluate(dim: Dim, values: Mapping[str, int], calls: dict[int, int]) -> int:
     """`calls` holds the values of those that were met before, by `id`."""
     if isinstance(dim, int):

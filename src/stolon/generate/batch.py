@@ -118,7 +118,7 @@ class RunningBatch:
         request.cache = request.cache or self._prefixes.longest_within(prompt[:last_cut])
         done = request.cache.length if request.cache else 0
         if request.cache and done == last_cut:
-            self._prefixes.keep(prompt[:done], request.cache)
+            self._prefixes.keep(prompt[:done], decoder.shareable(request.cache))
         needed = request.footprint.forward if request.cache else sum(request.footprint)
         while self._prefixes and decoder.room() < needed:
             self._prefixes.drop_oldest()

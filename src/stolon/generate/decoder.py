@@ -1,9 +1,10 @@
-"""A decoder's forward passes. Each serves one request, and gives a new cache for the one that it read."""
+"""A decoder's forward passes. Each serves one request, and takes its cache a few tokens further."""
 
 import functools
 import inspect
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import starmap
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,18 +20,20 @@ from stolon.core.sizes import format_size
 from stolon.generate.folder import ModelFolder
 from stolon.generate.ports import LOGITS, DecoderPorts
 from stolon.loading.linking import link, new_shared, programs_for
-from stolon.runtime.executor.request import never
+from stolon.program.decoding import Decoding
+from stolon.runtime.executor.request import Request, never
 from stolon.runtime.offload.budget import Use
 from stolon.runtime.offload.limit import Limit
 
 # A prompt is always cut at the multiples of this. So the passes that lead to a cache depend only on its
 # tokens, and a cache that ends at such a cut is the same to the bit whichever request made it.
 CHUNK = 128
+GROWTH = 1.25  # a cache that grows in place and is full moves to one with this much room, in whole chunks
 
 
 @dataclass(frozen=True, eq=False)
 class KeyValueCache:
-    """It is never written to, so requests may share one. It counts against a limit while it lives."""
+    """Only spare rows are ever written, so requests may share one that has none. A memory limit counts it."""
 
     length: int
     arrays: dict[str, Array]
@@ -47,7 +50,8 @@ class Footprint(NamedTuple):
 class Decoder:
     def __init__(self, folder: ModelFolder, options: Mapping[str, Any]) -> None:
         self.context_length = folder.context_length()
-        self._model, self._limit = _load(folder.model, **options)
+        self._model, self._limit, self._donations = _load(folder.model, **options)
+        self._in_place = [self._model.inputs[past].name for past, _ in self._donations]
         try:
             self._ports = ports = DecoderPorts(self._model.inputs, self._model.outputs, folder)
         except BaseException:
@@ -61,13 +65,19 @@ class Decoder:
         """The logits that follow `tokens`, and the cache with them in it."""
         ports = self._ports
         cache = cache or self._kept(0, {x.past.name: np.zeros(x.shape(0), x.past.dtype) for x in ports.cache})
-        results = self._model.run(ports.feeds(tokens, cache.length) | cache.arrays)
+        feeds, length = ports.feeds(tokens, cache.length) | cache.arrays, cache.length + len(tokens)
+        results = self._run_in_place(feeds, length) if self._in_place else self._model.run(feeds)
         logits = results[LOGITS]
         if logits.shape[-1:] != (self.vocabulary_size,):
             raise ModelError(f"logits of shape {logits.shape} are not for {self.vocabulary_size} tokens")
         arrays = {port.past.name: results[port.present] for port in ports.cache}
         last = logits.reshape(-1, self.vocabulary_size)[-1].astype(F32)
-        return last, self._kept(cache.length + len(tokens), arrays)
+        return last, self._kept(length, arrays)
+
+    def shareable(self, cache: KeyValueCache) -> KeyValueCache:
+        """With no spare rows."""
+        used = {name: cache.arrays[name][:, :, : cache.length].copy() for name in self._in_place}
+        return replace(cache, arrays=cache.arrays | used)
 
     def fit(self, prompt_length: int, least: int, most: int) -> tuple[int, Footprint]:
         """A number of new tokens, from `least` to `most`, for which the memory limit has room."""
@@ -92,6 +102,18 @@ class Decoder:
 
     def close(self) -> None:
         self._model.close()
+
+    def _run_in_place(self, feeds: dict[str, Array], length: int) -> dict[str, Array]:
+        for name in self._in_place:
+            batch, heads, room, size = feeds[name].shape
+            if room < length:
+                rows = math.ceil(length * GROWTH / CHUNK) * CHUNK
+                full, feeds[name] = feeds[name], np.zeros((batch, heads, rows, size), feeds[name].dtype)
+                feeds[name][:, :, :room] = full
+        executor = self._model._open()
+        inputs, _ = fed = executor.feeder.next_inputs(feeds)
+        out = {present: inputs[past] for past, present in self._donations}
+        return executor.run(fed, None, Request(out=out), None)
 
     def _footprint(self, prompt_length: int, length: int) -> Footprint:
         """Of a request that grows to `length` tokens. Its widest pass is taken to meet its longest cache."""
@@ -119,14 +141,20 @@ class Decoder:
         return KeyValueCache(length, arrays, claim)
 
 
-def _load(model: str, **options: Any) -> tuple[Model, Limit | None]:
-    """As `load`, but for the last position's logits. Stages load as they are, and keep their own limits."""
+def _load(model: str, **options: Any) -> tuple[Model, Limit | None, tuple[tuple[int, int], ...]]:
+    """As `load`, but for the last position's logits. Also gives the caches that grow in place.
+
+    Stages load as they are, and keep their own limits.
+    """
     given = inspect.signature(load).bind(model, **options)
     given.apply_defaults()
     chosen = SimpleNamespace(**given.arguments)
     if chosen.stages != 1 or chosen.cluster is not None:
-        return load(model, **options), None
+        return load(model, **options), None, ()
     shared = new_shared(chosen.device, chosen.threads, chosen.memory_limit, None)
     programs = programs_for(model, shared, chosen.placement, chosen.precision)
-    programs.last_row = LOGITS
-    return Model(link(programs, programs.name, shared, chosen.fallback), on_close=shared.close), shared.limit
+    programs.decoding = Decoding(LOGITS, () if shared.limit or programs.placement.gpus else None)
+    executor = link(programs, programs.name, shared, chosen.fallback)
+    donations = tuple((x.input, x.output) for x in executor.variants.latest.program.donations)
+    programs.decoding = Decoding(LOGITS, donations)  # every later variant must take the same caches
+    return Model(executor, on_close=shared.close), shared.limit, donations

@@ -8,16 +8,18 @@ from stolon.backends.cpu.target import Target
 from stolon.backends.gpu.target import Placement
 from stolon.compiler import Progress, assembly, compile_graph
 from stolon.core.dtypes import ABSENT, BOX, Array
-from stolon.core.errors import InputError
+from stolon.core.errors import InputError, ModelError
 from stolon.core.ports import Port, Signature
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.nodes import node_names
 from stolon.frontend.subgraph import LoweringState
 from stolon.ir.graph import Graph
+from stolon.passes.growing_caches import grow_caches_in_place
 from stolon.passes.last_row import keep_last_row
 from stolon.passes.pipeline import optimise
 from stolon.passes.training import differentiate
+from stolon.program.decoding import Decoding
 from stolon.program.objective import Objective
 from stolon.program.program import Program, Specialisation
 from stolon.storage.scratch import Scratch
@@ -34,14 +36,14 @@ class OnnxCompiler:
         scratch: Scratch | None = None,
         objective: Objective | None = None,
         placement: Placement | None = None,
-        last_row: str | None = None,
+        decoding: Decoding | None = None,
     ) -> None:
         self.scratch = scratch or Scratch()
         self._model = ModelFile(source, self.scratch, objective.model if objective else None)
         self._lowering = LoweringState()
         self._without = without  # rewrites to leave out
         self._objective = objective  # makes the program a training step
-        self._last_row = last_row  # the output of which no more is needed
+        self._decoding = decoding
         self._placement = placement or Placement()
         for glob, _ in self._placement.overrides:
             if not any(fnmatchcase(name, glob) for name in node_names(self._model.proto)):
@@ -81,9 +83,16 @@ class OnnxCompiler:
         graph = self._lower(specialisation)
         if self._objective and not specialisation.body:
             return differentiate(graph, self._objective, self._without)
+        if self._decoding and not specialisation.body and graph.outputs is not None:
+            return self._for_decoding(graph, *self._decoding)
+        return graph
+
+    def _for_decoding(self, graph: Graph, logits: str, in_place: tuple[tuple[int, int], ...] | None) -> Graph:
         outputs = [output.name for output in self._model.proto.graph.output]
-        if self._last_row in outputs and not specialisation.body:
-            return keep_last_row(graph, outputs.index(self._last_row))
+        graph = keep_last_row(graph, outputs.index(logits)) if logits in outputs else graph
+        graph = graph if in_place == () else grow_caches_in_place(graph)
+        if in_place not in (None, graph.donations):
+            raise ModelError("the model treats its key-value cache in another way for inputs of these sizes")
         return graph
 
     def _lower(self, specialisation: Specialisation) -> Graph:

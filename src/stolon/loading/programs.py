@@ -23,6 +23,7 @@ from stolon.core.errors import ModelError
 from stolon.core.guards import Bindings
 from stolon.loading.progress import compile_progress
 from stolon.program import serialise
+from stolon.program.decoding import Decoding
 from stolon.program.objective import Objective
 from stolon.program.program import Program, Specialisation
 from stolon.runtime.executor.request import Stop, never
@@ -84,7 +85,7 @@ class Programs(CachedPrograms):
         self._seen: deque[bytes] = deque(maxlen=MOST_SEEN)
         self._specialisation = Specialisation({})
         self.objective: Objective | None = None
-        self.last_row: str | None = None  # the output, if any, of which only the last row is computed
+        self.decoding: Decoding | None = None
 
     @property
     def name(self) -> str:
@@ -168,7 +169,7 @@ class Programs(CachedPrograms):
         scratch = Scratch(self._cache.folder)
         with allowed():
             return OnnxCompiler(
-                self.source, self._without, scratch, self.objective, self.placement, self.last_row
+                self.source, self._without, scratch, self.objective, self.placement, self.decoding
             )
 
     def _compile(self, compiler: "OnnxCompiler", specialisation: Specialisation) -> Stored:
@@ -192,7 +193,7 @@ class Programs(CachedPrograms):
                 raise ModelError(f"{content.name} was overwritten while the model was in use; load it again")
 
     def _family(self, target: Target) -> str:
-        edits = self._without, self.objective, self.last_row
+        edits = self._without, self.objective, self.decoding
         return self._key(target, self._digest, self._specialisation.body, *edits)
 
     def _has_weights(self, digests: dict[str, str]) -> bool:
