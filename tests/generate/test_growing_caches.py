@@ -72,7 +72,9 @@ def test_the_cache_stays_where_it_is_until_it_is_full(tmp_path):
 def test_requests_that_share_a_prefix_keep_their_own_tokens(tmp_path):
     folder, random = folder_with(tmp_path, PLAIN), np.random.default_rng(0)
     shared = random.integers(32, 127, 130).tolist()
-    prompts = [[*shared, *random.integers(32, 127, count).tolist()] for count in (3, 100, 0)]  # one passes 256
+    prompts = [
+        [*shared, *random.integers(32, 127, count).tolist()] for count in (3, 100, 0)
+    ]  # one passes 256
     expected = [copying_tokens(folder, prompt, 40) for prompt in prompts]
     with stolon.LanguageModel(folder) as lm:
         assert lm.generate(prompts[0], max_new_tokens=40).tokens == expected[0]

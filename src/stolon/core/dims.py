@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from numbers import Integral
 from typing import Literal, TypeAlias
 
@@ -197,6 +198,14 @@ def evaluate_all(dims: Iterable[Dim], values: Mapping[str, int]) -> list[int]:
     """Quicker than one at a time, since a program's sizes share many of their parts."""
     calls: dict[int, int] = {}
     return [dim if isinstance(dim, int) else _evaluate(dim, values, calls) for dim in dims]
+
+
+def evaluate_shapes(shapes: Sequence[Shape], values: Mapping[str, int]) -> list[tuple[int, ...]]:
+    """Equal neighbours are evaluated once, as a decoder's many caches are."""
+    sizes: list[tuple[int, ...]] = []
+    for shape, equals in groupby(shapes):
+        sizes += [tuple(evaluate_all(shape, values))] * len(list(equals))
+    return sizes
 
 
 def _evaluate(dim: Dim, values: Mapping[str, int], calls: dict[int, int]) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stolon.core.dims import evaluate
+from stolon.core.dims import evaluate_shapes
 from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Bindings
@@ -28,10 +28,8 @@ class Direct:
         self._segment, self._resources = actor.segment, actor.resources
         self._sized, self._reads = actor.sized(bindings), actor.step.reads
         self._creates = [actor.outputs[slot] for slot in actor.step.creates]
-        self._types = [
-            (tuple(evaluate(size, bindings) for size in output.shape), actor.slots[output.slot].dtype)
-            for output in outputs
-        ]
+        shapes = evaluate_shapes([output.shape for output in outputs], bindings)
+        self._types = [(shape, actor.slots[x.slot].dtype) for shape, x in zip(shapes, outputs, strict=True)]
 
     def run(self, inputs: Sequence[Array], request: Request) -> list[Array]:
         if request.on_device:

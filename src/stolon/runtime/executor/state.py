@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stolon.backends.arrays import AnyArray, assign
-from stolon.core.dims import evaluate
+from stolon.core.dims import evaluate_shapes
 from stolon.core.errors import InputError
 from stolon.core.guards import Bindings
 from stolon.program.program import Program
@@ -20,7 +20,7 @@ def updating_state(run: Prepared, program: Program, bindings: Bindings) -> Prepa
     copied = [x.output for x in donations if not x.in_place]
     shapes = []  # they are known ahead if any output is written in place
     if len(copied) < len(donations):
-        shapes = [tuple(evaluate(size, bindings) for size in outputs[x.output].shape) for x in donations]
+        shapes = evaluate_shapes([outputs[x.output].shape for x in donations], bindings)
 
     def start_of(memory: AnyArray, shape: tuple[int, ...], state: int) -> AnyArray:
         if (size := math.prod(shape)) > memory.size:

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from operator import attrgetter
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
-from stolon.core.guards import Bindings, GuardFailed, check, observe_type
+from stolon.core.guards import Bindings, Guard, GuardFailed, check, observe_type
 from stolon.core.memo import Memo
 from stolon.runtime.executor.executable import Executable
 from stolon.runtime.executor.request import Prepared, Request, Stop, never
@@ -89,17 +90,20 @@ class Variants:
         failed: Sequence[Executable] = (),
         stop: Stop = never,
     ) -> Executable:
+        broken: dict[Executable, Guard | None] = {}
+
         def serves(executable: Executable) -> bool:
-            return (
-                executable.program.specialisation.overridden == overridden
-                and executable not in failed
-                and _may_serve(executable, bindings)
-            )
+            """True as well if it would refuse the input as wrong."""
+            if executable.program.specialisation.overridden != overridden or executable in failed:
+                return False
+            guard = broken[executable] = _first_broken(executable.guards, bindings)
+            return guard is None or guard.error is not None
 
         chosen = next(filter(serves, self._executables), None) or self._load(
             bindings, overridden, serves, stop
         )
-        check(chosen.program.guards, bindings)
+        if broken.get(chosen, True):
+            check(chosen.program.guards, bindings)
         return chosen
 
     def _load(
@@ -135,12 +139,10 @@ def describe(inputs: Sequence[Array]) -> Bindings:
     return bindings
 
 
-def _may_serve(executable: Executable, bindings: Mapping[str, int]) -> bool:
-    """True as well if it would refuse the input as wrong, or if the bindings end before its guards do."""
-    for guard in executable.guards:
-        try:
+def _first_broken(guards: Iterable[Guard], bindings: Mapping[str, int]) -> Guard | None:
+    """None as well if the bindings end before the guards do."""
+    with suppress(KeyError):
+        for guard in guards:
             if not guard.holds(bindings):
-                return guard.error is not None
-        except KeyError:
-            return True
-    return True
+                return guard
+    return None
