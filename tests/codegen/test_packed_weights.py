@@ -166,3 +166,22 @@ def test_blocked_dequantize_before_a_matmul(dtype, low, high, bits, has_zeros):
         zeros = np.repeat(constants["z"].astype(f32), 32, 0) if has_zeros else 0
         weights = (constants["w"].astype(f32) - zeros) * np.repeat(constants["s"], 32, 0)
         assert error(loaded.run(feeds)["y"], feeds["x"].astype(np.float64) @ weights) < 1e-6
+
+
+@pytest.mark.parametrize("accuracy", [0, 4])
+def test_a_model_of_half_floats(accuracy):
+    random = np.random.default_rng(0)
+    constants = {
+        "w": random.integers(0, 256, (192, 4, 16), np.uint8),
+        "s": random.normal(size=192 * 4).astype(np.float16) / 8,
+        "z": random.integers(0, 256, 192 * 2, np.uint8),
+        "b": random.normal(size=192).astype(np.float16),
+    }
+    settings = f"K=128, N=192, block_size=32, accuracy_level={accuracy}"
+    nodes = f'y = com.microsoft.MatMulNBits<{settings}>(x, w, s, z, "", b)'
+    model = parse(f"g (float16[128] x) => (float16[192] y) {{ {nodes} }}", **constants)
+    feeds = {"x": noise(1, 128)[0, 0].astype(np.float16)}
+    with stolon.load(model) as loaded:
+        assert loaded.summary().weight_bytes < 128 * 192
+        y = loaded.run(feeds)["y"]
+    assert error(y.astype(f32), run_onnxruntime(model, feeds)[0].astype(f32)) < 0.01
