@@ -18,6 +18,10 @@ from stolon.core.sizes import parse_size
 Source = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo[@rev]/file.onnx.")
 ]
+LanguageFolder = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder, or hf://owner/repo[@rev][/folder].")
+]
+FileInFolder = Annotated[str | None, typer.Option(help="Which .onnx file, if the folder has several.")]
 Archive = Annotated[Path | None, typer.Option("--inputs", metavar="FILE.npz", help="The inputs, by name.")]
 Files = Annotated[
     list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="One input. May be repeated.")

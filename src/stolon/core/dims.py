@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -240,6 +240,14 @@ def symbols_in(*dims: Dim) -> set[str]:
             for atom in monomial:
                 names |= {atom.name} if isinstance(atom, Symbol) else atom.symbols
     return names
+
+
+def symbols_within(attribute: object) -> Iterator[str]:
+    if isinstance(attribute, Expr):
+        yield from symbols_in(attribute)
+    elif isinstance(attribute, tuple):
+        for part in attribute:
+            yield from symbols_within(part)
 
 
 def linear_form(dim: Expr) -> tuple[int, Dim, int]:

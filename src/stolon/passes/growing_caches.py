@@ -4,11 +4,9 @@ GroupQueryAttention does: it clears the rows past those in use, pads the cache i
 scatters the new rows into it. A caller who brings enough spare rows, all zero, needs only the scatter.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from stolon.core.dims import Dim, Expr, maximum, symbol, symbols_in
+from stolon.core.dims import Dim, maximum, symbol, symbols_in, symbols_within
 from stolon.ir.graph import Graph, Node, Value
 from stolon.passes.rewrite import Rewriter, rebuild, scalar
 
@@ -69,8 +67,8 @@ def _reads_elsewhere(graph: Graph, scatters: dict[Node, Value], rooms: set[str])
     olds = {*scatters.values(), *(view.output for view in views)}
     for node in graph.nodes:
         if node not in scatters and node not in views:
-            sizes = _sizes_in((*node.attrs.values(), *(value.shape for value in node.outputs)))
-            if not olds.isdisjoint(node.inputs) or symbols_in(*sizes) & rooms:
+            named = symbols_within((*node.attrs.values(), *(value.shape for value in node.outputs)))
+            if not olds.isdisjoint(node.inputs) or not rooms.isdisjoint(named):
                 return True
     return False
 
@@ -88,11 +86,3 @@ def _decides_on(graph: Graph, rooms: set[str], grown: set[Dim]) -> bool:
 
 def _unshaped(value: Value) -> Value:
     return value.node.inputs[0] if value.op == "reshape" else value
-
-
-def _sizes_in(attribute: Any) -> Iterator[Expr]:
-    if isinstance(attribute, Expr):
-        yield attribute
-    elif isinstance(attribute, tuple):
-        for part in attribute:
-            yield from _sizes_in(part)

@@ -7,19 +7,17 @@ from typing import Annotated, Any
 import typer
 
 import stolon
-from stolon.cli.options import LoadOptions, with_load_options
+from stolon.cli.options import FileInFolder, LanguageFolder, LoadOptions, with_load_options
 from stolon.cli.terminal import note
 from stolon.core.errors import InputError
 
 
 @with_load_options
 def generate(
-    source: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder, or hf://owner/repo[@rev][/folder].")
-    ],
+    source: LanguageFolder,
     options: LoadOptions,
     prompt: Annotated[str | None, typer.Argument(help="Without one, each line of input is a turn.")] = None,
-    file: Annotated[str | None, typer.Option(help="Which .onnx file, if the folder has several.")] = None,
+    file: FileInFolder = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stolon
-from stolon.cli.options import LoadOptions, with_load_options
+from stolon.cli.options import FileInFolder, LanguageFolder, LoadOptions, with_load_options
 from stolon.cli.terminal import note
 from stolon.core.errors import StolonError
 from stolon.core.sizes import parse_size
@@ -15,11 +15,9 @@ from stolon.system.extras import pip_install
 
 @with_load_options
 def serve_model(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder, or hf://owner/repo[@rev][/folder].")
-    ],
+    model: LanguageFolder,
     options: LoadOptions,
-    file: Annotated[str | None, typer.Option(help="Which .onnx file, if the folder has several.")] = None,
+    file: FileInFolder = None,
     host: Annotated[str, typer.Option(help="Any address but loopback needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[

@@ -5,11 +5,11 @@ that checks guards, to the steps that may rely on those, and from all others to 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from stolon.core.dims import Expr, symbol, symbols_in
+from stolon.core.dims import symbol, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.guards import Bindings
 from stolon.program.program import HostCall, Segment, Step
@@ -67,14 +67,6 @@ def _only_types_its_results(step: HostCall) -> bool:
             return False
         pinned.add(own[0])
     return True
-
-
-def symbols_within(attribute: object) -> Iterator[str]:
-    if isinstance(attribute, Expr):
-        yield from symbols_in(attribute)
-    elif isinstance(attribute, tuple):
-        for part in attribute:
-            yield from symbols_within(part)
 
 
 def label_of(name: str) -> str:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from stolon.cache.packs import Place
-from stolon.core.dims import evaluate, symbols_in
+from stolon.core.dims import evaluate, symbols_in, symbols_within
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import Bindings, check, observe_values
 from stolon.program.program import HostCall, Operand
-from stolon.runtime.executor.actors import symbols_within
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.resources import ModelResources
 
