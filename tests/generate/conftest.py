@@ -1,8 +1,13 @@
+from collections import namedtuple
+
 import pytest
 
 import stolon
-from stolon.generate.decoder import Decoder
-from tests.helpers.language_models import tiny_folder
+from stolon.generate.copying_decoder import CopyingDecoder
+from stolon.generate.paged_decoder import PagedDecoder
+from tests.helpers.language_models import decoder_text, save_decoder, tiny_folder
+
+Pass = namedtuple("Pass", "parts logits")
 
 
 @pytest.fixture(scope="package")
@@ -19,8 +24,11 @@ def _private_cache(_compile_cache):
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return tiny_folder(tmp_path / "tiny")
+def folder(tmp_path, request):
+    folder = tiny_folder(tmp_path / "tiny")
+    if getattr(request, "param", "") == "copying":
+        save_decoder(folder / "model.onnx", decoder_text(pageable=False))
+    return folder
 
 
 @pytest.fixture
@@ -31,13 +39,15 @@ def lm(folder):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Each forward pass as it happens: where it starts, how many tokens it has, and its logits."""
-    seen, forward = [], Decoder.forward
+    """Each forward pass as it happens: where each request's tokens start and their number, and the logits."""
+    seen = []
+    for decoder in (PagedDecoder, CopyingDecoder):
 
-    def recorded(self, tokens, cache):
-        logits, grown = forward(self, tokens, cache)
-        seen.append((grown.length - len(tokens), len(tokens), logits.copy()))
-        return logits, grown
+        def recorded(self, extensions, forward=decoder.forward):
+            parts = [(len(x.cache.tokens), len(x.tokens)) for x in extensions]
+            logits = forward(self, extensions)
+            seen.append(Pass(parts, [row.copy() for row in logits]))
+            return logits
 
-    monkeypatch.setattr(Decoder, "forward", recorded)
+        monkeypatch.setattr(decoder, "forward", recorded)
     return seen

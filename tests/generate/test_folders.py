@@ -41,16 +41,18 @@ def generate(folder, prompt="abc", file=None, **settings):
         return lm.generate(prompt, **{"max_new_tokens": 6} | settings)
 
 
-def test_a_merged_decoder_with_a_cache_of_halves(folder):
+@pytest.mark.parametrize("pageable", [True, False])
+def test_a_merged_decoder_with_a_cache_of_halves(folder, pageable):
     (folder / "model.onnx").unlink()
     (folder / "onnx").mkdir()
     (folder / "onnx/decoder_model.onnx").touch()
-    save_decoder(folder / "onnx/decoder_model_merged.onnx", decoder_text("float16", merged=True))
+    save_decoder(folder / "onnx/decoder_model_merged.onnx", decoder_text("float16", True, pageable))
     prompt = "abc" * 50  # which must not be cut, since the branch for a cache has no mask
     with stolon.LanguageModel(folder, memory_limit=1) as lm, pytest.raises(stolon.MemoryLimitError) as caught:
         lm.submit(prompt, max_new_tokens=6)
     for limit in (None, caught.value.needed_bytes):
         with stolon.LanguageModel(folder, memory_limit=limit) as lm:
+            assert lm._decoder.is_batched == pageable
             assert lm.generate(prompt, max_new_tokens=6).tokens == greedy_tokens(prompt, 6, np.float16)
 
 
@@ -249,3 +251,11 @@ def test_the_cache_is_paired_by_name_and_sized_by_the_configuration(folder):
 def test_ports_that_cannot_be_served_are_named(folder, inputs, outputs, cause):
     with pytest.raises(stolon.ModelError, match=cause):
         ports_of(folder, inputs, outputs)
+
+
+def test_a_prompt_stays_whole_if_the_mask_fits_no_chunk_after_a_cache(folder):
+    square = "length = Shape <start = 1> (input_ids) sides = Concat <axis = 0> (length, length)"
+    mask = f"{square} wanted = LessOrEqual(key_places, query_places) visible = Expand(wanted, sides)"
+    text = decoder_text(pageable=False).replace("visible = LessOrEqual(key_places, query_places)", mask)
+    save_decoder(folder / "model.onnx", text)
+    assert generate(folder, "abc" * 50).tokens == greedy_tokens("abc" * 50, 6)

@@ -23,6 +23,8 @@ PERSON = {
     "additionalProperties": False,
 }
 
+either_decoder = pytest.mark.parametrize("folder", ["paged", "copying"], indirect=True)
+
 
 class Gate:
     """An `on_text` that holds up all requests at its first piece."""
@@ -41,6 +43,7 @@ def held_at(lm, prompt="held", **settings):
     return future, gate.opened.set
 
 
+@either_decoder
 @pytest.mark.parametrize("length", [1, 5, 128, 129, 300])
 def test_greedy_tokens_are_those_of_a_pass_over_the_whole_text(lm, length):
     expected = greedy_tokens(LONG[:length], 8)
@@ -54,10 +57,20 @@ def test_each_kind_of_prompt(lm):
         assert lm.generate(prompt, max_new_tokens=6).tokens == greedy_tokens(tokens, 6)
 
 
-def test_a_long_prompt_goes_in_chunks_and_only_the_last_logits_are_computed(lm, passes):
+@pytest.mark.parametrize(
+    ("folder", "parts"),
+    [("paged", [(0, 256), (256, 44), (300, 1)]), ("copying", [(0, 128), (128, 128), (256, 44), (300, 1)])],
+    indirect=["folder"],
+)
+def test_a_long_prompt_goes_in_chunks(lm, passes, parts):
     lm.generate(LONG[:300], max_new_tokens=2)
-    assert [each[:2] for each in passes] == [(0, 128), (128, 128), (256, 44), (300, 1)]
-    np.testing.assert_allclose(passes[2][2], next_logits(LONG[:300]), atol=1e-4)
+    assert [each.parts for each in passes] == [[part] for part in parts]
+    assert [len(each.logits) for each in passes[-3:]] == [0, 1, 1]
+    np.testing.assert_allclose(passes[-2].logits[0], next_logits(LONG[:300]), atol=1e-4)
+
+
+@pytest.mark.parametrize("folder", ["copying"], indirect=True)
+def test_only_the_last_logits_are_computed(lm):
     shapes = {"input_ids": (1, 100), "attention_mask": (1, 101), "position_ids": (1, 100)}
     assert lm._decoder._model.summary(shapes).output_shapes["logits"] == (1, 1, VOCABULARY)
 
@@ -69,20 +82,61 @@ def test_a_plain_load_of_the_same_file_still_gives_all_logits(lm, folder):
 
 
 @pytest.mark.parametrize(
-    ("earlier", "start"),
-    [(LONG[:300], 256), (LONG[:256], 128), (LONG[:400], 384), (LONG, 0), ([33, *LONG[1:300]], 0)],
+    ("folder", "earlier", "start"),
+    [
+        *(("paged", LONG[:count], count) for count in (3, 256, 300)),
+        *(("paged", *case) for case in [(LONG[:400], 399), (LONG, 399), ([33, *LONG[1:300]], 0)]),
+        *(
+            ("copying", LONG[:count], start)
+            for count, start in [(300, 256), (256, 256), (400, 384), (600, 0)]
+        ),
+    ],
+    indirect=["folder"],
 )
 def test_an_earlier_prompts_cache_is_reused_and_changes_no_bit(folder, lm, passes, earlier, start):
     lm.generate(LONG[:400], max_new_tokens=3)
-    alone = {position: logits for position, _, logits in passes}
+    alone = [row for each in passes for row in each.logits]
     with stolon.LanguageModel(folder) as other:
         other.generate(earlier, max_new_tokens=3)
         passes.clear()
         other.generate(LONG[:400], max_new_tokens=3)
-    assert passes[0][0] == start
-    assert all(np.array_equal(logits, alone[position]) for position, _, logits in passes)
+    assert passes[0].parts[0][0] == start
+    assert np.array_equal([row for each in passes for row in each.logits], alone)
 
 
+def test_a_chat_goes_on_from_the_end_of_its_last_reply(lm, passes):
+    text = [*LONG[:10], *lm.generate(LONG[:10], max_new_tokens=90).tokens, *LONG[:5]]
+    assert lm.generate(text, max_new_tokens=1).tokens == greedy_tokens(text, 1)
+    assert passes[-1].parts == [(99, 6)]
+
+
+def test_one_pass_serves_all_replies_and_fills_up_with_prompts(lm, passes):
+    first, release = held_at(lm, max_new_tokens=4)
+    prompts = [LONG[:10], LONG[100:500], LONG[100:400]]  # the last starts as the one before it
+    futures = [lm.submit(prompt, max_new_tokens=2) for prompt in prompts]
+    release()
+    assert [future.result().tokens for future in futures] == [greedy_tokens(x, 2) for x in prompts]
+    assert first.result().tokens == greedy_tokens("held", 4)
+    assert [each.parts for each in passes[1:]] == [
+        [(4, 1), (0, 10), (0, 245)],
+        [(5, 1), (10, 1), (245, 155), (245, 55)],
+        [(6, 1), (400, 1), (300, 1)],
+    ]
+
+
+def test_a_pass_that_fails_ends_only_the_request_at_fault(folder):
+    (folder / "config.json").write_text(json.dumps({"max_position_embeddings": 2 * CONTEXT}))  # it has fewer
+    with stolon.LanguageModel(folder) as lm:
+        first, release = held_at(lm, max_new_tokens=20)
+        beyond, last = lm.submit([65] * CONTEXT), lm.submit("abc", max_new_tokens=20)
+        release()
+        assert isinstance(beyond.exception(), stolon.InputError)
+        assert [first.result().tokens, last.result().tokens] == [
+            greedy_tokens(x, 20) for x in ("held", "abc")
+        ]
+
+
+@either_decoder
 def test_requests_join_between_tokens_and_get_what_they_get_alone(lm):
     requests = [
         (LONG[: 1 + 70 * i], {"seed": i, "temperature": 1, "max_new_tokens": 9 - i}) for i in range(5)
@@ -118,7 +172,7 @@ def test_a_dropped_stream_is_cancelled(lm, passes, is_read):
     del stream
     gate.opened.set()
     last.result()
-    assert len(passes) == 1 + 1 + 5
+    assert sum(len(each.parts) for each in passes) == 1 + 1 + 5
 
 
 def test_a_request_that_fails_leaves_the_others_alone(lm):
@@ -226,31 +280,33 @@ def limit_for(folder, prompt, count):
     return caught.value.needed_bytes
 
 
+@either_decoder
 def test_requests_wait_for_room_under_the_limit_that_a_refusal_names(folder, passes):
     prompts = [LONG[i : i + 500] for i in range(3)]
     limit = limit_for(folder, prompts[0], 4)
     with stolon.LanguageModel(folder, memory_limit=limit, threads=1) as lm:
-        with pytest.raises(stolon.MemoryLimitError, match="too small for a prompt of 500 tokens and 5 more"):
-            lm.submit(prompts[0], max_new_tokens=5)
+        with pytest.raises(stolon.MemoryLimitError, match="too small for a prompt of 500 tokens and 13 more"):
+            lm.submit(prompts[0], max_new_tokens=13)  # which takes another page
         first, release = held_at(lm, prompts[0], max_new_tokens=4)
         assert lm._decoder.room() <= limit - 500 * 2 * 16 * 4
         futures = [first, *(lm.submit(prompt, max_new_tokens=4) for prompt in prompts[1:])]
         release()
         assert [future.result().tokens for future in futures] == [greedy_tokens(x, 4) for x in prompts]
-    assert [each[0] for each in passes] == [0, 128, 256, 384, 500, 501, 502] * 3
+    assert [start for each in passes for start, _ in each.parts if start >= 500] == [500, 501, 502] * 3
 
 
+@either_decoder
 def test_a_reply_with_no_stated_length_ends_with_the_limit(folder):
     with stolon.LanguageModel(folder, memory_limit=limit_for(folder, LONG, 100), threads=1) as lm:
         reply = lm.generate(LONG)
     assert reply.finish_reason == "length"
-    assert 50 < len(reply.tokens) <= 100
+    assert 50 < len(reply.tokens) <= 104  # the last page has room for that many
 
 
 def test_a_cancelled_request_gives_back_its_room(folder):
     with stolon.LanguageModel(folder, memory_limit="4MiB") as lm:
         future, release = held_at(lm, LONG[:100], max_new_tokens=50)
-        assert lm._decoder.room() == (4 << 20) - 100 * 2 * 16 * 4  # only what it has needed so far
+        assert lm._decoder.room() == (4 << 20) - 128 * 2 * 16 * 4  # only the pages that it has needed so far
         future.cancel()
         release()
         wait([future], 60)

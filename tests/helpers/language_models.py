@@ -59,14 +59,16 @@ _LAYER = """
     product = MatMul(y, head)
     {logits} = Add(product, bias)
 """
+_HIDDEN_CACHE = "minus = Neg(all_v) same = Neg(minus) attended = MatMul(shares, same)"
 
 
-def decoder_text(cache="float", merged=False):
+def decoder_text(cache="float", merged=False, pageable=True):
     """One layer of attention. A merged decoder has a branch for the first pass and one for the others."""
 
     def layer(logits, keys, values):
         code = onnx.TensorProto.DataType.Value(cache.upper())
-        return _LAYER.format(code=code, logits=logits, keys=keys, values=values)
+        text = _LAYER.format(code=code, logits=logits, keys=keys, values=values)
+        return text if pageable else text.replace("attended = MatMul(shares, all_v)", _HIDDEN_CACHE)
 
     body = layer("logits", '"present.0.key"', '"present.0.value"')
     if merged:

@@ -272,6 +272,7 @@ WITHOUT_A_RULE = {
     "is flat": elementwise.ROUNDINGS,
     "reads bits or text": ["bitcast", *(x.name for x in text.PRIMITIVES)],
     "only the backward pass has it": ["windows", "cofactors", "attention_gradient"],
+    "only generation has it": ["append_to_pages", "paged_attention"],
     "is refused": [
         "if",
         "loop",

@@ -1,13 +1,17 @@
-"""The requests in flight, and the thread that takes each a step further in turn."""
+"""The requests in flight, and the thread that takes them further, a forward pass at a time."""
 
 import atexit
 import threading
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
+from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
-from stolon.generate.decoder import Decoder, Footprint, KeyValueCache
+from stolon.generate.decoder import Decoder, Extension, Footprint, KeyValueCache
 from stolon.generate.generation import Generation, Reply
 from stolon.generate.prefixes import PrefixCache
 from stolon.runtime.calls.tracebacks import drop_frames
@@ -29,10 +33,15 @@ class _Request:
     cache: KeyValueCache | None = None
 
 
-class RunningBatch:
-    """Requests join and leave between steps. The thread lives only while there are any."""
+class _Step(NamedTuple):
+    request: _Request
+    extension: Extension[Any]
 
-    def __init__(self, decoder: Decoder) -> None:
+
+class RunningBatch:
+    """Requests join and leave between passes. The thread lives only while there are any."""
+
+    def __init__(self, decoder: Decoder[Any]) -> None:
         self._decoder, self._prefixes, self._is_closed = decoder, PrefixCache(), False
         self.after_fork()
         forks.watch(self)
@@ -67,9 +76,8 @@ class RunningBatch:
         atexit.register(close := partial(self.close))  # or a pass might run on in memory that is being freed
         try:
             while requests := self._next_round():
-                running = self._running(requests)
-                for position, request in enumerate(requests):
-                    self._serve(request, may_run=position < running)
+                going = [*filter(self._goes_on, requests)]
+                self._round(going[: self._running(going)])
         finally:
             atexit.unregister(close)
 
@@ -88,21 +96,78 @@ class RunningBatch:
                 return count
         return len(requests)
 
-    def _serve(self, request: _Request, may_run: bool) -> None:
-        try:
+    def _goes_on(self, request: _Request) -> bool:
+        with self._failing(request):
             if request.future.cancelled():
                 raise CancelledError
             if self._is_closed:
                 raise StolonError(_CLOSED)
             request.deadline()
-            reply = self._step(request) if may_run else None
+            return True
+        return False
+
+    def _round(self, running: list[_Request]) -> None:
+        """Each reply gains a token. Prompts fill the rest of the pass, in the order in which they came."""
+        decoder = self._decoder
+        steps: list[_Step] = []
+        for request in sorted(running, key=lambda x: not x.generation.tokens):
+            if room := decoder.chunk - sum(len(step.extension.tokens) for step in steps):
+                with self._failing(request):
+                    steps.append(_Step(request, self._extension(request, room, running)))
+            if steps and not decoder.is_batched:
+                self._forward([steps.pop()])
+        if steps:
+            self._forward(steps)
+
+    def _extension(self, request: _Request, room: int, running: list[_Request]) -> Extension[Any]:
+        generation, prompt = request.generation, request.generation.prompt
+        if request.cache is None:
+            self._make_room(self._decoder.growth(0, 1))
+            reused = self._prefixes.fork_for(prompt[:-1], (x.cache for x in running if x.cache))
+            request.cache = reused or self._decoder.new_cache()
+        done = len(request.cache.tokens)
+        tokens = generation.tokens[-1:] or prompt[done : done + room]
+        return Extension(request.cache, tokens, wants_logits=done + len(tokens) >= len(prompt))
+
+    def _forward(self, steps: list[_Step]) -> None:
+        """A pass that fails is tried again in halves. So it fails only those that would fail alone."""
+        decoder, extensions = self._decoder, [step.extension for step in steps]
+        grown = sum(decoder.growth(len(x.cache.tokens), len(x.tokens)) for x in extensions)
+        self._make_room(grown + sum(step.request.footprint.forward for step in steps))
+        rows: Iterator[Array] | None = None
+        with self._failing(steps[0].request) if len(steps) == 1 else suppress(BaseException):
+            rows = iter(decoder.forward(extensions))
+        if rows is not None:
+            for step in steps:
+                self._advance(step.request, next(rows) if step.extension.wants_logits else None)
+        elif half := len(steps) // 2:
+            self._forward(steps[:half])
+            self._forward(steps[half:])
+
+    def _advance(self, request: _Request, logits: Array | None) -> None:
+        assert request.cache is not None
+        is_prompt, reply = not request.generation.tokens, None
+        with self._failing(request):
+            reply = None if logits is None else request.generation.advance(logits)
+            if is_prompt or reply:
+                self._prefixes.keep(request.cache)
+        if reply and self._leave(request):
+            request.future.set_result(reply)
+
+    def _make_room(self, nbytes: int) -> None:
+        while self._prefixes and self._decoder.is_short_of(nbytes):
+            self._prefixes.drop_oldest()
+
+    @contextmanager
+    def _failing(self, request: _Request) -> Iterator[None]:
+        """An error ends that request, and no other."""
+        try:
+            yield
         except BaseException as error:
             drop_frames(error)
+            self._prefixes.forget(request.cache)
             if self._leave(request):
                 request.future.set_exception(error)
-        else:
-            if reply and self._leave(request):
-                request.future.set_result(reply)
 
     def _leave(self, request: _Request) -> bool:
         """Frees its room. Returns whether anyone still waits for it."""
@@ -110,18 +175,3 @@ class RunningBatch:
         with self._lock:
             self._requests.remove(request)
         return request.future.set_running_or_notify_cancel()
-
-    def _step(self, request: _Request) -> Reply | None:
-        """One forward pass: of a chunk of the prompt, or of the latest token."""
-        decoder, generation, prompt = self._decoder, request.generation, request.generation.prompt
-        last_cut = (len(prompt) - 1) // decoder.chunk * decoder.chunk
-        request.cache = request.cache or self._prefixes.longest_within(prompt[:last_cut])
-        done = request.cache.length if request.cache else 0
-        if request.cache and done == last_cut:
-            self._prefixes.keep(prompt[:done], decoder.shareable(request.cache))
-        needed = request.footprint.forward if request.cache else sum(request.footprint)
-        while self._prefixes and decoder.room() < needed:
-            self._prefixes.drop_oldest()
-        tokens = generation.tokens[-1:] or prompt[done : done + decoder.chunk]
-        logits, request.cache = decoder.forward(tokens, request.cache)
-        return generation.advance(logits) if request.cache.length >= len(prompt) else None

@@ -1,43 +1,47 @@
-"""A decoder's forward passes. Each serves one request, and takes its cache a few tokens further."""
+"""What the running batch asks of a decoder: forward passes, and how much of a memory limit those take."""
 
 import functools
-import inspect
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import starmap
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, Self, TypeVar
 
-import numpy as np
-
-from stolon.api.load import load
 from stolon.api.model import Model
-from stolon.core.dtypes import F32, Array
-from stolon.core.errors import MemoryLimitError, ModelError
+from stolon.core.dtypes import Array
+from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import GuardFailed
 from stolon.core.sizes import format_size
-from stolon.generate.folder import ModelFolder
-from stolon.generate.ports import LOGITS, DecoderPorts
-from stolon.loading.linking import link, new_shared, programs_for
-from stolon.program.decoding import Decoding
-from stolon.runtime.executor.request import Request, never
+from stolon.runtime.executor.request import never
 from stolon.runtime.offload.budget import Use
 from stolon.runtime.offload.limit import Limit
 
-# A prompt is always cut at the multiples of this. So the passes that lead to a cache depend only on its
-# tokens, and a cache that ends at such a cut is the same to the bit whichever request made it.
-CHUNK = 128
-GROWTH = 1.25  # a cache that grows in place and is full moves to one with this much room, in whole chunks
+
+class KeyValueCache(ABC):
+    """One request's. A memory limit counts it for as long as it lives."""
+
+    tokens: list[int]  # whose keys and values it has
+
+    @abstractmethod
+    def reusable(self, count: int) -> int:
+        """From how many of its first `count` tokens another request can go on, and get the same bits."""
+
+    @abstractmethod
+    def fork(self, count: int) -> Self:
+        """A cache for that request."""
+
+    @abstractmethod
+    def for_later(self) -> Self | None:
+        """What is worth keeping for later requests."""
 
 
-@dataclass(frozen=True, eq=False)
-class KeyValueCache:
-    """Only spare rows are ever written, so requests may share one that has none. A memory limit counts it."""
+Cache = TypeVar("Cache", bound=KeyValueCache)
 
-    length: int
-    arrays: dict[str, Array]
-    claim: object = None
+
+class Extension(NamedTuple, Generic[Cache]):
+    """A request's part of a pass."""
+
+    cache: Cache
+    tokens: list[int]
+    wants_logits: bool  # those that follow its last token
 
 
 class Footprint(NamedTuple):
@@ -47,43 +51,32 @@ class Footprint(NamedTuple):
     forward: int = 0  # beside that, while one of its passes runs
 
 
-class Decoder:
-    def __init__(self, folder: ModelFolder, options: Mapping[str, Any]) -> None:
-        self.context_length = folder.context_length()
-        self._model, self._limit, self._donations = _load(folder.model, **options)
-        self._in_place = [self._model.inputs[past].name for past, _ in self._donations]
-        try:
-            self._ports = ports = DecoderPorts(self._model.inputs, self._model.outputs, folder)
-        except BaseException:
-            self.close()
-            raise
-        self.vocabulary_size = ports.vocabulary_size
-        self.chunk = CHUNK if ports.takes_chunks else self.context_length
+class Decoder(ABC, Generic[Cache]):
+    chunk: int  # the most tokens in a pass
+    is_batched: bool  # whether a pass may serve several requests
+    vocabulary_size: int
+
+    def __init__(self, model: Model, limit: Limit | None) -> None:
+        self._model, self._limit = model, limit
         self.capacity = self.room()  # for all requests together
 
-    def forward(self, tokens: Sequence[int], cache: KeyValueCache | None) -> tuple[Array, KeyValueCache]:
-        """The logits that follow `tokens`, and the cache with them in it."""
-        ports = self._ports
-        cache = cache or self._kept(0, {x.past.name: np.zeros(x.shape(0), x.past.dtype) for x in ports.cache})
-        feeds, length = ports.feeds(tokens, cache.length) | cache.arrays, cache.length + len(tokens)
-        results = self._run_in_place(feeds, length) if self._in_place else self._model.run(feeds)
-        logits = results[LOGITS]
-        if logits.shape[-1:] != (self.vocabulary_size,):
-            raise ModelError(f"logits of shape {logits.shape} are not for {self.vocabulary_size} tokens")
-        arrays = {port.past.name: results[port.present] for port in ports.cache}
-        last = logits.reshape(-1, self.vocabulary_size)[-1].astype(F32)
-        return last, self._kept(length, arrays)
+    @abstractmethod
+    def new_cache(self) -> Cache: ...
 
-    def shareable(self, cache: KeyValueCache) -> KeyValueCache:
-        """With no spare rows."""
-        used = {name: cache.arrays[name][:, :, : cache.length].copy() for name in self._in_place}
-        return replace(cache, arrays=cache.arrays | used)
+    @abstractmethod
+    def forward(self, extensions: Sequence[Extension[Cache]]) -> Sequence[Array]:
+        """One pass, which gives the logits that are wanted. If it fails, no cache has gained a token."""
+
+    def growth(self, length: int, count: int) -> int:
+        """The bytes that a cache takes before a pass that adds `count` tokens to its `length`."""
+        return 0
 
     def fit(self, prompt_length: int, least: int, most: int) -> tuple[int, Footprint]:
         """A number of new tokens, from `least` to `most`, for which the memory limit has room."""
         if not self._limit:
             return most, Footprint()
-        footprint = functools.cache(lambda count: self._footprint(prompt_length, prompt_length + count))
+        width = min(prompt_length, self.chunk)
+        footprint = functools.cache(lambda count: self._footprint(width, prompt_length + count))
         while (needed := sum(footprint(most))) > self.capacity:
             if (spare := self.capacity - sum(footprint(least))) < 0:
                 limit = self._limit.budget.limit
@@ -97,64 +90,27 @@ class Decoder:
         return most, footprint(most)
 
     def room(self) -> int:
-        """What the caches leave of the memory limit. Without one, no request needs any."""
+        """What the caches leave of the memory limit. Without one, no footprint needs any."""
         return self._limit.budget.room(Use.KEPT) if self._limit else 0
+
+    def is_short_of(self, nbytes: int) -> bool:
+        return self._limit is not None and self.room() < nbytes
 
     def close(self) -> None:
         self._model.close()
 
-    def _run_in_place(self, feeds: dict[str, Array], length: int) -> dict[str, Array]:
-        for name in self._in_place:
-            batch, heads, room, size = feeds[name].shape
-            if room < length:
-                rows = math.ceil(length * GROWTH / CHUNK) * CHUNK
-                full, feeds[name] = feeds[name], np.zeros((batch, heads, rows, size), feeds[name].dtype)
-                feeds[name][:, :, :room] = full
-        executor = self._model._open()
-        inputs, _ = fed = executor.feeder.next_inputs(feeds)
-        out = {present: inputs[past] for past, present in self._donations}
-        return executor.run(fed, None, Request(out=out), None)
-
-    def _footprint(self, prompt_length: int, length: int) -> Footprint:
+    @abstractmethod
+    def _footprint(self, width: int, length: int) -> Footprint:
         """Of a request that grows to `length` tokens. Its widest pass is taken to meet its longest cache."""
-        width = min(prompt_length, self.chunk)
-        passes = [(width, length - width)] if self._ports.takes_chunks else [(width, 0), (1, length - 1)]
-        return Footprint(self._ports.cache_bytes(length), max(starmap(self._least_room, passes)))
 
-    def _least_room(self, width: int, past: int) -> int:
+    def _least_room(self, feeds: Mapping[str, Array]) -> int:
         """Not from `summary`, which knows only shapes: a merged decoder's branch depends on a value."""
         from stolon.runtime.offload.planning.plans import planner_of  # which only a limit loads
 
-        feeds, variants = self._ports.feeds([0] * width, past), self._model._variants()
-        for port in self._ports.cache:
-            feeds[port.past.name] = np.broadcast_to(np.zeros((), port.past.dtype), port.shape(past))
-        inputs = [feeds[port.name] for port in self._model.inputs]
+        inputs, variants = [feeds[port.name] for port in self._model.inputs], self._model._variants()
         executable, bindings = variants.choose_for(inputs, (), never)
         try:
             bindings = executable.revealed_by(inputs, bindings)
         except GuardFailed as failure:
             executable = variants.choose(bindings := failure.bindings, (), [executable])
         return planner_of(executable).least(bindings)
-
-    def _kept(self, length: int, arrays: dict[str, Array]) -> KeyValueCache:
-        claim = self._limit and self._limit.keep(sum(x.nbytes for x in arrays.values()), "a key-value cache")
-        return KeyValueCache(length, arrays, claim)
-
-
-def _load(model: str, **options: Any) -> tuple[Model, Limit | None, tuple[tuple[int, int], ...]]:
-    """As `load`, but for the last position's logits. Also gives the caches that grow in place.
-
-    Stages load as they are, and keep their own limits.
-    """
-    given = inspect.signature(load).bind(model, **options)
-    given.apply_defaults()
-    chosen = SimpleNamespace(**given.arguments)
-    if chosen.stages != 1 or chosen.cluster is not None:
-        return load(model, **options), None, ()
-    shared = new_shared(chosen.device, chosen.threads, chosen.memory_limit, None)
-    programs = programs_for(model, shared, chosen.placement, chosen.precision)
-    programs.decoding = Decoding(LOGITS, () if shared.limit or programs.placement.gpus else None)
-    executor = link(programs, programs.name, shared, chosen.fallback)
-    donations = tuple((x.input, x.output) for x in executor.variants.latest.program.donations)
-    programs.decoding = Decoding(LOGITS, donations)  # every later variant must take the same caches
-    return Model(executor, on_close=shared.close), shared.limit, donations

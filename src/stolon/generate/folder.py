@@ -7,6 +7,7 @@ from typing import Any
 
 from stolon.core.errors import InputError, ModelError
 from stolon.loading import hub
+from stolon.program.decoding import Decoding
 from stolon.system.files import expanded
 
 _SMALL_FILES = (
@@ -89,6 +90,12 @@ class ModelFolder:
         if self.config.get("type") in ("phi3", "phimoe"):  # GenAI's files leave it to be told by the type
             return min(stated, 4096)
         return stated
+
+    def decoding(self) -> Decoding:
+        heads, head_size = self.size("num_attention_heads", "n_head"), self.size("head_size", "head_dim")
+        if not head_size and heads and (width := self.size("hidden_size", "n_embd")):
+            head_size = width // heads
+        return Decoding(self.context_length(), self.size("num_key_value_heads") or heads, head_size)
 
     def windows(self) -> dict[int, int]:
         """The layers whose cache GenAI's builder has given a fixed number of positions, and that number."""

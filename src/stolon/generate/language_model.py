@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stolon.core.errors import InputError
 from stolon.generate.batch import RunningBatch
-from stolon.generate.decoder import Decoder
 from stolon.generate.folder import ModelFolder
 from stolon.generate.generation import Generation, Reply
+from stolon.generate.loading import load_decoder
 from stolon.generate.settings import GenerationSettings
 from stolon.generate.tokenizer import Prompt, Tokenizer
 from stolon.runtime.executor.request import Deadline, never
@@ -34,9 +34,9 @@ class LanguageModel:
     ) -> None:
         folder = ModelFolder(model, file)
         self._tokenizer, self._defaults = Tokenizer(folder), GenerationSettings.of(folder)
-        self._decoder = Decoder(folder, options)
+        self._decoder = load_decoder(folder, options)
         self._batch = RunningBatch(self._decoder)
-        self.name, self.context_length = folder.name, self._decoder.context_length
+        self.name, self.context_length = folder.name, folder.context_length()
         self.has_chat_template = self._tokenizer.template_source is not None
 
     def generate(self, prompt: Prompt, **settings: Any) -> Reply:

@@ -1,7 +1,6 @@
-"""What each of a decoder's inputs and outputs is for, as told by their names."""
+"""How a decoder is fed as it was exported, or why it cannot be."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,8 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import ModelError
 from stolon.core.ports import Port
 from stolon.generate.folder import ENCODER_DECODER, ModelFolder
+from stolon.program.decoding import LOGITS, paired_caches, words_of
 
-LOGITS = "logits"
 # The inputs beside the cache, from the new tokens and the number of those before them.
 _FEEDS: dict[str, Callable[[Sequence[int], int], Any]] = {
     "input_ids": lambda tokens, past: [tokens],
@@ -43,11 +42,11 @@ class DecoderPorts:
         for kind, name, ports in (("input", "input_ids", given), ("output", LOGITS, results)):
             if name not in ports:
                 raise ModelError(f"{folder.model} has no {kind} {name!r}, but only {_listed(list(ports))}")
-        batch, length = ((*(given["input_ids"].shape or ()), None, None))[:2]
+        length = (*((ids := given["input_ids"]).shape or ()), None, None)[1]
         if isinstance(length, int):
             raise ModelError(f"{folder.model} fixes the length of input_ids at {length}; export it as free")
         self._plain = [port for port in inputs if port.name in _FEEDS]
-        pasts = [port for port in inputs if "past" in port.name.lower()]
+        pasts = paired_caches(inputs, outputs)
         if unknown := [port.name for port in inputs if port not in self._plain and port not in pasts]:
             raise ModelError(
                 f"{folder.model} takes {_listed(unknown)}, which cannot be fed. A decoder may take "
@@ -58,10 +57,9 @@ class DecoderPorts:
                 f"{folder.model} has no inputs for a key-value cache, such as 'past_key_values.0.key'. "
                 "Export it with them, as Optimum's task text-generation-with-past does"
             )
-        presents = {_words(name): name for name in results if "present" in name.lower()}
-        if unpaired := [port.name for port in pasts if _words(port.name) not in presents]:
+        if unpaired := [port.name for port, present in pasts.items() if not present]:
             raise ModelError(f"{folder.model} has no 'present' output to go with {_listed(unpaired)}")
-        self.cache = [CachePort(x, presents[_words(x.name)], _sizes(x, batch, folder)) for x in pasts]
+        self.cache = [CachePort(x, name, _sizes(x, ids, folder)) for x, name in pasts.items() if name]
         # The branch that reads a cache was traced on one token, and may lack the causal mask.
         self.takes_chunks = "use_cache_branch" not in given
         declared = (results[LOGITS].shape or (None,))[-1]
@@ -78,30 +76,14 @@ class DecoderPorts:
         return sum(math.prod(port.shape(length)) * port.past.dtype.itemsize for port in self.cache)
 
 
-def _words(name: str) -> tuple[str, ...]:
-    """What 'past_key_values.0.key' and 'present.0.key' have in common."""
-    return tuple(re.findall(r"[a-z]+|\d+", re.sub(r"(past|present)(_key_values)?", "", name.lower())))
-
-
-def _sizes(port: Port, batch: object, folder: ModelFolder) -> tuple[int | None, ...]:
-    """Exporters leave more than the positions free, and the configuration has the other sizes."""
-    shape = port.shape or ()
-    sizes = [
-        size if isinstance(size, int) else 1 if axis == 0 or (size and size == batch) else None
-        for axis, size in enumerate(shape)
-    ]
-    if len(sizes) == 4 and sizes[2] is None:  # the batch, the heads, the positions, and a head's size
-        heads = folder.size("num_attention_heads", "n_head")
-        sizes[1] = sizes[1] or folder.size("num_key_value_heads") or heads
-        sizes[3] = sizes[3] or folder.size("head_size", "head_dim")
-        if not sizes[3] and heads and (width := folder.size("hidden_size", "n_embd")):
-            sizes[3] = width // heads
+def _sizes(port: Port, ids: Port, folder: ModelFolder) -> tuple[int | None, ...]:
+    sizes = folder.decoding().cache_sizes(port, ids)
     if sizes.count(None) != 1:
         raise ModelError(
             f"cannot tell which axis of {port.name!r}, a {port}, holds the positions: "
             "one must be free, and the model or config.json must give the others"
         )
-    layer = next((int(word) for word in _words(port.name) if word.isdigit()), -1)
+    layer = next((int(word) for word in words_of(port.name) if word.isdigit()), -1)
     return tuple(folder.windows().get(layer) if size is None else size for size in sizes)
 
 

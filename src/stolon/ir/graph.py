@@ -156,7 +156,6 @@ class Graph:
     guards: dict[str, list[Guard]]
     bindings: Mapping[str, int]  # those that it was built with
     donations: tuple[tuple[int, int], ...] = ()  # (input, output): the output replaces that state
-    has_spare_rows: bool = False  # whether a scatter into a state only fills rows that hold nothing yet
 
     def readers(self) -> defaultdict[Value, list[Node]]:
         found: defaultdict[Value, list[Node]] = defaultdict(list)

@@ -244,9 +244,23 @@ def _indices(indices: Sequence[Value]) -> list[Value]:
 def reduce(x: Value, combine: str, axes: Iterable[int], *, keepdims: bool = True) -> Value:
     """Reduce by add, mul, max or min."""
     axes = axes_of(axes, x.rank)
-    if long := tuple(axis for axis in axes if x.shape[axis] != 1):
+    long = tuple(axis for axis in axes if x.shape[axis] != 1)
+    if long and combine == "add" and is_integer(x.dtype) and (repeated := _repeated(x)):
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        x = broadcast_to(repeated * product(x.shape[axis] for axis in axes), shape)  # so it can be a size
+    elif long:
         x = x.builder.emit("reduce", x, combine=combine, axes=long)
     return x if keepdims else squeeze(x, *axes)
+
+
+def _repeated(x: Value) -> Value | None:
+    """The constant that fills `x`, as a mask of ones."""
+    if x.op == "cast" and (source := _repeated(x.node.inputs[0])):
+        return cast(source, x.dtype)
+    is_filled = (
+        x.op == "broadcast" and x.node.inputs[0].array is not None and x.node.inputs[0].array.size == 1
+    )
+    return x.node.inputs[0] if is_filled else None
 
 
 def mean(x: Value, axes: Iterable[int]) -> Value:

@@ -8,18 +8,20 @@ from stolon.backends.cpu.target import Target
 from stolon.backends.gpu.target import Placement
 from stolon.compiler import Progress, assembly, compile_graph
 from stolon.core.dtypes import ABSENT, BOX, Array
-from stolon.core.errors import InputError, ModelError
+from stolon.core.errors import InputError
 from stolon.core.ports import Port, Signature
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
 from stolon.frontend.nodes import node_names
+from stolon.frontend.one_token import lower_one_token
 from stolon.frontend.subgraph import LoweringState
 from stolon.ir.graph import Graph
-from stolon.passes.growing_caches import grow_caches_in_place
-from stolon.passes.last_row import keep_last_row
-from stolon.passes.pipeline import optimise
+from stolon.passes.decoding.batching import Unbatchable
+from stolon.passes.decoding.last_row import keep_last_row
+from stolon.passes.decoding.paging import PagedGraph, paged_decoder
+from stolon.passes.pipeline import optimise, simplified
 from stolon.passes.training import differentiate
-from stolon.program.decoding import Decoding
+from stolon.program.decoding import LOGITS, Decoding, paged_signature
 from stolon.program.objective import Objective
 from stolon.program.program import Program, Specialisation
 from stolon.storage.scratch import Scratch
@@ -58,6 +60,11 @@ class OnnxCompiler:
     ) -> Program:
         """`keep` stores a packed weight and returns its number."""
         progress("reading", 0)
+        if not specialisation.body and (paged := self._paged()):
+            graph, page_bytes, vocabulary_size = paged
+            signature = paged_signature(self._model.signature(), vocabulary_size)
+            program = compile_graph(graph, signature, target, self._placement, keep, progress, self._without)
+            return replace(program, page_bytes=page_bytes)
         declared, objective = self._model.signature(counted=not self._objective), self._objective
         program = compile_graph(
             self._unoptimised(specialisation),
@@ -84,16 +91,19 @@ class OnnxCompiler:
         if self._objective and not specialisation.body:
             return differentiate(graph, self._objective, self._without)
         if self._decoding and not specialisation.body and graph.outputs is not None:
-            return self._for_decoding(graph, *self._decoding)
+            outputs = [output.name for output in self._model.proto.graph.output]
+            return keep_last_row(graph, outputs.index(LOGITS)) if LOGITS in outputs else graph
         return graph
 
-    def _for_decoding(self, graph: Graph, logits: str, in_place: tuple[tuple[int, int], ...] | None) -> Graph:
-        outputs = [output.name for output in self._model.proto.graph.output]
-        graph = keep_last_row(graph, outputs.index(logits)) if logits in outputs else graph
-        graph = graph if in_place == () else grow_caches_in_place(graph)
-        if in_place not in (None, graph.donations):
-            raise ModelError("the model treats its key-value cache in another way for inputs of these sizes")
-        return graph
+    def _paged(self) -> PagedGraph | None:
+        """None unless it is a decoder that can be shown to treat its cache and its positions as most do."""
+        if not (self._decoding and self._decoding.may_page):
+            return None
+        try:
+            graph = lower_one_token(self._model, self._decoding)
+            return paged_decoder(simplified(graph, self._without)) if graph else None
+        except Unbatchable:
+            return None
 
     def _lower(self, specialisation: Specialisation) -> Graph:
         if specialisation.parent is None:

@@ -34,9 +34,7 @@ def rewrite(graph: Graph, rules: Pass, without: Collection[str] = ()) -> Graph:
     """Rules can be left out by name, to find the one behind a wrong answer."""
     new = rebuild(graph, {op: [x for x in rules[op] if x.__name__ not in without] for op in rules})
     outputs = None if graph.outputs is None else [new[value] for value in graph.outputs]
-    return replace(
-        new.builder.finish(outputs), donations=graph.donations, has_spare_rows=graph.has_spare_rows
-    )
+    return replace(new.builder.finish(outputs), donations=graph.donations)
 
 
 def rebuild(graph: Graph, rules: Pass) -> Rewriter:

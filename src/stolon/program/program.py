@@ -211,6 +211,7 @@ class Program:
     independent: tuple[Independent, ...] = ()
     gpu_code: dict[str, bytes] = field(default_factory=dict)  # by device
     donations: tuple[Donation, ...] = ()
+    page_bytes: int = 0  # of one page, if it is a decoder whose key-value cache lies in pages
 
     @property
     def bodies(self) -> list[str]:

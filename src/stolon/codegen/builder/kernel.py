@@ -45,6 +45,10 @@ class Kernel(Function):
     def size(self, dim: Dim) -> Index:
         return dim if isinstance(dim, int) else self._argument(dim)
 
+    def passed(self, number: int) -> Reg:
+        """As an argument, so that kernels which differ only in this number are one."""
+        return self._argument(number)
+
     def within(self, index: Index, extent: Dim) -> Reg:
         """0 <= index < extent, in one unsigned comparison."""
         return operation("ult", self.index(index), self.size(extent), dtype=BOOL)

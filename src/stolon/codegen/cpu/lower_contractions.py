@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 from stolon.backends.cpu.target import Target
+from stolon.codegen.cpu.attention import pages
 from stolon.codegen.cpu.attention.forward import attention as attention_kernel
 from stolon.codegen.cpu.attention.gradient import AttentionGradient
 from stolon.codegen.cpu.attention.gradient import attention_gradient as attention_gradient_kernel
+from stolon.codegen.cpu.attention.paged import PagedAttention, attend_to_pages, merge_partials
 from stolon.codegen.cpu.matmul.byte_tile import ByteTile, can_multiply_bytes, round_rows, rounded_words
 from stolon.codegen.cpu.matmul.matmul import matmul
 from stolon.codegen.cpu.matmul.packed import PackedMatrix, byte_matmul, float_matmul
@@ -18,7 +20,7 @@ from stolon.codegen.cpu.matmul.winograd import winograd
 from stolon.codegen.cpu.matmul.winograd_plan import plan_winograd
 from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.expressions.lazy import Lazy, typical
-from stolon.codegen.expressions.terms import Literal, varies_along
+from stolon.codegen.expressions.terms import Literal, accesses, varies_along
 from stolon.codegen.formats import choose_format
 from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.integers import widened
@@ -43,6 +45,7 @@ from stolon.codegen.schedule.contractions import (
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, I32
+from stolon.ir.cache_layer import PAGE_LENGTH, CacheLayer
 from stolon.ir.primitives.contractions import Steps
 from stolon.ir.window import Window
 
@@ -61,6 +64,8 @@ def rules(target: Target) -> dict[str, Rule]:
         "pool": pool,
         "attention": partial(attention, target=target, masks=masks),
         "attention_gradient": partial(attention_gradient, masks=masks),
+        "append_to_pages": append_to_pages,
+        "paged_attention": paged_attention,
     }
 
 
@@ -181,6 +186,34 @@ def attention_gradient(
     if whole.shape != (0,):
         schedule.launch("attention_gradient", attention_gradient_kernel, work)
     return whole
+
+
+def append_to_pages(schedule: Schedule, *operands: Lazy, layer: CacheLayer) -> Lazy:
+    table = pages.PageTable(layer, *map(schedule.store, operands[:3]))
+    keys, values = (_read_in_rows(schedule, x) for x in operands[3:])
+    owners = Lazy.empty(table.owners.dtype, table.owners.shape)
+    schedule.launch("append", pages.append_to_pages, table, keys, values, owners)
+    return owners
+
+
+def paged_attention(
+    schedule: Schedule, *operands: Lazy, layer: CacheLayer, steps: Steps, nan_to_zero: bool
+) -> Lazy:
+    table = pages.PageTable(layer, *map(schedule.store, operands[:3]))
+    starts, queries = schedule.store(operands[3]), _read_in_rows(schedule, operands[4])
+    grid = (*queries.shape[:-1], table.pages.shape[1] * PAGE_LENGTH)
+    raw, others = Lazy.empty(F32, grid), [_read_in_rows(schedule, x) for x in operands[5:]]
+    scores, partials = stepped(raw.term, steps, others), PagedAttention.new_partials(table, queries)
+    work = PagedAttention(table, starts, queries, raw.buffer, scores, partials)
+    schedule.launch("attention", attend_to_pages, work)
+    write = partial(merge_partials, work=work, nan_to_zero=nan_to_zero)
+    return schedule.defer("merge", write, F32, (*queries.shape[:-1], layer.columns))
+
+
+def _read_in_rows(schedule: Schedule, x: Lazy) -> Lazy:
+    """A kernel that reads it by vectors computes it on the way, if that is little work."""
+    is_along = all(access.strides[-1] in (0, 1) for access in accesses(x.term))
+    return x if is_along and lower_maps.is_cheap(schedule, x) else schedule.store(x, inner=-1)
 
 
 def holds_whole_vectors(size: Dim, target: Target) -> bool:

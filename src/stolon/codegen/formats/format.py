@@ -9,7 +9,7 @@ import numpy as np
 
 from stolon.backends.cpu.target import Target
 from stolon.backends.gpu.target import GpuTarget
-from stolon.codegen.builder.pointer import Pointer
+from stolon.codegen.builder.pointer import Pointer, register_dtype
 from stolon.codegen.builder.values import Index, Reg, fma
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer
@@ -105,7 +105,7 @@ class WeightFormat:
 
     def load(self, row: Pointer, column: Index, lanes: int = 1, mask: Reg | None = None) -> Reg:
         """Neighbouring columns of a panel's row, as `dtype`."""
-        return (row + column).load(lanes, mask)
+        return (row + column).load(lanes, mask).to(register_dtype(self.dtype))
 
     def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
         return fma(left, right, total)

@@ -40,13 +40,11 @@ def write_in_place(
 def _appends(graph: Graph, state: int, output: int) -> bool:
     assert graph.outputs is not None
     node = graph.outputs[output].node
-    if node.op == "scatter" and graph.has_spare_rows:
-        return True
     return node.op == "concat" and node.attrs["axis"] == 0 and node.inputs[0] is graph.inputs[state]
 
 
 def _drop_first_write(parts: Sequence[Part], slot: int, device: str) -> bool:
-    """That of a concatenation or a scatter copies its first operand, which in this case is there already."""
+    """That of a concatenation copies its first operand, which in this case is there already."""
     for part in parts:
         if isinstance(part, OpenSegment) and part.device == device:
             for position, launch in enumerate(part.launches):

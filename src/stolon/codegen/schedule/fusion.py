@@ -9,7 +9,7 @@ from stolon.core.dtypes import is_native
 from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.primitive import Kind
 
-CONTRACTIONS = frozenset({"dot", "packed_dot", "conv", "attention", "attention_gradient"})
+CONTRACTIONS = frozenset({"dot", "packed_dot", "conv", "attention", "attention_gradient", "paged_attention"})
 MOST_OUTPUTS = 4  # of one kernel
 MOST_REPEATED = 40  # instructions for a vector; fetching one from memory takes about as long
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from stolon.core.dims import Dim, Expr, ceil_div, evaluate
+from stolon.core.dims import Dim, Expr, bounds, ceil_div, evaluate
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -77,6 +77,8 @@ def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
             index = index + size
             if low is not None and not at_most(low, index, likely=in_range):
                 index = low
+        if high is not None and bounds(index - high)[0] >= 0:
+            return high
         if isinstance(high, int) and evaluate(index, defaultdict(lambda: 1)) > high:
             in_range = None  # it could fit only if something were empty
         return index if high is None or at_most(index, high, likely=in_range) else high

@@ -95,7 +95,7 @@ def _stepped(scores: Array, others: Sequence[Array], steps: Steps) -> Array:
     return scores
 
 
-def _attention(q: Array, k: Array, v: Array, *others: Array, steps: Steps, nan_to_zero: bool) -> Array:
+def attention(q: Array, k: Array, v: Array, *others: Array, steps: Steps, nan_to_zero: bool) -> Array:
     return _dot(_weights(q, k, others, steps, nan_to_zero), v)
 
 
@@ -141,7 +141,7 @@ PRIMITIVES = (
     Primitive("pool", Kind.KERNEL, _infer_pool, _pool),  # padding takes no part
     # softmax(f(q @ k)) @ v, where f scales and masks. Each of f's `steps` is an elementwise primitive,
     # the position of the scores among its operands, and how many of the other operands it takes.
-    Primitive("attention", Kind.KERNEL, _infer_attention, _attention),
+    Primitive("attention", Kind.KERNEL, _infer_attention, attention),
     # The gradients of q, of k's transpose and of v, each with its `heads_inside`, flat and end to end.
     # The steps `back` take a gradient through f, with the other operands that `steps` leave over.
     Primitive("attention_gradient", Kind.KERNEL, _infer_attention_gradient, _attention_gradient),

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from stolon.codegen.builder.llvm import CpuPointer
-from stolon.codegen.builder.values import Index, Reg, least
+from stolon.codegen.builder.values import Index, Reg, least, select
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile
 from stolon.core.dtypes import F32, I64
@@ -20,15 +20,24 @@ class Matrix(NamedTuple):
 
 
 def multiply(
-    k: CpuKernel, tile: Tile, left: Matrix, panel: CpuPointer, out: CpuPointer, resume: Index
+    k: CpuKernel,
+    tile: Tile,
+    left: Matrix,
+    panel: CpuPointer,
+    out: CpuPointer,
+    resume: Index,
+    ahead: Index = 0,
+    pace: int = 0,
 ) -> None:
+    """The first tile prefetches `pace` bytes from `ahead` on at each step."""
     table = k.scratch(I64, tile.shape.table_width)
     with k.loop(0, left.rows, tile.shape.rows) as top:
         rows = k.vector(range(tile.shape.table_width), I64) + top
         table.store(rows * (left.across * F32.itemsize) + left.start.address)
-        sums = out + top * tile.shape.width
+        sums = out + top * (tile.sums_pitch or tile.shape.width)
         shared = (least(left.rows - top, tile.shape.rows), table.address, 1, 0, left.depth, left.along)
-        tile.call(k, Operands(*shared, panel.address, sums.address, resume, panel.address, 0))
+        fetched = ahead, select(top.equals(0), pace, 0)
+        tile.call(k, Operands(*shared, panel.address, sums.address, resume, *fetched))
 
 
 def multiply_into_lanes(

@@ -6,6 +6,7 @@ length. Where the runs end depends on the depth alone, never on the number of ro
 
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.builder.values import Index, Reg
+from stolon.codegen.formats.format import TileShape
 
 LONGEST_RUN = 128  # steps; half as many cost a large matmul 3% of its speed
 
@@ -20,14 +21,13 @@ def run_length(f: LlvmFunction, depth: Reg, multiple: int) -> Reg:
 
 
 class BlockedSums:
-    """`out` is [rows][vectors][lanes]. It is added to if `resume` is non-zero, or else replaced."""
+    """`out` is [rows][pitch]. It is added to if `resume` is non-zero, or else replaced."""
 
-    def __init__(
-        self, f: LlvmFunction, out: CpuPointer, rows: int, vectors: int, lanes: int, resume: Index
-    ) -> None:
+    def __init__(self, f: LlvmFunction, out: CpuPointer, shape: TileShape, pitch: int, resume: Index) -> None:
+        rows, vectors, lanes = shape
         self._f, self._lanes = f, lanes
         cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
-        self._places = {cell: out + number * lanes for number, cell in enumerate(cells)}
+        self._places = {(row, vector): out + (row * pitch + vector * lanes) for row, vector in cells}
         self.registers = {cell: f.variable(f.constant(0, out.dtype, lanes)) for cell in cells}
         self._resume, self._steps = f.variable(resume), f.variable(0)
 

@@ -44,6 +44,7 @@ class Tile:
     prefetch_gap: int | None = None  # if given, one prefetch a step, in turn from UNROLL runs this far apart
     pitch: int | None = None  # between the panel's rows, if it is read where it lies
     crosswise: bool = False  # whether the rows are neighbours in memory, as a transposed matrix's are
+    sums_pitch: int | None = None  # between the rows of the sums, if those are part of a wider matrix
 
     def call(self, k: CpuKernel, operands: Operands) -> None:
         name = "_".join(map(str, ("tile", self.format, *self.shape, *list(vars(self).values())[2:])))
@@ -58,9 +59,8 @@ class Tile:
     def _multiply(self, f: LlvmFunction, given: Operands, rows: int) -> None:
         format, (tallest, vectors, lanes) = self.format, self.shape
         length = format.row_length(self.shape.width)
-        sums = BlockedSums(
-            f, CpuPointer.at(f.index(given.sums), format.dtype), rows, vectors, lanes, given.resume
-        )
+        out, shape = CpuPointer.at(f.index(given.sums), format.dtype), self.shape._replace(rows=rows)
+        sums = BlockedSums(f, out, shape, self.sums_pitch or shape.width, given.resume)
         depth, step = self.depth or given.depth, given.step if self.step is None else self.step
         lines = -(-length * format.stored.itemsize // CACHE_LINE)
         prefetches = lines if rows < tallest - 1 else -(-lines // 2)

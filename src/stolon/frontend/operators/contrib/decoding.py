@@ -164,6 +164,8 @@ def _appended(past: Value | None, new: Value, cached: Value, total: Dim) -> Valu
     expect(past.rank == 4, f"a cache must be [batch, heads, sequence, head size], got {past}")
     room = past.shape[2]
     past = ops.with_shape(past, (batch, heads, room, size), "the cache does not fit")
+    if total == room + length and cached.op == "sizes" and set(cached.as_dims().flat) == {room}:
+        return ops.concat([past, new], 2)
     kept = ops.where(ops.iota(builder, room, 2, 4) < cached, past, 0)
     grown = ops.pad(kept, [(0, 0), (0, 0), (0, dims.maximum(total - room, 0)), (0, 0)])
     return ops.scatter(grown, new, *_row_indices(new, cached, length))

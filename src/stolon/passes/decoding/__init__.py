@@ -1,0 +1,1 @@
+"""Turns the graph of a language model into one that suits generation."""
