@@ -1,13 +1,17 @@
 """Weights of 2, 4 and 8 bits stay packed, and give what their float32 values give."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import stolon
-from stolon.backends.cpu.target import host_target, runnable_targets
+from stolon.backends.cpu.target import host_target, named_target, runnable_targets
 from stolon.codegen.cpu.matmul.byte_tile import can_multiply_bytes
+from stolon.loading.onnx_compiler import OnnxCompiler
+from stolon.storage.source import Source
 from tests.helpers.fences import guarded_memory
 from tests.helpers.models import load_for, parse, run_interpreter, run_onnxruntime
 
@@ -91,6 +95,14 @@ def test_on_a_gpu(form, gpu):
     with stolon.load(model, device=gpu) as loaded:
         for rows in (1, 70):
             assert error(loaded.run({"x": x[:, :rows]})["y"], x[:, :rows] @ weights) < 2e-6
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("features", [("+neon", "+dotprod"), ("+neon",)], ids=str)
+def test_arm_multiplies_bytes_if_it_has_the_dot_product(features):
+    source, target = Source(layer(8, accuracy=4)[0].SerializeToString()), named_target("armv8-a")
+    code = OnnxCompiler(source).assembly(replace(target, features=features), "*")
+    assert ("sdot" in code) == ("+dotprod" in features)
 
 
 def test_rounding_errs_no_more_than_onnxruntime():

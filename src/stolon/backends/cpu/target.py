@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from stolon.core.dtypes import DType
 from stolon.core.errors import InputError
@@ -11,6 +12,7 @@ from stolon.core.errors import InputError
 _V2 = "sse2 sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf"
 _V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
+_ARM_FEATURES = {"ASIMD": "+neon", "ASIMDDP": "+dotprod"}  # NumPy's names and LLVM's
 
 # name -> (architecture, LLVM's name, features), the most capable first
 LEVELS = {
@@ -59,6 +61,10 @@ class Target:
 @cache
 def host_target() -> Target:
     features = tuple(llvm.get_host_cpu_features().flatten().split(","))
+    # LLVM does not look for the dot product on Arm, and on some systems finds no feature at all.
+    simd = np.show_config("dicts").get("SIMD Extensions", {})
+    found = (*simd.get("baseline", ()), *simd.get("found", ()))
+    features += tuple(_ARM_FEATURES[name] for name in found if name in _ARM_FEATURES)
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 

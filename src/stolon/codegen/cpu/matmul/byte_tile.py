@@ -25,7 +25,7 @@ ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low b
 
 
 def can_multiply_bytes(target: Target) -> bool:
-    return target.has("ssse3")
+    return target.has("ssse3") or target.has("dotprod")
 
 
 def rounded_words(format: BlockFormat) -> int:
@@ -132,6 +132,13 @@ class ByteTile:
     def _add_products(self, f: LlvmFunction, total: Reg, levels: Reg, activations: Reg) -> Reg:
         """In each lane, those of four unsigned levels and four signed activations."""
         lanes, signed = total.lanes, activations.view(I8)
+        if f.has("dotprod"):
+            # SDOT takes only signed bytes. Flipping its top bit makes one of a level, less 128.
+            sdot = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+            if self.format.bits == 8:
+                lost = f.call(sdot, [total.like(0), signed.like(-128), signed], I32, lanes)
+                total, levels = total - lost, levels ^ 0x80808080
+            return f.call(sdot, [total, levels.view(I8), signed], I32, lanes)
         if has_vnni(f):
             return f.call(
                 f"llvm.x86.avx512.vpdpbusd.{lanes * 32}", [total, levels.view(I8), signed], I32, lanes
