@@ -13,6 +13,7 @@ from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
 from stolon.ir.primitives import packed
 from stolon.ir.window import Window
+from stolon.storage.pieces import SMALL_BYTES
 
 BYTES = (I8, U8)
 SMALLEST_NORMAL = 2.0**-126
@@ -70,6 +71,30 @@ def packed_matmul(
         zeros = x.builder.constant([[first]], F32)
     scales, zeros = ops.cast(scales, F32), ops.cast(zeros, F32)
     return x.builder.emit("packed_dot", x, levels, scales, zeros, bits=bits, may_round=may_round)
+
+
+def unpack(x: Value, bits: int) -> Value:
+    """The fields of each byte along the last axis, low bits first."""
+    expect(x.dtype == U8 and x.rank > 0, f"packed values must be bytes, got {x}")
+    expect(bits in packed.BITS, f"values of {bits} bits are not supported, only of 2, 4 or 8")
+    if bits == 8:
+        return x
+    # Stacked rather than broadcast: a constant folds only if it is no larger than its operands together.
+    fields = [ops.apply("shr", x, shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return ops.reshape(ops.stack(fields, -1), (*x.shape[:-1], x.shape[-1] * len(fields)))
+
+
+def gather_levels(table: Value, index: Value, *, axis: int) -> Value:
+    """A gather of bytes. A large constant is stored in the fewest bits that hold it."""
+    array = table.array
+    if array is not None and array.dtype in BYTES and array.nbytes >= SMALL_BYTES and axis < table.rank - 1:
+        (low, bits), length = packed.fewest_bits(array), math.prod(array.shape[axis + 1 :])
+        if bits < 8 and length * bits % 8 == 0:
+            levels = packed.packed_levels(array.reshape(-1, 1, length), low, bits)
+            stored = table.builder.constant(levels.reshape(*array.shape[: axis + 1], -1))
+            rows = ops.cast(unpack(ops.gather(stored, index, axis=axis), bits), table.dtype) + low
+            return ops.reshape(rows, (*rows.shape[:-1], *table.shape[axis + 1 :]))
+    return ops.gather(table, index, axis=axis)
 
 
 def scaled(total: Value, a_scale: Value, b_scale: Value) -> Value:

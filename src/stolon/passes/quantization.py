@@ -4,9 +4,9 @@ from stolon.core.dims import Shape, product
 from stolon.core.dtypes import F32
 from stolon.ir import ops, quantized
 from stolon.ir.graph import Node, Value
-from stolon.ir.primitives.packed import BITS, BLOCKS, packed_levels
+from stolon.ir.primitives.packed import BLOCKS, fewest_bits, packed_levels
 from stolon.passes.rewrite import Rewriter
-from stolon.storage.pieces import elementwise, pieces
+from stolon.storage.pieces import elementwise
 
 DEEPEST = (2**31 - 1) // 255**2  # a longer sum could overflow int32, where the model's floats would not
 
@@ -37,7 +37,7 @@ def _reshaped(parameter: Value, old: Shape, shape: Shape) -> Value | None:
 
 
 def dequantize_after_gather(new: Rewriter, node: Node, table: Value, *indices: Value) -> Value | None:
-    """An embedding table stays in bytes."""
+    """An embedding table stays quantised."""
     if len(indices) != 1:
         return None
     (index,), axis = indices, node.attrs["axis"]
@@ -52,7 +52,7 @@ def dequantize_after_gather(new: Rewriter, node: Node, table: Value, *indices: V
         return ops.reshape(parameter, (*before, *(1,) * index.rank, *after))
 
     x, scale, zero = source.node.inputs
-    rows = quantized.dequantize(ops.gather(x, index, axis=axis), picked(scale), picked(zero))
+    rows = quantized.dequantize(quantized.gather_levels(x, index, axis=axis), picked(scale), picked(zero))
     return ops.reshape(rows, node.output.shape)
 
 
@@ -91,9 +91,7 @@ def keep_blocks_packed(new: Rewriter, node: Node, left: Value, right: Value) -> 
         or not x.array.size
     ):
         return None
-    low = min(int(piece.min()) for _, piece in pieces(x.array))
-    span = max(int(piece.max()) for _, piece in pieces(x.array)) - low
-    bits = next(bits for bits in BITS if span < 1 << bits)
+    low, bits = fewest_bits(x.array)
     levels = new.builder.constant(packed_levels(x.array.transpose(2, 0, 1), low, bits))
     scales, zeros = (ops.transpose(ops.squeeze(ops.cast(p, F32), 1), (1, 0)) for p in (scale, zero))
     return quantized.packed_matmul(left, levels, scales, zeros - low, bits, may_round=False)

@@ -60,6 +60,8 @@ class Launch(NamedTuple):
     pieces: Pieces | None = None
     # Slots (source, result) that may be the same memory: each element is read just where it is written.
     in_place: tuple[tuple[int, int], ...] = ()
+    # A lookup's table is [panel][element of a row][row of the panel], with this many rows to a panel.
+    panel_width: int = 1
 
     @property
     def slots(self) -> list[int]:

@@ -30,6 +30,7 @@ class Kernel(Function):
         self.flops: Dim = 0
         self.checks: dict[tuple[Origin, Dim], int] = {}
         self.divisible: tuple[Buffer, int] | None = None
+        self.panel_width = 1  # of a lookup
         self._in_step: Mapping[Buffer, list[Buffer]] = {}
         self._read_in_step: dict[Buffer, list[Buffer]] = {}
         self._read_freely: set[Buffer] = set()

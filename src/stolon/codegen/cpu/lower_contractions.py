@@ -21,7 +21,7 @@ from stolon.codegen.cpu.matmul.winograd_plan import plan_winograd
 from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Literal, accesses, varies_along
-from stolon.codegen.formats import choose_format
+from stolon.codegen.formats import choose_format, packed_tables
 from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.integers import widened
 from stolon.codegen.schedule import lower_maps
@@ -74,6 +74,8 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     a, b = format.left_operand(schedule, a, -1), format.right_operand(schedule, b)
     a, b = with_fewest_batches(schedule, schedule.store(a), schedule.store(b))
     panels = replace(cut_into_panels(b, format, target), warm=schedule.repeated)
+    if panels.packed:
+        schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
     write = partial(matmul, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
     return schedule.defer("dot", write, b.dtype, shape)
 
@@ -95,6 +97,7 @@ def packed_dot(
     tile = ByteTile.shape(target) if rounds else FLOATS.largest_tile(target)
     format = BlockFormat.of(levels, zeros, bits, tile.width)
     right = PackedMatrix(format, format.packed(levels, scales, zeros), typical(depth), typical(columns))
+    schedule.packed_tables += format.tables(right.packed, levels, scales, zeros)
     if not rounds:
         write = partial(float_matmul, left=as_rows(schedule, x), right=right)
     else:

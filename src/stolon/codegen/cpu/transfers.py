@@ -8,8 +8,10 @@ from stolon.backends.cpu.abi import TRANSFER_BLOCK, TRANSFER_FAILED
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
 from stolon.codegen.builder.values import Reg, select, smaller
-from stolon.core.dtypes import I32, I64
+from stolon.core.dtypes import I32, I64, U8
 from stolon.system import libc
+
+PANEL_CHUNK = 16 << 10  # bytes of the stack, through which a panel passes to give up one row
 
 
 def transfer_kernels(target: Target) -> list[LlvmDefinition]:
@@ -35,14 +37,27 @@ def _prefetch(target: Target) -> LlvmDefinition:
 
 
 def _rows(target: Target) -> LlvmDefinition:
-    """A unit is one index. Its only check is that of the lookup which it stands in for."""
+    """A unit is one index. Its only check is that of the lookup which it stands in for.
+
+    With `width` rows to a panel, the elements of a row lie that many apart.
+    """
     f = LlvmFunction(target, 4)
-    file, offset, rows, row_bytes, indices, result = _arguments(f, 6)
+    file, offset, rows, row_bytes, width, itemsize, indices, result = _arguments(f, 8)
+    chunk = CpuPointer(f, U8, f.stack(U8, PANEL_CHUNK).name)
+    share = PANEL_CHUNK // (width * itemsize) * itemsize  # of a chunk's bytes, for each row
     with f.loop(f.parameters[1], f.parameters[2]) as unit:
         index = CpuPointer.at(indices, I64)[unit]
         row = select(index < 0, index + rows, index)
         f.return_if((row < 0) | (row >= rows), 1)
-        _move(f, libc.READ_AT, file, result + unit * row_bytes, row_bytes, offset + row * row_bytes)
+        panel, own = offset + row // width * width * row_bytes, chunk + row % width * itemsize
+        destination = CpuPointer.at(result, U8) + unit * row_bytes
+        with f.when(width.equals(1)):
+            _move(f, libc.READ_AT, file, destination.address, row_bytes, panel)
+        with f.when(width > 1), f.loop(0, row_bytes, share) as done:
+            size = smaller(row_bytes - done, share)
+            _move(f, libc.READ_AT, file, chunk.address, size * width, panel + done * width)
+            with f.loop(0, size, itemsize) as at, f.loop(0, itemsize) as byte:
+                destination[done + at + byte] = own[at * width + byte]
     return f.finish("read_rows")
 
 

@@ -6,6 +6,7 @@ levels, as many to a word as fit. A row of scales follows, and then one of zero 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer, Literal
 from stolon.codegen.formats.format import as_panels
-from stolon.core.dtypes import F32, I32, U32, Array
+from stolon.codegen.schedule.schedule import PackedTable
+from stolon.core.dtypes import F32, I32, U8, U32, Array
 from stolon.storage.pieces import PIECE_ELEMENTS, derive, release
 from stolon.storage.scratch import Box
 
@@ -61,13 +63,19 @@ class BlockFormat:
 
         def contents() -> Array:
             parameters = [scales] if self.zero is not None else [scales, zeros]
-            sources = [
-                levels.array(),
-                *(np.broadcast_to(_array(x), (columns, blocks))[..., None] for x in parameters),
-            ]
+            sources = [levels.array(), *(_by_block(x, columns, blocks) for x in parameters)]
             return derive(sources, shape, U32, parts(sources))
 
         return Buffer(U32, shape[0] * shape[1], contents)
+
+    def tables(self, panels: Buffer, levels: Lazy, scales: Lazy, zeros: Lazy) -> list[PackedTable]:
+        """Where a lookup would find each of the three."""
+        (columns, blocks, size), words = map(typical, levels.shape), self.block_words // self.width
+        found = [PackedTable(levels.array, (columns, blocks, size), panels, self.width, U8, 4 * words)]
+        for row, x in enumerate([scales, zeros][: words - self.level_rows], self.level_rows):
+            values = partial(_by_block, x, columns, blocks)
+            found.append(PackedTable(values, (columns, blocks, 1), panels, self.width, F32, words, row))
+        return found
 
     # In a kernel. `block` points into a block's first row, at the first of the columns that are wanted.
 
@@ -87,6 +95,10 @@ class BlockFormat:
         shift = position * self.bits
         fields = (words >> (shift if isinstance(shift, int) else shift.to(U32))) & (1 << self.bits) - 1
         return (fields.to(I32).to(F32) - zeros) * scales
+
+
+def _by_block(parameter: Lazy, columns: int, blocks: int) -> Array:
+    return np.broadcast_to(_array(parameter), (columns, blocks))[..., None]
 
 
 def _array(constant: Lazy) -> Array:

@@ -6,7 +6,7 @@ from functools import partial
 from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Apply, Literal
-from stolon.codegen.formats import choose_format
+from stolon.codegen.formats import choose_format, packed_tables
 from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.gpu.attention.few_queries import Parts
 from stolon.codegen.gpu.attention.forward import attention as attention_kernel
@@ -66,6 +66,8 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: GpuTarget) -> Lazy:
         return Lazy.dense(result, shape)
     batch = a.shape[:-2]
     right = _columns(a.dtype, b, batch, target)
+    if isinstance(right, PackedColumns):
+        schedule.packed_tables += packed_tables(right.format, b, right.packed, PANEL)
     write = partial(matmul, batch=batch, left=Strided(a), right=right, grouped=False)
     return schedule.defer("dot", write, dtype, shape)
 
@@ -76,6 +78,7 @@ def packed_dot(
     """The rows stay float32, whatever the model allows."""
     format, columns = BlockFormat.of(levels, zeros, bits, PANEL), levels.shape[0]
     right = BlockColumns(format, format.packed(levels, scales, zeros), columns, x.shape[-1])
+    schedule.packed_tables += format.tables(right.packed, levels, scales, zeros)
     write = partial(matmul, batch=(), left=Strided(as_rows(schedule, x)), right=right, grouped=False)
     return schedule.defer("dot", write, F32, (*x.shape[:-1], columns))
 

@@ -136,6 +136,7 @@ class Assembler:
             tuple(k.checks),
             tuple(dict.fromkeys(self._address(buffer, device).slot for buffer in k.written)),
             in_place=tuple((self._slot(x, device), self._slot(y, device)) for x, y in k.in_place),
+            panel_width=k.panel_width,
         )
         if k.divisible is not None:
             weight, count = k.divisible

@@ -17,7 +17,7 @@ from stolon.codegen.expressions.terms import (
     walk,
 )
 from stolon.codegen.schedule.narrowing import narrowest_exact
-from stolon.codegen.schedule.schedule import Schedule
+from stolon.codegen.schedule.schedule import Schedule, TableLookup
 from stolon.core.dims import Dim, Shape, bounds, product
 from stolon.core.dtypes import BOOL, I64, Array, DType, is_float, is_native
 from stolon.ir.graph import Node
@@ -130,24 +130,29 @@ def reduce(schedule: Schedule, value: Lazy, *, combine: str, axes: tuple[int, ..
 
 def gather(schedule: Schedule, data: Lazy, *indices: Lazy, axis: int) -> Lazy:
     data = schedule.store(data)
-    if axis == 0 and len(indices) == 1 and _is_large_table(data) and 0 not in indices[0].shape:
-        return _look_up(schedule, data, schedule.dense(indices[0]))
+    if axis == 0 and len(indices) == 1 and _is_lookup(schedule, data, indices[0]):
+        return _look_up(schedule, data, indices[0])
     return _bounded(schedule, _indexed(schedule, data, indices, axis))
 
 
-def _is_large_table(data: Lazy) -> bool:
-    if not (data.is_constant and data.is_dense()):
+def _is_lookup(schedule: Schedule, table: Lazy, indices: Lazy) -> bool:
+    """In a large table, or in one that goes with it, as the scales of a quantised table do."""
+    if not (table.is_constant and table.is_dense()) or 0 in (*table.shape, *indices.shape):
         return False
-    row, rows = typical(product(data.shape[1:])) * data.dtype.itemsize, typical(data.shape[0])
-    return row >= SHORTEST_ROW and row * rows >= SMALLEST_TABLE
+    row, rows = typical(product(table.shape[1:])) * table.dtype.itemsize, typical(table.shape[0])
+    return indices in schedule.lookup_indices or (row >= SHORTEST_ROW and row * rows >= SMALLEST_TABLE)
 
 
 def _look_up(schedule: Schedule, table: Lazy, indices: Lazy) -> Lazy:
     """In a launch of its own, which a memory limit replaces with reads of just those rows from disk."""
+    if indices not in schedule.lookup_indices:
+        schedule.lookup_indices[indices] = schedule.dense(indices)
+    indices = schedule.lookup_indices[indices]
     rows = _indexed(schedule, table, (indices,), 0)
     if indices.is_constant:
         return rows
     result = Lazy.empty(rows.dtype, rows.shape)
+    schedule.lookups[len(schedule.steps)] = TableLookup(table, indices.buffer, result.buffer)
     schedule.launch(LOOKUP, schedule.backend.pointwise, Assignment.of(rows, result))
     return result
 

@@ -13,6 +13,7 @@ from stolon.codegen.schedule.backend import Backend, Rule
 from stolon.codegen.schedule.fusion import Fusion, is_elementwise, plan_fusion
 from stolon.codegen.schedule.placement import Sites, place, runs_on_host
 from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep, Schedule
+from stolon.codegen.schedule.tied_tables import share_tied_tables
 from stolon.core.dtypes import is_native
 from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.primitive import Kind
@@ -48,6 +49,7 @@ def lower(graph: Graph, placement: Placement, backends: Mapping[str, Backend]) -
         for index, home in enumerate(homes):
             schedule.backend = home
             results[index] = schedule.dense(results[index])
+    share_tied_tables(schedule)
     return Lowered([x.buffer for x in inputs], schedule.steps, results, placement.device)
 
 

@@ -9,7 +9,7 @@ from stolon.codegen.expressions.lazy import Lazy, reshape_groups, typical
 from stolon.codegen.expressions.terms import Buffer, accesses, varies_along
 from stolon.codegen.schedule.backend import Backend
 from stolon.core.dims import Dim, Shape, minimum, product
-from stolon.core.dtypes import DType, is_native
+from stolon.core.dtypes import Array, DType, is_native
 from stolon.ir.graph import Node
 from stolon.ir.origin import Origin
 
@@ -30,6 +30,29 @@ class HostStep(NamedTuple):
 class RepeatStep(NamedTuple):
     times: Dim
     body: list[KernelStep]
+
+
+class TableLookup(NamedTuple):
+    """What a launch of the family `LOOKUP` does."""
+
+    table: Lazy
+    indices: Buffer
+    result: Buffer
+
+
+class PackedTable(NamedTuple):
+    """Constants that a matmul keeps in its `panels`, as [panel][element of a column][column of the panel].
+
+    Read as `dtype`, a column is blocks of `pitch` elements, each of which has its values from `start` on.
+    """
+
+    values: Callable[[], Array]
+    shape: tuple[int, int, int]  # of those: [columns, blocks, values of a block]
+    panels: Buffer
+    width: int  # the columns in a panel
+    dtype: DType
+    pitch: int
+    start: int = 0
 
 
 class _Deferred(NamedTuple):
@@ -54,6 +77,9 @@ class Schedule:
         self.backend, self.repeated = backend, repeated
         self.steps: list[KernelStep | HostStep | RepeatStep] = []
         self.origin = Origin("", "")
+        self.lookups: dict[int, TableLookup] = {}  # by their places in `steps`
+        self.lookup_indices: dict[Lazy, Lazy] = {}  # each with its dense form
+        self.packed_tables: list[PackedTable] = []
         self._deferred: dict[Buffer, _Deferred] = {}
         self._fused: set[Buffer] = set()  # deferred, but run once already: the next reader stores them
         self._positions = itertools.count()

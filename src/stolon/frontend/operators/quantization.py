@@ -32,11 +32,15 @@ def dequantize(x: Value, scale: Value, zero: Value) -> Value:
     scale = convert(scale, F32)
     if is_float(x.dtype):
         return (convert(x, F32) - convert(zero, F32)) * scale
-    if not is_native(x.dtype):
-        x, zero = convert(x, I8), convert(zero, I8)
+    x, zero = as_bytes(x), as_bytes(zero)
     if x.dtype in quantized.BYTES and x.rank > 1:  # may be the operand of a matmul, or a table
         return quantized.dequantize(x, scale, zero)
     return ops.cast(quantized.centred(x, zero), F32) * scale
+
+
+def as_bytes(x: Value) -> Value:
+    """Integers of fewer bits, which kernels do not know. Any other type stays."""
+    return x if is_native(x.dtype) or is_float(x.dtype) else ops.cast(x, I8)
 
 
 def dequantize_blocks(x: Value, scale: Value, zero: Value, axis: int, block: int) -> Value:

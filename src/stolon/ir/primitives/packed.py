@@ -10,6 +10,13 @@ BITS = (2, 4, 8)
 BLOCKS = range(16, 1025, 16)  # each is whole vectors of activations, and whole words of weights
 
 
+def fewest_bits(values: Array) -> tuple[int, int]:
+    """The lowest of some bytes, and the bits that hold each less that."""
+    low = min(int(piece.min()) for _, piece in pieces(values))
+    span = max(int(piece.max()) for _, piece in pieces(values)) - low
+    return low, next(bits for bits in BITS if span < 1 << bits)
+
+
 def packed_levels(values: Array, low: int, bits: int) -> Array:
     """`values - low`, from [columns, blocks, block] to [columns, blocks, bytes]."""
     shifts, (columns, blocks, block) = np.arange(0, 8, bits, dtype=U8), values.shape

@@ -13,8 +13,9 @@ from stolon.codegen.cpu.matmul.tile import Operands, Tile
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.formats.format import TileShape, WeightFormat
+from stolon.codegen.schedule.tied_tables import are_subnormal
 from stolon.core.dims import Dim, ceil_div
-from stolon.core.dtypes import F32, U32, Array
+from stolon.core.dtypes import F32, Array
 from stolon.storage.pieces import pieces
 
 STREAM_DISTANCE = 4096  # how far ahead a single tile prefetches
@@ -103,7 +104,6 @@ def _lift_subnormals(weights: Array, has_ordinary_weights: Callable[[], bool]) -
     Beside weights of ordinary size they become the smallest normal number. That moves a product by
     less than 2**-126 of its other factor and, unlike zero, keeps an infinity infinite.
     """
-    magnitudes = weights.view(U32) & 0x7FFFFFFF
-    subnormal = magnitudes - np.uint32(1) < 0x7FFFFF
+    subnormal = are_subnormal(weights)
     if subnormal.any() and has_ordinary_weights():
         weights[subnormal] = np.copysign(np.float32(2.0**-126), weights[subnormal])

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import I64
 from stolon.frontend.operators.activations import gelu, relu, swish
-from stolon.frontend.operators.contrib.packed import unpack, zero_points
+from stolon.frontend.operators.contrib.packed import zero_points
 from stolon.frontend.operators.quantization import dequantize_blocks
 from stolon.frontend.registry import checked, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
+from stolon.ir.quantized import unpack
 
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "identity": lambda x: x,

@@ -1,13 +1,16 @@
 """The com.microsoft operators whose weights are quantised in blocks, and packed several to a byte."""
 
+from collections.abc import Callable
+
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, I64, U8, is_float
-from stolon.frontend.operators.quantization import dequantize, dequantize_blocks
+from stolon.frontend.operators.quantization import as_bytes, dequantize, dequantize_blocks
 from stolon.frontend.registry import operator
 from stolon.ir import ops, quantized
 from stolon.ir.graph import Builder, Value
 from stolon.ir.primitive import expect
 from stolon.ir.primitives.packed import BITS, BLOCKS
+from stolon.ir.quantized import unpack
 
 _INTEGER_ACCURACY = 4  # the level that allows activations of 8 bits
 
@@ -124,30 +127,23 @@ def gather_block_quantized(
     count, indices = table.shape[axis], ops.cast(indices, I64)
     inside = (indices >= -count) & (indices < count)
 
-    def picked(x: Value) -> Value:
+    def picked(x: Value, gather: Callable[..., Value] = ops.gather) -> Value:
         x = ops.broadcast_to(x, (*table.shape[: axis + 1], *x.shape[axis + 1 :]))
-        return ops.gather(x, ops.where(inside, indices, 0), axis=axis)
+        return gather(x, ops.where(inside, indices, 0), axis=axis)
 
-    levels, scales, zeros = picked(table), picked(scales), None if zeros is None else picked(zeros)
     if table.dtype == U8:
-        levels, zeros = unpack(levels, bits), zero_points(table.builder, zeros, scales.shape, bits)
-    elif zeros is None:
-        zeros = table.builder.constant(0, table.dtype)
+        levels = unpack(picked(table), bits)
+        # A byte for each, so that a matmul which shares the table also has its zero points.
+        given, zeros = zeros, zero_points(table.builder, zeros, scales.shape, bits)
+        zeros = ops.reshape(zeros, ()) if given is None else picked(zeros)
+    else:
+        levels = picked(as_bytes(table), quantized.gather_levels)
+        zeros = table.builder.constant(0, levels.dtype) if zeros is None else picked(as_bytes(zeros))
+    scales = picked(scales)
     block = block_size or table.builder.assume.concrete(table.shape[blocked])
     y = dequantize_blocks(levels, scales, zeros, blocked + indices.rank - 1, block)
     inside = ops.reshape(inside, (*indices.shape, *(1,) * (table.rank - axis - 1)))
     return ops.cast(ops.where(inside, y, 0), scales.dtype)
-
-
-def unpack(packed: Value, bits: int) -> Value:
-    """The fields of each byte along the last axis, low bits first."""
-    expect(packed.dtype == U8 and packed.rank > 0, f"packed values must be bytes, got {packed}")
-    expect(bits in BITS, f"values of {bits} bits are not supported, only of 2, 4 or 8")
-    if bits == 8:
-        return packed
-    # Stacked rather than broadcast: a constant folds only if it is no larger than its operands together.
-    fields = [ops.apply("shr", packed, shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return ops.reshape(ops.stack(fields, -1), (*packed.shape[:-1], packed.shape[-1] * len(fields)))
 
 
 def zero_points(builder: Builder, given: Value | None, shape: tuple[Dim, ...], bits: int) -> Value:

@@ -125,12 +125,14 @@ class Streamer:
     def _reading_rows(self, lookup: Launch, table: int) -> Launch:
         (result,), ((_, rows),), (file, offset, size) = lookup.writes, lookup.checks, self._extent(table)
         (indices,) = set(lookup.slots) - {table, result}
+        width, itemsize = lookup.panel_width, self._slots[table].dtype.itemsize
+        layout = rows, ceil_div(size, ceil_div(rows, width) * width), width, itemsize
         return lookup._replace(
             kernel="read_rows",
             family=TRANSFER,
             units=self._slots[indices].size,
             grain=ROWS_PER_TASK,
-            arguments=(file, offset, rows, ceil_div(size, rows), Address(indices), Address(result)),
+            arguments=(file, offset, *layout, Address(indices), Address(result)),
         )
 
     def _pointed(self, task: Task, buffers: dict[int, tuple[Extent, int]]) -> Task:
