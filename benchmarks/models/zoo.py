@@ -63,8 +63,12 @@ MODELS: dict[str, Callable[[Path], None]] = {
 
 
 def model_path(name: str) -> Path:
-    """Return the model's file, building it on first use."""
-    build, target = MODELS[name], zoo_folder() / f"{name}.onnx"
+    return built(f"{name}.onnx", MODELS[name])
+
+
+def built(name: str, build: Callable[[Path], None]) -> Path:
+    """Return the zoo's file or folder of that name, building it on first use."""
+    target = zoo_folder() / name
     if not target.exists():
         print(f"building {target}", file=sys.stderr)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -25,13 +26,13 @@ def cold_start(job: TimingJob) -> float:
         return seconds_to_first_result("stolon", job, cache)
 
 
-def warm_starts(job: TimingJob, rounds: int) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {engine: [] for engine in ENGINES}
+def warm_starts(engines: Sequence[str], job: TimingJob, rounds: int) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {engine: [] for engine in engines}
     with tempfile.TemporaryDirectory() as cache:
-        for engine in ENGINES:  # untimed: fills Stolon's cache, and the system's with both engines' files
+        for engine in engines:  # untimed: fills Stolon's cache, and the system's with both engines' files
             seconds_to_first_result(engine, job, cache)
         for number in range(rounds):
-            for engine in rotated(ENGINES, number):
+            for engine in rotated(engines, number):
                 seconds[engine].append(seconds_to_first_result(engine, job, cache))
     return seconds
 
@@ -44,7 +45,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     job = CASES["minilm-1x128"].job(arguments.threads)
-    ours, theirs = warm_starts(job, arguments.rounds).values()
+    ours, theirs = warm_starts(ENGINES, job, arguments.rounds).values()
     ratio = median(our / their for our, their in zip(ours, theirs, strict=True))
     cold = median(cold_start(job) for _ in range(arguments.cold_rounds))
     print(describe_setup(ENGINES))
