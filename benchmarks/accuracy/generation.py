@@ -25,8 +25,11 @@ def compare(folder: Path) -> bool:
         alone = [lm.generate(prompt, **settings).tokens for prompt, _ in cases]
         futures = [lm.submit(prompt, **settings) for prompt, _ in cases]
         together = [future.result().tokens for future in futures]
+        is_paged = lm._decoder.is_batched
     finding = f"{folder.name}: {sum(map(len, expected))} tokens, of {len(cases)} prompts"
-    return check(alone == together == expected, finding)
+    return check(
+        is_paged and alone == together == expected, finding + ("" if is_paged else ", with no pages")
+    )
 
 
 def main() -> int:

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-not-found"
 """SmolLM2 as people ship it: from GenAI's builder, from Optimum, and for llama.cpp."""
 
 import json

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-not-found"
 """The engines that generate text. Each decodes greedily, and tells when it had each token.
 
 It is also the program in an engine's process, so it imports an engine only to run it.
@@ -92,6 +91,12 @@ class GenAI:
             seconds.append(perf_counter() - start)
         return TimedReply(generator.get_sequence(0)[len(prompt) :].tolist(), seconds)
 
+    def text_of(self, reply: TimedReply) -> str:
+        """Stolon's replies always have their text, so a start-up is timed to that."""
+        import onnxruntime_genai as genai
+
+        return str(genai.Tokenizer(self._model).decode(np.array(reply.tokens)))
+
 
 class LlamaCpp:
     def __init__(self, file: Path, context: int, flash_attention: bool) -> None:
@@ -131,7 +136,7 @@ def _load_stolon(folder: str, options: Mapping[str, Any]) -> Run:
 
 def _load_genai(folder: str, options: Mapping[str, Any]) -> Run:
     generator = GenAI(Path(folder))
-    return lambda feeds: [generator.generate(feeds["prompt"].tolist(), options["new"]).tokens]
+    return lambda feeds: [generator.text_of(generator.generate(feeds["prompt"].tolist(), options["new"]))]
 
 
 if __name__ == "__main__":

@@ -2,10 +2,15 @@ import numpy as np
 import pytest
 
 import stolon
-from stolon.generate.sampling import Sampler, distribution
+from stolon.generate.sampling import Sampler
 from stolon.generate.settings import GenerationSettings
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32))
+
+
+def shares_drawn(logits, count, **settings):
+    sampler = Sampler(GenerationSettings(seed=0, **settings), [0], len(logits))
+    return np.bincount([sampler.choose(logits) for _ in range(count)], minlength=len(logits)) / count
 
 
 @pytest.mark.parametrize(
@@ -23,28 +28,29 @@ LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32))
     ],
 )
 def test_the_distribution(settings, shares):
-    candidates, weights = distribution(LOGITS, GenerationSettings(**settings))
-    found = np.bincount(candidates, weights, len(LOGITS))
-    np.testing.assert_allclose(found / found.sum(), np.divide(shares, sum(shares)), atol=1e-6)
+    found = shares_drawn(LOGITS, 2000, **settings)
+    np.testing.assert_allclose(found, np.divide(shares, sum(shares)), atol=0.03)
+    assert np.array_equal(found > 0, np.greater(shares, 0))
 
 
-@pytest.mark.parametrize("top_k", [0, 1, 7, 50, 1002])
-def test_a_large_vocabulary_gives_what_a_full_sort_does(top_k):
-    random = np.random.default_rng(top_k)
-    for top_p in (0.3, 0.9, 0.999, 1):
-        logits = 3 * random.standard_normal(1003, np.float32)
-        logits[-1] = logits.max() + 0.1  # which lies in no whole row of groups
-        order = np.argsort(-logits)[: top_k or None]
-        weights = np.exp(logits[order], dtype=float)
-        expected = order[weights.cumsum() - weights < top_p * weights.sum()]
-        candidates, _ = distribution(logits, GenerationSettings(top_k=top_k, top_p=top_p))
-        assert candidates.tolist() == sorted(expected)
+@pytest.mark.parametrize("top_k", [0, 1, 7, 50, 1202])
+@pytest.mark.parametrize("top_p", [0.3, 0.9, 1])
+def test_a_large_vocabulary_gives_what_a_full_sort_does(top_k, top_p):
+    logits = 3 * np.random.default_rng(top_k).standard_normal(1203, np.float32)
+    logits[-1] = logits.max() + 0.1  # which lies in no whole row of groups, and in no whole block
+    order = np.argsort(-logits)[: top_k or None]
+    weights = np.exp(logits[order], dtype=float)
+    weights[weights.cumsum() - weights >= top_p * weights.sum()] = 0
+    expected = np.bincount(order, weights / weights.sum(), len(logits))
+    found = shares_drawn(logits, 1500, top_k=top_k, top_p=top_p)
+    np.testing.assert_allclose(found, expected, atol=0.035)
+    assert not found[expected == 0].any()
+    assert found[expected > 0.005].all()
 
 
-def test_draws_follow_it_and_avoid_what_is_forbidden():
-    sampler, logits = Sampler(GenerationSettings(seed=0), [0], 7), np.pad(LOGITS, 1, constant_values=-np.inf)
-    counts = np.bincount([sampler.choose(logits) for _ in range(3000)], minlength=7)
-    np.testing.assert_allclose(counts / 3000, np.exp(logits), rtol=0.25)
+def test_draws_avoid_what_is_forbidden():
+    logits = np.pad(LOGITS, 1, constant_values=-np.inf)
+    np.testing.assert_allclose(shares_drawn(logits, 3000), np.exp(logits), rtol=0.25)
 
 
 @pytest.mark.parametrize("logits", [[4, 3.5, 3, 1], [-2, -2.5, -3, -9]])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from stolon.core.errors import InputError, ModelError
 from stolon.generate.decoder import Decoder, Extension, Footprint, KeyValueCache
 from stolon.generate.ports import DecoderPorts
 from stolon.program.decoding import LOGITS
-from stolon.runtime.offload.limit import Limit
+
+if TYPE_CHECKING:
+    from stolon.runtime.offload.limit import Limit
 
 # A prompt is always cut at the multiples of this. So the passes that lead to a cache depend only on its
 # tokens, and a cache that ends at such a cut is the same to the bit whichever request made it.
@@ -41,7 +44,7 @@ class CopiedCache(KeyValueCache):
 class CopyingDecoder(Decoder[CopiedCache]):
     is_batched = False
 
-    def __init__(self, model: Model, limit: Limit | None, ports: DecoderPorts, context_length: int) -> None:
+    def __init__(self, model: Model, limit: "Limit | None", ports: DecoderPorts, context_length: int) -> None:
         super().__init__(model, limit)
         self._ports, self.vocabulary_size = ports, ports.vocabulary_size
         self._takes_chunks = ports.takes_chunks and self._accepts(count=2, past=3)

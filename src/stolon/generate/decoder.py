@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
 
 from stolon.api.model import Model
 from stolon.core.dtypes import Array
@@ -12,7 +12,9 @@ from stolon.core.guards import GuardFailed
 from stolon.core.sizes import format_size
 from stolon.runtime.executor.request import never
 from stolon.runtime.offload.budget import Use
-from stolon.runtime.offload.limit import Limit
+
+if TYPE_CHECKING:
+    from stolon.runtime.offload.limit import Limit
 
 
 class KeyValueCache(ABC):
@@ -56,7 +58,7 @@ class Decoder(ABC, Generic[Cache]):
     is_batched: bool  # whether a pass may serve several requests
     vocabulary_size: int
 
-    def __init__(self, model: Model, limit: Limit | None) -> None:
+    def __init__(self, model: Model, limit: "Limit | None") -> None:
         self._model, self._limit = model, limit
         self.capacity = self.room()  # for all requests together
 

@@ -8,9 +8,11 @@ from stolon.core.dtypes import F32, F64, Array
 from stolon.core.errors import ModelError
 from stolon.generate.settings import GenerationSettings
 
+BLOCK = 512
+
 
 class Sampler:
-    """One request's. It draws once for each token, so the seed alone decides."""
+    """One request's. It has random numbers of its own, so the seed alone decides."""
 
     def __init__(self, settings: GenerationSettings, prompt: Sequence[int], vocabulary_size: int) -> None:
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
@@ -26,31 +28,42 @@ class Sampler:
         token = int(logits.argmax())  # which finds any NaN
         if not np.isfinite(logits[token]):
             raise ModelError(f"the model's highest logit is {logits[token]}, so no token can be chosen")
-        if self._settings.temperature:
-            candidates, weights = distribution(logits, self._settings)
-            totals = weights.cumsum(dtype=F64)
-            token = int(candidates[totals.searchsorted(self._random.random() * totals[-1], "right")])
+        if self._settings.temperature and 0 < self._settings.top_k < len(logits):
+            candidates = _highest(logits, self._settings.top_k)
+            token = int(candidates[self._draw(logits[candidates], logits[token])])
+        elif self._settings.temperature:
+            token = self._draw(logits, logits[token])
         self._seen[token] = True
         return token
 
+    def _draw(self, logits: Array, highest: float) -> int:
+        """From those that `top_p` leaves, among which equal logits stay together.
 
-def distribution(logits: Array, settings: GenerationSettings) -> tuple[Array, Array]:
-    """The tokens that `top_k` and `top_p` leave, and their relative weights. Equal logits stay together."""
-    if 0 < settings.top_k < len(logits):
-        logits = logits[candidates := _highest(logits, settings.top_k)]
-    else:
-        candidates = np.arange(len(logits))
-    temperature = F32.type(min(max(settings.temperature, 1e-37), 1e37))
-    with np.errstate(over="ignore"):
-        weights = np.exp((logits - logits.max()) / temperature)
-    if settings.top_p < 1:
-        total = weights.sum(dtype=F64)
-        # Lighter tokens than these could not make up the rest of the weight together, and need no sorting.
-        falling = np.sort(weights[weights >= F32.type((1 - settings.top_p) * total / len(weights) / 2)])[::-1]
-        last = min(int(falling.cumsum(dtype=F64).searchsorted(settings.top_p * total)), len(falling) - 1)
-        kept = np.flatnonzero(weights >= falling[last])
-        candidates, weights = candidates[kept], weights[kept]
-    return candidates, weights
+        To sort them all would be slow. So it draws from all, and after a miss from those that are heavier.
+        """
+        weights, top_p = logits - highest, self._settings.top_p
+        with np.errstate(over="ignore"):
+            weights *= F32.type(1 / min(max(self._settings.temperature, 1e-37), 1e37))
+        np.exp(weights, out=weights)
+        choice, total = _weighted_choice(weights, self._random)
+        while top_p < 1 and weights[choice] < 1:
+            weights *= weights > weights[choice]
+            other, heavier = _weighted_choice(weights, self._random)
+            if heavier < top_p * total:
+                break
+            choice = other
+        return choice
+
+
+def _weighted_choice(weights: Array, random: np.random.Generator) -> tuple[int, float]:
+    """Also gives the total weight. A block is chosen first, since a running sum of all would be slow."""
+
+    def among(totals: Array) -> int:
+        return int(totals.searchsorted(random.random() * totals[-1], "right"))
+
+    totals = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=F64)
+    start = among(totals) * BLOCK
+    return start + among(weights[start : start + BLOCK].cumsum(dtype=F64)), totals[-1]
 
 
 def _highest(logits: Array, count: int) -> Array:
