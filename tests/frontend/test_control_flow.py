@@ -115,7 +115,7 @@ def test_bodies_are_compiled_at_load_and_serve_all_sizes(compiled):
         assert [bool(specialisation.body) for specialisation in compiled] == [False, True]
         for trips in (0, 1, 40):
             assert model.run({"n": trips, "x": X})["y"].shape == (3 * trips + 3, 4)
-        assert model.summary().host_ops == ["Loop"]
+        assert model.summary().host_ops == []
     with stolon.load(parse(GROWING), threads=1) as model:
         model.run({"n": 3, "x": X[:2]})
     assert len(compiled) == 2

@@ -63,9 +63,13 @@ def guarded_memory(at_start=False):
 
     def drive_poisoned(linked, table, sized, workspace, *others):
         memory, unused = view(workspace, np.dtype(np.uint8), [sized.workspace_bytes]), gaps[sized.address]
-        memory[:] = POISON
-        drive(linked, table, sized, workspace, *others)
+        if len(others) > 3:  # a run that was moved here goes on
+            memory[-len(unused) :][unused] = POISON
+        else:
+            memory[:] = POISON
+        position = drive(linked, table, sized, workspace, *others)
         assert (memory[-len(unused) :][unused] == POISON).all(), "a kernel wrote between buffers"
+        return position
 
     def empty(shape, dtype):
         return fenced_empty(int(np.prod(shape)), dtype, at_start).reshape(shape)

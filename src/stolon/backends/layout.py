@@ -42,9 +42,9 @@ class LaunchTable:
     def __init__(self, segment: Segment, slots: Sequence[Slot], threads: int) -> None:
         self.segment, self.threads = segment, threads
         self._dims: dict[Dim, int] = {}  # the distinct expressions, numbered
-        buffers, self._homes = share_in_place(segment, slots)
-        self._planner = Planner([(life.first, life.last) for life in buffers])
-        self._sizes = [self._number(slots[b.slot].size * slots[b.slot].dtype.itemsize) for b in buffers]
+        self._buffers, self._homes = share_in_place(segment, slots)
+        self._planner = Planner([(life.first, life.last) for life in self._buffers])
+        self._sizes = [self._number(slots[b.slot].size * slots[b.slot].dtype.itemsize) for b in self._buffers]
         self._distinct_sizes = sorted(set(self._sizes))
         self._counts = [self._number(slots[slot].size) for slot in segment.creates]
         self._scratch = [self._number(size) for size in segment.scratch]
@@ -116,8 +116,11 @@ class LaunchTable:
         self._sized: Memo[tuple[int, ...], Sized] = Memo(KEPT_PLANS)
         self._arenas: Memo[tuple[int, ...], tuple[Array, int]] = Memo(KEPT_PLANS)
 
+    def _evaluate(self, bindings: Mapping[str, int]) -> list[int]:
+        return evaluate_all(self._dims, bindings)
+
     def _values(self, bindings: Mapping[str, int]) -> list[int]:
-        values = evaluate_all(self._dims, bindings)
+        values = self._evaluate(bindings)
         for number in self._distinct_sizes:  # a summary may ask about inputs that are too small to run
             values[number] = max(values[number], 0)
         return values

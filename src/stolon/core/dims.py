@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -231,6 +231,23 @@ def _evaluate_call(call: Call, values: Mapping[str, int], calls: dict[int, int])
     if call.function == "floordiv":
         return left // right if right else 0  # only the sizes of empty tensors divide by zero
     return max(left, right) if call.function == "max" else min(left, right)
+
+
+def substitute(dim: Dim, value_of: Callable[[Symbol], Dim], known: dict[Call, Dim]) -> Dim:
+    """With each symbol replaced. `known` remembers what calls have become."""
+
+    def replaced(atom: Symbol | Call) -> Dim:
+        if isinstance(atom, Symbol):
+            return value_of(atom)
+        if atom not in known:
+            left, right = (substitute(x, value_of, known) for x in (atom.left, atom.right))
+            if atom.function == "floordiv":
+                known[atom] = left // right if right != 0 else 0
+            else:
+                known[atom] = (maximum if atom.function == "max" else minimum)(left, right)
+        return known[atom]
+
+    return sum(factor * product(map(replaced, atoms)) for atoms, factor in _terms(dim))
 
 
 def symbols_in(*dims: Dim) -> set[str]:

@@ -129,6 +129,14 @@ class Pool:
             with deferred():
                 self._tidy()
 
+    def borrow(self, nbytes: int, owner: object) -> Block:
+        """A spare, if the latest is large enough, and otherwise a new block in its place."""
+        if (spare := self.take_spare()) is not None:
+            if spare.size >= nbytes:
+                return spare
+            self.free(spare)
+        return self.allocate(nbytes, owner)
+
     def take_spare(self) -> Block | None:
         try:
             return self._spares.pop()

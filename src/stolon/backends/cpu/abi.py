@@ -1,11 +1,15 @@
 """The memory that Python shares with the native driver, as offsets in 64-bit words."""
 
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 LINE = 16  # words that different threads write lie this far apart: neighbouring cache lines travel in pairs
-TRANSFER_BLOCK = 128 << 10  # the bytes in a unit of reading or writing a file
-TRANSFER_KERNELS = ("read_blocks", "write_blocks", "prefetch_blocks", "read_rows")
+TRANSFER_BLOCK = 128 << 10  # the bytes in a unit of reading or writing a file, or of a copy
+TRANSFER_KERNELS = ("read_blocks", "write_blocks", "prefetch_blocks", "read_rows", "copy_blocks")
 TRANSFER_FAILED = 1 << 16  # in place of the number of a check
+HALTED = TRANSFER_FAILED + 1
+CLOCK, FIRST_RECORD = 0, 1  # a table's first word has the time at which the last launch ended
+OPERANDS = 3  # of an operation, after its opcode and its target
+ONLY_START = -1  # in place of a position: the table is copied into the workspace, and nothing runs
 
 
 class PoolField(IntEnum):
@@ -45,19 +49,36 @@ class Base(IntEnum):
 
 
 class Record(IntEnum):
-    """One launch. A workspace starts with all the records, followed by the value of each base."""
+    """One launch. A workspace starts with the table's words, followed by the value of each base."""
 
     KERNEL = 0
     LENGTH = 1
     UNITS = 2
     GRAIN = 3
-    FINISHED = 4  # the monotonic clock, in nanoseconds
-    ARGUMENTS = 5
+    NANOSECONDS = 4  # that it has taken in all
+    TIMES = 5  # that it has run
+    ARGUMENTS = 6
 
 
-class Jump(IntEnum):
-    """A record with no kernel. While it has turns left, it takes one: it moves some arguments, and jumps."""
+class Opcode(IntEnum):
+    """A record that has one of these for its kernel is an operation. A target and a, b and c follow.
 
-    TURNS = Record.UNITS
-    TARGET = Record.GRAIN  # the position of a record
-    MOVES = Record.ARGUMENTS  # pairs: the position of an argument, and what to add to it
+    All four are the positions of words, but for the c of a load or a jump.
+    """
+
+    END = 0
+    MULTIPLY_ADD = 1  # target = a * b + c
+    DIVIDE = 2  # rounds down, and gives 0 if b is 0
+    MINIMUM = 3
+    MAXIMUM = 4
+    LOAD = 5  # the integer of c bytes at the address a
+    STORE = 6  # b, at the address a
+    JUMP = 7  # if a compares with b in one of the ways that c has, as `When`
+    HALT = 8  # unless b <= a <= c
+    REVERSE = 9
+
+
+class When(IntFlag):
+    LESS = 1
+    EQUAL = 2
+    GREATER = 4

@@ -1,25 +1,30 @@
 """A segment as the table that the native driver walks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from stolon.backends.cpu.abi import Base, Jump, Record, TableField
+from stolon.backends.cpu.abi import Base, TableField
 from stolon.backends.cpu.code import LinkedCode
+from stolon.backends.cpu.encoding import Encoding
+from stolon.backends.cpu.instructions import Instruction, instructions_of
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.backends.layout import LaunchTable, Sized
-from stolon.core.dims import Dim, evaluate, minimum
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import I64, Array
 from stolon.core.memo import cached_property
+from stolon.memory.arrays import view
 from stolon.memory.planner import aligned
-from stolon.program.program import Address, Launch, Segment, Slot, lifetimes
+from stolon.program.program import Address, Segment, Slot, lifetimes
 
 
 @dataclass(frozen=True, eq=False)
 class SizedSegment(Sized):
     words: Array
     address: int
+    arena: int  # where that starts in the workspace
+    offsets: Array  # of its buffers
+    values: list[int]  # of the table's expressions
 
 
 class SegmentTable(LaunchTable):
@@ -30,36 +35,35 @@ class SegmentTable(LaunchTable):
         segment: Segment,
         slots: Sequence[Slot],
         weights: Sequence[Array],
-        code: LinkedCode,
+        code: LinkedCode | Mapping[str, int],
         thread_pool: ThreadPool,
+        instructions: Sequence[Instruction] = (),
     ) -> None:
         super().__init__(segment, slots, thread_pool.threads)
         self.thread_pool, self._pointed_into = thread_pool, (weights, code)
-        self.launches: dict[int, Launch] = {}  # by the position of their records
+        encoding = Encoding(instructions or [*instructions_of(segment)], code.__getitem__)
+        self.launches, self.registers = encoding.launches, encoding.registers
+        self._halts, self._computed = encoding.halts, encoding.computed
 
         arrays = {slot: Base.ARRAYS + i for i, slot in enumerate((*segment.reads, *segment.creates))}
         words: list[int] = []
         bases: dict[int, int] = {}
         dims: dict[int, int] = {}
         offsets: dict[int, int] = {}
-        for launch, record in _records(segment, code):
-            if launch is not None:
-                self.launches[len(words)] = launch
-            for item in record:
-                position, word = len(words), 0
-                number = item.start if isinstance(item, Address) else item
-                if isinstance(number, int):
-                    word = number
+        for position, item in enumerate(encoding.words):
+            word, number = 0, item.start if isinstance(item, Address) else item
+            if isinstance(number, int):
+                word = number
+            else:
+                dims[position] = self._number(number)
+            if isinstance(item, Address):
+                if item.slot in self._homes:
+                    bases[position], offsets[position] = Base.WORKSPACE, self._homes[item.slot]
+                elif (weight := slots[item.slot].weight) is not None:
+                    word += weights[weight].ctypes.data
                 else:
-                    dims[position] = self._number(number)
-                if isinstance(item, Address):
-                    if item.slot in self._homes:
-                        bases[position], offsets[position] = Base.WORKSPACE, self._homes[item.slot]
-                    elif (weight := slots[item.slot].weight) is not None:
-                        word += weights[weight].ctypes.data
-                    else:
-                        bases[position] = arrays[item.slot]
-                words.append(word)
+                    bases[position] = arrays[item.slot]
+            words.append(word)
 
         self._bases = np.array(
             [bases.get(position, Base.NOTHING) for position in range(len(words))], np.int32
@@ -77,12 +81,10 @@ class SegmentTable(LaunchTable):
         lives = lifetimes(self.segment.launches, self.segment.repeats)
         return {slot: following[lives[slot].last if slot in lives else -1] for slot in self.segment.creates}
 
-    def flops(self, bindings: Mapping[str, int]) -> list[int]:
-        """As with time, a repeat's first launch is charged with all turns but the last."""
-        flops = super().flops(bindings)
-        for first, last, times in self.segment.repeats:
-            flops[first] += (evaluate(times, bindings) - 1) * sum(flops[first : last + 1])
-        return flops
+    def registers_in(self, workspace: int) -> dict[str, int]:
+        """Their values in a run that has paused or ended."""
+        words = view(workspace, I64, [len(self._bases)])
+        return {name: int(words[position]) for name, position in self.registers.items()}
 
     def _fill_in(self, values: list[int], offsets: Array, height: int, counts: tuple[int, ...]) -> Sized:
         stride = aligned(max(values[number] for number in self._scratch), 128)
@@ -92,32 +94,7 @@ class SegmentTable(LaunchTable):
         words[self._offset_words[0]] += start + offsets[self._offset_words[1]]
         # Scratch goes first, where it stays warm whatever the sizes are.
         words[TableField.SCRATCH], words[TableField.SCRATCH_STRIDE] = self.header_bytes, stride
-        return SizedSegment(start + height, counts, words, words.ctypes.data)
-
-
-def _records(segment: Segment, code: LinkedCode) -> Iterator[tuple[Launch | None, list[Address | Dim]]]:
-    """The launches' records. One jump before a repeat skips it if it is empty, and one after it goes back."""
-    position = 0
-    for block, times in segment.blocks():
-        top = position = position + (0 if times is None else Jump.MOVES)
-        records: list[tuple[Launch | None, list[Address | Dim]]] = []
-        moves: list[Dim] = []
-        for launch in segment.launches[block.start : block.stop]:
-            for place, argument in enumerate(launch.arguments, position + Record.ARGUMENTS):
-                if isinstance(argument, Address) and argument.step != 0:
-                    moves += place, argument.step
-            record = _record(code[launch.kernel], launch.units, launch.grain, launch.arguments)
-            records.append((launch, record))
-            position += len(record)
-        if times is not None:
-            records.append((None, _record(0, times - 1, top, moves)))
-            position += len(records[-1][1])
-            yield None, _record(0, 1 - minimum(times, 1), position, ())
-        yield from records
-
-
-def _record(kernel: int, units: Dim, grain: Dim, arguments: Sequence[Address | Dim]) -> list[Address | Dim]:
-    return [kernel, Record.ARGUMENTS + len(arguments), units, grain, 0, *arguments]
+        return SizedSegment(start + height, counts, words, words.ctypes.data, start, offsets, values)
 
 
 def _patches(sources: dict[int, int]) -> tuple[Array, Array]:

@@ -3,25 +3,36 @@
 Each thread starts with a contiguous share of a launch's tasks, and then steals from the far ends of
 the others' shares. A launch is over when its tasks are, so a thread that has lost its core holds up
 nobody unless it has begun one.
-
-Every other turn of a loop takes its tasks backwards. It then starts on the weights that the turn before
-ended on, which are still in the cache even if the whole of them does not fit.
 """
 
+from contextlib import AbstractContextManager
 from functools import cache
 
-from stolon.backends.cpu.abi import LINE, Base, Jump, PoolField, Record, TableField
+from stolon.backends.cpu.abi import (
+    CLOCK,
+    FIRST_RECORD,
+    HALTED,
+    LINE,
+    OPERANDS,
+    Base,
+    Opcode,
+    PoolField,
+    Record,
+    TableField,
+    When,
+)
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
-from stolon.codegen.builder.values import Index, Reg, larger, select, smaller
+from stolon.codegen.builder.values import Index, Reg, Variable, larger, select, smaller
 from stolon.codegen.cpu import machine
 from stolon.codegen.cpu.transfers import transfer_kernels
-from stolon.core.dtypes import I32, I64
+from stolon.core.dtypes import BOOL, I32, I64
 from stolon.system import libc
 
 SLICE_NS = 20_000_000  # Python handles signals and timeouts at least this often
 SPIN_NS = 1_000_000  # an idle worker sleeps after this long
 SPINS_BEFORE_YIELD = 256
+OPERATIONS_PER_POLL = 1024
 MOST_TASKS = 1 << 16
 BACKWARD_PIECES = 8  # few, since kernels prefetch forwards
 
@@ -40,14 +51,14 @@ def _run(target: Target) -> LlvmDefinition:
     """`run(table, workspace, arrays, position, priority)` runs the records from `position` on.
 
     It returns 0 at the end, the position to resume from once its time is up or something more urgent
-    runs, or the complement of `check << 32 | position` if a launch failed.
+    runs, or the complement of `check << 32 | position` if a launch failed or the table halted.
     """
     f = LlvmFunction(target, 5)
     table, workspace, arrays = (CpuPointer.at(address, I64) for address in f.parameters[:3])
     length, position = table[TableField.LENGTH], f.variable(f.parameters[3])
     # A run starts by copying the table into its workspace, and adding each word's base address. The arrays'
     # addresses are read from the tuple of NumPy objects itself, since asking for them in Python is slow.
-    with f.when(position.get().equals(0)):
+    with f.when(position.get() <= 0):
         bases = workspace + length
         bases[Base.NOTHING] = 0
         bases[Base.WORKSPACE] = workspace.address
@@ -57,49 +68,89 @@ def _run(target: Target) -> LlvmDefinition:
         choices = CpuPointer.at(table[TableField.BASES], I32)
         with f.loop(0, length) as i:
             workspace[i] = table[TableField.WORDS + i] + bases[choices[i].to(I64)]
+        workspace[CLOCK] = _now(f)
+        f.return_if(position.get() < 0, 0)
+        position.set(FIRST_RECORD)
 
     pool = CpuPointer.at(table[TableField.POOL], I64)
     scratch = workspace.address + table[TableField.SCRATCH]
-    deadline, backwards = _now(f) + SLICE_NS, f.variable(0)
+    deadline, backwards, operations = _now(f) + SLICE_NS, f.variable(0), f.variable(0)
     with f.repeat() as leave_if:
-        record = workspace + position.get()
-        following = f.variable(position.get() + record[Record.LENGTH])
-        is_jump = record[Record.KERNEL].equals(0)
-        with f.when(is_jump & (record[Jump.TURNS] > 0)):
-            following.set(_jump(workspace, record))
-            backwards.set(record[Jump.TURNS] & 1)
-        units = select(is_jump, f.index(0), record[Record.UNITS])
-        failed, shared = f.variable(0), f.variable(0)
-        with f.when((units > record[Record.GRAIN]) & (pool[PoolField.THREADS] > 1)):
-            # If another caller has the workers, this one goes on alone.
-            with f.when((pool + PoolField.BUSY).exchange_if(0, 1)):
-                pool[PoolField.SCRATCH] = scratch
-                pool[PoolField.SCRATCH_STRIDE] = table[TableField.SCRATCH_STRIDE]
-                pool[PoolField.BACKWARDS] = backwards.get()
-                failed.set(f.call("share", [pool.address, record.address]))
-                (pool + PoolField.BUSY).release(0)
-                shared.set(1)
-        with f.when(shared.get().equals(0) & (units > 0)):
-            piece = larger(record[Record.GRAIN], units // BACKWARD_PIECES)
-            piece = select(backwards.get() > 0, piece, units)
-            with f.loop(0, units, piece) as done, f.when(failed.get().equals(0)):
-                failed.set(_launch(record, larger(units - done - piece, 0), units - done, scratch))
-        now = _now(f)
-        record[Record.FINISHED] = now
-        f.return_if(failed.get() > 0, ~(failed.get() << 32 | position.get()))
-        position.set(following.get())
-        leave_if(position.get() >= length)
-        urgency = CpuPointer.at(pool[PoolField.TOP_PRIORITY], I64).load_atomic()
-        f.return_if((now > deadline) | (urgency > f.parameters[4]), position.get())
+        record = workspace + (here := position.get())
+        leave_if(record[Record.KERNEL].equals(int(Opcode.END)))
+        is_launch, now = record[Record.KERNEL] > int(max(Opcode)), f.variable(0)
+        with f.when(is_launch):
+            failed = _launch_all(pool, record, scratch, table[TableField.SCRATCH_STRIDE], backwards.get())
+            f.return_if(failed > 0, ~(failed << 32 | here))
+            now.set(_now(f))
+            record[Record.NANOSECONDS] += now.get() - workspace[CLOCK]
+            record[Record.TIMES] += 1
+            workspace[CLOCK] = now.get()
+            position.set(here + record[Record.LENGTH])
+        with f.when(~is_launch):
+            position.set(_operate(workspace, here, backwards))
+            operations.set((operations.get() + 1) % OPERATIONS_PER_POLL)
+            with f.when(operations.get().equals(0)):  # a loop need not launch anything
+                now.set(_now(f))
+        with f.when((now.get() > 0) & ~workspace[position.get()].equals(int(Opcode.END))):
+            urgency = CpuPointer.at(pool[PoolField.TOP_PRIORITY], I64).load_atomic()
+            f.return_if((now.get() > deadline) | (urgency > f.parameters[4]), position.get())
     return f.finish("run")
 
 
-def _jump(records: CpuPointer, jump: CpuPointer) -> Reg:
-    """Take one turn, and return where it leads. The records are this run's own copy."""
-    jump[Jump.TURNS] -= 1
-    with jump.function.loop(int(Jump.MOVES), jump[Record.LENGTH], 2) as move:
-        records[jump[move]] += jump[move + 1]
-    return jump[Jump.TARGET]
+def _launch_all(pool: CpuPointer, record: CpuPointer, scratch: Reg, stride: Reg, backwards: Reg) -> Reg:
+    """Returns the check that failed, or 0."""
+    f, units = pool.function, record[Record.UNITS]
+    failed, shared = f.variable(0), f.variable(0)
+    with f.when((units > record[Record.GRAIN]) & (pool[PoolField.THREADS] > 1)):
+        # If another caller has the workers, this one goes on alone.
+        with f.when((pool + PoolField.BUSY).exchange_if(0, 1)):
+            pool[PoolField.SCRATCH], pool[PoolField.SCRATCH_STRIDE] = scratch, stride
+            pool[PoolField.BACKWARDS] = backwards
+            failed.set(f.call("share", [pool.address, record.address]))
+            (pool + PoolField.BUSY).release(0)
+            shared.set(1)
+    with f.when(shared.get().equals(0) & (units > 0)):
+        piece = select(backwards > 0, larger(record[Record.GRAIN], units // BACKWARD_PIECES), units)
+        with f.loop(0, units, piece) as done, f.when(failed.get().equals(0)):
+            failed.set(_launch(record, larger(units - done - piece, 0), units - done, scratch))
+    return failed.get()
+
+
+def _operate(words: CpuPointer, position: Reg, backwards: Variable) -> Reg:
+    """Does one operation on this run's own copy of the table. Returns the next position."""
+    f = words.function
+    opcode, target, first, second, third = (words[position + i] for i in range(2 + OPERANDS))
+    a, b, following = words[first], words[second], f.variable(position + 2 + OPERANDS)
+
+    def case(wanted: Opcode) -> AbstractContextManager[None]:
+        return f.when(opcode.equals(int(wanted)))
+
+    with case(Opcode.MULTIPLY_ADD):
+        words[target] = a * b + words[third]
+    with case(Opcode.DIVIDE):
+        quotient = a / select(b.equals(0), 1, b)
+        is_rounded_up = ~(quotient * b).equals(a) & ((a ^ b) < 0)
+        words[target] = select(b.equals(0), 0, quotient - is_rounded_up.to(I64))
+    with case(Opcode.MINIMUM):
+        words[target] = smaller(a, b)
+    with case(Opcode.MAXIMUM):
+        words[target] = larger(a, b)
+    with case(Opcode.LOAD):
+        for dtype in (I64, I32, BOOL):
+            with f.when(third.equals(dtype.itemsize)):
+                words[target] = CpuPointer.at(a, dtype).load().to(I64)
+    with case(Opcode.STORE):
+        CpuPointer.at(a, I64).store(b)
+    with case(Opcode.JUMP):
+        way = select(a < b, int(When.LESS), select(a > b, int(When.GREATER), int(When.EQUAL)))
+        with f.when((way & third) > 0):
+            following.set(target)
+    with case(Opcode.HALT):
+        f.return_if((a < b) | (a > words[third]), ~(position | HALTED << 32))
+    with case(Opcode.REVERSE):
+        backwards.set(a & 1)
+    return following.get()
 
 
 def _share(target: Target) -> LlvmDefinition:

@@ -1,7 +1,7 @@
-"""Kernels that move bytes between files and memory, on all threads.
+"""Kernels that move bytes between files and memory or within memory, on all threads.
 
 A thread reads the share of a weight that it then multiplies by, so the bytes are still in its cache.
-Every kernel's first argument is the address of a file descriptor.
+A kernel for files has as its first argument the address of a file descriptor.
 """
 
 from stolon.backends.cpu.abi import TRANSFER_BLOCK, TRANSFER_FAILED
@@ -16,7 +16,7 @@ PANEL_CHUNK = 16 << 10  # bytes of the stack, through which a panel passes to gi
 
 def transfer_kernels(target: Target) -> list[LlvmDefinition]:
     blocks = _blocks(target, "read_blocks", libc.READ_AT), _blocks(target, "write_blocks", libc.WRITE_AT)
-    return [*blocks, _prefetch(target), _rows(target)]
+    return [*blocks, _prefetch(target), _rows(target), _copy(target)]
 
 
 def _blocks(target: Target, name: str, call: str) -> LlvmDefinition:
@@ -25,6 +25,15 @@ def _blocks(target: Target, name: str, call: str) -> LlvmDefinition:
     start, end = f.parameters[1] * TRANSFER_BLOCK, smaller(f.parameters[2] * TRANSFER_BLOCK, size)
     _move(f, call, file, memory + start, end - start, offset + start)
     return f.finish(name)
+
+
+def _copy(target: Target) -> LlvmDefinition:
+    f = LlvmFunction(target, 4)
+    size, *addresses = (CpuPointer.at(f.parameters[0], I64)[i] for i in range(3))
+    start, end = f.parameters[1] * TRANSFER_BLOCK, smaller(f.parameters[2] * TRANSFER_BLOCK, size)
+    destination, source = (str(CpuPointer.at(address + start, U8)) for address in addresses)
+    f.call_void("llvm.memcpy.p0.p0.i64", [destination, source, end - start, "i1 false"])
+    return f.finish("copy_blocks")
 
 
 def _prefetch(target: Target) -> LlvmDefinition:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from stolon.core.dims import Dim, evaluate
 from stolon.core.guards import Bindings
 from stolon.core.sizes import format_size
-from stolon.program.program import CPU, Copy, HostCall, Program
+from stolon.program.program import CPU, Copy, Program
 from stolon.runtime.calls.binding import weight_bytes
 from stolon.runtime.executor.executable import Executable
 from stolon.system import forks
@@ -82,10 +82,9 @@ def summarise(executable: Executable, bindings: Bindings, limit: int | None = No
     for port, output in zip(program.signature.outputs, program.outputs or (), strict=False):
         shapes[port.name] = None if port.is_boxed else tuple(map(size, output.shape))
     parts = executable.with_bodies()
-    weights, steps = weight_bytes(parts), [step for part in parts for step in part.program.steps]
-    calls = [step for step in steps if isinstance(step, HostCall) and step.op != "bind"]
+    calls = [call for part in parts for call in part.host_calls() if call.op != "bind"]
     return Summary(
-        weight_bytes=weights,
+        weight_bytes=weight_bytes(parts),
         workspace_bytes=workspace,
         workspace_lower_bound=lower_bound,
         min_memory_bytes=planner_of(executable).least(bindings),

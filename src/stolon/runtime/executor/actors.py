@@ -7,13 +7,21 @@ that checks guards, to the steps that may rely on those, and from all others to 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stolon.core.dims import symbol, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.guards import Bindings
 from stolon.program.program import HostCall, Segment, Step
 from stolon.runtime.executor.request import Request
+
+
+class Region(NamedTuple):
+    """Steps that are one actor, because the native driver can run them with no Python between."""
+
+    steps: Sequence[Segment | HostCall]
+    reads: tuple[int, ...]
+    creates: tuple[int, ...]
 
 
 class Behaviour(Protocol):
@@ -38,7 +46,7 @@ def connect(behaviours: Sequence[Behaviour]) -> list[Actor]:
     makers: dict[int | str, int] = {}  # of slots, and of the symbols under a label
     barrier: list[int] = []
     for index, actor in enumerate(actors):
-        step: Step = actor.behaviour.step
+        step: Step | Region = actor.behaviour.step
         needs = (*step.reads, *map(label_of, actor.behaviour.symbols()))
         if isinstance(step, Segment) and step.overwrites_state:
             barrier = list(range(index))
@@ -46,10 +54,16 @@ def connect(behaviours: Sequence[Behaviour]) -> list[Actor]:
             actors[earlier].successors.append(index)
             actor.waits_for += 1
         makers.update(dict.fromkeys(step.creates, index))
-        if isinstance(step, HostCall) and step.label is not None:
-            makers[step.label] = index
-            barrier = barrier if _only_types_its_results(step) else [index]
+        for call in revealing(step):
+            makers[str(call.label)] = index
+            barrier = barrier if _only_types_its_results(call) else [index]
     return actors
+
+
+def revealing(step: Step | Region) -> list[HostCall]:
+    """The calls in it that yield bindings."""
+    parts = step.steps if isinstance(step, Region) else [step]
+    return [part for part in parts if isinstance(part, HostCall) and part.label is not None]
 
 
 def _only_types_its_results(step: HostCall) -> bool:

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from stolon.backends.cpu.segment import SegmentTable
 from stolon.core.dtypes import Array
-from stolon.program.program import HostCall
-from stolon.runtime.executor.actors import Actor
+from stolon.runtime.executor.actors import Actor, revealing
 from stolon.runtime.executor.request import Request
 
 
@@ -14,7 +13,7 @@ def past_all_guards(actors: Sequence[Actor]) -> list[Actor]:
     """Those that fire only once no guard can fail, and so begin the run again."""
     safe = set(range(len(actors)))
     for index, actor in enumerate(actors):
-        if isinstance(step := actor.behaviour.step, HostCall) and (step.guards or step.bodies):
+        if any(call.guards or call.bodies for call in revealing(actor.behaviour.step)):
             later = set(actor.successors)
             for other in range(index + 1, len(actors)):
                 if other in later:

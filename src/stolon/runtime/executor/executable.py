@@ -1,7 +1,7 @@
 """A program that is ready to run: its code linked, and its weights in place."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from itertools import takewhile
@@ -19,7 +19,7 @@ from stolon.core.errors import StolonError
 from stolon.core.guards import Bindings, Guard, GuardFailed
 from stolon.core.memo import Memo
 from stolon.program.program import CPU, Copy, HostCall, Program, Segment, Step
-from stolon.runtime.executor.actors import Behaviour, connect
+from stolon.runtime.executor.actors import Behaviour, Region, connect, revealing
 from stolon.runtime.executor.copy_actor import CopyActor
 from stolon.runtime.executor.direct import Direct
 from stolon.runtime.executor.early_outputs import past_all_guards
@@ -42,6 +42,8 @@ class Body(Protocol):
 
     @property
     def latest(self) -> "Executable": ...
+    @property
+    def loaded(self) -> Sequence["Executable"]: ...
     def load_any(self, stop: Stop) -> "Executable": ...
     def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], request: Request) -> list[Array]: ...
     def forget_shapes(self) -> None: ...
@@ -57,9 +59,9 @@ class Executable:
         self.device = resources.shared.device
         self.stored_weights = [place.mapped() for place in places]
         segments = [step for step in program.steps if isinstance(step, Segment)]
-        self._threads = resources.shared.threads(program.driver)
+        self.threads = resources.shared.threads(program.driver)
         kernels = {launch.kernel for x in segments if x.device == CPU for launch in x.launches}
-        self._code = LinkedCode(program.objects, kernels, self._threads.kernels)
+        self.code = LinkedCode(program.objects, kernels, self.threads.kernels)
         self._gpus: GpuParts | None = None
         if resources.uses_gpus:
             from stolon.runtime.executor import gpu_parts
@@ -68,9 +70,7 @@ class Executable:
         # An output is handed over only if a kernel made it; others may share memory with something else.
         made, outputs = {slot for segment in segments for slot in segment.creates}, program.outputs or ()
         self.handed_over = {x.slot: i for i, x in reversed(list(enumerate(outputs))) if x.slot in made}
-        reads = [slot for step in program.steps for slot in step.reads]
-        self._readers = dict(Counter([*reads, *(output.slot for output in outputs)]))
-        numbers = {slot: program.slots[slot].weight for slot in self._readers}
+        numbers = {slot: program.slots[slot].weight for slot in self._reads(program.steps)}
         self._weight_numbers = {slot: number for slot, number in numbers.items() if number is not None}
         self._weight_places = {slot: places[number] for slot, number in self._weight_numbers.items()}
         self.use_weights(self.stored_weights)
@@ -78,18 +78,29 @@ class Executable:
 
     def use_weights(self, weights: Sequence[Array]) -> None:
         """Read the weights from these copies. Runs in flight keep the ones that they started with."""
-        slots = self.program.slots
+        slots, self.weights = self.program.slots, weights
         texts = {slot: np.array(texts, OBJECT) for slot, texts in self.program.texts.items()}
         self._constants = texts | {
             s: weights[n].view(slots[s].dtype) for s, n in self._weight_numbers.items()
         }
         self._steps = [self._behaviour(step, weights) for step in self.program.steps]
-        self._actors = connect(self._steps)
+        behaviours = self._with_regions(self._steps)
+        self._readers = dict(Counter(self._reads(x.step for x in behaviours)))
+        self._actors = connect(behaviours)
         if self.resources.supplied:
             early = {slot: i for slot, i in self.handed_over.items() if self._readers[slot] == 1}
             for actor in past_all_guards(self._actors):
                 if isinstance(actor.behaviour, SegmentActor):
                     actor.behaviour.segment.early = early
+
+    def variants_of(self, body: str) -> Sequence["Executable"]:
+        return self.bodies[body].loaded
+
+    def host_calls(self) -> list[HostCall]:
+        """Those that run in Python."""
+        behaviours: list[Any] = [actor.behaviour for actor in self._actors]
+        steps = (x.step for x in behaviours if not (isinstance(x.step, Region) and x.is_native()))
+        return [call for step in steps for call in revealing(step)]
 
     @property
     def segments(self) -> dict[int, LinkedSegment]:
@@ -171,6 +182,23 @@ class Executable:
 
         return run
 
+    def _reads(self, steps: Iterable[Step | Region]) -> list[int]:
+        return [
+            *(slot for step in steps for slot in step.reads),
+            *(x.slot for x in self.program.outputs or ()),
+        ]
+
+    def _with_regions(self, steps: list[Behaviour]) -> list[Behaviour]:
+        program, first = self.program, len([*takewhile(lambda x: self._binds_an_input(x.step), steps)])
+        is_plain = program.outputs is not None and not program.donations and not self._gpus
+        if not (
+            is_plain and self.resources.memory.runs_regions and any(map(revealing, program.steps[first:]))
+        ):
+            return steps
+        from stolon.runtime.executor.regions.actor import with_regions  # most models never need it
+
+        return with_regions(self, steps, first)
+
     def _binds_an_input(self, step: Step) -> bool:
         return isinstance(step, HostCall) and step.op == "bind" and step.reads[0] not in self._constants
 
@@ -218,6 +246,6 @@ class Executable:
             return CopyActor(step, slots, resources)
         if self._gpus and step.device != CPU:
             return SegmentActor(self._gpus.link(step), slots, self.handed_over, resources)
-        link = partial(SegmentTable, code=self._code, thread_pool=self._threads)
+        link = partial(SegmentTable, code=self.code, thread_pool=self.threads)
         segment = LinkedSegment(link(step, slots, weights), link, shared.host, shared.pool, shared.recorder)
         return SegmentActor(segment, slots, self.handed_over, resources)

@@ -32,7 +32,8 @@ class LinkedGpuSegment(LinkedSegment):
         arrays: Arrays,
         bindings: Bindings,
         request: Request,
-    ) -> None:
+        position: int = 0,
+    ) -> int:
         addresses = tuple(x.address if isinstance(x, GpuArray) else x.ctypes.data for x in arrays)
         launches, trace = table.segment.launches, self.host.trace
         can_replay = (
@@ -63,6 +64,7 @@ class LinkedGpuSegment(LinkedSegment):
             for number, start, end in submission.spans():
                 show(trace, launches[number], start, end, flops[number], device=table.gpu.name)
         request.stop()
+        return 0
 
 
 class _Submission:

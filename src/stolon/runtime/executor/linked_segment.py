@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from stolon.backends.cpu.abi import TRANSFER_FAILED, Record
+from stolon.backends.cpu.abi import HALTED, TRANSFER_FAILED, Record
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.cpu.segment import SegmentTable
 from stolon.backends.layout import LaunchTable
@@ -40,16 +40,24 @@ class LinkedSegment:
         self.name = f"the kernels of {first}" if first == last else f"the kernels from {first} to {last}"
 
     def drive(
-        self, table: Any, sized: Any, workspace: int, arrays: Arrays, bindings: Bindings, request: Request
-    ) -> None:
+        self,
+        table: Any,
+        sized: Any,
+        workspace: int,
+        arrays: Arrays,
+        bindings: Bindings,
+        request: Request,
+        position: int = 0,
+    ) -> int:
         """Has the native driver walk `table`, its own or a rearranged one. It returns about every 20 ms.
 
         Here that is a `SegmentTable` with its `SizedSegment`. A GPU's segment has its own of each.
+        Gives the position at which the table halted, or 0.
         """
         threads, host, priority = table.thread_pool, self.host, request.priority
         if not threads.started:
             threads.start()
-        position, started = 0, time.monotonic_ns() if (trace := host.trace) else 0
+        started = time.monotonic_ns() if (trace := host.trace) else 0
         outputs = EarlyOutputs(table, arrays, self.early, request) if request.on_finished else None
         while (position := threads.run(sized.address, workspace, arrays, position, priority)) > 0:
             if launch := table.launches.get(position):
@@ -59,11 +67,13 @@ class LinkedSegment:
             host.priority_gate.give_way(priority, request.stop)
         if position < 0:
             check, position = divmod(~position, 1 << 32)
-            raise failure(table.launches[position], check, bindings)
+            if check != HALTED:
+                raise failure(table.launches[position], check, bindings | table.registers_in(workspace))
         if trace:
             _show_stamped(trace, table, workspace, started, bindings)
         if outputs:
             outputs.reach(0)
+        return position
 
 
 def failure(launch: Launch, check: int, bindings: Bindings) -> StolonError:
@@ -83,9 +93,11 @@ def show(trace: Trace, launch: Launch, start: int, end: int, flops: int, **detai
 
 
 def _show_stamped(trace: Trace, table: SegmentTable, workspace: int, start: int, bindings: Bindings) -> None:
-    """The driver stamps every record. The first kernel of a native loop is charged with all its turns."""
-    records = view(workspace, I64, [max(table.launches) + Record.ARGUMENTS])
-    for (position, launch), flops in zip(table.launches.items(), table.flops(bindings), strict=True):
-        if (end := int(records[position + Record.FINISHED])) > start:
-            show(trace, launch, start, end, flops)
+    """The driver times every launch. All the turns of one in a loop are shown as a single span."""
+    words = view(workspace, I64, [max(table.launches) + Record.ARGUMENTS])
+    bindings = bindings | table.registers_in(workspace)
+    for position, launch in table.launches.items():
+        if times := int(words[position + Record.TIMES]):
+            end, flops = start + int(words[position + Record.NANOSECONDS]), evaluate(launch.flops, bindings)
+            show(trace, launch, start, end, flops * times, **{"turns": times} if times > 1 else {})
             start = end

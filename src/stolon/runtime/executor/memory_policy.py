@@ -28,6 +28,7 @@ class MemoryPolicy:
     """The default: a run starts at once, takes what it needs, and finds its weights in place."""
 
     keeps_weights = True  # on their devices, from the time that a program is linked
+    runs_regions = True  # whose workspace grows as the run goes on
     shares_blocks = True  # results that stay in the pool may be cut from their workspace's block
 
     def __init__(self, pool_on: Callable[[Device], Pool]) -> None:
@@ -78,11 +79,7 @@ class MemoryPolicy:
 
         Each run in flight has its own, and models that run one after another reuse the same.
         """
-        pool = segment.pool
-        if (workspace := pool.take_spare()) is None or workspace.size < sized.workspace_bytes:
-            if workspace is not None:
-                pool.free(workspace)
-            workspace = pool.allocate(sized.workspace_bytes, segment.name)
+        workspace = (pool := segment.pool).borrow(sized.workspace_bytes, segment.name)
         try:
             segment.drive(segment.table, sized, workspace.address, arrays, bindings, request)
         finally:
@@ -94,7 +91,7 @@ class MemoryPolicy:
 class BoundPolicy(MemoryPolicy):
     """The workspace is the caller's buffer, which runs take in turns."""
 
-    shares_blocks = False
+    runs_regions = shares_blocks = False
 
     def __init__(self, pool_on: Callable[[Device], Pool], buffer: Array) -> None:
         super().__init__(pool_on)

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 
 from stolon.core.dtypes import Array
 from stolon.core.guards import Bindings, GuardFailed
-from stolon.runtime.executor.actors import Actor, label_of
+from stolon.runtime.executor.actors import Actor, label_of, revealing
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.resources import SharedResources
 from stolon.system.interrupts import deferred
@@ -140,7 +140,7 @@ class Run:
 
     def _forget_later_bindings(self) -> None:
         """The next variant must not depend on which of the later actors happened to run."""
-        later = {getattr(x.behaviour.step, "label", None) for x in self._actors[self._cutoff + 1 :]}
+        later = {call.label for x in self._actors[self._cutoff + 1 :] for call in revealing(x.behaviour.step)}
         for name in [name for name in self._bindings if label_of(name) in later]:
             del self._bindings[name]
 

@@ -40,7 +40,7 @@ class SegmentActor:
             results = self._launch_into_pool(sized, reads, bindings, request)
         else:
             counts = zip(step.creates, sized.counts, strict=True)
-            results = [self._result(slot, count, request) for slot, count in counts]
+            results = [self.result(slot, count, request) for slot, count in counts]
             memory.launch(segment, sized, (*reads, *results), bindings, request)
         arrays.update(zip(step.creates, results, strict=True))
 
@@ -52,7 +52,7 @@ class SegmentActor:
                 f"the run needs more memory than there is: {self._largest(bindings)}"
             ) from error
 
-    def _result(self, slot: int, count: int, request: Request) -> AnyArray:
+    def result(self, slot: int, count: int, request: Request) -> AnyArray:
         """The caller's buffer, if there is one that it fits."""
         device, dtype = self.segment.device, self.slots[slot].dtype
         given = request.out.get(self.outputs.get(slot, -1))

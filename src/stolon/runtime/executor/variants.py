@@ -49,6 +49,10 @@ class Variants:
     def latest(self) -> Executable:
         return self._executables[0] if self._executables else self.load_any(never)
 
+    @property
+    def loaded(self) -> Sequence[Executable]:
+        return self._executables
+
     def load_any(self, stop: Stop) -> Executable:
         if not self._executables:
             self._load({}, (), lambda _: True, stop)

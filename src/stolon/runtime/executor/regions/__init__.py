@@ -1,0 +1,1 @@
+"""Runs branches, loops and sizes that depend on data in the native driver."""
