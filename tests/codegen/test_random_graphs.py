@@ -5,6 +5,7 @@
 """
 
 import os
+from contextlib import nullcontext, suppress
 from itertools import accumulate
 
 import pytest
@@ -20,8 +21,9 @@ from stolon.passes.rewrite import rewrite
 from stolon.storage.source import Source
 from tests.helpers.fences import fenced, guarded_memory
 from tests.helpers.interpreter import interpret
-from tests.helpers.models import load_for, run_interpreter, run_onnxruntime
+from tests.helpers.models import assert_close, load_for, run_interpreter, run_onnxruntime
 from tests.helpers.random_graphs import GRAPHS, Sketch, assert_agree
+from tests.helpers.random_irregular import IRREGULAR_GRAPHS, IrregularSketch
 from tests.helpers.random_steps import STEPS
 from tests.helpers.verifier import verify
 
@@ -65,6 +67,28 @@ def test_random_graph(seed):
                 assert_agree(sketch, outputs.values(), reference, f"run {run}, ONNX Runtime")
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(IRREGULAR_GRAPHS))
+def test_irregular_graph(seed, tmp_path, monkeypatch):
+    """Loops, branches and selection. The first feeds come again last, when all has been prepared."""
+    monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path))  # a store looks at all of a cache's files
+    sketch = IrregularSketch(seed)
+    model, at_start = sketch.model(), sketch.chance(0.3)
+    target, threads = sketch.pick(runnable_targets()), sketch.pick((1, 1, 2, 3))
+    memory = guarded_memory(at_start) if sketch.chance() else nullcontext()  # which plans no reuse
+    with memory, load_for(model, [target], threads) as compiled:
+        results = [
+            list(compiled.run({name: fenced(array, at_start) for name, array in feeds.items()}).values())
+            for feeds in (*sketch.feeds, sketch.feeds[0])
+        ]
+    assert_close(results.pop(), results[0], 0)
+    for run, (feeds, outputs) in enumerate(zip(sketch.feeds, results, strict=True)):
+        assert_agree(sketch, outputs, run_interpreter(model, feeds), f"run {run}, compiled")
+        if not any(array.size == 0 for array in feeds.values()):
+            with suppress(NoKernel):
+                assert_agree(sketch, outputs, run_onnxruntime(model, feeds), f"run {run}, ONNX Runtime")
+
+
 def check_against_interpreter(sketch, model, **options):
     with stolon.load(model, threads=1, **options) as compiled:
         for run, feeds in enumerate(sketch.feeds if sketch.symbols else sketch.feeds[:1]):
@@ -75,6 +99,13 @@ def check_against_interpreter(sketch, model, **options):
 @pytest.mark.parametrize("seed", range(GPU_GRAPHS))
 def test_random_graph_on_a_gpu(gpu, seed):
     sketch = Sketch(seed, STEPS)
+    check_against_interpreter(sketch, sketch.model(), device=gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(GPU_GRAPHS // 2))
+def test_loops_and_selection_on_a_gpu(gpu, seed):
+    sketch = IrregularSketch(seed)
     check_against_interpreter(sketch, sketch.model(), device=gpu)
 
 

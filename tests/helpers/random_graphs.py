@@ -1,9 +1,11 @@
 """Random ONNX graphs of several operators, each with feeds for a few runs.
 
 A size is an int, or a tuple of the values that it takes in the runs, so that the shape of any result is
-plain arithmetic. The second run has symbolic sizes of 1, and the third may have some of 0.
+plain arithmetic. The second run has symbolic sizes of 1, and the third may have some of 0. A size that
+depends on data, or changes from turn to turn of a loop, is an `Unknown`.
 """
 
+import itertools
 import math
 import os
 import random
@@ -37,13 +39,29 @@ class Tensor:
         return self.dtype in FLOATS
 
 
+@dataclass(frozen=True, eq=False)
+class Unknown:
+    """A size from 0 to `most`, which is known to equal only itself."""
+
+    most: int
+
+
+class UnknownSizeError(Exception):
+    """A step wants a new tensor of a size that only a run can tell, and so is dropped."""
+
+
 def in_runs(size):
+    """For an unknown size, its extremes."""
+    if isinstance(size, Unknown):
+        return (size.most, 0, size.most)
     return size if isinstance(size, tuple) else (size,) * RUNS
 
 
 def derive(function, *sizes):
     """The size that `function` makes of others."""
     values = tuple(map(function, *map(in_runs, sizes)))
+    if any(isinstance(size, Unknown) for size in sizes):
+        return Unknown(max(*values, function(*(max(in_runs(size)) for size in sizes))))
     return values if len(set(values)) > 1 else values[0]
 
 
@@ -65,12 +83,26 @@ def type_code(dtype):
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
+def pruned(nodes, needed):
+    """The nodes that give the `needed` names, to which it adds all that they and their bodies read."""
+    kept = []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            needed.update(filter(None, node.input))
+            for body in (attribute.g for attribute in node.attribute):
+                needed.update(output.name for output in body.output)
+                pruned(body.node, needed)
+            kept.insert(0, node)
+    return kept
+
+
 class Sketch:
     """A graph in the making. `steps` are functions that take it and a tensor, and may add a result."""
 
     def __init__(self, seed, steps):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.nodes, self.weights, self.tensors = [], [], []
+        self.names = (f"t{number}" for number in itertools.count())
         self.inputs = {}  # with the shapes that the model declares
         self.vagueness = self.pick((0, 0, 0.2))
         self.feeds = [{} for _ in range(RUNS)]
@@ -78,22 +110,30 @@ class Sketch:
             (self.pick(SIZES[2:]), 1, self.pick((0, 2, 6, 13))) for _ in range(self.pick((0, 1, 2, 3)))
         ]
         self.tensors.append(self.input(self.pick(DTYPES), [self.size() for _ in range(self.between(1, 4))]))
+        self.grow(steps)
+        self.outputs = [x for x in self.tensors[1:-1] if self.chance(0.2)] + self.tensors[-1:]
+        self.outputs = list(dict.fromkeys(self.outputs))
+
+    def grow(self, steps):
         favourites = self.random.sample(steps, self.between(3, 8))  # a few kinds then meet in many orders
         length = self.between(4, 16)
         while len(self.tensors) <= length:
             x = self.tensors[-1] if self.chance(0.7) else self.pick(self.tensors)
-            result = self.pick(favourites if self.chance(0.8) else steps)(self, x)
-            if result is not None and max(in_runs(volume(result.shape))) <= LARGEST and result.rank <= 5:
-                self.tensors.append(result)
-        self.outputs = [x for x in self.tensors[1:-1] if self.chance(0.2)] + self.tensors[-1:]
-        self.outputs = list(dict.fromkeys(self.outputs))
+            self.attempt(self.pick(favourites if self.chance(0.8) else steps), x)
+
+    def attempt(self, step, x):
+        """The step's result, which others may then use, or None."""
+        try:
+            result = step(self, x)
+        except UnknownSizeError:
+            return None
+        if result is None or max(in_runs(volume(result.shape))) > LARGEST or result.rank > 5:
+            return None
+        self.tensors.append(result)
+        return result
 
     def model(self):
-        needed, nodes = {x.name for x in self.outputs}, []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                nodes.insert(0, node)
+        nodes = pruned(self.nodes, needed := {x.name for x in self.outputs})
         inputs = [
             helper.make_tensor_value_info(x.name, type_code(x.dtype), declared)
             for x, declared in self.inputs.items()
@@ -127,7 +167,7 @@ class Sketch:
     def node(self, op, *inputs, dtype=None, shape=None, rounds=False, **attributes):
         """The result is like the first input, unless told otherwise. A list is a constant of integers."""
         inputs = [self.constant(np.array(x, np.int64)) if isinstance(x, list) else x for x in inputs]
-        dtype, name = dtype or inputs[0].dtype, f"t{len(self.nodes)}"
+        dtype, name = dtype or inputs[0].dtype, next(self.names)
         self.nodes.append(helper.make_node(op, [x.name for x in inputs], [name], name, **attributes))
         error = max(ROUNDING.get(dtype, 0) * rounds, *(x.error for x in inputs))
         return Tensor(name, dtype, tuple(inputs[0].shape if shape is None else shape), error)
@@ -138,6 +178,8 @@ class Sketch:
 
     def input(self, dtype, shape, make=None):
         """`make(shape, run)` gives its contents."""
+        if any(isinstance(size, Unknown) for size in shape):
+            raise UnknownSizeError
         x = Tensor(f"x{len(self.inputs)}", dtype, tuple(shape))
         self.inputs[x] = [self._declared(size) for size in shape]
         for run, feeds in enumerate(self.feeds):
@@ -167,6 +209,7 @@ class Sketch:
         if found and self.chance(0.6):
             return self.pick(found)
         shape = [1 if self.chance(0.3) else self.size() if size == 1 else size for size in x.shape]
+        shape = [1 if isinstance(size, Unknown) else size for size in shape]
         return self.fresh(dtype or x.dtype, shape[self.between(0, x.rank) if self.chance(0.3) else 0 :])
 
     def indices(self, shape, extent, distinct_along=None):
