@@ -9,13 +9,16 @@ import pytest
 import stolon
 from stolon.observe.recorder import CAPACITY
 from stolon.observe.trace import Trace
+from tests.helpers.models import parse
 from tests.helpers.runtime import COUNTER, DENSE, FOREVER, LOOKUP, W, count_to, rows
+
+TEXT = parse("g (string[n] x) => (y) { y = StringConcat(x, x) }")
 
 
 def test_a_trace_has_kernels_copies_waits_and_memory(tmp_path, capsys):
     with stolon.Runtime(threads=1) as runtime, stolon.profile(path := tmp_path / "trace.json"):
         list(runtime.load(DENSE, name="dense").map([rows(100)] * 3))
-        runtime.load(COUNTER, name="counter").run(count_to(2))
+        runtime.load(TEXT, name="text").run({"x": np.array(["a"], object)})
     events = json.loads(path.read_text())["traceEvents"]
 
     def of(category):
@@ -26,12 +29,12 @@ def test_a_trace_has_kernels_copies_waits_and_memory(tmp_path, capsys):
     assert run["ts"] <= kernel["ts"] <= kernel["ts"] + kernel["dur"] <= run["ts"] + run["dur"]
     assert [event["args"]["bytes"] for event in of("copy")] == [6400] * 3
     assert [0 <= event["args"]["depth"] <= 2 for event in of("wait")] == [True] * 3
-    assert [event["args"]["operator"] for event in of("host")] == ["Loop"]
+    assert [event["args"]["operator"] for event in of("host")] == ["StringConcat"]
     memory = [event["args"]["bytes"] for event in events if event["name"] == "memory in use"]
     assert max(memory) - memory[-1] >= 2 * 6400
     summary = capsys.readouterr().err
     assert "dense: 3 runs in" in summary
-    assert "counter: 1 run" in summary
+    assert "text: 1 run" in summary
 
 
 @pytest.mark.parametrize(("wait", "verdict"), [(1, "compute"), (90, "data")])

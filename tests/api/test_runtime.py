@@ -92,7 +92,7 @@ def test_models_share_threads_and_workspace(runtime):
     second.run({"i": np.zeros(1024, np.int64)})
     assert runtime.memory_stats() == before
     assert before.peak_used >= 4096 * 16 * 4
-    assert first._variants().latest._threads is second._variants().latest._threads
+    assert first._variants().latest.threads is second._variants().latest.threads
 
 
 def sum_runtimes():

@@ -115,7 +115,9 @@ class Trial:
         return [event for event in self.events if event.get("cat") == category]
 
     def kernels(self, device=""):
-        return [x["name"] for x in self.spans("kernel") if x["args"].get("device", "cpu").startswith(device)]
+        """Each once for every time that it ran."""
+        spans = (x for x in self.spans("kernel") if x["args"].get("device", "cpu").startswith(device))
+        return [x["name"] for x in spans for _ in range(x["args"].get("turns", 1))]
 
 
 class Feature:
@@ -223,7 +225,11 @@ class ControlFlow(Feature):
         trial.blocks[-1:-1] = BRANCH, LOOP
 
     def took_part(self, trial):
-        assert {"If", "Loop"} <= set(trial.summary.host_ops)
+        """The bodies' kernels are there."""
+        blocks = [block for block in trial.blocks if block not in (BRANCH, LOOP)]
+        with Trial(trial.features & {TRAINING}, trial.folder).load(blocks) as plain:
+            assert trial.summary.kernels > trial.describe(plain).kernels + 2
+        assert set(trial.summary.host_ops) <= {"If", "Loop"}
 
     def shows(self, trial):
         assert trial.kernels().count("branch") == 2

@@ -93,7 +93,9 @@ class Executable:
                 if isinstance(actor.behaviour, SegmentActor):
                     actor.behaviour.segment.early = early
 
-    def variants_of(self, body: str) -> Sequence["Executable"]:
+    def variants_of(self, body: str, stop: Stop = never) -> Sequence["Executable"]:
+        """Those that are loaded, which is one at least."""
+        self.bodies[body].load_any(stop)
         return self.bodies[body].loaded
 
     def host_calls(self) -> list[HostCall]:

@@ -6,10 +6,13 @@ from typing import NamedTuple, Protocol
 
 from stolon.backends.cpu.code import LinkedCode
 from stolon.backends.cpu.instructions import Instruction, Jump, Label, instructions_of
+from stolon.backends.cpu.threads import ThreadPool
 from stolon.core.dims import Call, Dim, Expr, Shape, Symbol, product, substitute, symbol
 from stolon.core.dtypes import Array, DType, is_native
 from stolon.core.guards import Guard, dtype_code
 from stolon.program.program import Address, Launch, Operand, Program, Segment, Slot
+from stolon.runtime.executor.request import Stop, never
+from stolon.runtime.executor.resources import ModelResources
 
 
 class Linked(Protocol):
@@ -18,8 +21,11 @@ class Linked(Protocol):
     program: Program
     weights: Sequence[Array]
     code: LinkedCode
+    threads: ThreadPool
+    resources: ModelResources
+    handed_over: dict[int, int]
 
-    def variants_of(self, body: str) -> Sequence["Linked"]: ...
+    def variants_of(self, body: str, stop: Stop = never) -> Sequence["Linked"]: ...
 
 
 class NotNative(Exception):
