@@ -72,6 +72,8 @@ def guarded_memory(at_start=False):
         return position
 
     def empty(shape, dtype):
+        if np.dtype(dtype).hasobject:
+            return np.empty(shape, dtype)
         return fenced_empty(int(np.prod(shape)), dtype, at_start).reshape(shape)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -165,3 +165,80 @@ def test_the_range_of_a_quotient_is_exact():
             pairs = ((a, b) for a in range(left[0], left[1] + 1) for b in range(right[0], right[1] + 1))
             quotients = [a // b if b else 0 for a, b in pairs]
             assert _call_range("floordiv", left, right) == (min(quotients), max(quotients))
+
+
+LISTS = """g (int64 n, float[2, a] x) => (y) {{
+    start = {start}
+    list = Loop(n, go, start) <body = step (int64 i, bool c, seq(float[]) old) => (bool d, seq(float[]) new)
+        {{ d = Identity(c) f = Cast <to = 1> (i) item = Add(x, f) {body} }}>
+    {end} }}"""
+EMPTY, APPEND, JOIN = (
+    "SequenceEmpty()",
+    "new = SequenceInsert(old, item)",
+    "y = ConcatFromSequence <{}> (list)",
+)
+LIST_USES = {
+    "joined": (EMPTY, APPEND, JOIN.format("axis = 0")),
+    "stacked inside": ("SequenceConstruct(x, x)", APPEND, JOIN.format("axis = -2, new_axis = 1")),
+    "of many sizes": (
+        EMPTY,
+        "end = Add(i, one) part = Slice(item, zero, end, one) new = SequenceInsert(old, part)",
+        JOIN.format("axis = 1"),
+    ),
+    "read as it grows": (
+        "SequenceConstruct(x)",
+        """count = SequenceLength(old) middle = Div(count, two) a = SequenceAt(old, middle)
+        b = SequenceAt(old, last) sum = Sub(a, b) both = Add(sum, item) new = SequenceInsert(old, both)""",
+        "y = SequenceAt(list, last)",
+    ),
+    "extended in some turns": (
+        "SequenceConstruct(x)",
+        """wave = Sin(f) nought = Sub(f, f) up = Greater(wave, nought)
+        new = If(up) <then_branch = a () => (more) { more = SequenceInsert(old, item) },
+                      else_branch = b () => (same) { same = Identity(old) }>""",
+        JOIN.format("axis = 0, new_axis = 1"),
+    ),
+}
+IN_PYTHON = {
+    "extended twice": (
+        EMPTY,
+        APPEND,
+        """minus = Neg(x) a = SequenceInsert(list, x) b = SequenceInsert(list, minus)
+        p = SequenceAt(a, last) q = SequenceAt(b, last) y = Sub(p, q)""",
+    ),
+    "at its front": (
+        EMPTY,
+        "first = Sub(i, i) new = SequenceInsert(old, item, first)",
+        JOIN.format("axis = 0"),
+    ),
+    "returned": (EMPTY, APPEND, "y = Identity(list)"),
+}
+
+
+@pytest.mark.parametrize("way", [*LIST_USES, *IN_PYTHON])
+def test_a_list_that_a_loop_fills(way, calls):
+    start, body, end = (LIST_USES | IN_PYTHON)[way]
+    model = parse(LISTS.format(start=start, body=body, end=end), **NUMBERS, two=2, last=-1)
+    with guarded_memory(), stolon.load(model) as loaded:
+        for _ in range(2):
+            calls.clear()
+            for turns, width in ((1, 3), (9, 5), (40, 1)):
+                feeds = {"n": np.array(turns), "x": np.arange(2 * width, dtype=np.float32).reshape(2, -1)}
+                np.testing.assert_allclose(
+                    loaded.run(feeds)["y"], run_onnxruntime(model, feeds)[0], strict=True
+                )
+        assert bool(calls["fire"]) == bool(loaded.summary().host_ops) == (way in IN_PYTHON)
+
+
+@pytest.mark.parametrize(
+    ("body", "end", "cause"),
+    [
+        (LIST_USES["of many sizes"][1], JOIN.format("axis = 0"), "ConcatFromSequence"),
+        (APPEND, "y = SequenceAt(list, n)", "out of range"),
+    ],
+)
+def test_a_wrong_use_of_a_list_is_an_error(body, end, cause):
+    with stolon.load(parse(LISTS.format(start=EMPTY, body=body, end=end), **NUMBERS)) as model:
+        for _ in range(2):
+            with pytest.raises(stolon.InputError, match=cause):
+                model.run({"n": np.array(3), "x": np.ones((2, 5), np.float32)})

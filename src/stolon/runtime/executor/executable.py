@@ -99,10 +99,12 @@ class Executable:
         return self.bodies[body].loaded
 
     def host_calls(self) -> list[HostCall]:
-        """Those that run in Python."""
+        """Those that run in Python, here and in the bodies that Python calls."""
         behaviours: list[Any] = [actor.behaviour for actor in self._actors]
         steps = (x.step for x in behaviours if not (isinstance(x.step, Region) and x.is_native()))
-        return [call for step in steps for call in revealing(step)]
+        calls = [call for step in steps for call in revealing(step)]
+        bodies = dict.fromkeys(name for call in calls for name in call.bodies)
+        return calls + [call for name in bodies for call in self.bodies[name].latest.host_calls()]
 
     @property
     def segments(self) -> dict[int, LinkedSegment]:

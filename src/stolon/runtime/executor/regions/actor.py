@@ -7,12 +7,12 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import dropwhile, groupby
 
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import BOX, Array
 from stolon.core.errors import InputError, MemoryLimitError
 from stolon.core.guards import Bindings
-from stolon.program.program import HostCall, Segment
+from stolon.program.program import HostCall, Program, Segment
 from stolon.runtime.executor.actors import Behaviour, Region, connect, revealing
 from stolon.runtime.executor.regions.inlining import can_inline
 from stolon.runtime.executor.regions.native import NativeRegion
@@ -26,24 +26,44 @@ MOST_LAUNCHES = 64  # in a segment. Beside more, a return to Python costs nothin
 
 def with_regions(executable: Linked, steps: Sequence[Behaviour], first: int) -> list[Behaviour]:
     """A region starts at a step that reveals something, and none starts before `first`."""
-
-    def is_small(x: Behaviour) -> bool:
-        is_long = isinstance(x.step, Segment) and len(x.step.launches) > MOST_LAUNCHES
-        return not is_long and can_inline(x.step, executable.program)
-
-    joined = list(steps[:first])
-    for suits, group in groupby(steps[first:], is_small):
-        run = list(group)
-        start = next((i for i, x in enumerate(run) if suits and revealing(x.step)), len(run))
-        if all(isinstance(x.step, HostCall) and not x.step.bodies for x in run[start:]):
-            start = len(run)
-        joined += run[:start]
-        if members := run[start:]:
-            later = {slot for x in steps[steps.index(members[-1]) + 1 :] for slot in x.step.reads}
-            joined.append(
-                RegionActor(executable, members, later | {x.slot for x in executable.program.outputs or ()})
-            )
+    program = executable.program
+    suitable = {
+        index
+        for index, step in enumerate(program.steps[first:], first)
+        if can_inline(step, program)
+        and not (isinstance(step, Segment) and len(step.launches) > MOST_LAUNCHES)
+    }
+    while leaking := {x for run in _runs(program, suitable) for x in _with_outer_sequences(program, run)}:
+        suitable -= leaking
+    joined = list(steps)
+    for run in reversed(_runs(program, suitable)):
+        members = steps[run.start : run.stop]
+        joined[run.start : run.stop] = [RegionActor(executable, members, _read_after(program, run))]
     return joined
+
+
+def _runs(program: Program, suitable: set[int]) -> list[range]:
+    """Of neighbouring steps. One that would only read sizes is left to Python."""
+    runs = []
+    for suits, group in groupby(range(len(program.steps)), suitable.__contains__):
+        run = [*dropwhile(lambda index: not revealing(program.steps[index]), group)]
+        steps = [program.steps[index] for index in run]
+        if suits and not all(isinstance(step, HostCall) and step.op == "bind" for step in steps):
+            runs.append(range(run[0], run[-1] + 1))
+    return runs
+
+
+def _with_outer_sequences(program: Program, run: range) -> list[int]:
+    """The steps that take a sequence from outside the run, or give one. Python has those as lists."""
+    made = {slot for index in run for slot in program.steps[index].creates}
+    inner = made - _read_after(program, run)
+    used = {index: {*program.steps[index].reads, *program.steps[index].creates} - inner for index in run}
+    return [index for index, slots in used.items() if any(program.slots[x].dtype == BOX for x in slots)]
+
+
+def _read_after(program: Program, run: range) -> set[int]:
+    later = {slot for step in program.steps[run.stop :] for slot in step.reads}
+    return later | {output.slot for output in program.outputs or ()}
 
 
 class RegionActor:

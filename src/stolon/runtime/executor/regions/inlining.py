@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from stolon.backends.cpu.abi import TRANSFER_BLOCK
 from stolon.backends.cpu.instructions import Assign, Halt, Instruction, Jump, Label, Load, Store, loop
-from stolon.core.dims import Dim, Expr, Shape, ceil_div, evaluate, product, symbol, symbols_in
-from stolon.core.dtypes import BOOL, I32, I64, is_native
+from stolon.core.dims import Dim, Expr, Shape, evaluate, product, symbol, symbols_in
+from stolon.core.dtypes import BOOL, BOX, I32, I64, is_native
 from stolon.core.guards import Guard
 from stolon.ir.origin import Origin
-from stolon.program.program import CPU, HostCall, Launch, Program, Segment, Step
-from stolon.runtime.executor.regions.scope import Namespace, NotNative, Placed, Scope
+from stolon.program.program import CPU, HostCall, Program, Segment, Step
+from stolon.runtime.executor.regions import sequences
+from stolon.runtime.executor.regions.scope import Namespace, NotNative, Placed, Scope, copy
 
 
 def can_inline(step: Step, program: Program) -> bool:
@@ -26,7 +26,8 @@ def can_inline(step: Step, program: Program) -> bool:
     dtypes = [program.slots[slot].dtype for slot in (*step.reads, *step.creates)]
     if step.op == "bind":
         return dtypes[0] in (I64, I32, BOOL)
-    return bool(step.bodies) and not step.attrs.get("counted") and all(map(is_native, dtypes))
+    is_plain = not step.attrs.get("counted") and all(dtype == BOX or is_native(dtype) for dtype in dtypes)
+    return is_plain and step.op in _RULES
 
 
 def inline(scope: Scope, steps: Iterable[Step]) -> None:
@@ -36,16 +37,12 @@ def inline(scope: Scope, steps: Iterable[Step]) -> None:
         if isinstance(step, Segment):
             scope.add_segment(step)
         elif isinstance(step, HostCall):
+            if step.bodies or step.op == "sequence_insert":
+                scope.hand_on(set(step.reads))
             results = _RULES[step.op](scope, step, *map(scope.placed, step.operands))
             for index, (slot, result) in enumerate(zip(step.creates, results, strict=False)):
                 scope.define(slot, f"{step.label}/{index}", result)
             scope.check(step.guards)
-
-
-def copy(destination: Placed, source: Placed, origin: Origin) -> Launch:
-    """As many bytes as `destination` has."""
-    arguments = (nbytes := destination.nbytes), destination.address, source.address
-    return Launch("copy_blocks", "copy", ceil_div(nbytes, TRANSFER_BLOCK), 1, arguments, origin, 0, ())
 
 
 class _Call(NamedTuple):
@@ -56,13 +53,16 @@ class _Call(NamedTuple):
 
 
 def _calls(scope: Scope, body: str, arguments: Sequence[Placed]) -> list[_Call]:
-    calls = []
+    calls, extendable = [], [x.address for x in arguments if x.dtype == BOX]
+    if len(set(extendable)) < len(extendable):
+        raise NotNative
     for variant in scope.linked.variants_of(body):
         if (outputs := variant.program.outputs) is not None:
             with suppress(NotNative):
                 inner = Scope(scope.names, variant, arguments)
                 inner.check(variant.program.guards)
                 inline(inner, variant.program.steps)
+                inner.hand_on(output.slot for output in outputs)
                 calls.append(_Call(inner, [*map(inner.placed, outputs)]))
     return calls
 
@@ -75,7 +75,7 @@ def _first_that_holds(calls: Iterable[_Call]) -> list[Instruction]:
 def _bind(scope: Scope, step: HostCall, tensor: Placed) -> list[Placed]:
     for index in range(evaluate(product(tensor.shape), {})):
         register = scope.symbols[f"{step.label}[{index}]"] = scope.names.register(signed=True)
-        element = tensor.address._replace(start=tensor.address.start + index * tensor.dtype.itemsize)
+        element = tensor.at(tensor.address, index * tensor.dtype.itemsize).address
         scope.code += Load(str(register), element, tensor.dtype), Halt(str(register))
     return []
 
@@ -87,6 +87,7 @@ def _branch(scope: Scope, step: HostCall, condition: Placed, *captured: Placed) 
         (scope.linked.program.slots[slot].dtype, ranks.get(symbol(f"{step.label}/{index}.rank")))
         for index, slot in enumerate(step.creates)
     ]
+    kinds = [(dtype, 2 if dtype == BOX else rank) for dtype, rank in kinds]
     taken, skipped = (
         [x for x in _calls(scope, body, arguments) if [y.kind for y in x.results[: len(kinds)]] == kinds]
         for body, arguments in zip(step.bodies, (captured[:split], captured[split:]), strict=True)
@@ -94,11 +95,11 @@ def _branch(scope: Scope, step: HostCall, condition: Placed, *captured: Placed) 
     if not (calls := taken + skipped):
         raise NotNative
     results = []
-    for index, (dtype, _) in enumerate(kinds):
+    for index in range(len(kinds)):
         shape, own = _joint_shape(names, [x.results[index].shape for x in calls], outer)
-        results.append(result := names.empty(dtype, shape))
+        results.append(result := _home_for(names, calls[0].results[index], shape))
         for inner, given in calls:
-            inner.code += *_resize(shape, own, given[index].shape), copy(result, given[index], step.origin)
+            inner.code += *_resize(shape, own, given[index].shape), *_move(result, given[index], step.origin)
     otherwise, done, is_true = Label(), Label(), names.register()
     scope.code += Load(str(is_true), condition.address, BOOL), Jump(otherwise, Guard(is_true, "!=", 0))
     scope.code += *_first_that_holds(taken), Jump(done), otherwise, *_first_that_holds(skipped), done
@@ -147,7 +148,17 @@ class _Turns(NamedTuple):
     start: list[Instruction]  # of each
 
 
-_RULES: dict[str, Callable[..., list[Placed]]] = {"bind": _bind, "if": _branch, "loop": _loop, "scan": _scan}
+_RULES: dict[str, Callable[..., list[Placed]]] = {
+    "bind": _bind,
+    "if": _branch,
+    "loop": _loop,
+    "scan": _scan,
+    "sequence": sequences.construct,
+    "sequence_insert": sequences.append,
+    "sequence_length": sequences.length,
+    "sequence_at": sequences.item_at,
+    "join_sequence": sequences.join,
+}
 
 
 def _settle(
@@ -158,7 +169,7 @@ def _settle(
     state, first = _State([], [set() for _ in initial], len(names.registers)), int(bool(counters))
     while True:
         state.values[:] = [
-            names.empty(x.dtype, tuple(names.register() if i in axes else n for i, n in enumerate(x.shape)))
+            _home_for(names, x, tuple(names.register() if i in axes else n for i, n in enumerate(x.shape)))
             for x, axes in zip(initial, state.varying, strict=True)
         ]
         calls = _calls(scope, step.bodies[0], [*counters, *state.values, *operands[len(initial) :]])
@@ -194,7 +205,7 @@ def _repeat(
                 inner.code += *_resize(shape, own, results[index].shape), later
             for axis in own:
                 inner.code.append(Jump(inner.failed, Guard(shape[axis], "==", results[index].shape[axis])))
-            inner.code.append(copy(_row(column, turns.turn), results[index], origin))
+            inner.code += _move(_row(column, turns.turn), results[index], origin)
     for inner, results in calls:
         inner.code += _hand_on(names, state, results[: len(initial)], origin)
     scope.code += loop(str(turns.turn), turns.conditions, [*turns.start, *_first_that_holds(calls)])
@@ -212,11 +223,23 @@ def _hand_on(names: Namespace, state: _State, sources: Sequence[Placed], origin:
         source, sizes = given, tuple(names.register() if i in own else n for i, n in enumerate(given.shape))
         before += (Assign(str(sizes[axis]), given.shape[axis]) for axis in sorted(own))
         after += _resize(value.shape, own, sizes)
-        if given.address != value.address:
-            if given.address.slot in carried:
-                before.append(copy(source := names.empty(given.dtype, given.shape), given, origin))
-            after.append(copy(value, source, origin))
+        if given.address.slot in carried - {value.address.slot}:
+            before += _move(source := _home_for(names, given, given.shape), given, origin)
+        after += _move(value, source, origin)
     return before + after
+
+
+def _home_for(names: Namespace, value: Placed, shape: Shape) -> Placed:
+    """A sequence stays where it is."""
+    return value._replace(shape=shape) if value.dtype == BOX else names.empty(value.dtype, shape)
+
+
+def _move(destination: Placed, source: Placed, origin: Origin) -> list[Instruction]:
+    if destination.address == source.address:
+        return []
+    if source.dtype == BOX:
+        raise NotNative
+    return [copy(destination, source, origin)]
 
 
 def _joint_shape(names: Namespace, shapes: Sequence[Shape], outer: int) -> tuple[Shape, set[int]]:
@@ -234,4 +257,4 @@ def _resize(shape: Shape, own: set[int], sizes: Shape) -> list[Instruction]:
 
 def _row(rows: Placed, number: Dim) -> Placed:
     row = rows._replace(shape=rows.shape[1:])
-    return row._replace(address=rows.address._replace(start=rows.address.start + number * row.nbytes))
+    return row.at(rows.address, number * row.nbytes)

@@ -10,8 +10,8 @@ from stolon.core.guards import Bindings
 from stolon.memory.arrays import view
 from stolon.runtime.executor.actors import Region, revealing
 from stolon.runtime.executor.linked_segment import LinkedSegment
-from stolon.runtime.executor.regions.inlining import copy, inline
-from stolon.runtime.executor.regions.scope import Linked, Namespace, Placed, Scope
+from stolon.runtime.executor.regions.inlining import inline
+from stolon.runtime.executor.regions.scope import Linked, Namespace, Scope, copy
 from stolon.runtime.executor.regions.table import RegionTable
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.segment_actor import SegmentActor
@@ -28,7 +28,7 @@ class NativeRegion:
         homes = {slot: scope.address(slot).slot for slot in region.creates}
         fixed = [x for x, home in homes.items() if home == x and names.slots[x].size == slots[x].size]
         self._kept = {slot: home for slot, home in homes.items() if slot not in fixed}
-        nothing = Placed(scope.address(region.reads[0]), U8, (0,))
+        nothing = names.empty(U8, (0,))
         last = copy(nothing, nothing, revealing(region)[0].origin)  # lifetimes are counted in launches
         code = [*scope.code, Jump(done := Label()), scope.failed, Halt(), done, last]
         self._table = table = RegionTable(

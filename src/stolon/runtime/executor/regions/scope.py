@@ -1,15 +1,18 @@
 """What the slots, symbols and kernels of several programs become when they share one launch table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple, Protocol
 
+from stolon.backends.cpu.abi import TRANSFER_BLOCK
 from stolon.backends.cpu.code import LinkedCode
 from stolon.backends.cpu.instructions import Instruction, Jump, Label, instructions_of
 from stolon.backends.cpu.threads import ThreadPool
-from stolon.core.dims import Call, Dim, Expr, Shape, Symbol, product, substitute, symbol
-from stolon.core.dtypes import Array, DType, is_native
+from stolon.core.dims import Call, Dim, Expr, Shape, Symbol, ceil_div, product, substitute, symbol
+from stolon.core.dtypes import BOX, Array, DType, is_native
 from stolon.core.guards import Guard, dtype_code
+from stolon.ir.origin import Origin
 from stolon.program.program import Address, Launch, Operand, Program, Segment, Slot
 from stolon.runtime.executor.request import Stop, never
 from stolon.runtime.executor.resources import ModelResources
@@ -33,7 +36,7 @@ class NotNative(Exception):
 
 
 class Placed(NamedTuple):
-    """A dense tensor."""
+    """A dense tensor. Or, with the type `BOX`, a sequence, whose shape is its length and its bytes."""
 
     address: Address
     dtype: DType
@@ -47,6 +50,25 @@ class Placed(NamedTuple):
     def kind(self) -> tuple[DType, int]:
         return self.dtype, len(self.shape)
 
+    def at(self, address: Address, offset: Dim) -> "Placed":
+        return self._replace(address=address._replace(start=address.start + offset))
+
+
+def copy(destination: Placed, source: Placed, origin: Origin) -> Launch:
+    """As many bytes as `destination` has."""
+    arguments = (nbytes := destination.nbytes), destination.address, source.address
+    return Launch("copy_blocks", "copy", ceil_div(nbytes, TRANSFER_BLOCK), 1, arguments, origin, 0, ())
+
+
+@dataclass
+class ItemStore:
+    """What a sequence has beside its items' contents, and shares with those that extend it."""
+
+    entries: Address
+    count: str  # the registers by which the two slots are sized
+    nbytes: str
+    kind: tuple[DType, int] | None = None  # of the items
+
 
 class Namespace:
     """The table's. The slots and weights of the outermost program keep their numbers."""
@@ -56,6 +78,7 @@ class Namespace:
         self.kernels = {"copy_blocks": outermost.code["copy_blocks"]}
         self.registers: list[str] = []
         self.scratch: list[Dim] = []
+        self.sequences: dict[Address, ItemStore] = {}  # by where their contents are
         self.segments = count()
 
     def register(self, *, signed: bool = False) -> Expr:
@@ -79,15 +102,26 @@ class Scope:
         self.symbols: dict[str, Dim] = {}
         self._is_body = arguments is not None
         self._addresses: dict[int, Address] = {}
+        self._sequences: dict[int, Placed] = {}
+        self._handed_on: set[int] = set()
         self._calls: dict[Call, Dim] = {}
         for index, argument in enumerate(arguments or ()):
             self.define(index, f"in{index}", argument)
 
     def define(self, slot: int, name: str, value: Placed) -> None:
         """As `observe_type` does in a run."""
-        self._addresses[slot] = value.address
-        self.symbols |= {f"{name}.dtype": dtype_code(value.dtype), f"{name}.rank": len(value.shape)}
-        self.symbols |= {f"{name}.{axis}": size for axis, size in enumerate(value.shape)}
+        self._addresses[slot], shape = value.address, value.shape
+        if value.dtype == BOX:
+            self._sequences[slot], shape = value, ()
+        self.symbols |= {f"{name}.dtype": dtype_code(value.dtype), f"{name}.rank": len(shape)}
+        self.symbols |= {f"{name}.{axis}": size for axis, size in enumerate(shape)}
+
+    def hand_on(self, slots: Iterable[int]) -> None:
+        """To something that may extend the sequences among them, which only one thing may."""
+        for slot in filter(self._sequences.__contains__, slots):
+            if slot in self._handed_on:
+                raise NotNative
+            self._handed_on.add(slot)
 
     def size(self, dim: Dim) -> Dim:
         def value_of(atom: Symbol) -> Dim:
@@ -110,6 +144,8 @@ class Scope:
         return self._addresses[number]
 
     def placed(self, operand: Operand) -> Placed:
+        if operand.slot in self._sequences:
+            return self._sequences[operand.slot]
         if not is_native(dtype := self.linked.program.slots[operand.slot].dtype):
             raise NotNative
         return Placed(self.address(operand.slot), dtype, tuple(map(self.size, operand.shape)))
