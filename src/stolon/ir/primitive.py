@@ -55,6 +55,7 @@ class Primitive:
     evaluate: Callable[..., Any]
     random: bool = False  # never folded or merged
     deferred: bool = False  # not folded, since a pass may have a better use for its operands
+    cpu_only: bool = False  # GPUs have no kernel for it, so it is placed on the CPU
 
     def run(self, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> list[Array]:
         """The results in NumPy. Overflow and NaN are ordinary here, so they raise no warning."""

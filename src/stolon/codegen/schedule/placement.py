@@ -73,9 +73,9 @@ def _wish(node: Node, placement: Placement) -> str:
 
 
 def _supports(target: GpuTarget, node: Node) -> bool:
-    return node.primitive.kind is not Kind.HOST and all(
-        is_native(x.dtype) and (x.dtype != F64 or target.has_float64) for x in _values(node)
-    )
+    if node.primitive.kind is Kind.HOST or node.primitive.cpu_only:
+        return False
+    return all(is_native(x.dtype) and (x.dtype != F64 or target.has_float64) for x in _values(node))
 
 
 def _values(node: Node) -> Iterator[Value]:
