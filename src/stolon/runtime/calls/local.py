@@ -1,6 +1,5 @@
 """The executor of a model in this process. Stages' workers and the trainer run their programs with it too."""
 
-import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -154,4 +153,4 @@ class LocalExecutor(Executor):
 
 def _owned(content: Any) -> Any:
     """A sequence's arrays may be feeds, weights or views of one another."""
-    return [copy.copy(item) for item in content] if isinstance(content, list) else content
+    return [item.copy() for item in content] if isinstance(content, list) else content

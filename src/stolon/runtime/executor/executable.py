@@ -29,6 +29,7 @@ from stolon.runtime.executor.request import PLAIN, Prepared, Request, Stop, neve
 from stolon.runtime.executor.resources import ModelResources
 from stolon.runtime.executor.scheduler import Run
 from stolon.runtime.executor.segment_actor import SegmentActor
+from stolon.runtime.executor.sequential import Sequential, is_sequential
 from stolon.runtime.executor.state import updating_state
 
 if TYPE_CHECKING:
@@ -166,7 +167,11 @@ class Executable:
     def _prepare(self, bindings: Bindings) -> Prepared:
         """Most models are one segment, perhaps after a look at some inputs, and need no scheduler."""
         outputs, steps, scheduled = self.program.outputs, self._steps, partial(self.run_actors, bindings)
-        if outputs is None or not steps or self._gpus or len(self.handed_over) != len(outputs):
+        if outputs is None or not steps or self._gpus:
+            return scheduled
+        if is_sequential(self.program, bindings):
+            return Sequential(self.program, steps, self._constants, self.resources, bindings, scheduled).run
+        if len(self.handed_over) != len(outputs):
             return scheduled
         *binds, segment = steps
         if not isinstance(segment, SegmentActor) or not all(self._binds_an_input(x.step) for x in binds):
