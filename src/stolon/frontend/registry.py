@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar, get_args, get_origin
 
 import numpy as np
 
+from stolon.core.dtypes import Array, DType
 from stolon.core.errors import ModelError
 from stolon.frontend.containers import Boxed, Items
 from stolon.frontend.subgraph import Subgraph
@@ -31,6 +32,14 @@ _NOUNS: dict[object, str] = {
 
 class Unsupported(Exception):
     """An operator does not cover this valid node, so it goes to the standard's body or the fallback."""
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A list as protobuf holds it. An operator gets a tuple, or an array if it is among `**tables: Array`."""
+
+    items: Sequence[float]
+    dtype: DType
 
 
 @dataclass(frozen=True)
@@ -93,9 +102,16 @@ def find(domain: str, name: str, opset: int) -> Lowering | None:
 def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Positional arguments are a node's inputs, and keywords are its attributes."""
     signature = inspect.signature(function)
+    takes_arrays = any(
+        x.kind is x.VAR_KEYWORD and x.annotation is Array for x in signature.parameters.values()
+    )
 
     @wraps(function)
     def call(*inputs: _P.args, **attributes: _P.kwargs) -> _R:
+        for name, value in attributes.items():
+            if isinstance(value, Numbers):
+                is_array = takes_arrays and name not in signature.parameters
+                attributes[name] = np.asarray(value.items, value.dtype) if is_array else tuple(value.items[:])
         try:
             given = signature.bind(*inputs, **attributes).arguments
         except TypeError as error:  # a newer opset may have added it, or else the node is invalid

@@ -78,8 +78,7 @@ def _check_attribute(attribute: onnx.AttributeProto, opsets: dict[str, int]) -> 
         return
     if attribute.type == attribute.UNDEFINED and not attribute.ref_attr_name:
         raise ModelError(f"the attribute {attribute.name!r} has no type")
-    for text in (attribute.s, *attribute.strings):
-        text.decode()
+    b" ".join([attribute.s, *attribute.strings[:]]).decode()
     _check_tensors([attribute.t, *attribute.tensors], [attribute.sparse_tensor, *attribute.sparse_tensors])
     for graph in subgraphs([attribute]):
         _check_body(graph, opsets)

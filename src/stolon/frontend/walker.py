@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 import stolon.frontend.operators  # noqa: F401  (declares the operators)
+from stolon.core.dtypes import F32, I64
 from stolon.core.errors import InputError, MemoryLimitError, ModelError
 from stolon.frontend import fallback, halves, registry, schemas
 from stolon.frontend.containers import AnyValue
@@ -124,6 +125,14 @@ class Walker(GraphWalker):
                 return Subgraph(self, value, frame, f"{scope}/{attribute.name}")
             return value.decode() if isinstance(value, bytes) else value
 
+        # A forest's lists have millions of items, which cannot each have a call.
+        match None if attribute.ref_attr_name else attribute.type:
+            case attribute.INTS:
+                return registry.Numbers(attribute.ints, I64)
+            case attribute.FLOATS:
+                return registry.Numbers(attribute.floats, F32)
+            case attribute.STRINGS:
+                return tuple(map(bytes.decode, attribute.strings[:]))
         return plain(onnx.helper.get_attribute_value(attribute))
 
 

@@ -46,7 +46,7 @@ class Kind(Enum):
 class Primitive:
     """`infer` takes typed operands and `evaluate` takes arrays; both take the attributes by keyword.
 
-    A host primitive has no `infer`: whoever emits it states the types of its results.
+    A host primitive may have no `infer`: whoever emits it then states the types of its results.
     """
 
     name: str

@@ -261,6 +261,8 @@ def _keeps_apart(node: Node, axis: int, having: Sequence[bool]) -> bool:
             return not (having[0] and axis == last) and not (having[1] and axis == last - 1)
         case "packed_dot":
             return axis != last
+        case "tree_ensemble" | "couple_pairs":
+            return axis == 0
         case "conv":
             return axis == 0 and not having[1]
         case "pool":

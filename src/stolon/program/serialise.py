@@ -16,12 +16,13 @@ from stolon.core.dtypes import dtype_named
 from stolon.core.guards import Guard
 from stolon.core.ports import Metadata, Port, Signature
 from stolon.ir.origin import Origin
+from stolon.ir.vocabulary import Vocabulary
 from stolon.ir.window import Window
 from stolon.program import program
 
 _RECORDS = [
     *(x for x in vars(program).values() if isinstance(x, type) and x.__module__ == program.__name__),
-    *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Window),
+    *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Vocabulary, Window),
 ]
 _MAKERS: dict[str, Any] = {
     "bytes": base64.b64decode,

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import stolon
-from stolon.ir.primitives import classical
 from tests.helpers.ml_nodes import TRANSFORMS, apply, assert_as_onnxruntime, features, model_of, tensor
 from tests.helpers.models import assert_close, run_compiled, run_interpreter, run_onnxruntime
 
@@ -236,8 +235,7 @@ def test_thresholds_compare_exactly(run, x, threshold, expected):
     assert_close(apply(run, "TreeEnsembleRegressor", x[:, None], **trees), [np.float32(expected)[:, None]])
 
 
-def test_any_number_of_rows(run, monkeypatch):
-    monkeypatch.setattr(classical, "VOTES_PER_BLOCK", 50)
+def test_any_number_of_rows(run):
     rng = np.random.default_rng(3)
     trees, x = named_trees(rng, "target", lambda: [0]) | {"n_targets": 1}, sample(rng, "f4")
     for rows in (x, x[:1], x[:0]):

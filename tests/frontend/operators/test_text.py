@@ -63,9 +63,11 @@ def test_an_invalid_pattern_is_refused(run, node, pattern):
         r'tokenexp="[\\pL[:digit:]]+"',
         'tokenexp="a|ab|(abc)"',
         'tokenexp="^.|b*"',
+        r'tokenexp="\\b[a-b.\\d]{1,}\\b"',
         'tokenexp="."',
         'separators=[""]',
         r'separators=[" ", "\\.", ",|, a"]',
+        'separators=["[.]", "é"]',
         'separators=["^a", "é+"]',
     ],
 )

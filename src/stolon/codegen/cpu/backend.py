@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import LlvmDefinition, LlvmFunction
 from stolon.codegen.cpu import lower_contractions, machine, ordered
+from stolon.codegen.cpu.classical.coupling import couple_pairs
+from stolon.codegen.cpu.classical.trees import tree_ensemble
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.pointwise import pointwise
@@ -24,6 +26,7 @@ class CpuBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(CPU)
         self.target, self.rules = target, lower_contractions.rules(target)
+        self.rules |= {"tree_ensemble": tree_ensemble, "couple_pairs": couple_pairs}
         self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
         self._definitions: dict[str, LlvmDefinition] = {}
 

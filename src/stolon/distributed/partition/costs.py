@@ -17,6 +17,8 @@ GATHERED_PER_SECOND = 3e9
 HOST_ELEMENTS_PER_SECOND = 2e8
 HOST_CALL_SECONDS = 20e-6
 WINOGRAD_GAIN = 1.8
+WALKS_PER_SECOND = 2e8  # each of one row through one tree
+
 MATMULS = ("dot", "packed_dot", "conv")
 HEAVY_OPS = (*MATMULS, "pool", "recur")  # the work around these fuses into them
 
@@ -37,6 +39,8 @@ def seconds_of(node: Node, measure: Measure) -> float:
     if node.op == "recur":
         steps = measure(node.output.shape[1] - 1)
         return steps * sum(seconds_of(inner, measure) for inner in node.attrs["body"].nodes)
+    if node.op == "tree_ensemble":
+        return measure(node.output.shape[0]) * len(node.attrs["forest"].roots) / WALKS_PER_SECOND
     if node.op in ("reduce", "pool"):
         written = elements(node.inputs[0])
     return written / GATHERED_PER_SECOND

@@ -11,6 +11,7 @@ from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Mismatch, expect
 from stolon.ir.primitives.text import regex
+from stolon.ir.vocabulary import Vocabulary
 
 
 @operator("StringConcat")
@@ -126,12 +127,14 @@ def tf_idf_vectorizer(
         if min_gram_length <= len(gram) <= max_gram_length
     }
     rows, width = x if x.rank == 2 else ops.unsqueeze(x, 0), max(ngram_indexes) + 1
-    (counts,) = x.builder.host(
+    vocabulary = Vocabulary(
+        tuple(gram if len(gram) > 1 else gram[0] for gram in column_of), tuple(column_of.values())
+    )
+    counts = x.builder.emit(
         "count_ngrams",
-        [rows],
-        [(F32, (rows.shape[0], width))],
-        grams=tuple(column_of),
-        columns=tuple(column_of.values()),
+        rows,
+        vocabulary=vocabulary,
+        lengths=tuple(sorted(set(map(len, column_of)))),
         width=width,
         widest_gap=max_skip_count,
     )

@@ -2,14 +2,15 @@
 
 import reprlib
 from collections.abc import Sequence
+from itertools import repeat
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from stolon.core.boxes import box, unbox
-from stolon.core.dtypes import I64, OBJECT, Array, DType, is_integer
-from stolon.ir.primitive import Kind, Primitive
+from stolon.core.dtypes import BOX, I64, OBJECT, Array, DType, is_integer
+from stolon.ir.primitive import Kind, Primitive, Type
 from stolon.ir.primitives.text import parse_numbers
 
 
@@ -57,7 +58,7 @@ def _join(sequence: Array, *, axis: int, new_axis: bool) -> Array:
 
 
 def _zip_map(rows: Array, *, keys: Sequence[int | str]) -> Array:
-    return box([dict(zip(keys, row, strict=True)) for row in rows.tolist()])
+    return box(list(map(dict, map(zip, repeat(keys), rows.tolist()))))
 
 
 def _entries(boxed: Array, *, string_keys: bool, dtype: DType) -> dict[Any, Any]:
@@ -105,7 +106,7 @@ def _cast_map(boxed: Array, *, source: DType, dtype: DType, width: int | None) -
 PRIMITIVES = (
     Primitive("sequence", Kind.HOST, None, lambda *items: box(list(items)), random=True),
     Primitive("split_to_sequence", Kind.HOST, None, _split, random=True),
-    Primitive("zip_map", Kind.HOST, None, _zip_map, random=True),
+    Primitive("zip_map", Kind.HOST, lambda rows, keys: Type(BOX, ()), _zip_map, random=True),
     Primitive("vectorize_map", Kind.HOST, None, _vectorize_map),
     Primitive("cast_map", Kind.HOST, None, _cast_map),
     Primitive("sequence_length", Kind.HOST, None, lambda sequence: np.array(len(unbox(sequence)), I64)),

@@ -1,14 +1,29 @@
 """Host primitives on strings, which are held as `str` in arrays of objects."""
 
 import math
+import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from stolon.core.dtypes import BOOL, F32, I64, OBJECT, U32, U64, Array, DType, is_float
-from stolon.ir.primitive import Kind, Primitive
+from stolon.ir.primitive import Kind, Primitive, Type, Typed
+from stolon.ir.vocabulary import Vocabulary
+
+# The patterns that converters write, which Python reads as RE2 does and matches in linear time, at a
+# twentieth of the cost of a call into RE2: a run of one class of ASCII characters, and a single character.
+_WORDS = re.compile(
+    r"""(?P<edge>(?:\\b)?)
+    (?P<letter>\\[wd]|\[(?:\\[wd]|\w-\w|[\w'\#@.+])+\])
+    (?:(?P=letter)?\+|\{[1-9],\})
+    (?P=edge)""",
+    re.ASCII | re.VERBOSE,
+)
+_CHARACTER = re.compile(r"([^\\.^$*+?()\[\]{}|])|\\([!-/:-@\[-`{-~])|\[([^\\^\[\]])\]")
 
 
 def _each(function: Callable[..., object], dtype: DType, *operands: Array) -> Array:
@@ -51,7 +66,8 @@ def _normalize(x: Array, *, stopwords: tuple[str, ...], match_case: int, change:
     fold: Callable[[str], str] = str if match_case else str.lower
     recase: Callable[[str], str] = str.lower if change == "LOWER" else str.upper if change == "UPPER" else str
     dropped = set(map(fold, stopwords))
-    return np.array([recase(word) for word in x.flat if fold(word) not in dropped] or [""], OBJECT)
+    kept = [word for word in x.flat if fold(word) not in dropped] if dropped else x.flat
+    return np.array([*map(recase, kept)] or [""], OBJECT)
 
 
 def regex(pattern: str) -> Any:
@@ -81,14 +97,24 @@ def _tokenize(
     """
     rows = [[text] if token or separators else list(text) for text in x.flat]
     for pattern in [token] if token else separators:
-        compiled, cut = regex(pattern), _matches if token else _between
-        rows = [[piece for text in row for piece in cut(compiled, text, shortest)] for row in rows]
+        cut = _cutter(pattern, shortest, is_token=bool(token))
+        rows = [[*filter(None, chain.from_iterable(map(cut, row)))] for row in rows]
+        if shortest > 1:
+            rows = [[piece for piece in row if len(piece) >= shortest] for row in rows]
     if mark and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]
     return _padded(rows, x.shape, padding)
 
 
-def _matches(pattern: Any, text: str, shortest: int) -> Iterator[str]:
+def _cutter(pattern: str, shortest: int, *, is_token: bool) -> Callable[[str], Iterable[str]]:
+    if is_token and _WORDS.fullmatch(pattern):
+        return re.compile(pattern, re.ASCII).findall
+    if not is_token and (character := _CHARACTER.fullmatch(pattern)):
+        return partial(str.split, sep="".join(character.groups("")))
+    return partial(_matches, regex(pattern), shortest) if is_token else partial(_between, regex(pattern))
+
+
+def _matches(pattern: Any, shortest: int, text: str) -> Iterator[str]:
     """After a match that is too short, the search goes on from its second character."""
     data, start = text.encode(), 0
     while start < len(data) and (match := pattern.search(data, start)):
@@ -98,14 +124,13 @@ def _matches(pattern: Any, text: str, shortest: int) -> Iterator[str]:
         start = match.end() if len(found) >= shortest else _next_character(data, match.start())
 
 
-def _between(pattern: Any, text: str, shortest: int) -> Iterator[str]:
+def _between(pattern: Any, text: str) -> Iterator[str]:
     """As in ONNX Runtime, a separator that matches nothing swallows the next character."""
     data, start = text.encode(), 0
     while start < len(data):
         match = pattern.search(data, start)
         end, after = match.span() if match else (len(data), len(data))
-        if len(piece := data[start:end].decode()) >= shortest:
-            yield piece
+        yield data[start:end].decode()
         start = after if after > end else _next_character(data, end)
 
 
@@ -138,19 +163,26 @@ def _murmur3(key: bytes, seed: int) -> int:
 
 
 def _count_ngrams(
-    x: Array, *, grams: tuple[tuple[object, ...], ...], columns: tuple[int, ...], width: int, widest_gap: int
+    x: Array, *, vocabulary: Vocabulary, lengths: tuple[int, ...], width: int, widest_gap: int
 ) -> Array:
-    """How often each of `grams` occurs in each row, with its items evenly spaced by any gap allowed."""
-    column_of = dict(zip(grams, columns, strict=True))
-    lengths = set(map(len, grams))
-    counts = np.zeros((len(x), width), F32)
-    for row, items in zip(counts, x.tolist(), strict=True):
-        for length in lengths:
-            for step in range(1, 2 if length == 1 else min(widest_gap, len(items)) + 2):
-                for gram in zip(*(items[i * step :] for i in range(length)), strict=False):
-                    if gram in column_of:
-                        row[column_of[gram]] += 1
+    """How often each n-gram occurs in each row, with its items evenly spaced by any gap allowed.
+
+    The vocabulary gives its column. A key is one item, or a tuple of several.
+    """
+    counts, span = np.zeros((len(x), width), F32), x.shape[1]
+    for length in lengths:
+        for step in range(1, 2 if length == 1 else min(widest_gap + 1, (span - 1) // (length - 1)) + 1):
+            starts = span - (length - 1) * step
+            items = [x[:, i * step :][:, :starts].ravel().tolist() for i in range(length)]
+            grams = items[0] if length == 1 else zip(*items, strict=True)
+            columns = np.fromiter(map(vocabulary.index.get, grams, repeat(-1)), I64, len(items[0]))
+            found = np.flatnonzero(columns >= 0)
+            np.add.at(counts.ravel(), found // starts * width + columns[found], F32.type(1))
     return counts
+
+
+def _counts_type(x: Typed, *, width: int, **_: object) -> Type:
+    return Type(F32, (x.shape[0], width))
 
 
 PRIMITIVES = (
@@ -162,5 +194,5 @@ PRIMITIVES = (
     Primitive("full_match", Kind.HOST, None, _full_match),
     Primitive("tokenize", Kind.HOST, None, _tokenize),
     Primitive("murmur_hash", Kind.HOST, None, _murmur_hash),
-    Primitive("count_ngrams", Kind.HOST, None, _count_ngrams),
+    Primitive("count_ngrams", Kind.HOST, _counts_type, _count_ngrams),
 )

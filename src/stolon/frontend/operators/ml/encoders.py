@@ -12,8 +12,7 @@ from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
-
-MOST_COMPARED_KEYS = 128  # a kernel compares a number with every key; a longer table is searched instead
+from stolon.ir.vocabulary import Vocabulary
 
 
 @operator("CategoryMapper", domain=DOMAIN)
@@ -96,15 +95,21 @@ def _look_up(x: Value, keys: Array, values: Array, *, required: bool = False) ->
     expect(len(values) == len(keys) + 1, f"has {len(keys)} keys and {len(values) - 1} values")
     builder = x.builder
     ordered, from_end = np.unique(keys[::-1], return_index=True)
-    table = builder.constant(np.append(values[len(keys) - 1 - from_end], values[-1:]))
+    values = np.append(values[len(keys) - 1 - from_end], values[-1:])
     if not len(keys):
-        return ops.broadcast_to(ops.reshape(table, ()), x.shape)
-    known = builder.constant(ordered)
-    if required or x.dtype == OBJECT or len(ordered) > MOST_COMPARED_KEYS:
-        return ops.gather(table, *builder.host("find_keys", [x, known], [(I64, x.shape)], required=required))
-    x = ops.unsqueeze(x, -1)
-    found = ops.equal(x, known)
-    if is_float(x.dtype):
-        found = found | (ops.is_nan(x) & ops.is_nan(known))
-    positions = ops.where(found, ops.iota(builder, len(ordered)), len(ordered))
-    return ops.gather(table, ops.reduce(positions, "min", [-1], keepdims=False))
+        return ops.broadcast_to(builder.constant(values.reshape(())), x.shape)
+    if required or x.dtype == OBJECT:  # only the host can name a stray number
+        vocabulary = Vocabulary(tuple(ordered.tolist()), tuple(range(len(ordered))))
+        positions = builder.emit("find_keys", x, vocabulary=vocabulary, required=required)
+        return ops.gather(builder.constant(values), positions)
+    # A binary search. The tables grow to a power of two, so that many of them share a kernel.
+    steps = (len(ordered) - 1).bit_length()
+    known = builder.constant(np.pad(ordered, (0, 2**steps - len(ordered)), "edge"))
+    table = builder.constant(np.pad(values, (0, 2**steps + 1 - len(values)), "edge"))
+    position = ops.broadcast_to(builder.constant(0, I64), x.shape)
+    for step in (2**n for n in reversed(range(steps))):
+        position = ops.where(ops.gather(known, position + (step - 1)) < x, position + step, position)
+    positions = ops.where(ops.equal(ops.gather(known, position), x), position, -1)
+    if is_float(x.dtype) and np.isnan(ordered[-1]):
+        positions = ops.where(ops.is_nan(x), len(ordered) - 1, positions)
+    return ops.gather(table, positions)

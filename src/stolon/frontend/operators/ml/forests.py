@@ -1,14 +1,14 @@
 """Reads the tables of every tree operator into one checked form, the `Forest`."""
 
-import graphlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stolon.core.dtypes import F32, F64, I32, I64, U8, Array, DType, is_float, limits
+from stolon.ir.forest import Forest, Ordering
 from stolon.ir.primitive import Mismatch, expect
-from stolon.ir.primitives.classical import Forest, Ordering
 
 _ORDERED = Ordering.LESS | Ordering.EQUAL | Ordering.GREATER
 _MODES = {  # in the order of their codes
@@ -36,7 +36,7 @@ def from_named_nodes(tables: Tables, votes: str) -> Forest:
     expect(isinstance(names, tuple) and len(names) > 0, "has no nodes_modes")
     if unknown := set(names) - _CODES.keys():
         raise Mismatch(f"{unknown.pop()!r} is no mode of a node")
-    modes, count = np.array([_CODES[name] for name in names]), len(names)
+    modes, count = np.fromiter(map(_CODES.__getitem__, names), I64), len(names)
     trees = _integers(tables, "nodes_treeids", count)
     directory = _Directory(trees, _integers(tables, "nodes_nodeids", count))
     is_leaf = modes == _LEAF
@@ -52,10 +52,9 @@ def from_named_nodes(tables: Tables, votes: str) -> Forest:
     )
     voters = nodes[directory.find(voter_trees, voter_ids, f"{votes}_nodeids")]
     kept = np.flatnonzero(voters < 0)  # old converters also wrote weights for branches
-    kept = kept[np.argsort(~voters[kept], kind="stable")]
 
     # A tree's root is its first node that is nobody's child. A tree with none has a cycle.
-    orphans = np.setdiff1d(np.arange(count), children)
+    orphans = np.flatnonzero(np.bincount(np.ravel(children), minlength=count) == 0)
     roots = orphans[np.unique(trees[orphans], return_index=True)[1]]
     return _checked(
         Forest(
@@ -64,7 +63,8 @@ def from_named_nodes(tables: Tables, votes: str) -> Forest:
             thresholds=floats(tables, "nodes_values", count)[branches],
             conditions=_CONDITIONS[modes[branches]],
             children=nodes[np.stack(children, 1)],
-            first_votes=np.searchsorted(~voters[kept], np.arange(is_leaf.sum() + 1)),
+            leaves=count - len(branches),
+            voters=~voters[kept],
             targets=targets[kept],
             weights=weights[kept],
         ),
@@ -91,7 +91,8 @@ def from_indexed_nodes(tables: Tables) -> Forest:
         thresholds=floats(tables, "nodes_splits", count),
         conditions=_CONDITIONS[modes],
         children=np.stack(children, 1),
-        first_votes=np.arange(len(weights) + 1),
+        leaves=len(weights),
+        voters=np.arange(len(weights)),
         targets=_integers(tables, "leaf_targetids", len(weights)),
         weights=weights,
     )
@@ -115,7 +116,8 @@ def _with_sets(forest: Forest, tracks_true: Array, tests: Array, members: Array)
     chains[ends, 0] = forest.children[tests, 0]
     thresholds, children = forest.thresholds.copy(), forest.children.copy()
     thresholds[tests], children[tests, 0] = np.nan, links[np.append(0, ends[:-1] + 1)]
-    forest = forest._replace(
+    forest = replace(
+        forest,
         features=np.append(forest.features, forest.features[owners]),
         thresholds=np.append(thresholds, members),
         conditions=np.append(forest.conditions, forest.conditions[owners]),
@@ -128,29 +130,38 @@ def _checked(forest: Forest, tracks_true: Array) -> Forest:
     """`tracks_true` marks the branches that are true of a missing feature."""
     expect(_within(forest.features, limits(I32)[1]), "nodes_featureids has a feature that cannot exist")
     expect(_within(forest.targets, limits(I32)[1]), "a leaf votes for a class or a target that cannot exist")
-    _refuse_cycles(forest.children)
     # Only "differs" is true of a threshold of NaN, and it is true of every feature.
     is_void, differs = np.isnan(forest.thresholds), forest.conditions == _MODES["BRANCH_NEQ"]
     conditions = np.where(is_void, differs * (_ORDERED | Ordering.MISSING), forest.conditions)
-    return Forest(
-        roots=forest.roots.astype(I32),
-        features=forest.features.astype(I32),
-        thresholds=np.where(is_void, 0, forest.thresholds),
-        conditions=(conditions | tracks_true * Ordering.MISSING).astype(U8),
-        children=forest.children.astype(I32),
-        first_votes=forest.first_votes.astype(I32),
-        targets=forest.targets.astype(I32),
-        weights=forest.weights,
+    order = _parents_first(forest.children)
+    numbers = np.append(order.argsort(), np.arange(-forest.leaves, 0))
+    return replace(
+        forest,
+        roots=numbers[forest.roots],
+        features=forest.features.astype(I32)[order],
+        thresholds=np.where(is_void, 0, forest.thresholds)[order],
+        conditions=(conditions | tracks_true * Ordering.MISSING).astype(U8)[order],
+        children=numbers[forest.children[order]],
     )
 
 
-def _refuse_cycles(children: Array) -> None:
-    if ((children < 0) | (children > np.arange(len(children))[:, None])).all():
-        return  # most converters write parents first, which is far quicker to check
-    try:
-        graphlib.TopologicalSorter(dict(enumerate(children.tolist()))).prepare()
-    except graphlib.CycleError:
-        raise Mismatch("a tree has a cycle") from None
+def _parents_first(children: Array) -> Array:
+    """An order of the branches, tree by tree. This is Kahn's algorithm, a level at a time."""
+    count, trees = len(children), np.arange(len(children))
+    if ((children < 0) | (children > trees[:, None])).all():
+        return trees  # as most converters write them
+    parents_left, levels = np.bincount(children[children >= 0], minlength=count), []
+    level = np.flatnonzero(parents_left == 0)
+    while len(level):
+        levels.append(level)
+        parents, sides = np.nonzero(children[level] >= 0)
+        below = children[level[parents], sides]
+        trees[below] = trees[level[parents]]
+        np.subtract.at(parents_left, below, 1)
+        level = np.unique(below[parents_left[below] == 0])
+    expect(not parents_left.any(), "a tree has a cycle")
+    order = np.concatenate(levels)
+    return np.asarray(order[trees[order].argsort(kind="stable")])
 
 
 class _Directory:
@@ -194,7 +205,7 @@ def _column(name: str, value: Any, dtype: DType, length: int | None) -> Array:
     column, noun = np.asarray(value).ravel(), "numbers" if is_float(dtype) else "integers"
     expect(not column.size or np.can_cast(column.dtype, dtype, "same_kind"), f"{name} must hold {noun}")
     expect(length in (None, len(column)), f"{name} has {len(column)} entries, and needs {length}")
-    return column.astype(dtype)
+    return column.astype(dtype, copy=False)
 
 
 def _within(indices: Array, count: Array | float) -> bool:

@@ -136,7 +136,9 @@ def svm_classifier(
     if prob_a:
         odds = ops.apply("sigmoid", -(scores * constant(prob_a, F32) + constant(prob_b, F32)))
         beats = _by_class(ops.clip(odds, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY), classes)
-        (scores,) = x.builder.host("couple_pairs", [beats], [(F32, beats.shape[:2])])
+        loses, (i, j) = ops.transpose(beats, (0, 2, 1)), (ops.iota(x.builder, classes, n, 3) for n in (1, 2))
+        q = ops.where(ops.equal(i, j), ops.reduce(loses * loses, "add", [2]), -beats * loses)
+        scores = x.builder.emit("couple_pairs", q)
     elif classes == 2:
         return label, both_classes(scores, post_transform, is_probability=post_transform != "NONE")
     return label, transformed(scores, post_transform)

@@ -19,7 +19,7 @@ def zip_map(
 ) -> AnyValue:
     keys, rows = classlabels_int64s or classlabels_strings, rows_of(x)
     x.builder.assume.require_equal(x.shape[-1], len(keys), "needs one label for each column")
-    return host(x.builder, "zip_map", [rows], [TypeHint.sequence(TypeHint(BOX, ()))], keys=keys)[0]
+    return Boxed(x.builder.emit("zip_map", rows, keys=keys), TypeHint(BOX, ()))
 
 
 @operator("DictVectorizer", domain=DOMAIN)

@@ -1,11 +1,11 @@
 """Tree ensembles. Their tables are constants that one primitive walks, so no code grows with the trees."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from stolon.core.dtypes import F32, F64, Array, is_float
+from stolon.core.dtypes import F32, F64, I32, Array, is_float, limits
 from stolon.frontend.operators.ml import DOMAIN, forests
 from stolon.frontend.operators.ml.scores import (
     TRANSFORMS,
@@ -18,16 +18,16 @@ from stolon.frontend.operators.ml.scores import (
 )
 from stolon.frontend.registry import operator
 from stolon.ir import ops
+from stolon.ir.forest import Forest
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
-from stolon.ir.primitives.classical import Forest
 
 _AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}  # in the order of their codes
 
 
 @operator("TreeEnsemble", domain=DOMAIN, since=5)
 def tree_ensemble(
-    x: Value, *, n_targets: int, aggregate_function: int = 1, post_transform: int = 0, **tables: Any
+    x: Value, *, n_targets: int, aggregate_function: int = 1, post_transform: int = 0, **tables: Array
 ) -> Value:
     expect(is_float(x.dtype), f"needs floats, got {x}")
     expect(0 <= aggregate_function < len(_AGGREGATES), f"{aggregate_function} is no aggregate_function")
@@ -38,7 +38,12 @@ def tree_ensemble(
 
 @operator("TreeEnsembleRegressor", domain=DOMAIN)
 def tree_regressor(
-    x: Value, *, n_targets: int, aggregate_function: str = "SUM", post_transform: str = "NONE", **tables: Any
+    x: Value,
+    *,
+    n_targets: int,
+    aggregate_function: str = "SUM",
+    post_transform: str = "NONE",
+    **tables: Array,
 ) -> Value:
     expect(aggregate_function in _AGGREGATES, f"{aggregate_function!r} is no aggregate_function")
     forest, base = forests.from_named_nodes(tables, "target"), forests.floats(tables, "base_values")
@@ -52,7 +57,7 @@ def tree_classifier(
     classlabels_int64s: Sequence[int] = (),
     classlabels_strings: Sequence[str] = (),
     post_transform: str = "NONE",
-    **tables: Any,
+    **tables: Array,
 ) -> tuple[Value, Value]:
     """Converters give two classes one score, and rely on how ONNX Runtime reads it.
 
@@ -61,7 +66,7 @@ def tree_classifier(
     """
     labels = class_labels(classlabels_int64s, classlabels_strings)
     forest, base = forests.from_named_nodes(tables, "class"), forests.floats(tables, "base_values")
-    voted = np.unique(forest.targets).tolist()
+    voted = np.unique_counts(forest.targets).values.tolist()  # `unique` imports `numpy.ma`, in 40 ms
     if len(labels) == 2 and len(base) == 1:  # it goes to the first class that has votes
         base = np.where(np.arange(2) == min(voted, default=0), base, 0)
     scores = _scores(x, forest, len(labels), "SUM", base)
@@ -81,19 +86,13 @@ def _scores(x: Value, forest: Forest, width: int, aggregate: str, base: Array | 
     """Features and thresholds meet in float32, as in scikit-learn, unless either is float64."""
     dtype = F64 if F64 in (x.dtype, forest.thresholds.dtype, forest.weights.dtype) else F32
     rows, builder = rows_of(x, dtype), x.builder
-    expect(width > 0, "has no classes or targets")
+    expect(0 < width < limits(I32)[1], f"cannot have {width} classes or targets")
     expect(forest.targets.max(initial=0) < width, f"a leaf votes outside the {width} classes or targets")
     expect(len(base) in (0, width), f"has {len(base)} base_values for {width} scores")
     features = int(forest.features.max(initial=-1)) + 1
     builder.assume.require_at_most(features, rows.shape[1], f"the trees read {features} features")
-    forest = forest._replace(thresholds=forest.thresholds.astype(dtype), weights=forest.weights.astype(dtype))
-    (scores,) = builder.host(
-        "tree_ensemble",
-        [rows, *map(builder.constant, forest)],
-        [(dtype, (rows.shape[0], width))],
-        width=width,
-        combine=_AGGREGATES[aggregate],
-    )
+    forest = replace(forest, thresholds=forest.thresholds.astype(dtype), weights=forest.weights.astype(dtype))
+    scores = builder.emit("tree_ensemble", rows, forest=forest, width=width, combine=_AGGREGATES[aggregate])
     if aggregate == "AVERAGE":
         scores = scores / len(forest.roots)
     return scores + builder.constant(base, dtype) if len(base) else scores
