@@ -27,6 +27,10 @@ def test_only_a_large_run_needs_the_scheduler(model, monkeypatch, count, is_sche
     assert bool(runs) == is_scheduled
 
 
+def test_the_summary_lists_a_call_that_reveals_no_size(model):
+    assert model.summary().host_ops == ["Gather"]
+
+
 def test_a_failure_names_its_node(model):
     with pytest.raises(stolon.InputError, match="Gather node 'name'"):
         model.run({"x": np.array([5])})

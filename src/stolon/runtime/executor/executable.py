@@ -103,7 +103,8 @@ class Executable:
         """Those that run in Python, here and in the bodies that Python calls."""
         behaviours: list[Any] = [actor.behaviour for actor in self._actors]
         steps = (x.step for x in behaviours if not (isinstance(x.step, Region) and x.is_native()))
-        calls = [call for step in steps for call in revealing(step)]
+        parts = (part for step in steps for part in (step.steps if isinstance(step, Region) else [step]))
+        calls = [part for part in parts if isinstance(part, HostCall)]
         bodies = dict.fromkeys(name for call in calls for name in call.bodies)
         return calls + [call for name in bodies for call in self.bodies[name].latest.host_calls()]
 
