@@ -103,6 +103,7 @@ def test_a_huge_tree_names_a_memory_limit_that_works():
     assert_close(run_compiled(model, {"x": x}, memory_limit=refusal.value.needed_bytes), [np.floor(x)], 0)
 
 
+@pytest.mark.slow
 def test_trees_run_on_the_cpu_beside_a_gpu(gpu):
     x = np.float32([[0.5], [7], [3.25]])
     model = model_of("TreeEnsemble", x, 5, **full_tree(3), post_transform=2)
@@ -150,3 +151,10 @@ def test_the_probabilities_of_an_svm_are_a_kernel():
     with stolon.load(model) as loaded:
         assert_close(list(loaded.run({"x": x}).values()), run_interpreter(model, {"x": x}))
         assert not loaded.summary().host_ops
+
+
+@pytest.mark.slow
+def test_a_memory_limit_takes_the_rows_in_slices():
+    x = np.random.default_rng(0).integers(0, 8, (200_000, 10))
+    model = model_of("TreeEnsembleRegressor", x, **forest(np.random.default_rng(0), SMALL))
+    assert_close(run_compiled(model, {"x": x}, memory_limit="4MiB"), run_compiled(model, {"x": x}), 0)

@@ -55,9 +55,10 @@ def _split(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
 
 
 def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> Array:
-    table = np.full((len(rows), max(map(len, rows), default=0)), padding, OBJECT)
-    for row, pieces in zip(table, rows, strict=True):
-        row[: len(pieces)] = pieces
+    lengths = np.fromiter(map(len, rows), I64, len(rows))
+    table = np.empty((len(rows), lengths.max(initial=0)), OBJECT)
+    table.fill(padding)  # which, unlike `np.full`, makes no new string for each element
+    table[np.arange(table.shape[1]) < lengths[:, None]] = np.fromiter(chain(*rows), OBJECT, lengths.sum())
     return table.reshape(*shape, table.shape[1])
 
 
