@@ -13,7 +13,7 @@ from benchmarks.models.cases import Feeds, noise
 from benchmarks.models.zoo import built
 from stolon.core.dtypes import Array
 
-FEATURES, TREES = 20, 300
+FEATURES = 20
 
 
 def table(rows: int, classes: int = 2) -> tuple[Array, Array]:
@@ -36,10 +36,10 @@ def fitted_forest() -> Any:
 
 
 @cache
-def fitted_booster() -> Any:
+def fitted_booster(trees: int = 300) -> Any:
     import lightgbm
 
-    return lightgbm.LGBMRegressor(n_estimators=TREES, verbose=-1).fit(*table(10_000, 50))
+    return lightgbm.LGBMRegressor(n_estimators=trees, verbose=-1).fit(*table(10_000, 50))
 
 
 def convert(estimator: Any, example: Array, target: Path, **options: object) -> None:
@@ -48,23 +48,12 @@ def convert(estimator: Any, example: Array, target: Path, **options: object) -> 
     onnx.save(to_onnx(estimator, example, options={"zipmap": False, **options}), target)
 
 
-def boosted(target: Path) -> None:
+def boosted(trees: int, target: Path) -> None:
     from onnxmltools import convert_lightgbm
     from onnxmltools.convert.common.data_types import FloatTensorType
 
     types = [("X", FloatTensorType([None, FEATURES]))]
-    onnx.save(convert_lightgbm(fitted_booster(), initial_types=types), target)
-
-
-def boosted_tenfold(target: Path) -> None:
-    """Each copy has thresholds of its own. The converter is too slow for so many trees."""
-    model = onnx.load(irregular_path("boosted"))
-    (node,) = (node for node in model.graph.node if node.op_type == "TreeEnsembleRegressor")
-    for attribute in (x for x in node.attribute if x.name.startswith(("nodes_", "target_"))):
-        values = attribute.ints or attribute.floats or attribute.strings
-        step = {"nodes_treeids": TREES, "target_treeids": TREES, "nodes_values": 0.01}.get(attribute.name)
-        values.extend([x + copy * step if step else x for copy in range(1, 10) for x in values])
-    onnx.save(model, target)
+    onnx.save(convert_lightgbm(fitted_booster(trees), initial_types=types), target)
 
 
 def logistic(target: Path) -> None:
@@ -138,8 +127,8 @@ def scripted(target: Path) -> None:
 
 MODELS: dict[str, Callable[[Path], None]] = {
     "forest": lambda target: convert(fitted_forest(), table(1)[0], target),
-    "boosted": boosted,
-    "boosted-tenfold": boosted_tenfold,
+    "boosted": partial(boosted, 300),
+    "boosted-tenfold": partial(boosted, 3000),
     "logistic": logistic,
     "tfidf": tfidf,
     "suppress": partial(written, SUPPRESS),
