@@ -9,7 +9,7 @@ import onnxruntime
 
 import stolon
 from stolon.cache import Cache
-from stolon.core.boxes import unbox
+from stolon.core.boxes import Prefix, unbox
 from stolon.core.guards import GuardFailed
 from stolon.frontend.lowering import lower, lower_body
 from stolon.frontend.model_file import ModelFile
@@ -62,7 +62,8 @@ def run_interpreter(model, feeds):
         raise AssertionError("the guards never held")
 
     inputs = [boxed(p, feeds.get(p.name)) if p.containers else np.asarray(feeds[p.name]) for p in ports]
-    return [unbox(output) for output in settle(partial(lower, file, ports), inputs)]
+    outputs = map(unbox, settle(partial(lower, file, ports), inputs))
+    return [list(output) if isinstance(output, Prefix) else output for output in outputs]
 
 
 def optimised(model):

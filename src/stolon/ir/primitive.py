@@ -15,6 +15,7 @@ from stolon.ir.origin import Origin
 from stolon.ir.window import Window
 
 Call: TypeAlias = Callable[[str, Sequence[Array]], list[Array]]  # runs the body of that name
+Empty: TypeAlias = Callable[[Sequence[int], DType], Array]  # as `np.empty`, but within the memory limit
 _TOO_LARGE = ("iterator is too large", "array is too big")  # NumPy's words for sizes beyond 64 bits
 
 
@@ -53,6 +54,8 @@ class Primitive:
     kind: Kind
     infer: Callable[..., Type] | None
     evaluate: Callable[..., Any]
+    # Takes what `evaluate` does, and gives the most bytes that it allocates, beside results of known sizes.
+    temporary_bytes: Callable[..., int] = lambda *operands, **attrs: 0
     random: bool = False  # never folded or merged
     deferred: bool = False  # not folded, since a pass may have a better use for its operands
     cpu_only: bool = False  # GPUs have no kernel for it, so it is placed on the CPU
@@ -65,6 +68,11 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def per_element(nbytes: int) -> Callable[..., int]:
+    """A `temporary_bytes` in proportion to the largest operand."""
+    return lambda *operands, **attrs: nbytes * max((x.size for x in operands), default=0)
 
 
 def expect(condition: bool, message: str) -> None:
@@ -100,11 +108,12 @@ def run_primitive(
     label: str | None,
     bindings: Bindings,
     call: Call | None = None,
+    empty: Empty = np.empty,
 ) -> list[Array]:
     """Run one node, and add what it reveals to `bindings`."""
-    resolved = {name: _resolved(attr, bindings) for name, attr in attrs.items()}
+    services = {"call": call, "empty": empty} if "bodies" in attrs else {}
     try:
-        results = primitive.run(operands, resolved | {"call": call} if "bodies" in attrs else resolved)
+        results = primitive.run(operands, resolved(attrs, bindings) | services)
     except (MemoryError, OverflowError) as error:
         raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
     except (IndexError, ValueError) as error:
@@ -119,6 +128,10 @@ def run_primitive(
         for index, result in enumerate(results):
             observe_type(bindings, f"{label}/{index}", result)
     return results
+
+
+def resolved(attrs: Mapping[str, Any], bindings: Bindings) -> dict[str, Any]:
+    return {name: _resolved(attribute, bindings) for name, attribute in attrs.items()}
 
 
 def _resolved(attribute: Any, bindings: Bindings) -> Any:

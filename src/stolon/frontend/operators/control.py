@@ -68,6 +68,8 @@ def loop(
     steady = [a | b for a, b in zip(initial, after, strict=True)]
     outputs = [*(b | a for a, b in zip(initial, after, strict=True)), *(_column(row, None) for row in rows)]
     captured, attrs = _detached(body, [*counters, *steady], carried, rows)
+    if trips.op in ("constant", "sizes"):
+        attrs["most_turns"] = read_dims(trips)[0]
     return host(builder, "loop", [trips, condition, *state, *captured], outputs, ranks=ranks, **attrs)
 
 

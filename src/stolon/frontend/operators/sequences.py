@@ -77,8 +77,9 @@ def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int 
     if (lengths := _known_parts(x.shape[axis], sizes)) is not None:
         parts = ops.split(x, axis, lengths)
         return Items(tuple(ops.squeeze(part, axis) if squeeze else part for part in parts), element)
-    results = [TypeHint.sequence(element)]
-    return host(x.builder, "split_to_sequence", [x, sizes], results, axis=axis, squeeze=squeeze)[0]
+    longest = None if sizes.array is None else int(sizes.array.max())
+    attrs = {"axis": axis, "squeeze": squeeze, "longest": longest}
+    return host(x.builder, "split_to_sequence", [x, sizes], [TypeHint.sequence(element)], **attrs)[0]
 
 
 def _known_parts(whole: Dim, sizes: Value) -> Sequence[Dim] | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from stolon.core.dtypes import F64, I64, Array
 from stolon.ir.forest import Forest
-from stolon.ir.primitive import Kind, Primitive, Type, Typed
+from stolon.ir.primitive import Kind, Primitive, Type, Typed, per_element
 from stolon.ir.primitives.reductions import COMBINERS, identity
 from stolon.ir.vocabulary import Vocabulary
 
@@ -63,7 +63,7 @@ def _couple_pairs(matrices: Array) -> Array:
 
 PRIMITIVES = (
     Primitive("tree_ensemble", Kind.KERNEL, _scores_type, _tree_ensemble, deferred=True, cpu_only=True),
-    Primitive("find_keys", Kind.HOST, lambda x, **_: Type(I64, x.shape), _find_keys),
+    Primitive("find_keys", Kind.HOST, lambda x, **_: Type(I64, x.shape), _find_keys, per_element(96)),
     Primitive(
         "couple_pairs", Kind.KERNEL, lambda q: Type(q.dtype, q.shape[:2]), _couple_pairs, cpu_only=True
     ),

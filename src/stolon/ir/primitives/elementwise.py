@@ -60,6 +60,10 @@ def _cast(x: Array, *, dtype: DType) -> Array:
     return np.where(wide <= low.astype(F64), low, np.where(wide >= high.astype(F64), high, inside))
 
 
+def _cast_bytes(x: Array, *, dtype: DType) -> int:
+    return 32 * x.size if is_float(x.dtype) and is_integer(dtype) else 0
+
+
 def _infer_where(condition: Typed, a: Typed, b: Typed) -> Type:
     expect(condition.dtype == BOOL, "the condition must be boolean")
     return Type(same_dtype(a, b), joint_shape([condition.shape, a.shape, b.shape]))
@@ -125,6 +129,6 @@ PRIMITIVES = (
     _define("lt", np.less, result=BOOL),
     _define("le", np.less_equal, result=BOOL),
     Primitive("where", Kind.ELEMENTWISE, _infer_where, np.where),
-    Primitive("cast", Kind.ELEMENTWISE, lambda x, *, dtype: Type(dtype, x.shape), _cast),
+    Primitive("cast", Kind.ELEMENTWISE, lambda x, *, dtype: Type(dtype, x.shape), _cast, _cast_bytes),
     Primitive("bitcast", Kind.ELEMENTWISE, _infer_bitcast, lambda x, *, dtype: x.view(dtype)),
 )

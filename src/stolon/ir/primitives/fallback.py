@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stolon.core.dtypes import Array, DType
-from stolon.ir.primitive import Kind, Primitive
+from stolon.ir.primitive import Kind, Primitive, per_element
 from stolon.system import forks
 
 
@@ -31,4 +31,4 @@ def _evaluate(*operands: Array, model: bytes, dtypes: tuple[DType | None, ...]) 
         raise ValueError(f"ONNX's reference evaluator failed: {cause}") from error
 
 
-PRIMITIVES = (Primitive("fallback", Kind.HOST, None, _evaluate, random=True),)
+PRIMITIVES = (Primitive("fallback", Kind.HOST, None, _evaluate, per_element(128), random=True),)

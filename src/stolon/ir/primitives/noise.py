@@ -4,6 +4,7 @@ A `seed` holds one 32-bit number, or none if every run is to draw afresh. In tra
 the trainer's seed, and `name` tells the nodes apart.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,11 @@ def _normal(
     return (_generator(counter, **key).standard_normal(shape) * scale + mean).astype(dtype)
 
 
+def _drawn_bytes(counter: Array, *, shape: tuple[int, ...], **_: Any) -> int:
+    return 2 * 8 * math.prod(shape)  # they are drawn and scaled in float64
+
+
 PRIMITIVES = (
-    Primitive("random_uniform", Kind.HOST, None, _uniform, random=True),
-    Primitive("random_normal", Kind.HOST, None, _normal, random=True),
+    Primitive("random_uniform", Kind.HOST, None, _uniform, _drawn_bytes, random=True),
+    Primitive("random_normal", Kind.HOST, None, _normal, _drawn_bytes, random=True),
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stolon.core.boxes import box, unbox
+from stolon.core.boxes import ENTRY_BYTES, ITEM_BYTES, Prefix, box, object_bytes, unbox
 from stolon.core.dtypes import BOX, I64, OBJECT, Array, DType, is_integer
 from stolon.ir.primitive import Kind, Primitive, Type
 from stolon.ir.primitives.text import parse_numbers
@@ -21,7 +21,7 @@ def position_in(length: int, position: int, *, inserting: bool = False) -> int:
 
 
 def _at(sequence: Array, position: Array) -> Array:
-    items: list[Array] = unbox(sequence)
+    items: Sequence[Array] = unbox(sequence)
     return items[position_in(len(items), position.item())]
 
 
@@ -30,17 +30,24 @@ def _insert(sequence: Array, item: Array, position: Array | None = None) -> Arra
     if items and items[0].dtype != item.dtype:
         raise ValueError(f"cannot put {item.dtype} in a sequence of {items[0].dtype}")
     at = len(items) if position is None else position_in(len(items), position.item(), inserting=True)
-    return box([*items[:at], item, *items[at:]])
+    if at == len(items) and isinstance(items, Prefix):
+        return box(items.appended(item))
+    items = [*items]
+    items.insert(at, item)
+    return box(Prefix(items, len(items)))
 
 
 def _erase(sequence: Array, position: Array) -> Array:
-    items = unbox(sequence)
-    at = position_in(len(items), position.item())
-    return box(items[:at] + items[at + 1 :])
+    items = [*unbox(sequence)]
+    del items[position_in(len(items), position.item())]
+    return box(items)
 
 
-def _split(x: Array, sizes: Array, *, axis: int, squeeze: bool) -> Array:
-    """`sizes` has one for each part, or is a scalar: that of all parts but perhaps the last."""
+def _split(x: Array, sizes: Array, *, axis: int, squeeze: bool, longest: int | None) -> Array:
+    """`sizes` has one for each part, or is a scalar: that of all parts but perhaps the last.
+
+    `longest` is the largest of them if they are constant, to foresee memory by.
+    """
     whole = x.shape[axis]
     if sizes.ndim == 0 and sizes > 0:
         starts = [*range(0, whole, sizes.item()), whole]
@@ -52,9 +59,21 @@ def _split(x: Array, sizes: Array, *, axis: int, squeeze: bool) -> Array:
     return box([part.squeeze(axis) for part in parts] if squeeze else parts)
 
 
+def _split_bytes(x: Array, sizes: Array, *, axis: int, **_: object) -> int:
+    return 3 * ITEM_BYTES * (sizes.size if sizes.ndim else x.shape[axis] // max(int(sizes), 1))
+
+
 def _join(sequence: Array, *, axis: int, new_axis: bool) -> Array:
-    items: list[Array] = unbox(sequence)
+    items: list[Array] = [*unbox(sequence)]
     return np.stack(items, axis) if new_axis else np.concatenate(items, axis)
+
+
+def _join_bytes(sequence: Array, **_: object) -> int:
+    return object_bytes(items := unbox(sequence)) + sum(int(item.nbytes) for item in items)
+
+
+def _zip_map_bytes(rows: Array, **_: object) -> int:
+    return 2 * ITEM_BYTES * len(rows) + ENTRY_BYTES * rows.size
 
 
 def _zip_map(rows: Array, *, keys: Sequence[int | str]) -> Array:
@@ -105,13 +124,13 @@ def _cast_map(boxed: Array, *, source: DType, dtype: DType, width: int | None) -
 # A box is no constant that a program could store, so whatever makes one from tensors is never folded.
 PRIMITIVES = (
     Primitive("sequence", Kind.HOST, None, lambda *items: box(list(items)), random=True),
-    Primitive("split_to_sequence", Kind.HOST, None, _split, random=True),
-    Primitive("zip_map", Kind.HOST, lambda rows, keys: Type(BOX, ()), _zip_map, random=True),
+    Primitive("split_to_sequence", Kind.HOST, None, _split, _split_bytes, random=True),
+    Primitive("zip_map", Kind.HOST, lambda rows, keys: Type(BOX, ()), _zip_map, _zip_map_bytes, random=True),
     Primitive("vectorize_map", Kind.HOST, None, _vectorize_map),
     Primitive("cast_map", Kind.HOST, None, _cast_map),
     Primitive("sequence_length", Kind.HOST, None, lambda sequence: np.array(len(unbox(sequence)), I64)),
     Primitive("sequence_at", Kind.HOST, None, _at),
     Primitive("sequence_insert", Kind.HOST, None, _insert),
     Primitive("sequence_erase", Kind.HOST, None, _erase),
-    Primitive("join_sequence", Kind.HOST, None, _join),
+    Primitive("join_sequence", Kind.HOST, None, _join, _join_bytes),
 )

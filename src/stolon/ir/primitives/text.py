@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stolon.core.dtypes import BOOL, F32, I64, OBJECT, U32, U64, Array, DType, is_float
-from stolon.ir.primitive import Kind, Primitive, Type, Typed
+from stolon.ir.primitive import Kind, Primitive, Type, Typed, per_element
 from stolon.ir.vocabulary import Vocabulary
 
 # The patterns that converters write, which Python reads as RE2 does and matches in linear time, at a
@@ -187,13 +187,15 @@ def _counts_type(x: Typed, *, width: int, **_: object) -> Type:
 
 
 PRIMITIVES = (
-    Primitive("parse_numbers", Kind.HOST, None, parse_numbers),
-    Primitive("format_numbers", Kind.HOST, None, _format_numbers),
-    Primitive("join_strings", Kind.HOST, None, lambda a, b: _each(str.__add__, OBJECT, a, b)),
-    Primitive("split_strings", Kind.HOST, None, _split),
-    Primitive("normalize_strings", Kind.HOST, None, _normalize),
-    Primitive("full_match", Kind.HOST, None, _full_match),
-    Primitive("tokenize", Kind.HOST, None, _tokenize),
-    Primitive("murmur_hash", Kind.HOST, None, _murmur_hash),
-    Primitive("count_ngrams", Kind.HOST, _counts_type, _count_ngrams),
+    Primitive("parse_numbers", Kind.HOST, None, parse_numbers, per_element(64)),
+    Primitive("format_numbers", Kind.HOST, None, _format_numbers, per_element(64)),
+    Primitive(
+        "join_strings", Kind.HOST, None, lambda a, b: _each(str.__add__, OBJECT, a, b), per_element(16)
+    ),
+    Primitive("split_strings", Kind.HOST, None, _split, per_element(128)),
+    Primitive("normalize_strings", Kind.HOST, None, _normalize, per_element(32)),
+    Primitive("full_match", Kind.HOST, None, _full_match, per_element(16)),
+    Primitive("tokenize", Kind.HOST, None, _tokenize, per_element(128)),
+    Primitive("murmur_hash", Kind.HOST, None, _murmur_hash, per_element(64)),
+    Primitive("count_ngrams", Kind.HOST, _counts_type, _count_ngrams, per_element(48)),
 )

@@ -123,7 +123,7 @@ class LocalExecutor(Executor):
     def make_room(self, fed: Fed, copied: Sequence[Array], stop: Stop, queue: object = None) -> object:
         """Under a limit, waits until part of a batch may be uploaded, and gives the claim for `upload`."""
         return self.resources.memory.admit_batch(
-            partial(self.variants.choose_for, *fed, stop), copied, queue, stop
+            partial(self.variants.choose_for, *fed, stop), fed[0], copied, queue, stop
         )
 
     def upload(self, arrays: Mapping[int, Array], claim: object) -> list[Array]:
@@ -153,4 +153,4 @@ class LocalExecutor(Executor):
 
 def _owned(content: Any) -> Any:
     """A sequence's arrays may be feeds, weights or views of one another."""
-    return [item.copy() for item in content] if isinstance(content, list) else content
+    return [item.copy() for item in content] if isinstance(content, Sequence) else content

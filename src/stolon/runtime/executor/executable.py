@@ -251,7 +251,7 @@ class Executable:
             if step.op != "bind":  # now, since a fork or Ctrl-C could cut an import short in a run
                 import_module("stolon.ir.primitives")
             bodies = {name: self.bodies[name].run for name in step.bodies}
-            return HostActor(step, resources, self._weight_places, bodies)
+            return HostActor(step, slots, resources, self._weight_places, bodies)
         if isinstance(step, Copy):
             return CopyActor(step, slots, resources)
         if self._gpus and step.device != CPU:

@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from stolon.cache.packs import Place
 from stolon.core.dims import evaluate, symbols_in, symbols_within
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import Array, DType
 from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import Bindings, check, observe_values
-from stolon.program.program import HostCall, Operand
+from stolon.program.program import HostCall, Operand, Slot
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.resources import ModelResources
 
@@ -23,12 +24,14 @@ class HostActor:
     def __init__(
         self,
         step: HostCall,
+        slots: Sequence[Slot],
         resources: ModelResources,
         weights: Mapping[int, Place],
         bodies: Mapping[str, RunBody],
     ) -> None:
         self.step, self.name, self._reads = step, str(step.origin), step.reads
         self._resources, self._device, self._bodies = resources, resources.shared.host, bodies
+        self._results = [slots[slot] for slot in step.creates]
         self._weights = {slot: weights[slot] for slot in step.reads if slot in weights}
 
     def symbols(self) -> set[str]:
@@ -45,8 +48,12 @@ class HostActor:
             observe_values(bindings, step.label, read[step.operands[0].slot])
             check(step.guards, bindings)
             return
-        for slot, result in zip(step.creates, self._call(read, bindings, request), strict=False):
-            arrays[slot] = memory.adopt(result, self.name, request)
+        results = self._call(read, bindings, request)
+        try:
+            for slot, result in zip(step.creates, results, strict=False):
+                arrays[slot] = memory.adopt(result, self.name, request)
+        except MemoryError as error:  # a view that repeats elements
+            raise MemoryLimitError(f"{step.origin} needs more memory than there is: {error}") from error
         if trace := self._device.trace:
             trace.span("host", step.origin.name, start, operator=step.origin.op_type)
         request.stop()
@@ -61,15 +68,35 @@ class HostActor:
             self._device.priority_gate.give_way(request.priority, request.stop)
             return self._bodies[name](inputs, (), inner)
 
-        operands = [shaped(operand, read, bindings) for operand in step.operands]
+        def empty(shape: Sequence[int], dtype: DType) -> Any:
+            return memory.empty(self._device, shape, dtype, self.name, request)
+
+        def nbytes() -> int:
+            """A body's results are charged as they are made."""
+            made = (x for x in self._results if not step.bodies and symbols_in(x.size) <= bindings.keys())
+            known = sum(evaluate(x.size, bindings) * x.dtype.itemsize for x in made)
+            return known + temporary_bytes(step, operands, bindings)
+
+        memory, operands = self._resources.memory, [shaped(x, read, bindings) for x in step.operands]
+        reserved = memory.reserve(nbytes, self.name, request)
         results = run_primitive(
-            PRIMITIVES[step.op], operands, step.attrs, step.origin, step.label, bindings, run_body
+            PRIMITIVES[step.op], operands, step.attrs, step.origin, step.label, bindings, run_body, empty
         )
+        del reserved
         check(step.guards, bindings)
-        try:
-            return [np.require(result, requirements=("C", "A")) for result in results[: len(step.creates)]]
-        except MemoryError as error:  # a view that repeats elements
-            raise MemoryLimitError(f"{step.origin} needs more memory than there is: {error}") from error
+        return results
+
+
+def temporary_bytes(step: HostCall, operands: Sequence[Array], bindings: Bindings) -> int:
+    from stolon.ir.primitive import resolved
+    from stolon.ir.primitives import PRIMITIVES
+
+    return PRIMITIVES[step.op].temporary_bytes(*operands, **resolved(step.attrs, bindings))
+
+
+def blank(shape: Sequence[int], dtype: DType) -> Array:
+    """Stands for an operand before a run, and takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def first_bindings(step: HostCall, bindings: Bindings) -> list[Bindings]:

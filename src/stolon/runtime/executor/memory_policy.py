@@ -42,11 +42,16 @@ class MemoryPolicy:
         return None
 
     def admit_batch(
-        self, choose: Callable[[], Any], arrays: Sequence[Array], queue: object, stop: Stop
+        self,
+        choose: Callable[[], Any],
+        inputs: Sequence[Array],
+        arrays: Sequence[Array],
+        queue: object,
+        stop: Stop,
     ) -> object:
         """Waits until the arrays may be uploaded, for a stream or a `queue`. The copies keep the result.
 
-        `choose()` gives the `Executable` that will run on them, and its bindings.
+        `choose()` gives the `Executable` that will run on `inputs`, of which they are some, and its bindings.
         """
         return None
 
@@ -64,9 +69,13 @@ class MemoryPolicy:
             return np.empty(shape, dtype)
         return device.empty(self._pool_on(device), shape, dtype, owner)
 
+    def reserve(self, nbytes: Callable[[], int], owner: object, request: Request) -> object:
+        """Sets aside what NumPy is about to allocate, for as long as the result lives."""
+        return None
+
     def adopt(self, result: Array, owner: object, request: Request) -> Array:
         """The tensor to keep for an array that NumPy has made."""
-        return result
+        return np.require(result, requirements=("C", "A"))
 
     def weight(self, mapped: Array, place: Place, request: Request, is_output: bool = False) -> Array:
         """A weight for NumPy to read."""

@@ -2,12 +2,13 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from stolon.backends.cpu.device import Device
+from stolon.core.boxes import object_bytes, unbox
 from stolon.core.dtypes import BOX, Array, DType
 from stolon.memory.arrays import Lease, lease_of, root_of
 from stolon.memory.pool import Block, paged
@@ -21,11 +22,19 @@ ARRAY_OVERHEAD = 1 << 10  # of Python's objects for one array, which is charged 
 class Account:
     """Charges each array to the pool for as long as it lives, or until the run hands it to the caller.
 
-    `room` is what the run has claimed for its `plan`. `fed` are the caller's own arrays.
+    `room` is what the run has claimed for its `plan`. `fed` are the caller's own arrays. `worst_case()` is a
+    room that is enough for any data, or 0.
     """
 
-    def __init__(self, shared: SharedResources, room: int, plan: OffloadPlan, fed: Sequence[Array]) -> None:
-        self._shared, self._room, self.plan = shared, room, plan
+    def __init__(
+        self,
+        shared: SharedResources,
+        room: int,
+        plan: OffloadPlan,
+        fed: Sequence[Array],
+        worst_case: Callable[[], int],
+    ) -> None:
+        self._shared, self._room, self.plan, self._worst_case = shared, room, plan, worst_case
         self._budget: Budget = shared.limit.budget
         self._fed = {id(root_of(array)) for given in fed for array in _within(given)}
         self._held: dict[int, weakref.finalize[..., Array]] = {}
@@ -38,8 +47,14 @@ class Account:
 
     def require(self, nbytes: int, owner: object) -> None:
         if nbytes > self.left:
-            needed = 2 * self.used + nbytes  # what has grown so far, as in a loop, may well go on growing
-            raise self._budget.refusal(f"the run as far as {owner}", needed)
+            needed, worst = self.used + nbytes, self._worst_case()
+            enough = worst if worst >= needed else 2 * needed  # what has grown so far may well go on growing
+            raise self._budget.refusal(f"the run as far as {owner}", needed, enough)
+
+    def reserve(self, nbytes: int, owner: object) -> Block:
+        """Later calls of `require` do not count it, unless it is tracked."""
+        self.require(nbytes, owner)
+        return self._shared.pool.charge(nbytes, owner)
 
     def empty(self, shape: Sequence[int], dtype: DType, owner: object, home: Device | None) -> Any:
         """In NumPy's own memory, unless it is given a `home` in whose pool to lie."""
@@ -55,17 +70,23 @@ class Account:
 
     def adopt(self, result: Array, owner: object) -> Array:
         """Charge what NumPy has made. A part of an array is copied, or it would keep the whole alive."""
-        if result.dtype != BOX and root_of(result).nbytes > result.nbytes:
+        if root_of(result).nbytes > result.nbytes or not (result.flags.c_contiguous and result.flags.aligned):
+            reserved = self.reserve(result.nbytes + self._uncharged(result), owner)
             result = result.copy()
+            del reserved
         self.hold(result, owner)
         return result
 
     def hold(self, array: Array, owner: object) -> None:
         """Charge the memory under an array, unless it is the caller's or is charged already."""
-        for root in map(root_of, _within(array)):
-            if id(root) not in self._held and id(root) not in self._fed:
-                self.require(nbytes := _on_heap(root.nbytes), owner)
-                self._track(root, nbytes, self._shared.pool.charge(nbytes, owner))
+        if nbytes := self._uncharged(array):
+            self._track(array, nbytes, self.reserve(nbytes, owner))
+
+    def reserve_copies(self, results: Sequence[Array]) -> None:
+        """The caller gets copies of a sequence's items."""
+        boxes = [result for result in results if result.dtype == BOX]
+        if nbytes := sum(object_bytes(unbox(x)) + sum(item.nbytes for item in _within(x)) for x in boxes):
+            self.reserve(nbytes, "the copy of a sequence")
 
     def close(self, results: Sequence[Array]) -> None:
         """Results in the pool stay within the limit, and the others are now the caller's."""
@@ -74,6 +95,12 @@ class Account:
                 lease.claim = self._budget.keep(lease.block.size)
         for settle in self._held.copy().values():
             settle()
+
+    def _uncharged(self, array: Array) -> int:
+        """A sequence's arrays were charged when they were made, so appending need not look at them all."""
+        if id(root := root_of(array)) in self._held or id(root) in self._fed:
+            return 0
+        return _on_heap(root.nbytes + (object_bytes(unbox(array)) if array.dtype == BOX else 0))
 
     def _track(self, array: Array, nbytes: int, charge: Block | None = None) -> Array:
         root = root_of(array)
@@ -92,5 +119,5 @@ def _on_heap(nbytes: int) -> int:
 
 
 def _within(array: Array) -> Iterator[Array]:
-    content = array["content"][()] if array.dtype == BOX else [array]
+    content = unbox(array) if array.dtype == BOX else [array]
     return (item for item in content if isinstance(item, np.ndarray))

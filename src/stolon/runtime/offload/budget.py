@@ -76,7 +76,9 @@ class Budget:
         finally:
             self._leave_line(ticket)
 
-    def admit_batch(self, need: Need, stop: Callable[[], None]) -> Claim:
+    def admit_batch(
+        self, need: Need, stop: Callable[[], None], worst_case: Callable[[], int] = lambda: 0
+    ) -> Claim:
         """A batch must leave room for its own run, and for those of the batches before it."""
         while True:
             with self._changed:
@@ -85,7 +87,9 @@ class Budget:
                 promised = max(x.promised for x in (need, *others))
                 short = need.nbytes + promised - self.room(Use.SUBMITTED, Use.KEPT)
                 if short > 0 and not ahead:
-                    raise self.refusal("a batch and its run", need.nbytes + promised)
+                    raise self.refusal(
+                        "a batch and its run", need.nbytes + promised, need.nbytes + worst_case()
+                    )
                 is_modest = not ahead or ahead + need.nbytes <= self.limit // QUEUED_SHARE
                 if short <= 0 and is_modest and self._fits(need):
                     return Claim(self, need)
@@ -97,13 +101,18 @@ class Budget:
         with self._changed:
             return Claim(self, Need(nbytes, use=Use.KEPT))
 
-    def refusal(self, what: str, nbytes: int) -> MemoryLimitError:
+    def refusal(self, what: str, nbytes: int, enough: int = 0) -> MemoryLimitError:
+        """`enough` allows for sizes that depend on data, where `nbytes` is what is known to be needed."""
         held = self.limit - self.room(Use.SUBMITTED, Use.KEPT)
         beside = f", beside {format_size(held)} in tensors, queued batches or training state" if held else ""
+        needed, why = (
+            held + max(nbytes, enough),
+            ", which allows for sizes that depend on data" * (enough > nbytes),
+        )
         return MemoryLimitError(
             f"the memory limit of {format_size(self.limit)} is too small for {what}: that takes "
-            f"{format_size(nbytes)}{beside}. Set memory_limit to {held + nbytes} or more",
-            held + nbytes,
+            f"{format_size(nbytes)}{beside}. Set memory_limit to {needed} or more{why}",
+            needed,
         )
 
     def _try_run(self, need: Need | None, ticket: tuple[int, int]) -> Claim | None:

@@ -27,6 +27,7 @@ from stolon.runtime.offload.limit import Limit
 from stolon.runtime.offload.planning.plans import OffloadPlan, planner_of
 from stolon.runtime.offload.planning.segments import SegmentPlanner
 from stolon.runtime.offload.planning.slices import Slicing, run_in_slices
+from stolon.runtime.offload.planning.worst_case import worst_case_bytes
 from stolon.system import interrupts
 
 AMPLE_SHARE = 4  # to promise a run this fraction of the room, though less would do, is in nobody's way
@@ -60,6 +61,7 @@ class OffloadPolicy(MemoryPolicy):
     def admit_batch(
         self,
         choose: Callable[[], tuple[Executable, Bindings]],
+        inputs: Sequence[Array],
         arrays: Sequence[Array],
         queue: object,
         stop: Stop,
@@ -71,7 +73,8 @@ class OffloadPolicy(MemoryPolicy):
         ample = (budget.room(Use.KEPT, Use.SUBMITTED) - nbytes) // AMPLE_SHARE
         promised = planner_of(executable).sufficient(bindings, ample)
         use = Use.SUBMITTED if queue is None else Use.KEPT
-        return budget.admit_batch(Need(nbytes, {}, use, promised, queue), stop)
+        worst_case = partial(worst_case_bytes, executable, inputs, bindings)
+        return budget.admit_batch(Need(nbytes, {}, use, promised, queue), stop, worst_case)
 
     def empty(
         self,
@@ -84,6 +87,9 @@ class OffloadPolicy(MemoryPolicy):
     ) -> AnyArray:
         is_pooled = device is not self._host or (is_output and request.on_device)
         return _account(request).empty(shape, dtype, owner, device if is_pooled else None)
+
+    def reserve(self, nbytes: Callable[[], int], owner: object, request: Request) -> object:
+        return _account(request).reserve(nbytes(), owner)
 
     def adopt(self, result: Array, owner: object, request: Request) -> Array:
         return _account(request).adopt(result, owner)
@@ -121,7 +127,7 @@ class OffloadPolicy(MemoryPolicy):
         budget, known = self._limit.budget, executable.revealed_by(inputs, bindings)
         executable.with_bodies(request.stop)  # which a plan needs, and another process may still be compiling
         plan: OffloadPlan | None = None
-        room = 0
+        room, worst_case = 0, partial(worst_case_bytes, executable, inputs, known)
 
         def need() -> Need | None:
             nonlocal plan, room
@@ -130,7 +136,7 @@ class OffloadPolicy(MemoryPolicy):
                 return Need(plan.working, plan.weight_groups) if is_exact else Need(room)
             least = planner_of(executable).least(known)
             if request.queued or not room < least <= budget.room(Use.KEPT):  # waiting would not help
-                raise budget.refusal(f"{executable.resources.name} on these inputs", least)
+                raise budget.refusal(f"{executable.resources.name} on these inputs", least, worst_case())
             return None
 
         def stop() -> None:
@@ -140,7 +146,7 @@ class OffloadPolicy(MemoryPolicy):
         claim = budget.admit_run(need, request.priority, request.stop)
         assert plan is not None
         with interrupts.deferred():  # the account changes with each array, so Ctrl-C comes as a timeout does
-            account, results = Account(executable.resources.shared, room, plan, inputs), []
+            account, results = Account(executable.resources.shared, room, plan, inputs, worst_case), []
             try:
                 # To pause while holding room might keep the more urgent run waiting for ever.
                 admitted = request._replace(stop=stop, priority=NEVER_GIVES_WAY, grant=account)
@@ -148,6 +154,7 @@ class OffloadPolicy(MemoryPolicy):
                     results = self._run_in_slices(executable, plan.slicing, known, inputs, admitted)
                 else:
                     results = executable.run_actors(bindings, inputs, admitted)
+                account.reserve_copies(results)
                 return results
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # they hold weights, whose room others need

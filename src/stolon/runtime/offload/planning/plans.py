@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stolon.core.dims import evaluate, symbols_in
+from stolon.core.dims import evaluate, evaluate_all, symbols_in, symbols_within
 from stolon.core.dtypes import BOX
 from stolon.core.guards import Bindings
 from stolon.core.memo import Memo, cached_property
@@ -13,7 +13,7 @@ from stolon.core.sizes import format_size
 from stolon.memory.pool import paged
 from stolon.program.program import CPU, HostCall
 from stolon.runtime.executor.executable import Executable
-from stolon.runtime.executor.host_actor import first_bindings
+from stolon.runtime.executor.host_actor import blank, first_bindings, temporary_bytes
 from stolon.runtime.offload.planning import costs
 from stolon.runtime.offload.planning.segments import SegmentPlan, SegmentPlanner
 from stolon.runtime.offload.planning.slices import Slicing, copied_bytes, slicings
@@ -99,6 +99,9 @@ class OffloadPlanner:
 
         return self._least.get((*bindings.items(),), lambda: min(map(need, self._extremes(bindings))))
 
+    def is_complete(self, bindings: Bindings) -> bool:
+        return self._outline(bindings, None).is_complete
+
     def sufficient(self, bindings: Bindings, ample: int) -> int:
         """A room for which there is a plan. The search for the least is spared if `ample` plainly does."""
         whole = self._outline(bindings, None)
@@ -172,7 +175,8 @@ class OffloadPlanner:
             if isinstance(step, HostCall):
                 weights = (x for x in set(step.reads) if program.slots[x].weight is not None)
                 passing = sum(self._bytes(slot, bindings) or 0 for slot in weights)
-                peak = max(peak, alive + passing + (self._body_need(step, bindings) if step.bodies else 0))
+                passing += self._body_need(step, bindings) if step.bodies else self._temporary(step, bindings)
+                peak = max(peak, alive + passing)
                 complete &= not step.bodies
             elif planner := self.segments.get(position):
                 if bindings.keys() >= set(planner.plain.symbols):
@@ -189,6 +193,17 @@ class OffloadPlanner:
     def _body_need(self, step: HostCall, bindings: Bindings) -> int:
         inner = zip(step.bodies, first_bindings(step, bindings), strict=True)
         return max(planner_of(self._bodies[name].latest).least(known) for name, known in inner)
+
+    def _temporary(self, step: HostCall, bindings: Bindings) -> int:
+        slots, needed = self._program.slots, symbols_within((step.operands, (*step.attrs.values(),)))
+        if (
+            step.op == "bind"
+            or not bindings.keys() >= {*needed}
+            or any(slots[x].dtype == BOX for x in (*step.reads, *step.creates))
+        ):
+            return 0
+        operands = [blank(evaluate_all(x.shape, bindings), slots[x.slot].dtype) for x in step.operands]
+        return paged(nbytes) if (nbytes := temporary_bytes(step, operands, bindings)) else 0
 
     def _bytes(self, number: int, bindings: Bindings) -> int | None:
         slot = self._program.slots[number]
