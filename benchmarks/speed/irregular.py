@@ -1,7 +1,8 @@
 """Check trees, pipelines, selection and loops beside ONNX Runtime: their speed, loading and scaling.
 
 Building the models needs scikit-learn, skl2onnx, lightgbm, onnxmltools, torch and torchvision, and the trees'
-other peer needs treelite, tl2cgen and gcc. That takes some minutes, once. Exits with 1 on a miss.
+other peer needs treelite, tl2cgen and gcc. That takes about ten minutes, once.
+Exits with 1 on a miss.
 """
 
 import tempfile

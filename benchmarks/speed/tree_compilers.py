@@ -18,9 +18,12 @@ def _load_treelite(library: str, options: Mapping[str, Any]) -> Callable[[Mappin
     import tl2cgen
 
     predictor = tl2cgen.Predictor(library, nthread=options["threads"])
-    return lambda feeds: [
-        predictor.predict(tl2cgen.DMatrix(feeds["X"], dtype=predictor.threshold_type))[:, 0]
-    ]
+
+    def run(feeds: Mapping[str, Any]) -> list[Any]:
+        rows = feeds["X"].astype(predictor.threshold_type, copy=False)  # it cannot convert them under NumPy 2
+        return [predictor.predict(tl2cgen.DMatrix(rows))[:, 0]]
+
+    return run
 
 
 if __name__ == "__main__":
