@@ -68,9 +68,7 @@ class Executable:
             from stolon.runtime.executor import gpu_parts
 
             self._gpus = gpu_parts.GpuParts(program, places, resources)
-        # An output is handed over only if a kernel made it; others may share memory with something else.
-        made, outputs = {slot for segment in segments for slot in segment.creates}, program.outputs or ()
-        self.handed_over = {x.slot: i for i, x in reversed(list(enumerate(outputs))) if x.slot in made}
+        self.handed_over: dict[int, int] = {}  # slots, with their positions among the outputs
         numbers = {slot: program.slots[slot].weight for slot in self._reads(program.steps)}
         self._weight_numbers = {slot: number for slot, number in numbers.items() if number is not None}
         self._weight_places = {slot: places[number] for slot, number in self._weight_numbers.items()}
@@ -88,6 +86,10 @@ class Executable:
         behaviours = self._with_regions(self._steps)
         self._readers = dict(Counter(self._reads(x.step for x in behaviours)))
         self._actors = connect(behaviours)
+        # An output is handed over only if a kernel made it; others may share memory with something else.
+        made = {slot for x in behaviours if isinstance(x.step, Segment | Region) for slot in x.step.creates}
+        outputs = reversed([*enumerate(self.program.outputs or ())])
+        self.handed_over.update({x.slot: position for position, x in outputs if x.slot in made})
         if self.resources.supplied:
             early = {slot: i for slot, i in self.handed_over.items() if self._readers[slot] == 1}
             for actor in past_all_guards(self._actors):

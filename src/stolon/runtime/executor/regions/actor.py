@@ -77,6 +77,9 @@ class RegionActor:
         self.name = members[0].name + " and what follows" * (len(members) > 1)
         self._executable, self._resources = weakref.proxy(executable), executable.resources
         self._actors, self._readers = connect(members), dict(Counter([*reads, *self.step.creates]))
+        # A call's result may be a feed or a weight, and the caller takes a region's outputs as they are.
+        outputs = {output.slot for output in executable.program.outputs or ()}
+        self._borrowed = outputs.intersection(slot for call in revealing(self.step) for slot in call.creates)
         self._linked: tuple[list[object], NativeRegion | None] | None = None
 
     def symbols(self) -> set[str]:
@@ -91,7 +94,7 @@ class RegionActor:
                 return
         own = {slot: arrays[slot] for slot in self.step.reads}
         Run(self._actors, self._readers, self._resources.shared, own, bindings, request).finish()
-        arrays.update({slot: own[slot] for slot in self.step.creates})
+        arrays.update({x: own[x].copy() if x in self._borrowed else own[x] for x in self.step.creates})
 
     def _native(self, stop: Stop) -> NativeRegion | None:
         """It is linked again whenever a body has gained a variant, or its weights have moved."""
