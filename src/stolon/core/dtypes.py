@@ -49,6 +49,11 @@ def is_native(dtype: DType) -> bool:
     return dtype.kind in "biu" or (is_float(dtype) and dtype.itemsize >= 2)
 
 
+def is_narrow(dtype: DType) -> bool:
+    """A number of 8 bits or fewer that kernels only convert."""
+    return dtype.itemsize == 1 and not is_native(dtype) and dtype != ABSENT
+
+
 def limits(dtype: DType) -> tuple[float, float]:
     """The lowest and highest values, which are infinite for floats."""
     if is_integer(dtype):

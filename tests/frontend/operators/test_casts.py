@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+import stolon
 from stolon.core.errors import InputError, ModelError
-from tests.helpers.sketches import assert_agrees, assert_gives, outputs, words
+from tests.helpers.models import run_interpreter
+from tests.helpers.sketches import assert_agrees, assert_gives, outputs, sketch, words
 
 f32, i64 = np.float32, np.int64
 
@@ -79,3 +81,25 @@ def test_a_string_that_is_no_number_is_an_input_error(run):
 def test_a_bit_cast_needs_equal_widths(run):
     with pytest.raises(ModelError, match="width"):
         outputs(run, f"y = BitCast<to={TensorProto.INT4}>(x)", {"x": np.uint8([1])}, 26)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "name",
+    ["FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ", "FLOAT4E2M1", "INT4", "UINT4", "INT2"],
+)
+def test_kernels_convert_narrow_formats_as_numpy_does(name):
+    """Every half float is tried with its neighbours, which covers each tie and each edge of a range."""
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        x = np.concatenate(
+            [halves, np.nextafter(halves, np.inf), np.nextafter(halves, -np.inf), halves * 4096]
+        )
+        feeds = {"x": x, "wide": x * np.float64(1 + 2**-40), "whole": np.arange(-600, 600)}
+    cast = f"Cast<to={getattr(TensorProto, name)}, saturate=0>"
+    model = sketch(f"y = {cast}(x) y1 = {cast}(wide) y2 = {cast}(whole) y3 = Cast<to=1>(y)", feeds, 25)
+    with stolon.load(model) as loaded:
+        assert loaded.summary({name: x.shape for name, x in feeds.items()}).host_ops == []
+        for found, expected in zip(loaded.run(feeds).values(), run_interpreter(model, feeds), strict=True):
+            assert found.dtype == expected.dtype
+            np.testing.assert_array_equal(found.view(np.uint8), expected.view(np.uint8))

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.helpers.sketches import assert_agrees, assert_gives, noise
+from stolon.core.errors import MemoryLimitError
+from tests.helpers.models import run_compiled
+from tests.helpers.sketches import assert_agrees, assert_gives, noise, outputs
 from tests.helpers.sweeps import Draw, attributes
 
 f32, i64 = np.float32, np.int64
@@ -37,9 +39,15 @@ def test_affine_grid(run, extents):
 @pytest.mark.parametrize(("mode", "ratio"), [("avg", 0), ("avg", 2), ("max", 1)])
 def test_roi_align_of_unlike_boxes(run, mode, ratio, opset):
     options = attributes(mode=mode, sampling_ratio=ratio, output_height=2, output_width=3, spatial_scale=0.5)
-    boxes = f32([[1, 2, 3, 5], [-7, -5, 21, 19], [4, 4, 4, 4]])
-    feeds = {"x": noise(2, 3, 7, 8), "boxes": boxes, "images": i64([1, 0, 1])}
+    boxes = f32([[1, 2, 3, 5], [-7, -5, 21, 19], [4, 4, 4, 4], [0, 3, 13, 6]])
+    feeds = {"x": noise(2, 3, 7, 8), "boxes": boxes, "images": i64([1, 0, 1, 0])}
     assert_agrees(run, f"y = RoiAlign{options}(x, boxes, images)", feeds, opset)
+
+
+def test_a_boundless_region_is_refused():
+    feeds = {"x": noise(1, 1, 4, 4), "boxes": f32([[0, 0, np.inf, 1e30]] * 2), "images": i64([0, 0])}
+    with pytest.raises(MemoryLimitError):
+        outputs(run_compiled, "y = RoiAlign(x, boxes, images)", feeds)
 
 
 def test_roi_align_without_boxes(run):

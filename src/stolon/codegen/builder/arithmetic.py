@@ -4,10 +4,24 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from stolon.codegen.builder import halves
+from stolon.codegen.builder import halves, narrow
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Function, Reg, larger, operation, select, smaller, unify
-from stolon.core.dtypes import BOOL, F32, F64, I32, U16, U32, U64, DType, is_half, is_integer, limits
+from stolon.core.dtypes import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    U16,
+    U32,
+    U64,
+    DType,
+    is_float,
+    is_half,
+    is_integer,
+    is_narrow,
+    limits,
+)
 from stolon.ir.primitives.reductions import identity
 
 
@@ -22,13 +36,15 @@ def apply(op: str, *operands: Reg) -> Reg:
 def cast(x: Reg, dtype: DType) -> Reg:
     if is_half(dtype):
         return halves.widen(halves.narrow(_rounded_to_odd(x), dtype), dtype)
+    if is_narrow(dtype):
+        return narrow.encode(_rounded_to_odd(x) if is_float(dtype) else x, dtype)
     return _saturate(x, dtype) if x.is_float and is_integer(dtype) else x.to(dtype)
 
 
 def from_bits(x: Reg, dtype: DType) -> Reg:
     if BOOL in (x.dtype, dtype):
-        return x.to(dtype)
-    return halves.widen(x.view(U16), dtype) if is_half(dtype) else x.view(dtype)
+        return x.to(register_dtype(dtype))
+    return halves.widen(x.view(U16), dtype) if is_half(dtype) else x.view(register_dtype(dtype))
 
 
 def neutral(f: Function, combine: str, dtype: DType, lanes: int = 1) -> Reg:

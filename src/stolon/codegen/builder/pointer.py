@@ -5,16 +5,16 @@ from typing import Self
 
 from stolon.codegen.builder import halves
 from stolon.codegen.builder.values import Condition, Function, Index, Number, Reg
-from stolon.core.dtypes import BOOL, F32, U8, U16, DType, is_half
+from stolon.core.dtypes import BOOL, F32, U8, U16, DType, is_half, is_narrow
 
 
 def register_dtype(dtype: DType) -> DType:
-    """16-bit floats are computed on as float32."""
-    return F32 if is_half(dtype) else dtype
+    """16-bit floats are computed on as float32, and narrower formats are just bytes."""
+    return F32 if is_half(dtype) else U8 if is_narrow(dtype) else dtype
 
 
 def memory_dtype(dtype: DType) -> DType:
-    return U8 if dtype == BOOL else U16 if is_half(dtype) else dtype
+    return U8 if dtype == BOOL or is_narrow(dtype) else U16 if is_half(dtype) else dtype
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,7 +52,7 @@ class Pointer:
         return None if mask is True else self.function.constant(False, BOOL) if mask is False else mask
 
     def _decode(self, raw: Reg) -> Reg:
-        return halves.widen(raw, self.dtype) if is_half(self.dtype) else raw.to(self.dtype)
+        return halves.widen(raw, self.dtype) if is_half(self.dtype) else raw.to(register_dtype(self.dtype))
 
     def _encode(self, value: Number) -> Reg:
         if not isinstance(value, Reg):

@@ -1,9 +1,10 @@
 """Decides which values are stored. Every other one is computed inside the kernel that needs it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from stolon.codegen.expressions.lazy import typical
 from stolon.codegen.expressions.terms import operation_cost
 from stolon.core.dtypes import is_native
 from stolon.ir.graph import Graph, Node, Value
@@ -12,6 +13,7 @@ from stolon.ir.primitive import Kind
 CONTRACTIONS = frozenset({"dot", "packed_dot", "conv", "attention", "attention_gradient", "paged_attention"})
 MOST_OUTPUTS = 4  # of one kernel
 MOST_REPEATED = 40  # instructions for a vector; fetching one from memory takes about as long
+FEWEST_TAPS, FEWEST_CHANNELS = 4, 4  # that repay a copy of an image
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,13 @@ class Fusion:
     stored: set[Value]  # outputs, and what several kernels read
     swept: set[Value]  # read by several passes of one reduction kernel, as a norm's input is
     layouts: dict[Value, list[int]]  # an order of axes that spares a later reshape its copy
+    sampled: set[Value]  # images that are interpolated, which is quickest with each pixel's channels together
 
 
 def plan_fusion(graph: Graph) -> Fusion:
     stored = _roots(graph, through_reductions=True)
     swept = _roots(graph, through_reductions=False) - stored
-    return Fusion(stored - _recomputed(graph, stored), swept, _layouts(graph))
+    return Fusion(stored - _recomputed(graph, stored), swept, _layouts(graph), _sampled(graph))
 
 
 def is_elementwise(graph: Graph) -> bool:
@@ -105,6 +108,14 @@ def _layouts(graph: Graph) -> dict[Value, list[int]]:
         elif node.op == "transpose" and node.output in layouts:
             layouts[node.inputs[0]] = [node.attrs["order"][axis] for axis in layouts[node.output]]
     return layouts
+
+
+def _sampled(graph: Graph) -> set[Value]:
+    gathers = (node for node in graph.nodes if node.op == "gather" and node.attrs["axis"] == 0)
+    taps = Counter(node.inputs[0] for node in gathers if len(node.inputs) == node.inputs[0].rank > 2)
+    return {
+        x for x, count in taps.items() if count >= FEWEST_TAPS and typical(x.shape[-1]) >= FEWEST_CHANNELS
+    }
 
 
 def _is_inlined(node: Node, position: int, through_reductions: bool) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import (
@@ -19,7 +21,7 @@ from stolon.codegen.expressions.terms import (
 from stolon.codegen.schedule.narrowing import narrowest_exact
 from stolon.codegen.schedule.schedule import Schedule, TableLookup
 from stolon.core.dims import Dim, Shape, bounds, product
-from stolon.core.dtypes import BOOL, I64, Array, DType, is_float, is_native
+from stolon.core.dtypes import BOOL, I64, U8, Array, DType, is_float, is_native
 from stolon.ir.graph import Node
 from stolon.ir.primitive import joint_shape
 from stolon.program.program import LOOKUP
@@ -62,6 +64,17 @@ def elementwise(schedule: Schedule, op: str, operands: list[Lazy], dtype: DType)
         fusable = [x.sweep in ((), sweep) and not schedule.awaited(x) for x in operands]
         operands = [x if ok else schedule.store(x) for x, ok in zip(operands, fusable, strict=True)]
     return _bounded(schedule, Lazy(shape, Apply(dtype, op, tuple(x.term for x in operands)), sweep))
+
+
+def convert_narrow(schedule: Schedule, node: Node, value: Lazy) -> Lazy:
+    """A narrow format is decoded by a table of all its values. Its tensors are always dense, for NumPy."""
+    dtype = node.output.dtype
+    if node.op == "cast" and is_native(dtype):
+        (table,) = node.primitive.run([np.arange(256, dtype=U8).view(value.dtype)], node.attrs)
+        codes = Apply(I64, "cast", (Apply(U8, "bitcast", (value.term,)),))
+        return gather(schedule, Lazy.constant(table), Lazy(value.shape, codes), axis=0)
+    result = Lazy(value.shape, Apply(dtype, node.op, (flat(schedule, value).term,)))
+    return result if is_native(dtype) else schedule.arrange(result, range(len(result.shape)))
 
 
 def _compact(operand: Lazy) -> Lazy:
@@ -117,7 +130,7 @@ def view(schedule: Schedule, node: Node, value: Lazy) -> Lazy:
         return broadcast(schedule, value, node.attrs["shape"])
     if node.op == "windows":  # they overlap, so work on each element would be repeated
         return schedule.store(value).windows(**node.attrs)
-    return _flat(schedule, value).slice(**node.attrs)
+    return flat(schedule, value).slice(**node.attrs)
 
 
 def reduce(schedule: Schedule, value: Lazy, *, combine: str, axes: tuple[int, ...]) -> Lazy:
@@ -166,7 +179,7 @@ def _indexed(schedule: Schedule, data: Lazy, indices: tuple[Lazy, ...], axis: in
     strides = [*access.strides[:axis], *[0] * len(picked), *access.strides[end:]]
     for index, extent, stride in zip(indices, data.shape[axis:end], access.strides[axis:end], strict=True):
         placed = schedule.reshape(index, (1,) * axis + index.shape + (1,) * (len(data.shape) - end))
-        position = broadcast(schedule, _flat(schedule, placed), shape).term
+        position = broadcast(schedule, flat(schedule, placed), shape).term
         if isinstance(position, Access) and _counts_within(position, shape, extent):
             offset = offset + position.offset * stride
             strides = [own + step * stride for own, step in zip(strides, position.strides, strict=True)]
@@ -190,14 +203,14 @@ def scatter(
 ) -> Lazy:
     result = Lazy.empty(data.dtype, data.shape)
     schedule.assign(data, result)
-    work = Assignment.of(_flat(schedule, updates), _indexed(schedule, result, indices, axis))
+    work = Assignment.of(flat(schedule, updates), _indexed(schedule, result, indices, axis))
     schedule.launch("scatter", schedule.backend.scatter, work, combine)
     return result
 
 
 def cumulate(schedule: Schedule, value: Lazy, *, combine: str, axis: int) -> Lazy:
     result = Lazy.empty(value.dtype, value.shape)
-    work = Assignment.of(_flat(schedule, value), result)
+    work = Assignment.of(flat(schedule, value), result)
     schedule.launch("cumulate", schedule.backend.cumulate, work, combine, axis)
     return result
 
@@ -228,6 +241,6 @@ def pad(schedule: Schedule, value: Lazy, fill: Lazy, *, pads: tuple[tuple[Dim, D
     return result
 
 
-def _flat(schedule: Schedule, value: Lazy) -> Lazy:
+def flat(schedule: Schedule, value: Lazy) -> Lazy:
     """`value` as plain elementwise work."""
     return schedule.store(value) if value.sweep or schedule.awaited(value) else value

@@ -11,7 +11,7 @@ from stolon.codegen.expressions.terms import Buffer, accesses
 from stolon.codegen.schedule import lower_maps, lower_recurrence
 from stolon.codegen.schedule.backend import Backend, Rule
 from stolon.codegen.schedule.fusion import Fusion, is_elementwise, plan_fusion
-from stolon.codegen.schedule.placement import Sites, place, runs_on_host
+from stolon.codegen.schedule.placement import Sites, converts_narrow, place, runs_on_host
 from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep, Schedule
 from stolon.codegen.schedule.tied_tables import share_tied_tables
 from stolon.core.dtypes import is_native
@@ -122,6 +122,8 @@ def _lower(schedule: Schedule, node: Node, operands: list[Lazy], is_output: bool
         return lower_maps.iota(**node.attrs)
     if node.op == "recur":
         return lower_recurrence.recur(schedule, node, operands, _walk_body)
+    if converts_narrow(node):
+        return lower_maps.convert_narrow(schedule, node, *operands)
     if node.primitive.kind is Kind.ELEMENTWISE:
         return lower_maps.elementwise(schedule, node.op, operands, node.output.dtype)
     if not is_native(node.output.dtype):
@@ -143,6 +145,8 @@ def _kept(
         return destination
     if is_output and not result.is_stored:
         return schedule.dense(result)
+    if value in fusion.sampled and schedule.backend.device == CPU:
+        return schedule.store(result, inner=-1)
     if _is_worth_storing(schedule, fusion, value, result):
         return schedule.store_for(result, fusion.layouts.get(value))
     return result

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from stolon.backends.gpu.target import GpuTarget, Placement
-from stolon.core.dtypes import F64, is_native
+from stolon.core.dtypes import F64, is_narrow, is_native
 from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.primitive import Kind
 from stolon.program.program import CPU
@@ -50,9 +50,19 @@ def place(graph: Graph, placement: Placement) -> Sites:
 
 def runs_on_host(node: Node) -> bool:
     """Irregular primitives do, and any primitive on a type that kernels do not know."""
-    if node.primitive.kind is Kind.SOURCE or node.op == "reshape":
+    if node.primitive.kind is Kind.SOURCE or node.op == "reshape" or converts_narrow(node):
         return False
     return node.primitive.kind is Kind.HOST or not all(is_native(x.dtype) for x in _values(node))
+
+
+def converts_narrow(node: Node) -> bool:
+    """Whether it is a conversion to or from a narrow format that the CPU has a kernel for."""
+    if node.op not in ("cast", "bitcast"):
+        return False
+    old, new = node.inputs[0].dtype, node.output.dtype
+    if node.op == "cast" and new.name == "float8_e8m0fnu":  # a bare exponent has no one way of rounding
+        return False
+    return (is_narrow(old) and is_native(new)) or (is_native(old) and is_narrow(new))
 
 
 def _makers(graph: Graph) -> dict[Node, Node | None]:

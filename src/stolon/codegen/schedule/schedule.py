@@ -202,8 +202,9 @@ class Schedule:
         return stored.broadcast(value.shape)
 
     def _ready_for(self, value: Lazy, order: Sequence[int]) -> Lazy:
-        """Reductions and epilogues are best done along their own contiguous axis, and then transposed."""
-        if value.is_stored or not (value.sweep or self.awaited(value)):
+        """Reductions, epilogues and interpolations are best done along their own contiguous axis first."""
+        taps = sum(len(access.lookups) > 1 and 1 in access.strides for access in accesses(value.term))
+        if value.is_stored or not (value.sweep or self.awaited(value) or taps > 1):
             return value
         natural, wanted = (
             [axis for axis in axes if value.shape[axis] != 1] for axes in (value.natural_order(), order)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from stolon.core.dtypes import F32, F64, I32, I64, OBJECT, U8, DType, is_float, is_native
+from stolon.core.dtypes import F32, F64, I32, I64, OBJECT, U8, DType, is_float, is_narrow, is_native
 from stolon.frontend.model_file import bits_of, dtype_of, format_of
 from stolon.frontend.registry import operator
 from stolon.ir import ops
@@ -38,11 +38,11 @@ def convert(x: Value, dtype: DType, *, saturate: bool = True, round_mode: str = 
     if x.dtype == OBJECT:
         parsed = F64 if is_float(dtype) else dtype if is_native(dtype) else I64
         (x,) = x.builder.host("parse_numbers", [x], [(parsed, x.shape)], dtype=parsed)
-    elif _is_narrow(x.dtype):
+    elif is_narrow(x.dtype):
         x = ops.cast(x, F32 if is_float(x.dtype) else I32)  # exact, and NumPy lacks some direct routes
     if dtype == OBJECT:
         return x.builder.host("format_numbers", [x], [(OBJECT, x.shape)])[0]
-    if not _is_narrow(dtype):
+    if not is_narrow(dtype):
         return ops.cast(x, dtype)
     if not is_float(dtype):
         return ops.cast(ops.cast(x, F64 if is_float(x.dtype) else I64), dtype)
@@ -66,7 +66,3 @@ def _to_power_of_two(x: Value, saturate: bool, round_mode: str) -> Value:
     valid = ~ops.is_nan(x) if saturate else (size >= 2.0**-127) & (size <= 2.0**127)
     code = ops.where(valid, ops.clip(exponent, 0, largest), nan)
     return x.builder.emit("bitcast", ops.cast(code, U8), dtype=_POWERS_OF_TWO)
-
-
-def _is_narrow(dtype: DType) -> bool:
-    return dtype.itemsize == 1 and not is_native(dtype)

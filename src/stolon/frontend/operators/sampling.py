@@ -1,15 +1,15 @@
 """Sampling images at places that a tensor gives: grids and regions of interest."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
-from stolon.core.dims import Dim
 from stolon.core.dtypes import F64, I64, is_float
 from stolon.frontend.operators.interpolation import contributions, interpolate
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
+from stolon.ir.primitives.reductions import identity
 from stolon.ir.reading import read_dims
 
 
@@ -30,6 +30,8 @@ def grid_sample(
     for axis, extent in enumerate(x.shape[2:]):
         doubled = ops.select(grid, -1, x.rank - 3 - axis) + 1  # the grid lists x before y
         coordinates.append(doubled / 2 * (extent - 1) if align_corners else (doubled * extent - 1) / 2)
+    planes = ops.stack(coordinates, 0)  # so that the grid's pairs are taken apart once, and not for each tap
+    coordinates = [ops.select(planes, 0, axis) for axis in range(x.rank - 2)]
     images = x if mode == "nearest" else ops.widen(x) if is_float(x.dtype) else ops.cast(x, F64)
     batch = ops.iota(x.builder, x.shape[0], 0, x.rank - 1)
     y = interpolate(ops.move_axis(images, 1, -1), [batch], coordinates, mode, borders[padding_mode])
@@ -80,37 +82,60 @@ def roi_align(
     boxes = boxes * spatial_scale - (0.5 if centred else 0)
     left, top, right, bottom = (ops.unsqueeze(side, 2, 3, 4) for side in ops.split(boxes, 1, [1] * 4))
 
-    coordinates = []
-    taken, inside, count = builder.constant(True), builder.constant(True), builder.value(1, boxes.dtype)
-    for axis, start, end, bins in ((1, top, bottom, output_height), (2, left, right, output_width)):
-        width = (end - start if centred else ops.maximum(end - start, 1)) / bins
-        samples, most = _samples_per_bin(width, sampling_ratio)
-        bin_ = ops.cast(ops.iota(builder, bins, axis, 5), width.dtype)
-        sample = ops.cast(ops.iota(builder, most, axis + 2, 5), width.dtype)
-        place, extent = start + bin_ * width + (sample + 0.5) * width / samples, x.shape[axis + 1]
+    starts, bins = [top, left], (output_height, output_width)
+    spans = [end - start for start, end in zip(starts, (bottom, right), strict=True)]
+    widths = [(span if centred else ops.maximum(span, 1)) / n for span, n in zip(spans, bins, strict=True)]
+    which = ops.unsqueeze(batch_indices, 1, 2, 3, 4)
+    if sampling_ratio > 0:
+        samples = [builder.value(sampling_ratio, boxes.dtype)] * 2
+        numbers = [ops.iota(builder, sampling_ratio, axis, 5) for axis in (3, 4)]
+        count = samples[0] * samples[1]
+    else:  # a box takes as many samples as suit its size, so the first axis lists the samples of all boxes
+        samples = [ops.maximum(ops.apply("ceil", width), 0) for width in widths]
+        count, (owners, *numbers) = samples[0] * samples[1], _listed(*samples)
+        starts, widths, samples, (which,) = (
+            [ops.gather(x, owners) for x in group] for group in (starts, widths, samples, [which])
+        )
+
+    coordinates, inside = [], builder.constant(True)
+    for axis, extent in enumerate(x.shape[2:]):
+        bin_, width = ops.cast(ops.iota(builder, bins[axis], axis + 1, 5), boxes.dtype), widths[axis]
+        place = (
+            starts[axis] + bin_ * width + (ops.cast(numbers[axis], boxes.dtype) + 0.5) * width / samples[axis]
+        )
         coordinates.append(ops.clip(place, 0, extent - 1))
-        taken, count = taken & (sample < samples), count * samples
         inside = inside & (place >= -1) & (place <= extent)
 
-    images, which = ops.move_axis(ops.widen(x), 1, -1), ops.unsqueeze(batch_indices, 1, 2, 3, 4)
-    corners = contributions(images, [which], coordinates, "linear", "edge")
-    taken, inside, count = (ops.unsqueeze(value, -1) for value in (taken, inside, count))
-    if mode.lower() == "avg":
-        values = ops.where(taken & inside, reduce(Value.__add__, corners), 0)
-        y = ops.reduce(values, "add", (3, 4)) / ops.maximum(count, 1)
-    else:  # ONNX's test data takes the largest weighted corner, not the largest interpolated value
-        values = ops.where(taken, ops.where(inside, reduce(ops.maximum, corners), 0), -float("inf"))
-        y = ops.where(count > 0, ops.reduce(values, "max", (3, 4)), 0)
+    # ONNX's test data takes the largest weighted corner, not the largest interpolated value.
+    combine, count = "add" if mode.lower() == "avg" else "max", ops.unsqueeze(count, -1)
+    corners = contributions(ops.move_axis(ops.widen(x), 1, -1), [which], coordinates, "linear", "edge")
+    values = ops.where(ops.unsqueeze(inside, -1), reduce(partial(ops.apply, combine), corners), 0)
+    if sampling_ratio > 0:
+        y = ops.reduce(values, combine, (3, 4))
+    else:
+        empty = ops.full(
+            builder, (boxes.shape[0], *values.shape[1:]), identity(combine, values.dtype), values.dtype
+        )
+        y = ops.scatter(empty, values, owners, combine=combine)
+    y = y / ops.maximum(count, 1) if combine == "add" else ops.where(count > 0, y, 0)
     return ops.move_axis(ops.cast(ops.squeeze(y, 3, 4), x.dtype), -1, 1)
 
 
-def _samples_per_bin(width: Value, sampling_ratio: int) -> tuple[Value, Dim]:
-    """How many samples each box takes along an axis, and the most that any does."""
-    if sampling_ratio > 0:
-        return width.builder.value(sampling_ratio, width.dtype), sampling_ratio
-    samples = ops.maximum(ops.apply("ceil", width), 0)
-    (most,) = read_dims(ops.maximum(ops.reduce(ops.cast(samples, I64), "max", [0]), 1))
-    return samples, most
+def _listed(down: Value, across: Value) -> list[Value]:
+    """From the samples that each box takes in a bin, each sample's box and its numbers down and across."""
+    builder, (down, across) = (
+        down.builder,
+        (ops.cast(ops.squeeze(n, 1, 2, 3, 4), I64) for n in (down, across)),
+    )
+    counts = ops.cast(ops.cast(down, F64) * ops.cast(across, F64), I64)
+    (total,) = read_dims(ops.cast(ops.reduce(ops.cast(counts, F64), "add", [0]), I64))  # which cannot wrap
+    ends = ops.cumulate(counts, "add", 0)
+    marks = ops.scatter(
+        ops.full(builder, [total + 1], 0, I64), ops.full(builder, ends.shape, 1, I64), ends, combine="add"
+    )
+    owners = ops.narrow(ops.cumulate(marks, "add", 0), 0, 0, total)
+    number, across = ops.iota(builder, total) - ops.gather(ends - counts, owners), ops.gather(across, owners)
+    return [owners, *(ops.unsqueeze(ops.apply(op, number, across), 1, 2, 3, 4) for op in ("div", "rem"))]
 
 
 @operator("MaxRoiPool")
