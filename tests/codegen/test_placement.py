@@ -138,8 +138,8 @@ def test_sizes_and_counters_are_never_copied():
 
 def test_a_value_crosses_once_for_all_its_readers_and_their_views():
     model = parse(
-        """g (float[8,8] x) => (float[8,8] p, float[8,8] q, int64[2,k] r) {
-            a = Exp(x)  t = Transpose(a)  p = Sin(a)  q = MatMul(t, a)  r = NonZero(a)
+        """g (float[8,8] x) => (float[8,8] p, float[8,8] q, float r) {
+            a = Exp(x)  t = Transpose(a)  p = Sin(a)  q = MatMul(t, a)  r = Det(a)
         }"""
     )
     program = compiled(model, overrides={"[pq]": "cpu"})
@@ -196,9 +196,12 @@ def test_a_look_at_an_input_comes_before_the_copies_and_needs_none():
     assert 1 not in {copy.source for copy in copies(compiled(model))}
 
 
-def test_host_operators_stay_on_the_cpu():
-    model = parse("g (float[n] x) => (int64[1,k] y) { a = Exp(x)  found = NonZero(a)  y = Neg(found) }")
-    assert outline(compiled(model)) == [UP, GPU, DOWN, "nonzero", UP, GPU]
+@pytest.mark.parametrize(("nodes", "step"), [("b = Det(a)", "determinant"), ("v, b = TopK(a, k)", "cpu")])
+def test_what_gpus_have_no_kernel_for_stays_on_the_cpu(nodes, step):
+    text = f"g (float[n,n] x) => (float z) {{ a = Exp(x)  {nodes}  y = Cast<to=1>(b)  z = Neg(y) }}"
+    model = parse(text, k=[2])
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert outline(compiled(model)) == [UP, GPU, DOWN, step, UP, GPU]
 
 
 @pytest.mark.parametrize(("has_float64", "steps"), [(True, [UP, GPU]), (False, ["cpu", UP, GPU])])

@@ -176,6 +176,12 @@ def test_each_spelling_of_a_mask(way, tmp_path):
     check(masked(tmp_path, MASKS[way]))
 
 
+def test_each_token_picks_its_own_experts(tmp_path):
+    x = """best, which = TopK(embedded, three) shares = Softmax(best)
+        x = ScatterElements <axis = -1> (embedded, which, shares)"""
+    check(grouped(tmp_path, x=x), length=20)
+
+
 def test_a_scale_for_the_whole_tensor_is_taken_token_by_token(tmp_path):
     x = "bytes, scale, offset = DynamicQuantizeLinear(embedded) x = DequantizeLinear(bytes, scale, offset)"
     check(grouped(tmp_path, x=x), length=70)
@@ -227,7 +233,7 @@ MEDDLING = {
     "branches": """first = Less(before, one)
         x = If(first) <then_branch = a () => (u) { u = Neg(embedded) },
                        else_branch = b () => (w) { w = Identity(embedded) }>""",
-    "runs in NumPy": "z0 = NonZero(input_ids) z1 = ReduceSum(z0) c = Cast <to = 1> (z1) x = Add(embedded, c)",
+    "counts": "z0 = NonZero(input_ids) z1 = ReduceSum(z0) c = Cast <to = 1> (z1) x = Add(embedded, c)",
 }
 
 

@@ -15,7 +15,7 @@ INTRODUCTION = """\
 
 | Runs | Means |
 |---|---|
-| built in | Stolon's own definition: generated kernels, or NumPy for irregular operators and types |
+| built in | Stolon's own definition: generated kernels, or NumPy for a few operators and types |
 | function | the body that the ONNX standard gives it, compiled like any graph |
 | fallback | ONNX's reference evaluator: slow, warned of at load, and refused by `fallback=False` |
 | no | the model is refused |

@@ -64,20 +64,20 @@ class TestBuilder:
         assert y.tolist() == [4, -4]
 
     def test_a_host_result_gets_a_new_symbol(self, builder):
-        (found,) = builder.host("nonzero", [builder.input(F32, (N,))], [(I64, (1, None))])
+        (found,) = builder.host("ranks", [builder.input(F32, (N,))], [(I64, (None,))])
         graph = builder.finish([builder.sizes(found.shape)])
         verify(graph)
-        assert interpret(graph, [np.float32([3, 0, 4])])[0].tolist() == [1, 2]
+        assert interpret(graph, [np.float32([3, 0, 4])])[0].tolist() == [3]
 
     def test_host_work_is_merged_unless_it_is_random(self, builder):
         x, spread = builder.input(F32, (N,)), {"seed": (), "low": 0.0, "high": 1.0}
         for _ in range(2):
-            builder.host("nonzero", [x], [(I64, (1, None))])
+            builder.host("ranks", [x], [(I64, (None,))])
             builder.host("random_uniform", [], [(F32, ())], shape=(), dtype=F32, **spread)
-        assert primitives(builder.finish([])) == ["nonzero", "random_uniform", "random_uniform"]
+        assert primitives(builder.finish([])) == ["ranks", "random_uniform", "random_uniform"]
 
     def test_a_wrong_statement_about_a_host_result_fails_a_guard(self, builder):
-        results = builder.host("nonzero", [builder.input(F32, (N,))], [(I64, (1, N))])
+        results = builder.host("ranks", [builder.input(F32, (N,))], [(I64, (N + 1,))])
         with pytest.raises(GuardFailed):
             interpret(builder.finish(results), [np.float32([3, 0])])
 

@@ -109,6 +109,11 @@ FORMULAS = {
     ),
     "overflowing elu": partial(case, "y = Elu(a)", np.array([800.0, -800])),
     "top k": partial(case, "y, i = TopK<axis=0>(a, k)", (5, 3), k=[2], free="a"),
+    "compress": partial(case, "m = Greater(a, z) y = Compress(a, m)", (7,), z=0.0, free="a"),
+    "unique": partial(case, "y = Unique(a)", (7,), free="a"),
+    "regions": partial(
+        case, "y = RoiAlign<output_width=2>(a, b, k)", (1, 5, 4, 6), np.array([[0.7, 0.9, 5.2, 3.1]]), k=[0]
+    ),
     "expand": partial(case, "e = Expand(a, k) y = Transpose<perm=[2, 0, 1]>(e)", (3, 1), k=[2, 3, 4]),
     "split": partial(case, "p, q, r = Split<num_outputs=3, axis=1>(a) y = Mul(p, r)", (2, 6), free="a"),
     "overlapping slices": partial(
@@ -268,7 +273,10 @@ def test_dequantize_is_linear_in_its_scale():
 WITHOUT_A_RULE = {
     "has no float operand": [x.name for x in (*sources.PRIMITIVES, *noise.PRIMITIVES)],
     "has no float result": ["not", "and", "or", "xor", "shl", "shr", "eq", "lt", "le"],
-    "gives positions": ["nonzero", "unique", "suppress_boxes"],
+    "gives positions": [
+        *("smallest", "sort_rows", "earlier_equal", "ranks"),
+        *("pack_bits", "count_bits", "locate_bits", "suppress_boxes", "list_boxes"),
+    ],
     "is flat": elementwise.ROUNDINGS,
     "reads bits or text": ["bitcast", *(x.name for x in text.PRIMITIVES)],
     "only the backward pass has it": ["windows", "cofactors", "attention_gradient"],

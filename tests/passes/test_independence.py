@@ -150,7 +150,10 @@ CASES = {  # with the axes of x that are independent
     ),
     "recurrence": ("y = LSTM<hidden_size=2>(x, input_gates, gates)", {1}),
     "dynamic quantisation": ("y, scale, point = DynamicQuantizeLinear(x)", set()),
-    "host operator": ("y, i = TopK(x, second)", set()),
+    "the best of each row": ("k = Constant<value_ints=[2]>(); y, i = TopK(x, k)", {0, 1}),
+    "the best rows": ("k = Constant<value_ints=[2]>(); y, i = TopK<axis=1>(x, k)", {0}),
+    "a count": ("y = NonZero(x)", set()),
+    "host operator": ("s = Transpose<perm=[0,2,1]>(x); m = MatMul(s, x); y = Det(m)", set()),
     "host operator on weights": ("d = Det(w); y = Mul(x, d)", {0, 1}),
     "random": ("r = RandomUniform<shape=[4], seed=1.0>(); y = Add(x, r)", set()),
 }

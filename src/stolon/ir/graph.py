@@ -340,13 +340,13 @@ class Builder:
                 sizes[axis] = guess
         return Type(dtype_of_code(code), tuple(sizes))
 
-    def bind(self, value: Value, count: int) -> Value:
+    def bind(self, value: Value, count: int, *, signed: bool = True) -> Value:
         """An integer tensor of `count` elements as symbols, which a run reads from it."""
         key = ("bind", value)
         if key not in self._merged:
             label = self._new_label()
             self.append("bind", (value,), {}, [], label)
-            self._merged[key] = self.sizes([symbol(f"{label}[{i}]", signed=True) for i in range(count)])
+            self._merged[key] = self.sizes([symbol(f"{label}[{i}]", signed=signed) for i in range(count)])
         return self._merged[key]
 
     def _new_label(self) -> str:

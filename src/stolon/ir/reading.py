@@ -36,6 +36,15 @@ def read_int(value: Value) -> int:
     return value.builder.assume.concrete(read_dim(value))
 
 
+def read_count(value: Value, most: Dim) -> Dim:
+    """A size that a kernel has counted. Its bound is a guard, from which a run's memory can be foreseen."""
+    if value.array is not None:
+        return int(value.array)
+    count: Dim = value.builder.bind(value, 1, signed=False).as_dims()[0]
+    value.builder.assume.require_at_most(count, most, "more was counted than there is")
+    return count
+
+
 def read_array(value: Value) -> Array:
     """Any small numeric tensor's contents, at the price of `read_ints`."""
     if value.array is not None:

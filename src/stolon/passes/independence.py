@@ -253,7 +253,7 @@ def _keeps_apart(node: Node, axis: int, having: Sequence[bool]) -> bool:
             return (attrs["starts"][axis], attrs["sizes"][axis], attrs["steps"][axis]) == whole
         case "pad":
             return bool(attrs["pads"][axis] == (0, 0))
-        case "concat" | "cumulate" | "softmax":
+        case "concat" | "cumulate" | "softmax" | "smallest":
             return bool(axis != attrs["axis"] % (last + 1))
         case "reduce":
             return axis not in attrs["axes"]

@@ -11,6 +11,7 @@ from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.pointwise import pointwise
 from stolon.codegen.cpu.reduction import reduction
+from stolon.codegen.cpu.selection import lowering as selection
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.schedule.backend import AddLaunch, Backend
@@ -25,7 +26,7 @@ class CpuBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         super().__init__(CPU)
-        self.target, self.rules = target, lower_contractions.rules(target)
+        self.target, self.rules = target, lower_contractions.rules(target) | selection.RULES
         self.rules |= {"tree_ensemble": tree_ensemble, "couple_pairs": couple_pairs}
         self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
         self._definitions: dict[str, LlvmDefinition] = {}

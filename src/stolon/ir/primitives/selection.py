@@ -1,104 +1,82 @@
-"""Host primitives that sort, search or pivot, so that the work done depends on the data."""
+"""Primitives that sort, search or pivot, so that the work done depends on the data.
 
-import math
+What is sorted are keys, which are int32 or int64. Ties go to the first.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from stolon.core.dtypes import F32, F64, I32, I64, Array, is_float
-from stolon.ir.primitive import Kind, Primitive
-from stolon.ir.primitives.reductions import widened
+from stolon.core.dims import Dim, ceil_div
+from stolon.core.dtypes import F64, I32, I64, U8, Array
+from stolon.ir.primitive import Kind, Primitive, Type, Typed
 
-BOX_BLOCK = 128
-
-
-def _nonzero(x: Array) -> Array:
-    """A row of coordinates for each axis."""
-    return np.ascontiguousarray(np.argwhere(x.astype(bool)).T, I64)
+WORD_BITS = 64
 
 
-def _unique(x: Array, *, ascending: int) -> tuple[Array, Array, Array]:
-    """Groups equal slices of axis 0. Gives each group's first slice, each slice's group, and the counts."""
-    keys: Array = widened(x).ravel()
-    if x.ndim > 1:  # NumPy cannot compare rows of strings, but it can compare rows of their ranks
-        keys = np.unique(keys, return_inverse=True)[1].reshape(len(x), math.prod(x.shape[1:]))
-    _, first, group, count = np.unique(keys, True, True, True, axis=0 if x.ndim > 1 else None)
-    order = np.arange(len(first)) if ascending else np.argsort(first)
-    return first[order].astype(I64), np.argsort(order)[group.ravel()].astype(I64), count[order].astype(I64)
+def _infer_smallest(keys: Typed, *, k: Dim, axis: int) -> Type:
+    return Type(I64, (*keys.shape[:axis], k, *keys.shape[axis + 1 :]))
 
 
-def _top_k(x: Array, *, k: int, axis: int, largest: int) -> tuple[Array, Array]:
-    """The best values and their positions, in order. Ties go to the first, and NaN ranks with infinity."""
-    keys = np.moveaxis(x, axis, -1)
-    if is_float(x.dtype):
-        keys = np.where(np.isnan(keys), np.inf, keys)
-    if largest:
-        keys = -keys if is_float(x.dtype) else ~keys  # negating an integer may overflow
-    if not k:
-        ranked = np.empty((*keys.shape[:-1], 0), I64)
-    elif keys.dtype == F32 and keys.shape[-1] <= 1 << 32:
-        ranked = _ranked_singles(keys, k)
-    else:
-        chosen = _smallest(keys, k)
-        order = np.argsort(np.take_along_axis(keys, chosen, -1), axis=-1, kind="stable")
-        ranked = np.take_along_axis(chosen, order, -1)
-    positions = np.moveaxis(ranked, -1, axis).astype(I64)
-    return np.take_along_axis(x, positions, axis), positions
+def _smallest(keys: Array, *, k: int, axis: int) -> Array:
+    """The positions of the `k` smallest keys, in order."""
+    return np.argsort(keys, axis, kind="stable").take(np.arange(k), axis)
 
 
-def _ranked_singles(keys: Array, k: int) -> Array:
-    """A key and its position fit in one integer, and NumPy sorts those many times faster than it ranks."""
-    bits = (keys + 0).view(I32)  # minus zero ties with zero
-    packed = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(I64) << 32 | np.arange(keys.shape[-1])
-    if k < keys.shape[-1]:
-        packed = np.partition(packed, k - 1)[..., :k]
-    return np.asarray(np.sort(packed) & 0xFFFFFFFF)
+def _sort_rows(keys: Array) -> Array:
+    """The numbers of a matrix's rows, in lexicographic order."""
+    return np.asarray(np.lexsort([np.arange(len(keys)), *keys.T[::-1]]))
 
 
-def _smallest(keys: Array, k: int) -> Array:
-    """The positions of the `k` smallest keys of each row, found without sorting it."""
-    cutoff = np.partition(keys, k - 1, axis=-1)[..., k - 1 : k]
-    sure, tied = keys < cutoff, keys == cutoff
-    chosen = sure | (tied & (tied.cumsum(-1) <= k - sure.sum(-1, keepdims=True)))
-    return np.nonzero(chosen)[-1].reshape(*keys.shape[:-1], k)
+def _earlier_equal(keys: Array) -> Array:
+    """For each row, an equal one that is no later, and that is its own answer. Kernels may miss some."""
+    _, first, group = np.unique(keys, True, True, axis=0)
+    return first[group.ravel()]
 
 
-def _suppress(low: Array, high: Array, scores: Array, most: Array, overlap: Array, least: Array) -> Array:
-    """Rows of (image, class, box), for the boxes from corner `low` to corner `high` that survive."""
-    kept = [
-        (image, label, box)
-        for image, label in np.argwhere(~(scores <= least).all(-1)).tolist()
-        for box in _survivors(low[image], high[image], scores[image, label], int(most), overlap, least)
-    ]
-    return np.array(kept, I64).reshape(-1, 3)
+def _pack_bits(mask: Array) -> Array:
+    return np.packbits(np.pad(mask, (0, -len(mask) % WORD_BITS)), bitorder="little").view(I64)
 
 
-def _survivors(low: Array, high: Array, scores: Array, most: int, overlap: Array, least: Array) -> list[int]:
-    """The best boxes come first, a block at a time: NumPy's calls cost more than the pairs that they test."""
-    waiting = np.flatnonzero(~(scores <= least))
-    waiting, kept = waiting[np.argsort(-scores[waiting], kind="stable")], list[int]()
-    start = 0
-    while start < len(waiting) and len(kept) < most:
-        block = waiting[start : start + min(BOX_BLOCK, 2 * most + start)]
-        start += len(block)
-        if kept:
-            block = block[~_clashes(low, high, np.array(kept), block, overlap).any(0)]
-        suppressed, gone = np.packbits(_clashes(low, high, block, block, overlap), 1, bitorder="little"), 0
-        for place, box in enumerate(block.tolist()):
-            if not gone >> place & 1 and len(kept) < most:
-                kept.append(box)
-                gone |= int.from_bytes(suppressed[place], "little")
-    return kept
+def _bits(words: Array) -> Array:
+    return np.unpackbits(np.ascontiguousarray(words).view(U8), bitorder="little")
 
 
-def _clashes(low: Array, high: Array, rows: Array, columns: Array, overlap: Array) -> Array:
-    """For each pair of boxes, whether their intersection over their union is more than `overlap`."""
-    starts, ends, other_starts, other_ends = (x[i].T.copy() for i in (rows, columns) for x in (low, high))
-    sides = np.minimum(ends[..., None], other_ends[:, None]) - np.maximum(
-        starts[..., None], other_starts[:, None]
-    )
-    shared = np.multiply(*np.maximum(sides, 0))
-    areas = np.add.outer(np.multiply(*(ends - starts)), np.multiply(*(other_ends - other_starts)))
-    return np.asarray(shared / (areas - shared) > overlap)
+def _locate_bits(words: Array, *, count: int, shape: tuple[int, ...]) -> Array:
+    """A row of coordinates for each axis of the mask that was packed."""
+    return np.array(np.nonzero(np.resize(_bits(words), shape)), I64)
+
+
+def _suppress(keys: Array, low: Array, high: Array, most: Array, overlap: Array, *, room: int) -> Array:
+    """For each image and class, how many boxes survive, and then their numbers. The rest is undefined.
+
+    A box reaches from corner `low` to corner `high`. One with the largest possible key is no candidate.
+    """
+    result, areas = np.zeros((*keys.shape[:2], 1 + room), I32), (high - low).prod(-1)
+    for image, label in np.ndindex(keys.shape[:2]):
+        order, starts, ends = np.argsort(keys[image, label], kind="stable"), low[image], high[image]
+        left = order[keys[image, label, order] < np.iinfo(keys.dtype).max]
+        for count in range(1, 1 + min(int(most), room)):
+            if not len(left):
+                break
+            box, left = left[0], left[1:]
+            result[image, label, [0, count]] = count, box
+            sides = np.minimum(ends[left], ends[box]) - np.maximum(starts[left], starts[box])
+            shared = np.maximum(sides, 0).prod(-1)
+            left = left[~(shared / (areas[image, left] + areas[image, box] - shared) > overlap)]
+    return result
+
+
+def _list_boxes(kept: Array, *, count: int) -> Array:
+    """Rows of (image, class, box)."""
+    is_used = np.arange(kept.shape[-1] - 1) < kept[..., :1]
+    return np.column_stack([*np.nonzero(is_used)[:2], kept[..., 1:][is_used]])
+
+
+def _ranks(x: Array) -> Array:
+    """Keys for strings, and for other types that kernels do not know."""
+    return np.unique(x.ravel(), return_inverse=True)[1].reshape(x.shape)
 
 
 def _cofactors(x: Array) -> Array:
@@ -114,11 +92,20 @@ def _running_log_sum_exp(x: Array, *, axis: int) -> Array:
     return np.logaddexp.accumulate(x.astype(F64), axis).astype(x.dtype)
 
 
+def _kernel(name: str, infer: Callable[..., Type], evaluate: Callable[..., Any]) -> Primitive:
+    return Primitive(name, Kind.KERNEL, infer, evaluate, cpu_only=True)
+
+
 PRIMITIVES = (
-    Primitive("nonzero", Kind.HOST, None, _nonzero),
-    Primitive("unique", Kind.HOST, None, _unique),
-    Primitive("top_k", Kind.HOST, None, _top_k),
-    Primitive("suppress_boxes", Kind.HOST, None, _suppress),
+    _kernel("smallest", _infer_smallest, _smallest),
+    _kernel("sort_rows", lambda keys: Type(I64, keys.shape[:1]), _sort_rows),
+    _kernel("earlier_equal", lambda keys: Type(I64, keys.shape[:1]), _earlier_equal),
+    _kernel("pack_bits", lambda mask: Type(I64, (ceil_div(mask.shape[0], WORD_BITS),)), _pack_bits),
+    _kernel("count_bits", lambda words: Type(I64, ()), lambda words: _bits(words).sum(dtype=I64)),
+    _kernel("locate_bits", lambda words, count, shape: Type(I64, (len(shape), count)), _locate_bits),
+    _kernel("suppress_boxes", lambda keys, *_, room: Type(I32, (*keys.shape[:2], 1 + room)), _suppress),
+    _kernel("list_boxes", lambda kept, count: Type(I64, (count, 3)), _list_boxes),
+    Primitive("ranks", Kind.HOST, None, _ranks),
     Primitive("determinant", Kind.HOST, None, lambda x: np.linalg.det(x.astype(F64)).astype(x.dtype)),
     Primitive("cofactors", Kind.HOST, None, _cofactors),
     Primitive("running_log_sum_exp", Kind.HOST, None, _running_log_sum_exp),

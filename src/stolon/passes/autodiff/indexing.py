@@ -94,13 +94,6 @@ def _scatter(node: Node, g: Value, _: Sequence[bool]) -> list[Value]:
     return [stays * share, wins * picked(share)]
 
 
-def _top_k(node: Node, g: Value, _: Sequence[bool]) -> list[Gradient]:
-    positions = node.outputs[1]
-    indices = [ops.iota(g.builder, size, axis, g.rank) for axis, size in enumerate(g.shape)]
-    indices[node.attrs["axis"]] = ops.with_shape(positions, g.shape, "each value has a position")
-    return [Scattered(g, 0, tuple(indices))]
-
-
 RULES: dict[str, Rule] = {
     "reshape": by_operand(lambda g, y, x, shape: reshaped(g, x.shape)),
     "transpose": by_operand(lambda g, y, x, order: permuted(g, [order.index(i) for i in range(x.rank)])),
@@ -110,5 +103,4 @@ RULES: dict[str, Rule] = {
     "pad": by_operand(_pad_by_inside, _pad_by_fill),
     "gather": by_operand(_gather),
     "scatter": _scatter,
-    "top_k": _top_k,
 }

@@ -143,6 +143,10 @@ class TokenBatch:
         need(isinstance(node.output.shape[axis], int), f"{node.origin} is part of no attention that is known")
         return ops.softmax(self[node.inputs[0]], axis + 1)
 
+    def _smallest(self, node: Node, k: Dim, axis: int) -> Value:
+        need(not ragged_axes((k, node.inputs[0].shape[axis])), f"{node.origin} ranks the positions")
+        return self._elementwise(node, k=k, axis=axis + 1)
+
     def _dot(self, node: Node) -> Value:
         need(isinstance(node.inputs[0].shape[-1], int), f"{node.origin} sums over the positions")
         return self._elementwise(node)
