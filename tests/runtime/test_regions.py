@@ -242,3 +242,13 @@ def test_a_wrong_use_of_a_list_is_an_error(body, end, cause):
         for _ in range(2):
             with pytest.raises(stolon.InputError, match=cause):
                 model.run({"n": np.array(3), "x": np.ones((2, 5), np.float32)})
+
+
+def test_what_reads_a_scan_output_has_room_for_the_last_turn():
+    text = """g (int64 n) => (y) {
+        rows = Loop(n, go) <body = step (int64 i, bool c) => (bool d, int64 row)
+            { d = Identity(c) row = Neg(i) }>
+        longer = Concat <axis = 0> (rows, back) y = ReduceSum(longer) }"""
+    with guarded_memory(), stolon.load(parse(text, **NUMBERS)) as model:
+        for turns in (1, 1, 2, 3, 5):
+            assert model.run({"n": np.array(turns)})["y"] == -sum(range(turns)) - 3

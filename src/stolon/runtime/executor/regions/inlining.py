@@ -121,6 +121,9 @@ def _loop(scope: Scope, step: HostCall, trips: Placed, condition: Placed, *opera
     columns = _repeat(
         scope, step, _Turns(turn, turn + 1, conditions, start), operands[:carried], state, calls
     )
+    scope.code += [Halt(str(turn))] * bool(
+        columns
+    )  # the last turn has moved it on, and it sizes what follows
     return [*state.values, *(x._replace(shape=(turn, *x.shape[1:])) for x in columns)]
 
 
