@@ -10,7 +10,7 @@ import numpy as np
 
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F64, I32, I64, U8, Array
-from stolon.ir.primitive import Kind, Primitive, Type, Typed
+from stolon.ir.primitive import Kind, Primitive, Type, Typed, per_element
 
 WORD_BITS = 64
 
@@ -105,8 +105,14 @@ PRIMITIVES = (
     _kernel("locate_bits", lambda words, count, shape: Type(I64, (len(shape), count)), _locate_bits),
     _kernel("suppress_boxes", lambda keys, *_, room: Type(I32, (*keys.shape[:2], 1 + room)), _suppress),
     _kernel("list_boxes", lambda kept, count: Type(I64, (count, 3)), _list_boxes),
-    Primitive("ranks", Kind.HOST, None, _ranks),
-    Primitive("determinant", Kind.HOST, None, lambda x: np.linalg.det(x.astype(F64)).astype(x.dtype)),
-    Primitive("cofactors", Kind.HOST, None, _cofactors),
-    Primitive("running_log_sum_exp", Kind.HOST, None, _running_log_sum_exp),
+    Primitive("ranks", Kind.HOST, None, _ranks, per_element(64)),
+    Primitive(
+        "determinant",
+        Kind.HOST,
+        None,
+        lambda x: np.linalg.det(x.astype(F64)).astype(x.dtype),
+        per_element(24),
+    ),
+    Primitive("cofactors", Kind.HOST, None, _cofactors, per_element(80)),
+    Primitive("running_log_sum_exp", Kind.HOST, None, _running_log_sum_exp, per_element(16)),
 )
