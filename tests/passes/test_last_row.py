@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from stolon.passes.last_row import keep_last_row
 
 from stolon.core.dims import symbol
 from stolon.core.dtypes import F32
 from stolon.ir import ops
 from stolon.ir.graph import Builder
+from stolon.passes.decoding.last_row import keep_last_row
 
 N = symbol("in0.1")
 X, W = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((1, 5, 4), (4, 4)))

@@ -76,7 +76,7 @@ def _bind(scope: Scope, step: HostCall, tensor: Placed) -> list[Placed]:
     for index in range(evaluate(product(tensor.shape), {})):
         register = scope.symbols[f"{step.label}[{index}]"] = scope.names.register(signed=True)
         element = tensor.at(tensor.address, index * tensor.dtype.itemsize).address
-        scope.code += Load(str(register), element, tensor.dtype), Halt(str(register))
+        scope.code.append(Load(str(register), element, tensor.dtype))
     return []
 
 
@@ -100,7 +100,7 @@ def _branch(scope: Scope, step: HostCall, condition: Placed, *captured: Placed) 
         results.append(result := _home_for(names, calls[0].results[index], shape))
         for inner, given in calls:
             inner.code += *_resize(shape, own, given[index].shape), *_move(result, given[index], step.origin)
-    otherwise, done, is_true = Label(), Label(), names.register()
+    otherwise, done, is_true = Label(), Label(), names.counter()
     scope.code += Load(str(is_true), condition.address, BOOL), Jump(otherwise, Guard(is_true, "!=", 0))
     scope.code += *_first_that_holds(taken), Jump(done), otherwise, *_first_that_holds(skipped), done
     return results
@@ -108,7 +108,8 @@ def _branch(scope: Scope, step: HostCall, condition: Placed, *captured: Placed) 
 
 def _loop(scope: Scope, step: HostCall, trips: Placed, condition: Placed, *operands: Placed) -> list[Placed]:
     names, carried = scope.names, step.attrs["carried"]
-    most, going, turn = names.register(signed=True), names.register(), names.register()
+    most, going = names.counter(signed=True), names.counter()
+    turn = names.register() if step.attrs["rows"] else names.counter()
     number, truth = (names.empty(I64, (1,) * rank) for rank in step.attrs["ranks"])
     state, calls = _settle(scope, step, [number, truth._replace(dtype=BOOL)], operands)
     calls = [x for x in calls if x.results[0].dtype == BOOL and set(x.results[0].shape) <= {1}]
@@ -116,19 +117,15 @@ def _loop(scope: Scope, step: HostCall, trips: Placed, condition: Placed, *opera
         inner.code.append(Load(str(going), results.pop(0).address, BOOL))
     scope.code += Load(str(most), trips.address, I64), Load(str(going), condition.address, BOOL)
     start: list[Instruction] = [Store(number.address, turn), Store(truth.address, 1)]
-    start += [Halt(str(turn))] * bool(step.attrs["rows"])  # whose memory grows with the turns
     conditions = Guard(most, ">", turn), Guard(going, "!=", 0)
     columns = _repeat(
         scope, step, _Turns(turn, turn + 1, conditions, start), operands[:carried], state, calls
     )
-    scope.code += [Halt(str(turn))] * bool(
-        columns
-    )  # the last turn has moved it on, and it sizes what follows
     return [*state.values, *(x._replace(shape=(turn, *x.shape[1:])) for x in columns)]
 
 
 def _scan(scope: Scope, step: HostCall, *operands: Placed) -> list[Placed]:
-    carried, turn = step.attrs["carried"], scope.names.register()
+    carried, turn = step.attrs["carried"], scope.names.counter()
     end, length = carried + step.attrs["scanned"], operands[carried].shape[0]
     rows = [_row(source, turn) for source in operands[carried:end]]
     state, calls = _settle(scope, step, [], [*operands[:carried], *rows, *operands[end:]])
@@ -223,7 +220,7 @@ def _hand_on(names: Namespace, state: _State, sources: Sequence[Placed], origin:
     after: list[Instruction] = []
     carried = {x.address.slot for x in state.values}
     for value, own, given in zip(state.values, state.varying, sources, strict=True):
-        source, sizes = given, tuple(names.register() if i in own else n for i, n in enumerate(given.shape))
+        source, sizes = given, tuple(names.counter() if i in own else n for i, n in enumerate(given.shape))
         before += (Assign(str(sizes[axis]), given.shape[axis]) for axis in sorted(own))
         after += _resize(value.shape, own, sizes)
         if given.address.slot in carried - {value.address.slot}:
@@ -254,8 +251,7 @@ def _joint_shape(names: Namespace, shapes: Sequence[Shape], outer: int) -> tuple
 
 
 def _resize(shape: Shape, own: set[int], sizes: Shape) -> list[Instruction]:
-    registers = {str(shape[axis]): sizes[axis] for axis in sorted(own)}
-    return [x for register, size in registers.items() for x in (Assign(register, size), Halt(register))]
+    return [Assign(str(shape[axis]), sizes[axis]) for axis in sorted(own)]
 
 
 def _row(rows: Placed, number: Dim) -> Placed:

@@ -77,11 +77,18 @@ class Namespace:
         self.slots, self.weights = list(outermost.program.slots), list(outermost.weights)
         self.kernels = {"copy_blocks": outermost.code["copy_blocks"]}
         self.registers: list[str] = []
+        self.ranged: set[str] = set()
         self.scratch: list[Dim] = []
         self.sequences: dict[Address, ItemStore] = {}  # by where their contents are
         self.segments = count()
 
     def register(self, *, signed: bool = False) -> Expr:
+        """One that memory is planned by. It has a range, against which each new value is checked."""
+        self.ranged.add(str(register := self.counter(signed=signed)))
+        return register
+
+    def counter(self, *, signed: bool = False) -> Expr:
+        """A register with no range, on which no tensor's size may depend."""
         self.registers.append(name := f"register{len(self.registers)}")
         return symbol(name, signed=signed)
 

@@ -4,7 +4,7 @@ The items lie end to end in one slot. A second has an entry for each: where it s
 append writes in place, which is safe because a sequence is handed on to only one step that may extend it.
 """
 
-from stolon.backends.cpu.instructions import Assign, Halt, Instruction, Jump, Load, Store, loop
+from stolon.backends.cpu.instructions import Assign, Instruction, Jump, Load, Store, loop
 from stolon.core.dims import Dim, Shape, maximum, minimum, product
 from stolon.core.dtypes import BOX, I32, I64, U8
 from stolon.core.guards import Guard
@@ -19,7 +19,7 @@ def construct(scope: Scope, step: HostCall, *items: Placed) -> list[Placed]:
     count, nbytes = names.register(), names.register()
     contents, entries = names.empty(U8, (nbytes,)), names.empty(I64, (count, ENTRY_WORDS))
     names.sequences[contents.address] = ItemStore(entries.address, str(count), str(nbytes))
-    scope.code += Assign(str(count), 0), Assign(str(nbytes), 0), Halt(str(count)), Halt(str(nbytes))
+    scope.code += Assign(str(count), 0), Assign(str(nbytes), 0)
     scope.code.append(copy(contents._replace(shape=(0,)), entries, step.origin))  # both live from here on
     sequence = Placed(contents.address, BOX, (0, 0))
     for item in items:
@@ -32,8 +32,7 @@ def append(scope: Scope, step: HostCall, sequence: Placed, item: Placed, *positi
     if position or store.kind not in (None, item.kind) or len(item.shape) >= ENTRY_WORDS:
         raise NotNative
     store.kind, grown = item.kind, (count + 1, nbytes + item.nbytes)
-    for register, size in zip((store.count, store.nbytes), grown, strict=True):
-        scope.code += Assign(register, size), Halt(register)
+    scope.code += Assign(store.count, grown[0]), Assign(store.nbytes, grown[1])
     scope.code += (Store(_word(store, count, i), size) for i, size in enumerate((nbytes, *item.shape)))
     scope.code.append(copy(item.at(sequence.address, nbytes), item, step.origin))
     return [sequence._replace(shape=grown)]
@@ -49,7 +48,7 @@ def item_at(scope: Scope, step: HostCall, sequence: Placed, position: Placed) ->
     if position.dtype not in (I64, I32):
         raise NotNative
     given, count = scope.names.register(signed=True), sequence.shape[0]
-    scope.code += Load(str(given), position.address, position.dtype), Halt(str(given))
+    scope.code.append(Load(str(given), position.address, position.dtype))
     scope.require(Guard(-count, "<=", given))
     scope.require(Guard(count, ">", given))
     loads, item = _item(scope, sequence, given - count * minimum(maximum(given, -1), 0))
@@ -60,7 +59,7 @@ def item_at(scope: Scope, step: HostCall, sequence: Placed, position: Placed) ->
 def join(scope: Scope, step: HostCall, sequence: Placed) -> list[Placed]:
     """One loop adds up the result's size, and a second copies each row of each item into its place."""
     names, axis, is_stacked = scope.names, step.attrs["axis"], step.attrs["new_axis"]
-    number, row, total, filled = (names.register() for _ in range(4))
+    total, (number, row, filled) = names.register(), (names.counter() for _ in range(3))
     (first_loads, first), (loads, item) = _item(scope, sequence, 0), _item(scope, sequence, number)
     if not -(rank := len(item.shape) + is_stacked) <= axis < rank:
         raise NotNative
@@ -76,7 +75,7 @@ def join(scope: Scope, step: HostCall, sequence: Placed) -> list[Placed]:
         zip(outer + inner, before + after, strict=True),
     )
     measure = [*loads, *(Jump(scope.failed, unless=Guard(a, "==", b)) for a, b in sizes)]
-    measure += Assign(str(total), total + extent), Halt(str(total))
+    measure.append(Assign(str(total), total + extent))
     scope.code += *first_loads, Assign(str(total), 0), *loop(str(number), each_item, measure)
 
     result, part = names.empty(item.dtype, (*outer, total, *inner)), item._replace(shape=(extent, *inner))
@@ -92,9 +91,8 @@ def _item(scope: Scope, sequence: Placed, number: Dim) -> tuple[list[Instruction
     """With the instructions that read its entry."""
     if (kind := (store := scope.names.sequences[sequence.address]).kind) is None:
         raise NotNative
-    start, *shape = registers = [scope.names.register() for _ in range(1 + kind[1])]
+    start, *shape = registers = [scope.names.counter(), *(scope.names.register() for _ in range(kind[1]))]
     loads: list[Instruction] = [Load(str(x), _word(store, number, i), I64) for i, x in enumerate(registers)]
-    loads += (Halt(str(size)) for size in shape)
     return loads, Placed(sequence.address._replace(start=start), kind[0], tuple(shape))
 
 

@@ -1,13 +1,13 @@
 """The launch table of a region. Its memory is planned for a range of each register, and not for one value."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
 
 from stolon.backends.cpu.abi import ONLY_START
-from stolon.backends.cpu.instructions import Halt, Instruction, Jump, Label, Load, Store, range_of
+from stolon.backends.cpu.instructions import Assign, Halt, Instruction, Jump, Label, Load, Store, range_of
 from stolon.backends.cpu.segment import SegmentTable, SizedSegment
 from stolon.backends.cpu.threads import ThreadPool
 from stolon.core.dims import Call, Dim, Expr, Symbol, symbols_in
@@ -37,6 +37,7 @@ class RegionTable(SegmentTable):
         creates: Sequence[int],
         kept: Collection[int],
     ) -> None:
+        code = [*_with_range_checks(code, names.ranged)]
         # Each instruction's place among the launches: that of the next.
         places = list(accumulate((isinstance(x, Launch) for x in code), initial=0))
         launches = tuple(x for x in code if isinstance(x, Launch))
@@ -81,7 +82,7 @@ class RegionTable(SegmentTable):
                 np.copyto(after, before)
 
     def _evaluate(self, bindings: Mapping[str, int]) -> list[int]:
-        """The most that each can be. A register with no range counts turns, and is in no size."""
+        """The most that each can be. A register with no range is in no size, and counts as 0."""
         ranges: dict[Symbol | Call, Range] = {}
 
         def of_atom(atom: Symbol | Call) -> Range:
@@ -107,6 +108,13 @@ class RegionTable(SegmentTable):
             return low, high
 
         return [of_dim(dim)[1] for dim in self._dims]
+
+
+def _with_range_checks(code: Sequence[Instruction], ranged: set[str]) -> Iterator[Instruction]:
+    for instruction in code:
+        yield instruction
+        if isinstance(instruction, Assign | Load) and instruction.register in ranged:
+            yield Halt(instruction.register)
 
 
 def _call_range(function: str, left: Range, right: Range) -> Range:
