@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stolon.backends.cpu.instructions import Assign, Halt, Instruction, Jump, Label, Load, Store, loop
-from stolon.core.dims import Dim, Expr, Shape, evaluate, product, symbol, symbols_in
+from stolon.core.dims import Dim, Expr, Shape, product, symbol, symbols_in
 from stolon.core.dtypes import BOOL, BOX, I32, I64, is_native
 from stolon.core.guards import Guard
 from stolon.ir.origin import Origin
@@ -73,7 +73,9 @@ def _first_that_holds(calls: Iterable[_Call]) -> list[Instruction]:
 
 
 def _bind(scope: Scope, step: HostCall, tensor: Placed) -> list[Placed]:
-    for index in range(evaluate(product(tensor.shape), {})):
+    if not isinstance(count := product(tensor.shape), int):
+        raise NotNative
+    for index in range(count):
         register = scope.symbols[f"{step.label}[{index}]"] = scope.names.register(signed=True)
         element = tensor.at(tensor.address, index * tensor.dtype.itemsize).address
         scope.code.append(Load(str(register), element, tensor.dtype))
