@@ -253,6 +253,7 @@ def test_ports_that_cannot_be_served_are_named(folder, inputs, outputs, cause):
         ports_of(folder, inputs, outputs)
 
 
+@pytest.mark.slow
 def test_a_prompt_stays_whole_if_the_mask_fits_no_chunk_after_a_cache(folder):
     square = "length = Shape <start = 1> (input_ids) sides = Concat <axis = 0> (length, length)"
     mask = f"{square} wanted = LessOrEqual(key_places, query_places) visible = Expand(wanted, sides)"

@@ -82,7 +82,8 @@ class NativeRegion:
         except (MemoryError, OverflowError):
             return None
         assert isinstance(sized, SizedSegment)
-        return sized if sized.workspace_bytes <= self._most_bytes else None
+        is_sound = min(sized.counts, default=0) >= 0  # or else a guard in the region is going to fail
+        return sized if is_sound and sized.workspace_bytes <= self._most_bytes else None
 
 
 def _range_with(register: str, value: int) -> dict[str, int]:
