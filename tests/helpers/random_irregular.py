@@ -359,6 +359,8 @@ def scan(g, x):
         row = largest(g, y) if any(isinstance(size, Unknown) for size in y.shape) else y
         body = finish(*update(y), row)
     place = g.between(0, row.rank)
+    if 0 in in_runs(volume(row.shape)):  # ONNX Runtime divides by zero when it moves an empty output's axis
+        place = 0
     column = replace(row, shape=(*row.shape[:place], length, *row.shape[place:]))
     return g.several(
         "Scan",
