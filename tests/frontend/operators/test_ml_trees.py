@@ -216,6 +216,24 @@ def test_membership_is_exact(run):
     assert_close(results, [np.float32([[1], [2], [1], [2], [2]])])
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_trees_may_share_branches_that_come_in_any_order(seed):
+    rng, count = np.random.default_rng(seed), 24
+    place = rng.permutation(count)
+    trees = ENSEMBLE | {
+        "tree_roots": place[:6],
+        "nodes_featureids": rng.integers(0, 4, count),
+        "nodes_modes": tensor([0] * count, "u1"),
+        "nodes_splits": tensor(rng.normal(size=count), "f4"),
+    }
+    for side in ("true", "false"):
+        below = (np.arange(count) + rng.integers(1, 12, count))[place.argsort()]
+        trees[f"nodes_{side}leafs"] = (below >= count).astype(int)
+        trees[f"nodes_{side}nodeids"] = np.where(below >= count, below % 2, place[below % count])
+    x = features(rng, "f4")
+    assert_close(*(apply(run, "TreeEnsemble", x, 5, **trees) for run in (run_compiled, run_interpreter)))
+
+
 def test_an_ensemble_of_half_floats(run):
     trees = ENSEMBLE | {"nodes_splits": tensor([0], "f2"), "leaf_weights": tensor([1, 2], "f2")}
     assert_close(apply(run, "TreeEnsemble", SIDES.astype("f2"), 5, **trees), [np.float16([[1], [2]])])

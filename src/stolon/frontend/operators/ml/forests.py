@@ -151,12 +151,12 @@ def _parents_first(children: Array) -> Array:
     if ((children < 0) | (children > trees[:, None])).all():
         return trees  # as most converters write them
     parents_left, levels = np.bincount(children[children >= 0], minlength=count), []
-    level = np.flatnonzero(parents_left == 0)
+    level, trees[parents_left > 0] = np.flatnonzero(parents_left == 0), 0
     while len(level):
         levels.append(level)
         parents, sides = np.nonzero(children[level] >= 0)
         below = children[level[parents], sides]
-        trees[below] = trees[level[parents]]
+        np.maximum.at(trees, below, trees[level[parents]])  # a shared branch goes with its last tree
         np.subtract.at(parents_left, below, 1)
         level = np.unique(below[parents_left[below] == 0])
     expect(not parents_left.any(), "a tree has a cycle")
