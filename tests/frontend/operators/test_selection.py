@@ -59,5 +59,11 @@ def test_non_max_suppression(run, centred, limits):
     assert_agrees(run, nodes, feeds, most=i64([20]), overlap=f32([0.3]), least=f32([0.1]))
 
 
+def test_a_score_of_nan_does_not_pass_a_threshold(run):
+    feeds = {"boxes": f32([[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5]]]), "scores": f32([[[1, np.nan, 2]]])}
+    nodes = "y = NonMaxSuppression(boxes, scores, most, zero, zero)"
+    assert_agrees(run, nodes, feeds, most=i64([3]), zero=f32([0]))
+
+
 def test_determinants(run):
     assert_agrees(run, "y = Det(x)", {"x": noise(2, 3, 3)})

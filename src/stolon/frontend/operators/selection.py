@@ -1,7 +1,5 @@
 """Operators that sort, search or pivot. Most have sizes that depend on data."""
 
-import math
-
 import numpy as np
 
 from stolon.core.dims import Dim, minimum, product
@@ -97,18 +95,16 @@ def non_max_suppression(
     boxes = ops.with_shape(ops.widen(boxes), (images, room, 4), "the boxes do not match the scores")
     a, b = ops.split(boxes, -1, (2, 2))
     low, high = (a - b * 0.5, a + b * 0.5) if center_point_box else (ops.minimum(a, b), ops.maximum(a, b))
-    most, overlap, least_score = (
-        builder.constant(default, dtype) if given is None else ops.cast(ops.reshape(given, ()), dtype)
-        for given, default, dtype in (
-            (most, 0, I64),
-            (overlap, 0, boxes.dtype),
-            (least_score, math.nan, scores.dtype),  # no score is at or below NaN, not even minus infinity
-        )
+    most, overlap = (
+        builder.constant(0, dtype) if given is None else ops.cast(ops.reshape(given, ()), dtype)
+        for given, dtype in ((most, I64), (overlap, boxes.dtype))
     )
     if most.array is not None:
         room = minimum(room, max(int(most.array), 0))
     keys = _keys(-scores, nan_above_infinity=True)
-    keys = ops.where(scores <= least_score, np.iinfo(keys.dtype).max, keys)
+    if least_score is not None:
+        is_candidate = scores > ops.cast(ops.reshape(least_score, ()), scores.dtype)
+        keys = ops.where(is_candidate, keys, np.iinfo(keys.dtype).max)
     kept = builder.emit("suppress_boxes", keys, low, high, most, overlap, room=room)
     total = ops.reduce(ops.cast(ops.select(kept, 2, 0), I64), "add", (0, 1), keepdims=False)
     return builder.emit("list_boxes", kept, count=read_count(total, product(scores.shape[:2]) * room))
