@@ -18,7 +18,7 @@ def test_concat_broadcasts(run, a, b):
 
 @pytest.mark.parametrize("options", ["", '<delimiter="--">', "<maxsplit=1>", '<delimiter=" ", maxsplit=2>'])
 def test_split(run, options):
-    assert_agrees(run, f"y, y1 = StringSplit{options}(x)", {"x": words([" a  b c", ""], ["d--e----f", "g"])})
+    assert_agrees(run, f"y, y1 = StringSplit{options}(x)", {"x": words([" a  b c ", ""], ["d--e----f", "g"])})
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ def _format_numbers(x: Array) -> Array:
 
 def _split(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
     """Each string's pieces, padded with empty strings along a new last axis, and how many there are."""
-    pieces: list[list[str]] = [text.split(delimiter or None, most) if text else [] for text in x.flat]
+    texts = x.flat if delimiter else map(str.rstrip, x.flat)  # the unsplit rest loses its whitespace too
+    pieces: list[list[str]] = [text.split(delimiter or None, most) if text else [] for text in texts]
     return _padded(pieces, x.shape, ""), np.array([len(row) for row in pieces], I64).reshape(x.shape)
 
 
