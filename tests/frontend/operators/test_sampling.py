@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stolon.core.errors import MemoryLimitError
+from stolon.core.errors import InputError, MemoryLimitError
 from tests.helpers.models import run_compiled
 from tests.helpers.sketches import assert_agrees, assert_gives, noise, outputs
 from tests.helpers.sweeps import Draw, attributes
@@ -47,6 +47,13 @@ def test_roi_align_of_unlike_boxes(run, mode, ratio, opset):
 def test_a_boundless_region_is_refused():
     feeds = {"x": noise(1, 1, 4, 4), "boxes": f32([[0, 0, np.inf, 1e30]] * 2), "images": i64([0, 0])}
     with pytest.raises(MemoryLimitError):
+        outputs(run_compiled, "y = RoiAlign(x, boxes, images)", feeds)
+
+
+@pytest.mark.parametrize("image", [-1, 2])
+def test_a_region_of_no_image_is_refused(image):
+    feeds = {"x": noise(2, 1, 4, 4), "boxes": f32([[0, 0, 2, 2]]), "images": i64([image])}
+    with pytest.raises(InputError, match="out of range"):
         outputs(run_compiled, "y = RoiAlign(x, boxes, images)", feeds)
 
 

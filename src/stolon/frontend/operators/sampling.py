@@ -85,7 +85,7 @@ def roi_align(
     starts, bins = [top, left], (output_height, output_width)
     spans = [end - start for start, end in zip(starts, (bottom, right), strict=True)]
     widths = [(span if centred else ops.maximum(span, 1)) / n for span, n in zip(spans, bins, strict=True)]
-    which = ops.unsqueeze(batch_indices, 1, 2, 3, 4)
+    which = ops.unsqueeze(_image_index(batch_indices, x), 1, 2, 3, 4)
     if sampling_ratio > 0:
         samples = [builder.value(sampling_ratio, boxes.dtype)] * 2
         numbers = [ops.iota(builder, sampling_ratio, axis, 5) for axis in (3, 4)]
@@ -164,10 +164,14 @@ def max_roi_pool(
         pixels.append(ops.maximum(ops.minimum(first + ops.iota(builder, most, axis + 2, 5), stop - 1), 0))
         filled = filled & (first < stop)
 
-    image = ops.where(which < 0, x.shape[0], which)  # a gather reports this, but would wrap a negative one
-    covered = ops.gather(ops.move_axis(x, 1, -1), ops.cast(image, I64), *pixels)
+    covered = ops.gather(ops.move_axis(x, 1, -1), _image_index(which, x), *pixels)
     y = ops.where(ops.unsqueeze(filled, -1), ops.reduce(covered, "max", (3, 4)), 0)
     return ops.move_axis(ops.squeeze(y, 3, 4), -1, 1)
+
+
+def _image_index(index: Value, images: Value) -> Value:
+    """A gather would wrap a negative one, so that becomes one which it reports."""
+    return ops.cast(ops.where(index < 0, images.shape[0], index), I64)
 
 
 def _round_half_away(x: Value) -> Value:
