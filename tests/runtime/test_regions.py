@@ -252,3 +252,22 @@ def test_what_reads_a_scan_output_has_room_for_the_last_turn():
     with guarded_memory(), stolon.load(parse(text, **NUMBERS)) as model:
         for turns in (1, 1, 2, 3, 5):
             assert model.run({"n": np.array(turns)})["y"] == -sum(range(turns)) - 3
+
+
+def test_the_length_of_a_list_lasts_through_a_loop_that_follows_at_once(calls):
+    text = """g (int64 n, bool go) => (y) {
+        empty = SequenceEmpty <dtype = 7> ()
+        start = Loop(n, go, empty) <body = fill (int64 i, bool c, seq(int64[]) old)
+            => (bool c, seq(int64[]) new) { new = SequenceInsert(old, i) }>
+        count = SequenceLength(start)
+        list = Loop(count, go, start) <body = extend (int64 i, bool c, seq(int64[]) old)
+            => (bool c, seq(int64[]) new)
+            { left = Sub(count, i) item = SequenceAt(old, i) both = Mul(left, item)
+              new = SequenceInsert(old, both) }>
+        y = ConcatFromSequence <axis = 0, new_axis = 1> (list) }"""
+    with stolon.load(parse(text)) as model:
+        for _ in range(2):
+            calls.clear()
+            found = model.run({"n": np.array(4), "go": np.array(True)})["y"]
+            assert found.tolist() == [0, 1, 2, 3, 0, 3, 4, 3]
+        assert not calls["fire"]

@@ -129,15 +129,16 @@ def _call_range(function: str, left: Range, right: Range) -> Range:
 def _lifetimes(code: Sequence[Instruction], places: Sequence[int]) -> list[Lifetime]:
     """A slot that a loop finds there lives until that has ended."""
     lives: dict[int, Lifetime] = {}
-    labels: dict[Label, int] = {}
+    labels: dict[Label, tuple[int, int]] = {}  # the place of each, and how many slots come before it
     for x, place in zip(code, places, strict=False):
         used = x.slots if isinstance(x, Launch) else [x[1].slot] if isinstance(x, Load) else []
         if isinstance(x, Store):
             used = [x.destination.slot]
         elif isinstance(x, Label):
-            labels[x] = place
+            labels[x] = place, len(lives)
         elif isinstance(x, Jump) and x.target in labels:
-            used = [slot for slot, first, last in lives.values() if first < labels[x.target] <= last]
+            top, older = labels[x.target]
+            used = [life.slot for life in [*lives.values()][:older] if life.last >= top]
         for slot in used:
             lives[slot] = Lifetime(slot, lives[slot].first if slot in lives else place, place)
     return list(lives.values())
