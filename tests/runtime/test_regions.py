@@ -271,3 +271,12 @@ def test_the_length_of_a_list_lasts_through_a_loop_that_follows_at_once(calls):
             found = model.run({"n": np.array(4), "go": np.array(True)})["y"]
             assert found.tolist() == [0, 1, 2, 3, 0, 3, 4, 3]
         assert not calls["fire"]
+
+
+def test_the_ranges_of_an_earlier_run_do_not_make_another_too_large(calls, monkeypatch):
+    monkeypatch.setattr(native, "MOST_BYTES_WITH_A_BODY", 100_000)
+    with stolon.load(loop_of(BODIES["steady"])) as model:
+        for turns, length in ((2000, 2), (3, 500), (2000, 2)):
+            found = model.run(feeds_of(turns, length))["p"]
+            assert np.array_equal(found, np.arange(length) + sum(range(turns)))
+        assert not calls["fire"]

@@ -38,14 +38,24 @@ class NativeRegion:
         segment = LinkedSegment(table, lambda *_: table, shared.host, shared.pool, shared.recorder)
         self._actor = SegmentActor(segment, slots, executable.handed_over, executable.resources)
         self._most_bytes = MOST_BYTES_WITH_A_BODY if any(x.bodies for x in revealing(region)) else MOST_BYTES
-        self._ranges = {
+        self._ranges = self._narrowest = {
             name: end for x in table.ranged for name, end in zip(range_of(x), (0, 1), strict=True)
         }
 
     def run(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> bool:
         """False if it gave up, having changed nothing. A size that outgrows its range only moves the run."""
-        table, segment, known = self._table, self._actor.segment, bindings | self._ranges
-        if (sized := self._sized(known)) is None:
+        for ranges in (learnt := self._ranges), self._narrowest:
+            try:
+                return self._run(arrays, bindings, bindings | ranges, request)
+            except (MemoryError, OverflowError):  # perhaps only for ranges that other inputs needed
+                self._ranges = self._narrowest
+                if learnt is self._narrowest:
+                    break
+        return False
+
+    def _run(self, arrays: dict[int, Array], bindings: Bindings, known: Bindings, request: Request) -> bool:
+        table, segment, sized = self._table, self._actor.segment, self._sized(known)
+        if min(sized.counts, default=0) < 0:  # a guard in the region is going to fail
             return False
         counts = zip(table.segment.creates, sized.counts, strict=True)
         results = {slot: self._actor.result(slot, count, request) for slot, count in counts}
@@ -57,8 +67,7 @@ class NativeRegion:
                 if (register := table.halted_for(position)) is None:
                     return False
                 wider = _range_with(register, table.registers_in(workspace.address)[register])
-                if (larger := self._sized(known := known | wider)) is None:
-                    return False
+                larger = self._sized(known := known | wider)
                 old, workspace = workspace, segment.pool.allocate(larger.workspace_bytes, segment.name)
                 table.move(position, passed, (sized, old.address), (larger, workspace.address))
                 segment.pool.free(old)
@@ -76,14 +85,12 @@ class NativeRegion:
         arrays.update(results)
         return True
 
-    def _sized(self, bindings: Bindings) -> SizedSegment | None:
-        try:
-            sized = self._table.sized(bindings)
-        except (MemoryError, OverflowError):
-            return None
+    def _sized(self, bindings: Bindings) -> SizedSegment:
+        sized = self._table.sized(bindings)
         assert isinstance(sized, SizedSegment)
-        is_sound = min(sized.counts, default=0) >= 0  # or else a guard in the region is going to fail
-        return sized if is_sound and sized.workspace_bytes <= self._most_bytes else None
+        if sized.workspace_bytes > self._most_bytes:
+            raise MemoryError
+        return sized
 
 
 def _range_with(register: str, value: int) -> dict[str, int]:
