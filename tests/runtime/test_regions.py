@@ -1,7 +1,9 @@
 """Loops, branches and sizes that depend on data run in the native driver, and give ONNX Runtime's results."""
 
+import gc
 import json
 import random
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -12,6 +14,7 @@ from stolon.backends.cpu.instructions import Assign
 from stolon.backends.cpu.segment import SegmentTable
 from stolon.core.dims import evaluate, maximum, minimum, symbol
 from stolon.program.program import Segment
+from stolon.runtime.executor import variants
 from stolon.runtime.executor.host_actor import HostActor
 from stolon.runtime.executor.regions import native
 from stolon.runtime.executor.regions.table import RegionTable, _call_range
@@ -280,3 +283,29 @@ def test_the_ranges_of_an_earlier_run_do_not_make_another_too_large(calls, monke
             found = model.run(feeds_of(turns, length))["p"]
             assert np.array_equal(found, np.arange(length) + sum(range(turns)))
         assert not calls["fire"]
+
+
+def test_a_run_keeps_the_code_of_a_variant_that_is_dropped_meanwhile(monkeypatch):
+    text = """g (int64 n, int64[1] stride, float[6] x) => (rows) {
+        rows = Loop(n, go) <body = step (int64 i, bool c) => (bool c, float[] row)
+            { part = Slice(x, zero, far, zero, stride) row = Neg(part) }> }"""
+    x, move = np.arange(6, dtype=np.float32), RegionTable.move
+
+    def check(turns, stride):
+        rows = model.run({"n": np.array(turns), "stride": np.array([stride]), "x": x})["rows"]
+        assert np.array_equal(rows, [-x[::stride]] * turns)
+
+    def interrupted(*arguments):  # as by another thread
+        monkeypatch.setattr(RegionTable, "move", move)
+        code = weakref.ref(body.latest.code)
+        check(1, 3), check(1, 3), gc.collect()
+        assert code() not in (None, body.latest.code)
+        move(*arguments)
+
+    monkeypatch.setattr(variants, "MOST_VARIANTS", 1)
+    with stolon.load(parse(text, **NUMBERS)) as model:
+        check(1, 2)
+        (body,) = model._variants().latest.bodies.values()
+        monkeypatch.setattr(RegionTable, "move", interrupted)
+        check(5, 2)
+        assert RegionTable.move is move

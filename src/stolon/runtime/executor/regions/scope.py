@@ -76,6 +76,7 @@ class Namespace:
     def __init__(self, outermost: Linked) -> None:
         self.slots, self.weights = list(outermost.program.slots), list(outermost.weights)
         self.kernels = {"copy_blocks": outermost.code["copy_blocks"]}
+        self.libraries: set[LinkedCode] = set()  # which must outlive the kernels' addresses
         self.registers: list[str] = []
         self.ranged: set[str] = set()
         self.scratch: list[Dim] = []
@@ -170,6 +171,7 @@ class Scope:
 
     def add_segment(self, segment: Segment) -> None:
         number = next(self.names.segments)
+        self.names.libraries.add(self.linked.code)
 
         def argument(x: Address | Dim) -> Address | Dim:
             if not isinstance(x, Address):

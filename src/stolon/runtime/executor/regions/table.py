@@ -53,6 +53,7 @@ class RegionTable(SegmentTable):
             creates=tuple(creates),
         )
         super().__init__(segment, names.slots, names.weights, names.kernels, threads, code)
+        self._libraries = names.libraries  # a body may drop a variant while this runs
         for dim in self._computed:
             if symbols_in(dim).intersection(self.ranged):
                 self._number(dim)  # so that it is checked for overflow
