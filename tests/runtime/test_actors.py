@@ -16,6 +16,7 @@ from stolon.ir.origin import Origin
 from stolon.program.program import HostCall, Operand
 from stolon.runtime.executor.actors import connect
 from stolon.runtime.executor.host_actor import HostActor
+from stolon.runtime.executor.memory_policy import MemoryPolicy
 from stolon.runtime.executor.request import PLAIN
 from stolon.runtime.executor.resources import MOST_HELPERS, SharedResources
 from stolon.runtime.executor.scheduler import Run
@@ -163,7 +164,8 @@ def test_a_later_step_waits_for_any_guard_that_it_could_rely_on(op, guards, wait
     assert (first.successors, second.waits_for) == (([1], 1) if waits else ([], 0))
 
 
-def test_compiled_loops_overlap(monkeypatch):
+def test_loops_that_run_step_by_step_overlap(monkeypatch):
+    monkeypatch.setattr(MemoryPolicy, "runs_regions", False)
     model, fire, meeting = (
         stolon.load(TWO_LOOPS, threads=1),
         HostActor.fire,
@@ -223,7 +225,9 @@ def test_a_failure_names_the_node_frees_its_memory_and_leaves_the_model_usable()
 
 @pytest.mark.parametrize("graph", [COUNTER, TWO_LOOPS], ids=["one", "two"])
 @pytest.mark.parametrize("ending", [stolon.Timeout, KeyboardInterrupt, CancelledError])
-def test_an_endless_loop_can_be_ended(graph, ending):
+@pytest.mark.parametrize("is_native", [True, False])
+def test_an_endless_loop_can_be_ended(graph, ending, is_native, monkeypatch):
+    monkeypatch.setattr(MemoryPolicy, "runs_regions", is_native)
     model = stolon.load(graph, threads=1)
     short, endless = (count_to(n) | ({"m": n} if graph is TWO_LOOPS else {}) for n in (2, FOREVER))
     expected = model.run(short)
