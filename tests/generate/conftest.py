@@ -1,3 +1,4 @@
+import warnings
 from collections import namedtuple
 
 import pytest
@@ -21,6 +22,11 @@ def _private_cache(_compile_cache):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOLON_CACHE_DIR", str(_compile_cache))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _quiet_about_copying():
+    warnings.filterwarnings("ignore", ".* serves one request at a time")  # pytest restores the filters
 
 
 @pytest.fixture

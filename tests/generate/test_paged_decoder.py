@@ -16,6 +16,7 @@ from stolon.generate.paged_decoder import PagedDecoder
 from stolon.generate.ports import DecoderPorts
 from stolon.ir.cache_layer import PAGE_LENGTH
 from stolon.loading import linking
+from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.passes.decoding.paging import paged_decoder
 from stolon.passes.pipeline import simplified
 from stolon.storage.source import Source
@@ -245,3 +246,12 @@ def test_a_model_that_cannot_be_paged_runs_as_it_is(way, tmp_path):
         assert isinstance(lm._decoder, CopyingDecoder)
         tokens = lm.generate([40], max_new_tokens=12).tokens
     assert tokens == one_by_one(folder, [40, *tokens[:-1]]).argmax(-1).tolist()
+
+
+def test_a_warning_tells_why_a_model_is_not_paged_even_on_a_warm_start(tmp_path, monkeypatch):
+    folder = grouped(tmp_path, x=MEDDLING["reads"])
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="which is slow: Exp node 'e' reads a cache") as caught:
+            stolon.LanguageModel(folder).close()
+        assert [warning.filename for warning in caught] == [__file__]
+        monkeypatch.setattr(OnnxCompiler, "compile", None)

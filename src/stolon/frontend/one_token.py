@@ -19,7 +19,7 @@ from stolon.frontend.walker import Walker
 from stolon.ir import ops
 from stolon.ir.assumptions import Assumptions, Undecided
 from stolon.ir.graph import Builder, Graph, Value
-from stolon.program.decoding import LOGITS, POSITION, Decoding, paired_caches
+from stolon.program.decoding import LOGITS, POSITION, Decoding, Unbatchable, need, paired_caches
 
 
 class _WholeCacheWalker(Walker):
@@ -29,19 +29,19 @@ class _WholeCacheWalker(Walker):
         return 0 if attribute.name == "sliding_window_cache" else super()._attribute(attribute, frame, scope)
 
 
-def lower_one_token(model: ModelFile, decoding: Decoding) -> Graph | None:
+def lower_one_token(model: ModelFile, decoding: Decoding) -> Graph:
     """From the token and the caches before it, to its logits and the caches after it.
 
-    None if the model is no such thing. Its ordinary lowering then tells why, if that is a fault.
+    Raises `Unbatchable` if the model is no such thing. Its ordinary lowering tells whether that is a fault.
     """
     signature = model.signature(counted=True)
     caches = paired_caches(signature.inputs, signature.outputs)
     ids = next((port for port in signature.inputs if port.name == "input_ids"), None)
     outputs = [LOGITS, *filter(None, caches.values())]
     if not (ids and caches and len(outputs) > len(caches) and LOGITS in (x.name for x in signature.outputs)):
-        return None
-    if signature.counter or check_operators(model.proto):
-        return None
+        raise Unbatchable("it lacks a decoder's inputs or outputs")
+    need(not signature.counter, "it draws random numbers")
+    need(not check_operators(model.proto), "an operator has no kernel")
     walker = _WholeCacheWalker(model, Assumptions(), LoweringState())
     builder, graph = walker.builder, model.proto.graph
     longest = min(decoding.context_length, 2**31 - 1)  # models count positions in int32
@@ -55,14 +55,15 @@ def lower_one_token(model: ModelFile, decoding: Decoding) -> Graph | None:
         if (feed := feeds.get(port.name)) and port.shape == () and feed.shape == (1,):
             feed = ops.reshape(feed, ())
         if not (feed and _takes(port, feed)):
-            return None
+            raise Unbatchable(f"{port.name!r}, a {port}, does not suit a single token")
         frame.names[port.name] = ops.cast(feed, port.dtype)
     try:
         results = walker.nodes(graph.node, outputs, frame, "")
-    except (Undecided, ModelError):
-        return None
+    except (Undecided, ModelError) as error:
+        raise Unbatchable(str(error) or "a size or a branch depends on values") from error
     tensors = [result for result in results if isinstance(result, Value)]
-    return builder.finish(tensors) if tensors == results else None
+    need(tensors == results, "an output is no tensor")
+    return builder.finish(tensors)
 
 
 def _feeds(builder: Builder) -> dict[str, Value]:

@@ -16,12 +16,11 @@ from stolon.frontend.nodes import node_names
 from stolon.frontend.one_token import lower_one_token
 from stolon.frontend.subgraph import LoweringState
 from stolon.ir.graph import Graph
-from stolon.passes.decoding.batching import Unbatchable
 from stolon.passes.decoding.last_row import keep_last_row
-from stolon.passes.decoding.paging import PagedGraph, paged_decoder
+from stolon.passes.decoding.paging import paged_decoder
 from stolon.passes.pipeline import optimise, simplified
 from stolon.passes.training import differentiate
-from stolon.program.decoding import LOGITS, Decoding, paged_signature
+from stolon.program.decoding import LOGITS, Decoding, Unbatchable, paged_signature
 from stolon.program.objective import Objective
 from stolon.program.program import Program, Specialisation
 from stolon.storage.scratch import Scratch
@@ -60,11 +59,17 @@ class OnnxCompiler:
     ) -> Program:
         """`keep` stores a packed weight and returns its number."""
         progress("reading", 0)
-        if not specialisation.body and (paged := self._paged()):
-            graph, page_bytes, vocabulary_size = paged
-            signature = paged_signature(self._model.signature(), vocabulary_size)
-            program = compile_graph(graph, signature, target, self._placement, keep, progress, self._without)
-            return replace(program, page_bytes=page_bytes)
+        why_unpaged = ""
+        if self._decoding and self._decoding.may_page and not specialisation.body:
+            try:
+                graph = simplified(lower_one_token(self._model, self._decoding), self._without)
+                graph, page_bytes, vocabulary_size = paged_decoder(graph)
+            except Unbatchable as reason:
+                why_unpaged = str(reason)
+            else:
+                ports = paged_signature(self._model.signature(), vocabulary_size)
+                program = compile_graph(graph, ports, target, self._placement, keep, progress, self._without)
+                return replace(program, page_bytes=page_bytes)
         declared, objective = self._model.signature(counted=not self._objective), self._objective
         program = compile_graph(
             self._unoptimised(specialisation),
@@ -81,6 +86,7 @@ class OnnxCompiler:
             signature=program.signature if specialisation.body or objective else _completed(program),
             specialisation=specialisation,
             fallback_ops=tuple(sorted(self._lowering.fallback_ops)),
+            why_unpaged=why_unpaged,
         )
 
     def assembly(self, target: Target, pattern: str) -> str:
@@ -94,16 +100,6 @@ class OnnxCompiler:
             outputs = [output.name for output in self._model.proto.graph.output]
             return keep_last_row(graph, outputs.index(LOGITS)) if LOGITS in outputs else graph
         return graph
-
-    def _paged(self) -> PagedGraph | None:
-        """None unless it is a decoder that can be shown to treat its cache and its positions as most do."""
-        if not (self._decoding and self._decoding.may_page):
-            return None
-        try:
-            graph = lower_one_token(self._model, self._decoding)
-            return paged_decoder(simplified(graph, self._without)) if graph else None
-        except Unbatchable:
-            return None
 
     def _lower(self, specialisation: Specialisation) -> Graph:
         if specialisation.parent is None:

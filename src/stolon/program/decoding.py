@@ -13,6 +13,15 @@ LOGITS = "logits"
 POSITION = symbol("position")  # of the token in a graph that takes just one, and so the length of its cache
 
 
+class Unbatchable(Exception):
+    """The model cannot run in batches with its cache in pages. Users get the reason in a warning."""
+
+
+def need(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Unbatchable(otherwise)
+
+
 class Decoding(NamedTuple):
     """Only the last position's logits are computed."""
 

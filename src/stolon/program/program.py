@@ -214,6 +214,7 @@ class Program:
     gpu_code: dict[str, bytes] = field(default_factory=dict)  # by device
     donations: tuple[Donation, ...] = ()
     page_bytes: int = 0  # of one page, if it is a decoder whose key-value cache lies in pages
+    why_unpaged: str = ""  # if it is a decoder for which pages were tried in vain
 
     @property
     def bodies(self) -> list[str]:

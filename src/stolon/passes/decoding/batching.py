@@ -14,16 +14,7 @@ from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Kind
 from stolon.ir.primitives.reductions import identity
-from stolon.program.decoding import POSITION
-
-
-class Unbatchable(Exception):
-    """The graph does something with its cache or its position for which there is no rule."""
-
-
-def need(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise Unbatchable(otherwise)
+from stolon.program.decoding import POSITION, Unbatchable, need
 
 
 def ragged_axes(shape: Shape) -> list[int]:
@@ -56,7 +47,7 @@ class TokenBatch:
         name = "elementwise" if node.primitive.kind is Kind.ELEMENTWISE else node.op
         rule: Callable[..., Value] | None = getattr(self, f"_{name}", None)
         if rule is None:
-            raise Unbatchable(f"{node.origin} has no rule")
+            raise Unbatchable(f"{node.origin} cannot be batched")
         self.rows[node.output] = rule(node, **node.attrs)
 
     def __getitem__(self, value: Value) -> Value:

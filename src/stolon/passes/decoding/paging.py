@@ -12,9 +12,9 @@ from stolon.ir.assumptions import Assumptions
 from stolon.ir.cache_layer import PAGE_LENGTH, CacheLayer
 from stolon.ir.graph import Builder, Graph, Node, Value
 from stolon.ir.primitive import Kind
-from stolon.passes.decoding.batching import TokenBatch, Unbatchable, keeps_ragged_axes, need, ragged_axes
+from stolon.passes.decoding.batching import TokenBatch, keeps_ragged_axes, ragged_axes
 from stolon.passes.rewrite import Rewriter, rebuild, scalar
-from stolon.program.decoding import POSITION
+from stolon.program.decoding import POSITION, Unbatchable, need
 
 LOWEST = float(np.finfo(F32).min)
 
@@ -27,8 +27,10 @@ class PagedGraph(NamedTuple):
 
 def paged_decoder(one_token: Graph) -> PagedGraph:
     """From the simplified result of `lower_one_token`. It may raise `Unbatchable`."""
-    _, *guards = (guard for guards in one_token.guards.values() for guard in guards)
-    need(not guards, f"more is assumed than the context's length: {guards}")
+    _, *guards = one_token.guards[""]  # the first is the context's length
+    need(not any(later for label, later in one_token.guards.items() if label), "a size depends on values")
+    assumed = " and ".join(f"{guard.left} {guard.relation} {guard.right}" for guard in guards)
+    need(not guards, f"it works in one way only while {assumed}")
     assert one_token.outputs is not None
     logits, *presents = one_token.outputs
     vocabulary_size = product(logits.shape)
@@ -36,7 +38,7 @@ def paged_decoder(one_token: Graph) -> PagedGraph:
     assert isinstance(vocabulary_size, int)
     pager = _Pager(dict(map(_cache, one_token.inputs[1:], presents)))
     new = rebuild(one_token, {"attention": [pager.attend]})
-    need(pager.layers, "no attention reads the cache")
+    need(pager.layers, "no ordinary attention reads the cache")
     graph = new.builder.finish([ops.reshape(ops.cast(new[logits], F32), (vocabulary_size,))])
     return PagedGraph(_batched(graph), pager.page_bytes, vocabulary_size)
 
@@ -46,7 +48,8 @@ def _cache(past: Value, present: Value) -> tuple[Value, DType]:
     grown = _unconverted(present)
     is_appended = grown.op == "concat" and [_unconverted(x) for x in grown.node.inputs[:-1]] == [past]
     need(is_appended and grown.shape[grown.node.attrs["axis"]] == POSITION + 1, "a cache does not just grow")
-    need(present.dtype == past.dtype and (past.dtype == F32 or is_half(past.dtype)), "a cache has no floats")
+    need(present.dtype == past.dtype, "a cache changes its type")
+    need(past.dtype == F32 or is_half(past.dtype), f"a cache is of {past.dtype}")
     return grown, past.dtype
 
 
@@ -68,9 +71,9 @@ class _Pager:
         *batch, count, depth = queries.shape
         need(count == 1 and key_dtype == dtype, f"{node.origin} is no decoder's attention")
         need(node.inputs[1].shape[-1] == node.inputs[2].shape[-2] == POSITION + 1, "a cache lies crosswise")
-        # The heads that share a key must be neighbours.
         split = max((axis + 1 for axis, size in enumerate(keys.shape[:-2]) if size != 1), default=0)
-        need(keys.shape[:-2] == values.shape[:-2] and keys.shape[:split] == (*batch[:split],), "odd heads")
+        is_grouped = keys.shape[:-2] == values.shape[:-2] and keys.shape[:split] == (*batch[:split],)
+        need(is_grouped, f"{node.origin} shares keys among heads that are not neighbours")
         heads, group, columns = product(batch[:split]), product(batch[split:]), values.shape[-1]
         if not (isinstance(heads, int) and isinstance(depth, int) and isinstance(columns, int)):
             raise Unbatchable(f"{node.origin} sums over the positions twice")
