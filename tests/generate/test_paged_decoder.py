@@ -255,3 +255,18 @@ def test_a_warning_tells_why_a_model_is_not_paged_even_on_a_warm_start(tmp_path,
             stolon.LanguageModel(folder).close()
         assert [warning.filename for warning in caught] == [__file__]
         monkeypatch.setattr(OnnxCompiler, "compile", None)
+
+
+def test_a_cache_may_join_its_heads_with_the_batch(tmp_path):
+    layer = """q = MatMul(embedded, wq) qs = Concat <axis = 0> (q, q)
+        k = MatMul(embedded, wk) ks = Concat <axis = 0> (k, q) vs = Concat <axis = 0> (q, k)
+        present_key = Concat <axis = 1> (past_key, ks) present_value = Concat <axis = 1> (past_value, vs)
+        turned = Transpose <perm = [0, 2, 1]> (present_key) scores = MatMul(qs, turned)
+        shares = Softmax(scores) out = MatMul(shares, present_value) y = ReduceSum(out, zero)"""
+    model = onnx.load(save(tmp_path, layer, heads=1) / "model.onnx")
+    for port in (*model.graph.input[2:], *model.graph.output[1:]):
+        del (axes := port.type.tensor_type.shape.dim)[0]
+        axes[0].dim_param = "batch_size x num_heads"
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text('{"n_head": 2}')
+    check(tmp_path, length=5)

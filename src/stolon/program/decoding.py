@@ -39,6 +39,8 @@ class Decoding(NamedTuple):
         ]
         if len(sizes) == 4 and sizes[2] is None:  # the batch, the heads, the positions, and a head's size
             sizes[1], sizes[3] = sizes[1] or self.heads, sizes[3] or self.head_size
+        elif past.shape and "heads" in str(past.shape[0]):  # "batch_size x num_heads", as BLOOM has it
+            sizes[0] = self.heads
         return tuple(sizes)
 
 
