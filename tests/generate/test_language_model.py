@@ -1,10 +1,12 @@
 """Requests: what they give, how they share the model, and how they end."""
 
 import json
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import wait
+from functools import partial
 
 import numpy as np
 import pytest
@@ -317,3 +319,27 @@ def test_a_cancelled_request_gives_back_its_room(folder):
 def test_stages_give_the_same_tokens(folder):
     with stolon.LanguageModel(folder, stages=2) as lm:
         assert lm.generate(LONG[:130], max_new_tokens=4).tokens == greedy_tokens(LONG[:130], 4)
+
+
+@pytest.mark.parametrize(
+    "interrupt", [partial(signal.raise_signal, signal.SIGINT), sys.exit], ids=["Ctrl-C", "another handler"]
+)
+def test_an_interrupted_submit_leaves_nothing_running(lm, passes, interrupt, monkeypatch):
+    started, may_run = [], threading.Event()
+
+    def start(thread, start=threading.Thread.start):
+        run, thread.run = thread.run, lambda: may_run.wait() and run()
+        start(thread)
+        started.append(thread)
+        if len(started) == 1:
+            interrupt()
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        lm.submit("lost", max_new_tokens=50)
+    reply = lm.submit("abc", max_new_tokens=50)
+    may_run.set()
+    for thread in started:
+        thread.join()
+    assert reply.result(0).tokens == greedy_tokens("abc", 50)
+    assert [x.parts for x in passes] == [[(0, 3)], *([(3 + i, 1)] for i in range(49))]

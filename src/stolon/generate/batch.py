@@ -51,16 +51,20 @@ class RunningBatch:
         self._requests: list[_Request] = []  # in the order in which they came
         self._thread: threading.Thread | None = None
 
-    @deferred()
     def submit(self, generation: Generation, footprint: Footprint, deadline: Stop) -> Future[Reply]:
-        with self._lock:
-            if self._is_closed:
-                raise StolonError(_CLOSED)
-            if self._thread is None:
-                thread = threading.Thread(target=self._work, name="stolon-generate", daemon=True)
-                thread.start()
-                self._thread = thread
-            self._requests.append(request := _Request(generation, footprint, deadline))
+        request = _Request(generation, footprint, deadline)
+        try:
+            with deferred(), self._lock:
+                if self._is_closed:
+                    raise StolonError(_CLOSED)
+                if self._thread is None:
+                    thread = threading.Thread(target=self._work, name="stolon-generate", daemon=True)
+                    thread.start()
+                    self._thread = thread
+                self._requests.append(request)
+        except BaseException:  # after Ctrl-C, nobody else could cancel it
+            request.future.cancel()
+            raise
         return request.future
 
     def close(self) -> None:
@@ -83,6 +87,8 @@ class RunningBatch:
 
     def _next_round(self) -> list[_Request]:
         with self._lock:
+            if self._thread is not threading.current_thread():  # a signal's handler cut its `start` short
+                return []
             if not self._requests:
                 self._thread = None
             return self._requests.copy()
