@@ -343,3 +343,31 @@ def test_an_interrupted_submit_leaves_nothing_running(lm, passes, interrupt, mon
         thread.join()
     assert reply.result(0).tokens == greedy_tokens("abc", 50)
     assert [x.parts for x in passes] == [[(0, 3)], *([(3 + i, 1)] for i in range(49))]
+
+
+def test_ctrl_c_reaches_a_stream_that_is_joined(lm, monkeypatch):
+    """A signal that another thread receives does not end the reader's wait for a piece."""
+    forward, lengths, stopped, in_time = lm._decoder.forward, [], threading.Event(), []
+
+    def signalling(extensions):
+        lengths.append(len(extensions[0].cache.tokens))
+        if len(lengths) == 3:
+            is_reading.wait()
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        if len(lengths) == 20:
+            in_time.append(stopped.wait(5))
+        return forward(extensions)
+
+    def pieces():
+        stream = lm.stream("abc", max_new_tokens=30)
+        yield next(stream)
+        is_reading.set()
+        yield from stream
+
+    is_reading = threading.Event()
+    monkeypatch.setattr(lm._decoder, "forward", signalling)
+    with pytest.raises(KeyboardInterrupt):
+        "".join(pieces())
+    stopped.set()
+    lm.close()
+    assert all(in_time)

@@ -60,7 +60,8 @@ class LanguageModel:
         def read() -> Generator[str, None, None]:
             try:
                 yield ""
-                yield from iter(pieces.get, None)
+                while (piece := pieces.get()) is not None:  # `yield from` would not look for Ctrl-C
+                    yield piece
                 future.result()
             finally:
                 future.cancel()
