@@ -96,6 +96,14 @@ def test_a_limit_reads_only_the_panels_of_the_rows(form):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("form", list(TIED)[:5])
+def test_a_limit_on_opencl_reads_only_the_panels_of_the_rows(form, opencl):
+    model, table = TIED[form][0]()
+    with stolon.load(model, device=opencl, memory_limit="768KiB") as loaded:
+        check(loaded, table)
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"memory_limit": "768KiB"}, {"device": "opencl"}], ids=str)
 def test_an_index_out_of_range_is_reported(options, opencl):
     model, table = floats()

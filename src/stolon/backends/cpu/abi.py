@@ -4,6 +4,7 @@ from enum import IntEnum, IntFlag
 
 LINE = 16  # words that different threads write lie this far apart: neighbouring cache lines travel in pairs
 TRANSFER_BLOCK = 128 << 10  # the bytes in a unit of reading or writing a file, or of a copy
+PANEL_CHUNK = 16 << 10  # bytes through which a panel passes to give up one row
 TRANSFER_KERNELS = ("read_blocks", "write_blocks", "prefetch_blocks", "read_rows", "copy_blocks")
 TRANSFER_FAILED = 1 << 16  # in place of the number of a check
 HALTED = TRANSFER_FAILED + 1

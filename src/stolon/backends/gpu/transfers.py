@@ -4,9 +4,9 @@ import ctypes
 
 import numpy as np
 
-from stolon.backends.cpu.abi import TRANSFER_FAILED
+from stolon.backends.cpu.abi import PANEL_CHUNK, TRANSFER_FAILED
 from stolon.backends.gpu.command_queue import CommandQueue
-from stolon.core.dtypes import I64, Array
+from stolon.core.dtypes import I64, U8, Array
 from stolon.system.file_io import prefetch, read_at, write_at
 
 
@@ -29,17 +29,21 @@ def transfer(queue: CommandQueue, kernel: str, units: int, file: int, *arguments
 
 
 def _read_rows(queue: CommandQueue, file: int, count: int, *arguments: int) -> int:
-    offset, rows, row_bytes, indices, result = arguments
+    offset, rows, row_bytes, width, itemsize, indices, result = arguments
     queue.download_array(picked := np.empty(count, I64), indices)
     if not ((-rows <= picked) & (picked < rows)).all():
         return 1
+    chunk = np.empty((PANEL_CHUNK // (width * itemsize), width, itemsize), U8)
 
     def fill(piece: Array, start: int) -> None:
-        while len(piece):
-            row, within = divmod(start, row_bytes)
-            part, piece = piece[: row_bytes - within], piece[row_bytes - within :]
-            read_at(file, part.data, offset + int(picked[row]) % rows * row_bytes + within)
-            start += len(part)
+        elements = piece.reshape(-1, itemsize)
+        while len(elements):
+            unit, done = divmod(start, row_bytes)
+            panel, own = divmod(int(picked[unit]) % rows, width)
+            part = chunk[: min(len(elements), (row_bytes - done) // itemsize)]
+            read_at(file, part.reshape(-1).data, offset + (panel * row_bytes + done) * width)
+            elements[: len(part)] = part[:, own]
+            elements, start = elements[len(part) :], start + len(part) * itemsize
 
     queue.upload(result, count * row_bytes, fill)
     return 0

@@ -4,14 +4,12 @@ A thread reads the share of a weight that it then multiplies by, so the bytes ar
 A kernel for files has as its first argument the address of a file descriptor.
 """
 
-from stolon.backends.cpu.abi import TRANSFER_BLOCK, TRANSFER_FAILED
+from stolon.backends.cpu.abi import PANEL_CHUNK, TRANSFER_BLOCK, TRANSFER_FAILED
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
 from stolon.codegen.builder.values import Reg, select, smaller
 from stolon.core.dtypes import I32, I64, U8
 from stolon.system import libc
-
-PANEL_CHUNK = 16 << 10  # bytes of the stack, through which a panel passes to give up one row
 
 
 def transfer_kernels(target: Target) -> list[LlvmDefinition]:
