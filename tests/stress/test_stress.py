@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from contextlib import closing
@@ -14,6 +15,15 @@ from stolon.core.memo import Memo
 from tests.helpers.runtime import Ledger
 
 
+@pytest.fixture
+def _no_collector():
+    """So that memory which only a reference cycle holds is always noticed."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_collector")
 def test_mixed_runs_from_four_threads_are_right_and_leave_nothing_behind():
     with stolon.Runtime(threads=2, allocator=(ledger := Ledger())) as runtime:
         stress = Stress(runtime)

@@ -84,31 +84,38 @@ class RegionTable(SegmentTable):
 
     def _evaluate(self, bindings: Mapping[str, int]) -> list[int]:
         """The most that each can be. A register with no range is in no size, and counts as 0."""
-        ranges: dict[Symbol | Call, Range] = {}
+        ranges = _Ranges(self.registers, bindings)
+        return [ranges.of_dim(dim)[1] for dim in self._dims]
 
-        def of_atom(atom: Symbol | Call) -> Range:
-            if isinstance(atom, Call):
-                return _call_range(atom.function, of_dim(atom.left), of_dim(atom.right))
-            if atom.name in self.registers:
-                low, high = (bindings.get(name, 0) for name in range_of(atom.name))
-                return low, high
-            return bindings[atom.name], bindings[atom.name]
 
-        def of_dim(dim: Dim) -> Range:
-            if not isinstance(dim, Expr):
-                return dim, dim
-            low = high = reach = 0
-            for atoms, factor in dim.terms:
-                ends = [factor]
-                for atom in atoms:
-                    limits = ranges.get(atom) or ranges.setdefault(atom, of_atom(atom))
-                    ends = [end * limit for end in (min(ends), max(ends)) for limit in limits]
-                low, high, reach = low + min(ends), high + max(ends), reach + max(map(abs, ends))
-            if reach > LARGEST and low != high:
-                raise OverflowError
+class _Ranges:
+    """Not closures: those would call each other, and their cycle would keep a closed model's weights."""
+
+    def __init__(self, registers: Collection[str], bindings: Mapping[str, int]) -> None:
+        self._registers, self._bindings = registers, bindings
+        self._known: dict[Symbol | Call, Range] = {}
+
+    def of_dim(self, dim: Dim) -> Range:
+        if not isinstance(dim, Expr):
+            return dim, dim
+        low = high = reach = 0
+        for atoms, factor in dim.terms:
+            ends = [factor]
+            for atom in atoms:
+                limits = self._known.get(atom) or self._known.setdefault(atom, self._of_atom(atom))
+                ends = [end * limit for end in (min(ends), max(ends)) for limit in limits]
+            low, high, reach = low + min(ends), high + max(ends), reach + max(map(abs, ends))
+        if reach > LARGEST and low != high:
+            raise OverflowError
+        return low, high
+
+    def _of_atom(self, atom: Symbol | Call) -> Range:
+        if isinstance(atom, Call):
+            return _call_range(atom.function, self.of_dim(atom.left), self.of_dim(atom.right))
+        if atom.name in self._registers:
+            low, high = (self._bindings.get(name, 0) for name in range_of(atom.name))
             return low, high
-
-        return [of_dim(dim)[1] for dim in self._dims]
+        return self._bindings[atom.name], self._bindings[atom.name]
 
 
 def _with_range_checks(code: Sequence[Instruction], ranged: set[str]) -> Iterator[Instruction]:
