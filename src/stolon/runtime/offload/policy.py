@@ -29,6 +29,7 @@ from stolon.runtime.offload.planning.segments import SegmentPlanner
 from stolon.runtime.offload.planning.slices import Slicing, run_in_slices
 from stolon.runtime.offload.planning.worst_case import worst_case_bytes
 from stolon.system import interrupts
+from stolon.system.finalisers import finalise
 
 AMPLE_SHARE = 4  # to promise a run this fraction of the room, though less would do, is in nobody's way
 
@@ -51,7 +52,7 @@ class OffloadPolicy(MemoryPolicy):
         for position, segment in executable.segments.items():
             self._planners[segment], segment.in_use = planners[position], None
         keys = [group.key for planner in planners.values() for group in planner.weight_groups]
-        weakref.finalize(executable, self._limit.drop_weights, keys)
+        finalise(executable, self._limit.drop_weights, keys)
 
     def admission(self, executable: Executable, bindings: Bindings) -> Prepared:
         if executable.program.specialisation.body:  # which lives on its caller's grant
