@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -31,6 +31,17 @@ def parser_for(checks: Checks, description: str | None) -> ArgumentParser:
     parser = ArgumentParser(description=description)
     parser.add_argument("--only", action="extend", nargs="+", choices=checks, help="default: all")
     return parser
+
+
+def positive(text: str) -> int:
+    """An argparse type."""
+    if (number := int(text)) < 1:
+        raise ArgumentTypeError("must be at least 1")
+    return number
+
+
+def add_rounds(parser: ArgumentParser, default: int) -> None:
+    parser.add_argument("--rounds", type=positive, default=default, help="default: %(default)s")
 
 
 def run_checks(checks: Checks, only: Sequence[str] | None, *arguments: object) -> int:

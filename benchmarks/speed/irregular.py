@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from statistics import median
 
-from benchmarks.checks import Checks, check, describe_setup, parser_for, run_checks
+from benchmarks.checks import Checks, add_rounds, check, describe_setup, parser_for, run_checks
 from benchmarks.models import irregular_cases as cases
 from benchmarks.models.cases import Feeds
 from benchmarks.models.irregular_cases import boxes, irregular_path, normal, rows, texts, turns
@@ -151,9 +151,7 @@ CHECKS: Checks = {part.__name__: part for part in (trees, pipelines, detectors, 
 
 def main() -> int:
     parser = parser_for(CHECKS, __doc__)
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="default: %(default)s")
+    add_rounds(parser, ROUNDS)
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
     print(f"{describe_setup(ENGINES)}; {THREADS} threads; rounds: {arguments.rounds}; targets in brackets")
     return run_checks(CHECKS, arguments.only, arguments.rounds)

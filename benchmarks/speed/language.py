@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.accuracy.logits import logit_errors
-from benchmarks.checks import Checks, check, describe_setup, parser_for, run_checks
+from benchmarks.checks import Checks, add_rounds, check, describe_setup, parser_for, run_checks
 from benchmarks.models.smollm2 import SIZES, genai_folder, gguf_file, optimum_folder
 from benchmarks.speed import generators
 from benchmarks.speed.generators import GenAI, Generator, LlamaCpp, Stolon, TimedReply, random_prompt
@@ -171,9 +171,7 @@ CHECKS: Checks = {part.__name__: part for part in (speed, batch, memory, startup
 
 def main() -> int:
     parser = parser_for(CHECKS, __doc__)
-    parser.add_argument("--rounds", type=int, default=8, help="default: %(default)s")
+    add_rounds(parser, 8)
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
     print(describe_setup(["onnxruntime", "onnxruntime-genai", "llama-cpp-python"]))
     return run_checks(CHECKS, arguments.only, arguments.rounds)

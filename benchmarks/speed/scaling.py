@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 import stolon
-from benchmarks.checks import check, describe_setup, parser_for, run_checks
+from benchmarks.checks import add_rounds, check, describe_setup, parser_for, run_checks
 from benchmarks.models.cases import CASES
 from stolon.cli.timing.engine import TimingJob, start
 from stolon.cli.timing.race import ROUNDS, race, speedup
@@ -83,9 +83,7 @@ CHECKS = {"threads": two_threads, "idle": idle, "crowded": too_many_threads, "ba
 
 def main() -> int:
     parser = parser_for(CHECKS, __doc__)
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="default: %(default)s")
+    add_rounds(parser, ROUNDS)
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("there must be at least one round")
     print(f"{describe_setup([])}; rounds: {arguments.rounds}")
     return run_checks(CHECKS, arguments.only, arguments.rounds)
