@@ -8,18 +8,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
-from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import stolon
 from benchmarks.checks import check, exit_status
-from benchmarks.models.cases import CASES, Case, Feeds, sentences
-from benchmarks.models.zoo import model_path
+from benchmarks.models.cases import CASES, Case, Feeds, sentences, to_float16
+from benchmarks.models.zoo import halved, model_path
 from stolon.cli.timing.race import relative_error
 from stolon.core.dtypes import Array
-
-FACTOR, MARGIN = 1.5, 0.002
 
 
 def text(random: np.random.Generator) -> Feeds:
@@ -30,7 +26,7 @@ def text(random: np.random.Generator) -> Feeds:
 
 FLOAT_CASES = {
     "t5-encoder": Case("t5-encoder", text),
-    **{name: case for name, case in CASES.items() if not case.quantises},
+    **{name: case for name, case in CASES.items() if not case.conversion},
 }
 
 
@@ -41,11 +37,11 @@ def on_onnxruntime(path: Path, feeds: Feeds) -> list[Array]:
 
 
 def compare(name: str, device: str, stages: int) -> bool:
-    original, feeds = model_path(FLOAT_CASES[name].model), FLOAT_CASES[name].feeds()
-    expected = on_onnxruntime(original, feeds)
+    original, feeds = FLOAT_CASES[name].model, FLOAT_CASES[name].feeds()
+    expected = on_onnxruntime(model_path(original), feeds)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "halved.onnx")
-        onnx.save(convert_float_to_float16(onnx.load(original), keep_io_types=True), path)
+        halved(original, path)
         try:
             theirs = relative_error(on_onnxruntime(path, feeds), expected)
         except Exception as error:  # its errors have no base class of their own
@@ -53,9 +49,8 @@ def compare(name: str, device: str, stages: int) -> bool:
             return True
         with stolon.load(path, device=device, stages=stages, fallback=False) as model:
             ours = relative_error(list(model.run(feeds).values()), expected)
-    return check(
-        ours <= FACTOR * theirs + MARGIN, f"{name}: {ours:.1e} from float32; ONNX Runtime {theirs:.1e}"
-    )
+    tolerance = to_float16(original).tolerance(theirs)
+    return check(ours <= tolerance, f"{name}: {ours:.1e} from float32; ONNX Runtime {theirs:.1e}")
 
 
 def main() -> int:

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import stolon
 from benchmarks.models.cases import CASES
-from benchmarks.models.zoo import MODELS, model_path
+from benchmarks.models.zoo import model_path
 from stolon.backends.cpu.target import host_target
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.gpu import nvrtc
@@ -26,6 +26,7 @@ from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.loading.sources import open_source
 from stolon.program.program import Specialisation
 
+MODELS = (*dict.fromkeys(case.model for case in CASES.values()), "t5-encoder")
 ARCHITECTURES = ("sm_80", "sm_90")
 USAGE = re.compile(
     r"Function properties for (\w+).*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL

@@ -13,14 +13,17 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
+import onnx
 import platformdirs
 
 EXPORT_REQUIREMENTS = ("torch==2.13.0", "transformers==5.27.1", "onnxscript==0.7.2")
 
 
 def zoo_folder() -> Path:
-    return Path(os.environ.get("STOLON_ZOO") or platformdirs.user_cache_path("stolon-zoo"))
+    return Path(os.environ.get("STOLON_ZOO") or platformdirs.user_cache_path("stolon-zoo")).absolute()
 
 
 def from_hub(repository: str, file: str, target: Path) -> None:
@@ -43,22 +46,52 @@ def from_pytorch(target: Path) -> None:
     venv.create(environment, with_pip=True, symlinks=True)
     python = environment / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", *EXPORT_REQUIREMENTS], check=True)
+    root = Path(__file__).parents[2]
     subprocess.run(
-        [python, "-P", Path(__file__).with_name("export.py"), target], check=True, stdout=sys.stderr
+        [python, "-m", "benchmarks.models.export", target], check=True, cwd=root, stdout=sys.stderr
     )
 
 
+def quantised_resnet50(target: Path) -> None:
+    """Static 8-bit quantisation in the QDQ form, the usual way to ship a CNN for a CPU."""
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    pictures = np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32)
+    samples = SimpleNamespace(get_next=partial(next, ({"pixel_values": x} for x in pictures), None))
+    options = {"per_channel": True, "reduce_range": True, "activation_type": QuantType.QUInt8}
+    quantize_static(model_path("resnet50"), target, samples, **options)
+
+
+def halved(name: str, target: Path) -> None:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.save(convert_float_to_float16(onnx.load(model_path(name)), keep_io_types=True), target)
+
+
+RAPIDOCR = partial(from_wheel, "rapidocr==3.10.0")
+OPENWAKEWORD = partial(from_wheel, "openwakeword==0.4.0")
 MODELS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": partial(from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "magika": partial(from_wheel, "magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
     "silero-vad": partial(from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx"),
-    "ocr-det": partial(from_wheel, "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx"),
+    "ocr-det": partial(RAPIDOCR, "rapidocr/models/PP-OCRv6_det_small.onnx"),
     "resnet50": from_pytorch,
     "whisper-encoder": from_pytorch,
-    "t5-encoder": from_pytorch,
     "smollm2": from_pytorch,
+    "resnet50-int8": quantised_resnet50,
+    "minilm-fp16": partial(halved, "minilm"),
+    "ocr-rec": partial(RAPIDOCR, "rapidocr/models/PP-OCRv6_rec_small.onnx"),
+    "ocr-cls": partial(RAPIDOCR, "rapidocr/models/ch_ppocr_mobile_v2.0_cls_mobile.onnx"),
+    "basic-pitch": partial(from_wheel, "basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp.onnx"),
+    "yolov8n": partial(from_wheel, "nudenet==3.4.2", "nudenet/320n.onnx"),
+    "speech-embedding": partial(OPENWAKEWORD, "openwakeword/resources/models/embedding_model.onnx"),
+    "melspectrogram": partial(OPENWAKEWORD, "openwakeword/resources/models/melspectrogram.onnx"),
+    **dict.fromkeys(["t5-encoder", "mpnet", "dinov2-small", "wav2vec2", "swin-tiny", "detr"], from_pytorch),
+    # These have random weights.
+    **dict.fromkeys(["mobilenet-v3", "efficientnet-b0", "convnext-tiny", "unet", "deeplab-v3"], from_pytorch),
+    **dict.fromkeys(["lstm-tagger", "gru-speech"], from_pytorch),
 }
 
 

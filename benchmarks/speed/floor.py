@@ -12,7 +12,7 @@ from stolon.cli.tools import time_kernels
 
 MEANING = (
     "The floor is the longer of the model's products, computed directly at this machine's peak rate, and its "
-    "weights, as the file stores them, read once at its memory bandwidth ({}); Winograd, 16-bit weights and "
+    "weights, as the file stores them, read once at its memory bandwidth ({}); Winograd, 16-bit numbers and "
     "weights that stay in a cache can beat it."
 )
 INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
@@ -34,8 +34,10 @@ class Work(NamedTuple):
 def count_work(job: TimingJob) -> Work:
     with stolon.load(job.model, **job.options) as model:
         kernels = time_kernels(model, job.feeds, runs=1)
-    integers = sum(kernel.flops for kernel in kernels if kernel.operator in INTEGER_PRODUCTS)
     graph = onnx.load(job.model, load_external_data=False).graph
+    dequantised = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    on_bytes = {node.name for node in graph.node if dequantised.issuperset(node.input[:2])}
+    integers = sum(x.flops for x in kernels if x.operator in INTEGER_PRODUCTS or x.node in on_bytes)
     return Work(sum(kernel.flops for kernel in kernels) - integers, integers, _bytes_always_read(graph))
 
 

@@ -5,14 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from statistics import geometric_mean
 
+from benchmarks.models.cases import GROUPS
 from benchmarks.speed.ceilings import Ceilings
 from benchmarks.speed.floor import MEANING
 from benchmarks.speed.measure import Result
 
 
+def by_group(results: Mapping[str, Result]) -> dict[str, dict[str, Result]]:
+    groups = {group: {x: results[x] for x in cases if x in results} for group, cases in GROUPS.items()}
+    return {group: members for group, members in groups.items() if members}
+
+
 def mean_speedups(results: Mapping[str, Result]) -> dict[str, float]:
+    """Against each engine that ran all the cases."""
     speedups = [result.speedups() for result in results.values()]
-    return {peer: geometric_mean(each[peer] for each in speedups) for each in speedups[:1] for peer in each}
+    rivals = [rival for rival in speedups[0] if all(rival in each for each in speedups)]
+    return {rival: geometric_mean(each[rival] for each in speedups) for rival in rivals}
 
 
 def as_json(results: Mapping[str, Result], ceilings: Ceilings) -> dict[str, object]:
@@ -21,31 +29,38 @@ def as_json(results: Mapping[str, Result], ceilings: Ceilings) -> dict[str, obje
             "engines": {name: timing.as_json() for name, timing in result.timings.items()},
             "agreements": {name: asdict(agreement) for name, agreement in result.agreements.items()},
             "speedups": result.speedups(),
+            "absent": result.absent,
             "work": result.work._asdict(),
             "floor_ms": result.work.floor(ceilings) * 1e3,
         }
         for case, result in results.items()
     }
-    return {"cases": cases, "geometric_mean": mean_speedups(results), "ceilings": ceilings._asdict()}
+    means = {group: mean_speedups(members) for group, members in by_group(results).items()}
+    return {"cases": cases, "geometric_means": means, "ceilings": ceilings._asdict()}
 
 
 def as_markdown(results: Mapping[str, Result], ceilings: Ceilings) -> str:
-    """Two tables: latency and speed-up, then peak memory and error."""
-    speed, memory = [], []
-    for case, result in results.items():
-        timings = result.timings.items()
-        latencies = {f"{name} ms": _significant(timing.latency * 1e3) for name, timing in timings}
-        latencies["floor ms"] = _significant(result.work.floor(ceilings) * 1e3)
-        peaks = {f"{name} peak MiB": f"{timing.peak_bytes / 2**20:.0f}" for name, timing in timings}
-        errors = {
-            f"{name} L2 error": f"{agreement.error:.1e}{'' if agreement.acceptable else ' (too far)'}"
-            for name, agreement in result.agreements.items()
-        }
-        speed.append({"Case": case} | latencies | _ratios(result.speedups()))
-        memory.append({"Case": case} | peaks | errors)
-    if means := mean_speedups(results):
-        speed.append({"Case": "geometric mean"} | _ratios(means))
-    return f"{_table(speed)}\n\n{textwrap.fill(MEANING.format(ceilings), 110)}\n\n{_table(memory)}"
+    """Two tables: latency and speed-up, then peak memory and error. Then why engines were absent."""
+    speed, memory, absences = [], [], []
+    for group, members in by_group(results).items():
+        for case, result in members.items():
+            timings = result.timings.items()
+            latencies = {f"{name} ms": _significant(timing.latency * 1e3) for name, timing in timings}
+            latencies |= {f"{name} ms": "absent" for name in result.absent}
+            latencies["floor ms"] = _significant(result.work.floor(ceilings) * 1e3)
+            peaks = {f"{name} peak MiB": f"{timing.peak_bytes / 2**20:.0f}" for name, timing in timings}
+            errors = {
+                f"{name} L2 error": f"{agreement.error:.1e}{'' if agreement.acceptable else ' (too far)'}"
+                for name, agreement in result.agreements.items()
+            }
+            speed.append({"Case": case} | latencies | _ratios(result.speedups()))
+            memory.append({"Case": case} | peaks | errors)
+            absences += [f"Absent from {case}: {name}: {reason}" for name, reason in result.absent.items()]
+        if means := mean_speedups(members):
+            speed.append({"Case": f"**{group}: geometric mean**"} | _ratios(means))
+    return "\n\n".join(
+        [_table(speed), textwrap.fill(MEANING.format(ceilings), 110), _table(memory), *absences]
+    )
 
 
 def _significant(number: float) -> str:
@@ -57,9 +72,10 @@ def _ratios(speedups: Mapping[str, float]) -> dict[str, str]:
 
 
 def _table(rows: Sequence[Mapping[str, str]]) -> str:
-    """The first row's keys are the headers. Cells are padded, so that the table reads in a terminal too."""
+    """The rows' keys are the headers. Cells are padded, so that the table reads in a terminal too."""
     columns = []
-    for index, header in enumerate(rows[0]):
+    headers = dict.fromkeys(header for row in (max(rows, key=len), *rows) for header in row)
+    for index, header in enumerate(headers):
         cells = [row.get(header, "") for row in rows]
         width = max(map(len, [header, *cells]))
         rule, pad = (":".rjust(width, "-"), str.rjust) if index else ("-" * width, str.ljust)

@@ -17,7 +17,7 @@ from stolon.system.processes import freeze, peak_memory, start_python, thaw
 class TimingJob:
     model: str
     feeds: Mapping[str, Array]
-    options: Mapping[str, Any]  # for `stolon.load`; the peers take `threads` from them
+    options: Mapping[str, Any]  # for `stolon.load`; the peers take `threads`, and OpenVINO `precision`
     environment: Mapping[str, str] = field(default_factory=dict)
     script: str = worker.__file__  # or another that calls `worker.main`, with engines of its own
 

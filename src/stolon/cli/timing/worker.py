@@ -39,13 +39,13 @@ def load_openvino(model: str, options: Mapping[str, Any]) -> Run:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
-    settings = {
-        "INFERENCE_NUM_THREADS": options["threads"],
-        "INFERENCE_PRECISION_HINT": "f32",
-        "KV_CACHE_PRECISION": "f32",
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-        "PERFORMANCE_HINT": "LATENCY",
-    }
+    settings = {"INFERENCE_NUM_THREADS": options["threads"], "PERFORMANCE_HINT": "LATENCY"}
+    if options.get("precision") != "bf16":  # left alone, it computes in bfloat16 where the processor can
+        settings |= {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "KV_CACHE_PRECISION": "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
     request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
 
