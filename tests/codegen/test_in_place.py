@@ -56,7 +56,7 @@ def test_matrices(body, expected, target):
 @pytest.mark.parametrize(("operand", "expected"), [("a", 0), ("p", 1)])
 def test_a_convolution_overwrites_its_residual_but_never_its_input(operand, expected, group, target):
     conv = f"Conv<pads=[1,1,1,1], group={group}>"
-    text = f"""g (float[1,68,H,W] x) => (float[] y) {{
+    text = f"""g (float[N,68,21,19] x) => (float[] y) {{
         a = {conv}(x, w)  p = {conv}(a, w)  q = {conv}({operand}, v)  b = Add(q, a)  y = {conv}(b, w) }}"""
     model = parse(text, w=noise(68, 68 // group, 3, 3) / 4, v=noise(68, 68 // group, 3, 3) / 4)
     assert overwrites(model, {"x": noise(1, 68, 21, 19)}, target) == expected

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stolon.backends.cpu.abi import THREADS
 from stolon.core.dims import Dim, evaluate, evaluate_all, symbols_in
 from stolon.core.dtypes import Array
 from stolon.core.limits import MOST_ELEMENTS
@@ -54,7 +55,7 @@ class LaunchTable:
 
     @cached_property
     def symbols(self) -> list[str]:
-        return sorted(symbols_in(*self._dims))
+        return sorted(symbols_in(*self._dims) - {str(THREADS)})
 
     def sized(self, bindings: Mapping[str, int]) -> Sized:
         return self._sized.get(tuple([bindings[name] for name in self.symbols]), lambda: self._size(bindings))
@@ -120,7 +121,7 @@ class LaunchTable:
         return evaluate_all(self._dims, bindings)
 
     def _values(self, bindings: Mapping[str, int]) -> list[int]:
-        values = self._evaluate(bindings)
+        values = self._evaluate({**bindings, str(THREADS): self.threads})
         for number in self._distinct_sizes:  # a summary may ask about inputs that are too small to run
             values[number] = max(values[number], 0)
         return values

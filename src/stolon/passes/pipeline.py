@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from stolon.ir.graph import Graph
-from stolon.passes import quantization, simplify, slow_paths
+from stolon.passes import quantization, requantization, simplify, slow_paths
 from stolon.passes.attention import fuse_attention
 from stolon.passes.rewrite import Pass, rewrite
 
@@ -20,16 +20,28 @@ PASSES: tuple[Pass, ...] = (
         "reshape": [simplify.gather_shuffled_channels, simplify.merge_reshapes],
         "transpose": [simplify.merge_transposes],
         "mul": [simplify.drop_factors_of_one],
-        "div": [simplify.drop_factors_of_one, simplify.multiply_by_inverse_root],
+        "div": [
+            simplify.drop_factors_of_one,
+            simplify.multiply_by_inverse_root,
+            simplify.multiply_hard_gates,
+        ],
         "pow": [simplify.expand_roots_and_inverses],
         "erf": [simplify.multiply_inside_erf],
         "conv": [simplify.fold_padding_into_conv],
-        "add": [slow_paths.zero_subnormal_biases],
+        "dot": [simplify.gather_one_hot_rows],
+        "add": [slow_paths.zero_negligible_biases],
     },
-    {"dot": [fuse_attention, slow_paths.sum_single_columns], "conv": [slow_paths.sum_single_filters]},
+    {
+        "dot": [fuse_attention, slow_paths.sum_single_columns],
+        "conv": [slow_paths.sum_single_filters, slow_paths.lift_negligible_taps],
+        "cast": [requantization.multiply_out_scales],
+    },
 )
 # This cannot be left out: softmax has no kernel of its own.
-LAST_PASS: Pass = {"softmax": [simplify.decompose_softmax], "reshape": [simplify.merge_reshapes]}
+LAST_PASS: Pass = {
+    "softmax": [simplify.decompose_softmax],
+    "reshape": [simplify.rename_axes_singly, simplify.merge_reshapes],
+}
 
 
 def simplified(graph: Graph, without: Collection[str] = ()) -> Graph:

@@ -2,17 +2,33 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from stolon.core.dims import Shape
-from stolon.core.dtypes import is_float
+from stolon.core.dtypes import F32, I64, Array, is_float
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Kind
 from stolon.ir.primitives.elementwise import ROUNDINGS
 from stolon.passes.rewrite import Rewriter, scalar
+from stolon.storage.pieces import every_piece
 
 
 def merge_reshapes(new: Rewriter, node: Node, x: Value) -> Value | None:
     return reshaped(x, node.output.shape)
+
+
+def rename_axes_singly(new: Rewriter, node: Node, x: Value) -> Value | None:
+    """Sizes that only guards make equal. Lowering sees that a reshape moves nothing if just one differs."""
+    while x.op == "reshape":
+        (x,) = x.node.inputs
+    shape = node.output.shape
+    if x.rank != len(shape) or not all(map(new.builder.assume.surely_equal, x.shape, shape)):
+        return None
+    for axis, size in enumerate(shape):
+        if x.shape[axis] != size:
+            x = new.builder.emit("reshape", x, shape=(*shape[: axis + 1], *x.shape[axis + 1 :]))
+    return x
 
 
 def reshaped(x: Value, shape: Shape) -> Value:
@@ -100,6 +116,36 @@ def multiply_inside_erf(new: Rewriter, node: Node, quotient: Value) -> Value | N
         return None
     x, divisor = quotient.node.inputs[0], scalar(quotient.node.inputs[1])
     return ops.apply("erf", x * (1 / divisor)) if divisor and 1e-3 < divisor < 1e3 else None
+
+
+def multiply_hard_gates(new: Rewriter, node: Node, x: Value, divisor: Value) -> Value | None:
+    """The division in `clip(x + 3, 0, 6) / 6`, or in x times that: hard sigmoid and hard swish."""
+    number = scalar(divisor)
+    factors = x.node.inputs if x.op == "mul" else [x]
+    is_gate = any(gate.op == "min" and scalar(gate.node.inputs[1]) == number for gate in factors)
+    if not is_gate or number != 6 or x.dtype != F32 or _last_digit_matters(new, node.output):
+        return None
+    return x * (1 / 6)
+
+
+def gather_one_hot_rows(new: Rewriter, node: Node, left: Value, table: Value) -> Value | None:
+    """A one-hot vector times a matrix is one of its rows, or zeros. JAX and Keras export embeddings so."""
+    if left.op != "cast" or (test := left.node.inputs[0]).op != "eq" or table.array is None:
+        return None
+    index, classes = sorted(test.node.inputs, key=lambda x: x.array is not None)
+    depth, columns = table.array.shape[-2:]
+    counts_up = classes.array is not None and np.array_equal(classes.array.ravel(), np.arange(depth))
+    if not (counts_up and depth > 1 and index.dtype.kind == "i" and index.shape == (*left.shape[:-1], 1)):
+        return None
+    if table.dtype != F32 or table.array.size != depth * columns or not every_piece(table.array, _is_finite):
+        return None
+    is_class = (index >= 0) & (index <= depth - 1)
+    position = ops.squeeze(ops.cast(ops.where(is_class, index, 0), I64), -1)
+    return ops.where(is_class, ops.gather(ops.reshape(table, (depth, columns)), position, axis=0), 0)
+
+
+def _is_finite(piece: Array) -> bool:
+    return bool(np.isfinite(piece).all())
 
 
 def fold_padding_into_conv(new: Rewriter, node: Node, x: Value, weights: Value) -> Value | None:

@@ -2,6 +2,9 @@
 
 from enum import IntEnum, IntFlag
 
+from stolon.core.dims import symbol
+
+THREADS = symbol("threads")  # it may decide how a launch is cut into units, but no result or size in memory
 LINE = 16  # words that different threads write lie this far apart: neighbouring cache lines travel in pairs
 TRANSFER_BLOCK = 128 << 10  # the bytes in a unit of reading or writing a file, or of a copy
 PANEL_CHUNK = 16 << 10  # bytes through which a panel passes to give up one row

@@ -63,7 +63,7 @@ def across_lanes(combine: str, x: Reg) -> Reg:
 def _saturate(x: Reg, dtype: DType) -> Reg:
     """NaN gives 0. LLVM's own saturating conversion is not vectorised."""
     low, high = limits(dtype)
-    inside = larger(select(x.is_nan(), 0.0, x), float(low))
+    inside = larger(select(x.is_nan(), 0.0, x), float(low)) if low else select(x > 0.0, x, 0.0)
     if dtype.itemsize < 4:
         return smaller(inside, float(high)).to(I32).to(dtype)
     beyond = inside >= float(high + 1)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import LlvmDefinition, LlvmFunction
 from stolon.codegen.cpu import lower_contractions, machine, ordered
+from stolon.codegen.cpu.chains.joining import chained
 from stolon.codegen.cpu.classical.coupling import couple_pairs
 from stolon.codegen.cpu.classical.trees import tree_ensemble
 from stolon.codegen.cpu.epilogue import RowEpilogue
@@ -15,6 +16,7 @@ from stolon.codegen.cpu.selection import lowering as selection
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.schedule.backend import AddLaunch, Backend
+from stolon.codegen.schedule.schedule import Step
 from stolon.core.dims import Dim
 from stolon.program.program import CPU
 
@@ -34,13 +36,20 @@ class CpuBackend(Backend):
     def over_result(
         self, work: Assignment, family: str, result: Buffer, rows: Dim, columns: Dim
     ) -> Assignment | None:
-        """A dot can also deal its columns out to heads, if no vector then spans two."""
-        if (fused := work.over_matrix(result, rows, (columns,))) or family != "dot":
+        """Columns can also be dealt out, to heads or to neighbouring pixels, if no vector then spans two."""
+        if fused := work.over_matrix(result, rows, (columns,)):
             return fused
-        head = next((n for n, step in zip(work.shape, work.destination.strides, strict=True) if step == 1), 1)
-        if not lower_contractions.holds_whole_vectors(head, self.target) or columns % head != 0:
+        inner = next(
+            (n for n, step in zip(work.shape, work.destination.strides, strict=True) if step == 1), 1
+        )
+        if not isinstance(columns, int) or not isinstance(inner, int) or not inner or columns % inner:
             return None
-        return work.over_matrix(result, rows, (columns // head, head))
+        runs = (n for n in range(columns // 2 // inner * inner, 0, -inner) if columns % n == 0)
+        whole = (n for n in runs if lower_contractions.holds_whole_vectors(n, self.target))
+        return next(filter(None, (work.over_matrix(result, rows, (columns // n, n)) for n in whole)), None)
+
+    def joined(self, steps: list[Step]) -> list[Step]:
+        return chained(steps)
 
     def reduction(self, launch: AddLaunch, work: Assignment) -> None:
         launch("reduction", reduction, work)

@@ -1,6 +1,6 @@
 """The frame of every kernel: its arguments, its share of the work, and loops over vectors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from stolon.backends.cpu.target import Target
@@ -33,15 +33,25 @@ class CpuKernel(Kernel, LlvmFunction):
         LlvmFunction.__init__(self, target, 4)
         self.lanes = target.lanes
         self.helpers: dict[str, tuple[int, Callable[[LlvmFunction], None]]] = {}
+        self.in_scratch: dict[Buffer, Reg] = {}  # where those would start, of which only some rows exist
 
     def text(self, name: str) -> str:
         return self.finish(name).text
 
     def reads(self, buffer: Buffer) -> CpuPointer:
+        if buffer in self.in_scratch:
+            return self.writes(buffer)
         return CpuPointer.at(self._to_read(buffer), buffer.dtype, invariant=buffer not in self._in_step)
 
     def writes(self, buffer: Buffer) -> CpuPointer:
-        return CpuPointer.at(self._to_write(buffer), buffer.dtype)
+        address = self.in_scratch[buffer] if buffer in self.in_scratch else self._to_write(buffer)
+        return CpuPointer.at(address, buffer.dtype)
+
+    @contextmanager
+    def overwriting(self, results: Mapping[Buffer, list[Buffer]]) -> Iterator[None]:
+        in_memory = {source: own for source, own in results.items() if self.in_scratch.keys().isdisjoint(own)}
+        with super().overwriting(in_memory):
+            yield
 
     def element(self, tensor: Lazy, point: Sequence[Index]) -> CpuPointer:
         """Where to read a stored tensor."""
@@ -78,6 +88,12 @@ class CpuKernel(Kernel, LlvmFunction):
         if size == extent or (isinstance(size, int) and extent % size == 0):
             return start, self.size(size)
         return start, least(self.size(extent) - start, self.size(size))
+
+    def even_block(self, number: Index, blocks: Dim, extent: Dim, multiple: int = 1) -> tuple[Index, Index]:
+        """One of `blocks` whose lengths differ by at most a `multiple`."""
+        parts, count = self.size(ceil_div(extent, multiple)), self.size(maximum(blocks, 1))
+        start, stop = (edge * parts // count * multiple for edge in (number, number + 1))
+        return start, least(stop, self.size(extent)) - start
 
     def each_vector(
         self, count: Index, body: VectorStep, lanes: int | None = None, whole: bool = False

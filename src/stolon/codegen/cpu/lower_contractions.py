@@ -1,56 +1,42 @@
-"""Lowers dot, convolution, pooling and attention. Each is deferred, to take in the work that follows it."""
+"""Lowers dot and attention. Each is deferred, to take in the work that follows it."""
 
-import math
 from dataclasses import replace
 from functools import partial
 
 from stolon.backends.cpu.target import Target
+from stolon.codegen.cpu import lower_convolutions as convolutions
 from stolon.codegen.cpu.attention import pages
 from stolon.codegen.cpu.attention.forward import attention as attention_kernel
 from stolon.codegen.cpu.attention.gradient import AttentionGradient
 from stolon.codegen.cpu.attention.gradient import attention_gradient as attention_gradient_kernel
 from stolon.codegen.cpu.attention.paged import PagedAttention, attend_to_pages, merge_partials
 from stolon.codegen.cpu.matmul.byte_tile import ByteTile, can_multiply_bytes, round_rows, rounded_words
-from stolon.codegen.cpu.matmul.matmul import matmul
 from stolon.codegen.cpu.matmul.packed import PackedMatrix, byte_matmul, float_matmul
 from stolon.codegen.cpu.matmul.panels import cut_into_panels
 from stolon.codegen.cpu.matmul.rows import Rows
 from stolon.codegen.cpu.matmul.tile import FLOATS
-from stolon.codegen.cpu.matmul.winograd import winograd
-from stolon.codegen.cpu.matmul.winograd_plan import plan_winograd
-from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Literal, accesses, varies_along
 from stolon.codegen.formats import choose_format, packed_tables
 from stolon.codegen.formats.blocks import BlockFormat
-from stolon.codegen.formats.integers import widened
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.contractions import (
     Attention,
-    Stencil,
     as_rows,
-    channels_first,
     dot_shape,
     gradient_places,
-    is_depthwise,
-    is_one_pixel,
     stepped,
-    stored_by_pixel,
     transposed,
-    weights_by_tap,
-    windowed_shape,
     with_fewest_batches,
 )
 from stolon.codegen.schedule.schedule import Schedule
-from stolon.core.dims import Dim, product
+from stolon.core.dims import Dim
 from stolon.core.dtypes import F32, I32
 from stolon.ir.cache_layer import PAGE_LENGTH, CacheLayer
 from stolon.ir.primitives.contractions import Steps
-from stolon.ir.window import Window
 
 LONG_SEQUENCE = 512
-FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
 
 Masks = dict[Lazy, Lazy]  # as attention reads them; every layer has the same
 
@@ -60,8 +46,8 @@ def rules(target: Target) -> dict[str, Rule]:
     return {
         "dot": partial(dot, target=target),
         "packed_dot": partial(packed_dot, target=target, rounded={}),
-        "conv": partial(conv, target=target),
-        "pool": pool,
+        "conv": partial(convolutions.conv, target=target),
+        "pool": convolutions.pool,
         "attention": partial(attention, target=target, masks=masks),
         "attention_gradient": partial(attention_gradient, masks=masks),
         "append_to_pages": append_to_pages,
@@ -71,12 +57,12 @@ def rules(target: Target) -> dict[str, Rule]:
 
 def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     shape, format = dot_shape(a, b), choose_format(a.dtype, b, target)
-    a, b = format.left_operand(schedule, a, -1), format.right_operand(schedule, b)
-    a, b = with_fewest_batches(schedule, schedule.store(a), schedule.store(b))
+    stored, private = schedule.store_for_one(format.left_operand(schedule, a, -1))
+    a, b = with_fewest_batches(schedule, stored, schedule.store(format.right_operand(schedule, b)))
     panels = replace(cut_into_panels(b, format, target), warm=schedule.repeated)
     if panels.packed:
         schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
-    write = partial(matmul, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
+    write = convolutions.matmul_kernel(Rows(a, len(b.shape) - 2), panels, stored, private, grouped=False)
     return schedule.defer("dot", write, b.dtype, shape)
 
 
@@ -107,48 +93,6 @@ def packed_dot(
             schedule.launch("round", round_rows, rows, rounded[x, format], format)
         write = partial(byte_matmul, left=rounded[x, format], right=right)
     return schedule.defer("dot", write, F32, (*x.shape[:-1], columns))
-
-
-def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: Target) -> Lazy:
-    filters, depth, taps = weights.shape[0], weights.shape[1], math.prod(window.sizes)
-    shape = windowed_shape(x, filters, window)
-    by_tap = weights_by_tap(schedule, weights, groups)
-    if is_depthwise(weights, groups):
-        if x.dtype.itemsize == 1:
-            x, by_tap = widened(schedule, x, I32), widened(schedule, by_tap, I32)
-        return Stencil.depthwise(schedule, x, window, by_tap).deferred(schedule, stencil, x.dtype)
-    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
-        by_patches = partial(winograd, data=stored_by_pixel(schedule, x), plan=plan)
-        return channels_first(schedule.defer("winograd", by_patches, F32, shape))
-
-    by_group = (x.shape[0], groups, depth, *x.shape[2:])
-    format = choose_format(x.dtype, weights, target)
-    if format.factors > 1:
-        x = format.left_operand(schedule, schedule.reshape(x, by_group), 2)
-    elif x.shape[1] in range(FEW_CHANNELS) and not schedule.awaited(x) and x.natural_order()[-1] != 1:
-        x, window = _without_padding(schedule, x, window)
-        x = schedule.reshape(schedule.store(x), (*by_group[:3], *x.shape[2:]))
-    else:
-        x = schedule.reshape(schedule.store(x, inner=1), by_group)
-    by_tap = format.right_operand(schedule, by_tap)
-    data = x.transpose([1, 0, *range(3, len(x.shape)), 2])
-    is_plain = is_one_pixel(window)
-    flat = data.reshape((groups, product(data.shape[1:-1]), data.shape[-1])) if is_plain else None
-    rows = Rows(flat, 1) if flat else Rows(data, 1, window)
-    matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
-    write = partial(matmul, left=rows, right=cut_into_panels(matrix, format, target), grouped=True)
-    return channels_first(schedule.defer("conv", write, matrix.dtype, shape))
-
-
-def _without_padding(schedule: Schedule, x: Lazy, window: Window) -> tuple[Lazy, Window]:
-    """The kernel's row of zeros stands in only for contiguous channels, so others are padded in memory."""
-    if set(window.pads) != {(0, 0)}:
-        x = lower_maps.pad(schedule, x, Lazy((), Literal(x.dtype, 0)), pads=((0, 0), (0, 0), *window.pads))
-    return x, window._replace(pads=((0, 0),) * len(window.pads))
-
-
-def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
-    return Stencil(stored_by_pixel(schedule, x), window, combine).deferred(schedule, stencil, x.dtype)
 
 
 def attention(

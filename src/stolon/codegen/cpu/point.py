@@ -6,8 +6,8 @@ from stolon.codegen.builder.evaluator import Evaluator
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.expressions.terms import Access
-from stolon.core.dims import bounds
-from stolon.core.dtypes import I32, I64, DType
+from stolon.core.dims import Dim, bounds
+from stolon.core.dtypes import BOOL, I32, I64, DType
 
 
 @dataclass
@@ -50,9 +50,13 @@ class VectorPoint(Evaluator):
         pointer = self.kernel.reads(access.buffer).view(dtype) + start
         if spread is None and stride in (0, 1):
             return pointer.load(self.lanes if stride else 1, self.mask)
+        if spread is None and stride in (2, 3, 4) and self.mask is None and dtype.itemsize == 4:
+            count = self.lanes * stride  # loads and a shuffle are far quicker than a gather
+            within = self.kernel.vector([lane <= count - stride for lane in range(count)], BOOL)
+            return pointer.load(count, within).shuffle(range(0, count, stride))
         return pointer.gather(self._lane_offsets(access, spread), self.mask)
 
-    def _stride(self, access: Access) -> object:
+    def _stride(self, access: Access) -> Dim:
         return access.strides[self.axis] if self.lanes > 1 else 0
 
     def _lane_offsets(self, access: Access, spread: Reg | None) -> Reg:

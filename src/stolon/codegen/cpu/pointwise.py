@@ -7,12 +7,15 @@ enough for the lines that one row touches to serve the next rows too.
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
+from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.expressions.assignment import Assignment
-from stolon.codegen.expressions.terms import accesses
+from stolon.codegen.expressions.lazy import Lazy, likely
+from stolon.codegen.expressions.terms import Access, Buffer, Term, accesses
 from stolon.core.dims import ceil_div, maximum, minimum
+from stolon.core.dtypes import F32
 
 TILE_ELEMENTS = 4096
-TRANSPOSING_WIDTH = 128
+TRANSPOSING_WIDTH, SHORTEST_TRANSPOSED, MOST_TRANSPOSED = 128, 8, 2
 
 
 def pointwise(k: CpuKernel, assignment: Assignment) -> None:
@@ -28,12 +31,28 @@ def pointwise(k: CpuKernel, assignment: Assignment) -> None:
     with k.overwriting(work.in_place()), k.share(grid, cost) as (*indices, row_block, column_block):
         top, rows = k.block(row_block, tile_height, height)
         left, columns = k.block(column_block, tile_width, width)
-        with k.loop(top, top + rows) as row:
+        pitch, turned = ceil_div(tile_width, k.lanes) * k.lanes, {}
+        for access in _crosswise(work):
+            turned[access] = k.scratch(F32, (tile_height + k.lanes) * pitch)
+            corner, across = k.element(Lazy(work.shape, access), [*indices, top, left]), access.strides[-1]
+            transpose(k, corner, k.size(across), columns, rows, turned[access], k.size(pitch))
+        with k.loop(0, rows) as row:
 
             def step(column: Index, mask: Reg | None) -> None:
-                VectorPoint(k, [*indices, row, left + column], lanes, mask).assign(work)
+                given: dict[Term | Buffer, Reg] = {
+                    x: (tile + (row * k.size(pitch) + column)).load(lanes) for x, tile in turned.items()
+                }
+                VectorPoint(k, [*indices, top + row, left + column], lanes, mask, given=given).assign(work)
 
             k.each_vector(columns, step, lanes, whole=width % lanes == 0)
+
+
+def _crosswise(work: Assignment) -> list[Access]:
+    """The operands that are worth transposing a tile at a time, in registers."""
+    if min(map(likely, work.shape[-2:])) < SHORTEST_TRANSPOSED:
+        return []
+    stored = (x for x in accesses(work.value) if x.dtype == F32 and not x.lookups)
+    return [x for x in stored if x.strides[-2] == 1 and x.strides[-1] not in (0, 1)][:MOST_TRANSPOSED]
 
 
 def _nest(assignment: Assignment) -> Assignment:

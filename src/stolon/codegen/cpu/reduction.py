@@ -12,8 +12,9 @@ from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.expressions.assignment import Assignment
+from stolon.codegen.expressions.lazy import likely
 from stolon.codegen.expressions.terms import Apply, Buffer, Reduce, Term, accesses, reductions, walk
-from stolon.core.dims import bounds, ceil_div, product
+from stolon.core.dims import Dim, bounds, ceil_div, product
 from stolon.core.dtypes import F32
 
 BLOCK = 4096  # a longer axis is summed in blocks, which keeps the rounding error of a long sum small
@@ -27,7 +28,7 @@ def reduction(k: CpuKernel, assignment: Assignment) -> None:
     swept, inner = dict(work.pair.sweep), len(work.shape) - 1
     grid = [1 if axis in swept else size for axis, size in enumerate(work.shape)]
     along_rows = inner in swept
-    lanes = k.lanes * (1 if along_rows else _strip_vectors(work, k.lanes))
+    lanes = k.lanes * (1 if along_rows else _strip_vectors(work, k.lanes, grid))
     grid[inner] = 1 if along_rows else ceil_div(grid[inner], lanes)
     vectors = ceil_div(product(swept.values()) * (1 if along_rows else lanes), k.lanes)
 
@@ -42,7 +43,7 @@ def reduction(k: CpuKernel, assignment: Assignment) -> None:
         row.write()
 
 
-def _strip_vectors(work: Assignment, lanes: int) -> int:
+def _strip_vectors(work: Assignment, lanes: int, grid: list[Dim]) -> int:
     """Memory delivers neighbouring lines faster than single ones, and their sums run side by side."""
     is_plain = all(
         term.op in PLAIN if isinstance(term, Apply) else term.dtype == F32 for term in walk(work.value)
@@ -50,7 +51,8 @@ def _strip_vectors(work: Assignment, lanes: int) -> int:
     columns = work.shape[-1]
     if not (is_plain and isinstance(columns, int)):
         return 1
-    return next((n for n in (4, 2) if columns % (n * lanes) == 0 and columns >= FEWEST_STRIPS * n * lanes), 1)
+    room = columns * likely(product(grid[:-1])) // FEWEST_STRIPS
+    return next((n for n in (4, 2) if columns % (n * lanes) == 0 and room >= n * lanes), 1)
 
 
 class _Row:

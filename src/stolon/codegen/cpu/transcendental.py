@@ -5,24 +5,31 @@ The coefficients are minimax fits of relative error, lowest power first.
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from typing import cast
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfit
 
 from stolon.codegen.builder.values import Reg, fma, larger, operation, select, smaller
 from stolon.core.dtypes import F32, F64, I32, I64, U32
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first times an exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_EXP = [1, 1, 0.5, 0.16666518, 0.041666206, 0.008368902, 0.0013950508]
 
 
 def exp(x: Reg) -> Reg:
     vanishes = x < -104.0  # kept out of the arithmetic, where an underflow would be slow
     reduced, exponent = _split_exponent(smaller(select(vanishes, 0.0, x), 89.0))
-    series = _polynomial(reduced, [1, 1, 0.5, 0.16666518, 0.041666206, 0.008368902, 0.0013950508])
-    return select(vanishes, 0.0, _scale(series, exponent))
+    return select(vanishes, 0.0, _scale(_polynomial(reduced, _EXP), exponent))
 
 
 def softmax_exp(x: Reg, lowest: float = -87.33) -> Reg:
     """exp for x <= 0. It is 0 below `lowest`, and so never a subnormal number, which would be slow."""
-    reduced, exponent = _split_exponent(larger(x, lowest))
+    inside = x if _is_avx512(x) else larger(x, lowest)  # there the lanes that are not selected cost nothing
+    exponent = fma(inside, 1 / math.log(2), _ROUNDER) - _ROUNDER
+    reduced = fma(exponent, -math.log(2), inside)  # this errs far less than the rounding of x did
     series = _polynomial(reduced, [1, 0.9999997, 0.49999148, 0.16667637, 0.04189809, 0.008290319])
     return select(x < lowest, 0.0, _scale(series, exponent, normal=True))
 
@@ -35,7 +42,7 @@ def _split_exponent(x: Reg) -> tuple[Reg, Reg]:
 
 def _scale(x: Reg, exponent: Reg, *, normal: bool = False) -> Reg:
     """x * 2**exponent. `normal` promises that the power is a normal number."""
-    if x.lanes == 16 and x.function.has("avx512f"):
+    if _is_avx512(x):
         return x.function.call(
             "llvm.x86.avx512.mask.scalef.ps.512", [x, exponent, x, "i16 -1", "i32 4"], F32, 16
         )
@@ -47,11 +54,14 @@ def _scale(x: Reg, exponent: Reg, *, normal: bool = False) -> Reg:
 
 
 def sigmoid(x: Reg) -> Reg:
-    return 1.0 / (exp(-x) + 1.0)
+    reduced, exponent = _split_exponent(smaller(larger(-x, -32.0), 89.0))  # beside 1, the rest is nothing
+    return 1.0 / (_scale(_polynomial(reduced, _EXP), exponent) + 1.0)
 
 
 def erf(x: Reg) -> Reg:
     """Away from 0 it is 1 - 2**p(x), so that GELU's 1 + erf(x) keeps what digits it can."""
+    if _is_avx512(x):
+        return _erf_by_pieces(x)
     size = smaller(abs(x), 4.0)
     odd = [0.12837915, -0.37612507, 0.11281955, -0.026771288, 0.004999608, -0.00060218346]
     near = fma(size, _polynomial(size * size, odd), size)
@@ -60,6 +70,32 @@ def erf(x: Reg) -> Reg:
     whole = power + _ROUNDER - _ROUNDER
     series = _polynomial(power - whole, [1, 0.693147, 0.24022242, 0.055507347, 0.009671519, 0.0013264295])
     return operation("copysign", select(size < 0.92, near, 1.0 - _scale(series, whole, normal=True)), x)
+
+
+def _erf_by_pieces(x: Reg) -> Reg:
+    """A quartic around each multiple of 1/8. Two registers hold one coefficient of all 32."""
+    f, rounder, size = x.function, _ROUNDER / 8, smaller(abs(x), 31 / 8)
+    marked = size + rounder
+    offset, piece = size - (marked - rounder), marked.view(I32)
+    halves = ([f.vector(half, F32) for half in (row[:16], row[16:])] for row in reversed(_erf_pieces()))
+    total, *others = (f.call("llvm.x86.avx512.vpermi2var.ps.512", [a, piece, b], F32, 16) for a, b in halves)
+    for coefficient in others:
+        total = fma(total, offset, coefficient)
+    return operation("copysign", total, x)
+
+
+@cache
+def _erf_pieces() -> list[list[float]]:
+    """[power][piece]. The first piece is x times a cubic, so that it stays accurate near 0. The last is 1."""
+    nodes, values = np.cos(np.pi * (np.arange(32) + 0.5) / 32) / 16, np.vectorize(math.erf)
+    near = (nodes + 1 / 16) / 2
+    first = [0, *polyfit(near, values(near) / near, 3)]
+    middle = [polyfit(nodes, values(nodes + piece / 8), 4) for piece in range(1, 31)]
+    return cast("list[list[float]]", np.transpose([first, *middle, [1, 0, 0, 0, 0]]).tolist())
+
+
+def _is_avx512(x: Reg) -> bool:
+    return x.lanes == 16 and x.function.has("avx512f")
 
 
 def tanh(x: Reg) -> Reg:

@@ -129,11 +129,15 @@ class Assignment:
         reads = [access for access in accesses(self.value) if access.buffer is source]
         if self.pair.sweep or any(a.lookups or a.offset != 0 or a.strides != reads[0].strides for a in reads):
             return None
+        return self.as_matrix(reads[0].strides, rows, columns)
+
+    def as_matrix(self, strides: Shape, rows: Dim, columns: Shape) -> Assignment | None:
+        """Rewritten to visit a dense matrix, which it reaches through `strides`, in that one's order."""
         order: list[int] = []
         unused = [axis for axis, size in enumerate(self.shape) if size != 1]
         step: Dim = 1
         while unused:
-            axis = next((axis for axis in unused if reads[0].strides[axis] == step), None)
+            axis = next((axis for axis in unused if strides[axis] == step), None)
             if axis is None:
                 return None
             order, step = [axis, *order], step * self.shape[axis]

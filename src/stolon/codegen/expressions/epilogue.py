@@ -5,14 +5,14 @@ from functools import cached_property
 
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Buffer
-from stolon.core.dims import Dim, Shape
+from stolon.core.dims import Dim, Shape, product
 
 
 @dataclass(frozen=True)
 class Epilogue:
     """No result may be finished twice, since it may have overwritten what it was made from."""
 
-    work: Assignment  # its last axis or two run over the columns of `result`, and the others over the rows
+    work: Assignment  # its last axes run over the columns of `result`, and the others over the rows
     result: Buffer  # the raw matrix, which is never stored
     columns: Dim
 
@@ -22,7 +22,10 @@ class Epilogue:
 
     @property
     def row_shape(self) -> Shape:
-        return self.work.shape[: -1 if self.work.shape[-1] == self.columns else -2]
+        shape = self.work.shape
+        return shape[
+            : next(axis for axis in reversed(range(len(shape))) if product(shape[axis:]) == self.columns)
+        ]
 
     @property
     def column_shape(self) -> Shape:

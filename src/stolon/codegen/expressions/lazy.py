@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from stolon.codegen.expressions.terms import Access, Buffer, Term, accesses, map_accesses, varies_along
-from stolon.core.dims import Dim, Shape, evaluate, exact_quotient, product
+from stolon.core.dims import Dim, Shape, evaluate, exact_quotient, product, symbols_in
 from stolon.core.dtypes import U8, Array, DType
 from stolon.ir.window import Window
 from stolon.storage.pieces import contiguous
@@ -159,6 +160,11 @@ class Lazy:
 def typical(dim: Dim) -> int:
     """A value for ordering strides. It is large, so that no axis vanishes after a few strided layers."""
     return dim if isinstance(dim, int) else evaluate(dim, defaultdict(lambda: 1 << 20))
+
+
+def likely(dim: Dim) -> int:
+    """A value for choosing kernels. An input's first axis is often a batch of 1, and its others are long."""
+    return evaluate(dim, {name: 1 if re.fullmatch(r"in\d+\.0", name) else 1024 for name in symbols_in(dim)})
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

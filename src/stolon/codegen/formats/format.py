@@ -21,6 +21,7 @@ from stolon.storage.scratch import Box
 AnyTarget: TypeAlias = Target | GpuTarget
 
 SMALLEST_DIVIDED = 2 << 20  # bytes of weights that a memory limit may take a few panels at a time
+TALLEST_TILE = 8  # each row's address takes one of x86's 15 general registers
 
 
 class TileShape(NamedTuple):
@@ -33,11 +34,6 @@ class TileShape(NamedTuple):
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
-
-    @property
-    def table_width(self) -> int:
-        """Addresses of rows are computed together, in a vector of this many."""
-        return 1 << (self.rows - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -64,6 +60,13 @@ class WeightFormat:
     def largest_tile(self, target: Target) -> TileShape:
         """As many sums as leave registers for one row of a panel and a broadcast."""
         return TileShape(6, (target.registers - 1) // (6 + 1), target.lanes_for(self.dtype))
+
+    def tiles(self, target: Target) -> list[TileShape]:
+        """Those that a matmul may choose from. Narrow ones are taller, to have as many sums in flight."""
+        _, widest, lanes = largest = self.largest_tile(target)
+        others = [n for n in range(widest + 1, 0, -1) if n != widest]
+        shapes = [TileShape(min((target.registers - 1) // n - 1, TALLEST_TILE), n, lanes) for n in others]
+        return [largest, *(shape for shape in shapes if shape.rows >= shape.vectors and shape.rows > 4)]
 
     # While compiling
 

@@ -90,7 +90,8 @@ def conv(
     shape, dtype = windowed_shape(x, filters, window), _sum_dtype(x)
     by_tap = weights_by_tap(schedule, weights, groups)
     if is_depthwise(weights, groups):
-        return Stencil.depthwise(schedule, _unwidened(x), window, by_tap).deferred(schedule, stencil, dtype)
+        work = Stencil.depthwise(schedule, _unwidened(x), window, by_tap)
+        return work.deferred(schedule, partial(stencil, work=work), dtype)
 
     is_plain = is_one_pixel(window)
     suits_blas = target.has_blas and is_plain and groups == 1
@@ -109,7 +110,7 @@ def conv(
 
 def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
     work = Stencil(stored_by_pixel(schedule, _unwidened(x)), window, combine)
-    return work.deferred(schedule, stencil, x.dtype)
+    return work.deferred(schedule, partial(stencil, work=work), x.dtype)
 
 
 def attention(

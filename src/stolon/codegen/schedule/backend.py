@@ -47,6 +47,10 @@ class Backend(ABC):
         """`work` as the kernel that makes the matrix `result` would do it, or None if that cannot."""
         return work.over_matrix(result, rows, (columns,))
 
+    def joined(self, steps: list[Any]) -> list[Any]:
+        """A schedule's steps, with any of its kernels that are better run as one."""
+        return steps
+
     @abstractmethod
     def reduction(self, launch: AddLaunch, work: Assignment) -> None:
         """In any number of launches, with temporary buffers between them."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from stolon.codegen.builder.kernel import Kernel
@@ -167,4 +166,4 @@ class Stencil(NamedTuple):
 
     def deferred(self, schedule: Schedule, write: Callable[..., None], dtype: DType) -> Lazy:
         family, shape = "depthwise" if self.weights else "pool", (*self.pixels, self.data.shape[-1])
-        return channels_first(schedule.defer(family, partial(write, work=self), dtype, shape))
+        return channels_first(schedule.defer(family, write, dtype, shape))

@@ -1,11 +1,12 @@
 """Lowers the primitives that fuse: elementwise work, views, indexing and reductions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from stolon.codegen.expressions.assignment import Assignment
-from stolon.codegen.expressions.lazy import Lazy, typical
+from stolon.codegen.expressions.lazy import Lazy, likely, typical
 from stolon.codegen.expressions.terms import (
     Access,
     Apply,
@@ -24,12 +25,13 @@ from stolon.core.dims import Dim, Shape, bounds, product
 from stolon.core.dtypes import BOOL, I64, U8, Array, DType, is_float, is_native
 from stolon.ir.graph import Node
 from stolon.ir.primitive import joint_shape
-from stolon.program.program import LOOKUP
+from stolon.program.program import CPU, LOOKUP
 from stolon.storage import pieces
 
 LARGEST_TERM = 96  # bounds a kernel's size, and with it the time to compile
 CHEAP = 8  # work up to this many instructions is repeated rather than stored
 SMALLEST_TABLE, SHORTEST_ROW = 2 << 20, 64  # bytes
+MANY_PIXELS = 700
 
 
 def constant(array: Array) -> Lazy:
@@ -134,11 +136,28 @@ def view(schedule: Schedule, node: Node, value: Lazy) -> Lazy:
 
 
 def reduce(schedule: Schedule, value: Lazy, *, combine: str, axes: tuple[int, ...]) -> Lazy:
+    if line := _outer_lines(schedule, value, axes):
+        value = reduce(
+            schedule, value, combine=combine, axes=tuple(axis for axis in axes if axis not in line)
+        )
+        return reduce(schedule, schedule.store(value), combine=combine, axes=line)
     sweep = tuple((axis, value.shape[axis]) for axis in axes)
     if value.sweep not in ((), sweep) or schedule.awaited(value):
         value = schedule.store(value)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(value.shape))
     return _bounded(schedule, Lazy(shape, Reduce(value.dtype, combine, value.term), sweep))
+
+
+def _outer_lines(schedule: Schedule, value: Lazy, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The axis to leave for a second launch, if this pools a large image whose channels are last.
+
+    Each line is then read in order, by the thread that wrote it.
+    """
+    order = [axis for axis in value.natural_order() if value.shape[axis] != 1]
+    swept = [axis for axis in order if axis in axes]
+    if len(swept) < 2 or order[-1] in axes or value.sweep or schedule.backend.device != CPU:
+        return ()
+    return (swept[0],) if likely(product(value.shape[axis] for axis in swept)) >= MANY_PIXELS else ()
 
 
 def gather(schedule: Schedule, data: Lazy, *indices: Lazy, axis: int) -> Lazy:
@@ -228,9 +247,16 @@ def concat(schedule: Schedule, *parts: Lazy, axis: int, order: list[int] | None 
     return result
 
 
-def pad(schedule: Schedule, value: Lazy, fill: Lazy, *, pads: tuple[tuple[Dim, Dim], ...]) -> Lazy:
+def pad(
+    schedule: Schedule,
+    value: Lazy,
+    fill: Lazy,
+    *,
+    pads: tuple[tuple[Dim, Dim], ...],
+    order: Sequence[int] = (),
+) -> Lazy:
     shape = tuple(low + size + high for size, (low, high) in zip(value.shape, pads, strict=True))
-    result = Lazy.empty(value.dtype, shape, value.natural_order())
+    result = Lazy.empty(value.dtype, shape, order or value.natural_order())
     fill = schedule.reshape(fill if is_cheap(schedule, fill) else schedule.store(fill), (1,) * len(shape))
     inside = result
     for axis, (size, (low, high)) in enumerate(zip(value.shape, pads, strict=True)):

@@ -12,7 +12,7 @@ from stolon.codegen.schedule import lower_maps, lower_recurrence
 from stolon.codegen.schedule.backend import Backend, Rule
 from stolon.codegen.schedule.fusion import Fusion, is_elementwise, plan_fusion
 from stolon.codegen.schedule.placement import Sites, converts_narrow, place, runs_on_host
-from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep, Schedule
+from stolon.codegen.schedule.schedule import HostStep, Schedule, Step
 from stolon.codegen.schedule.tied_tables import share_tied_tables
 from stolon.core.dtypes import is_native
 from stolon.ir.graph import Graph, Node, Value
@@ -31,7 +31,7 @@ _RULES: dict[str, Rule] = {
 
 class Lowered(NamedTuple):
     inputs: list[Buffer]
-    steps: list[KernelStep | HostStep | RepeatStep]
+    steps: list[Step]
     outputs: list[Lazy]
     device: str  # where state lies
 
@@ -50,7 +50,8 @@ def lower(graph: Graph, placement: Placement, backends: Mapping[str, Backend]) -
             schedule.backend = home
             results[index] = schedule.dense(results[index])
     share_tied_tables(schedule)
-    return Lowered([x.buffer for x in inputs], schedule.steps, results, placement.device)
+    steps = backends[CPU].joined(schedule.steps)
+    return Lowered([x.buffer for x in inputs], steps, results, placement.device)
 
 
 def _walk(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import Lazy, reshape_groups, typical
@@ -19,6 +19,9 @@ class KernelStep(NamedTuple):
     write: Callable[[Any], None]  # takes the back end's builder
     origin: Origin
     backend: Backend
+    # What `write` is made of, so that a back end can join kernels.
+    parts: tuple[Any, Any] | None = None  # one that was deferred, and its epilogue
+    work: Assignment | None = None  # or elementwise work
 
 
 class HostStep(NamedTuple):
@@ -30,6 +33,9 @@ class HostStep(NamedTuple):
 class RepeatStep(NamedTuple):
     times: Dim
     body: list[KernelStep]
+
+
+Step: TypeAlias = KernelStep | HostStep | RepeatStep
 
 
 class TableLookup(NamedTuple):
@@ -75,7 +81,7 @@ class Schedule:
 
     def __init__(self, backend: Backend, *, repeated: bool = False) -> None:
         self.backend, self.repeated = backend, repeated
-        self.steps: list[KernelStep | HostStep | RepeatStep] = []
+        self.steps: list[Step] = []
         self.origin = Origin("", "")
         self.lookups: dict[int, TableLookup] = {}  # by their places in `steps`
         self.lookup_indices: dict[Lazy, Lazy] = {}  # each with its dense form
@@ -127,7 +133,10 @@ class Schedule:
         if work.pair.sweep:
             self.backend.reduction(self.launch, work)
         else:
-            self.launch("pointwise", self.backend.pointwise, work)
+            write = self.backend.pointwise
+            self.steps.append(
+                KernelStep("pointwise", lambda k: write(k, work), self.origin, self.backend, work=work)
+            )
 
     def store(self, value: Lazy, *, inner: int | None = None) -> Lazy:
         """`value` in memory, contiguous along `inner` if that is given. A broadcast stays one."""
@@ -136,6 +145,14 @@ class Schedule:
         if value.is_stored and (inner is None or value.access.strides[inner] == 1):
             return self.settled(value)
         return self._copy(value, inner)
+
+    def store_for_one(self, value: Lazy, *, inner: int | None = None) -> tuple[Lazy, bool]:
+        """As `store` does. It also says whether that memory is new, so that only the caller knows of it."""
+        is_whole = value.is_stored and product(value.shape) == value.buffer.count
+        if is_whole and self.awaited(value) and value.buffer not in self._fused:
+            return self._copy(value, inner), True  # which its kernel writes directly
+        stored = self.store(value, inner=inner)
+        return stored, not value.is_stored or stored.buffer is not value.buffer
 
     def store_for_export(self, value: Lazy) -> Lazy:
         """`value` in a buffer that holds nothing more, since buffers go to other devices whole."""
@@ -224,6 +241,7 @@ class Schedule:
     def _run(self, buffer: Buffer, work: Assignment) -> None:
         waiting = self._deferred[buffer]
         epilogue = waiting.backend.epilogue(work, buffer, waiting.columns)
+        family, write, origin, backend, *_ = waiting
         self.steps.append(
-            KernelStep(waiting.family, lambda k: waiting.write(k, epilogue), waiting.origin, waiting.backend)
+            KernelStep(family, lambda k: write(k, epilogue), origin, backend, (write, epilogue))
         )

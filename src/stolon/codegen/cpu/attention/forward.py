@@ -18,6 +18,7 @@ from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.terms import accesses
 from stolon.codegen.schedule.contractions import Attention
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32
@@ -95,21 +96,24 @@ class _QueryBlock:
         k, work = self.k, self.work
         mask = k.first_lanes(self.count - lane, k.lanes)
         before = (self.maxima + lane).load(k.lanes)
-        highest = k.variable(before)
+        even, odd = k.variable(before), k.variable(before)  # one maximum would wait for itself
         with k.loop(0, count) as row:
             cell = self.weights + row * self.pitch + lane
             indices, raw = [*self.head, self.first + lane, key + row], cell.load(k.lanes)
             point = VectorPoint(k, indices, k.lanes, mask, axis=-2, given={work.raw_scores: raw})
             cell.store(score := point.value(work.scores))
-            highest.set(larger(highest.get(), score))
-        (self.maxima + lane).store(highest.get())
-        shift = select(highest.get() > -math.inf, highest.get(), 0.0)  # every key so far may be masked
+            latest = larger(even.get(), score)
+            even.set(odd.get())
+            odd.set(latest)
+        (self.maxima + lane).store(highest := larger(even.get(), odd.get()))
+        shift = select(highest > -math.inf, highest, 0.0)  # every key so far may be masked
         added = k.variable(shift.like(0))
         with k.loop(0, count) as row:
             cell = self.weights + row * self.pitch + lane
             weight = softmax_exp(cell.load(k.lanes) - shift)
             cell.store(weight)
             added.set(added.get() + weight)
+            self._prefetch_biases(key + row, lane + k.lanes)
             with k.when(lane.equals(0)):
                 self._prefetch(work.values, key + row)
             ahead = key + row + KEY_BLOCK
@@ -129,6 +133,14 @@ class _QueryBlock:
         if tensor.access.strides[-1] == 1 and isinstance(tensor.shape[-1], int):
             for column in range(0, min(tensor.shape[-1], 256), CACHE_LINE // 4):
                 (self._row(tensor, row) + column).prefetch()
+
+    def _prefetch_biases(self, key: Reg, lane: Reg) -> None:
+        """What the scores of the next vector of queries will read, or else those of the next keys."""
+        k, is_past = self.k, lane >= self.pitch
+        point = [*self.head, self.first + select(is_past, 0, lane), select(is_past, key + KEY_BLOCK, key)]
+        for x in accesses(self.work.scores):
+            if x.buffer not in (None, self.work.raw_scores) and 0 not in x.strides[-2:] and not x.lookups:
+                k.element(Lazy((), x), point).prefetch()
 
     def _padded(self, size: Dim) -> Dim:
         return ceil_div(size, self.k.lanes) * self.k.lanes

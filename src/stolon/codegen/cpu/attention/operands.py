@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from stolon.codegen.builder.llvm import CpuPointer
-from stolon.codegen.builder.values import Index, Reg, least, select
+from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile
-from stolon.core.dtypes import F32, I64
+from stolon.codegen.cpu.matmul.tile import ADDRESSES, FLOATS, Operands, Tile, list_rows
+from stolon.core.dtypes import I64
+
+ROWS_AT_ONCE = 96
 
 
 class Matrix(NamedTuple):
@@ -29,15 +31,14 @@ def multiply(
     ahead: Index = 0,
     pace: int = 0,
 ) -> None:
-    """The first tile prefetches `pace` bytes from `ahead` on at each step."""
-    table = k.scratch(I64, tile.shape.table_width)
-    with k.loop(0, left.rows, tile.shape.rows) as top:
-        rows = k.vector(range(tile.shape.table_width), I64) + top
-        table.store(rows * (left.across * F32.itemsize) + left.start.address)
-        sums = out + top * (tile.sums_pitch or tile.shape.width)
-        shared = (least(left.rows - top, tile.shape.rows), table.address, 1, 0, left.depth, left.along)
-        fetched = ahead, select(top.equals(0), pace, 0)
-        tile.call(k, Operands(*shared, panel.address, sums.address, resume, *fetched))
+    """Meanwhile it prefetches `pace` bytes for each step of the depth, from `ahead` on."""
+    table, height = k.scratch(I64, ROWS_AT_ONCE + ADDRESSES), tile.shape.rows
+    with k.loop(0, left.rows, ROWS_AT_ONCE) as top:
+        rows, sums = least(left.rows - top, ROWS_AT_ONCE), out + top * (tile.sums_pitch or tile.shape.width)
+        list_rows(k, table, left.start + top * left.across, left.across, rows)
+        operands = Operands(rows, table.address, left.depth, panel.address, sums.address, resume)
+        shared = pace and pace // ((rows + (height - 1)) // height)
+        tile.call(k, operands._replace(step=left.along, ahead=ahead, pace=shared))
 
 
 def multiply_into_lanes(
@@ -45,9 +46,8 @@ def multiply_into_lanes(
 ) -> None:
     """`panel` and `out` have rows of `pitch` lanes, one for each query."""
     step = left.along if isinstance(left.along, int) else None
-    largest = FLOATS.largest_tile(k.target)
-    for vectors in range(1, largest.vectors + 1):
-        if isinstance(pitch, Reg) or pitch == vectors * k.lanes:
-            with k.when(k.index(pitch).equals(vectors * k.lanes)):
-                tile = Tile(FLOATS, largest._replace(vectors=vectors), step, streams=False)
-                multiply(k, tile, left, panel, out, resume)
+    widest = FLOATS.largest_tile(k.target).width
+    for shape in FLOATS.tiles(k.target):
+        if shape.width <= widest and (isinstance(pitch, Reg) or pitch == shape.width):
+            with k.when(k.index(pitch).equals(shape.width)):
+                multiply(k, Tile(FLOATS, shape, step, streams=False), left, panel, out, resume)

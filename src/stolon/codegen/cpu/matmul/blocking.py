@@ -2,23 +2,24 @@
 
 from typing import NamedTuple
 
+from stolon.backends.cpu.abi import THREADS
 from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.panels import Panels
 from stolon.codegen.cpu.matmul.rows import Rows
+from stolon.codegen.cpu.matmul.tile import LONGEST_RUN
 from stolon.core.dims import Dim, bounds, ceil_div, maximum, minimum, product
 
-BLOCK_TILES = 24  # the most tiles in a block of rows
-# This many rows take long enough to hide the arrival of their weights. Two such blocks are better than
-# one, since each thread then goes on with the rows that it has just written.
+BLOCK_ROWS = 144
+# This many rows take long enough to hide the arrival of their weights. Threads had better have such blocks
+# to themselves, since each then goes on with the rows that it has just written.
 STREAMING_ROWS = 60
-CHUNK_BYTES = 128 << 10  # of a panel: this chunk and the next share the L2 cache with the block's rows
+CHUNK_BYTES = 32 << 10  # of a panel, which stay in the first cache while the block's rows pass
 
 # Where the kernel packs, each block does so for itself, and blocks are taller.
-PACKING_TILES, PACKING_BYTES = 48, 96 << 10
+PACKING_ROWS, PACKING_BYTES = 288, 96 << 10
 CROSSWISE_BYTES = 32 << 10  # transposed rows fall into few of the cache's sets, so fewer steps fit
 WIDEST_SPAN = 6
-FEWEST_UNITS = 4
 
 
 class Chunks:
@@ -28,7 +29,7 @@ class Chunks:
         self.taps, self.depth = taps, depth
         self.parts = 1 if bounds(depth)[1] <= most else maximum(ceil_div(depth, most), 1)
         self.length = ceil_div(depth, self.parts) if isinstance(depth, int) else most
-        whole_taps = max(1, most // max(depth, 1)) if isinstance(depth, int) else 1
+        whole_taps = max(1, min(most, LONGEST_RUN) // max(depth, 1)) if isinstance(depth, int) else 1
         self.group = -(-taps // -(-taps // whole_taps))
         self.count = -(-taps // self.group) * self.parts
         self.single = self.count == 1
@@ -43,32 +44,28 @@ class Chunks:
 
 
 class Blocking(NamedTuple):
-    """A unit is one of `blocks` blocks of `tiles` tiles, by `span` panels. No block is empty."""
+    """A unit is one of `blocks` blocks of at most `tallest` rows, by `span` panels."""
 
     chunks: Chunks
     blocks: Dim
-    tiles: Dim
-    tallest: int  # bounds `tiles`
+    tallest: int
     span: Dim = 1
 
 
-def choose_blocking(left: Rows, right: Panels, depth: Dim, panels: Dim) -> Blocking:
+def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
     batch, rows, height = product(left.data.shape[: left.batch_rank]), product(left.extents), right.tile.rows
     room = CHUNK_BYTES if right.packed else CROSSWISE_BYTES if left.is_crosswise else PACKING_BYTES
     chunks = Chunks(left.taps, depth, room // (right.tile.width * right.format.dtype.itemsize))
+    tallest, panels = (BLOCK_ROWS if right.packed else PACKING_ROWS) // height * height, right.count
+    # Blocks shrink below their best height only to leave no thread without work.
+    wanted = THREADS if right.packed else 2 * THREADS
+    for_all = minimum(rows // (2 * height), ceil_div(wanted, maximum(batch * panels, 1)))
+    blocks = maximum(ceil_div(rows, tallest), for_all)
     if right.packed:
-        blocks = maximum(ceil_div(rows, height * BLOCK_TILES), minimum(rows // STREAMING_ROWS, 2))
-        return Blocking(chunks, blocks, _share(rows, height, blocks, BLOCK_TILES), BLOCK_TILES)
-
-    # A unit's panels share each chunk of its rows. Units shrink only to leave no thread without work.
-    wanted = minimum(rows // (2 * height), ceil_div(FEWEST_UNITS, maximum(batch * panels, 1)))
-    tiles = _share(rows, height, maximum(ceil_div(rows, height * PACKING_TILES), wanted), PACKING_TILES)
-    blocks = ceil_div(rows, height * maximum(tiles, 1))  # rounding up may have left nothing for the last
+        in_equal_shares = ceil_div(rows, tallest * THREADS) * THREADS
+        return Blocking(chunks, maximum(blocks, minimum(in_equal_shares, rows // STREAMING_ROWS)), tallest)
     if chunks.single:  # the next unit finds the rows in the cache
-        return Blocking(chunks, blocks, tiles, PACKING_TILES)
-    strips = maximum(ceil_div(panels, WIDEST_SPAN), ceil_div(FEWEST_UNITS, maximum(batch * blocks, 1)))
-    return Blocking(chunks, blocks, tiles, PACKING_TILES, maximum(ceil_div(panels, maximum(strips, 1)), 1))
-
-
-def _share(rows: Dim, height: int, blocks: Dim, tallest: int) -> Dim:
-    return minimum(ceil_div(ceil_div(rows, height), maximum(blocks, 1)), tallest)
+        return Blocking(chunks, blocks, tallest)
+    # A unit's panels share each chunk of its rows.
+    strips = maximum(ceil_div(panels, WIDEST_SPAN), ceil_div(wanted, maximum(batch * blocks, 1)))
+    return Blocking(chunks, blocks, tallest, maximum(ceil_div(panels, maximum(strips, 1)), 1))

@@ -5,6 +5,9 @@ the depth at a time, and prefetches the next chunk of weights meanwhile. The dep
 between threads, so every sum has one order.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
@@ -12,9 +15,9 @@ from stolon.codegen.cpu.matmul.blocking import choose_blocking
 from stolon.codegen.cpu.matmul.packing import Packer
 from stolon.codegen.cpu.matmul.panels import PanelReader, Panels
 from stolon.codegen.cpu.matmul.rows import Rows
-from stolon.codegen.cpu.matmul.tile import Operands, Tile
+from stolon.codegen.cpu.matmul.tile import ADDRESSES, Operands, Tile
 from stolon.codegen.formats.format import is_worth_dividing
-from stolon.core.dims import Dim, ceil_div, product
+from stolon.core.dims import Dim, ceil_div, maximum, product
 from stolon.core.dtypes import I64
 
 
@@ -22,26 +25,36 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
     batch, rows, columns = left.data.shape[: left.batch_rank], product(left.extents), right.matrix.shape[-1]
     depth, step = left.data.shape[-1] // right.format.factors, left.data.access.strides[-1]
-    short = depth if isinstance(depth, int) and 0 < depth < 8 else None
+    short = depth if isinstance(depth, int) and 0 < depth <= 8 else None
     known_step = step if isinstance(step, int) else None
     tile = Tile(right.format.unpacked, right.tile, known_step, short, crosswise=left.is_crosswise)
     dtype, (height, vectors, lanes) = right.format.dtype, right.tile
-    width, table_width = right.tile.width, right.tile.table_width
+    width, whole = right.tile.width, columns % lanes == 0
     k.flops = 2 * product(batch) * rows * columns * left.data.shape[-1] * left.taps
 
-    first_panel, panels = _panels_of_this_launch(k, right, ceil_div(columns, width))
-    chunks, blocks, block_tiles, tallest, span = choose_blocking(left, right, depth, panels)
-    kept = 1 if chunks.single else tallest  # tiles whose addresses and sums last from chunk to chunk
-    table = k.scratch(I64, kept * left.taps * table_width)
-    sums = k.scratch(dtype, span * kept * height * width)
-    cost = span * block_tiles * height * vectors * (depth * left.taps // 2 + epilogue.work.cost + 4)
+    first_panel, panels = _panels_of_this_launch(k, right)
+    chunks, blocks, tallest, span = choose_blocking(left, right, depth)
+    kept, pitch = height if chunks.single else tallest, tallest + ADDRESSES
+    table, sums = k.scratch(I64, left.taps * pitch), k.scratch(dtype, span * kept * width)
+    tall = maximum(rows // maximum(blocks, 1), height)  # fewer rows wait as long for their weights
+    cost = tall * span * vectors * (depth * left.taps // 2 + epilogue.work.cost + 4)
 
-    with k.share([*batch, blocks, ceil_div(panels, span)], cost) as (*group, block, strip):
-        top, taken = k.block(block, block_tiles * height, rows)
+    @contextmanager
+    def units() -> Iterator[tuple[list[Index], Index, Index, Index]]:
+        if epilogue.band:
+            first, count = epilogue.band
+            with k.loop(0, count, tallest) as below, k.loop(0, k.size(panels)) as strip:
+                yield [0] * len(batch), first + below, least(count - below, tallest), strip
+        else:
+            with k.share([*batch, blocks, ceil_div(panels, span)], cost) as (*group, block, strip):
+                yield group, *k.even_block(block, blocks, rows, height), strip
+
+    with units() as (group, top, taken, strip):
         number = k.ravel(group, batch)
         row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
         tiles = (k.index(taken) + (height - 1)) // height
         leftmost, spanned = k.block(strip, span, panels)
+        left.address(k, group, top, taken, table, pitch)
         weights = (
             PanelReader(k, right, tile, group, chunks.longest, tiles)
             if right.packed
@@ -60,24 +73,25 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
                 onward = select(goes_right | is_last, leftmost + panel + 1, k.index(leftmost))
                 following = select(goes_right, k.index(first_step), below), onward * width
                 weights.prepare((first_step, first_column), taps * length, count, following)
-            with k.loop(0, tiles) as index:
-                first_row, filled = top + index * height, least(taken - index * height, height)
-                slot = 0 if chunks.single else index
-                addresses = table + slot * left.taps * table_width
-                results = sums + (panel * kept + slot) * height * width
-                with k.when((chunk + panel).equals(0)):
-                    left.address(k, right.tile, group, first_row, addresses)
+            # Results are finished a tile at a time, so that their stores drain while the next is computed.
+            stride = select(is_last, height, tallest) if right.packed else height
+            with k.loop(0, taken, stride) as below:
+                filled, place = (
+                    least(taken - below, stride),
+                    (row_shift + top + below, column_shift + first_column),
+                )
+                results = sums + (panel * kept + (0 if chunks.single else below)) * width
+                with k.when(is_last):
+                    epilogue.prefetch(k, *place, filled, width)
+                addresses = (table + tap * pitch + below).address
+                operands = Operands(filled, addresses, length, 0, results.address, chunk, start, k.size(step))
+                weights.multiply(below // height, operands._replace(taps=taps, table_pitch=pitch))
                 with k.when(is_last), k.loop(0, filled) as row:
-                    epilogue.prefetch(k, row_shift + first_row + row, column_shift + first_column, width)
-                shared = (filled, (addresses + tap * table_width).address, taps, start, length, k.size(step))
-                weights.multiply(index, Operands(*shared, 0, results.address, chunk, 0, 0))
-                with k.when(is_last), k.loop(0, filled) as row:
-                    place = row_shift + first_row + row, column_shift + first_column
-                    epilogue.write(k, *place, count, results + row * width, columns % lanes == 0)
+                    epilogue.write(k, place[0] + row, place[1], count, results + row * width, whole)
 
 
-def _panels_of_this_launch(k: CpuKernel, right: Panels, count: Dim) -> tuple[Index, Dim]:
-    packed = right.packed
+def _panels_of_this_launch(k: CpuKernel, right: Panels) -> tuple[Index, Dim]:
+    packed, count = right.packed, right.count
     if packed is None or product(right.matrix.shape[:-2]) != 1 or not isinstance(count, int):
         return 0, count
     return k.in_pieces(packed, count) if is_worth_dividing(packed) else (0, count)

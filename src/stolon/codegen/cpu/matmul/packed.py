@@ -15,8 +15,7 @@ from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.matmul.byte_tile import ByteTile
 from stolon.codegen.cpu.matmul.panels import STREAM_DISTANCE
-from stolon.codegen.cpu.matmul.sums import LONGEST_RUN
-from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile
+from stolon.codegen.cpu.matmul.tile import ADDRESSES, FLOATS, LONGEST_RUN, Operands, Tile, list_rows
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.formats.blocks import BlockFormat
@@ -52,8 +51,7 @@ class _Unit:
     columns: tuple[Index, Index]  # the first, and how many
 
     def prefetch(self, first: Index, count: Index) -> None:
-        with self.k.loop(first, first + count) as row:
-            self.epilogue.prefetch(self.k, self.top + row, self.columns[0], self.right.format.width)
+        self.epilogue.prefetch(self.k, self.top + first, self.columns[0], count, self.right.format.width)
 
     def finish(self, first: Index, count: Index, sums: CpuPointer) -> None:
         k, width, whole = self.k, self.right.format.width, self.right.columns % self.k.lanes == 0
@@ -65,7 +63,10 @@ def float_matmul(k: CpuKernel, epilogue: RowEpilogue, left: Lazy, right: PackedM
     """`left` is [rows, depth], and contiguous along the depth."""
     format, shape = right.format, FLOATS.largest_tile(k.target)
     tile, chunk = Tile(FLOATS, shape, step=1, streams=False), max(LONGEST_RUN // format.block, 1)
-    floats, table = k.scratch(F32, chunk * format.block * format.width), k.scratch(I64, shape.table_width)
+    floats, table = (
+        k.scratch(F32, chunk * format.block * format.width),
+        k.scratch(I64, shape.rows + ADDRESSES),
+    )
     sums = k.scratch(F32, TALLEST_BLOCK * format.width)
     with (
         _units(k, epilogue, left.shape[0], shape.rows, right) as unit,
@@ -77,13 +78,15 @@ def float_matmul(k: CpuKernel, epilogue: RowEpilogue, left: Lazy, right: PackedM
         start, is_last = first * format.block, first + chunk >= right.blocks
         depth = least(right.depth - start, chunk * format.block)
         with k.loop(0, unit.rows, shape.rows) as row:
-            for below in range(shape.rows):  # the tile reads none past the last
-                table[below] = k.element(left, [unit.top + row + below, 0]).address
+            list_rows(
+                k, table, k.element(left, [unit.top + row, 0]), k.size(left.access.strides[0]), shape.rows
+            )
             height, results = least(unit.rows - row, shape.rows), sums + row * format.width
             with k.when(is_last):
                 unit.prefetch(row, height)
-            rows = height, table.address, 1, start, depth, 1
-            tile.call(k, Operands(*rows, floats.address, results.address, resume=first, ahead=0, pace=0))
+            tile.call(
+                k, Operands(height, table.address, depth, floats.address, results.address, first, start)
+            )
             with k.when(is_last):
                 unit.finish(row, height, results)
 

@@ -45,6 +45,7 @@ class Packer:
             self._copy(corner, steps, count)
 
     def multiply(self, index: Reg, operands: Operands) -> None:
+        """One tile."""
         k = self.k
         if self.tile.streams:  # each of the first tiles fetches a few of the following columns
             fetches = index < self.width // UNROLL

@@ -10,7 +10,7 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.tile import Operands, Tile
-from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.formats.format import TileShape, WeightFormat
 from stolon.codegen.schedule.tied_tables import are_subnormal
@@ -29,11 +29,19 @@ class Panels:
     packed: Buffer | None  # made when compiling, if the matrix is constant; otherwise the kernel packs
     warm: bool = False  # read at every turn of a loop, and so already in a cache
 
+    @property
+    def count(self) -> Dim:
+        return ceil_div(self.matrix.shape[-1], self.tile.width)
+
+    @property
+    def nbytes(self) -> int:
+        return typical(self.packed.count) * self.packed.dtype.itemsize if self.packed else 0
+
 
 def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target) -> Panels:
     tile = format.largest_tile(target)
     if isinstance(columns := matrix.shape[-1], int):
-        tile = tile._replace(vectors=_least_wasteful(-(-columns // tile.lanes), tile.vectors))
+        tile = min(format.tiles(target), key=partial(_time_for, columns))
     if not matrix.is_constant:
         return Panels(matrix, format, tile, None)
 
@@ -72,7 +80,8 @@ class PanelReader:
                     weights = format.load(self.source + step * self.row_length, column, lanes)
                     self.ready[step * self.width + column] = weights
 
-    def multiply(self, index: Reg, operands: Operands) -> None:
+    def multiply(self, index: Index, operands: Operands) -> None:
+        """The tiles from number `index` on."""
         k, source = self.k, self.source
         row_bytes = self.row_length * source.dtype.itemsize
         pace = row_bytes // self.tiles
@@ -91,11 +100,11 @@ class PanelReader:
             replace(self.tile, format=self.panels.format).call(k, operands._replace(panel=source.address))
 
 
-def _least_wasteful(needed: int, most: int) -> int:
-    """The vectors across a tile. Padding costs its share, and narrow tiles load more for each product."""
-    best = min(range(most, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
+def _time_for(columns: int, tile: TileShape) -> float:
+    """Padding costs its share, and narrow tiles load more for each product."""
+    panels = -(-columns // tile.width)
     # With few rows, panels are all that threads have to share, and an odd number leaves one waiting.
-    return 3 if best == 4 and needed % 24 == 12 else best
+    return panels * tile.vectors * (1 + 0.4 / min(tile.vectors, 4)) + 0.5 * (panels % 2 and panels > 1)
 
 
 def _lift_subnormals(weights: Array, has_ordinary_weights: Callable[[], bool]) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stolon.codegen.builder.llvm import CpuPointer
-from stolon.codegen.builder.values import Index, Reg, select
+from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.matmul.tile import ADDRESSES
 from stolon.codegen.expressions.lazy import Lazy
-from stolon.codegen.formats.format import TileShape
 from stolon.core.dims import Shape, bounds
 from stolon.core.dtypes import I64
 from stolon.ir.window import Window
@@ -46,17 +46,26 @@ class Rows:
         return is_matrix and self.data.access.strides[-2] == 1 and self.data.access.strides[-1] not in (0, 1)
 
     def address(
-        self, k: CpuKernel, tile: TileShape, group: list[Index], first: Reg, table: CpuPointer
+        self, k: CpuKernel, group: list[Index], first: Index, count: Index, table: CpuPointer, pitch: int
     ) -> None:
-        """Fill [taps][table_width] with the addresses of rows from `first` on. Padding is a row of zeros."""
+        """Fill [taps][pitch] with the addresses of `count` rows from `first` on. Padding reads zeros."""
+        extents, done = self.extents, k.variable(0)
+        line = max((axis for axis, extent in enumerate(extents) if extent != 1), default=len(extents) - 1)
+        with k.repeat() as leave_if:  # lanes past the end of a line are overwritten by the next
+            leave_if((row := done.get()) >= count)
+            point = k.unravel(row + first, extents)
+            done.set(row + least(k.size(extents[line]) - point[line], ADDRESSES))
+            point[line] += k.vector(range(ADDRESSES), I64)
+            self._address_taps(k, [*group, *point], table + row, pitch)
+
+    def _address_taps(self, k: CpuKernel, point: list[Index], table: CpuPointer, pitch: int) -> None:
         data, window, size = self.data, self.window, self.data.dtype.itemsize
         strides = [stride * size for stride in data.access.strides[:-1]]
-        point: list[Index] = [*group, *_consecutive_points(k, tile, first, self.extents)]
         spatial = range(len(point) - len(window.sizes), len(point)) if window else range(0)
         if window:
             point[spatial.start :] = k.window_origin(window, point[spatial.start :])
         corners = k.reads(data.buffer).address + k.offset(point, strides, data.access.offset * size)
-        corners, inside = corners.splat(tile.table_width), None
+        corners, inside = corners.splat(ADDRESSES), None
         with ExitStack() as loops:
             slot: Index = 0
             for axis, (taps, _, gap, pads) in zip(spatial, zip(*window or (), strict=True), strict=True):
@@ -68,20 +77,4 @@ class Rows:
             if inside is not None:
                 zeros = Lazy.constant(np.zeros(bounds(data.shape[-1])[1], data.dtype))
                 corners = select(inside, corners, k.reads(zeros.buffer).address)
-            (table + slot * tile.table_width).store(corners)
-
-
-def _consecutive_points(k: CpuKernel, tile: TileShape, first: Reg, extents: Shape) -> list[Reg]:
-    """The coordinates of a tile's rows, in lanes. Most tiles do not wrap, and need one division."""
-    lanes = k.vector(range(tile.table_width), I64)
-    long = [axis for axis, extent in enumerate(extents) if extent != 1] or [len(extents) - 1]
-    start = [k.index(index) for index in k.unravel(first, extents)]
-    point = [
-        k.variable((index + (lanes if axis == long[-1] else 0)).splat(tile.table_width))
-        for axis, index in enumerate(start)
-    ]
-    if len(long) > 1:
-        with k.when(start[long[-1]] + tile.rows > k.size(extents[long[-1]])):
-            for variable, index in zip(point, k.unravel(first + lanes, extents), strict=True):
-                variable.set(index)
-    return [variable.get() for variable in point]
+            table[slot * pitch] = corners

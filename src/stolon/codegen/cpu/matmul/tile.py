@@ -3,35 +3,42 @@
 Each step broadcasts one element of each row and multiplies it into one row of a packed panel. Rows are
 given by address, once for each tap of a window, so the same code serves dot, convolution and attention.
 It is a function of its own, compiled once however many layers call it.
+
+An addition rounds at the size of the total so far, so floats are summed in short runs, which are then added
+up in memory. Where the runs end depends on the depth alone, never on the number of rows or of threads.
 """
 
 from dataclasses import dataclass
+from itertools import product as grid
 from typing import NamedTuple
 
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction, type_name
-from stolon.codegen.builder.values import Index, Reg, least
+from stolon.codegen.builder.values import Index, Reg, Variable, least, select
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
-from stolon.codegen.cpu.matmul.sums import BlockedSums, run_length
 from stolon.codegen.formats.format import TileShape, WeightFormat
 from stolon.core.dtypes import F32, I64, U8, is_float
 
 FLOATS = WeightFormat(F32, F32)
+LONGEST_RUN = 128  # steps; half as many cost a large matmul 3% of its speed
 UNROLL = 4
+SHORT = 4  # rows that are left over take one or two tiles of at most this height
 STEPS_AHEAD, ROWS_AHEAD = 5, 32
+ADDRESSES = 8  # of rows are computed at once, so a table needs room for that many more
 
 
 class Operands(NamedTuple):
-    rows: Index
-    table: Index  # the address of [taps][table_width] addresses of rows
-    taps: Index
-    start: Index  # the first element to take from each row
-    depth: Index  # how many to take
-    step: Index  # the distance between them
-    panel: Index  # the address of [taps][depth][width]
-    sums: Index  # the address of [rows][width]
-    resume: Index  # non-zero to add to the sums, zero to replace them
-    ahead: Index  # an address to prefetch from while computing
-    pace: Index  # the bytes by which that moves at each step
+    rows: Index  # any number, which tiles take in turn
+    table: Index  # the address of [taps][table_pitch] addresses of rows
+    depth: Index  # how many elements to take from each
+    panel: Index = 0  # the address of [taps][depth][width]
+    sums: Index = 0  # the address of [rows][width]
+    resume: Index = 0  # non-zero to add to the sums, zero to replace them
+    start: Index = 0  # the first element to take
+    step: Index = 1  # the distance between elements
+    taps: Index = 1  # several must make no more than one run
+    table_pitch: Index = 0
+    ahead: Index = 0  # an address to prefetch from while computing
+    pace: Index = 0  # the bytes by which that moves at each step of each tile
 
 
 @dataclass(frozen=True)
@@ -51,66 +58,94 @@ class Tile:
         k.call_helper(name, operands, self._define)
 
     def _define(self, f: LlvmFunction) -> None:
-        operands = Operands(*f.parameters)
-        for rows in range(self.shape.rows, 0, -1):
-            with f.when(f.index(operands.rows).equals(rows)):
-                self._multiply(f, operands, rows)
+        given, tallest = Operands(*f.parameters), self.shape.rows
+        depth, ahead, done = f.index(self.depth or given.depth), f.variable(given.ahead), f.variable(0)
+        run = _run_length(f, depth) if is_float(self.format.dtype) and not self.depth else depth
+        with f.repeat() as finish_if:  # once at least, since a depth of 0 gives zeros
+            first, top = done.get(), f.variable(0)
+            with f.repeat() as leave_if:
+                leave_if((rest := given.rows - top.get()) <= 0)
+                height = select(rest >= tallest, tallest, select(rest > SHORT, least(rest >> 1, SHORT), rest))
+                for rows in (tallest, *range(min(SHORT, tallest - 1), 0, -1)):
+                    with f.when(height.equals(rows)):
+                        sums = self._multiply(f, top.get(), rows, first, least(depth - first, run), ahead)
+                        self._save(f, top.get(), sums, first | given.resume)
+                top.set(top.get() + height)
+            done.set(first + run)
+            finish_if(done.get() >= depth)
 
-    def _multiply(self, f: LlvmFunction, given: Operands, rows: int) -> None:
-        format, (tallest, vectors, lanes) = self.format, self.shape
-        length = format.row_length(self.shape.width)
-        out, shape = CpuPointer.at(f.index(given.sums), format.dtype), self.shape._replace(rows=rows)
-        sums = BlockedSums(f, out, shape, self.sums_pitch or shape.width, given.resume)
-        depth, step = self.depth or given.depth, given.step if self.step is None else self.step
-        lines = -(-length * format.stored.itemsize // CACHE_LINE)
-        prefetches = lines if rows < tallest - 1 else -(-lines // 2)
-        prefetches = prefetches if self.prefetch_gap is None else 1
-        pitch = length if self.pitch is None else self.pitch
+    def _multiply(
+        self, f: LlvmFunction, top: Reg, rows: int, first: Reg, steps: Index, ahead: Variable
+    ) -> list[list[Variable]]:
+        given, format, (tallest, vectors, lanes) = Operands(*f.parameters), self.format, self.shape
+        sums = [[f.variable(f.constant(0, format.dtype, lanes)) for _ in range(vectors)] for _ in range(rows)]
+        step, length = given.step if self.step is None else self.step, format.row_length(self.shape.width)
+        pitch, lines = self.pitch or length, -(-length * format.stored.itemsize // CACHE_LINE)
+        prefetches = 1 if self.prefetch_gap else lines if rows < tallest else -(-lines // 2)
         level = 1 if rows <= 2 else 2  # so few rows are a stream, and need each line soon
-        ahead, gap = f.variable(given.ahead), given.pace // prefetches
-        run = run_length(f, f.index(depth), UNROLL)
         with f.loop(0, given.taps) as tap:
-            table = CpuPointer.at(f.index(given.table), I64) + tap * self.shape.table_width
-            left = [
-                CpuPointer.at((table + row).load(), format.dtype) + given.start * step for row in range(rows)
-            ]
+            table = CpuPointer.at(f.index(given.table), I64) + (tap * given.table_pitch + top)
+            skipped = (first + given.start) * step
+            left = [CpuPointer.at(table[row], format.dtype) + skipped for row in range(rows)]
             left = [left[0] + row for row in range(rows)] if self.crosswise else left
-            panel = CpuPointer.at(f.index(given.panel), format.stored) + tap * depth * pitch
+            panel = CpuPointer.at(f.index(given.panel), format.stored) + (tap * given.depth + first) * pitch
 
-            def advance(first: Index, count: int) -> None:
+            def advance(at: Index, count: int) -> None:
                 for position in range(count):
-                    line = CpuPointer.at(ahead.get(), U8) + position % UNROLL * (self.prefetch_gap or 0)
-                    for number in range(prefetches * self.streams):
-                        (line + gap * number).prefetch(level)
+                    if self.streams:
+                        line = CpuPointer.at(ahead.get(), U8) + position % UNROLL * (self.prefetch_gap or 0)
+                        for number in range(prefetches):
+                            (line + given.pace // prefetches * number).prefetch(level)
+                        ahead.set(ahead.get() + given.pace)
                     if self.crosswise:
-                        _prefetch_crosswise(left[0], tallest, first + position, step, far=position % 2 == 0)
-                    ahead.set(ahead.get() + given.pace)
-                    across = panel + first * pitch + position * pitch
+                        _prefetch_crosswise(left[0], tallest, at + position, step, far=position % 2 == 0)
+                    across = panel + at * pitch + position * pitch
                     right = [format.load(across, vector * lanes, lanes) for vector in range(vectors)]
-                    for row in range(rows):
-                        element: Reg = (left[row] + (first + position) * step).load().splat(lanes)
-                        for vector in range(vectors):
-                            total = sums.registers[row, vector]
-                            total.set(pinned(f, format.multiply_add(element, right[vector], total.get())))
-
-            def walk(start: Index, stop: Index) -> None:
-                unrolled = stop & -UNROLL if rows == tallest else start
-                if rows == tallest:
-                    with f.loop(start, unrolled, UNROLL) as first:
-                        advance(first, UNROLL)
-                with f.loop(unrolled, stop) as first:
-                    advance(first, 1)
+                    for row, totals in zip(left, sums, strict=True):
+                        element = row[(at + position) * step].splat(lanes)
+                        for weights, total in zip(right, totals, strict=True):
+                            total.set(pinned(f, format.multiply_add(element, weights, total.get())))
 
             if self.depth:
                 advance(0, self.depth)
-            elif is_float(format.dtype):
-                with f.loop(0, depth, run) as start:
-                    stop = least(start + run, depth)
-                    sums.make_room(stop - start)
-                    walk(start, stop)
             else:
-                walk(0, depth)
-        sums.save()
+                unrolled = steps & -UNROLL if rows == tallest else 0
+                if rows == tallest:
+                    with f.loop(0, unrolled, UNROLL) as at:
+                        advance(at, UNROLL)
+                with f.loop(unrolled, steps) as at:
+                    advance(at, 1)
+        return sums
+
+    def _save(self, f: LlvmFunction, top: Reg, sums: list[list[Variable]], resume: Reg) -> None:
+        (_, vectors, lanes), pitch = self.shape, self.sums_pitch or self.shape.width
+        out = CpuPointer.at(f.index(Operands(*f.parameters).sums), self.format.dtype) + top * pitch
+        cells = [
+            (out + (i * pitch + j * lanes), sums[i][j]) for i, j in grid(range(len(sums)), range(vectors))
+        ]
+        with f.when(~resume.equals(0)):
+            for place, total in cells:
+                total.set(total.get() + place.load(lanes))
+        for place, total in cells:
+            place.store(total.get())
+
+
+def list_rows(k: CpuKernel, table: CpuPointer, first: CpuPointer, gap: Index, rows: Index) -> None:
+    """Fill a table with the addresses of rows that start `gap` elements apart."""
+    size = first.dtype.itemsize
+    addresses = k.variable(k.vector(range(ADDRESSES), I64) * (gap * size) + first.address)
+    with k.loop(0, rows, ADDRESSES) as row:
+        table[row] = addresses.get()
+        addresses.set(addresses.get() + gap * (size * ADDRESSES))
+
+
+def _run_length(f: LlvmFunction, depth: Reg) -> Reg:
+    """Cuts `depth` into the fewest runs, and about equal ones, since those err least."""
+    length = f.variable(LONGEST_RUN)
+    with f.when(depth > LONGEST_RUN):
+        runs = (depth + (LONGEST_RUN - 1)) // LONGEST_RUN
+        length.set(((depth - 1) // runs + UNROLL) & -UNROLL)
+    return length.get()
 
 
 def _prefetch_crosswise(row: CpuPointer, rows: int, position: Index, step: Index, *, far: bool) -> None:

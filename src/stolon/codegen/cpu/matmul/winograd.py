@@ -6,24 +6,21 @@ turns an infinity into NaN, so a result that is not finite is computed again dir
 """
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import product as grid
 
+from stolon.backends.cpu.abi import THREADS
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.panels import PanelReader
-from stolon.codegen.cpu.matmul.tile import FLOATS, Operands, Tile
+from stolon.codegen.cpu.matmul.tile import ADDRESSES, FLOATS, Operands, Tile, list_rows
 from stolon.codegen.cpu.matmul.winograd_plan import Matrix, WinogradPlan, patches_along
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.core.dims import ceil_div, maximum, minimum, product
 from stolon.core.dtypes import F32, I64
-
-BLOCK_BYTES = 1100 << 10  # of transformed patches and their sums
-MOST_TILES = 10
-UNIT_FILTERS = 64  # each unit transforms its patches anew, and this many filters repay that
 
 _Patch = dict[tuple[int, ...], Reg]
 
@@ -31,22 +28,36 @@ _Patch = dict[tuple[int, ...], Reg]
 def winograd(k: CpuKernel, epilogue: RowEpilogue, data: Lazy, plan: WinogradPlan) -> None:
     """`data` is [batch, *spatial, channels]."""
     unit = _Unit(k, data, plan)
-    patches, width, height = product(unit.patch_grid), unit.width, plan.panels.tile.rows
-    blocks = ceil_div(patches, unit.most_patches)
-    block_size = minimum(ceil_div(ceil_div(patches, height), maximum(blocks, 1)) * height, unit.most_patches)
-    unit_filters = -(-UNIT_FILTERS // width) * width
     k.flops = 2 * data.shape[0] * product(unit.extents) * product(plan.direct.shape)
-    cost = block_size * unit.points * unit.channels * unit_filters // (2 * k.lanes)
-
-    with k.share([blocks, -(-unit.filters // unit_filters)], cost) as (block, group):
-        first, count = k.block(block, block_size, patches)
-        with k.loop(0, count) as patch:
-            unit.transform_input(first + patch, patch)
-        start, filters = k.block(group, unit_filters, unit.filters)
-        with k.loop(start, start + filters, width) as column:
-            unit.multiply(column, count)
+    with _units(k, epilogue, unit) as (first, count, leftmost, panels):
+        with k.loop(leftmost, leftmost + panels) as panel:
+            with k.loop(0, unit.channels, plan.chunk) as channel:
+                with k.when(panel.equals(leftmost) | (plan.chunk < unit.channels)), k.loop(0, count) as patch:
+                    unit.transform_input(first + patch, patch, channel)
+                unit.multiply(panel, channel, count)
             with k.loop(0, count) as patch:
-                unit.finish(epilogue, first + patch, patch, column)
+                unit.finish(epilogue, first + patch, patch, panel * unit.width)
+
+
+@contextmanager
+def _units(k: CpuKernel, epilogue: RowEpilogue, unit: "_Unit") -> Iterator[tuple[Index, Index, Index, Index]]:
+    """Each one's first patch and number of patches, and the same of its panels."""
+    plan, patches, panels = unit.plan, product(unit.patch_grid), typical(unit.plan.panels.count)
+    if epilogue.band:
+        first, count = unit.patches_of(*epilogue.band)
+        with k.loop(0, count, plan.most_patches) as done:
+            yield first + done, least(count - done, plan.most_patches), 0, panels
+        return
+    height, needed = plan.panels.tile.rows, ceil_div(patches, plan.most_patches)
+    # Threads divide the panels before they cut blocks short, since each block reads all its weights.
+    strips = (
+        panels if plan.chunk < unit.channels else minimum(ceil_div(2 * THREADS, maximum(needed, 1)), panels)
+    )
+    sharing = ceil_div(THREADS, strips)
+    blocks = minimum(ceil_div(needed, sharing) * sharing, ceil_div(patches, height))
+    cost = patches // maximum(blocks, 1) * unit.points * unit.channels * unit.width // (2 * k.lanes)
+    with k.share([blocks, strips], cost) as (block, strip):
+        yield *k.even_block(block, blocks, patches, height), *k.even_block(strip, strips, panels)
 
 
 class _Unit:
@@ -60,29 +71,37 @@ class _Unit:
         along = map(patches_along, self.extents, self.outputs, self.window.dilations)
         self.patch_grid = [data.shape[0], *along]
 
-        self.pitch = -(-self.channels // k.lanes) * k.lanes
-        tiles = BLOCK_BYTES // (4 * plan.panels.tile.rows * self.points * (self.pitch + self.width))
-        self.most_patches = plan.panels.tile.rows * max(1, min(tiles, MOST_TILES))
+        self.pitch = -(-plan.chunk // k.lanes) * k.lanes
         # A line between the planes keeps a patch's points out of one cache set.
-        self.patch_plane, self.sum_plane = (self.most_patches * n + 16 for n in (self.pitch, self.width))
+        self.patch_plane, self.sum_plane = (plan.most_patches * n + 16 for n in (self.pitch, self.width))
         self.patches = k.scratch(F32, self.points * self.patch_plane)
         self.sums = k.scratch(F32, self.points * self.sum_plane)
         self.pixels = k.scratch(F32, math.prod(self.outputs) * self.width)
-        self.table = k.scratch(I64, max(self.points, plan.panels.tile.table_width))
-        self.zeros = k.scratch(F32, self.pitch)
-        with k.loop(0, self.pitch, k.lanes) as channel:
+        self.table = k.scratch(I64, max(self.points, plan.most_patches) + ADDRESSES)
+        self.zeros = k.scratch(F32, self.channels + k.lanes)
+        with k.loop(0, self.channels, k.lanes) as channel:
             (self.zeros + channel).store(k.constant(0, F32, k.lanes))
 
-    def transform_input(self, number: Reg, slot: Reg) -> None:
+    def patches_of(self, row: Reg, count: Reg) -> tuple[Reg, Reg]:
+        """The first and the number of those that make some whole lines of one image."""
+        k, (_, down, *others), gap = self.k, self.patch_grid, self.window.dilations[0]
+        line, across, run = k.size(product(self.extents[1:])), k.size(product(others)), self.plan.lines
+        image, top = k.unravel(row // line, [self.data.shape[0], self.extents[0]])
+        first = k.index(top // run * gap + image * k.size(down))
+        return first * across, (count // line + (run - 1)) // run * gap * across
+
+    def transform_input(self, number: Reg, slot: Reg, first_channel: Reg) -> None:
         k, (image, *corner) = self.k, self._corner(number)
         offsets = list(grid(*map(range, self.inputs)))
-        with k.loop(0, self.points) as point:
-            (self.table + point).store(self._pixel(image, corner, k.unravel(point, self.inputs)).address)
+        *outer, across = self.inputs
+        with k.loop(0, math.prod(outer)) as line:  # lanes past its end are overwritten by the next
+            taps = [*k.unravel(line, outer), k.vector(range(ADDRESSES), I64)]
+            self.table[line * across] = self._address(image, corner, taps)
 
         def step(channel: Index, mask: Reg | None) -> None:
             def load(offset: tuple[int, ...]) -> Reg:
                 pixel = CpuPointer.at((self.table + offsets.index(offset)).load(), F32)
-                return (pixel + channel).load(k.lanes, mask)
+                return (pixel + (first_channel + channel)).load(k.lanes, mask)
 
             def store(point: tuple[int, ...], value: Reg) -> None:
                 place = self.patches + (slot * self.pitch + channel)
@@ -90,24 +109,18 @@ class _Unit:
 
             _transform([transform.before for transform in self.plan.transforms], load, store)
 
-        k.each_vector(self.channels, step)
+        k.each_vector(self.plan.chunk, step)
 
-    def multiply(self, column: Reg, count: Index) -> None:
+    def multiply(self, panel: Reg, channel: Reg, count: Index) -> None:
         k, tile = self.k, Tile(FLOATS, self.plan.panels.tile, step=1)
-        height = tile.shape.rows
+        height, chunk = tile.shape.rows, self.plan.chunk
         tiles = (k.index(count) + (height - 1)) // height
         with k.loop(0, self.points) as point:
-            weights = PanelReader(k, self.plan.panels, tile, [], self.channels, tiles)
-            weights.prepare(column // self.width, point * self.channels, self.channels)
-            with k.loop(0, tiles) as index:
-                rows = self.patches + point * self.patch_plane + index * (height * self.pitch)
-                self.table.store(
-                    k.vector([4 * self.pitch * row for row in range(tile.shape.table_width)], I64)
-                    + rows.address
-                )
-                sums = self.sums + point * self.sum_plane + index * (height * self.width)
-                shared = (least(count - index * height, height), self.table.address, 1, 0, self.channels, 1)
-                weights.multiply(index, Operands(*shared, 0, sums.address, 0, 0, 0))
+            weights = PanelReader(k, self.plan.panels, tile, [], chunk, tiles)
+            weights.prepare(panel, channel * self.points + point * chunk, chunk)
+            list_rows(k, self.table, self.patches + point * self.patch_plane, self.pitch, count)
+            sums = self.sums + point * self.sum_plane
+            weights.multiply(0, Operands(count, self.table.address, chunk, sums=sums.address, resume=channel))
 
     def finish(self, epilogue: RowEpilogue, number: Reg, slot: Reg, column: Reg) -> None:
         k, (image, *corner) = self.k, self._corner(number)
@@ -149,7 +162,7 @@ class _Unit:
         with k.loop(0, count, k.lanes) as lane:
             mask, total = k.first_lanes(count - lane, k.lanes), k.variable(k.constant(0, F32, k.lanes))
             with k.loop(0, math.prod(self.window.sizes)) as tap:
-                pixel = self._pixel(image, position, k.unravel(tap, self.window.sizes))
+                pixel = CpuPointer.at(self._address(image, position, k.unravel(tap, self.window.sizes)), F32)
                 with k.loop(0, self.channels) as channel:
                     row = k.reads(self.plan.direct.buffer) + (tap * self.channels + channel) * self.filters
                     total.set(
@@ -163,15 +176,16 @@ class _Unit:
         axes = zip(place, self.outputs, self.window.dilations, strict=True)
         return [image, *(i * m if gap == 1 else i // gap * (m * gap) + i % gap for i, m, gap in axes)]
 
-    def _pixel(self, image: Index, position: list[Index], taps: list[Index]) -> CpuPointer:
-        """The channels that a tap covers at an output position, or zeros in the padding."""
+    def _address(self, image: Index, position: list[Index], taps: list[Index]) -> Reg:
+        """Of the channels that a tap covers at an output position, or zeros in the padding."""
         k, data = self.k, self.data
         axes = zip(position, taps, self.window.dilations, self.window.pads, strict=True)
         point = [k.index(start + tap * gap - k.size(low)) for start, tap, gap, (low, _) in axes]
-        address = k.element(data, [image, *point, 0]).address
+        address = k.element(data, [0] * len(data.shape)).address
+        address += k.offset([image, *point, 0], data.access.strides) * F32.itemsize
         for index, extent in zip(point, data.shape[1:-1], strict=True):
             address = select(k.within(index, extent), address, self.zeros.address)
-        return CpuPointer.at(address, F32)
+        return address
 
 
 def _transform(

@@ -5,7 +5,6 @@ input are evaluated as polynomials at a few points, multiplied there, and interp
 """
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -16,9 +15,9 @@ import numpy as np
 from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.matmul.panels import Panels, cut_into_panels
 from stolon.codegen.cpu.matmul.tile import FLOATS
-from stolon.codegen.expressions.lazy import Lazy, typical
+from stolon.codegen.expressions.lazy import Lazy, likely, typical
 from stolon.codegen.expressions.terms import Buffer
-from stolon.core.dims import Dim, Shape, ceil_div, evaluate, product
+from stolon.core.dims import Dim, Shape, ceil_div, product
 from stolon.core.dtypes import F32, Array
 from stolon.ir.window import Window
 from stolon.storage.pieces import every_piece
@@ -30,7 +29,10 @@ _POINTS = {1: "", 4: "0 1 -1", 6: "0 3/4 -3/4 3/2 -3/2", 8: "0 1 -1 2 -2 1/2 -1/
 FEWEST_CHANNELS = 16
 CACHED_BYTES = 600 << 10  # weights up to this size stay in the L2 cache
 FROM_CACHE, FROM_MEMORY = 8, 32  # multiply-adds in the time that a vector of weights takes to arrive
-FREE_INPUT, FREE_EXTENT = 1024, 96
+BLOCK_BYTES = 1250 << 10  # of transformed patches and their sums
+FEW_PATCHES, MANY_PATCHES = 24, 66  # that repay reading the weights from the cache, and from memory
+SMALLEST_CHUNK = 64
+FREE_EXTENT = 96
 WORTHWHILE = 0.8
 
 
@@ -46,8 +48,15 @@ class Transform(NamedTuple):
 class WinogradPlan:
     window: Window
     transforms: tuple[Transform, ...]
-    panels: Panels  # of [points * channels, filters]
+    panels: Panels  # of [chunks * points * channels of a chunk, filters]
     direct: Lazy  # the weights as they were, [taps, channels, filters]
+    chunk: int  # the channels that are transformed at once
+    most_patches: int  # of a block
+
+    @property
+    def lines(self) -> int:
+        """Of the result, that one row of patches at each phase of the dilation makes."""
+        return len(self.transforms[0].after) * self.window.dilations[0]
 
 
 def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -> WinogradPlan | None:
@@ -80,12 +89,34 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
     if not every_piece(array, lambda piece: np.isfinite(piece).all()):
         return None
     transforms = tuple(_toom_cook(n, size) for n, size in zip(best, window.sizes, strict=True))
-    depth = math.prod(best) * channels
-    matrix = Buffer(F32, depth * filters, lambda: _transformed(array, transforms).reshape(depth, filters))
+    points = math.prod(best)
+    depth, wanted = (
+        points * channels,
+        FEW_PATCHES if 4 * points * channels * filters <= CACHED_BYTES else MANY_PATCHES,
+    )
+    room = BLOCK_BYTES // (4 * points)  # for each patch's channels and a panel of its sums
+    chunks = [n for n in range(channels, SMALLEST_CHUNK - 1, -1) if channels % n == 0 and n % lanes == 0]
+    chunk = next(
+        (n for n in (channels, *chunks) if room // (n + 64) >= wanted * 3 // 4), min(chunks, default=channels)
+    )
+
+    def by_chunk() -> Array:
+        return (
+            _transformed(array, transforms)
+            .reshape(points, -1, chunk, filters)
+            .swapaxes(0, 1)
+            .reshape(depth, filters)
+        )
+
+    matrix = Buffer(F32, depth * filters, by_chunk)
     taps = math.prod(window.sizes)
     direct = Buffer(F32, array.size, lambda: array.reshape(filters, channels, -1).T, rarely_read=True)
     panels = cut_into_panels(Lazy.dense(matrix, (depth, filters)), FLOATS, target)
-    return WinogradPlan(window, transforms, panels, Lazy.dense(direct, (taps, channels, filters)))
+    height, fitting = panels.tile.rows, room // (chunk + panels.tile.width)
+    patches = max(min(fitting, wanted) // height, 1) * height
+    return WinogradPlan(
+        window, transforms, panels, Lazy.dense(direct, (taps, channels, filters)), chunk, patches
+    )
 
 
 def patches_along(extent: Dim, outputs: int, gap: int) -> Dim:
@@ -97,7 +128,7 @@ def _likely(extent: Dim) -> int:
     """Free lengths and sides are often long, but less so once strides have divided them many times."""
     if isinstance(extent, int):
         return extent
-    return max(1, min(FREE_EXTENT, evaluate(extent, defaultdict(lambda: FREE_INPUT))))
+    return max(1, min(FREE_EXTENT, likely(extent)))
 
 
 def _transformed(weights: Array, transforms: tuple[Transform, ...]) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from stolon.backends.cpu.abi import TRANSFER_BLOCK
+from stolon.backends.cpu.abi import THREADS, TRANSFER_BLOCK
 from stolon.backends.cpu.code import LinkedCode
 from stolon.backends.cpu.instructions import Instruction, Jump, Label, instructions_of
 from stolon.backends.cpu.threads import ThreadPool
@@ -107,7 +107,7 @@ class Scope:
     def __init__(self, names: Namespace, linked: Linked, arguments: Sequence[Placed] | None = None) -> None:
         self.names, self.linked, self.failed = names, linked, Label()
         self.code: list[Instruction] = []
-        self.symbols: dict[str, Dim] = {}
+        self.symbols: dict[str, Dim] = {str(THREADS): linked.threads.threads}
         self._is_body = arguments is not None
         self._addresses: dict[int, Address] = {}
         self._sequences: dict[int, Placed] = {}

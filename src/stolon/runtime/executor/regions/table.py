@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stolon.backends.cpu.abi import ONLY_START
+from stolon.backends.cpu.abi import ONLY_START, THREADS
 from stolon.backends.cpu.instructions import Assign, Halt, Instruction, Jump, Label, Load, Store, range_of
 from stolon.backends.cpu.segment import SegmentTable, SizedSegment
 from stolon.backends.cpu.threads import ThreadPool
@@ -60,7 +60,7 @@ class RegionTable(SegmentTable):
 
     @cached_property
     def symbols(self) -> list[str]:
-        return sorted(symbols_in(*self._dims) - self.registers.keys())
+        return sorted(symbols_in(*self._dims) - {str(THREADS), *self.registers})
 
     def halted_for(self, position: int) -> str | None:
         """The register that has left its range, if that is why."""
