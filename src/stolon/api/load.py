@@ -30,7 +30,7 @@ def load(
     `threads` defaults to the cores that the process may use, and never changes a result.
     `memory_limit` is in bytes, or text such as `"256MiB"`.
     `placement` sends the nodes whose names match a glob to another device than `device`.
-    `precision="tf32"` allows products of reduced precision on GPUs that have them.
+    `precision` allows products of reduced precision: `"bf16"` on some CPUs, and `"tf32"` on some GPUs.
     If the model needs ONNX's reference evaluator, `fallback=True` warns and `fallback=False` refuses.
 
     `stages` splits the model among that many worker processes, on this machine or on the Ray `cluster` at

@@ -80,8 +80,8 @@ def placed(main: Device, overrides: Mapping[str, DeviceLike] | None, precision: 
 
 
 def check_placing(overrides: Mapping[str, DeviceLike] | None, precision: str) -> None:
-    if precision not in ("exact", "tf32"):
-        raise InputError(f"precision must be 'exact' or 'tf32', not {precision!r}")
+    if precision not in ("exact", "bf16", "tf32"):
+        raise InputError(f"precision must be 'exact', 'bf16' or 'tf32', not {precision!r}")
     has_globs = isinstance(overrides, Mapping) and all(isinstance(glob, str) for glob in overrides)
     if overrides is not None and not has_globs:
         raise InputError(f"placement is a dict from globs over node names to devices, not {overrides!r}")

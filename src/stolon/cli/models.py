@@ -37,7 +37,13 @@ def compile_model(
 ) -> None:
     """Fill the compile cache ahead of time, as in an image build."""
     if not options.uses_workers:
-        tools.precompile(source, placement=options.placed(), target=target, fallback=options.fallback)
+        tools.precompile(
+            source,
+            placement=options.placed(),
+            target=target,
+            fallback=options.fallback,
+            precision=options.precision,
+        )
     elif target is None:
         options.load(source).close()
     else:
@@ -79,9 +85,10 @@ def inspect_model(
     elif ir:
         typer.echo(tools.show_ir(source))
     elif launches:
-        typer.echo(render_steps(tools.precompile(source, placement=options.placed())))
+        program = tools.precompile(source, placement=options.placed(), precision=options.precision)
+        typer.echo(render_steps(program))
     elif assembly is not None:
-        typer.echo(tools.show_assembly(source, assembly, options.placed()))
+        typer.echo(tools.show_assembly(source, assembly, options.placed(), options.precision))
     elif html is not None:
         with options.load(source) as model:
             check_outputs({"--html": html}, source, input_paths(model, archive, files))

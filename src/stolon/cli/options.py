@@ -38,7 +38,7 @@ class LoadOptions:
 
     device: Annotated[str, typer.Option(help="Where the model runs, or with commas each stage.")] = "cpu"
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.", show_default="all cores")] = None
-    precision: Annotated[str, typer.Option(help="exact, or tf32 on GPUs that have it.")] = "exact"
+    precision: Annotated[str, typer.Option(help="exact, bf16 (some CPUs) or tf32 (some GPUs).")] = "exact"
     memory_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 256MiB.")] = None
     fallback: Annotated[bool, typer.Option(help="Allow ONNX's slow reference evaluator.")] = True
     placement: Annotated[

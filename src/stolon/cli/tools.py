@@ -21,13 +21,17 @@ _seconds = attrgetter("seconds")
 
 
 def precompile(
-    model: ModelLike, *, placement: Placement | None = None, target: str | None = None, fallback: bool = True
+    model: ModelLike,
+    *,
+    placement: Placement | None = None,
+    target: str | None = None,
+    fallback: bool = True,
+    precision: str = "exact",
 ) -> Program:
     """Fill the cache, for this processor or for every one of a level such as `x86-64-v3`."""
     with closing(open_source(model)) as source, forks.excluded():
-        programs = Programs(
-            source, Cache(), [named_target(target) if target else host_target()], (), placement
-        )
+        processor = named_target(target) if target else host_target().at_precision(precision)
+        programs = Programs(source, Cache(), [processor], (), placement)
         stored = next(programs.candidates({}, ()))
         stored.entry.close()
     FallbackPolicy(fallback).review(stored.program.fallback_ops)
@@ -42,11 +46,14 @@ def show_ir(model: ModelLike) -> str:
         return render(OnnxCompiler(source).graph(Specialisation({})))
 
 
-def show_assembly(model: ModelLike, pattern: str, placement: Placement | None = None) -> str:
+def show_assembly(
+    model: ModelLike, pattern: str, placement: Placement | None = None, precision: str = "exact"
+) -> str:
     from stolon.loading.onnx_compiler import OnnxCompiler
 
     with closing(open_source(model)) as source:
-        return OnnxCompiler(source, placement=placement).assembly(host_target(), pattern)
+        compiler = OnnxCompiler(source, placement=placement)
+        return compiler.assembly(host_target().at_precision(precision), pattern)
 
 
 def time_kernels(model: Model, feeds: Feeds, runs: int) -> list[KernelTime]:

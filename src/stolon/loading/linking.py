@@ -69,7 +69,7 @@ def programs_for(
     placed = discovery.placed(shared.device, placement, precision)
     source = open_source(model)  # no fork should wait for this, which may be a download
     with forks.excluded():
-        programs = Programs(source, cache_for(shared), runnable_targets(), (), placed)
+        programs = Programs(source, cache_for(shared), runnable_targets(precision), (), placed)
         finalise(programs, source.close)
     return programs
 

@@ -93,8 +93,10 @@ class Programs(CachedPrograms):
         return Path(str(content.name)).stem if isinstance(content, FileIO) else f"model-{self._digest[:8]}"
 
     def has_the_model_of(self, other: "Programs") -> bool:
-        is_alike = (self._digest, self.placement) == (other._digest, other.placement)
-        return is_alike and other._has_weights(self._weight_digests)
+        is_compiled_alike = (self._targets, self.placement) == (other._targets, other.placement)
+        return (
+            self._digest == other._digest and is_compiled_alike and other._has_weights(self._weight_digests)
+        )
 
     def model_digest(self) -> str:
         """Of the model's file, and of all the files of weights that have been opened."""

@@ -1,6 +1,6 @@
 """The processor that code is made for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -13,6 +13,10 @@ _V2 = "sse2 sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf"
 _V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
 _ARM_FEATURES = {"ASIMD": "+neon", "ASIMDDP": "+dotprod"}  # NumPy's names and LLVM's
+
+# These take dot products of bfloat16 pairs as often as float32 multiply-adds, which doubles the products.
+# Intel's and Apple's cores have the instruction too, but do less with it than in float32.
+_GAIN_FROM_BF16 = ("znver4", "znver5", *(f"neoverse-{core}" for core in ("v1", "v2", "v3", "n2", "n3")))
 
 # name -> (architecture, LLVM's name, features), the most capable first
 LEVELS = {
@@ -28,6 +32,13 @@ class Target:
     triple: str
     cpu: str
     features: tuple[str, ...]  # with LLVM's + or - before each
+    allows_bf16: bool = False  # matmuls may round their factors to bfloat16
+
+    def at_precision(self, precision: str) -> "Target":
+        """It stays the same, and so shares its programs, unless the processor gains from `precision`."""
+        # A hypervisor may hide an x86 feature. On Arm, LLVM knows this one only from the core's name.
+        gains = self.cpu in _GAIN_FROM_BF16 and (self.has("avx512bf16") or not self.is_x86)
+        return replace(self, allows_bf16=precision == "bf16" and gains)
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features
@@ -77,8 +88,8 @@ def named_target(name: str) -> Target:
     return Target(f"{architecture}-{system}", cpu, tuple(f"+{feature}" for feature in features.split()))
 
 
-def runnable_targets() -> list[Target]:
+def runnable_targets(precision: str = "exact") -> list[Target]:
     """Those whose code this machine can run, the best first."""
-    host = host_target()
+    host = host_target().at_precision(precision)
     levels = map(named_target, LEVELS)
     return [host, *(t for t in levels if t.is_x86 == host.is_x86 and set(t.features) <= set(host.features))]

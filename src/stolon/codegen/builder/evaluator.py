@@ -10,7 +10,7 @@ from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, Reg, operation, select
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Access, Apply, Buffer, Literal, Lookup, Term
-from stolon.core.dtypes import BOOL, I64, U16, DType, is_half
+from stolon.core.dtypes import BOOL, F32, I64, U16, DType, is_half
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Evaluator(ABC):
 
     def assign(self, work: Assignment) -> None:
         """Reads all of the point before it writes any of it."""
-        for destination, value in [(place, self.value(term)) for place, term in work.stores]:
+        for destination, value in [(place, self._to_store(term)) for place, term in work.stores]:
             self.write(destination, value)
 
     def value(self, term: Term) -> Reg:
@@ -41,6 +41,12 @@ class Evaluator(ABC):
     @abstractmethod
     def _read(self, access: Access, dtype: DType) -> Reg:
         """With its memory taken to hold `dtype`."""
+
+    def _to_store(self, term: Term) -> Reg:
+        """A store rounds float32 to a half float, and LLVM would not see that a cast has done so already."""
+        if isinstance(term, Apply) and term.op == "cast" and is_half(term.dtype):
+            return self.value(term.operands[0] if term.operands[0].dtype == F32 else term)
+        return self.value(term)
 
     def _position(self, lookup: Lookup) -> tuple[Reg, Reg]:
         """Counted from the front, and whether it is in range."""

@@ -22,6 +22,7 @@ from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Literal, accesses, varies_along
 from stolon.codegen.formats import choose_format, packed_tables
+from stolon.codegen.formats.bfloat16 import EXACT_OPERATORS
 from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.integers import widened
 from stolon.codegen.schedule import lower_maps
@@ -70,6 +71,8 @@ def rules(target: Target) -> dict[str, Rule]:
 
 
 def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
+    if schedule.origin.op_type in EXACT_OPERATORS:
+        target = target.at_precision("exact")
     shape, format = dot_shape(a, b), choose_format(a.dtype, b, target)
     a, b = format.left_operand(schedule, a, -1), format.right_operand(schedule, b)
     a, b = with_fewest_batches(schedule, schedule.store(a), schedule.store(b))
@@ -77,7 +80,7 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     if panels.packed:
         schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
     write = partial(matmul, left=Rows(a, len(b.shape) - 2), right=panels, grouped=False)
-    return schedule.defer("dot", write, b.dtype, shape)
+    return schedule.defer("dot", write, format.dtype, shape)
 
 
 def packed_dot(
@@ -117,12 +120,12 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
         if x.dtype.itemsize == 1:
             x, by_tap = widened(schedule, x, I32), widened(schedule, by_tap, I32)
         return Stencil.depthwise(schedule, x, window, by_tap).deferred(schedule, stencil, x.dtype)
-    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
+    format = choose_format(x.dtype, by_tap, target)
+    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target, format.factors)):
         by_patches = partial(winograd, data=stored_by_pixel(schedule, x), plan=plan)
         return channels_first(schedule.defer("winograd", by_patches, F32, shape))
 
     by_group = (x.shape[0], groups, depth, *x.shape[2:])
-    format = choose_format(x.dtype, weights, target)
     if format.factors > 1:
         x = format.left_operand(schedule, schedule.reshape(x, by_group), 2)
     elif x.shape[1] in range(FEW_CHANNELS) and not schedule.awaited(x) and x.natural_order()[-1] != 1:
@@ -137,7 +140,7 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     rows = Rows(flat, 1) if flat else Rows(data, 1, window)
     matrix = schedule.store(schedule.reshape(by_tap, (groups, taps * by_tap.shape[2], filters // groups)))
     write = partial(matmul, left=rows, right=cut_into_panels(matrix, format, target), grouped=True)
-    return channels_first(schedule.defer("conv", write, matrix.dtype, shape))
+    return channels_first(schedule.defer("conv", write, format.dtype, shape))
 
 
 def _without_padding(schedule: Schedule, x: Lazy, window: Window) -> tuple[Lazy, Window]:

@@ -53,7 +53,7 @@ class WeightFormat:
 
     @classmethod
     def suiting(cls, left: DType, weights: Lazy, target: AnyTarget) -> Self | None:
-        """For weights that are multiplied by a `left`, if this format can hold them exactly."""
+        """For [..., depth, columns] that a `left` multiplies. It rounds only if `target` allows that."""
         return cls(weights.dtype, weights.dtype)
 
     @property

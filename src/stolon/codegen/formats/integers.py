@@ -34,20 +34,16 @@ class IntegerWords(WeightFormat):
     def left_operand(self, schedule: Schedule, x: Lazy, depth_axis: int) -> Lazy:
         """Contiguous along the depth, and a whole number of words long."""
         x = x if self.factors == 4 else widened(schedule, x, I16)
-        return schedule.store(_padded(schedule, x, depth_axis, self.factors), inner=depth_axis)
+        return schedule.store(padded(schedule, x, depth_axis, self.factors), inner=depth_axis)
 
     def right_operand(self, schedule: Schedule, weights: Lazy) -> Lazy:
         """[..., depth, columns] as words, each of which holds `factors` consecutive rows."""
         factors = self.factors
-        x = _padded(schedule, schedule.store(weights), -2, factors)
+        x = padded(schedule, schedule.store(weights), -2, factors)
         *batch, depth, columns = x.shape
         shape, bits = (*batch, depth // factors, columns), 32 // factors
         if x.is_constant:
-            array = x.array()
-            parts = array.reshape(*array.shape[:-2], array.shape[-2] // factors, factors, array.shape[-1])
-            fields, field_type = parts.swapaxes(-1, -2), np.dtype(f"i{bits // 8}")
-            words = derive([array], fields.shape, field_type, pieces(fields, factors)).view(I32)
-            return Lazy.constant(words[..., 0])
+            return as_words(x, np.dtype(f"i{bits // 8}"))
         word: Term = Literal(I32, 0)
         for row in range(factors):
             part = x.slice((*[0] * len(batch), row, 0), shape, (*[1] * len(batch), factors, 1))
@@ -78,7 +74,15 @@ def widened(schedule: Schedule, x: Lazy, dtype: DType) -> Lazy:
     return lower_maps.elementwise(schedule, "cast", [x], dtype)
 
 
-def _padded(schedule: Schedule, x: Lazy, axis: int, multiple: int) -> Lazy:
+def as_words(constant: Lazy, field: DType) -> Lazy:
+    """[..., depth, columns] as 32-bit words, each of which holds consecutive rows as `field`."""
+    array, factors = constant.array(), I32.itemsize // field.itemsize
+    *batch, depth, columns = array.shape
+    fields = array.reshape(*batch, depth // factors, factors, columns).swapaxes(-1, -2)
+    return Lazy.constant(derive([array], fields.shape, field, pieces(fields, factors)).view(I32)[..., 0])
+
+
+def padded(schedule: Schedule, x: Lazy, axis: int, multiple: int) -> Lazy:
     axis %= len(x.shape)
     extra = ceil_div(x.shape[axis], multiple) * multiple - x.shape[axis]
     if extra == 0:

@@ -79,6 +79,7 @@ class Schedule:
         self.origin = Origin("", "")
         self.lookups: dict[int, TableLookup] = {}  # by their places in `steps`
         self.lookup_indices: dict[Lazy, Lazy] = {}  # each with its dense form
+        self.rounded: dict[tuple[Lazy, int], Lazy] = {}  # left operands in bfloat16, by their depth's axis
         self.packed_tables: list[PackedTable] = []
         self._deferred: dict[Buffer, _Deferred] = {}
         self._fused: set[Buffer] = set()  # deferred, but run once already: the next reader stores them

@@ -35,7 +35,7 @@ class LoadedStage:
         if shared.limit and (nbytes := source.bytes_in_memory()):
             self._claim = shared.limit.charge_file(nbytes)
         placement = placed(shared.device, settings.placement, settings.precision)
-        programs = Programs(source, cache_for(shared), runnable_targets(), (), placement)
+        programs = Programs(source, cache_for(shared), runnable_targets(settings.precision), (), placement)
         self._executor = link(programs, str(source), shared, settings.fallback)
 
     def run(self, feeds: Mapping[str, Array], stop: Stop) -> dict[str, Array]:

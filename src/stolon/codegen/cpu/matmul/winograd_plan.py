@@ -50,7 +50,10 @@ class WinogradPlan:
     direct: Lazy  # the weights as they were, [taps, channels, filters]
 
 
-def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -> WinogradPlan | None:
+def plan_winograd(
+    shape: Shape, weights: Lazy, window: Window, target: Target, factors: int = 1
+) -> WinogradPlan | None:
+    """It must beat direct products, `factors` at a time. It magnifies errors, so it stays in float32."""
     filters, channels = typical(weights.shape[0]), typical(weights.shape[1])
     fits = weights.is_constant and weights.dtype == F32 and set(window.strides) == {1} and len(shape) <= 4
     if not fits or min(filters, channels) < FEWEST_CHANNELS:
@@ -74,7 +77,7 @@ def plan_winograd(shape: Shape, weights: Lazy, window: Window, target: Target) -
     counts = (4, 6, 8) if long_axes == 1 else (4, 6)  # the errors of two axes multiply
     choices = [tuple(n if size > 1 else 1 for size in window.sizes) for n in counts if n > max(window.sizes)]
     best = min(choices, key=cost, default=None)
-    if not long_axes or best is None or cost(best) >= WORTHWHILE * cost(window.sizes):
+    if not long_axes or best is None or cost(best) >= WORTHWHILE * cost(window.sizes) / factors:
         return None
     array = weights.array()
     if not every_piece(array, lambda piece: np.isfinite(piece).all()):
