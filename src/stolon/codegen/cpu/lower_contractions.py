@@ -18,6 +18,7 @@ from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Literal, accesses, varies_along
 from stolon.codegen.formats import choose_format, packed_tables
+from stolon.codegen.formats.bfloat16 import EXACT_OPERATORS
 from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.backend import Rule
@@ -56,6 +57,8 @@ def rules(target: Target) -> dict[str, Rule]:
 
 
 def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
+    if schedule.origin.op_type in EXACT_OPERATORS:
+        target = target.at_precision("exact")
     shape, format = dot_shape(a, b), choose_format(a.dtype, b, target)
     stored, private = schedule.store_for_one(format.left_operand(schedule, a, -1))
     a, b = with_fewest_batches(schedule, stored, schedule.store(format.right_operand(schedule, b)))
@@ -63,7 +66,7 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     if panels.packed:
         schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
     write = convolutions.matmul_kernel(Rows(a, len(b.shape) - 2), panels, stored, private, grouped=False)
-    return schedule.defer("dot", write, b.dtype, shape)
+    return schedule.defer("dot", write, format.dtype, shape)
 
 
 def packed_dot(

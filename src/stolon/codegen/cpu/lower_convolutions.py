@@ -16,6 +16,7 @@ from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Literal
 from stolon.codegen.formats import choose_format
+from stolon.codegen.formats.format import WeightFormat
 from stolon.codegen.formats.integers import widened
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.contractions import (
@@ -40,20 +41,21 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     width = window.positions(x.shape[2:])[-1]
     if x.dtype == F32 and (vectors := planar_vectors(weights.shape, window, groups, width, target)):
         return _planar(schedule, x, weights, window, groups, vectors, target)
+    by_tap = weights_by_tap(schedule, weights, groups)
     if is_depthwise(weights, groups):
-        by_tap = weights_by_tap(schedule, weights, groups)
         if x.dtype.itemsize == 1:
             x, by_tap = widened(schedule, x, I32), widened(schedule, by_tap, I32)
         x, private = schedule.store_for_one(x, inner=1)
         return _stencil(schedule, Stencil.depthwise(schedule, x, window, by_tap), private)
-    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target)):
+    format = choose_format(x.dtype, by_tap, target)
+    if groups == 1 and (plan := plan_winograd(x.shape, weights, window, target, format.factors)):
         x, private = schedule.store_for_one(x, inner=1)
         data = stored_by_pixel(schedule, x)
         write = partial(winograd, data=data, plan=plan)
         by_patches = BandedKernel(write, data, private, window, plan.panels.nbytes, plan.lines)
         shape = windowed_shape(x, weights.shape[0], window)
         return channels_first(schedule.defer("winograd", by_patches, F32, shape))
-    return _as_matmul(schedule, x, weights, window, groups, target)
+    return _as_matmul(schedule, x, by_tap, window, format, target)
 
 
 def pool(schedule: Schedule, x: Lazy, *, window: Window, combine: str) -> Lazy:
@@ -97,11 +99,10 @@ def _planar(
 
 
 def _as_matmul(
-    schedule: Schedule, x: Lazy, weights: Lazy, window: Window, groups: int, target: Target
+    schedule: Schedule, x: Lazy, by_tap: Lazy, window: Window, format: WeightFormat, target: Target
 ) -> Lazy:
-    filters, depth = weights.shape[:2]
-    shape, format = windowed_shape(x, filters, window), choose_format(x.dtype, weights, target)
-    by_tap = format.right_operand(schedule, weights_by_tap(schedule, weights, groups))
+    groups, _, depth, filters = by_tap.shape
+    shape, by_tap = windowed_shape(x, groups * filters, window), format.right_operand(schedule, by_tap)
     by_group = (x.shape[0], groups, depth, *x.shape[2:])
     is_planar = x.shape[1] in range(FEW_CHANNELS) and not schedule.awaited(x) and x.natural_order()[-1] != 1
     if format.factors > 1:
@@ -121,11 +122,11 @@ def _as_matmul(
     elif set(window.pads) == {(0, 0)} and format.factors == 1 and depth in range(1, window.sizes[-1] + 1):
         rows, by_tap = _along_the_width(rows), by_tap.transpose([0, 2, 1, 3])
     steps = product(by_tap.shape[1:3])
-    matrix = schedule.store(schedule.reshape(by_tap, (groups, steps, filters // groups)))
+    matrix = schedule.store(schedule.reshape(by_tap, (groups, steps, filters)))
     image = schedule.reshape(data.narrow(0, 0, 1), data.shape[1:])
     panels, slid = cut_into_panels(matrix, format, target), None if is_one_pixel(window) else window
     write = matmul_kernel(rows, panels, image, private, grouped=True, window=slid)
-    return channels_first(schedule.defer("conv", write, matrix.dtype, shape))
+    return channels_first(schedule.defer("conv", write, format.dtype, shape))
 
 
 def _unfolded(rows: Rows) -> tuple[Lazy, Window]:
