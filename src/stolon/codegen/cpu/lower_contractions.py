@@ -62,10 +62,11 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
     shape, format = dot_shape(a, b), choose_format(a.dtype, b, target)
     stored, private = schedule.store_for_one(format.left_operand(schedule, a, -1))
     a, b = with_fewest_batches(schedule, stored, schedule.store(format.right_operand(schedule, b)))
-    panels = replace(cut_into_panels(b, format, target), warm=schedule.repeated)
-    if panels.packed:
+    rows = Rows(a, len(b.shape) - 2)
+    panels = replace(cut_into_panels(b, format, target, rows.run), warm=schedule.repeated)
+    if panels.packed and panels.fold == 1:
         schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
-    write = convolutions.matmul_kernel(Rows(a, len(b.shape) - 2), panels, stored, private, grouped=False)
+    write = convolutions.matmul_kernel(rows, panels, stored, private, grouped=False)
     return schedule.defer("dot", write, format.dtype, shape)
 
 

@@ -124,7 +124,7 @@ def _as_matmul(
     steps = product(by_tap.shape[1:3])
     matrix = schedule.store(schedule.reshape(by_tap, (groups, steps, filters)))
     image = schedule.reshape(data.narrow(0, 0, 1), data.shape[1:])
-    panels, slid = cut_into_panels(matrix, format, target), None if is_one_pixel(window) else window
+    panels, slid = cut_into_panels(matrix, format, target, rows.run), None if is_one_pixel(window) else window
     write = matmul_kernel(rows, panels, image, private, grouped=True, window=slid)
     return channels_first(schedule.defer("conv", write, format.dtype, shape))
 

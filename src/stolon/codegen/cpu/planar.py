@@ -12,6 +12,7 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.values import Index, fma
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.matmul.folding import best_fold
 from stolon.codegen.cpu.matmul.tile import pinned
 from stolon.codegen.expressions.lazy import Lazy, likely
 from stolon.core.dims import Dim, Shape, ceil_div, product
@@ -20,8 +21,8 @@ from stolon.ir.window import Window
 
 MOST_VECTORS = 8
 LONGEST_SUM = 2048  # it is taken in one run
-# In cycles: a step and a tap of one pixel in a matmul, and an element that is copied to another layout.
-MATMUL_STEP, MATMUL_TAP, COPY = 0.6, 1.5, 0.7
+# In cycles: one pixel of a matmul and each of its taps, and an element that is copied to another layout.
+MATMUL_ROW, MATMUL_TAP, COPY = 6, 1.5, 1.5
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,9 @@ def planar_vectors(weights: Shape, window: Window, groups: int, width: Dim, targ
     if depth == filters == 1:  # a depthwise convolution fills its lanes with groups
         other = -(-groups // target.lanes) * taps / groups
     else:
-        other = taps * (depth * MATMUL_STEP + MATMUL_TAP / (window.sizes[-1] if depth < 8 else 1))
-    return vectors if depth * taps * step * units / length + copies < 0.7 * other else None
+        run = window.sizes[-1] if depth == 1 else 1
+        other = best_fold(depth * run, taps // run, filters, target)[0] + MATMUL_TAP * taps / run + MATMUL_ROW
+    return vectors if depth * taps * step * units / length + copies < 0.8 * other else None
 
 
 def planar(k: CpuKernel, epilogue: RowEpilogue, work: PlanarConv) -> None:

@@ -5,6 +5,7 @@ to write the result. If the swept axes are not the contiguous ones, a unit is a 
 The order of a sum depends on the shape alone.
 """
 
+import functools
 from collections.abc import Callable
 
 from stolon.codegen.builder import arithmetic
@@ -18,6 +19,7 @@ from stolon.core.dims import Dim, bounds, ceil_div, product
 from stolon.core.dtypes import F32
 
 BLOCK = 4096  # a longer axis is summed in blocks, which keeps the rounding error of a long sum small
+LONG, PARTIALS = 192, 3  # a long loop adds to several results in turn, since one would wait for itself
 ROWS_AHEAD = 16
 FEWEST_STRIPS = 4
 PLAIN = frozenset({"add", "sub", "mul", "div", "neg"})  # LLVM splits these at any width
@@ -93,14 +95,23 @@ class _Row:
             return select(mask, value, neutral) if mask is not None and self.inner in self.swept else value
 
         def run(start: Index, count: Index) -> Reg:
-            partial = k.variable(neutral)
+            is_long = len(axes) == 1 and self.lanes == k.lanes and likely(self.swept[axes[0]]) >= LONG
+            partials = [k.variable(neutral) for _ in range(PARTIALS if is_long else 1)]
 
             def add(point: list[Index], mask: Reg | None) -> None:
-                inner = self._total(term, axes[1:], point, mask)
-                partial.set(arithmetic.apply(term.combine, inner, partial.get()))
+                inner, (oldest, *others) = (
+                    self._total(term, axes[1:], point, mask),
+                    [x.get() for x in partials],
+                )
+                for partial, value in zip(
+                    partials, [*others, arithmetic.apply(term.combine, inner, oldest)], strict=True
+                ):
+                    partial.set(value)
 
             self._along(axes[0], start, count, indices, add)
-            return partial.get()
+            return functools.reduce(
+                functools.partial(arithmetic.apply, term.combine), (x.get() for x in partials)
+            )
 
         extent = self.swept[axes[0]]
         if term.combine != "add" or bounds(extent)[1] <= BLOCK:

@@ -12,6 +12,7 @@ from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.blocking import choose_blocking
+from stolon.codegen.cpu.matmul.folding import add_up
 from stolon.codegen.cpu.matmul.packing import Packer
 from stolon.codegen.cpu.matmul.panels import PanelReader, Panels
 from stolon.codegen.cpu.matmul.rows import Rows
@@ -23,11 +24,20 @@ from stolon.core.dtypes import I64
 
 def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grouped: bool) -> None:
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
-    batch, rows, columns = left.data.shape[: left.batch_rank], product(left.extents), right.matrix.shape[-1]
-    depth, step = left.data.shape[-1] // right.format.factors, left.data.access.strides[-1]
+    batch, rows, columns = (
+        left.data.shape[: left.batch_rank],
+        product(left.extents),
+        right.matrix.shape[-1] // right.fold,
+    )
+    depth, step = (
+        left.data.shape[-1] // (right.format.factors * right.fold),
+        left.data.access.strides[-1] * right.fold,
+    )
     short = depth if isinstance(depth, int) and 0 < depth <= 8 else None
     known_step = step if isinstance(step, int) else None
-    tile = Tile(right.format.unpacked, right.tile, known_step, short, crosswise=left.is_crosswise)
+    tile = Tile(
+        right.format.unpacked, right.tile, known_step, short, crosswise=left.is_crosswise, fold=right.fold
+    )
     dtype, (height, vectors, lanes) = right.format.dtype, right.tile
     width, whole = right.tile.width, columns % lanes == 0
     k.flops = 2 * product(batch) * rows * columns * left.data.shape[-1] * left.taps
@@ -45,6 +55,9 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
             first, count = epilogue.band
             with k.loop(0, count, tallest) as below, k.loop(0, k.size(panels)) as strip:
                 yield [0] * len(batch), first + below, least(count - below, tallest), strip
+        elif grouped:  # the groups' channels share their cache lines
+            with k.share([blocks, *batch, ceil_div(panels, span)], cost) as (block, *group, strip):
+                yield group, *k.even_block(block, blocks, rows, height), strip
         else:
             with k.share([*batch, blocks, ceil_div(panels, span)], cost) as (*group, block, strip):
                 yield group, *k.even_block(block, blocks, rows, height), strip
@@ -82,11 +95,13 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
                 )
                 results = sums + (panel * kept + (0 if chunks.single else below)) * width
                 with k.when(is_last):
-                    epilogue.prefetch(k, *place, filled, width)
+                    epilogue.prefetch(k, *place, filled, width // right.fold)
                 addresses = (table + tap * pitch + below).address
                 operands = Operands(filled, addresses, length, 0, results.address, chunk, start, k.size(step))
                 weights.multiply(below // height, operands._replace(taps=taps, table_pitch=pitch))
                 with k.when(is_last), k.loop(0, filled) as row:
+                    if right.fold > 1:
+                        add_up(k, results + row * width, width, right.fold)
                     epilogue.write(k, place[0] + row, place[1], count, results + row * width, whole)
 
 

@@ -9,16 +9,19 @@ import numpy as np
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.matmul.folding import best_fold, folded
 from stolon.codegen.cpu.matmul.tile import Operands, Tile
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.formats.format import TileShape, WeightFormat
+from stolon.codegen.formats.halves import Halves
 from stolon.codegen.schedule.tied_tables import are_subnormal
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32, Array
 from stolon.storage.pieces import pieces
 
 STREAM_DISTANCE = 4096  # how far ahead a single tile prefetches
+LARGEST_FOLDED = 1 << 20  # elements, since folding holds them all in memory
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Panels:
     tile: TileShape
     packed: Buffer | None  # made when compiling, if the matrix is constant; otherwise the kernel packs
     warm: bool = False  # read at every turn of a loop, and so already in a cache
+    fold: int = 1  # the lanes that each column has
 
     @property
     def count(self) -> Dim:
@@ -38,9 +42,18 @@ class Panels:
         return typical(self.packed.count) * self.packed.dtype.itemsize if self.packed else 0
 
 
-def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target) -> Panels:
-    tile = format.largest_tile(target)
-    if isinstance(columns := matrix.shape[-1], int):
+def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target, run: Dim = 0) -> Panels:
+    """`run` is the length of the left side's contiguous runs along the depth, if it has any."""
+    tile, fold, (depth, columns) = format.largest_tile(target), 1, matrix.shape[-2:]
+    is_small = matrix.is_constant and 0 < typical(depth * columns) <= LARGEST_FOLDED
+    if run and is_small and type(format) in (Halves, WeightFormat) and format.dtype == F32:
+        _, fold = best_fold(typical(run), typical(depth) // typical(run), typical(columns), target)
+    if fold > 1:
+        matrix = folded(matrix, fold)
+        tile = min(
+            (x for x in format.tiles(target) if x.width >= typical(columns) * fold), key=lambda x: x.width
+        )
+    elif isinstance(columns, int):
         tile = min(format.tiles(target), key=partial(_time_for, columns))
     if not matrix.is_constant:
         return Panels(matrix, format, tile, None)
@@ -50,9 +63,8 @@ def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target) -> Panel
         return bool(np.max([np.abs(piece).max() for _, piece in pieces(matrix.array())]) > 2.0**-30)
 
     lift = partial(_lift_subnormals, has_ordinary_weights=has_ordinary_weights)
-    return Panels(
-        matrix, format, tile, format.packed(matrix, tile.width, lift if format.stored == F32 else None)
-    )
+    packed = format.packed(matrix, tile.width, lift if format.stored == F32 else None)
+    return Panels(matrix, format, tile, packed, fold=fold)
 
 
 class PanelReader:

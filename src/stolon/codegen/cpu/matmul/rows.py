@@ -11,7 +11,7 @@ from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.tile import ADDRESSES
 from stolon.codegen.expressions.lazy import Lazy
-from stolon.core.dims import Shape, bounds
+from stolon.core.dims import Dim, Shape, bounds
 from stolon.core.dtypes import I64
 from stolon.ir.window import Window
 
@@ -38,6 +38,11 @@ class Rows:
     @property
     def taps(self) -> int:
         return math.prod(self.window.sizes) if self.window else 1
+
+    @property
+    def run(self) -> Dim:
+        """The length of a row's contiguous runs, or 0."""
+        return self.data.shape[-1] if self.data.access.strides[-1] == 1 else 0
 
     @property
     def is_crosswise(self) -> bool:

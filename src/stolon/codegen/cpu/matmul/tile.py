@@ -52,6 +52,7 @@ class Tile:
     pitch: int | None = None  # between the panel's rows, if it is read where it lies
     crosswise: bool = False  # whether the rows are neighbours in memory, as a transposed matrix's are
     sums_pitch: int | None = None  # between the rows of the sums, if those are part of a wider matrix
+    fold: int = 1  # the neighbouring elements of a row that one step takes
 
     def call(self, k: CpuKernel, operands: Operands) -> None:
         name = "_".join(map(str, ("tile", self.format, *self.shape, *list(vars(self).values())[2:])))
@@ -102,7 +103,12 @@ class Tile:
                     across = panel + at * pitch + position * pitch
                     right = [format.load(across, vector * lanes, lanes) for vector in range(vectors)]
                     for row, totals in zip(left, sums, strict=True):
-                        element = row[(at + position) * step].splat(lanes)
+                        element = (row + (at + position) * step).load(self.fold)
+                        element = (
+                            element.shuffle([*range(self.fold)] * (lanes // self.fold))
+                            if self.fold > 1
+                            else element.splat(lanes)
+                        )
                         for weights, total in zip(right, totals, strict=True):
                             total.set(pinned(f, format.multiply_add(element, weights, total.get())))
 
