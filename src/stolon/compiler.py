@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from contextlib import closing
 from fnmatch import fnmatchcase
 
 from stolon.backends.cpu.target import Target
@@ -18,6 +19,10 @@ from stolon.ir.graph import Graph
 from stolon.passes.independence import independent_dimensions
 from stolon.passes.pipeline import optimise
 from stolon.program.program import CPU, Program, Segment, Specialisation
+from stolon.system.cores import available_cores
+from stolon.system.interrupts import allowed, deferred
+
+MOST_THREADS = 8  # one thread writes the kernels, and could keep no more than these busy
 
 Progress = Callable[[str, float], None]  # a stage, and the fraction of it that is done
 
@@ -37,10 +42,16 @@ def compile_graph(
 
     A `sliceable` program lists the dimensions along which a memory limit may run it in slices.
     """
-    graph, cpu, gpus = optimise(graph, without), CpuBackend(target), _gpus(placement)
-    assembler = Assembler(graph, keep, lambda done: progress("packing weights", done))
-    steps, outputs = assembler.assemble(schedule(graph, placement, {CPU: cpu, **gpus}))
-    used = {step.device for step in steps if isinstance(step, Segment)}
+    graph, gpus = optimise(graph, without), _gpus(placement)
+    cpu = CpuBackend(target, min(available_cores(), MOST_THREADS) - 1)
+    assembler = Assembler(graph, keep, progress)
+    with deferred(), closing(cpu), allowed():
+        steps, outputs = assembler.assemble(schedule(graph, placement, {CPU: cpu, **gpus}))
+        independent = independent_dimensions(graph) if sliceable else ()
+        used = {step.device for step in steps if isinstance(step, Segment)}
+        gpu_code = {name: gpu.code() for name, gpu in gpus.items() if name in used}
+        driver = driver_code(target)
+        objects = cpu.objects(lambda done: progress("compiling kernels", done))
     return Program(
         signature=signature,
         specialisation=Specialisation(dict(graph.bindings)),
@@ -49,11 +60,11 @@ def compile_graph(
         slots=tuple(assembler.slots),
         steps=steps,
         outputs=None if graph.outputs is None else outputs,
-        objects=cpu.objects(lambda done: progress("compiling kernels", done)),
-        driver=driver_code(target),
+        objects=objects,
+        driver=driver,
         texts=assembler.texts,
-        independent=independent_dimensions(graph) if sliceable else (),
-        gpu_code={name: gpu.code() for name, gpu in gpus.items() if name in used},
+        independent=independent,
+        gpu_code=gpu_code,
         donations=assembler.donations,
     )
 
@@ -61,7 +72,7 @@ def compile_graph(
 def assembly(graph: Graph, target: Target, placement: Placement, pattern: str) -> str:
     """The code of an optimised graph's kernels whose origins match a glob, and of what they call."""
     backends: dict[str, Backend] = {CPU: CpuBackend(target), **_gpus(placement)}
-    assembler = Assembler(graph, lambda _: 0, lambda _: None)
+    assembler = Assembler(graph, lambda _: 0, lambda *_: None)
     steps, _ = assembler.assemble(schedule(graph, placement, backends))
     names: defaultdict[str, list[str]] = defaultdict(list)
     for segment in (step for step in steps if isinstance(step, Segment)):

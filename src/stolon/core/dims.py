@@ -55,6 +55,10 @@ class Call:
         return isinstance(other, Call) and self._digest == other._digest
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         return hash((self.function, self.left, self.right))
 
     @cached_property
@@ -96,9 +100,13 @@ class Expr:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 0:
+            return self
         return _sum(self, other) if _is_dim(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int and 0 <= other <= 1:
+            return self if other else 0
         return _product(self, other) if _is_dim(other) else NotImplemented
 
     __radd__ = __add__
@@ -136,6 +144,10 @@ class Expr:
         return hash(self.terms)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         def term(monomial: Monomial, factor: int) -> str:
             return "*".join(map(str, monomial if factor == 1 and monomial else (factor, *monomial)))
 
@@ -144,6 +156,7 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
+_DIM_TYPES = int, Expr, Integral
 
 
 def symbol(name: str, *, signed: bool = False) -> Expr:
@@ -170,6 +183,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
     return b if low >= 0 else a if high <= 0 else _atom(Call("min", *sorted((a, b), key=str)))
 
 
+@lru_cache(REMEMBERED, typed=True)
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """Polynomial long division; None if anything remains."""
     if divisor == 0:
@@ -267,6 +281,7 @@ def symbols_within(attribute: object) -> Iterator[str]:
             yield from symbols_within(part)
 
 
+@lru_cache(REMEMBERED)
 def linear_form(dim: Expr) -> tuple[int, Dim, int]:
     """`(scale, core, offset)` of `scale * core + offset`. Sizes that differ in no other way share a core."""
     varying = [(monomial, factor) for monomial, factor in dim.terms if monomial]
@@ -341,7 +356,7 @@ def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
 
 def _is_dim(other: object) -> bool:
     """Anything else, such as a tensor, gets to apply its own operator."""
-    return isinstance(other, int | Expr | Integral)
+    return isinstance(other, _DIM_TYPES)
 
 
 def _atom(atom: Symbol | Call) -> Expr:

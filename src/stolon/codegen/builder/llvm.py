@@ -28,6 +28,7 @@ _BINARY = {
     "ult": ("", "icmp ult", "icmp ult"),
     "unordered": ("fcmp uno", "", ""),
 }
+_BINARY_COLUMN = {"f": 0, "i": 1}
 _OTHERS = {
     "neg": "fneg {0}",
     "select": "select {0}, {1}, {2}",
@@ -50,6 +51,7 @@ class LlvmDefinition(NamedTuple):
     name: str
     text: str
     declarations: dict[str, str]
+    is_tile: bool = False  # a helper whose instructions are pinned in their places
 
 
 class LlvmFunction(Function):
@@ -65,16 +67,17 @@ class LlvmFunction(Function):
         self._declarations: dict[str, str] = {}
         self._names = 0
 
-    def finish(self, name: str) -> LlvmDefinition:
+    def finish(self, name: str, *, is_helper: bool = False) -> LlvmDefinition:
         head = f"define i64 @{name}({', '.join(map(str, self.parameters))}) nounwind noinline {{"
         text = "\n".join([head, *self._prologue, *self._lines, "ret i64 0", "}"])
-        return LlvmDefinition(name, text, self._declarations)
+        return LlvmDefinition(name, text, self._declarations, is_helper and "asm sideeffect" in text)
 
     def has(self, feature: str) -> bool:
         return self.target.has(feature)
 
     def emit(self, instruction: str, dtype: DType = I64, lanes: int = 1) -> Reg:
-        name = self._fresh("%v")
+        self._names += 1
+        name = f"%v{self._names}"
         self._lines.append(f"{name} = {instruction}")
         return Reg(self, dtype, lanes, name)
 
@@ -92,14 +95,15 @@ class LlvmFunction(Function):
         return Reg(self, dtype, lanes, text if lanes == 1 else f"splat ({type_name(dtype)} {text})")
 
     def vector(self, values: Sequence[float], dtype: DType) -> Reg:
-        elements = ", ".join(str(self.constant(value, dtype)) for value in values)
+        kind = type_name(dtype)
+        elements = ", ".join([f"{kind} {_literal(value, dtype)}" for value in values])
         return Reg(self, dtype, len(values), f"<{elements}>")
 
     def instruction(self, op: str, operands: Sequence[Reg], dtype: DType, lanes: int) -> Reg:
         x = operands[0]
         if op in _BINARY:
-            opcode = _BINARY[op][0 if x.is_float else 1 if x.dtype.kind == "i" else 2]
-            return self.emit(f"{opcode} {x}, {operands[1].name}", dtype, lanes)
+            opcode = _BINARY[op][_BINARY_COLUMN.get(x.dtype.kind, 2)]
+            return self.emit(f"{opcode} {self.operand(x)}, {operands[1].name}", dtype, lanes)
         if op in _OTHERS:
             return self.emit(_OTHERS[op].format(*operands, result=type_name(dtype, lanes)), dtype, lanes)
         if op in _INTRINSICS:
@@ -110,8 +114,10 @@ class LlvmFunction(Function):
                     f"{_conversion(x.dtype, dtype)} {x} to {type_name(dtype, lanes)}", dtype, lanes
                 )
             case "splat":
-                first = [Reg(self, dtype, lanes, "poison"), x, self.index(0)]
-                return self.instruction("insert", first, dtype, lanes).shuffle([0] * lanes)
+                kind = type_name(dtype, lanes)
+                first = self.emit(f"insertelement {kind} poison, {x}, i64 0").name
+                zeros = f"<{lanes} x i32> zeroinitializer"
+                return self.emit(f"shufflevector {kind} {first}, {kind} poison, {zeros}", dtype, lanes)
             case "widen_f16":
                 return x.view(F16).to(F32)
             case "narrow_f16":
@@ -204,6 +210,10 @@ class LlvmFunction(Function):
 
     @contextmanager
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Reg]:
+        is_known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+        if is_known and 0 < stop - start <= step:
+            yield self.index(start)  # LLVM would be slow to find that it goes round once
+            return
         counter = self.variable(start)
         with self.repeat() as leave_if:
             position = counter.get()
@@ -220,7 +230,7 @@ class LlvmFunction(Function):
         return f"{prefix}{self._names}"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class CpuPointer(Pointer):
     function: LlvmFunction
 
@@ -293,7 +303,7 @@ def _literal(value: float, dtype: DType) -> str:
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             return "0x" + struct.pack(">d", dtype.type(value)).hex()
-    return str(int(value)) if dtype != BOOL else "true" if value else "false"
+    return str(int(value)) if dtype.kind != "b" else "true" if value else "false"
 
 
 def _conversion(old: DType, new: DType) -> str:

@@ -1,6 +1,7 @@
 """Typed addresses. Loads and stores convert between how a type is kept in memory and in registers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 from stolon.codegen.builder import halves
@@ -8,16 +9,18 @@ from stolon.codegen.builder.values import Condition, Function, Index, Number, Re
 from stolon.core.dtypes import BOOL, F32, U8, U16, DType, is_half, is_narrow
 
 
+@cache
 def register_dtype(dtype: DType) -> DType:
     """16-bit floats are computed on as float32, and narrower formats are just bytes."""
     return F32 if is_half(dtype) else U8 if is_narrow(dtype) else dtype
 
 
+@cache
 def memory_dtype(dtype: DType) -> DType:
     return U8 if dtype == BOOL or is_narrow(dtype) else U16 if is_half(dtype) else dtype
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Pointer:
     """`pointer + n` moves by n elements. Where a `mask` is false no memory is touched, and a load gives 0."""
 
@@ -30,7 +33,8 @@ class Pointer:
         if isinstance(count, int) and count == 0:
             return self
         f = self.function
-        return replace(self, name=f.advance(self.name, memory_dtype(self.dtype), f.index(count)))
+        name = f.advance(self.name, memory_dtype(self.dtype), f.index(count))
+        return type(self)(f, self.dtype, name, self.invariant)
 
     def __getitem__(self, index: Index) -> Reg:
         return (self + index).load()
@@ -39,7 +43,7 @@ class Pointer:
         (self + index).store(value)
 
     def view(self, dtype: DType) -> Self:
-        return replace(self, dtype=dtype)
+        return type(self)(self.function, dtype, self.name, self.invariant)
 
     def load(self, lanes: int = 1, mask: Condition | None = None) -> Reg:
         raw = self.function.load(self.name, memory_dtype(self.dtype), lanes, self._mask(mask), self.invariant)

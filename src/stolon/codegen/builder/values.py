@@ -79,7 +79,7 @@ class Function(ABC):
     def loop(self, start: Index, stop: Index, step: Index = 1) -> AbstractContextManager[Reg]: ...
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # a frozen one takes four times as long to make
 class Reg:
     """A scalar or a vector. It never changes, and can be used until the block that made it ends."""
 
@@ -161,7 +161,7 @@ class Reg:
     __radd__, __rmul__, __rand__ = __add__, __mul__, __and__
 
     def _ignores(self, other: Number, neutral: int) -> bool:
-        return not self.is_float and isinstance(other, int) and other == neutral
+        return isinstance(other, int) and other == neutral and not self.is_float
 
     # Comparisons are false for NaN.
 
@@ -227,7 +227,8 @@ class Variable:
         self._place = initial.function.declare(initial)
 
     def get(self) -> Reg:
-        return operation("read", self._place)
+        place = self._place
+        return place.function.instruction("read", (place,), place.dtype, place.lanes)
 
     def set(self, value: Number) -> None:
         self._place.function.assign(*unify(self._place, value))
@@ -235,16 +236,21 @@ class Variable:
 
 def unify(*operands: Number) -> list[Reg]:
     """The operands as registers of one type and width."""
-    registers = [x for x in operands if isinstance(x, Reg)]
-    first, lanes = registers[0], max(x.lanes for x in registers)
-    assert all(x.dtype == first.dtype for x in registers), [x.dtype for x in registers]
-    constant = first.function.constant
-    return [x.splat(lanes) if isinstance(x, Reg) else constant(x, first.dtype, lanes) for x in operands]
+    widest: Reg | None = None
+    for x in operands:
+        if isinstance(x, Reg):
+            assert widest is None or x.dtype == widest.dtype, (x.dtype, widest.dtype)
+            if widest is None or x.lanes > widest.lanes:
+                widest = x
+    assert widest is not None
+    constant, dtype, lanes = widest.function.constant, widest.dtype, widest.lanes
+    return [x.splat(lanes) if isinstance(x, Reg) else constant(x, dtype, lanes) for x in operands]
 
 
 def operation(op: str, *operands: Number, dtype: DType | None = None) -> Reg:
     """Lane by lane, on operands of one type. The result has that type too, unless `dtype` is given."""
-    first, *_ = registers = unify(*operands)
+    registers = unify(*operands)
+    first = registers[0]
     return first.function.instruction(op, registers, first.dtype if dtype is None else dtype, first.lanes)
 
 

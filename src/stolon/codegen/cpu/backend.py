@@ -1,6 +1,7 @@
 """The CPU, as the shared lowering sees it, and the distinct functions of one program."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import LlvmDefinition, LlvmFunction
@@ -17,19 +18,24 @@ from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.schedule.backend import AddLaunch, Backend
 from stolon.core.dims import Dim
 from stolon.program.program import CPU
+from stolon.system.crew import Crew
 
-LINES_PER_OBJECT = 6000  # enough to spread LLVM's fixed cost, few enough to show progress
+OBJECT_COST = 3000  # enough to spread LLVM's fixed cost, few enough to keep the cores evenly busy
 
 
 class CpuBackend(Backend):
+    """Its `spare_threads` turn kernels into machine code while the caller is still writing others."""
+
     epilogue = RowEpilogue
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, spare_threads: int = 0) -> None:
         super().__init__(CPU)
         self.target, self.rules = target, lower_contractions.rules(target) | selection.RULES
         self.rules |= {"tree_ensemble": tree_ensemble, "couple_pairs": couple_pairs}
         self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
         self._definitions: dict[str, LlvmDefinition] = {}
+        self._batch: list[LlvmDefinition] = []
+        self._crew: Crew[bytes] = Crew(spare_threads)
 
     def over_result(
         self, work: Assignment, family: str, result: Buffer, rows: Dim, columns: Dim
@@ -55,23 +61,27 @@ class CpuBackend(Backend):
         return machine.assembly(defined, self.target)
 
     def objects(self, progress: Callable[[float], None]) -> tuple[bytes, ...]:
-        batches: list[list[LlvmDefinition]] = []
-        room = 0
-        for definition in self._definitions.values():
-            if room <= 0:
-                batches.append([])
-                room = LINES_PER_OBJECT
-            batches[-1].append(definition)
-            room -= definition.text.count("\n")
-        objects = []
-        for batch in batches:
-            objects.append(machine.object_code(batch, self.target))
-            progress(len(objects) / len(batches))
-        return tuple(objects)
+        self._submit_batch()
+        return tuple(self._crew.results(progress))
+
+    def close(self) -> None:
+        self._crew.close()
 
     def _define(self, name: str, k: CpuKernel) -> None:
-        self._definitions[name] = k.finish(name)
+        self._take(k.finish(name))
         for helper, (arity, define) in k.helpers.items():
             if helper not in self._definitions:
                 define(function := LlvmFunction(self.target, arity))
-                self._definitions[helper] = function.finish(helper)
+                self._take(function.finish(helper, is_helper=True))
+
+    def _take(self, definition: LlvmDefinition) -> None:
+        """The batches follow from the program alone, so its code is the same on any number of cores."""
+        self._definitions[definition.name] = definition
+        if sum(map(machine.cost, [*self._batch, definition])) > OBJECT_COST:
+            self._submit_batch()
+        self._batch.append(definition)
+
+    def _submit_batch(self) -> None:
+        if batch := self._batch:
+            self._crew.submit(partial(machine.object_code, batch, self.target), sum(map(machine.cost, batch)))
+            self._batch = []

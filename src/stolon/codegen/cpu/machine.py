@@ -1,48 +1,102 @@
-"""From LLVM text to object code or assembly."""
+"""From LLVM text to object code or assembly. Any number of threads may do that at once.
 
-from collections.abc import Sequence
+llvmlite's classes take one lock around every call into LLVM. Here each translation has a context and a target
+machine of its own, which is all that LLVM asks for, and so it calls llvmlite's C functions directly.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from ctypes import CFUNCTYPE, PYFUNCTYPE, byref, c_char_p, string_at
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import LlvmDefinition
+from stolon.system.interrupts import deferred
+
+# Only these let go of the GIL. Getting it back from a busy thread takes longer than any of the others does.
+_SLOW_CALLS = ("RunNewFunctionPassManager", "TargetMachineEmitToMemory")
+# A register tile has nothing to hoist or to merge. These give it the loops that the whole pipeline would.
+_TILE_PASSES = ("SROA", "SimplifyCFG", "InstCombine", "LoopRotate", "SimplifyCFG")
 
 
 def object_code(units: Sequence[LlvmDefinition], target: Target) -> bytes:
-    return bytes(_machine(target).emit_object(_optimised(units, target)))
+    return _translate(units, target, to_object=True)
 
 
 def assembly(units: Sequence[LlvmDefinition], target: Target) -> str:
-    return str(_machine(target).emit_assembly(_optimised(units, target)))
+    return _translate(units, target, to_object=False).decode()
 
 
-def _optimised(units: Sequence[LlvmDefinition], target: Target) -> llvm.ModuleRef:
-    machine = _machine(target)
+def cost(unit: LlvmDefinition) -> int:
+    """Of translating it, in lines of a tile."""
+    return unit.text.count("\n") * (1 if unit.is_tile else 3)
+
+
+@deferred()
+def _translate(units: Sequence[LlvmDefinition], target: Target, *, to_object: bool) -> bytes:
+    family, header = _prepare(target)
     defined = {unit.name for unit in units}
     declared = {
         name: text for unit in units for name, text in unit.declarations.items() if name not in defined
     }
-    header = [f'target triple = "{target.triple}"', f'target datalayout = "{machine.target_data}"']
-    text = "\n".join([*header, *declared.values(), *(unit.text for unit in units)])
-    module = llvm.parse_assembly(text, llvm.create_context())
-    # Kernels arrive vectorised and unrolled as they should be; LLVM would only add compile time.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
-    tuning.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    manager = passes.getModulePassManager()
-    manager.run(module, passes)
-    llvm.newpassmanagers.NewPassManager._dispose(manager)  # llvmlite's own `close` finds an empty one first
-    manager.detach()
-    return module
+    text = "\n".join([header, *declared.values(), *(unit.text for unit in units)])
+    processor = target.triple.encode(), target.cpu.encode(), ",".join(target.features).encode()
+    with ExitStack() as owned:
+        machine = _call("CreateTargetMachine", family, *processor, 2, b"pic", b"small", 0, 0, b"")
+        owned.callback(_call, "DisposeTargetMachine", machine)
+        owned.callback(_call, "ContextDispose", context := _call("ContextCreate"))
+        module = _checked("ParseAssembly", context, text.encode())
+        owned.callback(_call, "DisposeModule", module)
+        for unit in units:
+            _optimise(_call("GetNamedFunction", module, unit.name.encode()), machine, unit.is_tile)
+        code = _checked("TargetMachineEmitToMemory", machine, module, to_object)
+        owned.callback(_call, "DisposeMemoryBuffer", code)
+        return string_at(_call("GetBufferStart", code), _call("GetBufferSize", code))
+
+
+def _optimise(function: object, machine: object, is_tile: bool) -> None:
+    """Kernels arrive vectorised and unrolled, and nothing is inlined. So they need only be simplified."""
+    with ExitStack() as owned:
+        tuning = _call("CreatePipelineTuningOptions")
+        owned.callback(_call, "DisposePipelineTuningOptions", tuning)
+        _call("PTOSetLoopUnrolling", tuning, False)
+        builder = _call("CreatePassBuilder", machine, tuning)  # a run leaves it unfit for another
+        owned.callback(_call, "DisposePassBuilder", builder)
+        if is_tile:
+            passes = _call("CreateNewFunctionPassManager")
+            for name in _TILE_PASSES:
+                _call(f"function_Add{name}Pass", passes)
+        else:
+            passes = _call("buildFunctionSimplificationPipeline", builder, 1)
+        owned.callback(_call, "DisposeNewFunctionPassManger", passes)
+        _call("RunNewFunctionPassManager", passes, function, builder)
 
 
 @cache
-def _machine(target: Target) -> llvm.TargetMachine:
+def _prepare(target: Target) -> tuple[llvm.Target, str]:
+    """LLVM's back end for a target, and the first lines of a module."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(
-        target.cpu, ",".join(target.features), opt=2, reloc="pic", codemodel="small"
-    )
+    layout = family.create_target_machine(target.cpu).target_data
+    return family, f'target triple = "{target.triple}"\ntarget datalayout = "{layout}"'
+
+
+def _checked(name: str, *arguments: object) -> Any:
+    if not (result := _call(name, *arguments, byref(error := c_char_p()))):
+        raise RuntimeError(f"LLVM's {name} failed: {(error.value or b'').decode()}")
+    return result
+
+
+def _call(name: str, *arguments: object) -> Any:
+    return _unlocked(name)(*arguments)
+
+
+@cache
+def _unlocked(name: str) -> Callable[..., Any]:
+    locked = getattr(llvm.ffi.lib, symbol := f"LLVMPY_{name}")
+    prototype = CFUNCTYPE if name in _SLOW_CALLS else PYFUNCTYPE
+    return prototype(locked.restype, *(locked.argtypes or ()))((symbol, llvm.ffi.lib))

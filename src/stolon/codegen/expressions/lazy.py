@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 from stolon.codegen.expressions.terms import Access, Buffer, Term, accesses, map_accesses, varies_along
-from stolon.core.dims import Dim, Shape, evaluate, exact_quotient, product
+from stolon.core.dims import REMEMBERED, Dim, Expr, Shape, evaluate, exact_quotient, product
 from stolon.core.dtypes import U8, Array, DType
 from stolon.ir.window import Window
 from stolon.storage.pieces import contiguous
@@ -90,10 +91,11 @@ class Lazy:
 
     def transpose(self, order: Sequence[int]) -> Lazy:
         viewed = self._restrided(tuple(self.shape[i] for i in order), lambda s: tuple(s[i] for i in order))
-        return replace(viewed, sweep=tuple(sorted((order.index(axis), size) for axis, size in self.sweep)))
+        sweep = tuple(sorted((order.index(axis), size) for axis, size in self.sweep))
+        return Lazy(viewed.shape, viewed.term, sweep)
 
     def broadcast(self, shape: Shape) -> Lazy:
-        return replace(self, shape=shape)
+        return Lazy(shape, self.term, self.sweep)
 
     def slice(self, starts: Shape, sizes: Shape, steps: Sequence[int]) -> Lazy:
         def cut(access: Access) -> Access:
@@ -158,7 +160,12 @@ class Lazy:
 
 def typical(dim: Dim) -> int:
     """A value for ordering strides. It is large, so that no axis vanishes after a few strided layers."""
-    return dim if isinstance(dim, int) else evaluate(dim, defaultdict(lambda: 1 << 20))
+    return dim if isinstance(dim, int) else _typical(dim)
+
+
+@lru_cache(REMEMBERED)
+def _typical(dim: Expr) -> int:
+    return evaluate(dim, defaultdict(lambda: 1 << 20))
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

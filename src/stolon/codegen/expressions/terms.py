@@ -1,4 +1,7 @@
-"""What a kernel computes at each point of its index space: an expression whose leaves read memory."""
+"""What a kernel computes at each point of its index space: an expression whose leaves read memory.
+
+Terms never change. They are not frozen only because that makes them four times as slow to make.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from stolon.core.dtypes import I64, Array, DType
 from stolon.ir.origin import Origin
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """Memory for `count` elements, written once.
 
@@ -24,7 +27,7 @@ class Buffer:
     rarely_read: bool = False  # stored apart, so that mapping its neighbours does not make it resident
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Cursor(Buffer):
     """`whole` from element `start` on. It moves by `step` elements each time that a loop goes round."""
 
@@ -42,7 +45,7 @@ class Lookup(NamedTuple):
     origin: Origin
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Access:
     """The element at `offset + point · strides`, moved by any lookups. An axis of size 1 has stride 0.
 
@@ -59,20 +62,20 @@ class Access:
         return I64 if self.buffer is None else self.buffer.dtype
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Literal:
     dtype: DType
     value: float
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Apply:
     dtype: DType
     op: str
     operands: tuple[Term, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Reduce:
     """`operand` combined over the axes that the kernel sweeps. All of a kernel's reductions share them."""
 
@@ -86,7 +89,7 @@ Term: TypeAlias = Access | Literal | Apply | Reduce
 
 def children(term: Term) -> tuple[Term, ...]:
     if isinstance(term, Access):
-        return tuple(lookup.position for lookup in term.lookups)
+        return tuple([lookup.position for lookup in term.lookups]) if term.lookups else ()
     return term.operands if isinstance(term, Apply) else (term.operand,) if isinstance(term, Reduce) else ()
 
 
@@ -106,7 +109,7 @@ def _visit(term: Term, seen: dict[Term, None]) -> None:
 
 
 def accesses(*roots: Term) -> Iterator[Access]:
-    return (term for term in walk(*roots) if isinstance(term, Access))
+    return iter([term for term in walk(*roots) if isinstance(term, Access)])
 
 
 def cost(root: Term) -> int:
@@ -128,6 +131,8 @@ def reductions(root: Term) -> list[Reduce]:
 
 
 def map_accesses(root: Term, change: Callable[[Access], Term]) -> Term:
+    if isinstance(root, Access) and not root.lookups:
+        return change(root)
     new: dict[Term, Term] = {}
     for term in walk(root):
         rebuilt = _with_children(term, new)
@@ -144,7 +149,7 @@ def replaced(root: Term, old: Term, replacement: Term) -> Term:
 
 def _with_children(term: Term, new: Mapping[Term, Term]) -> Term:
     if isinstance(term, Apply):
-        return Apply(term.dtype, term.op, tuple(new[operand] for operand in term.operands))
+        return Apply(term.dtype, term.op, tuple([new[operand] for operand in term.operands]))
     if isinstance(term, Access) and term.lookups:
         return replace(term, lookups=tuple(x._replace(position=new[x.position]) for x in term.lookups))
     return Reduce(term.dtype, term.combine, new[term.operand]) if isinstance(term, Reduce) else term

@@ -12,6 +12,7 @@ from stolon.codegen.builder.kernel import FIRST_PIECE, PIECE_COUNT
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer, Cursor
 from stolon.codegen.schedule.donation import write_in_place
+from stolon.codegen.schedule.kernel_writer import KernelWriter
 from stolon.codegen.schedule.lowering import Lowered
 from stolon.codegen.schedule.schedule import HostStep, KernelStep, RepeatStep
 from stolon.codegen.schedule.segment_cuts import OpenSegment, Part, untangled
@@ -38,11 +39,14 @@ from stolon.program.program import (
 class Assembler:
     """`keep` stores a weight and returns its number."""
 
-    def __init__(self, graph: Graph, keep: Callable[[Array], int], progress: Callable[[float], None]) -> None:
+    def __init__(
+        self, graph: Graph, keep: Callable[[Array], int], progress: Callable[[str, float], None]
+    ) -> None:
         self.graph, self.keep, self.progress = graph, keep, progress
         self.slots: list[Slot] = []
         self.texts: dict[int, tuple[str, ...]] = {}
         self.donations: tuple[Donation, ...] = ()
+        self._kernels = KernelWriter()
         self._numbers: dict[Buffer, dict[str, int]] = {}  # by device
         self._uncopied: dict[int, int] = {}  # slots that no step fills yet, each with its source
 
@@ -51,11 +55,7 @@ class Assembler:
         existing = {self._slot(buffer, CPU) for buffer in lowered.inputs}
         parts = _inputs_first(self._parts(lowered.steps), existing)
         outputs = tuple(self._operand(value, self._home(value.buffer)) for value in lowered.outputs)
-        for buffer, numbers in self._numbers.items():
-            if buffer.rarely_read and buffer.contents:
-                weight = self.keep(buffer.contents())
-                for number in numbers.values():
-                    self.slots[number] = self.slots[number]._replace(weight=weight)
+        self._keep_weights()
         weights = (number for number, slot in enumerate(self.slots) if slot.weight is not None)
         parts = list(untangled(parts, [*existing, *weights]))
         if self.graph.donations:
@@ -81,7 +81,7 @@ class Assembler:
         """A copy comes before the whole run of launches that needs it, and so never cuts one."""
         parts: list[Part] = []
         for done, step in enumerate(steps):
-            self.progress(done / len(steps))
+            self.progress("writing kernels", done / len(steps))
             if isinstance(step, HostStep):
                 call = self._host_call(step)
                 parts += [*self._copies(call.origin), call]
@@ -100,6 +100,15 @@ class Assembler:
                     end = len(run.launches)
                     run.repeats.append(Repeat(end - len(kernels), end - 1, step.times))
         return parts
+
+    def _keep_weights(self) -> None:
+        """After all kernels are written, so that other threads can compile those meanwhile."""
+        weights = [x for x in self._numbers if _is_constant(x) and not x.dtype.hasobject]
+        for done, buffer in enumerate(sorted(weights, key=lambda x: x.rarely_read)):
+            self.progress("packing weights", done / len(weights))
+            weight = self.keep(_contents(buffer))
+            for number in self._numbers[buffer].values():
+                self.slots[number] = self.slots[number]._replace(weight=weight)
 
     def _copies(self, reader: Origin) -> list[Copy]:
         copies = [Copy(source, destination, reader) for destination, source in self._uncopied.items()]
@@ -122,25 +131,30 @@ class Assembler:
 
     def _launch(self, step: KernelStep) -> tuple[Launch, Dim]:
         device = step.backend.device
-        step.write(k := step.backend.new_kernel(step.family))
-        name = step.backend.add(k)
-        arguments = tuple(self._address(x, device) if isinstance(x, Buffer) else x for x in k.arguments)
+        name, k, renamed = self._kernels.write(step)
+
+        def address(buffer: Buffer) -> Address:
+            return self._address(renamed.get(buffer, buffer), device)
+
+        def slot(buffer: Buffer) -> int:
+            return self._slot(renamed.get(buffer, buffer), device)
+
         launch = Launch(
             name,
             step.family,
             k.units,
             k.grain,
-            arguments,
+            tuple(address(x) if isinstance(x, Buffer) else x for x in k.arguments),
             step.origin,
             k.flops,
-            tuple(k.checks),
-            tuple(dict.fromkeys(self._address(buffer, device).slot for buffer in k.written)),
-            in_place=tuple((self._slot(x, device), self._slot(y, device)) for x, y in k.in_place),
+            tuple((renamed.get(origin, origin), extent) for origin, extent in k.checks),
+            tuple(dict.fromkeys(address(buffer).slot for buffer in k.written)),
+            in_place=tuple((slot(x), slot(y)) for x, y in k.in_place),
             panel_width=k.panel_width,
         )
         if k.divisible is not None:
             weight, count = k.divisible
-            launch = _in_pieces(launch, self._slot(weight, device), count)
+            launch = _in_pieces(launch, slot(weight), count)
         return launch, k.scratch_bytes
 
     def _host_call(self, step: HostStep) -> HostCall:
@@ -165,23 +179,23 @@ class Assembler:
     def _slot(self, buffer: Buffer, device: str) -> int:
         numbers = self._numbers.setdefault(buffer, {})
         if device not in numbers:
-            number, weight = len(self.slots), None
+            number = len(self.slots)
             if not _is_constant(buffer):
                 if numbers:
                     self._uncopied[number] = numbers[self._home(buffer)]
-            elif not buffer.rarely_read:
-                contents = buffer.contents() if buffer.contents else np.empty(0, buffer.dtype)
-                if buffer.dtype.hasobject:
-                    self.texts[number] = tuple(contents.flat)
-                else:
-                    weight = self.keep(contents)
+            elif buffer.dtype.hasobject:
+                self.texts[number] = tuple(_contents(buffer).flat)
             numbers[device] = number
-            self.slots.append(Slot(buffer.dtype, buffer.count, weight, device))
+            self.slots.append(Slot(buffer.dtype, buffer.count, None, device))
         return numbers[device]
 
 
 def _is_constant(buffer: Buffer) -> bool:
     return buffer.contents is not None or buffer.count == 0  # no kernel writes an empty tensor
+
+
+def _contents(constant: Buffer) -> Array:
+    return constant.contents() if constant.contents else np.empty(0, constant.dtype)
 
 
 def _in_pieces(launch: Launch, weight: int, count: int) -> Launch:

@@ -224,6 +224,5 @@ class Schedule:
     def _run(self, buffer: Buffer, work: Assignment) -> None:
         waiting = self._deferred[buffer]
         epilogue = waiting.backend.epilogue(work, buffer, waiting.columns)
-        self.steps.append(
-            KernelStep(waiting.family, lambda k: waiting.write(k, epilogue), waiting.origin, waiting.backend)
-        )
+        family, write, origin, backend, *_ = waiting
+        self.steps.append(KernelStep(family, lambda k: write(k, epilogue), origin, backend))
