@@ -11,6 +11,7 @@ import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from io import FileIO
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from stolon.cache import Cache, digests
+from stolon.cache import Cache, digests, packs
 from stolon.cache.partial_file import PartialFile
 from stolon.core.errors import StolonError
 
@@ -36,13 +37,13 @@ def cache(tmp_path):
 def hashed(monkeypatch):
     """The names of the files that were read to be hashed."""
     names = []
-    read_and_hash = digests._read_and_hash
 
-    def recording(file):
+    def recording(read_and_hash, file):
         names.append(Path(file.name).name)
         return read_and_hash(file)
 
-    monkeypatch.setattr(digests, "_read_and_hash", recording)
+    monkeypatch.setattr(digests, "_read_and_hash", partial(recording, digests._read_and_hash))
+    monkeypatch.setattr(packs, "_name_of", partial(recording, packs._name_of))
     return names
 
 

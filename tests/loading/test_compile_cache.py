@@ -142,7 +142,8 @@ def test_a_warm_start_takes_no_sha256_of_an_unchanged_file(models, monkeypatch):
     path = save(models / "m.onnx", 1, save_as_external_data=True, location="weights")
     let_the_clock_tick(path)
     first_output(path)
-    monkeypatch.delattr(digests, "_read_and_hash")
+    monkeypatch.setattr(digests, "_read_and_hash", None)
+    monkeypatch.setattr("stolon.cache.packs._name_of", None)
     assert first_output(path) == 64
 
 

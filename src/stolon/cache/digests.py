@@ -8,12 +8,16 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from io import FileIO
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.partial_file import PartialFile
 from stolon.system.file_io import chunks, set_mtime, touch, write_back
 from stolon.system.interrupts import deferred
+
+if TYPE_CHECKING:
+    import xxhash
 
 # A file changed twice within one tick of its file system's clock keeps its times (git's "racily clean").
 _FINE_TICK_NS = 50_000_000
@@ -23,31 +27,41 @@ _HEX_LENGTH = 64
 
 def digest(folder: Folder, file: FileIO) -> str:
     """The SHA-256 of a file, in hex."""
-    return _digest(folder, file, lambda: "written back" if write_back(file.fileno()) else _checksum(file))
+
+    def witness() -> str:
+        return "written back" if write_back(file.fileno()) else checksum(file)
+
+    return _digest(folder, file, witness, _read_and_hash)
 
 
-def pack_digest(folder: Folder, file: FileIO) -> str:
+def pack_digest(folder: Folder, file: FileIO, compute: Callable[[FileIO], str]) -> str:
     """Nothing maps a pack for writing, so its times tell whether it has changed."""
-    return _digest(folder, file, lambda: "")
+    return _digest(folder, file, lambda: "", compute)
 
 
-def _checksum(file: FileIO) -> str:
-    """Reads the whole file, but several times as fast as SHA-256."""
-    import xxhash  # most file systems never need it
+def new_checksum() -> "xxhash.xxh3_128":
+    """Several times as fast as SHA-256. It detects accidents, but a collision can be made on purpose."""
+    import xxhash  # a warm start seldom needs it
 
-    checksum = xxhash.xxh3_128()
+    return xxhash.xxh3_128()
+
+
+def checksum(file: FileIO) -> str:
+    running = new_checksum()
     for chunk in chunks(file.fileno()):
-        checksum.update(chunk)
-    return checksum.hexdigest()
+        running.update(chunk)
+    return running.hexdigest()
 
 
-def _digest(folder: Folder, file: FileIO, witness: Callable[[], str]) -> str:
+def _digest(
+    folder: Folder, file: FileIO, witness: Callable[[], str], compute: Callable[[FileIO], str]
+) -> str:
     """`witness` gives what must be unchanged beside the file's status."""
     started = time.time_ns()
     evidence, status = witness(), os.fstat(file.fileno())
     if remembered := _recall(folder, status, evidence):
         return remembered
-    sha256 = _read_and_hash(file)
+    sha256 = compute(file)
     # Any change from `started` on then moves the ctime, and so voids the memo: even one made while hashing.
     tick = _FINE_TICK_NS if status.st_ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
     if stat.S_ISREG(status.st_mode) and status.st_ctime_ns + tick < started and witness() == evidence:

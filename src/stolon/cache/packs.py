@@ -1,6 +1,7 @@
-"""Packs: files of weights, each named by its own SHA-256.
+"""Packs: files of weights, each named after its contents.
 
 A pack is its tensors, each aligned; then a JSON index, `{tensor's digest: offset}`; then the index's length.
+Its name is the SHA-256 of that index and of the whole file's checksum. So no weight is hashed a second time.
 """
 
 import hashlib
@@ -21,12 +22,13 @@ from stolon.cache.partial_file import PartialFile
 from stolon.core.errors import DeviceError
 from stolon.memory.arrays import RawMemory
 from stolon.system.file_access import close_locked
-from stolon.system.file_io import read_at
+from stolon.system.file_io import read_at, start_writing_back
 from stolon.system.finalisers import finalise
 from stolon.system.pages import BareMapping
 
 ALIGNMENT = 64
 _LENGTH_BYTES = 8
+_WRITE_BACK_BYTES = 8 << 20
 
 
 def open_pack(folder: Folder, name: str) -> FileIO:
@@ -35,7 +37,7 @@ def open_pack(folder: Folder, name: str) -> FileIO:
     with ExitStack() as on_failure:
         try:
             file = on_failure.enter_context(locks.use(path))
-            if digests.pack_digest(folder, file) != name:
+            if digests.pack_digest(folder, file, _name_of) != name:
                 raise DamagedError(path)
         except (DamagedError, FileNotFoundError) as error:
             locks.remove(path)
@@ -97,13 +99,27 @@ class Place(NamedTuple):
 def read_index(path: Path) -> dict[str, int]:
     """What a pack claims to hold: only a hint until `open_pack` has accepted it."""
     try:
-        with path.open("rb") as file:
-            end = file.seek(-_LENGTH_BYTES, os.SEEK_END)
-            length = int.from_bytes(file.read(), "little")
-            file.seek(end - length)
-            return dict(json.loads(file.read(length)))
+        with FileIO(path) as file:
+            return dict(json.loads(_index_of(file)))
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def _index_of(file: FileIO) -> bytes:
+    """Empty if the file's end is damaged."""
+    end = max(os.fstat(file.fileno()).st_size - _LENGTH_BYTES, 0)
+    read_at(file.fileno(), memoryview(tail := bytearray(min(end, _LENGTH_BYTES))), end)
+    length = int.from_bytes(tail, "little")
+    read_at(file.fileno(), memoryview(index := bytearray(length if length <= end else 0)), end - len(index))
+    return bytes(index)
+
+
+def _name_of(file: FileIO) -> str:
+    return _name(_index_of(file), digests.checksum(file))
+
+
+def _name(index: bytes, checksum: str) -> str:
+    return hashlib.sha256(index + checksum.encode()).hexdigest()
 
 
 class PackBuilder:
@@ -112,7 +128,8 @@ class PackBuilder:
     def __init__(self, partial: PartialFile) -> None:
         self.partial = partial
         self._index: dict[str, int] = {}
-        self._sha256 = hashlib.sha256()
+        self._checksum = digests.new_checksum()
+        self._written_back = 0
 
     def add(self, digest: str, chunks: Iterable[memoryview]) -> int:
         """Returns the tensor's offset. One that is here already is not written again."""
@@ -121,10 +138,13 @@ class PackBuilder:
             self._index[digest] = self.partial.size
             for chunk in chunks:
                 self.write(chunk)
+            if self.partial.publishable and self.partial.size - self._written_back >= _WRITE_BACK_BYTES:
+                start_writing_back(self.partial.file.fileno())
+                self._written_back = self.partial.size
         return self._index[digest]
 
     def write(self, data: bytes | memoryview) -> None:
-        self._sha256.update(data)
+        self._checksum.update(data)
         self.partial.write(data)
 
     def finish(self) -> str:
@@ -133,4 +153,4 @@ class PackBuilder:
         self.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
         if self.partial.publishable:
             os.fsync(self.partial.file)  # Or, after a power cut, a memo could vouch for bytes that were lost.
-        return self._sha256.hexdigest()
+        return _name(index, self._checksum.hexdigest())

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 from stolon.core.dtypes import U8, Array, DType
 from stolon.storage.scratch import Box, MappedFile, Scratch, filled, owner_of
 
-PIECE_ELEMENTS = 1 << 21  # not bytes, since work on narrow types often widens them
+PIECE_ELEMENTS = 1 << 18  # not bytes, since work on narrow types often widens them
 SMALL_BYTES = 64 << 10  # below this, an array is not worth the bookkeeping
 
 

@@ -21,7 +21,7 @@ from stolon.system import nameless
 from stolon.system.file_io import write_at
 from stolon.system.pages import FileMapping, trim_heap
 
-MOST_HELD_BYTES = 64 << 20
+MOST_HELD_BYTES = 32 << 20
 FILE_BYTES = 256 << 20  # arrays share sparse files, since each file takes two descriptors
 _ALIGNMENT = 64
 

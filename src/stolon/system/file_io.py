@@ -7,11 +7,13 @@ import struct
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from ctypes import c_int64
 
-from stolon.system.libc import WILL_NEED
+from stolon.system.libc import LIBC, WILL_NEED
 
 _CHUNK_BYTES = 256 << 10
 _FS_IOC_FIEMAP, _FIEMAP_FLAG_SYNC = 0xC020660B, 1
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 def read_at(descriptor: int, into: memoryview, offset: int) -> None:
@@ -54,6 +56,12 @@ def touch(descriptor: int) -> None:
 
 def set_mtime(descriptor: int, nanoseconds: int) -> None:
     os.utime(descriptor, ns=(nanoseconds, nanoseconds))
+
+
+def start_writing_back(descriptor: int) -> None:
+    """Set the disk to work on the file's changes without waiting, so that a later fsync has less to do."""
+    if start := getattr(LIBC, "sync_file_range", None):  # only a hint, and only on Linux
+        start(descriptor, c_int64(0), c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def write_back(descriptor: int) -> bool:
