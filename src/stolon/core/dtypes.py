@@ -1,5 +1,6 @@
 """Element types. They are NumPy's, with those of `ml_dtypes` for the narrow ones."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +33,7 @@ def dtype_named(name: str) -> DType:
     return np.dtype(name)
 
 
+@cache  # NumPy works out a name in Python, each time
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or "float" in dtype.name
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from stolon.core.dtypes import Array, DType
 from stolon.core.errors import ModelError
+from stolon.core.memo import Memo
 from stolon.frontend.containers import Boxed, Items
 from stolon.frontend.subgraph import Subgraph
 from stolon.ir.graph import Builder, Value
@@ -106,29 +107,41 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
         x.kind is x.VAR_KEYWORD and x.annotation is Array for x in signature.parameters.values()
     )
 
+    accepted: Memo[object, None] = Memo(64)
+
     @wraps(function)
     def call(*inputs: _P.args, **attributes: _P.kwargs) -> _R:
         for name, value in attributes.items():
             if isinstance(value, Numbers):
                 is_array = takes_arrays and name not in signature.parameters
                 attributes[name] = np.asarray(value.items, value.dtype) if is_array else tuple(value.items[:])
-        try:
-            given = signature.bind(*inputs, **attributes).arguments
-        except TypeError as error:  # a newer opset may have added it, or else the node is invalid
-            raise Unsupported(_in_onnx_terms(str(error))) from None
-        for name, argument in given.items():
-            parameter = signature.parameters[name]
-            if parameter.kind is parameter.VAR_KEYWORD:
-                continue  # whoever they are passed on to knows their types
-            for value in argument if parameter.kind is parameter.VAR_POSITIONAL else [argument]:
-                if not _fits(value, parameter.annotation):
-                    fault = f"must be {_noun(parameter.annotation)}, but is {_noun_of(value)}"
-                    if name in attributes:
-                        raise ModelError(f"the attribute {name!r} {fault}")
-                    raise Mismatch(f"the input {name!r} {fault}")
+        kinds = tuple(map(_kind, inputs)), *((name, _kind(value)) for name, value in attributes.items())
+        accepted.get(kinds, lambda: _check(signature, inputs, attributes))
         return function(*inputs, **attributes)
 
     return call
+
+
+def _kind(value: object) -> object:
+    """All of a value that `_fits` looks at."""
+    return (type(value), frozenset(map(_kind, value))) if isinstance(value, tuple | list) else type(value)
+
+
+def _check(signature: inspect.Signature, inputs: Sequence[object], attributes: dict[str, Any]) -> None:
+    try:
+        given = signature.bind(*inputs, **attributes).arguments
+    except TypeError as error:  # a newer opset may have added it, or else the node is invalid
+        raise Unsupported(_in_onnx_terms(str(error))) from None
+    for name, argument in given.items():
+        parameter = signature.parameters[name]
+        if parameter.kind is parameter.VAR_KEYWORD:
+            continue  # whoever they are passed on to knows their types
+        for value in argument if parameter.kind is parameter.VAR_POSITIONAL else [argument]:
+            if not _fits(value, parameter.annotation):
+                fault = f"must be {_noun(parameter.annotation)}, but is {_noun_of(value)}"
+                if name in attributes:
+                    raise ModelError(f"the attribute {name!r} {fault}")
+                raise Mismatch(f"the input {name!r} {fault}")
 
 
 def _fits(value: object, annotation: Any) -> bool:

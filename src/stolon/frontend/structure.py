@@ -116,8 +116,10 @@ def check_extent(model: onnx.ModelProto) -> None:
         return _together([*graphs, _Extent(holes=holes)])
 
     def of_node(node: onnx.NodeProto, calls: tuple[FunctionKey, ...], level: int) -> _Extent:
-        given = of_attributes(node.attribute, calls, level)
         key = callee(node)
+        if key not in functions and not any(x.ref_attr_name or subgraphs([x]) for x in node.attribute):
+            return _Extent(nodes=1)
+        given = of_attributes(node.attribute, calls, level)
         called = of_function(key, calls, level) if key in functions else _Extent(holes=1)
         nodes = 1 + called.nodes + called.holes * given.nodes
         return _Extent(nodes, called.depth + given.depth, called.holes * given.holes)

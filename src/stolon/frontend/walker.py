@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import onnx
@@ -136,5 +137,6 @@ class Walker(GraphWalker):
         return plain(onnx.helper.get_attribute_value(attribute))
 
 
+@lru_cache(256)
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()

@@ -69,7 +69,7 @@ class Assumptions:
             self._record(guard)
 
     def equal(self, a: Dim, b: Dim, *, likely: bool = False) -> bool:
-        return self._decide(Guard(a, "==", b), likely)
+        return a is b or self._decide(Guard(a, "==", b), likely)
 
     def at_most(self, a: Dim, b: Dim, *, likely: bool | None = None) -> bool:
         return self._decide(Guard(a, "<=", b), likely)

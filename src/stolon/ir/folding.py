@@ -14,7 +14,7 @@ from stolon.core.dtypes import BOOL, I32, I64, Array, DType
 from stolon.core.errors import ModelError
 from stolon.core.limits import FOLDED_BYTES_PER_BYTE, MOST_AXES, MOST_ELEMENTS, MOST_FOLDED_BYTES
 from stolon.ir.assumptions import Assumptions
-from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, expect
+from stolon.ir.primitive import Kind, Mismatch, Primitive, Type
 from stolon.storage import pieces
 
 # A result of more elements than this, and than its operands have, is computed at run time instead.
@@ -60,8 +60,9 @@ def fold(
     budget: FoldingBudget,
 ) -> Array | None:
     """The result, if it is known now. Symbolic integers come back as an array of objects."""
-    shape = tuple(size for size in result.shape if isinstance(size, int))
-    expect(len(result.shape) <= MOST_AXES, f"a tensor has {len(result.shape)} axes; the limit is {MOST_AXES}")
+    shape = tuple([size for size in result.shape if isinstance(size, int)])
+    if len(result.shape) > MOST_AXES:
+        raise Mismatch(f"a tensor has {len(result.shape)} axes; the limit is {MOST_AXES}")
     if math.prod(filter(None, shape)) > MOST_ELEMENTS:
         raise Mismatch(
             f"a tensor has the shape {list(result.shape)}; the limit is {MOST_ELEMENTS:,} elements"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ from stolon.ir.primitive import Kind, Mismatch, Primitive, Type, Typed, expect, 
 from stolon.ir.primitives import PRIMITIVES
 
 SMALL_CONSTANT_BYTES = 256  # up to this size, equal constants become one
+_spelling = cache(str)  # NumPy is slow at it, and a message is worded before it is known to be needed
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -59,7 +61,7 @@ class Value:
         return np.array(self.node.attrs["dims"], object).reshape(self.node.attrs["shape"])
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{_spelling(self.dtype)}{list(self.shape)}"
 
     def __neg__(self) -> Value:
         return self.builder.apply("neg", self)
@@ -239,14 +241,16 @@ class Builder:
     def emit(self, op: str, *inputs: Value, **attrs: Any) -> Value:
         """Apply a primitive to operands that fit it exactly. `ops` has the forgiving forms."""
         key = (op, inputs, *attrs.items())
-        if key in self._merged:
-            return self._merged[key]
+        if (merged := self._merged.get(key)) is not None:
+            return merged
         primitive = PRIMITIVES[op]
         assert primitive.infer is not None, f"{op} has no type rule"
         result = primitive.infer(*inputs, **attrs)
-        for size in result.shape:
-            if not any(size in x.shape for x in inputs):
-                self.assume.require_at_most(0, size, "a size is negative")
+        if primitive.kind is not Kind.ELEMENTWISE:
+            for size in result.shape:
+                is_natural = isinstance(size, int) and size >= 0
+                if not (is_natural or any(size in x.shape for x in inputs)):
+                    self.assume.require_at_most(0, size, "a size is negative")
         folded = fold(primitive, inputs, attrs, result, self.assume, self._budget)
         if folded is None:
             (value,) = self.append(op, inputs, attrs, [result])
@@ -278,6 +282,8 @@ class Builder:
 
     def conform(self, value: Value, joint: Shape) -> Value:
         """Give `value` the rank of `joint`, and on each axis either the very same size or a literal 1."""
+        if value.shape == joint:
+            return value
         if value.rank > len(joint):
             raise Mismatch(f"{value} does not broadcast to {list(joint)}")
         padded = (1,) * (len(joint) - value.rank) + value.shape
@@ -365,7 +371,7 @@ class Builder:
     ) -> tuple[Value, ...]:
         """Add a node just as it is given."""
         node = Node(PRIMITIVES[op], tuple(inputs), attrs, self.origin, label)
-        node.outputs = tuple(Value(x.dtype, x.shape, node, self) for x in types)
+        node.outputs = tuple([Value(x.dtype, x.shape, node, self) for x in types])
         self._nodes.append(node)
         return node.outputs
 

@@ -89,6 +89,8 @@ def same_dtype(*operands: Typed) -> DType:
 
 def joint_shape(shapes: Sequence[Shape]) -> Shape:
     """The IR's only implicit broadcast: ranks are equal, and only a literal 1 expands."""
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     if len({len(shape) for shape in shapes}) != 1:
         raise Mismatch(f"the ranks of {shapes} differ")
     joint: list[Dim] = []

@@ -24,6 +24,7 @@ _RECORDS = [
     *(x for x in vars(program).values() if isinstance(x, type) and x.__module__ == program.__name__),
     *(Expr, Symbol, Call, Guard, Port, Metadata, Signature, Origin, Vocabulary, Window),
 ]
+_PLAIN, _RECURRING = (int, float, str), (Expr, np.dtype)
 _MAKERS: dict[str, Any] = {
     "bytes": base64.b64decode,
     "dtype": dtype_named,
@@ -36,29 +37,30 @@ def dumps(value: Any) -> bytes:
     """A list of `[tag, *fields]` records. A field `[n]` refers to record n, so repeats are stored once."""
     records: list[list[Any]] = []
     numbers: dict[str, int] = {}
-    known: dict[Expr, list[int]] = {}  # a few large expressions recur in every launch
+    known: dict[Expr | np.dtype[Any], list[int]] = {}  # a few of these recur in every launch
 
     def encode(item: Any) -> Any:
-        if item is None or isinstance(item, int | float | str):
+        if item is None or isinstance(item, _PLAIN):
             return item
-        if isinstance(item, Expr) and item in known:
-            return known[item]
-        if isinstance(item, bytes):
+        if (recurs := isinstance(item, _RECURRING)) and (reference := known.get(item)):
+            return reference
+        tag = type(item).__name__
+        if isinstance(item, tuple) and tag in _MAKERS:
+            record = [tag, *map(encode, item)]
+        elif isinstance(item, bytes):
             record = ["bytes", base64.b64encode(item).decode()]
         elif isinstance(item, np.dtype):
             record = ["dtype", item.name]
         elif isinstance(item, dict):
             record = ["dict", *map(encode, item.items())]
-        elif type(item).__name__ not in _MAKERS:  # or only the next process would find out
-            raise TypeError(f"a program cannot hold the {type(item).__name__} {item!r}")
-        elif dataclasses.is_dataclass(item):
-            record = [type(item).__name__, *(encode(getattr(item, f.name)) for f in dataclasses.fields(item))]
-        else:
-            record = [type(item).__name__, *map(encode, item)]
+        elif tag in _MAKERS:
+            record = [tag, *(encode(getattr(item, field.name)) for field in dataclasses.fields(item))]
+        else:  # or only the next process would find out
+            raise TypeError(f"a program cannot hold the {tag} {item!r}")
         number = numbers.setdefault(repr(record), len(records))
         if number == len(records):
             records.append(record)
-        if isinstance(item, Expr):
+        if recurs:
             known[item] = [number]
         return [number]
 
