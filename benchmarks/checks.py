@@ -40,6 +40,13 @@ def positive(text: str) -> int:
     return number
 
 
+def source_folder(text: str) -> Path:
+    """An argparse type."""
+    if not Path(text, "stolon", "__init__.py").is_file():  # or this version would race against itself
+        raise ArgumentTypeError(f"{text} does not hold the package stolon")
+    return Path(text).resolve()
+
+
 def add_rounds(parser: ArgumentParser, default: int) -> None:
     parser.add_argument("--rounds", type=positive, default=default, help="default: %(default)s")
 

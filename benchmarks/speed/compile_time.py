@@ -1,29 +1,43 @@
 """Time cold compilations: of the zoo's models, and of generated graphs up to 50,000 nodes.
 
-Each is timed from `load` to the end of its first run, in an empty cache.
+Each is timed from `load` to the end of its first run, in a new process with an empty cache, imports aside.
 """
 
 import argparse
+import math
 import os
+import pickle
+import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 import stolon
-from benchmarks.checks import describe_setup
+from benchmarks.checks import add_rounds, check, describe_setup, exit_status, source_folder
 from benchmarks.models.cases import CASES
 from benchmarks.models.zoo import model_path
 from stolon.core.dtypes import Array
 
 WIDTH = 16
+TARGET_RATIO = 0.5
+OWN_SOURCE = Path(stolon.__file__).parents[1]
+# It uses only what every version has. The model of three nodes has the compiler imported.
+COLD_START = """
+import pathlib, pickle, sys, time, stolon
+stolon.load("first.onnx").close()
+feeds = pickle.loads(pathlib.Path("feeds").read_bytes())
+began = time.perf_counter()
+with stolon.load(sys.argv[1]) as model:
+    model.run(feeds)
+    print(time.perf_counter() - began)
+"""
 
 
 class Sketch:
@@ -93,41 +107,75 @@ def many_outputs(g: Sketch, nodes: int) -> list[str]:
 FAMILIES: tuple[Callable[[Sketch, int], list[str]], ...] = (chain, layers, fan_out, skips, many_outputs)
 
 
-def cold_seconds(model: Path | bytes, feeds: Mapping[str, Array]) -> float:
-    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, STOLON_CACHE_DIR=cache):
-        began = time.perf_counter()
-        with stolon.load(model, threads=1) as loaded:
-            loaded.run(feeds)
-            return time.perf_counter() - began
+def cold_seconds(model: Path, feeds: Mapping[str, Array], source: Path = OWN_SOURCE) -> float:
+    """In a new process, which takes Stolon from `source`. NaN if that cannot run the model."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, sketch = Path(name), Sketch()
+        (folder / "first.onnx").write_bytes(sketch.model(chain(sketch, 1)))
+        (folder / "feeds").write_bytes(pickle.dumps(feeds))
+        environment = os.environ | {"PYTHONPATH": str(source), "STOLON_CACHE_DIR": str(folder / "cache")}
+        command = [sys.executable, "-c", COLD_START, str(model)]
+        child = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=False)
+    return math.nan if child.returncode else float(child.stdout)
 
 
 def graph_seconds(family: Callable[[Sketch, int], list[str]], nodes: int) -> float:
     sketch = Sketch()
-    return cold_seconds(sketch.model(family(sketch, nodes)), {"x": np.ones((4, WIDTH), np.float32)})
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        (path := Path(file.name)).write_bytes(sketch.model(family(sketch, nodes)))
+        return cold_seconds(path, {"x": np.ones((4, WIDTH), np.float32)})
 
 
-def model_cell(name: str) -> str:
-    case = next(case for case in CASES.values() if case.model == name)
-    try:
-        return f"{cold_seconds(model_path(name), case.feeds()):.1f}"
-    except stolon.ModelError as error:
-        return str(error).splitlines()[0]
+def model_seconds(name: str, sources: Sequence[Path], rounds: int) -> list[float]:
+    """The median for each source. They take turns, and none pays for reading the model from the disk."""
+    path = model_path(name).absolute()
+    feeds = next(case for case in CASES.values() if case.model == name).feeds()
+    for file in path.parent.glob(f"{path.name}*"):
+        file.read_bytes()
+    seconds = [[cold_seconds(path, feeds, source) for source in sources] for _ in range(rounds)]
+    return list(np.median(seconds, axis=0))
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="*", help="a glob over models and graphs; default: all")
+    parser.add_argument("only", nargs="*", default=["*"], help="globs over models and graphs; default: all")
     parser.add_argument("--nodes", type=int, nargs="+", default=[500, 5_000, 50_000])
+    add_rounds(parser, 3)
+    parser.add_argument(
+        "--baseline",
+        type=source_folder,
+        metavar="SRC",
+        help=f"time only the models, and check for {TARGET_RATIO} of the time of the Stolon in this folder",
+    )
     arguments = parser.parse_args()
 
-    graph_seconds(chain, 1)  # untimed: imports the compiler
-    print(describe_setup(["stolon"]), "\n\n| Model | Seconds |\n|---|--:|")
-    for name in dict.fromkeys(case.model for case in CASES.values()):
-        if fnmatchcase(name, arguments.only):
-            print(f"| {name} | {model_cell(name)} |", flush=True)
+    def is_wanted(name: str) -> bool:
+        return any(fnmatchcase(name, glob) for glob in arguments.only)
+
+    models = list(filter(is_wanted, dict.fromkeys(case.model for case in CASES.values())))
+    print(describe_setup(["stolon"]))
+    if arguments.baseline:
+        return exit_status([compare(models, arguments.baseline, arguments.rounds)])
+    print("\n| Model | Seconds |\n|---|--:|")
+    for name in models:
+        print(f"| {name} | {model_seconds(name, [OWN_SOURCE], arguments.rounds)[0]:.1f} |", flush=True)
     print("\n| Graph |", *(f"{nodes:,} nodes |" for nodes in arguments.nodes))
     print("|---|" + "--:|" * len(arguments.nodes))
     for family in FAMILIES:
-        if fnmatchcase(family.__name__, arguments.only):
+        if is_wanted(family.__name__):
             cells = (f"{graph_seconds(family, nodes):.1f} |" for nodes in arguments.nodes)
             print(f"| {family.__name__} |", *cells, flush=True)
+    return 0
+
+
+def compare(models: Sequence[str], baseline: Path, rounds: int) -> bool:
+    """A model that only the baseline fails on is left out."""
+    print("\n| Model | Seconds | Baseline | Ratio |\n|---|--:|--:|--:|")
+    ratios = []
+    for name in models:
+        ours, theirs = model_seconds(name, [OWN_SOURCE, baseline], rounds)
+        print(f"| {name} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True)
+        if math.isnan(ours) or not math.isnan(theirs):
+            ratios.append(ours / theirs)
+    mean = math.prod(ratios) ** (1 / len(ratios)) if ratios else math.nan
+    return check(mean <= TARGET_RATIO, f"the geometric mean is {mean:.2f}, and may be {TARGET_RATIO}")

@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.checks import add_rounds, describe_setup, exit_status, positive
+from benchmarks.checks import add_rounds, describe_setup, exit_status, positive, source_folder
 from benchmarks.models.cases import ALL_CASES, GROUPS
 from benchmarks.speed import report
 from benchmarks.speed.ceilings import Ceilings, measure_ceilings
@@ -35,12 +35,6 @@ def engines_named(text: str) -> list[str]:
     if not engines:
         raise argparse.ArgumentTypeError("there must be at least one engine")
     return engines
-
-
-def source_folder(text: str) -> Path:
-    if not Path(text, "stolon", "__init__.py").is_file():  # or this version would race against itself
-        raise argparse.ArgumentTypeError(f"{text} does not hold the package stolon")
-    return Path(text).resolve()
 
 
 def parse_arguments() -> argparse.Namespace:
