@@ -6,12 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 from stolon.codegen.expressions.terms import Access, Buffer, Term, accesses, map_accesses, varies_along
-from stolon.core.dims import Dim, Shape, evaluate, exact_quotient, product, symbols_in
+from stolon.core.dims import REMEMBERED, Dim, Expr, Shape, evaluate, exact_quotient, product, symbols_in
 from stolon.core.dtypes import U8, Array, DType
 from stolon.ir.window import Window
 from stolon.storage.pieces import contiguous
@@ -91,10 +92,11 @@ class Lazy:
 
     def transpose(self, order: Sequence[int]) -> Lazy:
         viewed = self._restrided(tuple(self.shape[i] for i in order), lambda s: tuple(s[i] for i in order))
-        return replace(viewed, sweep=tuple(sorted((order.index(axis), size) for axis, size in self.sweep)))
+        sweep = tuple(sorted((order.index(axis), size) for axis, size in self.sweep))
+        return Lazy(viewed.shape, viewed.term, sweep)
 
     def broadcast(self, shape: Shape) -> Lazy:
-        return replace(self, shape=shape)
+        return Lazy(shape, self.term, self.sweep)
 
     def slice(self, starts: Shape, sizes: Shape, steps: Sequence[int]) -> Lazy:
         def cut(access: Access) -> Access:
@@ -159,9 +161,15 @@ class Lazy:
 
 def typical(dim: Dim) -> int:
     """A value for ordering strides. It is large, so that no axis vanishes after a few strided layers."""
-    return dim if isinstance(dim, int) else evaluate(dim, defaultdict(lambda: 1 << 20))
+    return dim if isinstance(dim, int) else _typical(dim)
 
 
+@lru_cache(REMEMBERED)
+def _typical(dim: Expr) -> int:
+    return evaluate(dim, defaultdict(lambda: 1 << 20))
+
+
+@lru_cache(REMEMBERED)
 def likely(dim: Dim) -> int:
     """A value for choosing kernels. An input's first axis is often a batch of 1, and its others are long."""
     return evaluate(dim, {name: 1 if re.fullmatch(r"in\d+\.0", name) else 1024 for name in symbols_in(dim)})

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import TypeAlias
 
 from stolon.codegen.cpu.chains.kernel import chain
 from stolon.codegen.cpu.chains.layers import BandedKernel, ChainLayer
@@ -21,54 +22,56 @@ MOST_LAYERS, MOST_WINDOWS = 5, 2
 MOST_REPEATED = 8  # products for each element of a link, which take less time than fetching it would
 BAND_LINES, BAND_SAMPLES = 32, 1024  # how long a band of an image, or of a signal, can be expected to be
 
+Chain: TypeAlias = dict[int, ChainLayer]  # by position among the steps
+
 
 def chained(steps: Sequence[Step]) -> list[Step]:
     """The largest links are closed first. A chain runs where its last layer did."""
     kernels = {position: step for position, step in enumerate(steps) if isinstance(step, KernelStep)}
-    chains: dict[int, list[ChainLayer]] = {}
-    for maker, reader in sorted(_links(kernels), key=lambda link: -_likely_bytes(link[1].kernel.data)):
-        joined = [*chains.get(maker.position, [maker]), *chains.get(reader.position, [reader])]
-        if _fit_together(joined):
-            chains |= {layer.position: joined for layer in joined}
+    chains: dict[int, Chain] = {}
+    for link in sorted(_links(kernels), key=lambda link: -_likely_bytes(link[max(link)].kernel.data)):
+        joined = chains.get(min(link), {}) | link | chains.get(max(link), {})
+        if _fit_together([layer.kernel for layer in joined.values()]):
+            chains |= dict.fromkeys(joined, joined)
     result = []
     for position, step in enumerate(steps):
         if position not in chains:
             result.append(step)
-        elif position == (joined := chains[position])[-1].position:
-            heaviest = kernels[max(joined, key=lambda layer: layer.kernel.weight_bytes).position]
-            result.append(
-                KernelStep("chain", partial(chain, layers=joined), heaviest.origin, heaviest.backend)
-            )
+        elif position == max(joined := chains[position]):
+            _, _, origin, backend, *_ = kernels[max(joined, key=lambda at: joined[at].kernel.weight_bytes)]
+            result.append(KernelStep("chain", partial(chain, layers=[*joined.values()]), origin, backend))
     return result
 
 
-def _links(kernels: Mapping[int, KernelStep]) -> Iterator[tuple[ChainLayer, ChainLayer]]:
+def _links(kernels: Mapping[int, KernelStep]) -> Iterator[Chain]:
     """Each one's maker and reader."""
-    deferred = ((position, step.parts) for position, step in kernels.items() if step.parts)
-    layers = [
-        ChainLayer(*parts, position) for position, parts in deferred if isinstance(parts[0], BandedKernel)
-    ]
-    readers = [x for x in layers if x.kernel.private and x.kernel.data.is_dense()]
-    uses = Counter(x.kernel.data.buffer for x in readers)  # a deferred kernel may have been run twice
-    makers = {
-        x.result: x for x in layers if Lazy(x.epilogue.work.shape, x.epilogue.work.destination).is_dense()
+    deferred = {position: step.parts for position, step in kernels.items() if step.parts}
+    layers = {at: ChainLayer(*parts) for at, parts in deferred.items() if isinstance(parts[0], BandedKernel)}
+    readers = {at: x.kernel.data for at, x in layers.items() if x.kernel.private and x.kernel.data.is_dense()}
+    uses = Counter(data.buffer for data in readers.values())  # a deferred kernel may have been run twice
+    works = {at: x.work for at, x in kernels.items() if x.work} | {
+        at: x.epilogue.work for at, x in layers.items()
     }
-    maps = {x.work.destination.buffer: (x.work, position) for position, x in kernels.items() if x.work}
-    for reader in readers:
-        data = reader.kernel.data
-        if uses[data.buffer] == 1 and _likely_bytes(data) >= SMALLEST_LINK:
-            maker = _as_layer(*maps[data.buffer], data) if data.buffer in maps else makers.get(data.buffer)
-            if maker and maker.epilogue.columns == data.shape[-1]:
-                yield maker, reader
+    writers = {work.destination.buffer: position for position, work in works.items()}
+    for position, data in readers.items():
+        at = writers.get(data.buffer)
+        if at is not None and uses[data.buffer] == 1 and _likely_bytes(data) >= SMALLEST_LINK:
+            maker = layers.get(at) or _as_layer(works[at], data)
+            if maker and maker.epilogue.columns == data.shape[-1] and _writes_in_order(maker.epilogue.work):
+                yield {at: maker, position: layers[position]}
 
 
-def _as_layer(work: Assignment, position: int, result: Lazy) -> ChainLayer | None:
+def _writes_in_order(work: Assignment) -> bool:
+    return Lazy(work.shape, work.destination).is_dense()
+
+
+def _as_layer(work: Assignment, result: Lazy) -> ChainLayer | None:
     """Elementwise work, as the epilogue of nothing."""
     rows = work.as_matrix(work.destination.strides, product(result.shape[:-1]), result.shape[-1:])
     if rows is None or any(access.strides[-1] not in (0, 1) for access in accesses(rows.value)):
         return None
     epilogue = RowEpilogue(rows, Buffer(result.dtype, 0), result.shape[-1])
-    return ChainLayer(BandedKernel(_map_rows, result), epilogue, position)
+    return ChainLayer(BandedKernel(_map_rows, result), epilogue)
 
 
 def _map_rows(k: CpuKernel, epilogue: RowEpilogue) -> None:
@@ -82,8 +85,7 @@ def _likely_bytes(x: Lazy) -> int:
     return likely(product(x.shape)) * x.dtype.itemsize
 
 
-def _fit_together(layers: list[ChainLayer]) -> bool:
-    kernels = [layer.kernel for layer in layers]
+def _fit_together(kernels: list[BandedKernel]) -> bool:
     windowed = [kernel for kernel in kernels if kernel.window]
     return (
         len(kernels) <= MOST_LAYERS

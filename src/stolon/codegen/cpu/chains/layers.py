@@ -49,7 +49,6 @@ class BandedKernel:
 class ChainLayer(NamedTuple):
     kernel: BandedKernel
     epilogue: RowEpilogue
-    position: int  # among the schedule's steps
 
     @property
     def result(self) -> Buffer:
