@@ -26,7 +26,7 @@ def pointwise(k: CpuKernel, assignment: Assignment) -> None:
     tile_height = maximum(minimum(height, TILE_ELEMENTS // maximum(tile_width, k.lanes)), 1)
     grid = [*outer, ceil_div(height, tile_height), ceil_div(width, maximum(tile_width, 1))]
     lanes = 1 if width == 1 else k.lanes
-    cost = tile_height * ceil_div(tile_width, lanes) * (work.cost + 2 + 8 * transposes)
+    cost = tile_height * ceil_div(tile_width, lanes) * (work.cost + 6 + 8 * transposes)
 
     with k.overwriting(work.in_place()), k.share(grid, cost) as (*indices, row_block, column_block):
         top, rows = k.block(row_block, tile_height, height)

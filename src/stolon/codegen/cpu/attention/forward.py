@@ -53,6 +53,7 @@ class _QueryBlock:
     ) -> None:
         self.k, self.work, self.head, self.first, self.count = k, work, head, first, count
         self.depth, self.columns = work.queries.shape[-1], work.columns
+        self.width = width
         self.pitch = (count + (k.lanes - 1)) & -k.lanes
         self.queries = k.scratch(F32, self._padded(self.depth) * width)
         self.weights = k.scratch(F32, KEY_BLOCK * width)
@@ -81,7 +82,11 @@ class _QueryBlock:
     def finish(self, epilogue: RowEpilogue, first_row: Index) -> None:
         k, columns, pitch = self.k, self.k.size(self.columns), self._padded(self.columns)
         rows = k.scratch(F32, k.lanes * pitch)
+        with k.loop(0, self.count) as row:
+            self._prefetch(self.work.queries, self.first + self.count + row)  # the next unit's
         with k.loop(0, self.pitch, k.lanes) as lane:
+            if isinstance(columns, int):
+                epilogue.prefetch(k, first_row + lane, 0, least(self.count - lane, k.lanes), min(columns, 256))
             total = (self.totals + lane).load(k.lanes)
             defined, scale = self.work.is_defined(k, total), 1.0 / total
             with k.loop(0, columns) as column:
@@ -114,11 +119,8 @@ class _QueryBlock:
             cell.store(weight)
             added.set(added.get() + weight)
             self._prefetch_biases(key + row, lane + k.lanes)
-            with k.when(lane.equals(0)):
-                self._prefetch(work.values, key + row)
-            ahead = key + row + KEY_BLOCK
-            with k.when((lane + k.lanes).equals(self.pitch) & (ahead < k.size(work.key_count))):
-                self._prefetch(work.keys, ahead)
+            self._prefetch(work.values, key + row, lane)
+            self._prefetch(work.keys, key + row + KEY_BLOCK, lane)
         decay = softmax_exp(before - shift)
         (self.totals + lane).store(fma((self.totals + lane).load(k.lanes), decay, added.get()))
         with k.when((key > 0) & (decay < 1.0).any()), k.loop(0, k.size(self.columns)) as column:
@@ -128,11 +130,11 @@ class _QueryBlock:
     def _row(self, tensor: Lazy, row: Index) -> CpuPointer:
         return self.k.element(tensor, [*self.head, row, 0])
 
-    def _prefetch(self, tensor: Lazy, row: Index) -> None:
-        """A head's rows lie far apart, so the hardware does not see them coming."""
+    def _prefetch(self, tensor: Lazy, row: Index, lane: Reg | None = None) -> None:
+        """A head's rows lie far apart, so the hardware does not see them coming. Each lane takes a share."""
         if tensor.access.strides[-1] == 1 and isinstance(tensor.shape[-1], int):
-            for column in range(0, min(tensor.shape[-1], 256), CACHE_LINE // 4):
-                (self._row(tensor, row) + column).prefetch()
+            for column in range(0, min(tensor.shape[-1], 256), CACHE_LINE // 4 if lane is None else self.width):
+                (self._row(tensor, row) + (column if lane is None else lane + column)).prefetch()
 
     def _prefetch_biases(self, key: Reg, lane: Reg) -> None:
         """What the scores of the next vector of queries will read, or else those of the next keys."""

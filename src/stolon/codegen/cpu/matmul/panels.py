@@ -46,7 +46,7 @@ def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target, run: Dim
     """`run` is the length of the left side's contiguous runs along the depth, if it has any."""
     tile, fold, (depth, columns) = format.largest_tile(target), 1, matrix.shape[-2:]
     is_small = matrix.is_constant and 0 < typical(depth * columns) <= LARGEST_FOLDED
-    if run and is_small and type(format) in (Halves, WeightFormat) and format.dtype == F32:
+    if is_small and run != 0 and type(format) in (Halves, WeightFormat) and format.dtype == F32:
         _, fold = best_fold(typical(run), typical(depth) // typical(run), typical(columns), target)
     if fold > 1:
         matrix = folded(matrix, fold)
@@ -116,7 +116,7 @@ def _time_for(columns: int, tile: TileShape) -> float:
     """Padding costs its share, and narrow tiles load more for each product."""
     panels = -(-columns // tile.width)
     # With few rows, panels are all that threads have to share, and an odd number leaves one waiting.
-    return panels * tile.vectors * (1 + 0.4 / min(tile.vectors, 4)) + 0.5 * (panels % 2 and panels > 1)
+    return panels * tile.vectors * (1 + 0.4 / min(tile.vectors, 3)) + 0.5 * (panels % 2 and panels > 1)
 
 
 def _lift_subnormals(weights: Array, has_ordinary_weights: Callable[[], bool]) -> None:
