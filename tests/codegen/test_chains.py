@@ -33,7 +33,9 @@ class Stack:
     def model(self):
         sizes = [f"s{axis}" if axis and self.is_free else size for axis, size in enumerate(self.shape)]
         body = "\n".join([*self.lines, f"y = Identity({self.made[-1][0]})"])
-        return parse(f"g (float[N,{','.join(map(str, sizes))}] x) => (float[] y) {{ {body} }}", **self.weights)
+        return parse(
+            f"g (float[N,{','.join(map(str, sizes))}] x) => (float[] y) {{ {body} }}", **self.weights
+        )
 
     def feeds(self, batch, extra):
         extents = [size + extra * self.is_free for size in self.shape[1:]]

@@ -425,3 +425,18 @@ def test_an_empty_broadcast_reads_nothing_whatever_it_is_reshaped_to():
         "w": np.zeros((depth, 2), np.float32),
     }
     assert load_for(model, runnable_targets(), 1).run(feeds)["y"].shape == (0, 2)
+
+
+@pytest.mark.parametrize("queries", [3, 20, 52, 68, 130])
+def test_attention_gives_the_same_bits_however_many_threads_share_its_queries(load, queries):
+    model = parse(ATTENTION, root=np.float32(5))
+    shapes = {
+        "q": (1, 2, queries, 24),
+        "k": (1, 2, 100, 24),
+        "v": (1, 2, 100, 20),
+        "mask": (1, 1, queries, 100),
+    }
+    feeds = {name: noise(*shape) for name, shape in shapes.items()}
+    alone, *shared = (load(model, threads).run(feeds)["y"] for threads in (1, 3, 16))
+    for result in shared:
+        np.testing.assert_array_equal(result, alone)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from stolon.core.dims import Shape
-from stolon.core.dtypes import F32, I64, Array, is_float
+from stolon.core.dtypes import F32, I64, is_float
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Kind
 from stolon.ir.primitives.elementwise import ROUNDINGS
 from stolon.passes.rewrite import Rewriter, scalar
-from stolon.storage.pieces import every_piece
+from stolon.storage.pieces import is_finite
 
 
 def merge_reshapes(new: Rewriter, node: Node, x: Value) -> Value | None:
@@ -137,15 +137,11 @@ def gather_one_hot_rows(new: Rewriter, node: Node, left: Value, table: Value) ->
     counts_up = classes.array is not None and np.array_equal(classes.array.ravel(), np.arange(depth))
     if not (counts_up and depth > 1 and index.dtype.kind == "i" and index.shape == (*left.shape[:-1], 1)):
         return None
-    if table.dtype != F32 or table.array.size != depth * columns or not every_piece(table.array, _is_finite):
+    if table.dtype != F32 or table.array.size != depth * columns or not is_finite(table.array):
         return None
     is_class = (index >= 0) & (index <= depth - 1)
     position = ops.squeeze(ops.cast(ops.where(is_class, index, 0), I64), -1)
     return ops.where(is_class, ops.gather(ops.reshape(table, (depth, columns)), position, axis=0), 0)
-
-
-def _is_finite(piece: Array) -> bool:
-    return bool(np.isfinite(piece).all())
 
 
 def fold_padding_into_conv(new: Rewriter, node: Node, x: Value, weights: Value) -> Value | None:

@@ -49,6 +49,10 @@ def every_piece(array: Array, holds: Callable[[Array], object]) -> bool:
     return verdict
 
 
+def is_finite(array: Array) -> bool:
+    return every_piece(array, lambda piece: np.isfinite(piece).all())
+
+
 def derive(
     sources: Sequence[Array], shape: tuple[int, ...], dtype: DType, parts: Iterable[tuple[Box, Array]]
 ) -> Array:

@@ -8,7 +8,7 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.chains.layers import BandedKernel
 from stolon.codegen.cpu.matmul.matmul import matmul
 from stolon.codegen.cpu.matmul.panels import Panels, cut_into_panels
-from stolon.codegen.cpu.matmul.rows import Rows
+from stolon.codegen.cpu.matmul.rows import Rows, products_done
 from stolon.codegen.cpu.matmul.winograd import winograd
 from stolon.codegen.cpu.matmul.winograd_plan import plan_winograd
 from stolon.codegen.cpu.planar import PlanarConv, planar, planar_vectors
@@ -33,6 +33,7 @@ from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import ceil_div, maximum, product
 from stolon.core.dtypes import F32, I32
 from stolon.ir.window import Window
+from stolon.storage.pieces import is_finite
 
 FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
 
@@ -121,12 +122,18 @@ def _as_matmul(
         rows = longer
     elif set(window.pads) == {(0, 0)} and format.factors == 1 and depth in range(1, window.sizes[-1] + 1):
         rows, by_tap = _along_the_width(rows), by_tap.transpose([0, 2, 1, 3])
+    if products_done(window, x.shape[3:]) < 1 and _is_finite(by_tap):
+        rows = replace(rows, skips_padding=True)
     steps = product(by_tap.shape[1:3])
     matrix = schedule.store(schedule.reshape(by_tap, (groups, steps, filters)))
     image = schedule.reshape(data.narrow(0, 0, 1), data.shape[1:])
     panels, slid = cut_into_panels(matrix, format, target, rows.run), None if is_one_pixel(window) else window
     write = matmul_kernel(rows, panels, image, private, grouped=True, window=slid)
     return channels_first(schedule.defer("conv", write, format.dtype, shape))
+
+
+def _is_finite(weights: Lazy) -> bool:
+    return weights.is_constant and weights.dtype == F32 and is_finite(weights.array())
 
 
 def _unfolded(rows: Rows) -> tuple[Lazy, Window]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from stolon.codegen.expressions.lazy import typical
+from stolon.codegen.expressions.lazy import likely, typical
 from stolon.codegen.expressions.terms import operation_cost
 from stolon.core.dtypes import is_native
 from stolon.ir.graph import Graph, Node, Value
@@ -21,13 +21,18 @@ class Fusion:
     stored: set[Value]  # outputs, and what several kernels read
     swept: set[Value]  # read by several passes of one reduction kernel, as a norm's input is
     layouts: dict[Value, list[int]]  # an order of axes that spares a later reshape its copy
-    sampled: set[Value]  # images that are interpolated, which is quickest with each pixel's channels together
+    sampled: set[Value]  # images that are interpolated, and best stored with their last axis contiguous
 
 
 def plan_fusion(graph: Graph) -> Fusion:
     stored = _roots(graph, through_reductions=True)
     swept = _roots(graph, through_reductions=False) - stored
-    return Fusion(stored - _recomputed(graph, stored), swept, _layouts(graph), _sampled(graph))
+    return Fusion(
+        stored - _recomputed(graph, stored),
+        swept,
+        _layouts(graph),
+        _sampled(graph) | _gathered_into_outputs(graph),
+    )
 
 
 def is_elementwise(graph: Graph) -> bool:
@@ -116,6 +121,21 @@ def _sampled(graph: Graph) -> set[Value]:
     return {
         x for x, count in taps.items() if count >= FEWEST_TAPS and typical(x.shape[-1]) >= FEWEST_CHANNELS
     }
+
+
+def _gathered_into_outputs(graph: Graph) -> set[Value]:
+    """Enlarged images. An output lies in C order, and it costs least to turn the image before it grows."""
+    reached, found = set(graph.outputs or ()), set()
+    for node in reversed(graph.nodes):
+        if reached.isdisjoint(node.outputs):
+            continue
+        if node.primitive.kind is Kind.ELEMENTWISE:
+            reached.update(x for x in node.inputs if x.shape == node.output.shape)
+        elif node.op == "gather" and (image := node.inputs[0]).rank == node.output.rank > 3:
+            axis = node.attrs["axis"]
+            if 2 <= axis < image.rank - 1 and likely(node.output.shape[axis]) > likely(image.shape[axis]):
+                found.add(image)
+    return found
 
 
 def _is_inlined(node: Node, position: int, through_reductions: bool) -> bool:

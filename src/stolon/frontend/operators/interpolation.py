@@ -1,6 +1,6 @@
 """Reading an image between its pixels. The centre of pixel i lies at the coordinate i."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import product
 from typing import NamedTuple
@@ -85,3 +85,16 @@ def _taps(coordinate: Value, extent: Dim, mode: str, border: str) -> list[_Tap]:
     fraction, steps = coordinate - below, range(1 - REACH[mode], 1 + REACH[mode])
     distances = {step: step - fraction if step > 0 else fraction - step for step in steps}
     return [tap(below + step, filter_weight(d, mode)) for step, d in distances.items()]
+
+
+def picked(x: Value, indices: Mapping[int, Value]) -> Value:
+    """One gather, with a vector of indices for each axis from the first indexed one to the last."""
+    if not indices:
+        return x
+    axes = range(min(indices), max(indices) + 1)
+    vectors = [indices[axis] if axis in indices else ops.iota(x.builder, x.shape[axis]) for axis in axes]
+    return ops.gather(x, *(along(vector, i, len(axes)) for i, vector in enumerate(vectors)), axis=axes[0])
+
+
+def along(vector: Value, axis: int, rank: int) -> Value:
+    return ops.unsqueeze(vector, *(other for other in range(rank) if other != axis))

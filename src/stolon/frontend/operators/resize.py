@@ -6,7 +6,7 @@ from functools import reduce
 from stolon.core import dims
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32, F64, is_float
-from stolon.frontend.operators.interpolation import REACH, clamped_index, filter_weight
+from stolon.frontend.operators.interpolation import REACH, along, clamped_index, filter_weight, picked
 from stolon.frontend.operators.resize_axes import ResizeAxis, by_scales, by_sizes, cropped
 from stolon.frontend.registry import operator
 from stolon.ir import ops
@@ -37,7 +37,7 @@ def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
         if not scaling.is_identity:
             enlarges = x.builder.assume.at_most(scaling.denominator, scaling.numerator)
             indices[axis] = _nearest(scaling, "asymmetric", "floor" if enlarges else "ceil")
-    return _picked(x, indices)
+    return picked(x, indices)
 
 
 @operator("Resize", since=11)
@@ -75,12 +75,12 @@ def resize(
     scalings = {axis: scaling for axis, scaling in scalings.items() if not scaling.is_identity}
 
     if mode == "nearest":
-        y = _picked(
+        y = picked(
             x, {axis: _nearest(scaling, transform, nearest_mode) for axis, scaling in scalings.items()}
         )
     else:
         y = ops.widen(x) if is_float(x.dtype) else ops.cast(x, F32 if x.dtype.itemsize <= 2 else F64)
-        for axis, scaling in scalings.items():
+        for axis, scaling in _in_order(scalings):
             places = scaling.coordinates(transform, y.dtype)
             y = _filtered(
                 y, axis, scaling, places, mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)
@@ -88,9 +88,18 @@ def resize(
         y = ops.cast(y if is_float(x.dtype) else ops.apply("round", y), x.dtype)
     if transform == "tf_crop_and_resize":
         for axis, scaling in scalings.items():
-            places = _along(scaling.exact_coordinates(transform), axis, x.rank)
+            places = along(scaling.exact_coordinates(transform), axis, x.rank)
             y = ops.where((places < 0) | (places > scaling.extent - 1), extrapolation_value, y)
     return y
+
+
+def _in_order(scalings: Mapping[int, ResizeAxis]) -> list[tuple[int, ResizeAxis]]:
+    """The last axis takes gathers, so it is resampled while the image is smallest."""
+    enlarges = all(
+        isinstance(x.numerator, dims.Expr) or dims.bounds(x.numerator - x.denominator)[0] >= 0
+        for x in scalings.values()
+    )
+    return sorted(scalings.items(), key=lambda item: -item[0] if enlarges else item[0])
 
 
 def _nearest(scaling: ResizeAxis, transform: str, rounding: str) -> Value:
@@ -108,15 +117,6 @@ def _nearest(scaling: ResizeAxis, transform: str, rounding: str) -> Value:
         case _:
             raise Mismatch(f"nearest_mode cannot be {rounding!r}")
     return clamped_index(pixels, scaling.extent)
-
-
-def _picked(x: Value, indices: Mapping[int, Value]) -> Value:
-    """One gather, with a vector of indices for each axis from the first resized one to the last."""
-    if not indices:
-        return x
-    axes = range(min(indices), max(indices) + 1)
-    vectors = [indices[axis] if axis in indices else ops.iota(x.builder, x.shape[axis]) for axis in axes]
-    return ops.gather(x, *(_along(vector, i, len(axes)) for i, vector in enumerate(vectors)), axis=axes[0])
 
 
 def _filtered(
@@ -150,7 +150,3 @@ def _filtered(
     # So few taps are best spelled out, which leaves the step elementwise and free to fuse.
     taps = ([ops.select(v, 0, tap) for v in (indices, weights)] for tap in range(2 * REACH[mode]))
     return reduce(Value.__add__, (ops.gather(x, index, axis=axis) * weight for index, weight in taps))
-
-
-def _along(vector: Value, axis: int, rank: int) -> Value:
-    return ops.unsqueeze(vector, *(other for other in range(rank) if other != axis))

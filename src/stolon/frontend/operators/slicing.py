@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from stolon.core.dims import Dim, Expr, bounds, ceil_div, evaluate
+from stolon.frontend.operators.interpolation import picked
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -109,9 +110,12 @@ def pad(
     if mode == "constant":
         value = 0 if fill is None or 0 in fill.shape else fill
         return ops.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], value)
+    sources = {}
     for axis, (low, high) in pairs.items():
-        x = _pad_from_within(x, axis, low, high, mode)
-    return x
+        x, source = _pad_from_within(x, axis, low, high, mode)
+        if source is not None:
+            sources[axis] = source
+    return picked(x, sources)
 
 
 @operator("Pad", since=2)
@@ -119,14 +123,14 @@ def pad_by_attributes(x: Value, *, pads: Sequence[int], mode: str = "constant", 
     return pad(x, x.builder.sizes(pads), x.builder.value(value, x.dtype), mode=mode)
 
 
-def _pad_from_within(x: Value, axis: int, low: Dim, high: Dim, mode: str) -> Value:
-    """Negative amounts crop first, and what is left supplies the padding."""
+def _pad_from_within(x: Value, axis: int, low: Dim, high: Dim, mode: str) -> tuple[Value, Value | None]:
+    """`x`, cropped by any negative amounts; and, if there is padding, each element's index in that."""
     assume = x.builder.assume
     before, after = (amount if assume.at_most(0, amount) else 0 for amount in (low, high))
     size = x.shape[axis] + (low - before) + (high - after)
     x = ops.narrow(x, axis, before - low, size)
     if before == after == 0:
-        return x
+        return x, None
     source = ops.iota(x.builder, before + size + after) - before
     if mode == "edge":
         source = ops.clip(source, 0, size - 1)
@@ -134,7 +138,7 @@ def _pad_from_within(x: Value, axis: int, low: Dim, high: Dim, mode: str) -> Val
         source = ops.apply("rem", source, size)  # a negative index counts from the end
     else:
         source = (size - 1) - abs(ops.apply("rem", abs(source), 2 * (size - 1)) - (size - 1))
-    return ops.gather(x, source, axis=axis)
+    return x, source
 
 
 @operator("CenterCropPad")

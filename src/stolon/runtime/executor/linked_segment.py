@@ -99,5 +99,8 @@ def _show_stamped(trace: Trace, table: SegmentTable, workspace: int, start: int,
     for position, launch in table.launches.items():
         if times := int(words[position + Record.TIMES]):
             end, flops = start + int(words[position + Record.NANOSECONDS]), evaluate(launch.flops, bindings)
-            show(trace, launch, start, end, flops * times, **{"turns": times} if times > 1 else {})
+            tasks = -(-int(words[position + Record.UNITS]) // max(int(words[position + Record.GRAIN]), 1))
+            show(
+                trace, launch, start, end, flops * times, tasks=tasks, **{"turns": times} if times > 1 else {}
+            )
             start = end

@@ -7,6 +7,7 @@ a block at a time, and what has been summed so far is rescaled whenever the maxi
 
 import math
 
+from stolon.backends.cpu.abi import THREADS
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
 from stolon.codegen.cpu.attention.operands import Matrix, multiply_into_lanes
@@ -20,7 +21,7 @@ from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import accesses
 from stolon.codegen.schedule.contractions import Attention
-from stolon.core.dims import Dim, ceil_div
+from stolon.core.dims import Dim, ceil_div, maximum, minimum, product
 from stolon.core.dtypes import F32
 
 KEY_BLOCK = 96
@@ -31,14 +32,19 @@ def attention(k: CpuKernel, epilogue: RowEpilogue, work: Attention) -> None:
     keys, columns = work.values.shape[-2:]
     width = FLOATS.largest_tile(k.target).width
     k.flops = work.flops(queries)
-    few = k.lanes // 4 if suits_single_queries(work) else 0
-    with k.share([*batch, ceil_div(queries, width)], (keys + 8) * (depth + columns + 32)) as (*head, block):
-        first, count = k.block(block, width, queries)
-        rows = k.ravel(head, [*batch, queries])
-        if few:
-            with k.when(k.index(count) <= few), k.loop(first, first + count) as query:
+    # Blocks narrow to leave no thread without work.
+    vectors = minimum(maximum(product(batch) * ceil_div(queries, k.lanes) // THREADS, 1), width // k.lanes)
+    blocks, cost = ceil_div(queries, vectors * k.lanes), (keys + 8) * (depth + columns + 32)
+    with k.share([*batch, blocks], cost) as (*head, block):
+        first, count = k.block(block, vectors * k.lanes, queries)
+        rows, few = k.ravel(head, [*batch, queries]), k.lanes // 4
+        if suits_single_queries(work) and (not isinstance(queries, int) or 0 < queries % k.lanes <= few):
+            rest = k.index(count) % k.lanes  # which is the same queries, however wide the blocks are
+            together = count - select(rest <= few, rest, 0)
+            with k.loop(first + together, first + count) as query:
                 single_query(k, epilogue, work, head, query, rows + query)
-        with k.when(k.index(count) > few):
+            count = together
+        with k.when(k.index(count) > 0):
             unit = _QueryBlock(k, work, head, first, count, width)
             with k.loop(0, k.size(keys), KEY_BLOCK) as key:
                 unit.attend(key, least(k.size(keys) - key, KEY_BLOCK))
@@ -86,7 +92,9 @@ class _QueryBlock:
             self._prefetch(self.work.queries, self.first + self.count + row)  # the next unit's
         with k.loop(0, self.pitch, k.lanes) as lane:
             if isinstance(columns, int):
-                epilogue.prefetch(k, first_row + lane, 0, least(self.count - lane, k.lanes), min(columns, 256))
+                epilogue.prefetch(
+                    k, first_row + lane, 0, least(self.count - lane, k.lanes), min(columns, 256)
+                )
             total = (self.totals + lane).load(k.lanes)
             defined, scale = self.work.is_defined(k, total), 1.0 / total
             with k.loop(0, columns) as column:
@@ -133,7 +141,9 @@ class _QueryBlock:
     def _prefetch(self, tensor: Lazy, row: Index, lane: Reg | None = None) -> None:
         """A head's rows lie far apart, so the hardware does not see them coming. Each lane takes a share."""
         if tensor.access.strides[-1] == 1 and isinstance(tensor.shape[-1], int):
-            for column in range(0, min(tensor.shape[-1], 256), CACHE_LINE // 4 if lane is None else self.width):
+            for column in range(
+                0, min(tensor.shape[-1], 256), CACHE_LINE // 4 if lane is None else self.width
+            ):
                 (self._row(tensor, row) + (column if lane is None else lane + column)).prefetch()
 
     def _prefetch_biases(self, key: Reg, lane: Reg) -> None:

@@ -19,7 +19,7 @@ CHUNK_BYTES = 32 << 10  # of a panel, which stay in the first cache while the bl
 # Where the kernel packs, each block does so for itself, and blocks are taller.
 PACKING_ROWS, PACKING_BYTES = 288, 96 << 10
 CROSSWISE_BYTES = 32 << 10  # transposed rows fall into few of the cache's sets, so fewer steps fit
-WIDEST_SPAN = 6
+WIDEST_SPAN, MOST_ROUNDS = 6, 3
 
 
 class Chunks:
@@ -57,9 +57,10 @@ def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
     room = CHUNK_BYTES if right.packed else CROSSWISE_BYTES if left.is_crosswise else PACKING_BYTES
     chunks = Chunks(left.taps, depth, room // (right.tile.width * right.format.dtype.itemsize))
     tallest, panels = (BLOCK_ROWS if right.packed else PACKING_ROWS) // height * height, right.count
-    # Blocks shrink below their best height only to leave no thread without work.
-    wanted = THREADS if right.packed else 2 * THREADS
-    for_all = minimum(rows // (2 * height), ceil_div(wanted, maximum(batch * panels, 1)))
+    # Blocks shrink below their best height only to keep the threads busy. Many get a few units each, since
+    # the panels seldom divide evenly among them.
+    wanted = THREADS * (minimum(ceil_div(THREADS, 4), MOST_ROUNDS) if right.packed else 2)
+    for_all = minimum(rows // (2 * height), wanted // maximum(batch * panels, 1))
     blocks = maximum(ceil_div(rows, tallest), for_all)
     if right.packed:
         in_equal_shares = ceil_div(rows, tallest * THREADS) * THREADS

@@ -36,7 +36,13 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
     short = depth if isinstance(depth, int) and 0 < depth <= 8 else None
     known_step = step if isinstance(step, int) else None
     tile = Tile(
-        right.format.unpacked, right.tile, known_step, short, crosswise=left.is_crosswise, fold=right.fold
+        right.format.unpacked,
+        right.tile,
+        known_step,
+        short,
+        crosswise=left.is_crosswise,
+        fold=right.fold,
+        skips=left.skips_padding,
     )
     dtype, (height, vectors, lanes) = right.format.dtype, right.tile
     width, whole = right.tile.width, columns % lanes == 0
@@ -67,7 +73,7 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
         row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
         tiles = (k.index(taken) + (height - 1)) // height
         leftmost, spanned = k.block(strip, span, panels)
-        left.address(k, group, top, taken, table, pitch)
+        padding = left.address(k, group, top, taken, table, pitch)
         weights = (
             PanelReader(k, right, tile, group, chunks.longest, tiles)
             if right.packed
@@ -98,7 +104,9 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
                     epilogue.prefetch(k, *place, filled, width // right.fold)
                 addresses = (table + tap * pitch + below).address
                 operands = Operands(filled, addresses, length, 0, results.address, chunk, start, k.size(step))
-                weights.multiply(below // height, operands._replace(taps=taps, table_pitch=pitch))
+                weights.multiply(
+                    below // height, operands._replace(taps=taps, table_pitch=pitch, padding=padding)
+                )
                 with k.when(is_last), k.loop(0, filled) as row:
                     if right.fold > 1:
                         add_up(k, results + row * width, width, right.fold)

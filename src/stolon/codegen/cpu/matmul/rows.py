@@ -10,10 +10,26 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.tile import ADDRESSES
-from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.lazy import Lazy, likely
 from stolon.core.dims import Dim, Shape, bounds
 from stolon.core.dtypes import I64
 from stolon.ir.window import Window
+
+MOSTLY_INSIDE = 0.75
+
+
+def products_done(window: Window, extents: Shape) -> float:
+    """The likely share of a convolution's products that tiles do. They skip padding if there is much."""
+    share = 1.0
+    for extent, count, size, stride, gap, (low, _) in zip(
+        extents, window.positions(extents), *window, strict=True
+    ):
+        starts = np.arange(size) * gap - likely(low)
+        first, stop = (
+            np.clip(-((starts - edge) // stride), 0, likely(count)) for edge in (0, likely(extent))
+        )
+        share *= float(np.mean(stop - first)) / max(likely(count), 1)
+    return 1 if share > MOSTLY_INSIDE else (1 + 4 * share) / 5  # a tile at an edge does all its rows
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,7 @@ class Rows:
     data: Lazy
     batch_rank: int
     window: Window | None = None
+    skips_padding: bool = False  # which would turn an infinite weight into NaN
 
     @property
     def extents(self) -> Shape:
@@ -52,8 +69,15 @@ class Rows:
 
     def address(
         self, k: CpuKernel, group: list[Index], first: Index, count: Index, table: CpuPointer, pitch: int
-    ) -> None:
-        """Fill [taps][pitch] with the addresses of `count` rows from `first` on. Padding reads zeros."""
+    ) -> Index:
+        """Fill [taps][pitch] with the addresses of `count` rows from `first` on. Padding reads zeros.
+
+        It returns the address of those.
+        """
+        padding: Index = 0
+        if self.window and set(self.window.pads) != {(0, 0)}:
+            zeros = Lazy.constant(np.zeros(bounds(self.data.shape[-1])[1], self.data.dtype))
+            padding = k.reads(zeros.buffer).address
         extents, done = self.extents, k.variable(0)
         line = max((axis for axis, extent in enumerate(extents) if extent != 1), default=len(extents) - 1)
         with k.repeat() as leave_if:  # lanes past the end of a line are overwritten by the next
@@ -61,9 +85,12 @@ class Rows:
             point = k.unravel(row + first, extents)
             done.set(row + least(k.size(extents[line]) - point[line], ADDRESSES))
             point[line] += k.vector(range(ADDRESSES), I64)
-            self._address_taps(k, [*group, *point], table + row, pitch)
+            self._address_taps(k, [*group, *point], table + row, pitch, padding)
+        return padding
 
-    def _address_taps(self, k: CpuKernel, point: list[Index], table: CpuPointer, pitch: int) -> None:
+    def _address_taps(
+        self, k: CpuKernel, point: list[Index], table: CpuPointer, pitch: int, padding: Index
+    ) -> None:
         data, window, size = self.data, self.window, self.data.dtype.itemsize
         strides = [stride * size for stride in data.access.strides[:-1]]
         spatial = range(len(point) - len(window.sizes), len(point)) if window else range(0)
@@ -80,6 +107,5 @@ class Rows:
                     within = k.within(point[axis] + tap * gap, data.shape[axis])
                     inside = within if inside is None else inside & within
             if inside is not None:
-                zeros = Lazy.constant(np.zeros(bounds(data.shape[-1])[1], data.dtype))
-                corners = select(inside, corners, k.reads(zeros.buffer).address)
+                corners = select(inside, corners, padding)
             table[slot * pitch] = corners

@@ -8,6 +8,7 @@ An addition rounds at the size of the total so far, so floats are summed in shor
 up in memory. Where the runs end depends on the depth alone, never on the number of rows or of threads.
 """
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product as grid
 from typing import NamedTuple
@@ -39,6 +40,7 @@ class Operands(NamedTuple):
     table_pitch: Index = 0
     ahead: Index = 0  # an address to prefetch from while computing
     pace: Index = 0  # the bytes by which that moves at each step of each tile
+    padding: Index = 0  # the address of the row of zeros
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Tile:
     crosswise: bool = False  # whether the rows are neighbours in memory, as a transposed matrix's are
     sums_pitch: int | None = None  # between the rows of the sums, if those are part of a wider matrix
     fold: int = 1  # the neighbouring elements of a row that one step takes
+    skips: bool = False  # whether a tap is left out where it finds only padding
 
     def call(self, k: CpuKernel, operands: Operands) -> None:
         name = "_".join(map(str, ("tile", self.format, *self.shape, *list(vars(self).values())[2:])))
@@ -84,8 +87,10 @@ class Tile:
         pitch, lines = self.pitch or length, -(-length * format.stored.itemsize // CACHE_LINE)
         prefetches = 1 if self.prefetch_gap else lines if rows < tallest else -(-lines // 2)
         level = 1 if rows <= 2 else 2  # so few rows are a stream, and need each line soon
-        with f.loop(0, given.taps) as tap:
+        with f.loop(0, given.taps) as tap, ExitStack() as needed:
             table = CpuPointer.at(f.index(given.table), I64) + (tap * given.table_pitch + top)
+            if self.skips:
+                needed.enter_context(f.when((~table.load(rows).equals(given.padding)).any()))
             skipped = (first + given.start) * step
             left = [CpuPointer.at(table[row], format.dtype) + skipped for row in range(rows)]
             left = [left[0] + row for row in range(rows)] if self.crosswise else left

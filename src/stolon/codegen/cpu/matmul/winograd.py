@@ -53,7 +53,7 @@ def _units(k: CpuKernel, epilogue: RowEpilogue, unit: "_Unit") -> Iterator[tuple
     strips = (
         panels if plan.chunk < unit.channels else minimum(ceil_div(2 * THREADS, maximum(needed, 1)), panels)
     )
-    sharing = ceil_div(THREADS, strips)
+    sharing = maximum(THREADS // strips, 1)
     blocks = minimum(ceil_div(needed, sharing) * sharing, ceil_div(patches, height))
     cost = patches // maximum(blocks, 1) * unit.points * unit.channels * unit.width // (2 * k.lanes)
     with k.share([blocks, strips], cost) as (block, strip):

@@ -14,13 +14,14 @@ import numpy as np
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.matmul.panels import Panels, cut_into_panels
+from stolon.codegen.cpu.matmul.rows import products_done
 from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.expressions.lazy import Lazy, likely, typical
 from stolon.codegen.expressions.terms import Buffer
 from stolon.core.dims import Dim, Shape, ceil_div, product
 from stolon.core.dtypes import F32, Array
 from stolon.ir.window import Window
-from stolon.storage.pieces import every_piece
+from stolon.storage.pieces import is_finite
 
 Matrix: TypeAlias = list[list[float]]
 
@@ -76,7 +77,8 @@ def plan_winograd(
         is_direct = points == window.sizes
         outputs = [n - size + 1 for n, size in zip(points, window.sizes, strict=True)]
         along = extents if is_direct else map(patches_along, extents, outputs, window.dilations)
-        tiles = batch * typical(product(along))
+        tiles: float = batch * typical(product(along))
+        tiles *= products_done(window, shape[2:]) if is_direct else 1
         stored = math.prod(points) * channels * -(-filters // lanes)
         streaming = stored * (FROM_MEMORY if stored * target.vector_bytes > CACHED_BYTES else FROM_CACHE)
         transforming = 7 * math.prod(points) * (channels * -(-filters // 64) + filters) / lanes
@@ -89,7 +91,7 @@ def plan_winograd(
     if not long_axes or best is None or cost(best) >= WORTHWHILE * cost(window.sizes) / factors:
         return None
     array = weights.array()
-    if not every_piece(array, lambda piece: np.isfinite(piece).all()):
+    if not is_finite(array):
         return None
     transforms = tuple(_toom_cook(n, size) for n, size in zip(best, window.sizes, strict=True))
     points = math.prod(best)
