@@ -7,7 +7,6 @@ Its mtime is the time of its last use.
 
 import hashlib
 import json
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from io import FileIO
@@ -18,6 +17,7 @@ from stolon.cache import locks
 from stolon.cache.folder import DamagedError
 from stolon.cache.packs import Pack, Place
 from stolon.system.file_io import touch
+from stolon.system.finalisers import finalise
 
 _FORMAT = 1
 
@@ -39,7 +39,7 @@ class Entry:
     def __init__(self, payload: bytes, places: list[Place], locked: FileIO | None) -> None:
         self.payload, self.places = payload, places
         # Closed and never unlocked: after a fork, the entry is in use until both processes let go.
-        self._release = weakref.finalize(self, locked.close) if locked else None
+        self._release = finalise(self, locked.close) if locked else None
 
     def close(self) -> None:
         if self._release:

@@ -19,6 +19,7 @@ from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import StolonError
 from stolon.system import nameless
 from stolon.system.file_io import write_at
+from stolon.system.finalisers import finalise
 from stolon.system.pages import FileMapping, trim_heap
 
 MOST_HELD_BYTES = 32 << 20
@@ -98,7 +99,7 @@ class Scratch:
             os.ftruncate(file.fileno(), max(nbytes, FILE_BYTES))
             spill = _Spill(file.fileno())
             descriptor = os.dup(file.fileno())
-        weakref.finalize(spill, os.close, descriptor)
+        finalise(spill, os.close, descriptor)
         spill.scratch, spill.descriptor, self._latest = self, descriptor, weakref.ref(spill)
         return spill
 

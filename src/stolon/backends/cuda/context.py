@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from stolon.core.errors import DeviceError
+from stolon.system.finalisers import finalise
 
 SUCCESS = cu.CUresult.CUDA_SUCCESS
 
@@ -62,7 +62,7 @@ class CudaContext:
         self._release_pending()
 
     def release_with(self, owner: object, destroy: Callable[[], object]) -> None:
-        weakref.finalize(owner, self.release, destroy).atexit = False
+        finalise(owner, self.release, destroy, at_exit=False)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:

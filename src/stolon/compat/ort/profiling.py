@@ -13,6 +13,7 @@ from stolon.core.errors import InputError
 from stolon.observe.trace import Trace
 from stolon.runtime.calls.profiles import gather, open_trace_file, tracing
 from stolon.system.files import writing
+from stolon.system.finalisers import finalise
 
 
 class _Recording:
@@ -21,7 +22,7 @@ class _Recording:
     def __init__(self) -> None:
         ending = ExitStack()
         self.trace = ending.enter_context(tracing())
-        weakref.finalize(self, ending.close)
+        finalise(self, ending.close)
         _RECORDINGS[self.trace] = self
 
 

@@ -1,7 +1,6 @@
 """`InferenceSession`."""
 
 import os
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from stolon.compat.ort.profiling import Profile
 from stolon.compat.ort.providers import CPU, ProviderOptions, Providers, first_available
 from stolon.core.dtypes import DType
 from stolon.core.ports import Metadata, Port
+from stolon.system.finalisers import finalise
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -48,7 +48,7 @@ class InferenceSession:
         self.__stream = device().stream()  # its own, so that a slow callback holds up no other session
         self.__end_profile: Callable[[], str | None] = lambda: None
         if options.enable_profiling:
-            self.__end_profile = weakref.finalize(self, Profile(options.profile_file_prefix).end)
+            self.__end_profile = finalise(self, Profile(options.profile_file_prefix).end)
 
     def run(
         self,

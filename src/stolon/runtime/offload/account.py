@@ -15,6 +15,7 @@ from stolon.memory.pool import Block, paged
 from stolon.runtime.executor.resources import SharedResources
 from stolon.runtime.offload.budget import Budget
 from stolon.runtime.offload.planning.plans import OffloadPlan
+from stolon.system.finalisers import finalise
 
 ARRAY_OVERHEAD = 1 << 10  # of Python's objects for one array, which is charged for them if it is small
 
@@ -37,7 +38,7 @@ class Account:
         self._shared, self._room, self.plan, self._worst_case = shared, room, plan, worst_case
         self._budget: Budget = shared.limit.budget
         self._fed = {id(root_of(array)) for given in fed for array in _within(given)}
-        self._held: dict[int, weakref.finalize[..., Array]] = {}
+        self._held: dict[int, Callable[[], None]] = {}
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self.used = 0
 
@@ -104,7 +105,7 @@ class Account:
 
     def _track(self, array: Array, nbytes: int, charge: Block | None = None) -> Array:
         root = root_of(array)
-        self._held[id(root)] = weakref.finalize(root, self._settle, id(root), nbytes, charge)
+        self._held[id(root)] = finalise(root, self._settle, id(root), nbytes, charge)
         self.used += nbytes
         return array
 

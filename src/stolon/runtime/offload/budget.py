@@ -12,6 +12,7 @@ from enum import Enum, auto
 
 from stolon.core.errors import MemoryLimitError
 from stolon.core.sizes import format_size
+from stolon.system.finalisers import finalise
 from stolon.system.interrupts import POLL_SECONDS, allowed, deferred
 from stolon.system.waits import Monitor
 
@@ -42,7 +43,7 @@ class Claim:
     def __init__(self, budget: "Budget", need: Need) -> None:
         self.need = need
         budget._claims.add(entry := weakref.ref(self, budget._claims.discard))  # which Ctrl-C cannot skip
-        self.release = weakref.finalize(self, budget._release, entry)
+        self.release = finalise(self, budget._release, entry)
 
 
 class Budget:
