@@ -1,6 +1,9 @@
 """`stolon compile` and `stolon inspect`."""
 
+import logging
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +23,6 @@ from stolon.cli.terminal import note, print_json, tensor_type
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
 from stolon.observe import report
-from stolon.program.printer import render_steps
 from stolon.system.cores import available_cores
 from stolon.system.files import replacing, writing
 
@@ -34,8 +36,14 @@ def compile_model(
     target: Annotated[
         str | None, typer.Option(help="The CPU to compile for, such as x86-64-v3.", show_default="this one")
     ] = None,
+    archives: Annotated[
+        list[Path] | None,
+        typer.Option("--inputs", metavar="FILE.npz", help="One set of sample inputs. May be repeated."),
+    ] = None,
+    files: Files = None,
+    shapes: Shapes = None,
 ) -> None:
-    """Fill the compile cache ahead of time, as in an image build."""
+    """Fill the compile cache ahead of time, as in an image build, also for any sample inputs."""
     if not options.uses_workers:
         tools.precompile(
             source,
@@ -44,16 +52,30 @@ def compile_model(
             fallback=options.fallback,
             precision=options.precision,
         )
-    elif target is None:
-        options.load(source).close()
-    else:
+    elif target is not None:
         raise InputError("each stage's worker compiles for its own processor, so give no --target")
+    samples: Sequence[Path | None] = archives or [None] * bool(files or shapes)
+    if samples or options.uses_workers:
+        loaded = tools.load_for(source, target, options) if target else options.load(source)
+        with loaded as model, _expecting_stalls():
+            for archive in samples:
+                model.run(gather_feeds(model, archive, files, shapes))
     cache = Cache().info()  # compiling goes on quietly without one that it cannot write
     if options.cluster is None and not (cache.entries and os.access(cache.folder, os.W_OK)):
         raise StolonError(f"cannot fill the cache at {cache.folder}: set STOLON_CACHE_DIR to another folder")
     typer.echo(
         f"compiled {source} for {target or 'this CPU'}" + f" and {options.device}" * (options.device != "cpu")
     )
+
+
+@contextmanager
+def _expecting_stalls() -> Iterator[None]:
+    log = logging.getLogger("stolon.compile")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
 
 
 @with_load_options
@@ -85,8 +107,7 @@ def inspect_model(
     elif ir:
         typer.echo(tools.show_ir(source))
     elif launches:
-        program = tools.precompile(source, placement=options.placed(), precision=options.precision)
-        typer.echo(render_steps(program))
+        typer.echo(tools.show_launches(source, options.placed(), options.precision))
     elif assembly is not None:
         typer.echo(tools.show_assembly(source, assembly, options.placed(), options.precision))
     elif html is not None:

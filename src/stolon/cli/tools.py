@@ -5,14 +5,19 @@ from contextlib import closing
 from operator import attrgetter
 
 from stolon.api.model import Model
-from stolon.backends.cpu.target import host_target, named_target
+from stolon.backends.cpu.target import host_target, named_target, runnable_targets
 from stolon.backends.gpu.target import Placement
 from stolon.cache import Cache
+from stolon.cli.options import LoadOptions
+from stolon.core.errors import InputError
 from stolon.loading.fallbacks import FallbackPolicy
+from stolon.loading.likely_variants import compile_likely_variants
+from stolon.loading.linking import link, new_shared, programs_for
 from stolon.loading.programs import Programs
 from stolon.loading.sources import ModelLike, open_source
 from stolon.observe.report import Arena, KernelTime, PlacedBuffer
-from stolon.program.program import Address, Program, Specialisation
+from stolon.program.printer import render_steps
+from stolon.program.program import Address, Specialisation
 from stolon.runtime.calls.feeds import Feeds
 from stolon.runtime.calls.profiles import tracing
 from stolon.system import forks
@@ -27,15 +32,30 @@ def precompile(
     target: str | None = None,
     fallback: bool = True,
     precision: str = "exact",
-) -> Program:
-    """Fill the cache, for this processor or for every one of a level such as `x86-64-v3`."""
+) -> None:
+    """Fill the cache with a model's likely variants, for this processor or a level such as `x86-64-v3`."""
     with closing(open_source(model)) as source, forks.excluded():
         processor = named_target(target) if target else host_target().at_precision(precision)
-        programs = Programs(source, Cache(), [processor], (), placement)
+        first = compile_likely_variants(Programs(source, Cache(), [processor], (), placement))
+    FallbackPolicy(fallback).review(first.fallback_ops)
+
+
+def load_for(model: ModelLike, target: str, options: LoadOptions) -> Model:
+    """With only code for that level, so that its runs compile what such a processor would."""
+    if (level := named_target(target)) not in runnable_targets():
+        raise InputError(f"sample inputs are run, and this processor cannot run code for {target}")
+    shared = new_shared(options.device, options.threads, options.memory_limit, None)
+    programs = programs_for(model, shared, options.keywords()["placement"], options.precision, [level])
+    return Model(link(programs, programs.name, shared, options.fallback), on_close=shared.close)
+
+
+def show_launches(model: ModelLike, placement: Placement, precision: str) -> str:
+    with closing(open_source(model)) as source, forks.excluded():
+        programs = Programs(source, Cache(), [host_target().at_precision(precision)], (), placement)
         stored = next(programs.candidates({}, ()))
         stored.entry.close()
-    FallbackPolicy(fallback).review(stored.program.fallback_ops)
-    return stored.program
+    FallbackPolicy(allowed=True).review(stored.program.fallback_ops)
+    return render_steps(stored.program)
 
 
 def show_ir(model: ModelLike) -> str:

@@ -1,6 +1,7 @@
 """Guards: what a compiled program assumed about sizes, and the bindings that they are checked against."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, TypeAlias
@@ -45,6 +46,15 @@ def check(guards: Iterable[Guard], bindings: Bindings) -> None:
     for guard in guards:
         if not guard.holds(bindings):
             raise GuardFailed(bindings) if guard.error is None else InputError(guard.explain(bindings))
+
+
+def first_broken(guards: Iterable[Guard], bindings: Mapping[str, int]) -> Guard | None:
+    """None as well if the bindings end before the guards do."""
+    with suppress(KeyError):
+        for guard in guards:
+            if not guard.holds(bindings):
+                return guard
+    return None
 
 
 def observe_type(bindings: Bindings, name: str, array: Array) -> None:

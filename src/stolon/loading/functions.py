@@ -105,4 +105,4 @@ class _TracedPrograms(CachedPrograms):
                 program = compile_graph(
                     graph, signature, self._targets[0], self.placement, keep, lambda *_: None
                 )
-            return Stored(program, writer.commit(serialise.dumps(program)))
+            return Stored(program, writer.commit(serialise.dumps(program)), is_new=True)

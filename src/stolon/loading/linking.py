@@ -1,12 +1,13 @@
 """From a model's file and the options of `load`, through its stored programs, to an executor."""
 
+import time
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from stolon.backends import discovery
 from stolon.backends.arrays import copies
-from stolon.backends.cpu.target import runnable_targets
+from stolon.backends.cpu.target import Target, runnable_targets
 from stolon.cache import Cache
 from stolon.core.errors import InputError
 from stolon.core.guards import Bindings
@@ -65,11 +66,12 @@ def programs_for(
     shared: SharedResources,
     placement: Mapping[str, discovery.DeviceLike] | None,
     precision: str,
+    targets: list[Target] | None = None,
 ) -> Programs:
     placed = discovery.placed(shared.device, placement, precision)
     source = open_source(model)  # no fork should wait for this, which may be a download
     with forks.excluded():
-        programs = Programs(source, cache_for(shared), runnable_targets(precision), (), placed)
+        programs = Programs(source, cache_for(shared), targets or runnable_targets(precision), (), placed)
         finalise(programs, source.close)
     return programs
 
@@ -104,9 +106,23 @@ class _Linker:
         self._bodies: weakref.WeakValueDictionary[str, Variants] = weakref.WeakValueDictionary()
 
     def specialise(
-        self, programs: CachedPrograms, bindings: Bindings, overridden: tuple[str, ...], stop: Stop
+        self,
+        programs: CachedPrograms,
+        bindings: Bindings,
+        overridden: tuple[str, ...],
+        stop: Stop,
+        loaded: Sequence[Executable],
     ) -> Iterator[Executable]:
-        return map(partial(self.link, programs), programs.candidates(bindings, overridden, stop))
+        start, earlier = time.monotonic(), [executable.program for executable in loaded]
+        for stored in programs.candidates(bindings, overridden, stop):
+            if stored.is_new:
+                from stolon.loading.stalls import log_stall  # a warm start does without it
+
+                is_plain = isinstance(programs, Programs) and not (programs.objective or programs.decoding)
+                seconds = time.monotonic() - start
+                log_stall(self._resources.name, stored.program, earlier, seconds, has_cli=is_plain)
+            earlier.append(stored.program)
+            yield self.link(programs, stored)
 
     def link(self, programs: CachedPrograms, stored: Stored) -> Executable:
         program, shared = stored.program, self._resources.shared

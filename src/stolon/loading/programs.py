@@ -42,6 +42,7 @@ MOST_SEEN = 1024  # far more variants than the cache keeps of one model
 class Stored:
     program: Program
     entry: Entry  # holds the weights, and keeps them from being evicted
+    is_new: bool = False  # compiled just now
 
 
 class CachedPrograms(ABC):
@@ -184,7 +185,7 @@ class Programs(CachedPrograms):
             weight_digests = {location: self._weights_digest(location) for location in source.weight_files}
             entry = writer.commit(serialise.dumps((weight_digests, program)))
         self._seen.append(_fingerprint(entry))
-        return Stored(program, entry)
+        return Stored(program, entry, is_new=True)
 
     def check_unchanged(self, *, copied_too: bool = False) -> None:
         weights = [(self.source.weights_file(at), digest) for at, digest in self._weight_digests.items()]

@@ -217,6 +217,12 @@ class Program:
     why_unpaged: str = ""  # if it is a decoder for which pages were tried in vain
 
     @property
+    def all_guards(self) -> list[Guard]:
+        """In the order in which a run checks them."""
+        later = (step.guards for step in self.steps if isinstance(step, HostCall))
+        return [*self.guards, *(guard for guards in later for guard in guards)]
+
+    @property
     def bodies(self) -> list[str]:
         return [
             *dict.fromkeys(body for step in self.steps if isinstance(step, HostCall) for body in step.bodies)

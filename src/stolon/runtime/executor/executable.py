@@ -16,7 +16,7 @@ from stolon.backends.layout import LaunchTable
 from stolon.cache.packs import Place
 from stolon.core.dtypes import OBJECT, Array
 from stolon.core.errors import StolonError
-from stolon.core.guards import Bindings, Guard, GuardFailed
+from stolon.core.guards import Bindings, GuardFailed
 from stolon.core.memo import Memo
 from stolon.program.program import CPU, Copy, HostCall, Program, Segment, Step
 from stolon.runtime.executor.actors import Behaviour, Region, connect, revealing
@@ -129,11 +129,6 @@ class Executable:
         for bind in takewhile(lambda x: self._binds_an_input(x.step), self._steps):
             bind.fire(dict(enumerate(inputs)), revealed, PLAIN)
         return revealed
-
-    @property
-    def guards(self) -> list[Guard]:
-        later = (step.guards for step in self.program.steps if isinstance(step, HostCall))
-        return [*self.program.guards, *(guard for guards in later for guard in guards)]
 
     def with_bodies(self, stop: Stop = never) -> list["Executable"]:
         nested = (part for body in self.bodies.values() for part in body.load_any(stop).with_bodies(stop))

@@ -1,13 +1,12 @@
 """Picks, for each run, a variant of the model whose guards hold, and has one built if there is none."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import MemoryLimitError, ModelError
-from stolon.core.guards import Bindings, Guard, GuardFailed, check, observe_type
+from stolon.core.guards import Bindings, Guard, GuardFailed, check, first_broken, observe_type
 from stolon.core.memo import Memo
 from stolon.runtime.executor.executable import Executable
 from stolon.runtime.executor.request import Prepared, Request, Stop, never
@@ -19,11 +18,11 @@ MOST_ATTEMPTS = 256
 KEPT_SHAPES = 1024
 _shape_of = attrgetter("shape")
 
-Specialise = Callable[[Bindings, tuple[str, ...], Stop], Iterable[Executable]]
+Specialise = Callable[[Bindings, tuple[str, ...], Stop, Sequence[Executable]], Iterable[Executable]]
 
 
 class Variants:
-    """`specialise(bindings, overridden, stop)` yields the cached variants not loaded yet, and last a new one.
+    """`specialise(bindings, overridden, stop, loaded)` yields the other cached variants, and last a new one.
 
     `fixed_types` says that the inputs' types are the same in every run, so that only shapes need a look.
     """
@@ -100,7 +99,7 @@ class Variants:
             """True as well if it would refuse the input as wrong."""
             if executable.program.specialisation.overridden != overridden or executable in failed:
                 return False
-            guard = broken[executable] = _first_broken(executable.guards, bindings)
+            guard = broken[executable] = first_broken(executable.program.all_guards, bindings)
             return guard is None or guard.error is not None
 
         chosen = next(filter(serves, self._executables), None) or self._load(
@@ -120,7 +119,7 @@ class Variants:
         with forks.excluded(stop), holding(self._loading, stop):
             if found := next(filter(serves, self._executables), None):  # threads that miss together load once
                 return found
-            for executable in self._specialise(bindings, overridden, stop):
+            for executable in self._specialise(bindings, overridden, stop, self._executables):
                 # Whole programs go first: the others only gather bindings.
                 loaded = sorted([executable, *self._executables], key=lambda x: x.program.outputs is None)
                 self._executables = loaded[:MOST_VARIANTS]
@@ -141,12 +140,3 @@ def describe(inputs: Sequence[Array]) -> Bindings:
     for index, array in enumerate(inputs):
         observe_type(bindings, f"in{index}", array)
     return bindings
-
-
-def _first_broken(guards: Iterable[Guard], bindings: Mapping[str, int]) -> Guard | None:
-    """None as well if the bindings end before the guards do."""
-    with suppress(KeyError):
-        for guard in guards:
-            if not guard.holds(bindings):
-                return guard
-    return None
