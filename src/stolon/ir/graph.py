@@ -381,7 +381,14 @@ class Builder:
             return (self.constant(node.attrs["value"]),)
         if node.op == "sizes" or node.primitive.kind is Kind.HOST:
             return self.append(node.op, inputs, node.attrs, node.outputs, node.label)
-        return (self.emit(node.op, *inputs, **node.attrs),)
+        pairs = zip(inputs, node.inputs, strict=True)
+        is_as_before = all(new.shape == old.shape and new.dtype == old.dtype for new, old in pairs)
+        if not is_as_before or all(x.op in ("constant", "sizes") for x in inputs):
+            return (self.emit(node.op, *inputs, **node.attrs),)
+        # It has passed the checks once, and still cannot be folded.
+        if (merged := self._merged.get(key := (node.op, tuple(inputs), *node.attrs.items()))) is None:
+            merged = self._merged[key] = self.append(node.op, inputs, node.attrs, node.outputs)[0]
+        return (merged,)
 
     def finish(self, outputs: Sequence[Value] | None) -> Graph:
         """The graph of everything that `outputs` and the guards need."""
