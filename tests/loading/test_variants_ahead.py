@@ -123,6 +123,14 @@ def test_compile_builds_the_variants_that_the_guards_point_to(compile_ahead, cap
     assert (Cache().info().entries, caplog.messages) == (entries, [])
 
 
+def test_a_question_mark_is_no_name_that_two_axes_share(caplog):
+    model = parse("g (float[H,W] x) => (float[?,?] y) { y = Relu(x) }")
+    for axis in model.graph.input[0].type.tensor_type.shape.dim:
+        axis.dim_param = "?"
+    assert stolon.load(model).run({"x": noise(2, 3)})["y"].shape == (2, 3)
+    assert caplog.messages == []
+
+
 def test_a_branch_that_cannot_be_compiled_does_not_fail_the_command(compile_ahead):
     model = parse("""g (float[2] x, bool c) => (float[2] y) <float[3] three = {1, 2, 3}> {
         y = If(c) <then_branch = a () => (float[2] p) { p = Neg(x) },

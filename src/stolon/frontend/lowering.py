@@ -126,7 +126,8 @@ def declare(
     for axis, size in enumerate(declared):
         name = f"{place}.{axis}"
         own = symbol(name)
-        twin = aliases.get(name, named.setdefault(size, own) if isinstance(size, str) else own)
+        is_named = isinstance(size, str) and size != "?"  # which Paddle writes for any free size
+        twin = aliases.get(name, named.setdefault(str(size), own) if is_named else own)
         twin = aliases.get(str(twin), twin)  # the twin may itself have given way to an earlier size
         if isinstance(size, int):
             shape.append(size)
