@@ -55,7 +55,7 @@ REDUCE = parse("g (float[2,3] x, int64[1] axes) => (float[?,?] y) { y = ReduceSu
 def folder(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "cache"))
-    caplog.set_level(logging.INFO, "stolon.compile")
+    caplog.set_level(logging.INFO, "stolon")
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def compile_model(
 
 @contextmanager
 def _expecting_stalls() -> Iterator[None]:
-    log = logging.getLogger("stolon.compile")
+    log = logging.getLogger("stolon")
     was_disabled, log.disabled = log.disabled, True
     try:
         yield

@@ -11,7 +11,7 @@ from stolon.runtime.executor.actors import label_of
 
 NOTICEABLE_SECONDS = 0.5
 
-_log = logging.getLogger("stolon.compile")
+_log = logging.getLogger("stolon")
 
 
 def log_stall(model: str, new: Program, earlier: Sequence[Program], seconds: float, *, has_cli: bool) -> None:
