@@ -20,7 +20,7 @@ from stolon.codegen.schedule.backend import AddLaunch, Backend
 from stolon.codegen.schedule.schedule import Step
 from stolon.core.dims import Dim
 from stolon.program.program import CPU
-from stolon.system.crew import Crew
+from stolon.system.job_pool import JobPool
 
 OBJECT_COST = 3000  # enough to spread LLVM's fixed cost, few enough to keep the cores evenly busy
 
@@ -37,7 +37,7 @@ class CpuBackend(Backend):
         self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
         self._definitions: dict[str, LlvmDefinition] = {}
         self._batch: list[LlvmDefinition] = []
-        self._crew: Crew[bytes] = Crew(spare_threads)
+        self._jobs: JobPool[bytes] = JobPool(spare_threads)
 
     def over_result(
         self, work: Assignment, family: str, result: Buffer, rows: Dim, columns: Dim
@@ -71,10 +71,10 @@ class CpuBackend(Backend):
 
     def objects(self, progress: Callable[[float], None]) -> tuple[bytes, ...]:
         self._submit_batch()
-        return tuple(self._crew.results(progress))
+        return tuple(self._jobs.results(progress))
 
     def close(self) -> None:
-        self._crew.close()
+        self._jobs.close()
 
     def _define(self, name: str, k: CpuKernel) -> None:
         self._take(k.finish(name))
@@ -92,5 +92,5 @@ class CpuBackend(Backend):
 
     def _submit_batch(self) -> None:
         if batch := self._batch:
-            self._crew.submit(partial(machine.object_code, batch, self.target), sum(map(machine.cost, batch)))
+            self._jobs.submit(partial(machine.object_code, batch, self.target), sum(map(machine.cost, batch)))
             self._batch = []

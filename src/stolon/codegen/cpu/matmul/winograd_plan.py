@@ -35,6 +35,7 @@ FEW_PATCHES, MANY_PATCHES = 24, 66  # that repay reading the weights from the ca
 SMALLEST_CHUNK = 64
 FREE_EXTENT = 96
 WORTHWHILE = 0.8
+FILTERS_AT_ONCE = 2048  # of one channel each; their transforms stay in the cache
 
 
 class Transform(NamedTuple):
@@ -137,11 +138,19 @@ def _likely(extent: Dim) -> int:
 
 
 def _transformed(weights: Array, transforms: tuple[Transform, ...]) -> Array:
-    """[filters, channels, *taps] as [*points, channels, filters]."""
-    result = np.moveaxis(weights, (0, 1), (-1, -2)).astype(np.float64)
-    for axis, transform in enumerate(transforms):
-        result = np.moveaxis(np.tensordot(transform.weights, result, (1, axis)), 0, axis)
-    return result.astype(F32)
+    """[filters, channels, *taps] as [*points, channels, filters].
+
+    Not through BLAS, whose threads would then spin on the cores that compile kernels.
+    """
+    filters, channels = weights.shape[:2]
+    result = np.empty((*(len(x.weights) for x in transforms), channels, filters), F32)
+    step = max(FILTERS_AT_ONCE // filters, 1)
+    for first in range(0, channels, step):
+        part = np.moveaxis(weights[:, first : first + step], (0, 1), (-1, -2)).astype(np.float64, order="C")
+        for transform in transforms:
+            part = np.moveaxis(np.einsum("pt,t...->p...", transform.weights, part), 0, -3)
+        result[..., first : first + step, :] = part
+    return result
 
 
 @cache

@@ -11,7 +11,7 @@ from stolon.system.interrupts import deferred
 _Result = TypeVar("_Result")
 
 
-class Crew(Generic[_Result]):
+class JobPool(Generic[_Result]):
     """Up to `size` threads, which last only while there are jobs. The caller does whatever they leave.
 
     Close it in a deferred section that excludes forks. No job is then running when that section ends.

@@ -6,15 +6,15 @@ from functools import partial
 
 import pytest
 
-from stolon.system.crew import Crew
+from stolon.system.job_pool import JobPool
 from tests.helpers.runtime import HANG
 
 
 def results_of(size, jobs, costs=()):
-    with closing(Crew(size)) as crew:
+    with closing(JobPool(size)) as pool:
         for number, job in enumerate(jobs):
-            crew.submit(job, costs[number] if costs else 0)
-        return crew.results(lambda done: None)
+            pool.submit(job, costs[number] if costs else 0)
+        return pool.results(lambda done: None)
 
 
 @pytest.mark.parametrize("size", [0, 1, 5])
@@ -55,8 +55,8 @@ def test_closing_waits_for_the_running_job_and_drops_the_others():
         done.append("slow")
 
     started, done = threading.Event(), []
-    with closing(Crew(1)) as crew:
-        crew.submit(slow)
+    with closing(JobPool(1)) as pool:
+        pool.submit(slow)
         assert started.wait(HANG)
-        crew.submit(partial(done.append, "waiting"))
+        pool.submit(partial(done.append, "waiting"))
     assert done == ["slow"]
