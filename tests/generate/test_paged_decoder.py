@@ -149,7 +149,7 @@ GROUPS = [
 @pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
 @pytest.mark.parametrize(("form", "tolerance"), GROUPS, ids=str)
 def test_each_form_of_attention_on_each_processor(form, tolerance, target, tmp_path, monkeypatch):
-    monkeypatch.setattr(linking, "runnable_targets", lambda: [target])
+    monkeypatch.setattr(linking, "runnable_targets", lambda precision: [target])
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "cache"))
     check(grouped(tmp_path, *form), tolerance)
 
