@@ -9,9 +9,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[1])])
 )
 
-# A shell's background job starts with Ctrl-C ignored, and the tests that press it would wait for ever.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 import pytest
 
 import stolon
@@ -19,6 +16,9 @@ import stolon
 pytest.register_assert_rewrite("tests.helpers")  # before any of them is imported
 
 from tests.helpers.models import run_compiled, run_interpreter  # noqa: E402
+
+# A shell's background job starts with Ctrl-C ignored, and the tests that press it would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # It shares no factor with the usual lengths of parameter lists, so the quick cases vary in each parameter.
 SWEEP_STRIDE = 5
