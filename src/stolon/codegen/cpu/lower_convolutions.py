@@ -6,6 +6,7 @@ from functools import partial
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu.chains.layers import BandedKernel
+from stolon.codegen.cpu.lookahead import Lookahead
 from stolon.codegen.cpu.matmul.matmul import matmul
 from stolon.codegen.cpu.matmul.panels import Panels, cut_into_panels
 from stolon.codegen.cpu.matmul.rows import Rows, products_done
@@ -36,6 +37,7 @@ from stolon.ir.window import Window
 from stolon.storage.pieces import is_finite
 
 FEW_CHANNELS = 8  # fewer are read where they lie: making them contiguous would cost more than it saves
+CACHED_WEIGHTS = 256 << 10  # bytes; so few need no prefetching, which leaves that to the input
 
 
 def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: int, target: Target) -> Lazy:
@@ -71,6 +73,8 @@ def matmul_kernel(
     write = partial(matmul, left=left, right=right, grouped=grouped)
     if not right.packed or product(left.data.shape[: left.batch_rank]) != 1:
         return write
+    if right.nbytes <= CACHED_WEIGHTS:
+        write = partial(write, lookahead=Lookahead(data, product(left.extents), window))
     return BandedKernel(write, data, private, window, right.nbytes)
 
 

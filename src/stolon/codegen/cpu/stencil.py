@@ -15,6 +15,8 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, Variable, fma, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.lookahead import Lookahead
+from stolon.codegen.expressions.lazy import likely
 from stolon.codegen.schedule.contractions import Stencil
 from stolon.core.dims import Dim, bounds, ceil_div, maximum, minimum, product
 
@@ -29,13 +31,17 @@ def stencil(k: CpuKernel, epilogue: RowEpilogue, work: Stencil) -> None:
     pitch, k.flops = VECTORS * lanes, work.flops
     run, grid = _Run(k, work, lanes, pitch), [ceil_div(width, pixels), ceil_div(channels, pitch)]
     cost = pixels * VECTORS * (math.prod(work.window.sizes) + epilogue.work.cost + 4)
+    lookahead = Lookahead(work.data, product(work.pixels), work.window, LINES)
 
     with _units(k, epilogue, work, grid, cost) as (top, lines, number, block):
         (left, count), (first, taken) = k.block(number, pixels, width), k.block(block, pitch, channels)
         # The last run is moved left until it is whole, so that only the padding lies outside the image.
         start = least(left, k.size(maximum(width - pixels, 0)))
         with k.loop(top, top + lines) as line:
-            position = k.unravel(line, outer)
+            position, row = k.unravel(line, outer), line * k.size(width)
+            if upcoming := lookahead.share(k, row + left, count):
+                upcoming.part(block, k.size(grid[1])).fetch(k)
+            epilogue.prefetch(k, row + left + pixels, first, count, min(pitch, likely(channels)))
             with k.loop(0, taken, lanes) as lane:
                 mask = None if channels % lanes == 0 else k.first_lanes(taken - lane, lanes)
                 with k.when(k.index(k.size(width)) >= pixels):
@@ -45,7 +51,7 @@ def stencil(k: CpuKernel, epilogue: RowEpilogue, work: Stencil) -> None:
                         run.slide(position, pixel, 1, first + lane, mask, run.results + pixel * pitch + lane)
             with k.loop(left, left + count) as pixel:
                 results = run.results + (pixel - start) * pitch
-                epilogue.write(k, line * k.size(width) + pixel, first, taken, results, channels % lanes == 0)
+                epilogue.write(k, row + pixel, first, taken, results, channels % lanes == 0)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.values import Function, Reg
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Apply, Literal, Term
-from stolon.codegen.formats.format import AnyTarget, WeightFormat
+from stolon.codegen.formats.format import AnyTarget, TileShape, WeightFormat
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import ceil_div
@@ -30,6 +30,12 @@ class IntegerWords(WeightFormat):
     @property
     def unpacked(self) -> Self:
         return self
+
+    def largest_tile(self, target: Target) -> TileShape:
+        """Without VNNI a product needs a register of its own, and LLVM spills if that leaves none free."""
+        tile = super().largest_tile(target)
+        is_tight = target.registers < 32 and not has_vnni(target)
+        return tile._replace(rows=tile.rows - 1) if is_tight else tile
 
     def left_operand(self, schedule: Schedule, x: Lazy, depth_axis: int) -> Lazy:
         """Contiguous along the depth, and a whole number of words long."""

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from stolon.codegen.builder.values import Index, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.lookahead import Lookahead
 from stolon.codegen.cpu.matmul.blocking import choose_blocking
 from stolon.codegen.cpu.matmul.folding import add_up
 from stolon.codegen.cpu.matmul.packing import Packer
@@ -22,7 +23,14 @@ from stolon.core.dims import Dim, ceil_div, maximum, product
 from stolon.core.dtypes import I64
 
 
-def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, grouped: bool) -> None:
+def matmul(
+    k: CpuKernel,
+    epilogue: RowEpilogue,
+    left: Rows,
+    right: Panels,
+    grouped: bool,
+    lookahead: Lookahead | None = None,
+) -> None:
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
     batch, rows, columns = (
         left.data.shape[: left.batch_rank],
@@ -74,6 +82,7 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
         tiles = (k.index(taken) + (height - 1)) // height
         leftmost, spanned = k.block(strip, span, panels)
         padding = left.address(k, group, top, taken, table, pitch)
+        next_block = lookahead.share(k, top + taken, taken) if lookahead else None
         weights = (
             PanelReader(k, right, tile, group, chunks.longest, tiles)
             if right.packed
@@ -104,9 +113,13 @@ def matmul(k: CpuKernel, epilogue: RowEpilogue, left: Rows, right: Panels, group
                     epilogue.prefetch(k, *place, filled, width // right.fold)
                 addresses = (table + tap * pitch + below).address
                 operands = Operands(filled, addresses, length, 0, results.address, chunk, start, k.size(step))
-                weights.multiply(
-                    below // height, operands._replace(taps=taps, table_pitch=pitch, padding=padding)
-                )
+                operands = operands._replace(taps=taps, table_pitch=pitch, padding=padding)
+                if next_block and isinstance(weights, PanelReader):
+                    turn = (leftmost + panel) * k.size(chunks.count) + chunk
+                    upcoming = next_block.part(turn, k.size(panels * chunks.count))
+                    weights.multiply(below // height, operands, upcoming)
+                else:
+                    weights.multiply(below // height, operands)
                 with k.when(is_last), k.loop(0, filled) as row:
                     if right.fold > 1:
                         add_up(k, results + row * width, width, right.fold)

@@ -9,6 +9,7 @@ import numpy as np
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.lookahead import Upcoming
 from stolon.codegen.cpu.matmul.folding import best_fold, folded
 from stolon.codegen.cpu.matmul.tile import Operands, Tile
 from stolon.codegen.expressions.lazy import Lazy, typical
@@ -92,16 +93,15 @@ class PanelReader:
                     weights = format.load(self.source + step * self.row_length, column, lanes)
                     self.ready[step * self.width + column] = weights
 
-    def multiply(self, index: Index, operands: Operands) -> None:
-        """The tiles from number `index` on."""
+    def multiply(self, index: Index, operands: Operands, upcoming: Upcoming | None = None) -> None:
+        """The tiles from number `index` on. All the tiles together fetch `upcoming`, or else more weights."""
         k, source = self.k, self.source
-        row_bytes = self.row_length * source.dtype.itemsize
-        pace = row_bytes // self.tiles
-        following = source.address + (index * pace + row_bytes) * self.steps
-        ahead = select(self.tiles > 1, following, source.address + STREAM_DISTANCE)
-        if self.panels.warm:  # a single tile's prefetches would only compete with its loads
-            ahead = select(self.tiles > 1, ahead, k.index(operands.sums))
-            pace = select(self.tiles > 1, k.index(pace), 0)
+        if upcoming:
+            steps = self.tiles * self.steps
+            pace = (steps + upcoming.nbytes) // (steps + 1)  # rounds up, and a depth may be 0
+            ahead = upcoming.address + index * pace * self.steps
+        else:
+            ahead, pace = self._next_weights(index, operands)
         operands = operands._replace(panel=self.ready.address, ahead=ahead, pace=pace)
         if self.panels.format == self.tile.format:
             self.tile.call(k, operands)
@@ -110,6 +110,16 @@ class PanelReader:
             self.tile.call(k, operands)
         with k.when(self.tiles <= 1):
             replace(self.tile, format=self.panels.format).call(k, operands._replace(panel=source.address))
+
+    def _next_weights(self, index: Index, operands: Operands) -> tuple[Reg, Reg]:
+        """Where tile number `index` starts to prefetch, and how many bytes it moves on at each step."""
+        k, source = self.k, self.source
+        row_bytes = self.row_length * source.dtype.itemsize
+        pace = (self.tiles + (row_bytes - 1)) // self.tiles
+        following = source.address + (index * pace + row_bytes) * self.steps
+        if self.panels.warm:  # a single tile's prefetches would only compete with its loads
+            return select(self.tiles > 1, following, k.index(operands.sums)), select(self.tiles > 1, pace, 0)
+        return select(self.tiles > 1, following, source.address + STREAM_DISTANCE), pace
 
 
 def _time_for(columns: int, tile: TileShape) -> float:

@@ -15,12 +15,15 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, fma, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.lookahead import Lookahead, Upcoming
 from stolon.codegen.cpu.matmul.panels import PanelReader
 from stolon.codegen.cpu.matmul.tile import ADDRESSES, FLOATS, Operands, Tile, list_rows
 from stolon.codegen.cpu.matmul.winograd_plan import Matrix, WinogradPlan, patches_along
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.core.dims import ceil_div, maximum, minimum, product
 from stolon.core.dtypes import F32, I64
+
+CACHED_WEIGHTS = 600 << 10  # bytes; so few need no prefetching, which leaves that to the input
 
 _Patch = dict[tuple[int, ...], Reg]
 
@@ -30,11 +33,12 @@ def winograd(k: CpuKernel, epilogue: RowEpilogue, data: Lazy, plan: WinogradPlan
     unit = _Unit(k, data, plan)
     k.flops = 2 * data.shape[0] * product(unit.extents) * product(plan.direct.shape)
     with _units(k, epilogue, unit) as (first, count, leftmost, panels):
+        next_block = unit.next_block(first, count)
         with k.loop(leftmost, leftmost + panels) as panel:
             with k.loop(0, unit.channels, plan.chunk) as channel:
                 with k.when(panel.equals(leftmost) | (plan.chunk < unit.channels)), k.loop(0, count) as patch:
                     unit.transform_input(first + patch, patch, channel)
-                unit.multiply(panel, channel, count)
+                unit.multiply(panel, channel, count, next_block and next_block.part(panel - leftmost, panels))
             with k.loop(0, count) as patch:
                 unit.finish(epilogue, first + patch, patch, panel * unit.width)
 
@@ -111,7 +115,13 @@ class _Unit:
 
         k.each_vector(self.plan.chunk, step)
 
-    def multiply(self, panel: Reg, channel: Reg, count: Index) -> None:
+    def next_block(self, first: Index, count: Index) -> Upcoming | None:
+        if self.plan.panels.nbytes > CACHED_WEIGHTS or self.plan.chunk < self.channels:
+            return None
+        lookahead = Lookahead(self.data, product(self.patch_grid), self.window, self.outputs[0])
+        return lookahead.share(self.k, first + count, count)
+
+    def multiply(self, panel: Reg, channel: Reg, count: Index, upcoming: Upcoming | None) -> None:
         k, tile = self.k, Tile(FLOATS, self.plan.panels.tile, step=1)
         height, chunk = tile.shape.rows, self.plan.chunk
         tiles = (k.index(count) + (height - 1)) // height
@@ -120,7 +130,8 @@ class _Unit:
             weights.prepare(panel, channel * self.points + point * chunk, chunk)
             list_rows(k, self.table, self.patches + point * self.patch_plane, self.pitch, count)
             sums = self.sums + point * self.sum_plane
-            weights.multiply(0, Operands(count, self.table.address, chunk, sums=sums.address, resume=channel))
+            operands = Operands(count, self.table.address, chunk, sums=sums.address, resume=channel)
+            weights.multiply(0, operands, upcoming and upcoming.part(point, self.points))
 
     def finish(self, epilogue: RowEpilogue, number: Reg, slot: Reg, column: Reg) -> None:
         k, (image, *corner) = self.k, self._corner(number)
