@@ -18,12 +18,10 @@ from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.lookahead import Lookahead, Upcoming
 from stolon.codegen.cpu.matmul.panels import PanelReader
 from stolon.codegen.cpu.matmul.tile import ADDRESSES, FLOATS, Operands, Tile, list_rows
-from stolon.codegen.cpu.matmul.winograd_plan import Matrix, WinogradPlan, patches_along
+from stolon.codegen.cpu.matmul.winograd_plan import CACHED_BYTES, Matrix, WinogradPlan, patches_along
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.core.dims import ceil_div, maximum, minimum, product
 from stolon.core.dtypes import F32, I64
-
-CACHED_WEIGHTS = 600 << 10  # bytes; so few need no prefetching, which leaves that to the input
 
 _Patch = dict[tuple[int, ...], Reg]
 
@@ -34,13 +32,17 @@ def winograd(k: CpuKernel, epilogue: RowEpilogue, data: Lazy, plan: WinogradPlan
     k.flops = 2 * data.shape[0] * product(unit.extents) * product(plan.direct.shape)
     with _units(k, epilogue, unit) as (first, count, leftmost, panels):
         next_block = unit.next_block(first, count)
-        with k.loop(leftmost, leftmost + panels) as panel:
+        with k.loop(0, panels, plan.span) as done:
+            start, spanned = leftmost + done, least(panels - done, plan.span) if plan.span > 1 else 1
+            upcoming = next_block.part(done, panels) if next_block else None
             with k.loop(0, unit.channels, plan.chunk) as channel:
-                with k.when(panel.equals(leftmost) | (plan.chunk < unit.channels)), k.loop(0, count) as patch:
+                with k.when(done.equals(0) | (plan.chunk < unit.channels)), k.loop(0, count) as patch:
                     unit.transform_input(first + patch, patch, channel)
-                unit.multiply(panel, channel, count, next_block and next_block.part(panel - leftmost, panels))
-            with k.loop(0, count) as patch:
-                unit.finish(epilogue, first + patch, patch, panel * unit.width)
+                with k.loop(0, spanned) as panel:
+                    unit.multiply(start + panel, channel, count, unit.sums_of(panel), upcoming)
+            with k.loop(0, spanned) as panel, k.loop(0, count) as patch:
+                sums = unit.sums_of(panel) + patch * unit.width
+                unit.finish(epilogue, first + patch, sums, (start + panel) * unit.width)
 
 
 @contextmanager
@@ -54,9 +56,10 @@ def _units(k: CpuKernel, epilogue: RowEpilogue, unit: "_Unit") -> Iterator[tuple
         return
     height, needed = plan.panels.tile.rows, ceil_div(patches, plan.most_patches)
     # Threads divide the panels before they cut blocks short, since each block reads all its weights.
-    strips = (
-        panels if plan.chunk < unit.channels else minimum(ceil_div(2 * THREADS, maximum(needed, 1)), panels)
-    )
+    wanted = ceil_div(2 * THREADS, maximum(needed, 1))
+    if plan.chunk < unit.channels:  # then each span transforms the patches for itself anyway
+        wanted = maximum(ceil_div(panels, plan.span), ceil_div(THREADS, maximum(needed, 1)))
+    strips = minimum(wanted, panels)
     sharing = maximum(THREADS // strips, 1)
     blocks = minimum(ceil_div(needed, sharing) * sharing, ceil_div(patches, height))
     cost = patches // maximum(blocks, 1) * unit.points * unit.channels * unit.width // (2 * k.lanes)
@@ -79,7 +82,7 @@ class _Unit:
         # A line between the planes keeps a patch's points out of one cache set.
         self.patch_plane, self.sum_plane = (plan.most_patches * n + 16 for n in (self.pitch, self.width))
         self.patches = k.scratch(F32, self.points * self.patch_plane)
-        self.sums = k.scratch(F32, self.points * self.sum_plane)
+        self.sums = k.scratch(F32, plan.span * self.points * self.sum_plane)
         self.pixels = k.scratch(F32, math.prod(self.outputs) * self.width)
         self.table = k.scratch(I64, max(self.points, plan.most_patches) + ADDRESSES)
         self.zeros = k.scratch(F32, self.channels + k.lanes)
@@ -116,12 +119,19 @@ class _Unit:
         k.each_vector(self.plan.chunk, step)
 
     def next_block(self, first: Index, count: Index) -> Upcoming | None:
-        if self.plan.panels.nbytes > CACHED_WEIGHTS or self.plan.chunk < self.channels:
+        """Weights that stay in the cache leave the tiles free to prefetch the input."""
+        if self.plan.panels.nbytes > CACHED_BYTES or self.plan.chunk < self.channels:
             return None
         lookahead = Lookahead(self.data, product(self.patch_grid), self.window, self.outputs[0])
         return lookahead.share(self.k, first + count, count)
 
-    def multiply(self, panel: Reg, channel: Reg, count: Index, upcoming: Upcoming | None) -> None:
+    def sums_of(self, panel: Reg) -> CpuPointer:
+        """Those of one of a span's panels, as [points][patches][width]."""
+        return self.sums + panel * (self.points * self.sum_plane)
+
+    def multiply(
+        self, panel: Reg, channel: Reg, count: Index, sums: CpuPointer, upcoming: Upcoming | None
+    ) -> None:
         k, tile = self.k, Tile(FLOATS, self.plan.panels.tile, step=1)
         height, chunk = tile.shape.rows, self.plan.chunk
         tiles = (k.index(count) + (height - 1)) // height
@@ -129,19 +139,18 @@ class _Unit:
             weights = PanelReader(k, self.plan.panels, tile, [], chunk, tiles)
             weights.prepare(panel, channel * self.points + point * chunk, chunk)
             list_rows(k, self.table, self.patches + point * self.patch_plane, self.pitch, count)
-            sums = self.sums + point * self.sum_plane
-            operands = Operands(count, self.table.address, chunk, sums=sums.address, resume=channel)
-            weights.multiply(0, operands, upcoming and upcoming.part(point, self.points))
+            plane = sums + point * self.sum_plane
+            operands = Operands(count, self.table.address, chunk, sums=plane.address, resume=channel)
+            weights.multiply(0, operands, upcoming.part(point, self.points) if upcoming else None)
 
-    def finish(self, epilogue: RowEpilogue, number: Reg, slot: Reg, column: Reg) -> None:
+    def finish(self, epilogue: RowEpilogue, number: Reg, sums: CpuPointer, column: Reg) -> None:
         k, (image, *corner) = self.k, self._corner(number)
         points, pixels = (list(grid(*map(range, sizes))) for sizes in (self.inputs, self.outputs))
         poison = k.variable(k.constant(0, F32, k.lanes))
         with k.loop(0, self.width, k.lanes) as lane:
 
             def load(point: tuple[int, ...]) -> Reg:
-                place = self.sums + (slot * self.width + lane)
-                return (place + points.index(point) * self.sum_plane).load(k.lanes)
+                return (sums + lane + points.index(point) * self.sum_plane).load(k.lanes)
 
             def store(pixel: tuple[int, ...], value: Reg) -> None:
                 (self.pixels + lane + pixels.index(pixel) * self.width).store(value)

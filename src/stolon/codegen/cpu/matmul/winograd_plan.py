@@ -33,6 +33,7 @@ FROM_CACHE, FROM_MEMORY = 8, 32  # multiply-adds in the time that a vector of we
 BLOCK_BYTES = 1250 << 10  # of transformed patches and their sums
 FEW_PATCHES, MANY_PATCHES = 24, 66  # that repay reading the weights from the cache, and from memory
 SMALLEST_CHUNK = 64
+SHARING_FILTERS = 64  # that one transform of a chunk serves
 FREE_EXTENT = 96
 WORTHWHILE = 0.8
 FILTERS_AT_ONCE = 2048  # of one channel each; their transforms stay in the cache
@@ -53,6 +54,7 @@ class WinogradPlan:
     panels: Panels  # of [chunks * points * channels of a chunk, filters]
     direct: Lazy  # the weights as they were, [taps, channels, filters]
     chunk: int  # the channels that are transformed at once
+    span: int  # the panels that are summed together
     most_patches: int  # of a block
 
     @property
@@ -82,7 +84,7 @@ def plan_winograd(
         tiles *= products_done(window, shape[2:]) if is_direct else 1
         stored = math.prod(points) * channels * -(-filters // lanes)
         streaming = stored * (FROM_MEMORY if stored * target.vector_bytes > CACHED_BYTES else FROM_CACHE)
-        transforming = 7 * math.prod(points) * (channels * -(-filters // 64) + filters) / lanes
+        transforming = 7 * math.prod(points) * (channels * -(-filters // SHARING_FILTERS) + filters) / lanes
         return math.hypot(tiles * stored, streaming) + tiles * transforming * (not is_direct)
 
     long_axes = sum(size > 1 for size in window.sizes)
@@ -100,11 +102,10 @@ def plan_winograd(
         points * channels,
         FEW_PATCHES if 4 * points * channels * filters <= CACHED_BYTES else MANY_PATCHES,
     )
-    room = BLOCK_BYTES // (4 * points)  # for each patch's channels and a panel of its sums
+    room = BLOCK_BYTES // (4 * points)  # for each patch's channels and some of its sums
     chunks = [n for n in range(channels, SMALLEST_CHUNK - 1, -1) if channels % n == 0 and n % lanes == 0]
-    chunk = next(
-        (n for n in (channels, *chunks) if room // (n + 64) >= wanted * 3 // 4), min(chunks, default=channels)
-    )
+    roomy = (n for n in (channels, *chunks) if room // (n + SHARING_FILTERS) >= wanted * 3 // 4)
+    chunk = next(roomy, min(chunks, default=channels))
 
     def by_chunk() -> Array:
         return (
@@ -118,10 +119,11 @@ def plan_winograd(
     taps = math.prod(window.sizes)
     direct = Buffer(F32, array.size, lambda: array.reshape(filters, channels, -1).T, rarely_read=True)
     panels = cut_into_panels(Lazy.dense(matrix, (depth, filters)), FLOATS, target)
-    height, fitting = panels.tile.rows, room // (chunk + panels.tile.width)
-    patches = max(min(fitting, wanted) // height, 1) * height
+    height, width = panels.tile.rows, panels.tile.width
+    span = 1 if chunk == channels else max(SHARING_FILTERS // width, 1)
+    patches = max(min(room // (chunk + span * width), wanted) // height, 1) * height
     return WinogradPlan(
-        window, transforms, panels, Lazy.dense(direct, (taps, channels, filters)), chunk, patches
+        window, transforms, panels, Lazy.dense(direct, (taps, channels, filters)), chunk, span, patches
     )
 
 
