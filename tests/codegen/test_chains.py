@@ -96,7 +96,7 @@ def test_a_chain_gives_the_bits_of_its_layers(seed, monkeypatch, tmp_path):
     stack, target = Stack(seed), WIDTHS[sorted(WIDTHS)[-1 - seed % len(WIDTHS)]]
     model, runs = stack.model(), [stack.feeds(1, 0), stack.feeds(3, 5), stack.feeds(0, 0)]
     monkeypatch.setattr(joining, "MOST_REPEATED", 1 << 20)
-    monkeypatch.setattr(kernel, "STEP_BYTES", stack.pick.choice([1, 8 << 10, 384 << 10]))
+    monkeypatch.setattr(kernel, "LINKS_SHARE", stack.pick.choice([0, 1 / 64, 3 / 8]))
     results = []
     for smallest_link, threads in [(1 << 60, 1), (0, stack.pick.choice([1, 2, 7]))]:
         monkeypatch.setattr(joining, "SMALLEST_LINK", smallest_link)

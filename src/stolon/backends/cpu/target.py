@@ -68,6 +68,11 @@ class Target:
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
+    @property
+    def cache_bytes(self) -> int:
+        """A core's L2 cache, as its kind usually has it. Code may be compiled for another machine."""
+        return 1 << 20 if self.registers == 32 else 512 << 10
+
 
 @cache
 def host_target() -> Target:

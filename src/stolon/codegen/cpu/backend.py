@@ -55,7 +55,7 @@ class CpuBackend(Backend):
         return next(filter(None, (work.over_matrix(result, rows, (columns // n, n)) for n in whole)), None)
 
     def joined(self, steps: list[Step]) -> list[Step]:
-        return chained(steps)
+        return chained(steps, self.target)
 
     def reduction(self, launch: AddLaunch, work: Assignment) -> None:
         launch("reduction", reduction, work)

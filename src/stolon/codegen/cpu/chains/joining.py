@@ -6,7 +6,8 @@ from functools import partial
 from itertools import pairwise
 from typing import TypeAlias
 
-from stolon.codegen.cpu.chains.kernel import chain
+from stolon.backends.cpu.target import Target
+from stolon.codegen.cpu.chains.kernel import LINKS_SHARE, chain
 from stolon.codegen.cpu.chains.layers import BandedKernel, ChainLayer
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
@@ -17,7 +18,6 @@ from stolon.codegen.schedule.schedule import KernelStep, Step
 from stolon.core.dims import product
 
 SMALLEST_LINK = 800 << 10  # bytes; a smaller tensor stays in the cache anyway
-MOST_WEIGHT_BYTES = 640 << 10  # every step reads them all, so they must stay there too
 MOST_LAYERS, MOST_WINDOWS = 5, 2
 MOST_REPEATED = 8  # products for each element of a link, which take less time than fetching it would
 BAND_LINES, BAND_SAMPLES = 32, 1024  # how long a band of an image, or of a signal, can be expected to be
@@ -25,13 +25,13 @@ BAND_LINES, BAND_SAMPLES = 32, 1024  # how long a band of an image, or of a sign
 Chain: TypeAlias = dict[int, ChainLayer]  # by position among the steps
 
 
-def chained(steps: Sequence[Step]) -> list[Step]:
+def chained(steps: Sequence[Step], target: Target) -> list[Step]:
     """The largest links are closed first. A chain runs where its last layer did."""
     kernels = {position: step for position, step in enumerate(steps) if isinstance(step, KernelStep)}
     chains: dict[int, Chain] = {}
     for link in sorted(_links(kernels), key=lambda link: -_likely_bytes(link[max(link)].kernel.data)):
         joined = chains.get(min(link), {}) | link | chains.get(max(link), {})
-        if _fit_together([layer.kernel for layer in joined.values()]):
+        if _fit_together([layer.kernel for layer in joined.values()], target):
             chains |= dict.fromkeys(joined, joined)
     result = []
     for position, step in enumerate(steps):
@@ -85,12 +85,13 @@ def _likely_bytes(x: Lazy) -> int:
     return likely(product(x.shape)) * x.dtype.itemsize
 
 
-def _fit_together(kernels: list[BandedKernel]) -> bool:
+def _fit_together(kernels: list[BandedKernel], target: Target) -> bool:
+    """Every step reads all the weights, so they must stay in the cache."""
     windowed = [kernel for kernel in kernels if kernel.window]
     return (
         len(kernels) <= MOST_LAYERS
         and len(windowed) <= MOST_WINDOWS
-        and sum(kernel.weight_bytes for kernel in kernels) <= MOST_WEIGHT_BYTES
+        and sum(kernel.weight_bytes for kernel in kernels) <= target.cache_bytes * (1 - LINKS_SHARE)
         and all(a.lines_made(a.lines_read) == b.lines_read for a, b in pairwise(windowed))
         and all(_repeats_little(kernels[:position], kernel) for position, kernel in enumerate(kernels))
     )

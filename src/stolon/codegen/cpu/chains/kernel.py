@@ -17,7 +17,7 @@ from stolon.core.dims import Dim, ceil_div, maximum, minimum
 from stolon.core.dtypes import U8
 from stolon.ir.window import Window
 
-STEP_BYTES = 384 << 10  # of all the links, which share the L2 cache with the weights
+LINKS_SHARE = 3 / 8  # of the cache, for one step of all the links. The weights have the rest
 FEWEST_ROWS = 24  # of a band, and what whole tiles of the usual heights make
 LINES_PER_OVERLAP = 16  # a band is cut shorter than this only to leave no thread without work
 
@@ -36,9 +36,8 @@ def chain(k: CpuKernel, layers: list[ChainLayer]) -> None:
         line_bytes += stride * maker.line_bytes
         multiple = math.lcm(multiple, maker.multiple)
     multiple = FEWEST_ROWS if lines.rows == multiple == 1 else multiple
-    needed = step = (
-        ceil_div(maximum(STEP_BYTES // maximum(line_bytes, 1), max(overlap, 1)), multiple) * multiple
-    )
+    fitting = int(k.target.cache_bytes * LINKS_SHARE) // maximum(line_bytes, 1)
+    needed = step = ceil_div(maximum(fitting, max(overlap, 1)), multiple) * multiple
     for reader, maker in backwards:
         needed = (needed - 1) * reader.stride + reader.span + 2 * (maker.multiple - 1)
         maker.reserve(needed)
