@@ -31,6 +31,7 @@ bench: .venv/.peers
 bench-training: .venv/.pytorch
 	$(PYTORCH) -m benchmarks gradients
 	$(PYTORCH) -m benchmarks fresh_models
+	$(PYTORCH) -m benchmarks fine_tuning
 	$(PYTORCH) -m benchmarks training_speed $(ARGS)
 
 # It installs nothing and needs no network. PYTHON must have the `cuda` extra, pytest, PyTorch and onnxscript.
@@ -70,7 +71,8 @@ $(BIN)/pip:
 # PyTorch is large, so it gets an environment of its own.
 .venv/.pytorch: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv .venv/pytorch
-	$(PYTORCH) -m pip install --quiet --editable . torch==2.13.0 transformers==5.27.1 onnxscript onnxruntime
+	$(PYTORCH) -m pip install --quiet --editable . torch==2.13.0 transformers==5.27.1 onnxscript onnxruntime \
+		peft onnxruntime-genai
 	@touch $@
 
 # So do the libraries of classical models. XGBoost's usual package would bring CUDA with it.

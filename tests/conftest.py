@@ -55,6 +55,11 @@ def gpu(request):
     return _required(request.param)
 
 
+@pytest.fixture(params=["cpu", "opencl", "cuda"])
+def device(request):
+    return _required(request.param)
+
+
 @pytest.fixture
 def opencl():
     return _required("opencl")

@@ -16,7 +16,7 @@ SIZES = ("135M", "360M")
 # Optimum needs a Transformers older than 5, so these shadow the environment's own while it exports.
 OPTIMUM_REQUIREMENTS = (
     *("optimum==2.3.1", "optimum-onnx==0.1.0", "transformers==4.57.6", "tokenizers==0.22.2"),
-    *("huggingface-hub==0.36.2", "requests", "urllib3", "charset-normalizer"),
+    *("huggingface-hub==0.36.2", "requests", "urllib3", "charset-normalizer", "certifi", "idna"),
 )
 
 

@@ -10,10 +10,13 @@ import onnx
 import torch
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+import stolon
+from benchmarks.models.smollm2 import repository
 from stolon.core.dtypes import Array
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+LORA = stolon.LoRA(["*_proj*"], rank=8, alpha=16)
 MLP = """
 <ir_version: 10, opset_import: ["" : 21]>
 mlp (float[batch, 784] input) => (float[batch, 10] logits) {
@@ -65,6 +68,22 @@ def minilm() -> Twin:
     logging.disable_progress_bar()
     net = BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False).eval()
     return Twin(net, lambda **inputs: net(**inputs).last_hidden_state)
+
+
+def smollm2_with_lora(adapters: Mapping[str, Array] | None = None) -> Twin:
+    """PEFT's, with `adapters` in place of its own random start."""
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers import AutoModelForCausalLM, logging
+
+    logging.disable_progress_bar()
+    net = AutoModelForCausalLM.from_pretrained(
+        repository("135M"), dtype=torch.float32, use_cache=False
+    ).eval()
+    inject_adapter_in_model(LoraConfig(r=LORA.rank, lora_alpha=LORA.alpha, target_modules=".*_proj"), net)
+    for name, parameter in net.named_parameters():
+        if adapters and parameter.requires_grad:
+            parameter.data.copy_(torch.from_numpy(adapters[name.replace(".default", "")]))
+    return Twin(net, lambda **inputs: net(**inputs).logits)
 
 
 def resnet50() -> Twin:

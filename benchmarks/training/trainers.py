@@ -20,6 +20,7 @@ def load_stolon(model: str, options: Mapping[str, Any]) -> worker.Run:
         optimizer=getattr(stolon, options["optimizer"])(lr=LEARNING_RATE),
         threads=options["threads"],
         memory_limit=options.get("memory_limit"),
+        lora=stolon.LoRA(**options["lora"]) if "lora" in options else None,
     )
     return _in_turn(trainer.step)
 
@@ -30,7 +31,7 @@ def load_pytorch(_: str, options: Mapping[str, Any]) -> worker.Run:
     from benchmarks.models import twins
 
     torch.set_num_threads(options["threads"])
-    twin = getattr(twins, options["twin"])()
+    twin = getattr(twins, options["twin"])(*([np.load(options["adapters"])] if "adapters" in options else []))
     optimizer = getattr(torch.optim, options["optimizer"])(twin.net.parameters(), LEARNING_RATE, fused=True)
 
     def step(batch: Mapping[str, Array]) -> float:

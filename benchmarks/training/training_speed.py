@@ -6,7 +6,7 @@ Exits with 1 on a miss.
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import stolon
 from benchmarks.checks import check, describe_setup, parser_for, run_checks
 from benchmarks.models import twins
 from benchmarks.models.cases import sentences
+from benchmarks.models.smollm2 import optimum_folder
 from benchmarks.models.zoo import model_path
 from benchmarks.training import trainers
 from stolon.cli.terminal import milliseconds
@@ -53,15 +54,21 @@ def same_losses(name: str, actual: list[Array], expected: list[Array]) -> bool:
     return check(error <= SAME_LOSSES, f"{name}: {steps} losses differ by {error:.1e} ({SAME_LOSSES:g})")
 
 
-def against_pytorch(name: str, job: TimingJob, least_speedup: float) -> Iterator[bool]:
+def against_pytorch(
+    name: str, job: TimingJob, least_speedup: float, rounds: int = ROUNDS, most_memory: float = 1
+) -> Iterator[bool]:
     with started(["stolon", "pytorch"], job) as engines:
         yield same_losses(name, engines["stolon"].outputs, engines["pytorch"].outputs)
-        ours, theirs = race(engines, ROUNDS).values()
+        ours, theirs = race(engines, rounds).values()
     yield check(
         speedup(ours, theirs) >= least_speedup,
         f"{name}: a step takes {milliseconds(ours.latency)} to PyTorch's {milliseconds(theirs.latency)}, "
-        f"{speedup(ours, theirs):.2f} times as fast ({least_speedup}); "
-        f"the peaks are {format_size(ours.peak_bytes)} and {format_size(theirs.peak_bytes)}",
+        f"{speedup(ours, theirs):.2f} times as fast ({least_speedup})",
+    )
+    yield check(
+        ours.peak_bytes <= most_memory * theirs.peak_bytes,
+        f"{name}: the peaks are {format_size(ours.peak_bytes)} and {format_size(theirs.peak_bytes)}, "
+        f"a ratio of {ours.peak_bytes / theirs.peak_bytes:.2f} ({most_memory})",
     )
 
 
@@ -76,7 +83,25 @@ def mlp() -> Iterator[bool]:
 
 def minilm() -> Iterator[bool]:
     job = job_of(model_path("minilm"), token_batches(4, 8, 64), twin="minilm", optimizer="AdamW")
-    yield from against_pytorch("minilm-8x64", job, 1.1)
+    yield from against_pytorch("minilm-8x64", job, 1.5)
+
+
+def lora() -> Iterator[bool]:
+    texts, folder = np.random.default_rng(0).integers(100, 3000, (2, 4, 257)), optimum_folder("135M")
+    batches = [{"input_ids": ids[:, :-1], "target": ids[:, 1:]} for ids in texts]
+    with tempfile.TemporaryDirectory() as scratch:
+        with stolon.Trainer(folder, lora=twins.LORA) as trainer:  # this also fills the cache
+            np.savez(adapters := f"{scratch}/adapters.npz", allow_pickle=False, **trainer.weights())
+            trainer.gradients(batches[0])
+        job = job_of(
+            folder,
+            batches,
+            twin="smollm2_with_lora",
+            optimizer="AdamW",
+            lora=asdict(twins.LORA),
+            adapters=adapters,
+        )
+        yield from against_pytorch("smollm2-lora-4x256", job, 1.5, LONG_ROUNDS, most_memory=0.5)
 
 
 def limited() -> Iterator[bool]:
@@ -108,7 +133,7 @@ def limited() -> Iterator[bool]:
     )
 
 
-CHECKS = {"mlp": mlp, "minilm": minilm, "limit": limited}
+CHECKS = {"mlp": mlp, "minilm": minilm, "lora": lora, "limit": limited}
 
 
 def main() -> int:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from stolon.generate.generation import Reply
     from stolon.generate.language_model import LanguageModel
     from stolon.train.callbacks import Callback, Checkpoint
+    from stolon.train.losses.named import CrossEntropy
+    from stolon.train.model.adapters import LoRA
     from stolon.train.optimizers import SGD, Adam, AdamW
     from stolon.train.tensorboard import TensorBoard
     from stolon.train.trainer import Trainer
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 _LAZY = {
     **dict.fromkeys(("Callback", "Checkpoint"), "train.callbacks"),
     **dict.fromkeys(("SGD", "Adam", "AdamW"), "train.optimizers"),
+    "CrossEntropy": "train.losses.named",
+    "LoRA": "train.model.adapters",
     "TensorBoard": "train.tensorboard",
     "Trainer": "train.trainer",
     "LanguageModel": "generate.language_model",
@@ -59,9 +63,11 @@ __all__ = [
     "AdamW",
     "Callback",
     "Checkpoint",
+    "CrossEntropy",
     "DeviceError",
     "InputError",
     "LanguageModel",
+    "LoRA",
     "MemoryLimitError",
     "Model",
     "ModelError",

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import stolon
 from stolon.cli.app import main
-from stolon.cli.dataset import ShuffledBatches
+from stolon.cli.training.dataset import array_batches
 from stolon.core.ports import Port
 from tests.helpers.cli import assert_refused, invoke
 
@@ -76,7 +76,7 @@ def test_training_lowers_the_loss_and_saves_a_model_that_learnt(train):
         ),
         ("--trainable b", {"trainable": "b"}),
         ("--loss mse --target wanted", {"loss": "mse", "target": "wanted"}),
-        ("--loss none --output cost", {"loss": None, "output": "cost"}),
+        ("--loss none --loss-output cost", {"loss": None, "output": "cost"}),
     ],
 )
 def test_flags_are_the_trainers_options(train, flags, options):
@@ -112,10 +112,12 @@ def test_the_seed_decides_the_result(train):
     assert not np.array_equal(results[0], results[2])
 
 
-def test_every_epoch_has_each_row_once_in_another_order():
+def test_every_epoch_has_each_row_once_in_another_order(tmp_path):
     rows = np.arange(22)
     data = {"x": rows, "target": -rows, "rate": np.array(8), "scales": np.arange(3)}
-    batches = ShuffledBatches(data, [Port("scales", rows.dtype, (3,))], "target", 8, seed=0)
+    np.savez(tmp_path / "data.npz", **data)
+    ports = [Port(name, x.dtype, (3,) if name == "scales" else None) for name, x in data.items()]
+    batches = array_batches(tmp_path / "data.npz", ports, "target", 8, seed=0)
     first, second = list(batches), list(batches)
     assert [len(batch["x"]) for batch in first] == [8, 8, 6]
     for batch in first + second:
@@ -180,10 +182,10 @@ def test_the_destination_is_checked_before_anything_else(train, path, cause):
     assert train(f"-o {path}", status=1).err.startswith(f"error: cannot write {path}: {cause}")
 
 
-def test_output_is_not_taken_for_the_file_to_write(capfd, train):
-    outcome = invoke(capfd, "train", "model.onnx", "data.npz", "--output", "tuned.onnx")
-    assert_refused(outcome, "with -o FILE.onnx; --output tuned.onnx names the model's output")
-    assert "there is no output 'tuned.onnx'; the model gives" in train("--output tuned.onnx", status=1).err
+def test_output_is_the_file_to_write_and_never_the_losss(capfd, train):
+    assert "--loss-output names the model's output" in train("--output cost", status=1).err
+    assert invoke(capfd, "train", "model.onnx", "data.npz", "--output", "other.onnx").status == 0
+    assert list(stolon.Trainer("other.onnx").weights()) == list(stolon.Trainer("model.onnx").weights())
 
 
 def test_the_result_may_replace_the_model_but_not_the_data(train):

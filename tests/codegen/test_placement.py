@@ -10,10 +10,12 @@ from stolon import InputError
 from stolon.backends.cpu.target import runnable_targets
 from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.core.ports import Port
+from stolon.frontend.model_file import ModelFile
 from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program.objective import Objective
 from stolon.program.program import LOOKUP, Copy, HostCall, Segment, Specialisation
 from stolon.storage.source import Source
+from stolon.train.losses.named import OnOutput
 from tests.helpers.models import parse
 from tests.helpers.random_graphs import Sketch
 from tests.helpers.random_steps import STEPS
@@ -247,7 +249,11 @@ def test_a_large_table_is_looked_up_in_a_launch_of_its_own():
 
 def test_a_gradient_follows_its_forward_node():
     single, whole = np.dtype(np.float32), np.dtype(np.int64)
-    objective = Objective(None, "y", None, Port("seed", whole, (2,)), (Port("w", single, (8, 8)),))
+    feeds, weights = (
+        ModelFile(Source(LAYERS.SerializeToString())).signature().inputs,
+        (Port("w", single, (8, 8)),),
+    )
+    objective = Objective(OnOutput(None, "y"), ("y",), feeds, (), Port("seed", whole, (2,)), weights)
     program = compiled(LAYERS, overrides={"c": "cpu"}, objective=objective)
     assert "c (gradient)" in nodes_on(program, "cpu") - nodes_on(program, GPU)
     assert "a (gradient)" in nodes_on(program, GPU) - nodes_on(program, "cpu")

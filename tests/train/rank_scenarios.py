@@ -18,7 +18,7 @@ import pytest
 
 import stolon
 from stolon.cli.app import main as command_line
-from stolon.train import buckets
+from stolon.train.parallel import buckets
 
 RANK = int(os.environ.get("PMI_RANK", "0"))
 SCENARIOS = {}

@@ -7,7 +7,7 @@ import pytest
 
 import stolon
 from stolon.storage.source import Source
-from stolon.train.problem import Problem
+from stolon.train.problem import Problem, TrainingTask
 from tests.helpers.models import assert_close, parse
 
 RANDOM = np.random.default_rng(0)
@@ -34,7 +34,7 @@ def trainer(proto, **options):
 
 def trained(proto, globs="*"):
     """With no compiling."""
-    return set(Problem(Source(proto.SerializeToString()), "mse", None, "target", globs).dtypes)
+    return set(Problem(Source(proto.SerializeToString()), TrainingTask("mse", trainable=globs)).dtypes)
 
 
 def assert_trains_like(actual, expected, tmp_path):

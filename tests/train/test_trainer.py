@@ -244,7 +244,7 @@ def test_wrong_options_are_named(options, message):
         (LABELS + 0.5, "fractions"),
         (np.full(6, 3), "out of range for an axis of size 3"),
         (np.full(6, -1), "out of range for an axis of size 3"),
-        (np.eye(6, 3), "should be int64"),
+        (np.eye(6, 4), "the output's shape"),
     ],
 )
 def test_wrong_targets_are_named(target, message):

@@ -18,7 +18,7 @@ from stolon.cli.language.serve import serve_model
 from stolon.cli.models import compile_model, inspect_model
 from stolon.cli.run import run_model
 from stolon.cli.terminal import note
-from stolon.cli.train import train_model
+from stolon.cli.training.command import train_model
 from stolon.core.errors import StolonError
 
 app = typer.Typer(

@@ -31,7 +31,7 @@ def lower(
 ) -> Graph:
     """The model's IR when it is fed `inputs`. `bindings` come from a run that no earlier variant served.
 
-    With an `objective` the graph has its inputs as well, and gives the trained output and any moments.
+    With an `objective` the graph has its inputs as well, and gives its outputs and any moments.
     """
     state = state or LoweringState()
     state.fallback_ops |= check_operators(model.proto)
@@ -67,16 +67,16 @@ def _lower_main(
         for index, port in enumerate(inputs):
             likely = _likely(builder.assume, hinted[port.name], f"in{index}") if port.name in hinted else port
             frame.names[port.name] = declare(builder, likely, f"in{index}", named, aliases)
-        for index, port in enumerate(objective.inputs if objective else (), len(inputs)):
+        for index, port in enumerate(objective.inputs[len(inputs) :] if objective else (), len(inputs)):
             given = declare(builder, port, f"in{index}", named, aliases)
             if objective and port == objective.entropy:
                 frame.names[COUNTER.name] = given
-            elif objective and port not in objective.extras:
+            elif objective and index >= len(objective.inputs) - len(objective.parameters):
                 initializer = frame.names[port.name]
                 assert isinstance(given, Value)
                 assert isinstance(initializer, Value)
                 frame.names[port.name] = ops.cast(given, initializer.dtype)
-        outputs = [objective.output] if objective else [output.name for output in graph.output]
+        outputs = list(objective.outputs) if objective else [output.name for output in graph.output]
         if not hinted:
             builder.assume.guesses = 0  # a model must at least make sense with the sizes that it declares
         results = walker.nodes(graph.node, outputs, frame, "")

@@ -28,15 +28,18 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"line {error.lineno} of the chat template is not valid: {error}") from error
 
-    def render(self, messages: Sequence[Any]) -> str:
-        """The conversation, up to where the assistant's next turn begins."""
+    def render(self, messages: Sequence[Any], is_finished: bool = False) -> str:
+        """The conversation and, unless it `is_finished`, the start of the assistant's next turn."""
         for index, message in enumerate(messages):
             fields = message if isinstance(message, Mapping) else {}
             if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
                 raise InputError(f"message {index} should be a dict with text for 'role' and 'content'")
         try:
             return self._template.render(
-                messages=list(map(dict, messages)), add_generation_prompt=True, tools=None, documents=None
+                messages=list(map(dict, messages)),
+                add_generation_prompt=not is_finished,
+                tools=None,
+                documents=None,
             )
         except jinja2.exceptions.SecurityError as error:
             raise ModelError(f"the chat template does what its sandbox forbids: {error}") from error

@@ -10,7 +10,7 @@ from stolon.loading import hub
 from stolon.program.decoding import Decoding
 from stolon.system.files import expanded
 
-_SMALL_FILES = (
+SMALL_FILES = (
     *("config.json", "generation_config.json", "genai_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json"),
@@ -31,7 +31,7 @@ class ModelFolder:
         if place.endswith(".onnx") and not expanded(place).is_dir():
             raise ModelError(f"{place} is a file: give the folder with tokenizer.json, and this as `file`")
         if place.startswith(hub.SCHEME):
-            self._path, root, names = hub.open_folder(place, _SMALL_FILES)
+            self._path, root, names = hub.open_folder(place, SMALL_FILES)
             self.name = place.split("/")[3].partition("@")[0]
         else:
             self._path = Path(os.path.abspath(expanded(place)))  # noqa: PTH100  (`resolve` follows links)

@@ -39,11 +39,11 @@ class Tokenizer:
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if isinstance(prompt, str):
-            tokens = self._encode(prompt, add_special_tokens=True)
+            tokens = self.tokens_of(prompt)
         elif not isinstance(prompt, list | tuple):
             raise InputError(f"a prompt is text, or a list of messages or ids, not {type(prompt).__name__}")
         elif prompt and isinstance(prompt[0], Mapping):
-            tokens = self._encode(self._template.render(prompt), add_special_tokens=False)  # it has its own
+            tokens = self.tokens_of_chat(prompt)
         else:
             tokens = list(prompt)
         if not tokens:
@@ -53,6 +53,13 @@ class Tokenizer:
                 given = reprlib.repr(token)
                 raise InputError(f"the prompt has {given}, but token ids are from 0 to {vocabulary_size - 1}")
         return list(map(int, tokens))
+
+    def tokens_of(self, text: str) -> list[int]:
+        return self._encode(text, add_special_tokens=True)
+
+    def tokens_of_chat(self, messages: Sequence[Any], is_finished: bool = False) -> list[int]:
+        """The template has its own special tokens."""
+        return self._encode(self._template.render(messages, is_finished), add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))

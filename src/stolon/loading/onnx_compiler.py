@@ -19,7 +19,7 @@ from stolon.ir.graph import Graph
 from stolon.passes.decoding.last_row import keep_last_row
 from stolon.passes.decoding.paging import paged_decoder
 from stolon.passes.pipeline import optimise, simplified
-from stolon.passes.training import differentiate
+from stolon.passes.training import with_objective
 from stolon.program.decoding import LOGITS, Decoding, Unbatchable, paged_signature
 from stolon.program.objective import Objective
 from stolon.program.program import Program, Specialisation
@@ -43,7 +43,7 @@ class OnnxCompiler:
         self._model = ModelFile(source, self.scratch, objective.model if objective else None)
         self._lowering = LoweringState()
         self._without = without  # rewrites to leave out
-        self._objective = objective  # makes the program a training step
+        self._objective = objective  # makes the program a trainer's
         self._decoding = decoding
         self._placement = placement or Placement()
         for glob, _ in self._placement.overrides:
@@ -83,7 +83,7 @@ class OnnxCompiler:
         )
         return replace(
             program,
-            signature=program.signature if specialisation.body or objective else _completed(program),
+            signature=program.signature if specialisation.body else _completed(program),
             specialisation=specialisation,
             fallback_ops=tuple(sorted(self._lowering.fallback_ops)),
             why_unpaged=why_unpaged,
@@ -95,7 +95,7 @@ class OnnxCompiler:
     def _unoptimised(self, specialisation: Specialisation) -> Graph:
         graph = self._lower(specialisation)
         if self._objective and not specialisation.body:
-            return differentiate(graph, self._objective, self._without)
+            return with_objective(graph, self._objective, self._without)
         if self._decoding and not specialisation.body and graph.outputs is not None:
             outputs = [output.name for output in self._model.proto.graph.output]
             return keep_last_row(graph, outputs.index(LOGITS)) if LOGITS in outputs else graph
@@ -103,7 +103,8 @@ class OnnxCompiler:
 
     def _lower(self, specialisation: Specialisation) -> Graph:
         if specialisation.parent is None:
-            inputs = self._model.signature(counted=not self._objective).fed(specialisation.overridden)
+            declared = self._model.signature(counted=True)
+            inputs = self._objective.feeds if self._objective else declared.fed(specialisation.overridden)
             return lower(self._model, inputs, specialisation.bindings, self._lowering, self._objective)
         if specialisation.body not in self._lowering.closures:
             self._lower(specialisation.parent)

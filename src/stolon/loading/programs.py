@@ -112,7 +112,7 @@ class Programs(CachedPrograms):
         self.check_unchanged(copied_too=True)
 
     def of_objective(self, objective: Objective) -> "Programs":
-        """The variants of a training step."""
+        """The variants of one of a trainer's programs."""
         steps = copy.copy(self)
         steps._seen, steps.objective = deque(maxlen=MOST_SEEN), objective
         return steps

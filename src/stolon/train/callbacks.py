@@ -1,7 +1,7 @@
 """What `fit` calls between steps."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from stolon.system.files import as_path
@@ -20,6 +20,9 @@ class Callback:
 
     def on_steps(self, trainer: Trainer, losses: Sequence[float]) -> bool | None:
         """With the losses since the last call. Returning True ends the training."""
+
+    def on_validation(self, trainer: Trainer, scores: Mapping[str, float]) -> bool | None:
+        """With what `evaluate` gave at the end of an epoch. Returning True ends the training."""
 
     def on_end(self, trainer: Trainer) -> None:
         """After the last step, unless an error ended the training."""

@@ -18,13 +18,13 @@ from stolon.train.state import STATISTICS, VERSION, WEIGHTS, Snapshot
 FORMAT = "stolon.checkpoint"
 _TEXTS = ("model", "optimizer", "run")
 _COUNTS = ("accumulate", "steps", "updates", "pending", "seed", "place", "since")
+_OPTIONAL = ("places", "adapters")
 
 
 def write(path: Path, snapshot: Snapshot) -> None:
     tensors = _by_key(snapshot)
     metadata = {name: str(getattr(snapshot, name)) for name in (*_TEXTS, *_COUNTS)}
-    if snapshot.places:
-        metadata["places"] = snapshot.places
+    metadata |= {name: text for name in _OPTIONAL if (text := getattr(snapshot, name))}
     metadata["crc32"] = _checksum(metadata, tensors, tensors.__getitem__)
     path.touch()
     usual_mode = stat.S_IMODE(path.stat().st_mode)
@@ -83,7 +83,8 @@ def _header(path: Path, file: Any) -> Snapshot:
             metadata = metadata | {"since": "1"} if version == 1 else metadata
             texts: dict[str, Any] = {name: metadata[name] for name in _TEXTS}
             counts: dict[str, Any] = {name: int(metadata[name]) for name in _COUNTS}
-            return Snapshot(arrays={}, places=metadata.get("places", ""), **texts, **counts)
+            texts |= {name: metadata.get(name, "") for name in _OPTIONAL}
+            return Snapshot(arrays={}, **texts, **counts)
     except (KeyError, ValueError) as error:
         raise _damaged(path, f"its metadata is incomplete ({error})") from error
     if version < VERSION:
@@ -98,8 +99,11 @@ def _difference(saved: Snapshot, keys: list[str], current: Snapshot) -> str | No
         return f"it was saved with the optimizer {saved.optimizer}, and this trainer has {current.optimizer}"
     if saved.accumulate != current.accumulate:
         return f"it was saved with accumulate={saved.accumulate}, and this trainer has {current.accumulate}"
-    if (then := len(saved.places.split()) or 1) != (now := len(current.places.split()) or 1):
-        return f"the number of ranks was {then} when it was saved, and is {now} now"
+    if saved.adapters != current.adapters:
+        then, now = (x.adapters or "no LoRA" for x in (saved, current))
+        return f"it was saved with {then}, and this trainer has {now}"
+    if (before := len(saved.places.split()) or 1) != (after := len(current.places.split()) or 1):
+        return f"the number of ranks was {before} when it was saved, and is {after} now"
     weights = {key.removeprefix(f"{WEIGHTS}/") for key in keys if key.startswith(f"{WEIGHTS}/")}
     if odd := sorted(weights ^ current.arrays[WEIGHTS].keys()):
         side = "there and not here" if odd[0] in weights else "here and not there"
@@ -115,7 +119,7 @@ def _by_key(snapshot: Snapshot) -> dict[str, Array]:
 
 
 def _checksum(metadata: Mapping[str, str], keys: Iterable[str], tensor: Callable[[str], Array]) -> str:
-    names = (name for name in (*_TEXTS, *_COUNTS, "places") if name in metadata)
+    names = (name for name in (*_TEXTS, *_COUNTS, *_OPTIONAL) if name in metadata)
     crc = zlib.crc32(" ".join(metadata[name] for name in names).encode())
     for key in sorted(keys):
         crc = zlib.crc32(tensor(key).data, crc)

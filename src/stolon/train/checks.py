@@ -1,9 +1,17 @@
-"""Checks on the numbers that trainers, optimizers and callbacks are given."""
+"""Checks on the numbers and globs that trainers, optimizers and callbacks are given."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 
 from stolon.core.errors import InputError
+
+
+def check_globs(name: str, given: object) -> tuple[str, ...]:
+    globs = [given] if isinstance(given, str) else given
+    if not isinstance(globs, Sequence) or not globs or not all(isinstance(x, str) for x in globs):
+        raise InputError(f"{name} is a list of one or more globs, not {given!r}")
+    return tuple(globs)
 
 
 def check_whole(name: str, value: object, least: int) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from enum import Enum, auto
 from itertools import chain, islice
@@ -10,7 +10,7 @@ from typing import Any
 
 from stolon.core.errors import InputError
 
-HOOKS = ("on_start", "on_steps", "on_end")
+HOOKS = ("on_start", "on_steps", "on_validation", "on_end")
 
 
 class BatchMarker(Enum):
@@ -20,25 +20,23 @@ class BatchMarker(Enum):
     END_OF_EPOCH = auto()
 
 
-def check_batches(batches: object, epochs: int) -> None:
+def check_batches(batches: object, epochs: int, name: str = "batches") -> None:
     if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")) or isinstance(batches, dict):
-        raise InputError(f"batches must be an iterable of feeds, not {type(batches).__name__}")
+        raise InputError(f"{name} must be an iterable of feeds, not {type(batches).__name__}")
     if epochs > 1 and isinstance(batches, Iterator):
         raise InputError(
-            f"{epochs} epochs need batches that can be read again, such as a list or a DataLoader; "
+            f"{epochs} epochs need {name} that can be read again, such as a list or a DataLoader; "
             f"a {type(batches).__name__} is used up by the first"
         )
 
 
-def skipping(batches: Iterator[Any], count: int) -> Iterator[Any]:
-    """Skipped batches are still drawn, so that a source which shuffles goes through the same orders.
-
-    The mark at an epoch's end counts as a batch.
-    """
-    return chain((BatchMarker.SKIPPED for _ in islice(batches, count)), batches)
+def skipping(batches: Iterator[Any], count: int, *, counts_ends: bool) -> Iterator[Any]:
+    """Skipped batches are still drawn, so that a source which shuffles goes through the same orders."""
+    counted = (x for x in batches if counts_ends or x is not BatchMarker.END_OF_EPOCH)
+    return chain((BatchMarker.SKIPPED for _ in islice(counted, count)), batches)
 
 
-def over_epochs(batches: Iterable[Any], epochs: int, *, mark_ends: bool) -> Iterator[Any]:
+def over_epochs(batches: Iterable[Any], epochs: int) -> Iterator[Any]:
     had_any = False
     for epoch in range(epochs):
         has_any = False
@@ -48,8 +46,7 @@ def over_epochs(batches: Iterable[Any], epochs: int, *, mark_ends: bool) -> Iter
         if had_any and not has_any:
             raise InputError(f"the batches were used up: epoch {epoch + 1} has none")
         had_any = has_any
-        if mark_ends:
-            yield BatchMarker.END_OF_EPOCH
+        yield BatchMarker.END_OF_EPOCH
 
 
 def length_of(batches: object) -> float:
@@ -83,8 +80,10 @@ def is_true(result: Any) -> bool:
 
 
 @contextmanager
-def progress_bar(steps: float, done: int, shown: bool, ranks: int) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes each step's loss."""
+def progress_bar(
+    steps: float, done: int, shown: bool, ranks: int
+) -> Iterator[Callable[[float | Mapping[str, float]], None]]:
+    """Yields a function that takes each step's loss, and each validation's scores."""
     if not (shown and sys.stderr):
         yield lambda loss: None
         return
@@ -92,10 +91,21 @@ def progress_bar(steps: float, done: int, shown: bool, ranks: int) -> Iterator[C
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
     total = steps if math.isfinite(steps) else None
-    loss = TextColumn("loss {task.fields[loss]:.4g}")
+    loss = TextColumn("loss {task.fields[loss]:.4g}{task.fields[scores]}")
     remaining = TimeRemainingColumn(elapsed_when_finished=True)
     bars = [BarColumn()] * (ranks == 1)  # MPICH's gforker closes a stream at the first byte that is not ASCII
     columns = TextColumn("step"), MofNCompleteColumn(), *bars, loss, remaining
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total, completed=done, loss=float("nan"))
-        yield lambda latest: bar.update(task, advance=1, loss=latest)
+        task = bar.add_task("", total=total, completed=done, loss=float("nan"), scores="")
+
+        def show(latest: float | Mapping[str, float]) -> None:
+            if isinstance(latest, Mapping):
+                bar.update(task, scores=f", validation {described(latest)}")
+            else:
+                bar.update(task, advance=1, loss=latest)
+
+        yield show
+
+
+def described(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {figure:.4g}" for name, figure in scores.items())

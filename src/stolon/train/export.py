@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from io import FileIO
 from pathlib import Path
@@ -25,6 +25,7 @@ from stolon.storage.scratch import Scratch
 from stolon.storage.source import Source
 from stolon.system.files import as_path, replacing, sync, writing
 from stolon.system.interrupts import deferred, deliver
+from stolon.train.model.adapters import Adapter, merge_adapters
 from stolon.train.model.modes import switch_to_inference
 
 MOST_BYTES = 2**31 - 1  # in a protobuf message
@@ -48,10 +49,13 @@ def export(
     weights: Mapping[str, Array],
     path: str | os.PathLike[str],
     edited: EditedModel | None = None,
+    adapters: Sequence[Adapter] = (),
+    scratch: Scratch | None = None,
 ) -> None:
     """Files are replaced and never written into, so the source's own stay as they are while it has them."""
-    target, file = as_path("path", path), ModelFile(source, edited=edited)
+    target, file = as_path("path", path), ModelFile(source, scratch, edited)
     file.open_weights()
+    weights = merge_adapters(file, adapters, weights) if adapters else weights
     original = source.read(Scratch())
     is_repaired = len(file.proto.graph.initializer) != _count_initializers(original)
     is_edited = switch_to_inference(file.proto) or is_repaired or edited is not None

@@ -9,11 +9,13 @@ from itertools import chain
 from typing import Any
 
 from stolon.runtime.calls.data_queue import queued
+from stolon.runtime.executor.memory_policy import MemoryPolicy
 from stolon.runtime.executor.request import never
+from stolon.runtime.executor.resources import ModelResources
 from stolon.system.interrupts import deferred
 from stolon.train.checkpoints import restore_latest
 from stolon.train.epochs import BatchMarker, over_epochs, skipping
-from stolon.train.parallel import RankGroup
+from stolon.train.parallel.group import RankGroup
 from stolon.train.state import STATISTICS, Snapshot
 from stolon.train.stepper import Stepper
 
@@ -51,15 +53,16 @@ class Loop:
 
     def steps(
         self, batches: Iterable[Any], epochs: int, timeout: float | None
-    ) -> Generator[float, None, None]:
-        """Takes those that remain, and yields their losses."""
-        group, resources = self.group, self.stepper.executor.resources
+    ) -> Generator[float | None, None, None]:
+        """Takes those that remain, and yields their losses. None marks the end of an epoch."""
+        group, shared = self.group, self.stepper.shared
+        resources = ModelResources(self.stepper.name, shared, MemoryPolicy(shared.pool_on))  # for reports
         taken = group.place if group else self.place
         self._to_replay = min(self._to_replay, taken)
-        remaining = skipping(over_epochs(batches, epochs, mark_ends=bool(group)), taken - self._to_replay)
+        remaining = skipping(over_epochs(batches, epochs), taken - self._to_replay, counts_ends=bool(group))
         with closing(queued(remaining, self._prepare, self._losses_of, resources, PREFETCH, timeout)) as runs:
             for loss in chain.from_iterable(runs):
-                self.place += 1
+                self.place += loss is not None
                 yield loss
         self.finish()
 
@@ -82,24 +85,28 @@ class Loop:
             place=self.place,
             places=" ".join(map(str, self.group.places)) if self.group else "",
             since=self.problem.since,
+            adapters=f"rank={lora.rank}, alpha={lora.alpha}" if (lora := self.problem.lora) else "",
         )
 
     def _prepare(self, batch: Any) -> tuple[int, Callable[[], Any]]:
         if isinstance(batch, BatchMarker):
             return 0, lambda: batch
-        executor, arrays = self.stepper.executor, self.problem.arrays_of(batch)
-        claim = executor.make_room((self.stepper.inputs(arrays), ()), arrays, never, self.problem)
-        return sum(x.nbytes for x in arrays), lambda: executor.upload(dict(enumerate(arrays)), claim)
+        form, arrays = fed = self.stepper.reader.read(batch)
+        executor = self.stepper.runners[form]
+        claim = executor.make_room((self.stepper.inputs(fed), ()), arrays, never, self.problem)
+        nbytes = sum(x.nbytes for x in arrays)
+        return nbytes, lambda: fed._replace(arrays=executor.upload(dict(enumerate(arrays)), claim))
 
     def _losses_of(self, batch: Any) -> Iterable[Any]:
+        group, is_end = self.group, batch is BatchMarker.END_OF_EPOCH
         if batch is BatchMarker.SKIPPED:
             return ()
         if self._to_replay:
-            self._to_replay -= 1
-            if batch is not BatchMarker.END_OF_EPOCH:
+            self._to_replay -= bool(group) or not is_end
+            if not is_end:
                 self._replayed += 1
                 self.stepper.estimate_statistics(batch, 1 / self._replayed)
             return ()
-        if self.group:
-            return self.group.end_epoch() if batch is BatchMarker.END_OF_EPOCH else [self.group.step(batch)]
-        return [self.stepper.step(batch)]
+        if is_end:
+            return chain(group.end_epoch() if group else (), [None])
+        return [(group or self.stepper).step(batch)]

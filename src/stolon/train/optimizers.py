@@ -3,15 +3,16 @@
 Each is one function over `Value`s, which is traced and compiled to one kernel.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import ClassVar, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self, TypeAlias
 
 from stolon.core.dtypes import F32
 from stolon.core.errors import InputError
 from stolon.ir import ops
 from stolon.ir.graph import Builder, Value
-from stolon.train.checks import check_range
+from stolon.train.checks import check_globs, check_range
+from stolon.train.model.names import is_matched, listed
 from stolon.train.state import ACCUMULATED, GRADIENTS, STATISTICS, SUMS, WEIGHTS
 
 Schedule: TypeAlias = Callable[[int], float]  # from the number of updates so far to the learning rate
@@ -39,12 +40,50 @@ Scalar: TypeAlias = Callable[[Coefficient], Value]
 
 @dataclass(frozen=True)
 class Optimizer:
+    """Each of `groups` is a dict: globs under "params", and the options in which those weights differ."""
+
     lr: float | Schedule = 1e-3
     maximize: bool = field(default=False, kw_only=True)
+    groups: Sequence[Mapping[str, Any]] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         for name in (*(x.name for x in fields(self) if x.type is float), *["lr"] * (not callable(self.lr))):
             check_range(name, getattr(self, name))
+        if not (isinstance(self.groups, list | tuple) and all(isinstance(x, Mapping) for x in self.groups)):
+            raise InputError(
+                f'groups is a list of dicts such as {{"params": ["*.bias"], "lr": 0.1}}, not {self.groups!r}'
+            )
+        groups = (
+            x | {"params": check_globs("a group's params", x.get("params"))} for x in map(dict, self.groups)
+        )
+        object.__setattr__(self, "groups", tuple(groups))
+        for group in self.groups:
+            self._for_group(group)
+
+    def divided(self, weights: Mapping[str, Sequence[str]]) -> list[tuple[Self, list[str]]]:
+        """Each group's optimizer and weights, after those in no group. A weight comes with all its names."""
+        homes: dict[str, int] = {}
+        for number, group in enumerate(self.groups, 1):
+            for glob in group["params"]:
+                if not (found := [weight for weight, names in weights.items() if is_matched(names, glob)]):
+                    known = listed(names[1] for names in weights.values())
+                    raise InputError(f"groups: {glob!r} matches no weight that is trained. Those are {known}")
+                if twice := [weight for weight in found if homes.setdefault(weight, number) != number]:
+                    raise InputError(
+                        f"groups: {twice[0]!r} is in group {homes[twice[0]]} and in group {number}"
+                    )
+        members = [[x for x in weights if homes.get(x, 0) == n] for n in range(len(self.groups) + 1)]
+        optimizers = map(self._for_group, ({}, *self.groups))
+        return [(optimizer, own) for optimizer, own in zip(optimizers, members, strict=True) if own]
+
+    def _for_group(self, group: Mapping[str, Any]) -> Self:
+        options = {name: x for name, x in group.items() if name != "params"}
+        known = [x.name for x in fields(self) if x.name != "groups"]
+        if unknown := [name for name in options if name not in known]:
+            raise InputError(
+                f"a group has the option {unknown[0]!r}, but {type(self).__name__} has only {known}"
+            )
+        return replace(self, groups=(), **options)
 
     def update(self, w: Value, g: Value, state: OptimizerState, scalar: Scalar) -> Value:
         """The new weights, element by element. `g` is the gradient, after any clipping and `maximize`.

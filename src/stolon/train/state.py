@@ -25,18 +25,21 @@ VERSION = 2  # of checkpoints
 class ParameterLayout:
     """Where each parameter lies in a buffer. The gaps hold zeros, which no update changes.
 
-    `order` lists their names from the buffer's start on, if that is not their own order.
+    `groups` list their names from the buffer's start on. Each group has rows of its own.
     """
 
-    def __init__(self, parameters: Sequence[Port], order: Sequence[str] = ()) -> None:
+    def __init__(self, parameters: Sequence[Port], groups: Sequence[Sequence[str]]) -> None:
         self.dtype = parameters[0].dtype
         self.shapes = {x.name: tuple(n for n in x.shape or () if isinstance(n, int)) for x in parameters}
-        order = order or list(self.shapes)
-        sizes = (aligned(math.prod(self.shapes[name]), ALIGNMENT // self.dtype.itemsize) for name in order)
-        *starts, end = accumulate(sizes, initial=0)
-        by_name = dict(zip(order, starts, strict=True))
+        by_name: dict[str, int] = {}
+        self.rows, self.spans = 0, list[slice]()  # each group's elements
+        for names in groups:
+            sizes = (aligned(math.prod(self.shapes[x]), ALIGNMENT // self.dtype.itemsize) for x in names)
+            *starts, end = accumulate(sizes, initial=self.rows * ROW)
+            by_name |= zip(names, starts, strict=True)
+            self.rows = -(-end // ROW)
+            self.spans.append(slice(starts[0], self.rows * ROW))
         self.starts = np.array([by_name[name] for name in self.shapes])
-        self.rows = -(-end // ROW)
         self.nbytes = paged(self.rows * ROW * self.dtype.itemsize)
 
     def parts(self, buffer: Array) -> dict[str, Array]:
@@ -75,3 +78,4 @@ class Snapshot:
     place: int  # the batches that `fit` has taken, over all its epochs
     places: str = ""  # with several ranks, the batches and ends of epochs that each has passed
     since: int = VERSION  # the version of the run's first checkpoints
+    adapters: str = ""  # LoRA's rank and alpha

@@ -10,15 +10,17 @@ import numpy as np
 from stolon.backends.arrays import assign, overlap
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import StolonError
-from stolon.loading.linking import link
 from stolon.loading.programs import Programs
 from stolon.memory.pool import paged
+from stolon.runtime.calls.executor import Wanted
 from stolon.runtime.calls.summary import Summary
-from stolon.runtime.executor.request import Request
+from stolon.runtime.executor.request import PLAIN, Request
 from stolon.runtime.executor.resources import SharedResources
 from stolon.system.interrupts import deferred
+from stolon.train.data.batches import BatchReader, FedBatch
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
+from stolon.train.runners import Runners
 from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, SUMS, WEIGHTS, ParameterLayout, Snapshot, zeros
 from stolon.train.statistics import RunningStatistics
 from stolon.train.updates import Updates
@@ -32,6 +34,7 @@ class Stepper:
     def __init__(
         self,
         problem: Problem,
+        reader: BatchReader,
         programs: Programs,
         shared: SharedResources,
         optimizer: Optimizer,
@@ -42,18 +45,18 @@ class Stepper:
         fallback: bool,
         rank: int,
     ) -> None:
-        self.problem, self._shared, self.optimizer = problem, shared, optimizer
+        self.problem, self.shared, self.optimizer = problem, shared, optimizer
         self.clip_norm, self.accumulate, self.seed = clip_norm, accumulate, seed
-        self._rank = rank
+        self.reader, self.name, self._rank = reader, programs.name, rank
         self.steps = self.updates = self.pending = 0
         self.gradient_norm = math.nan
-        self.layout = layout = ParameterLayout(problem.objective.parameters, problem.order)
+        self.groups = optimizer.divided({name: problem.names[name] for name in problem.backward_order})
+        self.layout = layout = ParameterLayout(problem.parameters, [names for _, names in self.groups])
         self.statistics = RunningStatistics(problem.norms, problem.statistics, layout.dtype)
-        gradients_at = range(1, 1 + len(layout.shapes))
-        first = len(problem.batch) + 1 + bool(problem.objective.share)  # in `inputs`
-        weights_at = range(first, first + len(layout.shapes))
-        self.executor = link(programs, programs.name, shared, fallback, gradients_at, weights_at)
-        self._updated = (WEIGHTS, *optimizer.needs()[0])
+        self.runners = Runners(programs, shared, fallback, len(layout.shapes))
+        if reader.usual:
+            self.runners[reader.usual]  # so that a model which cannot be trained is refused at once
+        self._updated = (WEIGHTS, *{state: None for own, _ in self.groups for state in own.needs()[0]})
         self.lasting = (*self._updated, *[ACCUMULATED] * (accumulate > 1))
         self._state_bytes = (len(self.lasting) + 1) * layout.nbytes
         sums = paged(layout.rows * layout.dtype.itemsize)  # for the norm; a GPU's are also downloaded
@@ -68,8 +71,8 @@ class Stepper:
 
     def buffer(self, name: str) -> Array:
         if not self._buffers:
-            assert self._shared.limit is not None
-            raise self._shared.limit.budget.refusal("training", 0)
+            assert self.shared.limit is not None
+            raise self.shared.limit.budget.refusal("training", 0)
         return self._buffers[name]
 
     def on_host(self, name: str) -> dict[str, Array]:
@@ -86,32 +89,35 @@ class Stepper:
         self.steps, self.updates = saved.steps, saved.updates
         self.pending, self.seed = saved.pending, saved.seed
 
-    def inputs(self, batch: Sequence[Array], share: float = 1) -> list[Array]:
-        seed = (self.seed + self._rank * SEED_STRIDE) % 2**63
-        shares = [np.array(share, self.layout.dtype)] if self.problem.objective.share else []
-        return [*batch, np.array([seed, self.steps], I64), *shares, *self._weights]
+    def inputs(self, batch: FedBatch, share: float = 1) -> list[Array]:
+        seed, objective = (self.seed + self._rank * SEED_STRIDE) % 2**63, batch.form.objective
+        shares = [np.array(share, self.layout.dtype)] if objective.share else []
+        statistics = () if objective.trains else self.statistics.arrays.values()
+        return [*batch.arrays, np.array([seed, self.steps], I64), *shares, *self._weights, *statistics]
+
+    def infer(self, batch: FedBatch, wanted: Wanted = None) -> dict[str, Any]:
+        """For a form that does not train."""
+        self.buffer(WEIGHTS)  # a limit may have had no room for them
+        return self.runners[batch.form].run((self.inputs(batch), ()), wanted, PLAIN, None)
 
     def differentiate(
-        self,
-        batch: Sequence[Array],
-        share: float = 1,
-        on_finished: Callable[[Sequence[int]], None] | None = None,
+        self, batch: FedBatch, share: float = 1, on_finished: Callable[[Sequence[int]], None] | None = None
     ) -> tuple[Any, Array | None]:
         """Fill the buffer of gradients. Returns the loss as the objective gives it, and any moments."""
         inputs = self.inputs(batch, share)
         request = self._request._replace(on_finished=on_finished) if on_finished else self._request
-        loss, *results = self.executor.run((inputs, ()), None, request, None).values()
+        loss, *results = self.runners[batch.form].run((inputs, ()), None, request, None).values()
         moments = results.pop() if self.problem.norms else None
         for result, place in zip(results, self._request.out.values(), strict=True):
             if result is not place and not overlap(result, place):  # a constant, a twin, or made elsewhere
                 assign(place, result)
         return loss, moments
 
-    def step(self, batch: Sequence[Array]) -> float:
+    def step(self, batch: FedBatch) -> float:
         loss, moments = self.differentiate(batch)
         return self.apply(float(loss), moments)
 
-    def estimate_statistics(self, batch: Sequence[Array], share: float) -> None:
+    def estimate_statistics(self, batch: FedBatch, share: float) -> None:
         """Move the running statistics this share of the way to the batch's, and change nothing else."""
         _, moments = self.differentiate(batch)
         assert moments is not None
@@ -143,12 +149,12 @@ class Stepper:
         return loss
 
     def summary(self, shapes: Mapping[str, Sequence[int]]) -> Summary:
-        inputs = self.inputs(self.problem.feeder.stand_ins(shapes)[0])
-        step = self.executor.summary((inputs, ()), specialise=True, reserved=self._kept_bytes)
+        inputs = self.inputs(batch := self.reader.stand_ins(shapes))
+        step = self.runners[batch.form].summary((inputs, ()), specialise=True, reserved=self._kept_bytes)
         return replace(step, weight_bytes=step.weight_bytes + self._state_bytes, output_shapes={})
 
     def _update(self) -> None:
-        """As in PyTorch, the weights of a branch that was not taken neither decay nor drift."""
+        """As in PyTorch, weights that the loss did not depend on neither decay nor drift."""
         kept = []
         if conditional := self.problem.conditional:
             gradients = self.on_host(GRADIENTS)
@@ -163,11 +169,12 @@ class Stepper:
             self._buffers[ACCUMULATED].fill(0)
 
     def _allocate(self) -> None:
-        layout, shared = self.layout, self._shared
+        layout, shared = self.layout, self.shared
         for name in (GRADIENTS, *self.lasting):
             self._buffers[name] = zeros(name, (layout.rows, ROW), layout.dtype, shared, self._claim)
         self._buffers[SUMS] = zeros(SUMS, (layout.rows, 1), layout.dtype, shared, self._claim)
-        self._updates = Updates(self.optimizer, self._buffers, shared)
+        groups = zip((optimizer for optimizer, _ in self.groups), layout.spans, strict=True)
+        self._updates = Updates(groups, self._buffers, shared)
         weights = layout.parts(self._buffers[WEIGHTS])
         self.problem.read(self.statistics.arrays | weights)
         self._weights = list(weights.values())

@@ -63,6 +63,9 @@ class TensorBoard(Callback):
                 log(trainer)
                 self._logged_at[cadence] = last
 
+    def on_validation(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
+        self._file.add_scalars({trainer.steps: {f"validation/{name}": x for name, x in scores.items()}})
+
     def on_end(self, trainer: Trainer) -> None:
         for cadence, log in self._rarer.items():
             if self._logged_at[cadence] != trainer.steps:

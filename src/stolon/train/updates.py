@@ -1,7 +1,7 @@
 """The arithmetic on whole buffers that follows a backward pass."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
 
@@ -15,7 +15,7 @@ from stolon.ir.graph import Value
 from stolon.loading.functions import CompiledFunction
 from stolon.runtime.executor.resources import SharedResources
 from stolon.train.optimizers import Optimizer, OptimizerState
-from stolon.train.state import ACCUMULATED, GRADIENTS, SUMS, WEIGHTS
+from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, SUMS, WEIGHTS
 
 SCALARS = "the scalars"  # the gradients' scale, and then those that the optimizer asks for
 
@@ -23,24 +23,14 @@ SCALARS = "the scalars"  # the gradients' scale, and then those that the optimiz
 class Updates:
     """Small functions that change `buffers` in place, so they fit wherever a backward pass does."""
 
-    def __init__(self, optimizer: Optimizer, buffers: Mapping[str, Array], shared: SharedResources) -> None:
-        self._optimizer, self._gradients = optimizer, buffers[GRADIENTS]
-        states, self._coefficients = optimizer.needs()
-        self._scalars = np.zeros(1 + len(self._coefficients), self._gradients.dtype)
-        arrays = {**buffers, SCALARS: self._scalars}
-        ports = {name: Port(name, x.dtype, ("rows", x.shape[1])) for name, x in buffers.items()}
-        ports[SCALARS] = Port(SCALARS, self._scalars.dtype, self._scalars.shape)
-
-        def bound(
-            name: str, function: Callable[..., list[Value]], reads: list[str], *writes: str
-        ) -> Callable[[], list[Array]]:
-            traceable = Traceable(name, function, [ports[x] for x in (*reads, *writes)], writes)
-            compiled = CompiledFunction(traceable, shared, resident=buffers)
-            return compiled.bind(*(arrays[port.name] for port in traceable.inputs))
-
+    def __init__(
+        self, groups: Iterable[tuple[Optimizer, slice]], buffers: Mapping[str, Array], shared: SharedResources
+    ) -> None:
+        """Each optimizer has a span of the buffers' elements."""
+        self._gradients = buffers[GRADIENTS]
+        self._groups = [_GroupUpdate(optimizer, span, buffers, shared) for optimizer, span in groups]
+        bound = partial(_bound, buffers, shared)
         self._sum_squares = bound("the norm", lambda g, _: [ops.reduce(g * g, "add", [1])], [GRADIENTS], SUMS)
-        updated = partial(_updated, optimizer, states)
-        self.update = bound("the update", updated, [SCALARS, GRADIENTS], WEIGHTS, *states)
         if ACCUMULATED in buffers:
             self.accumulate = bound("the sum", lambda g, total: [total + g], [GRADIENTS], ACCUMULATED)
             self.add_accumulated = bound("the sum", lambda total, g: [g + total], [ACCUMULATED], GRADIENTS)
@@ -54,9 +44,45 @@ class Updates:
 
     def prepare(self, updates: int, scale: float) -> None:
         """For the update that follows that many others, on gradients that are multiplied by `scale`."""
+        for group in self._groups:
+            group.prepare(updates, scale)
+
+    def update(self) -> None:
+        for group in self._groups:
+            group.update()
+
+
+class _GroupUpdate:
+    def __init__(
+        self, optimizer: Optimizer, span: slice, buffers: Mapping[str, Array], shared: SharedResources
+    ) -> None:
+        self._optimizer, (states, self._coefficients) = optimizer, optimizer.needs()
+        self._scalars = np.zeros(1 + len(self._coefficients), buffers[GRADIENTS].dtype)
+        shape = (span.stop - span.start) // ROW, ROW
+        own = {name: buffers[name].reshape(-1)[span].reshape(shape) for name in (GRADIENTS, WEIGHTS, *states)}
+        updated, arrays = partial(_updated, optimizer, states), own | {SCALARS: self._scalars}
+        self.update = _bound(arrays, shared, "the update", updated, [SCALARS, GRADIENTS], WEIGHTS, *states)
+
+    def prepare(self, updates: int, scale: float) -> None:
         rate = self._optimizer.learning_rate(updates)
         numbers = [x(updates, rate) if callable(x) else x for x in self._coefficients]
         self._scalars[:] = -scale if self._optimizer.maximize else scale, *numbers
+
+
+def _bound(
+    arrays: Mapping[str, Array],
+    shared: SharedResources,
+    name: str,
+    function: Callable[..., list[Value]],
+    reads: list[str],
+    *writes: str,
+) -> Callable[[], list[Array]]:
+    given = {key: arrays[key] for key in (*reads, *writes)}
+    ports = [
+        Port(key, x.dtype, x.shape if key == SCALARS else ("rows", x.shape[1])) for key, x in given.items()
+    ]
+    compiled = CompiledFunction(Traceable(name, function, ports, writes), shared, given.keys() - {SCALARS})
+    return compiled.bind(*given.values())
 
 
 def _updated(

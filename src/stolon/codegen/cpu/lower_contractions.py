@@ -1,6 +1,5 @@
 """Lowers dot and attention. Each is deferred, to take in the work that follows it."""
 
-from dataclasses import replace
 from functools import partial
 
 from stolon.backends.cpu.target import Target
@@ -12,14 +11,16 @@ from stolon.codegen.cpu.attention.gradient import attention_gradient as attentio
 from stolon.codegen.cpu.attention.paged import PagedAttention, attend_to_pages, merge_partials
 from stolon.codegen.cpu.matmul.byte_tile import ByteTile, can_multiply_bytes, round_rows, rounded_words
 from stolon.codegen.cpu.matmul.packed import PackedMatrix, byte_matmul, float_matmul
-from stolon.codegen.cpu.matmul.panels import cut_into_panels
+from stolon.codegen.cpu.matmul.panels import Panels, cut_into_panels
 from stolon.codegen.cpu.matmul.rows import Rows
 from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.expressions.lazy import Lazy, typical
-from stolon.codegen.expressions.terms import Literal, accesses, varies_along
+from stolon.codegen.expressions.terms import Buffer, Literal, accesses, varies_along
 from stolon.codegen.formats import choose_format, packed_tables
 from stolon.codegen.formats.bfloat16 import EXACT_OPERATORS
 from stolon.codegen.formats.blocks import BlockFormat
+from stolon.codegen.formats.format import WeightFormat
+from stolon.codegen.formats.transposed_blocks import TransposedBlocks
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.contractions import (
@@ -45,8 +46,8 @@ Masks = dict[Lazy, Lazy]  # as attention reads them; every layer has the same
 def rules(target: Target) -> dict[str, Rule]:
     masks: Masks = {}
     return {
-        "dot": partial(dot, target=target),
-        "packed_dot": partial(packed_dot, target=target, rounded={}),
+        "dot": partial(dot, target=target, formats={}, packed={}),
+        "packed_dot": partial(packed_dot, target=target, rounded={}, packed={}),
         "conv": partial(convolutions.conv, target=target),
         "pool": convolutions.pool,
         "attention": partial(attention, target=target, masks=masks),
@@ -56,16 +57,30 @@ def rules(target: Target) -> dict[str, Rule]:
     }
 
 
-def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: Target) -> Lazy:
+def dot(
+    schedule: Schedule,
+    a: Lazy,
+    b: Lazy,
+    *,
+    target: Target,
+    formats: dict[object, WeightFormat],
+    packed: dict[object, Panels],
+) -> Lazy:
+    """Weights that several matmuls read are looked through and packed once."""
     if schedule.origin.op_type in EXACT_OPERATORS:
         target = target.at_precision("exact")
-    shape, format = dot_shape(a, b), choose_format(a.dtype, b, target)
+    if (key := (a.dtype, b, target)) not in formats:
+        formats[key] = choose_format(a.dtype, b, target)
+    shape, format = dot_shape(a, b), formats[key]
     stored, private = schedule.store_for_one(format.left_operand(schedule, a, -1))
     a, b = with_fewest_batches(schedule, stored, schedule.store(format.right_operand(schedule, b)))
     rows = Rows(a, len(b.shape) - 2)
-    panels = replace(cut_into_panels(b, format, target, rows.run), warm=schedule.repeated)
-    if panels.packed and panels.fold == 1:
-        schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
+    if (
+        panels := packed.get(layout := (key, b.shape if b.is_constant else b, rows.run, schedule.repeated))
+    ) is None:
+        panels = packed[layout] = cut_into_panels(b, format, target, rows.run, warm=schedule.repeated)
+        if panels.packed and panels.fold == 1:
+            schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
     write = convolutions.matmul_kernel(rows, panels, stored, private, grouped=False)
     return schedule.defer("dot", write, format.dtype, shape)
 
@@ -79,15 +94,19 @@ def packed_dot(
     *,
     bits: int,
     may_round: bool,
+    transposed_to: int = 0,
     target: Target,
     rounded: dict[object, Lazy],
+    packed: dict[object, Buffer],
 ) -> Lazy:
-    """Matmuls that read the same `x` share its `rounded` form."""
-    rounds, columns, depth = may_round and can_multiply_bytes(target), levels.shape[0], x.shape[-1]
+    """Matmuls that read the same `x` share its `rounded` form, as others share `packed` weights."""
+    rounds, columns = may_round and can_multiply_bytes(target), transposed_to or levels.shape[0]
     tile = ByteTile.shape(target) if rounds else FLOATS.largest_tile(target)
-    format = BlockFormat.of(levels, zeros, bits, tile.width)
-    right = PackedMatrix(format, format.packed(levels, scales, zeros), typical(depth), typical(columns))
-    schedule.packed_tables += format.tables(right.packed, levels, scales, zeros)
+    format = (TransposedBlocks if transposed_to else BlockFormat).of(levels, zeros, bits, tile.width)
+    if (key := (format, levels, scales, zeros)) not in packed:
+        packed[key] = format.packed(levels, scales, zeros)
+        schedule.packed_tables += format.tables(packed[key], levels, scales, zeros)
+    right = PackedMatrix(format, packed[key], typical(x.shape[-1]), typical(columns))
     if not rounds:
         write = partial(float_matmul, left=as_rows(schedule, x), right=right)
     else:

@@ -4,7 +4,7 @@ They are stored in 32-bit words, as [panel][block][row][column of the panel]. A 
 levels, as many to a word as fit. A row of scales follows, and then one of zero points if those vary.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,8 +43,13 @@ class BlockFormat:
         return self.block // self.per_word
 
     @property
+    def parameter_words(self) -> int:
+        """Of a block's scales, or of its zero points."""
+        return self.width
+
+    @property
     def block_words(self) -> int:
-        return (self.level_rows + 1 + (self.zero is None)) * self.width
+        return self.level_rows * self.width + (1 + (self.zero is None)) * self.parameter_words
 
     def packed(self, levels: Lazy, scales: Lazy, zeros: Lazy) -> Buffer:
         """The last panel is filled up with columns whose scale is 0."""
@@ -63,7 +68,7 @@ class BlockFormat:
 
         def contents() -> Array:
             parameters = [scales] if self.zero is not None else [scales, zeros]
-            sources = [levels.array(), *(_by_block(x, columns, blocks) for x in parameters)]
+            sources = [levels.array(), *(by_block(x, columns, blocks) for x in parameters)]
             return derive(sources, shape, U32, parts(sources))
 
         return Buffer(U32, shape[0] * shape[1], contents)
@@ -73,7 +78,7 @@ class BlockFormat:
         (columns, blocks, size), words = map(typical, levels.shape), self.block_words // self.width
         found = [PackedTable(levels.array, (columns, blocks, size), panels, self.width, U8, 4 * words)]
         for row, x in enumerate([scales, zeros][: words - self.level_rows], self.level_rows):
-            values = partial(_by_block, x, columns, blocks)
+            values = partial(by_block, x, columns, blocks)
             found.append(PackedTable(values, (columns, blocks, 1), panels, self.width, F32, words, row))
         return found
 
@@ -90,6 +95,13 @@ class BlockFormat:
             return block.function.constant(self.zero, F32, lanes)
         return self.levels(block, self.level_rows + 1, lanes, mask).view(F32)
 
+    def parameters(
+        self, block: Pointer, column: Index, lanes: int = 1, mask: Reg | None = None
+    ) -> Callable[[Index], tuple[Reg, Reg]]:
+        """The zero points and the scales at each of a block's steps. Here `block` is at its first column."""
+        both = self.zeros(block + column, lanes, mask), self.scales(block + column, lanes, mask)
+        return lambda _: both
+
     def weights(self, words: Reg, position: Index, zeros: Reg, scales: Reg) -> Reg:
         """Those at one of the `per_word` positions in their words."""
         shift = position * self.bits
@@ -97,7 +109,7 @@ class BlockFormat:
         return (fields.to(I32).to(F32) - zeros) * scales
 
 
-def _by_block(parameter: Lazy, columns: int, blocks: int) -> Array:
+def by_block(parameter: Lazy, columns: int, blocks: int) -> Array:
     return np.broadcast_to(_array(parameter), (columns, blocks))[..., None]
 
 

@@ -8,6 +8,7 @@ from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Apply, Literal
 from stolon.codegen.formats import choose_format, packed_tables
 from stolon.codegen.formats.blocks import BlockFormat
+from stolon.codegen.formats.transposed_blocks import TransposedBlocks
 from stolon.codegen.gpu.attention.few_queries import Parts
 from stolon.codegen.gpu.attention.forward import attention as attention_kernel
 from stolon.codegen.gpu.matmul.blas import blas_matmul
@@ -73,10 +74,19 @@ def dot(schedule: Schedule, a: Lazy, b: Lazy, *, target: GpuTarget) -> Lazy:
 
 
 def packed_dot(
-    schedule: Schedule, x: Lazy, levels: Lazy, scales: Lazy, zeros: Lazy, *, bits: int, may_round: bool
+    schedule: Schedule,
+    x: Lazy,
+    levels: Lazy,
+    scales: Lazy,
+    zeros: Lazy,
+    *,
+    bits: int,
+    may_round: bool,
+    transposed_to: int = 0,
 ) -> Lazy:
     """The rows stay float32, whatever the model allows."""
-    format, columns = BlockFormat.of(levels, zeros, bits, PANEL), levels.shape[0]
+    format = (TransposedBlocks if transposed_to else BlockFormat).of(levels, zeros, bits, PANEL)
+    columns = transposed_to or levels.shape[0]
     right = BlockColumns(format, format.packed(levels, scales, zeros), columns, x.shape[-1])
     schedule.packed_tables += format.tables(right.packed, levels, scales, zeros)
     write = partial(matmul, batch=(), left=Strided(as_rows(schedule, x)), right=right, grouped=False)

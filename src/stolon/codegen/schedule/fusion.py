@@ -13,7 +13,10 @@ from stolon.ir.primitive import Kind
 CONTRACTIONS = frozenset({"dot", "packed_dot", "conv", "attention", "attention_gradient", "paged_attention"})
 MOST_OUTPUTS = 4  # of one kernel
 MOST_REPEATED = 40  # instructions for a vector; fetching one from memory takes about as long
+LONG_ROW = 8192  # as of a vocabulary's logits
 FEWEST_TAPS, FEWEST_CHANNELS = 4, 4  # that repay a copy of an image
+
+_Counts = dict[Value, int]
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,11 @@ class Fusion:
 
 
 def plan_fusion(graph: Graph) -> Fusion:
+    lives = _lives(graph)
     stored = _roots(graph, through_reductions=True)
     swept = _roots(graph, through_reductions=False) - stored
     return Fusion(
-        stored - _recomputed(graph, stored),
+        stored - _recomputed(graph, stored, *lives) | _summaries(graph, *lives[:2]),
         swept,
         _layouts(graph),
         _sampled(graph) | _gathered_into_outputs(graph),
@@ -61,12 +65,13 @@ def _roots(graph: Graph, through_reductions: bool) -> set[Value]:
     return roots
 
 
-def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
+def _recomputed(
+    graph: Graph, stored: set[Value], born: _Counts, dies: _Counts, needs_memory: set[Value]
+) -> set[Value]:
     """Values that would wait through a contraction, and follow cheaply from one that waits as long anyway.
 
     A backward pass reads most steps of every activation and norm. This keeps one tensor for each.
     """
-    born, dies, needs_memory = _lives(graph)
     ingredients: dict[Value, set[Value]] = {}  # what an unstored value is made from, back to stored ones
     found: set[Value] = set()
     for node in graph.nodes:
@@ -88,7 +93,26 @@ def _recomputed(graph: Graph, stored: set[Value]) -> set[Value]:
     return found
 
 
-def _lives(graph: Graph) -> tuple[dict[Value, int], dict[Value, int], set[Value]]:
+def _summaries(graph: Graph, born: _Counts, dies: _Counts) -> set[Value]:
+    """Values that would keep a matmul's very long operand in memory, while they wait through another."""
+    holding, found = set[Value](), set[Value]()
+    for node in graph.nodes:
+        if node.op in ("dot", "packed_dot"):
+            holds = any(
+                born[x] and any(isinstance(n, int) and n >= LONG_ROW for n in x.shape)
+                for x in node.inputs
+                if x.array is None
+            )
+        else:
+            holds = node.primitive.kind in (Kind.ELEMENTWISE, Kind.VIEW) and not holding.isdisjoint(
+                node.inputs
+            )
+        if holds:
+            (found if dies[node.output] > born[node.output] else holding).add(node.output)
+    return found
+
+
+def _lives(graph: Graph) -> tuple[_Counts, _Counts, set[Value]]:
     """How many contractions precede each value and its last reader, and the values that are read whole."""
     born = dict.fromkeys(graph.inputs, 0)
     contractions = 0

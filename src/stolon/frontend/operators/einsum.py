@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from stolon.core.dims import Dim, product
-from stolon.frontend.registry import Context, operator
+from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
@@ -34,13 +34,17 @@ class _Term(NamedTuple):
 
 
 @operator("Einsum", since=12)
-def einsum(context: Context, *operands: Value, equation: str) -> Value:
+def einsum(*operands: Value, equation: str) -> Value:
+    return contracted(operands, equation)
+
+
+def contracted(operands: Sequence[Value], equation: str) -> Value:
     inputs, output = _parse(equation, operands)
     terms = [_diagonal(_Term(ops.widen(x), labels)) for x, labels in zip(operands, inputs, strict=True)]
     sizes: dict[str, Dim] = {}
     for x, labels in terms:
         for label, size in zip(labels, x.shape, strict=True):
-            (sizes[label],) = context.builder.broadcast_shape((sizes.get(label, 1),), (size,))
+            (sizes[label],) = x.builder.broadcast_shape((sizes.get(label, 1),), (size,))
     result, *rest = (_without_broadcasts(term, sizes) for term in terms)
     while rest:
         other = rest.pop(0)

@@ -44,19 +44,38 @@ def expanded(levels: Array, scales: Array, zeros: Array, bits: int) -> Array:
     return derive([levels], shape, F32, parts).reshape(columns, -1)
 
 
-def _infer(x: Typed, levels: Typed, scales: Typed, zeros: Typed, *, bits: int, may_round: bool) -> Type:
+def _infer(
+    x: Typed,
+    levels: Typed,
+    scales: Typed,
+    zeros: Typed,
+    *,
+    bits: int,
+    may_round: bool,
+    transposed_to: int = 0,
+) -> Type:
     expect((x.dtype, levels.dtype, scales.dtype, zeros.dtype) == (F32, U8, F32, F32), "the types do not fit")
-    return Type(F32, (*x.shape[:-1], levels.shape[0]))
+    return Type(F32, (*x.shape[:-1], transposed_to or levels.shape[0]))
 
 
-def _multiply(x: Array, levels: Array, scales: Array, zeros: Array, *, bits: int, may_round: bool) -> Array:
-    weights = expanded(levels, scales, zeros, bits)[:, : x.shape[-1]]
-    return np.asarray(x.astype(F64) @ weights.T.astype(F64)).astype(F32)
+def _multiply(
+    x: Array,
+    levels: Array,
+    scales: Array,
+    zeros: Array,
+    *,
+    bits: int,
+    may_round: bool,
+    transposed_to: int = 0,
+) -> Array:
+    weights = expanded(levels, scales, zeros, bits)[:, : transposed_to or x.shape[-1]].astype(F64)
+    return np.asarray(x.astype(F64) @ (weights if transposed_to else weights.T)).astype(F32)
 
 
 PRIMITIVES = (
     # [..., depth] by constant levels [columns, blocks, bytes], low bits first. A weight is
     # (level - zero) * scale, with scales [columns, blocks] and zeros of that shape or [1, 1].
     # With `may_round`, a kernel may first round each block of a row to 8 bits.
+    # With `transposed_to`, as in a backward pass, it takes [..., columns] and gives that many of the depth.
     Primitive("packed_dot", Kind.KERNEL, _infer, _multiply),
 )

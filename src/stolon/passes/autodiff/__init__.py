@@ -24,7 +24,11 @@ RULES: dict[str, Rule] = {
 def gradients(loss: Value, wrt: Sequence[Value]) -> list[Value]:
     """Appends the backward pass to `loss.builder`, and returns the gradient of each value, of its type."""
     expect(is_float(loss.dtype) and loss.shape == (), f"the loss must be a float scalar, not {loss}")
+    return backpropagate([(loss, ops.widen(loss.builder.value(1, loss.dtype)))], wrt)
+
+
+def backpropagate(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) -> list[Value]:
+    """The same, from pairs of a value and its gradient."""
     expect(all(is_float(x.dtype) for x in wrt), "only floats have gradients")
-    one = ops.widen(loss.builder.value(1, loss.dtype))
-    found = pull_back(RULES, [(loss, one)], wrt)
+    found = pull_back(RULES, seeds, wrt)
     return [zeros_like(x) if g is None else ops.cast(g, x.dtype) for x, g in zip(wrt, found, strict=True)]

@@ -6,7 +6,6 @@ from stolon.core.dims import Shape, product
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitive import Type, joint_shape
-from stolon.ir.primitives.packed import expanded
 from stolon.passes.autodiff import elementwise
 from stolon.passes.autodiff.attention import fused_gradients
 from stolon.passes.autodiff.rule import Gradient, Rule, by_operand, factor, nan_as_zero, summed_to
@@ -92,11 +91,10 @@ def _attention(node: Node, g: Value, wanted: Sequence[bool]) -> Sequence[Gradien
 
 
 def _packed(node: Node, g: Value, _: Sequence[bool]) -> Sequence[Gradient | None]:
-    """Through float32 weights. Any rounding of the forward pass counts as none."""
+    """Any rounding of the forward pass counts as none."""
     x, *constants = node.inputs
-    levels, scales, zeros = (constant.node.attrs["value"] for constant in constants)
-    weights = expanded(levels, scales, zeros, node.attrs["bits"])[:, : x.shape[-1]]
-    return [ops.matmul(g, g.builder.constant(weights))]
+    attrs = node.attrs | {"may_round": False, "transposed_to": g.builder.assume.concrete(x.shape[-1])}
+    return [g.builder.emit("packed_dot", g, *constants, **attrs)]
 
 
 def _determinant(g: Value, _: Value, x: Value) -> Value:

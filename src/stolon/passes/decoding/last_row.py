@@ -33,7 +33,7 @@ def _last_row(new: Rewriter, value: Value, depth: int) -> Value:
     operands, attrs = None, node.attrs
     if depth and node.primitive.kind is Kind.ELEMENTWISE:
         operands = [*map(operand, node.inputs)]
-    elif depth and _multiplies_rows(node):
+    elif depth and multiplies_rows(node):
         operands = [operand(node.inputs[0]), *(new[x] for x in node.inputs[1:])]
     elif depth and node.op == "reshape" and node.inputs[0].shape[-1:] == value.shape[-1:]:
         operands, attrs = [operand(node.inputs[0])], {"shape": (1,) * (value.rank - 1) + value.shape[-1:]}
@@ -45,6 +45,6 @@ def _last_row(new: Rewriter, value: Value, depth: int) -> Value:
     return whole
 
 
-def _multiplies_rows(node: Node) -> bool:
+def multiplies_rows(node: Node) -> bool:
     """Whether each row of the first operand meets the same matrix."""
     return node.op == "packed_dot" or (node.op == "dot" and set(node.inputs[1].shape[:-2]) <= {1})

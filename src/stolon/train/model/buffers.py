@@ -28,13 +28,11 @@ _TOLERANCE = 4e-3  # a table may have been rounded to half floats
 
 
 class Usage:
-    """How a model's values lead to the output that is trained."""
+    """How a model's values lead to the outputs that are trained."""
 
-    def __init__(self, inventory: Inventory, output: str) -> None:
-        self._inventory, self._behind, self._moving = inventory, {output}, {output}
+    def __init__(self, inventory: Inventory, outputs: Sequence[str]) -> None:
+        self._inventory, self._behind, self._moving = inventory, inventory.behind(outputs), set(outputs)
         for node in reversed(inventory.nodes):
-            if not self._behind.isdisjoint(node.output):
-                self._behind.update(filter(None, operands_of(node)))
             if not self._moving.isdisjoint(node.output) and not _is_stepwise(node):
                 self._moving.update(filter(None, operands_of(node)))
         self._raw = {info.name for info in inventory.graph.input} - inventory.tensors.keys()

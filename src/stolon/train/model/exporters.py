@@ -107,7 +107,7 @@ class Provenance:
                 names, is_changed = [inventory.new_name(f"{name}.{x}") for x in ("once", "shape")], True
                 remove(inventory.graph, [name])
                 add_initializer(inventory.model, names[1], from_array(np.array(values.shape, np.int64)))
-                _add_parameter(inventory, names[0], once)
+                add_parameter(inventory, names[0], once)
                 inventory.graph.node.insert(0, onnx.helper.make_node("Expand", names, [name]))
         return is_changed
 
@@ -124,7 +124,7 @@ class Provenance:
                 is_first = node.op_type == "Conv" or settings.get("transB")
                 size = weight.proto.dims[0] if is_first else weight.proto.dims[1] * settings.get("group", 1)
                 node.input.append(inventory.new_name(name))
-                _add_parameter(inventory, node.input[2], np.zeros(size, weight.values.dtype))
+                add_parameter(inventory, node.input[2], np.zeros(size, weight.values.dtype))
                 is_changed = True
         return is_changed
 
@@ -143,8 +143,7 @@ class Provenance:
         if len(parameters) != 1:
             return Owner(tensor.name, None, bool(parameters))
         # It was cut or turned on the way, so the call does not name it. A cloned layer has one of its own.
-        module = "".join(_quoted(_metadata(read.node).get(_SCOPES, ""))[-2:-1])
-        own = f"{module}.{parameters[0].rpartition('.')[2]}"
+        own = f"{module_of(read.node)}.{parameters[0].rpartition('.')[2]}"
         is_cloned = len(tensor.reads) > 1 and own in self._is_parameter
         return Owner(own if is_cloned else parameters[0], None, True)
 
@@ -153,11 +152,16 @@ class Provenance:
         return [name for name in names if not _GENERATED_NAME.fullmatch(name)]
 
 
+def module_of(node: onnx.NodeProto) -> str:
+    """The path of the module that made it, if the exporter has noted that."""
+    return "".join(_quoted(_metadata(node).get(_SCOPES, ""))[-2:-1])
+
+
 def is_transpose(tensor: StoredTensor, twin: StoredTensor) -> bool:
     return tensor is not twin and not _equals(tensor, twin)
 
 
-def _add_parameter(inventory: Inventory, name: str, values: Array) -> None:
+def add_parameter(inventory: Inventory, name: str, values: Array) -> None:
     tensor = from_array(values)
     tensor.metadata_props.add(key=_KIND, value="PARAMETER")
     add_initializer(inventory.model, name, tensor)

@@ -1,7 +1,7 @@
 """A model's float tensors, in initializers or Constant nodes at any depth, and who reads them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -63,10 +63,11 @@ class Inventory:
         for node in self.nodes:
             for position, name in enumerate(node.input[: _FIRST_UNREAD.get(node.op_type)]):
                 self.readers[name].append(Read(node, position))
+        held = [entry for graph in graphs_in(self.graph) for entry in _held_by(graph)]
+        self.stored = {name: proto for name, proto, _ in held}  # of every type
         self.tensors = {
             name: StoredTensor(name, proto, constant, file.array(proto), list(self._reads_of(name)))
-            for graph in graphs_in(self.graph)
-            for name, proto, constant in _held_by(graph)
+            for name, proto, constant in held
             if is_float(dtype := dtype_of(proto.data_type)) and dtype.itemsize > 1 and 0 not in proto.dims
         }
 
@@ -75,6 +76,14 @@ class Inventory:
         name = next(name for name in names if name not in self._names)
         self._names[name] += 1
         return name
+
+    def behind(self, outputs: Iterable[str]) -> set[str]:
+        """The values that these depend on."""
+        found = set(outputs)
+        for node in reversed(self.nodes):
+            if not found.isdisjoint(node.output):
+                found.update(filter(None, operands_of(node)))
+        return found
 
     def _reads_of(self, name: str) -> Iterator[Read]:
         for read in self.readers[name]:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
@@ -15,13 +14,16 @@ from stolon.train.model.buffers import Usage
 from stolon.train.model.exporters import Owner, Provenance, is_transpose
 from stolon.train.model.inventory import Inventory, Read, StoredTensor, add_initializer, remove
 from stolon.train.model.modes import Norm, norm_of, training_norms
+from stolon.train.model.names import is_matched, listed, names_of
 
 
 class Selection(NamedTuple):
     """By the names of the main graph's initializers, once the model has been edited."""
 
-    weights: list[str]
-    conditional: list[str]  # the weights that only subgraphs read, and so a step may not
+    weights: dict[str, list[str]]  # with all the names that a glob may match
+    conditional: list[
+        str
+    ]  # the weights that a step may not use: those of a subgraph, or of only some outputs
     norms: list[Norm]
 
 
@@ -38,16 +40,22 @@ class _Share:
 _Weight: TypeAlias = list[_Share]  # the first stands for it, and any others are copies
 
 
-def select(file: ModelFile, output: str, globs: Sequence[str], fixed: Collection[str] = ()) -> Selection:
-    """The weights behind `output` that the globs match, and the running statistics.
+def select(
+    file: ModelFile,
+    outputs: Sequence[str],
+    globs: Sequence[str],
+    fixed: Collection[str] = (),
+    adapters: Collection[str] = (),
+) -> Selection:
+    """The weights behind `outputs` that are `adapters` or that the globs match, and the running statistics.
 
     An exact name selects a tensor even if it does not look like a weight. Any `fixed` initializers are the
     weights as they stand, in place of all that.
     """
     inventory = Inventory(file)
-    provenance = Provenance(inventory, usage := Usage(inventory, output))
-    if not fixed and provenance.undo_optimiser():
-        return select(file, output, globs)
+    provenance = Provenance(inventory, usage := Usage(inventory, outputs))
+    if globs and not fixed and provenance.undo_optimiser():
+        return select(file, outputs, globs, adapters=adapters)
     norms = training_norms(inventory)
     statistics = {read.key for _, *pair in norms for read in pair}
 
@@ -67,16 +75,22 @@ def select(file: ModelFile, output: str, globs: Sequence[str], fixed: Collection
     if fixed:
         weights = [[share] for share in shares if share.name in fixed]
     else:
-        weights = _choose(_tied(shares, provenance, usage), usage, output, globs)
+        weights = _choose(_tied(shares, provenance, usage), usage, outputs[0], globs, adapters)
 
     by_read = {read.key: share for share in shares for read in share.reads}
     changing = {share.tensor for share in chain(*weights, map(by_read.__getitem__, statistics))}
+    outermost, paths = set(map(id, inventory.graph.node)), [inventory.behind([name]) for name in outputs]
+
+    def is_always_used(weight: _Weight) -> bool:
+        nodes = [node for share in weight for node, _ in share.reads if id(node) in outermost]
+        return all(any(not path.isdisjoint(node.output) for node in nodes) for path in paths)
+
+    names = {weight[0].name: _names(weight, usage) for weight in weights}
+    conditional = [weight[0].name for weight in weights if not (fixed or is_always_used(weight))]
     _give_initializers(inventory, [share for share in shares if share.tensor in changing], weights)
-    outermost = set(map(id, inventory.graph.node))
-    nested = [x for x in weights if not any(id(node) in outermost for share in x for node, _ in share.reads)]
     return Selection(
-        [weight[0].name for weight in weights],
-        [] if fixed else [weight[0].name for weight in nested],
+        names,
+        conditional,
         [norm_of(node, by_read[mean.key].name, by_read[variance.key].name) for node, mean, variance in norms],
     )
 
@@ -103,7 +117,15 @@ def _tied(shares: Sequence[_Share], provenance: Provenance, usage: Usage) -> lis
     return [weight for weight in tied.values() if any(usage.on_the_way(share.reads) for share in weight)]
 
 
-def _choose(candidates: list[_Weight], usage: Usage, output: str, globs: Sequence[str]) -> list[_Weight]:
+def _names(weight: _Weight, usage: Usage) -> list[str]:
+    """Its own, and those of the nodes that use it and of their modules."""
+    nodes = (names_of(node) for share in weight for node, _ in usage.on_the_way(share.reads))
+    return list(chain(*((share.name, share.owner.name) for share in weight), *nodes))
+
+
+def _choose(
+    candidates: list[_Weight], usage: Usage, output: str, globs: Sequence[str], adapters: Collection[str]
+) -> list[_Weight]:
     def is_weight(share: _Share) -> bool:
         reads, declared = usage.on_the_way(share.reads), share.owner.is_parameter
         if not usage.moves_the_output(reads):
@@ -117,23 +139,20 @@ def _choose(candidates: list[_Weight], usage: Usage, output: str, globs: Sequenc
     def is_named(weight: _Weight, glob: str) -> bool:
         return any(glob in (share.name, share.owner.name) for share in weight)
 
-    def matches(weight: _Weight, glob: str) -> bool:
-        nodes = (node.name for share in weight for node, _ in usage.on_the_way(share.reads) if node.name)
-        names = chain(nodes, *((share.name, share.owner.name) for share in weight))
-        return any(name == glob or fnmatchcase(name, glob) for name in names)
-
     if not candidates:
         raise ModelError(f"the output {output!r} depends on no stored float tensor: nothing can be trained")
-    weights = [x for x in candidates if any(map(is_weight, x))]
+    chosen = {x[0] for x in candidates if x[0].name in adapters}
+    if adapters and not chosen:
+        raise InputError(f"targets: the output {output!r} depends on none of the matmuls that they match")
+    weights = [x for x in candidates if globs and any(map(is_weight, x))]
     weights = weights or [x for x in candidates if may_be_weight(x[0])]  # a model that is trained has some
-    chosen: set[_Share] = set()
     for glob in globs:
-        found = [x for x in candidates if is_named(x, glob)] or [x for x in weights if matches(x, glob)]
-        if not found:
-            examples = ", ".join(repr(x[0].name) for x in (weights or candidates)[-4:])
+        found = [x for x in candidates if is_named(x, glob)]
+        if not (found := found or [x for x in weights if is_matched(_names(x, usage), glob)]):
+            names = (x[0].owner.name for x in weights or candidates)
             raise InputError(
                 f"trainable: {glob!r} matches no weight behind the output {output!r}, and no node that "
-                f"uses one. Its float tensors include {examples}"
+                f"uses one. Its float tensors include {listed(names)}"
             )
         chosen.update(x[0] for x in found)
     return [x for x in candidates if x[0] in chosen]

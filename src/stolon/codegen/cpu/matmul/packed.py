@@ -119,9 +119,9 @@ def _widen(k: CpuKernel, format: BlockFormat, block: CpuPointer, floats: CpuPoin
     with k.loop(0, format.block_words, CACHE_LINE // 4) as word:
         (block + word + STREAM_DISTANCE // 4).prefetch()
     with k.loop(0, format.width, k.lanes) as column:
-        zeros, scales = format.zeros(block + column, k.lanes), format.scales(block + column, k.lanes)
+        parameters = format.parameters(block, column, k.lanes)
         with k.loop(0, format.level_rows) as row:
             words, place = format.levels(block + column, row, k.lanes), floats + column
             for position in range(format.per_word):
                 step = row * format.per_word + position
-                (place + step * format.width).store(format.weights(words, position, zeros, scales))
+                (place + step * format.width).store(format.weights(words, position, *parameters(step)))

@@ -22,6 +22,7 @@ from stolon.core.dtypes import F32, Array
 from stolon.storage.pieces import pieces
 
 STREAM_DISTANCE = 4096  # how far ahead a single tile prefetches
+CHAINS = 4  # of multiply-adds, which keep up with the L2 cache
 LARGEST_FOLDED = 1 << 20  # elements, since folding holds them all in memory
 
 
@@ -43,7 +44,9 @@ class Panels:
         return typical(self.packed.count) * self.packed.dtype.itemsize if self.packed else 0
 
 
-def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target, run: Dim = 0) -> Panels:
+def cut_into_panels(
+    matrix: Lazy, format: WeightFormat, target: Target, run: Dim = 0, *, warm: bool = False
+) -> Panels:
     """`run` is the length of the left side's contiguous runs along the depth, if it has any."""
     tile, fold, (depth, columns) = format.largest_tile(target), 1, matrix.shape[-2:]
     is_small = matrix.is_constant and 0 < typical(depth * columns) <= LARGEST_FOLDED
@@ -54,6 +57,8 @@ def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target, run: Dim
         tile = min(
             (x for x in format.tiles(target) if x.width >= typical(columns) * fold), key=lambda x: x.width
         )
+    elif warm and tile.vectors < CHAINS and typical(columns) % (CHAINS * tile.lanes) == 0:
+        tile = TileShape(2, CHAINS, tile.lanes)  # a loop often has one row, and few sums wait for each other
     elif isinstance(columns, int):
         tile = min(format.tiles(target), key=partial(_time_for, columns))
     if not matrix.is_constant:
@@ -65,7 +70,7 @@ def cut_into_panels(matrix: Lazy, format: WeightFormat, target: Target, run: Dim
 
     lift = partial(_lift_subnormals, has_ordinary_weights=has_ordinary_weights)
     packed = format.packed(matrix, tile.width, lift if format.stored == F32 else None)
-    return Panels(matrix, format, tile, packed, fold=fold)
+    return Panels(matrix, format, tile, packed, warm, fold)
 
 
 class PanelReader:

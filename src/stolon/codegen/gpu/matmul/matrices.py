@@ -127,13 +127,14 @@ class BlockColumns:
     def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         format = self.format
         panel = ceil_div(self.depth, format.block) * format.block_words
-        start = k.reads(self.packed) + k.offset([number // PANEL, number % PANEL], [panel, 1])
+        start, column = k.reads(self.packed) + k.offset([number // PANEL], [panel]), number % PANEL
 
         def element(at: Reg) -> Reg:
             block, inside = start + at // format.block * format.block_words, k.within(at, self.depth)
-            words = format.levels(block, at % format.block // format.per_word, mask=inside)
-            zeros, scales = format.zeros(block, mask=inside), format.scales(block, mask=inside)
-            return format.weights(words, at % format.per_word, zeros, scales)
+            words = format.levels(block + column, (step := at % format.block) // format.per_word, mask=inside)
+            return format.weights(
+                words, at % format.per_word, *format.parameters(block, column, mask=inside)(step)
+            )
 
         return element
 

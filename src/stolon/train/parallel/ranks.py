@@ -23,7 +23,7 @@ from stolon.system.cores import affinity, available_cores
 from stolon.system.extras import pip_install
 from stolon.system.threads import yield_core
 
-FIGURES = 3  # that each rank may bring to a meeting
+FIGURES = 4  # that each rank may bring to a meeting
 LAST_WORDS_SECONDS = 3  # a failed script waits this long for the others to hear of it, and then kills them
 JOIN_SECONDS = 600
 SPIN_SECONDS = 0.1

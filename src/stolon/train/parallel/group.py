@@ -9,8 +9,9 @@ import numpy as np
 from stolon.backends.arrays import assign
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.train.buckets import Reduction
-from stolon.train.ranks import Ranks
+from stolon.train.data.batches import FedBatch
+from stolon.train.parallel.buckets import Reduction
+from stolon.train.parallel.ranks import Ranks
 from stolon.train.state import GRADIENTS, WEIGHTS, Snapshot
 from stolon.train.statistics import joined
 from stolon.train.stepper import Stepper
@@ -30,10 +31,15 @@ class RankGroup:
         self.places = np.zeros(ranks.count, int)  # the batches and ends of epochs that each has passed
         options = {
             "model": problem.fingerprint(),
-            "loss": problem.objective.loss,
-            "output": problem.objective.output,
+            "loss": getattr(problem.loss, "__name__", type(problem.loss).__name__)
+            if callable(problem.loss)
+            else problem.loss,
+            "output": [port.name for port in problem.outputs],
             "trainable": list(problem.dtypes),
-            "optimizer": replace(stepper.optimizer, lr=0),  # the rate is compared at each step
+            "optimizer": [
+                replace(own, lr=0) for own, _ in stepper.groups
+            ],  # the rates are compared at each step
+            "groups": [len(names) for _, names in stepper.groups],
             "clip_norm": stepper.clip_norm,
             "accumulate": stepper.accumulate,
             "seed": stepper.seed,
@@ -46,11 +52,11 @@ class RankGroup:
     def place(self) -> int:
         return int(self.places[self._ranks.rank])
 
-    def step(self, batch: Sequence[Array] | None) -> float | None:
+    def step(self, batch: FedBatch | None) -> float | None:
         """A rank with no batch adds nothing. If none has one there is no step, and no loss."""
         stepper, ranks = self._stepper, self._ranks
-        count = 0 if batch is None else self._problem.count(batch)
-        rate = stepper.optimizer.learning_rate(stepper.updates)
+        count = 0 if batch is None else stepper.reader.count(batch)
+        rate = sum(optimizer.learning_rate(stepper.updates) for optimizer, _ in stepper.groups)
         activity = f"at step {stepper.steps + 1}"
         has_batch, counts, rates = ranks.meet(activity, batch is not None, count, rate).T
         if (rates != rate).any():
@@ -68,9 +74,9 @@ class RankGroup:
             assign(stepper.buffer(GRADIENTS), self._on_host)
         return stepper.apply(loss, self._join(moments) if self._problem.norms else None)
 
-    def differentiate_alone(self, batch: Sequence[Array]) -> None:
-        problem, stepper = self._problem, self._stepper
-        share = problem.share(batch, problem.count(batch))
+    def differentiate_alone(self, batch: FedBatch) -> None:
+        stepper = self._stepper
+        share = stepper.reader.multiple(batch) / max(stepper.reader.count(batch), 1)
         if _is_off(weight := float(stepper.differentiate(batch, share)[0][1])):
             stepper.differentiate(batch, share / weight)
 
@@ -87,7 +93,7 @@ class RankGroup:
         self.places[:] = [int(place) for place in saved.places.split()]
         return saved
 
-    def _sum_gradients(self, batch: Sequence[Array] | None, total: float) -> tuple[list[float], Array | None]:
+    def _sum_gradients(self, batch: FedBatch | None, total: float) -> tuple[list[float], Array | None]:
         """Returns this rank's parts of the loss and of its count, and any moments."""
         stepper = self._stepper
         reduction = Reduction(self._ranks, stepper.layout, self._on_host)
@@ -96,7 +102,8 @@ class RankGroup:
                 self._on_host.fill(0)
                 return [0, 0], None
             on_finished = None if self._is_on_gpu else reduction.advance
-            part, moments = stepper.differentiate(batch, self._problem.share(batch, total), on_finished)
+            share = stepper.reader.multiple(batch) / max(total, 1)
+            part, moments = stepper.differentiate(batch, share, on_finished)
             if self._is_on_gpu:
                 assign(self._on_host, stepper.buffer(GRADIENTS))
             return [float(x) for x in part], moments

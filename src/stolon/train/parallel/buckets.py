@@ -10,7 +10,7 @@ import numpy as np
 
 from stolon.backends.cpu.device import cpu
 from stolon.core.dtypes import Array
-from stolon.train.ranks import Ranks
+from stolon.train.parallel.ranks import Ranks
 from stolon.train.state import ParameterLayout
 
 BUCKET_BYTES = 2 << 20

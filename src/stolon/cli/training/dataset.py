@@ -1,6 +1,6 @@
 """Training data from a .npz file, in shuffled batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,10 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
 
-DEFAULT_BATCH_SIZE = 32
+DEFAULT_BATCH_SIZE, DEFAULT_TEXTS = 32, 4
 
 
-def read_dataset(path: Path, ports: Sequence[Port], target: str | None) -> dict[str, Array]:
+def _read(path: Path, ports: Sequence[Port], target: str | None) -> dict[str, Array]:
     """Inputs come in the model's types. The target comes as it is stored: the trainer takes any numbers."""
     names = [port.name for port in ports]
     with arrays.opened(path) as stored:
@@ -34,37 +34,17 @@ def read_dataset(path: Path, ports: Sequence[Port], target: str | None) -> dict[
         }
 
 
-class ShuffledBatches:
+class Shuffled:
     """Each pass has another order, which depends only on the seed and the number of passes before it."""
 
     def __init__(
-        self,
-        data: Mapping[str, Array],
-        ports: Sequence[Port],
-        target: str | None,
-        size: int | None,
-        seed: int,
+        self, rows: int, size: int, is_fixed: bool, seed: int, take: Callable[[Array], dict[str, Array]]
     ) -> None:
-        fixed = {x.name: x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)}
-        self.rows = _count_rows(data, fixed)
-        self._split = {name: x for name, x in data.items() if x.shape[:1] == (self.rows,)}
-        self._whole = {name: x for name, x in data.items() if name not in self._split}
-        if list(self._split) == [target] and self._whole:
-            raise InputError(f"{target!r} has {self.rows} rows, but none of the inputs has")
-        for name in self._whole:
-            note(f"{name!r} goes whole into every batch")
-        fixed = {name: n for name, n in fixed.items() if name in self._split}
-        self.size = size or next(iter(fixed.values()), DEFAULT_BATCH_SIZE)
-        for name, n in fixed.items():
-            if n != self.size or not 0 < n <= self.rows:
-                raise InputError(
-                    f"input {name!r} takes exactly {n} rows at a time, "
-                    f"which {self.rows} rows in batches of {self.size} do not give"
-                )
-        if spare := self.rows % self.size if fixed else 0:
-            note(f"the model takes exactly {self.size} rows at a time, so each epoch leaves out {spare}")
-        self._starts = range(0, self.rows - spare, self.size)
-        self._random = np.random.default_rng(seed)
+        """`take` makes the batch of some rows."""
+        if spare := rows % size if is_fixed else 0:
+            note(f"the model takes exactly {size} rows at a time, so each epoch leaves out {spare}")
+        self._rows, self._size, self._take = rows, size, take
+        self._starts, self._random = range(0, rows - spare, size), np.random.default_rng(seed)
 
     def keep_share(self, rank: int, ranks: int) -> None:
         """All ranks shuffle alike, and take the batches in turns."""
@@ -75,10 +55,38 @@ class ShuffledBatches:
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         # One batch of all rows stays in order: an input of a fixed size may have as many by chance.
-        order = self._random.permutation(self.rows) if self.size < self.rows else np.arange(self.rows)
+        order = self._random.permutation(self._rows) if self._size < self._rows else np.arange(self._rows)
         for start in self._starts:
-            rows = order[start : start + self.size]
-            yield self._whole | {name: array[rows] for name, array in self._split.items()}
+            yield self._take(order[start : start + self._size])
+
+
+def array_batches(
+    path: Path, ports: Sequence[Port], target: str | None, size: int | None, seed: int
+) -> Shuffled:
+    data = _read(path, ports, target)
+    fixed = {x.name: x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)}
+    count = _count_rows(data, fixed)
+    split = {name: x for name, x in data.items() if x.shape[:1] == (count,)}
+    whole = {name: x for name, x in data.items() if name not in split}
+    if list(split) == [target] and whole:
+        raise InputError(f"{target!r} has {count} rows, but none of the inputs has")
+    for name in whole:
+        note(f"{name!r} goes whole into every batch")
+    fixed = {name: n for name, n in fixed.items() if name in split}
+    size = size or next(iter(fixed.values()), DEFAULT_BATCH_SIZE)
+    check_fixed_sizes(fixed, count, size)
+    return Shuffled(
+        count, size, bool(fixed), seed, lambda rows: whole | {name: x[rows] for name, x in split.items()}
+    )
+
+
+def check_fixed_sizes(fixed: Mapping[str, int], rows: int, size: int) -> None:
+    for name, n in fixed.items():
+        if n != size or not 0 < n <= rows:
+            raise InputError(
+                f"input {name!r} takes exactly {n} rows at a time, "
+                f"which {rows} rows in batches of {size} do not give"
+            )
 
 
 def _count_rows(data: Mapping[str, Array], fixed: Mapping[str, int]) -> int:

@@ -1,0 +1,1 @@
+"""`stolon train`, and its files of data."""

@@ -1,0 +1,49 @@
+"""A language model's training data, from a JSON Lines file."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from stolon.cli.training.dataset import DEFAULT_TEXTS, Shuffled, check_fixed_sizes
+from stolon.core.errors import InputError
+from stolon.core.ports import Port
+from stolon.train.data.texts import TextEncoder, TokenizedText, padded_batch
+
+
+def text_batches(
+    path: Path,
+    encoder: TextEncoder,
+    ports: Sequence[Port],
+    max_length: int | None,
+    size: int | None,
+    seed: int,
+) -> Shuffled:
+    texts = _read(path, encoder, max_length)
+    fixed = {x.name: x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)}
+    size = size or next(iter(fixed.values()), DEFAULT_TEXTS)
+    check_fixed_sizes(fixed, len(texts), size)
+    return Shuffled(
+        len(texts), size, bool(fixed), seed, lambda rows: padded_batch([texts[row] for row in rows])
+    )
+
+
+def _read(path: Path, encoder: TextEncoder, max_length: int | None) -> list[TokenizedText]:
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")  # `splitlines` would also cut inside a string
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read {path} as UTF-8 text: {getattr(error, 'strerror', error)}") from error
+    texts = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                texts.append(encoder.encode(json.loads(line), max_length))
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from error
+        except (ValueError, RecursionError) as error:
+            cause = (
+                f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            )
+            raise InputError(f"{path}, line {number}: each line must be one JSON value ({cause})") from error
+    if not texts:
+        raise InputError(f"{path} has no examples")
+    return texts
