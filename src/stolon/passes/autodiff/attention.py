@@ -7,6 +7,7 @@ from stolon.core.dtypes import F32
 from stolon.ir import ops
 from stolon.ir.graph import Node, Value
 from stolon.ir.primitives.contractions import Steps, heads_inside
+from stolon.passes.autodiff.rule import summed_to
 from stolon.passes.simplify import permuted, reshaped
 
 WHOLE_ROWS = range(16, 1025, 16)  # the lengths that fill vectors of every width
@@ -18,14 +19,16 @@ def fused_gradients(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value]
     is_ordinary = (
         g.dtype == F32
         and not any(wanted[3:])
-        and queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2]
+        and queries.shape[:-2] == g.shape[:-2]
         and all(isinstance(x.shape[-1], int) and x.shape[-1] in WHOLE_ROWS for x in (queries, values))
     )
     if not is_ordinary or (undone := _backwards(node.attrs["steps"], others)) is None:
         return None
     back, more = undone
     attrs = node.attrs | {"back": back, "nan_to_zero": True}  # as `nan_as_zero` does, and for its reason
-    whole = g.builder.emit("attention_gradient", *node.inputs[:3], g, *others, *more, **attrs)
+    shared = keys.shape, values.shape  # several heads of queries may have one of these
+    keys, values = (ops.broadcast_to(x, (*g.shape[:-2], *x.shape[-2:])) for x in (keys, values))
+    whole = g.builder.emit("attention_gradient", queries, keys, values, g, *others, *more, **attrs)
     order, swap = heads_inside(g.rank), [*range(g.rank - 2), g.rank - 1, g.rank - 2]
     found: list[Value] = []
     start: Dim = 0
@@ -33,7 +36,7 @@ def fused_gradients(node: Node, g: Value, wanted: Sequence[bool]) -> list[Value]
         part = reshaped(ops.sliced(whole, 0, start, product(shape)), tuple(shape[axis] for axis in order))
         found.append(permuted(part, [order.index(axis) for axis in range(g.rank)]))
         start = start + product(shape)
-    return [found[0], permuted(found[1], swap), found[2]]
+    return [found[0], *map(summed_to, (permuted(found[1], swap), found[2]), shared)]
 
 
 def _backwards(steps: Steps, others: Sequence[Value]) -> tuple[Steps, list[Value]] | None:

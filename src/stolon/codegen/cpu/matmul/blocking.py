@@ -18,8 +18,9 @@ CHUNK_BYTES = 32 << 10  # of a panel, which stay in the first cache while the bl
 
 # Where the kernel packs, each block does so for itself, and blocks are taller.
 PACKING_ROWS, PACKING_BYTES = 288, 96 << 10
-CROSSWISE_BYTES = 32 << 10  # transposed rows fall into few of the cache's sets, so fewer steps fit
-WIDEST_SPAN, MOST_ROUNDS = 6, 3
+CROSSWISE_STEPS = 128  # transposed rows fall into few of the cache's sets, so fewer steps fit
+WIDEST_SPAN = 384  # columns
+MOST_ROUNDS = 3
 
 
 class Chunks:
@@ -54,8 +55,10 @@ class Blocking(NamedTuple):
 
 def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
     batch, rows, height = product(left.data.shape[: left.batch_rank]), product(left.extents), right.tile.rows
-    room = CHUNK_BYTES if right.packed else CROSSWISE_BYTES if left.is_crosswise else PACKING_BYTES
-    chunks = Chunks(left.taps, depth, room // (right.tile.width * right.format.dtype.itemsize))
+    steps = (CHUNK_BYTES if right.packed else PACKING_BYTES) // (
+        right.tile.width * right.format.dtype.itemsize
+    )
+    chunks = Chunks(left.taps, depth, CROSSWISE_STEPS if left.is_crosswise and not right.packed else steps)
     tallest, panels = (BLOCK_ROWS if right.packed else PACKING_ROWS) // height * height, right.count
     # Blocks shrink below their best height only to keep the threads busy. Many get a few units each, since
     # the panels seldom divide evenly among them.
@@ -68,5 +71,7 @@ def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
     if chunks.single:  # the next unit finds the rows in the cache
         return Blocking(chunks, blocks, tallest)
     # A unit's panels share each chunk of its rows.
-    strips = maximum(ceil_div(panels, WIDEST_SPAN), ceil_div(wanted, maximum(batch * blocks, 1)))
+    strips = maximum(
+        ceil_div(panels, WIDEST_SPAN // right.tile.width), ceil_div(wanted, maximum(batch * blocks, 1))
+    )
     return Blocking(chunks, blocks, tallest, maximum(ceil_div(panels, maximum(strips, 1)), 1))
