@@ -11,7 +11,7 @@ import stolon
 from stolon.cli.app import main
 from stolon.cli.training.dataset import array_batches
 from stolon.core.ports import Port
-from tests.helpers.cli import assert_refused, invoke
+from tests.helpers.cli import invoke
 
 GRAPH = """
 <ir_version: 10, opset_import: ["" : 21]>

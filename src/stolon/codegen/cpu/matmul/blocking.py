@@ -22,6 +22,8 @@ CROSSWISE_STEPS = 128  # transposed rows fall into few of the cache's sets, so f
 WIDEST_SPAN = 384  # columns
 MOST_ROUNDS = 3
 
+VERY_DEEP, DEEP_SPAN = 16384, 96  # steps, and the columns that then share each chunk of the rows
+
 
 class Chunks:
     """Cuts [taps][depth] into contiguous runs of about `most` steps: several taps, or part of one."""
@@ -67,7 +69,12 @@ def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
     blocks = maximum(ceil_div(rows, tallest), for_all)
     if right.packed:
         in_equal_shares = ceil_div(rows, tallest * THREADS) * THREADS
-        return Blocking(chunks, maximum(blocks, minimum(in_equal_shares, rows // STREAMING_ROWS)), tallest)
+        return Blocking(
+            chunks,
+            maximum(blocks, minimum(in_equal_shares, rows // STREAMING_ROWS)),
+            tallest,
+            _span_of_packed(right, depth),
+        )
     if chunks.single:  # the next unit finds the rows in the cache
         return Blocking(chunks, blocks, tallest)
     # A unit's panels share each chunk of its rows.
@@ -75,3 +82,10 @@ def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
         ceil_div(panels, WIDEST_SPAN // right.tile.width), ceil_div(wanted, maximum(batch * blocks, 1))
     )
     return Blocking(chunks, blocks, tallest, maximum(ceil_div(panels, maximum(strips, 1)), 1))
+
+
+def _span_of_packed(right: Panels, depth: Dim) -> int:
+    """Rows as long as a vocabulary come from memory. Spans are equal, as a memory limit needs."""
+    if not (isinstance(depth, int) and isinstance(count := right.count, int) and depth >= VERY_DEEP):
+        return 1
+    return max(n for n in range(1, max(DEEP_SPAN // right.tile.width, 1) + 1) if count % n == 0)

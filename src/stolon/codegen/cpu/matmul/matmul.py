@@ -17,10 +17,13 @@ from stolon.codegen.cpu.matmul.folding import add_up
 from stolon.codegen.cpu.matmul.packing import Packer
 from stolon.codegen.cpu.matmul.panels import PanelReader, Panels
 from stolon.codegen.cpu.matmul.rows import Rows
-from stolon.codegen.cpu.matmul.tile import ADDRESSES, Operands, Tile
+from stolon.codegen.cpu.matmul.tile import ADDRESSES, Operands, Tile, list_rows
+from stolon.codegen.expressions.lazy import likely, typical
 from stolon.codegen.formats.format import is_worth_dividing
 from stolon.core.dims import Dim, ceil_div, maximum, product
 from stolon.core.dtypes import I64
+
+COPY_REPAID = 128  # columns
 
 
 def matmul(
@@ -42,13 +45,19 @@ def matmul(
         left.data.access.strides[-1] * right.fold,
     )
     short = depth if isinstance(depth, int) and 0 < depth <= 8 else None
+    chunks, blocks, tallest, span = choose_blocking(left, right, depth)
+    # Many panels would each read a transposed left side down a long stride, so they share a compact copy.
+    is_copied = (
+        left.is_crosswise and not right.packed and not chunks.single and likely(columns) >= COPY_REPAID
+    )
+    step = tallest + k.lanes if is_copied else step
     known_step = step if isinstance(step, int) else None
     tile = Tile(
         right.format.unpacked,
         right.tile,
         known_step,
         short,
-        crosswise=left.is_crosswise,
+        crosswise=left.is_crosswise and not is_copied,
         fold=right.fold,
         skips=left.skips_padding,
     )
@@ -56,8 +65,7 @@ def matmul(
     width, whole = right.tile.width, columns % lanes == 0
     k.flops = 2 * product(batch) * rows * columns * left.data.shape[-1] * left.taps
 
-    first_panel, panels = _panels_of_this_launch(k, right)
-    chunks, blocks, tallest, span = choose_blocking(left, right, depth)
+    first_panel, panels = _panels_of_this_launch(k, right, span)
     kept, pitch = height if chunks.single else tallest, tallest + ADDRESSES
     table, sums = k.scratch(I64, left.taps * pitch), k.scratch(dtype, span * kept * width)
     tall = maximum(rows // maximum(blocks, 1), height)  # fewer rows wait as long for their weights
@@ -81,7 +89,11 @@ def matmul(
         row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
         tiles = (k.index(taken) + (height - 1)) // height
         leftmost, spanned = k.block(strip, span, panels)
-        padding = left.address(k, group, top, taken, table, pitch)
+        if is_copied:
+            copy, padding = k.scratch(dtype, chunks.longest * step), 0
+            list_rows(k, table, copy, 1, taken)
+        else:
+            padding = left.address(k, group, top, taken, table, pitch)
         next_block = lookahead.share(k, top + taken, taken) if lookahead else None
         weights = (
             PanelReader(k, right, tile, group, chunks.longest, tiles)
@@ -92,6 +104,10 @@ def matmul(
             first_column, count = k.block(first_panel + leftmost + panel, width, columns)
             tap, taps, start, length = chunks.bounds(k, chunk)
             first_step, is_last = tap * k.size(depth) + start, chunk.equals(k.size(chunks.count - 1))
+            if is_copied:
+                with k.when(panel.equals(0)):
+                    left.copy_crosswise(k, [*group, top, start], taken, length, copy, typical(step))
+                start = 0
             if isinstance(weights, PanelReader):
                 weights.prepare(leftmost + panel, first_step, taps * length)
             else:
@@ -126,8 +142,11 @@ def matmul(
                     epilogue.write(k, place[0] + row, place[1], count, results + row * width, whole)
 
 
-def _panels_of_this_launch(k: CpuKernel, right: Panels) -> tuple[Index, Dim]:
+def _panels_of_this_launch(k: CpuKernel, right: Panels, span: Dim) -> tuple[Index, Dim]:
     packed, count = right.packed, right.count
     if packed is None or product(right.matrix.shape[:-2]) != 1 or not isinstance(count, int):
         return 0, count
-    return k.in_pieces(packed, count) if is_worth_dividing(packed) else (0, count)
+    first, spans = (
+        k.in_pieces(packed, count // typical(span)) if is_worth_dividing(packed) else (0, count // span)
+    )
+    return first * typical(span), spans * span

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stolon.codegen.builder.llvm import CpuPointer
-from stolon.codegen.builder.values import Index, least, select
+from stolon.codegen.builder.values import Index, Reg, least, select
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.matmul.tile import ADDRESSES
+from stolon.codegen.cpu.matmul.tile import ADDRESSES, STEPS_AHEAD
 from stolon.codegen.expressions.lazy import Lazy, likely
 from stolon.core.dims import Dim, Shape, bounds
 from stolon.core.dtypes import I64
@@ -87,6 +87,20 @@ class Rows:
             point[line] += k.vector(range(ADDRESSES), I64)
             self._address_taps(k, [*group, *point], table + row, pitch, padding)
         return padding
+
+    def copy_crosswise(
+        self, k: CpuKernel, corner: list[Index], count: Index, steps: Index, to: CpuPointer, pitch: int
+    ) -> None:
+        """A block of a transposed matrix, as [steps][pitch]."""
+        source, stride = k.element(self.data, corner), k.size(self.data.access.strides[-1])
+        lanes = k.target.lanes_for(self.data.dtype)
+        with k.loop(0, steps) as step:
+
+            def copy(row: Index, mask: Reg | None) -> None:
+                (source + (step + STEPS_AHEAD) * stride + row).prefetch(1)
+                (to + step * pitch + row).store((source + step * stride + row).load(lanes, mask))
+
+            k.each_vector(count, copy, lanes)
 
     def _address_taps(
         self, k: CpuKernel, point: list[Index], table: CpuPointer, pitch: int, padding: Index
