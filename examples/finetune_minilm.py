@@ -1,4 +1,4 @@
-"""Give MiniLM a classification head, and fine-tune all of it to route a shop's support messages.
+"""Fine-tune all of MiniLM, through a loss in plain NumPy, to route a shop's support messages.
 
 python examples/finetune_minilm.py
 """
@@ -7,7 +7,6 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import onnx
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -79,30 +78,21 @@ MESSAGES = {
 }
 TAUGHT = 8  # of each topic; the rest are held out
 
-# The mean over the tokens that are no padding, and then one linear layer.
-HEAD = """
-head (float[batch, length, width] last_hidden_state, int64[batch, length] attention_mask)
-    => (float[batch, topics] logits) {
-    head_mask = Cast <to = 1> (attention_mask)
-    head_column = Unsqueeze <axes = [2]> (head_mask)
-    head_kept = Mul(last_hidden_state, head_column)
-    head_sum = ReduceSum <axes = [1], keepdims = 0> (head_kept)
-    head_count = ReduceSum <axes = [1]> (head_mask)
-    head_mean = Div(head_sum, head_count)
-    logits = Gemm(head_mean, head_weight, head_bias)
-}
-"""
+HEAD = np.random.default_rng(0).normal(
+    scale=0.1, size=(WIDTH, len(MESSAGES))
+)  # the encoder learns to suit it
 
 
-def classifier(random):
-    model = onnx.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    head = onnx.parser.parse_graph(HEAD)
-    model.graph.node.extend(head.node)
-    model.graph.output[0].CopyFrom(head.output[0])
-    weight, bias = random.normal(scale=0.02, size=(WIDTH, len(MESSAGES))), np.zeros(len(MESSAGES))
-    for name, array in {"head_weight": weight, "head_bias": bias}.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype(np.float32), name))
-    return model
+def logits_of(outputs, batch):
+    """From the mean of the tokens that are no padding. It serves in training and afterwards alike."""
+    is_token = batch["attention_mask"][..., None] > 0
+    return np.mean(outputs["last_hidden_state"], axis=1, where=is_token) @ HEAD
+
+
+def cross_entropy(outputs, batch):
+    logits = logits_of(outputs, batch)
+    picked = np.take_along_axis(logits, batch["target"][:, None], axis=1)[:, 0]
+    return np.mean(np.logaddexp.reduce(logits, axis=1) - picked)
 
 
 def encode(part):
@@ -124,7 +114,7 @@ def encode(part):
 def score(source):
     inputs, topics = encode(slice(TAUGHT, None))
     with stolon.load(source) as model:
-        right = model.run(inputs)["logits"].argmax(axis=1) == topics
+        right = logits_of(model.run(inputs), inputs).argmax(axis=1) == topics
     return f"{right.sum()} of {len(right)} held-out messages"
 
 
@@ -134,7 +124,7 @@ def main():
     arguments = parser.parse_args()
 
     random = np.random.default_rng(0)
-    model = classifier(random)
+    model = hf_hub_download(REPOSITORY, "onnx/model.onnx")
     print(f"before: {score(model)}")
 
     inputs, topics = encode(slice(TAUGHT))
@@ -143,7 +133,7 @@ def main():
         for _ in range(EPOCHS)
         for rows in random.permutation(len(topics)).reshape(-1, BATCH_SIZE)
     ]
-    with stolon.Trainer(model, "cross_entropy", stolon.AdamW(lr=1e-4), clip_norm=1) as trainer:
+    with stolon.Trainer(model, cross_entropy, stolon.AdamW(lr=1e-4), clip_norm=1) as trainer:
         trainer.fit(batches)
         trainer.export(arguments.out)
     print(f"after:  {score(arguments.out)}")

@@ -19,7 +19,10 @@ from tests.helpers.language_models import tiny_folder
 from tests.helpers.manual import ROOT, Page
 
 # A block that matches one of these is compiled but not run.
-EXEMPT = {r"\b(cluster|ray)\b": "it needs a Ray cluster, which test_cluster.py makes"}
+EXEMPT = {
+    r"import torch": "it needs PyTorch, which the tests do without",
+    r"\b(cluster|ray)\b": "it needs a Ray cluster, which test_cluster.py makes",
+}
 
 FEATURES = """
 features (float[batch, 16] x) => (float[batch, 16] y) {
@@ -46,7 +49,9 @@ X, TARGET = RANDOM.standard_normal((8, 16), np.float32), np.arange(8)
 
 def write_files(page):
     """The files that examples name. The model has the input that the page feeds."""
-    takes_tokens = any("input_ids" in block.code for block in page.blocks_in("python"))
+    takes_tokens = any(
+        "input_ids" in block.code and "torch" not in block.code for block in page.blocks_in("python")
+    )
     header = '<ir_version: 10, opset_import: ["" : 21]>'
     model = onnx.parser.parse_model(header + (TOKENS if takes_tokens else FEATURES))
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in WEIGHTS.items())
@@ -57,6 +62,7 @@ def write_files(page):
             exec(block.code, {})
     if any("smollm2" in block.code for block in page.blocks):
         tiny_folder("smollm2")
+        Path("chats.jsonl").write_text('{"text": "Ahoy!"}')
     np.savez("in.npz", x=X)
     np.savez("data.npz", x=X, target=TARGET)
     Path("magika.py").write_text("import onnxruntime\nassert onnxruntime.__name__ == 'stolon.compat.ort'")

@@ -32,7 +32,7 @@ _LAYER = """
     x = Add(words_in, places_in)
     one = Constant <value_ints = [1]> ()
     heads = Unsqueeze(x, one)
-    q = MatMul(heads, wq)
+    ["/q_proj/MatMul"] q = MatMul(heads, wq)
     k = MatMul(heads, wk)
     v = MatMul(heads, wv)
     new_k = Cast <to = {code}> (k)

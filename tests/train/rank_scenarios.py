@@ -81,6 +81,28 @@ def follow(group, one, steps):
 
 
 @scenario
+def adapters_groups_and_a_loss_function(_):
+    def loss(outputs, given):
+        return np.mean((outputs["y"] - given["target"][:, None]) ** 2)
+
+    optimizer = stolon.SGD(0.1, groups=[{"params": "*lora_A*", "lr": 0.3, "momentum": 0.5}])
+    options = {"optimizer": optimizer, "lora": stolon.LoRA(rank=2), "trainable": "b", "threads": 1}
+    group, one = together(loss=loss, **options), stolon.Trainer(dense(), loss, **options)
+    return follow(group, one, [[batch(i, 2 + i), batch(10 + i, 7 - i)] for i in range(3)])
+
+
+@scenario
+def class_weights_and_validation(_):
+    loss, parts, heard = stolon.CrossEntropy([1, 5, 2], 0.1), [batch(0, 3), batch(1, 6)], []
+    follow(group := together(loss=loss), alone(loss=loss), [parts])
+    listener = stolon.Callback()
+    listener.on_validation = lambda _, scores: heard.append(scores)
+    group.fit(parts[RANK:], 2, validation=[parts[RANK]], callbacks=[listener], progress=False)
+    assert heard[1:] == [pytest.approx(group.evaluate(parts))]
+    return heard
+
+
+@scenario
 def unequal_batches_and_ignored_targets(_):
     steps = [[batch(i, 2 + i), batch(10 + i, 7 - i)] for i in range(4)]
     steps[0][1]["target"][:3] = steps[1][0]["target"][:] = -100

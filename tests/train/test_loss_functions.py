@@ -8,6 +8,7 @@ import pytest
 
 import stolon
 from stolon.train.losses.tracing import FUNCTIONS
+from tests.helpers.manual import ROOT
 from tests.helpers.models import parse
 from tests.helpers.trainable_models import LINEAR, TWO_LAYERS, B, W, assert_weights, noise
 
@@ -171,8 +172,6 @@ def test_numpys_functions_keep_their_meaning(formula):
 
 
 def test_the_docs_list_every_function():
-    from tests.helpers.manual import ROOT
-
     page = (ROOT / "docs/losses.md").read_text()
     assert [x for x in FUNCTIONS if f"`{x}`" not in page and x not in ("getitem", "size_of")] == []
 

@@ -36,6 +36,14 @@ def test_scalars(tmp_path, every, sink_size, reports):
     assert logged(tmp_path / "a/b", "gradient_norm") == pytest.approx({n: norms[n] for n in reports})
 
 
+def test_validation(tmp_path):
+    run, held_out = trainer(), list(batches(2))
+    run.fit(list(batches(3)), 2, validation=held_out, callbacks=[TensorBoard(tmp_path)], progress=False)
+    losses = logged(tmp_path, "validation/loss")
+    assert list(losses) == [3, 6]
+    assert losses[6] == pytest.approx(run.evaluate(held_out)["loss"])
+
+
 def test_histograms(tmp_path):
     fit(run := trainer(), 5, TensorBoard(tmp_path, histograms_every=2))
     histograms, w = logged(tmp_path, "weights/w", "histo"), run.weights()["w"]

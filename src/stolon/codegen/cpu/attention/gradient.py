@@ -5,12 +5,11 @@ computes their weights again. The keys' and values' gradients add up over the bl
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stolon.codegen.builder.llvm import CpuPointer
-from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
+from stolon.codegen.builder.values import Index, Reg, Variable, fma, larger, least, select
 from stolon.codegen.cpu.attention.operands import Matrix, multiply, multiply_into_lanes
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.tile import FLOATS, Tile
@@ -68,51 +67,65 @@ class _Head:
         queries = self._copy(work.forward.queries, first, count, k.scratch(F32, self.width * depth))
         incoming = self._copy(work.incoming, first, count, k.scratch(F32, self.width * columns))
         across = k.scratch(F32, max(depth, columns) * self.width)
-        for rows, length, left, out in [
-            (queries, depth, self.keys, self.weights),
-            (incoming, columns, self.values, self.slopes),
-        ]:
-            transpose(k, rows, length, count, length, across, pitch)
-            multiply_into_lanes(k, Matrix(left, self.count, length, length, 1), across, pitch, out, 0)
-        with k.loop(0, pitch, k.lanes) as lane:
-            self._through_softmax(first + lane, count - lane, pitch, lane)
 
-        self.by_value.add(self.weights, pitch, count, incoming)
-        self.by_key.add(self.slopes, pitch, count, queries)
-        multiply_into_lanes(k, Matrix(self.keys, depth, 1, self.count, depth), self.slopes, pitch, across, 0)
+        def against(keys: CpuPointer, taken: Index, rows: CpuPointer, length: int, out: CpuPointer) -> None:
+            transpose(k, rows, length, count, length, across, pitch)
+            multiply_into_lanes(k, Matrix(keys, taken, length, length, 1), across, pitch, out, 0)
+
+        against(self.keys, self.count, queries, depth, self.weights)
+        last_seen = k.variable(0)
+        with k.loop(0, pitch, k.lanes) as lane:
+            self._exponentials(first + lane, count - lane, pitch, lane, last_seen)
+        seen = last_seen.get()  # under a causal mask, the later keys have no weight and so no gradient
+        against(self.values, seen, incoming, columns, self.slopes)
+        with k.loop(0, pitch, k.lanes) as lane:
+            self._through_softmax(first + lane, count - lane, pitch, lane, seen)
+
+        self.by_value.add(self.weights, pitch, count, incoming, seen)
+        self.by_key.add(self.slopes, pitch, count, queries, seen)
+        multiply_into_lanes(k, Matrix(self.keys, depth, 1, seen, depth), self.slopes, pitch, across, 0)
         transpose(k, across, pitch, depth, pitch, queries, depth)
         with k.loop(0, count) as row, k.loop(0, depth, k.lanes) as column:
             point = VectorPoint(k, [*self.head, first + row, column], k.lanes)
             point.write(work.results[0].access, (queries + row * depth + column).load(k.lanes))
 
-    def _through_softmax(self, query: Reg, count: Index, pitch: Index, lane: Reg) -> None:
-        """From raw scores and the weights' gradients, to weights and the raw scores' gradients."""
-        k, forward = self.k, self.work.forward
-        mask = k.first_lanes(count, k.lanes)
-
-        @contextmanager
-        def each_key() -> Iterator[tuple[Reg, CpuPointer, CpuPointer]]:
-            with k.loop(0, self.count) as key:
-                yield key, self.weights + key * pitch + lane, self.slopes + key * pitch + lane
-
-        def evaluate(term: Term, key: Reg, raw: Reg) -> Reg:
-            at = [*self.head, query, key]
-            return VectorPoint(k, at, k.lanes, mask, axis=-2, given={forward.raw_scores: raw}).value(term)
-
-        highest, total, centre = (k.variable(k.constant(x, F32, k.lanes)) for x in (-math.inf, 0, 0))
-        with each_key() as (key, weight, _):
-            weight.store(score := evaluate(forward.scores, key, weight.load(k.lanes)))
+    def _exponentials(self, query: Reg, count: Index, pitch: Index, lane: Reg, seen: Variable) -> None:
+        """From raw scores to weights, not yet normalised. `seen` grows past the last key that has any."""
+        k, highest = self.k, self.k.variable(self.k.constant(-math.inf, F32, self.k.lanes))
+        with k.loop(0, self.count) as key:
+            weight = self.weights + key * pitch + lane
+            weight.store(
+                score := self._evaluate(self.work.forward.scores, query, count, key, weight.load(k.lanes))
+            )
             highest.set(larger(highest.get(), score))
         shift = select(highest.get() > -math.inf, highest.get(), 0.0)  # every key may be masked
-        with each_key() as (_, weight, slope):
+        with k.loop(0, self.count) as key:
+            weight = self.weights + key * pitch + lane
             weight.store(share := softmax_exp(weight.load(k.lanes) - shift, LOWEST_SCORE))
+            has_weight = (~share.equals(0.0) & k.first_lanes(count, k.lanes)).any()
+            seen.set(select(has_weight, larger(seen.get(), key + 1), seen.get()))
+
+    def _through_softmax(self, query: Reg, count: Index, pitch: Index, lane: Reg, seen: Reg) -> None:
+        """From those and their gradients, to true weights and the raw scores' gradients."""
+        k = self.k
+        total, centre = (k.variable(k.constant(0, F32, k.lanes)) for _ in range(2))
+        with k.loop(0, seen) as key:
+            share, slope = ((x + key * pitch + lane).load(k.lanes) for x in (self.weights, self.slopes))
             total.set(total.get() + share)
-            centre.set(fma(share, slope.load(k.lanes), centre.get()))
-        defined, scale = forward.is_defined(k, total.get()), 1.0 / total.get()
+            centre.set(fma(share, slope, centre.get()))
+        defined, scale = self.work.forward.is_defined(k, total.get()), 1.0 / total.get()
         mean = select(defined, centre.get() * scale, 0.0)
-        with each_key() as (key, weight, slope):
+        with k.loop(0, seen) as key:
+            weight, cell = (x + key * pitch + lane for x in (self.weights, self.slopes))
             weight.store(share := select(defined, weight.load(k.lanes) * scale, 0.0))
-            slope.store(evaluate(self.work.backward, key, share * (slope.load(k.lanes) - mean)))
+            cell.store(
+                self._evaluate(self.work.backward, query, count, key, share * (cell.load(k.lanes) - mean))
+            )
+
+    def _evaluate(self, term: Term, query: Reg, count: Index, key: Reg, raw: Reg) -> Reg:
+        k, given = self.k, {self.work.forward.raw_scores: raw}
+        mask = k.first_lanes(count, k.lanes)
+        return VectorPoint(k, [*self.head, query, key], k.lanes, mask, axis=-2, given=given).value(term)
 
     def _copy(self, tensor: Lazy, first: Index, count: Index, to: CpuPointer) -> CpuPointer:
         """A head's rows lie a layer's width apart, where they would push each other out of the cache."""
@@ -136,9 +149,9 @@ class _Sums:
         with k.loop(0, self.keys * self.length, k.lanes) as position:
             (self.sums + position).store(k.constant(0, F32, k.lanes))
 
-    def add(self, factors: CpuPointer, pitch: Index, queries: Index, rows: CpuPointer) -> None:
+    def add(self, factors: CpuPointer, pitch: Index, queries: Index, rows: CpuPointer, keys: Index) -> None:
         """`factors` [keys][pitch], times `rows` [queries][length]."""
-        left = Matrix(factors, self.keys, pitch, queries, 1)
+        left = Matrix(factors, keys, pitch, queries, 1)
         with self.k.loop(0, self.length, self.width) as column:
             multiply(self.k, self.tile, left, rows + column, self.sums + column * self.keys, 1)
 
