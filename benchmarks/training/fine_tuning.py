@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,10 @@ def smoothed_in_pytorch(y: Any, batch: Batch) -> Any:
     return functional.cross_entropy(y, batch["target"], torch.tensor(CLASS_WEIGHTS), label_smoothing=0.1)
 
 
+def next_token_in_pytorch(net: Any, batch: Batch) -> Any:
+    return net(**batch, labels=batch["input_ids"]).loss
+
+
 def follows(
     name: str,
     trainer: stolon.Trainer,
@@ -126,8 +131,11 @@ def groups() -> Iterator[bool]:
         "2.weight": {"betas": (0.5, 0.9), "amsgrad": True},
     }
     ours = stolon.AdamW(LEARNING_RATE, weight_decay=1, groups=[{"params": [x], **own[x]} for x in own])
-    members = [net[0].bias, net[2].bias], [net[2].weight], [net[0].weight]
-    grouped = [{"params": x, **options} for x, options in zip(members, (*own.values(), {}), strict=True)]
+    grouped = [
+        {"params": [net[0].bias, net[2].bias], **own["*.bias"]},
+        {"params": [net[2].weight], **own["2.weight"]},
+        {"params": [net[0].weight]},
+    ]
     theirs, trainer = (
         torch.optim.AdamW(grouped, LEARNING_RATE, weight_decay=1),
         stolon.Trainer(twins.mlp_in_onnx(), optimizer=ours),
@@ -145,13 +153,7 @@ def lora() -> Iterator[bool]:
         with stolon.Trainer(optimum_folder("135M"), loss, stolon.AdamW(1e-4), lora=twins.LORA) as trainer:  # type: ignore[arg-type]
             twin = twins.smollm2_with_lora(trainer.weights())
             optimizer = torch.optim.AdamW(twin.net.parameters(), 1e-4)
-            yield follows(
-                name,
-                trainer,
-                optimizer,
-                lambda x, net=twin.net: net(**x, labels=x["input_ids"]).loss,
-                batches,
-            )  # type: ignore[misc]
+            yield follows(name, trainer, optimizer, partial(next_token_in_pytorch, twin.net), batches)
 
 
 def limit() -> Iterator[bool]:

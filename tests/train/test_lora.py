@@ -146,6 +146,34 @@ def test_a_tied_weight_keeps_its_adapter_beside_it_and_other_weights_may_train_t
     )
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = Gemm <transB = 1> (x, w) r = Tanh(h) y = MatMul(r, w) z = Neg(y)",
+        "h = MatMul(x, w) y = MatMul(h, w) z = Neg(y)",
+        "y = MatMul(x, w) z = Identity(w)",
+        "y = MatMul(x, w) z = MatMul(x, v)",
+    ],
+)
+def test_an_export_is_right_however_a_weight_is_shared(body, tmp_path):
+    model = parse(
+        f"g (float[N,4] x) => (float[N,4] y, float[M,4] z) {{ {body} }}", w=noise(4, 4) / 2, v=noise(4, 4)
+    )
+    trainer, x = stolon.Trainer(model, "mse", stolon.Adam(0.05), lora=stolon.LoRA(rank=2)), noise(5, 4)
+    trainer.fit([{"x": x, "target": x}] * 3, progress=False)
+    trainer.export(tmp_path / "tuned.onnx")
+    assert_close(
+        run_onnxruntime(onnx.load(tmp_path / "tuned.onnx"), {"x": x}), trainer.predict({"x": x}).values()
+    )
+
+
+def test_labels_are_shifted_even_if_they_are_named_as_the_target(tmp_path):
+    usual, named = (stolon.Trainer(tiny_folder(tmp_path), target=name) for name in ("target", "labels"))
+    batch = usual.encode(["Hello"])
+    assert named.evaluate([batch]) == usual.evaluate([batch])
+    assert usual.predict(batch, "logits")["logits"].shape[:2] == (1, 6)
+
+
 def test_globs_match_the_module_paths_in_metadata():
     model = two_layers("y = MatMul(h, val_97)", val_97=WEIGHTS)
     model.graph.node[1].metadata_props.add(

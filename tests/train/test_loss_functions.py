@@ -97,6 +97,14 @@ def in_place(y, _):
     return alias * other + scalar
 
 
+def into_other_arrays(y, numbers):
+    wide, flags, picked = np.zeros_like(y), np.zeros_like(y), y[0, 0, numbers]
+    np.exp(y[..., :1], out=wide)
+    np.greater(y, 0, out=flags)
+    picked *= 2
+    return wide * (flags + flags) + picked.sum()
+
+
 UNARY = (
     "exp expm1 exp2 sin cos tan sinh cosh tanh arctan arcsinh abs fabs square negative positive sign floor"
 )
@@ -152,7 +160,10 @@ FORMULAS = [
     ),
     lambda y, _: sum(row * len(y.T) for row in y[0, 0]) * np.ndim(y) * np.shape(y)[1] / np.size(y, 0),
     lambda y, n: np.where(n[..., None, None], y, 1) * (n[..., None, None] == np.arange(3)),
+    lambda y, _: np.linalg.trace(y) / np.size(y, axis=0) + np.linalg.diagonal(y, offset=1).sum(-1),
+    lambda y, _: np.concatenate([y.reshape(-1, order="C"), np.split(y, np.int64(3), 3)[1]], axis=None),
     in_place,
+    into_other_arrays,
 ]
 
 
@@ -184,6 +195,11 @@ def assigns(outputs, batch):
     outputs["y"][0] = 1
 
 
+def changes_an_alias(outputs, batch):
+    alias = outputs["y"].astype(np.float32, copy=False)
+    alias *= 2
+
+
 def changes_a_view(outputs, batch):
     (row,) = [outputs["y"][0]]
     row += 1
@@ -194,6 +210,8 @@ def changes_a_view(outputs, batch):
     [
         (branches, "np.where"),
         (assigns, "assigned to. Use np.where"),
+        (changes_an_alias, "shares its memory"),
+        (lambda outputs, _: np.roll(outputs["y"], (1, 1), (0, 1)), "with these arguments"),
         (changes_a_view, r"x = x \+ y"),
         (lambda outputs, _: np.arange(outputs["y"].shape[0]), "np.diagonal"),
         (lambda outputs, _: np.eye(outputs["y"].shape[0]), "like=x"),
@@ -253,3 +271,16 @@ def test_the_weights_of_an_output_that_the_loss_leaves_out_do_not_decay():
     trainer.fit([{"x": noise(4, 5)}] * 2, progress=False)
     assert [name for name, x in trainer.weights().items() if np.array_equal(x, before[name])] == ["unused"]
     assert trainer.summary({"x": (4, 5)}).weight_bytes > 0
+
+
+def test_a_function_must_read_the_output_that_is_trained():
+    trainer = stolon.Trainer(TWO_LAYERS, lambda outputs, _: outputs["other"].sum(), output="y")
+    with pytest.raises(stolon.InputError, match=r"reads \['other'\], but the weights behind \['y'\]"):
+        trainer.step({"x": noise(4, 5)})
+
+
+def test_rows_are_counted_along_a_free_axis():
+    model = parse("g (float[1] s, float[N,5] x) => (float[N,3] y) { p = MatMul(x, w) y = Mul(p, s) }", w=W)
+    trainer, x = stolon.Trainer(model, lambda outputs, _: np.mean(outputs["y"] ** 2)), noise(6, 5)
+    scores = trainer.evaluate([{"s": [1], "x": x[:1]}, {"s": [1], "x": x[1:]}])
+    assert scores["loss"] == pytest.approx(np.mean((x @ W) ** 2), 1e-5)

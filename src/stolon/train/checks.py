@@ -1,10 +1,20 @@
-"""Checks on the numbers and globs that trainers, optimizers and callbacks are given."""
+"""Checks on the arguments that trainers, optimizers and callbacks are given."""
 
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
 
+import numpy as np
+
+from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
+
+
+def as_array(name: str, given: object) -> Array:
+    try:
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"the batch's {name!r} is no array: {error}") from error
 
 
 def check_globs(name: str, given: object) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from stolon.frontend.model_file import ModelFile
 from stolon.ir.primitive import Mismatch, Type
 from stolon.program.objective import Loss, Objective
 from stolon.runtime.calls.feeds import Feeder
+from stolon.train.checks import as_array
 from stolon.train.data.decoders import DecoderFeeds
 from stolon.train.losses.calls import computed_type
 from stolon.train.losses.named import IGNORED, BuiltinLoss, CrossEntropy, MeanSquaredError, OnOutput
@@ -83,11 +84,11 @@ class BatchReader:
         if (form := self.usual) is None:
             form = self._function_form(batch)
             targets = {
-                x.name: _as_array(x.name, batch[x.name]).astype(x.dtype) for x in form.objective.targets
+                x.name: as_array(x.name, batch[x.name]).astype(x.dtype) for x in form.objective.targets
             }
             batch = {x.name: batch[x.name] for x in self._feeds if x.name in batch} | targets
         elif form.objective.targets and (given := batch.get(problem.target)) is not None:
-            target = _as_array(problem.target, given)
+            target = as_array(problem.target, given)
             form = self._builtin_form(is_soft=True) if self._holds_probabilities(target) else form
             batch = {**batch, problem.target: _as_target(form.objective.targets[0], target)}
         return FedBatch(form, form.feeder.next_inputs(batch)[0])
@@ -96,7 +97,7 @@ class BatchReader:
         """For the model's outputs. A decoder's cache may be fed, or left out."""
         problem, decoder = self._problem, self._decoder
         if decoder and isinstance(feeds, Mapping) and not decoder.has_cache(feeds):
-            feeds, ports = decoder.completed(feeds), self._feeds
+            feeds, ports = decoder.without_labels(decoder.completed(feeds)), self._feeds
         else:
             ports = problem.signature.inputs
         if ports not in self._forms:
@@ -122,7 +123,11 @@ class BatchReader:
         """The terms of the loss's mean. For a loss that is not built in, the batch's rows stand in."""
         loss = self._problem.loss
         if not isinstance(loss, BuiltinLoss):
-            return next((array.shape[0] for array in batch.arrays if array.shape), 1)
+            pairs = [
+                (port, x) for port, x in zip(batch.form.objective.batch, batch.arrays, strict=True) if x.shape
+            ]
+            free = [x for port, x in pairs if not isinstance((port.shape or [None])[0], int)]
+            return next((x.shape[0] for x in (*free, *(x for _, x in pairs))), 1)
         if batch.form is not self.usual:
             return int(np.prod(batch.arrays[-1].shape[:-1]))
         target = np.asarray(batch.arrays[-1])
@@ -168,7 +173,7 @@ class BatchReader:
 
         def port_of(name: str) -> Port:
             """A later axis of size 1 is one that the loss may squeeze."""
-            array = _as_array(name, batch[name])
+            array = as_array(name, batch[name])
             try:
                 dtype = computed_type(array.dtype, problem.dtype)
             except Mismatch as error:
@@ -190,6 +195,10 @@ class BatchReader:
 
         arrays = {name: partial(type_of, name) for name in batch if name in keys}
         loss = trace(problem.loss, self._output_types(batch), arrays, problem.dtype, list(feeds))
+        if set(trained := [port.name for port in problem.outputs]).isdisjoint(loss.outputs):
+            raise InputError(
+                f"the loss reads {list(loss.outputs)}, but the weights behind {trained} are trained"
+            )
         targets = tuple(map(port_of, loss.batch[len(feeds) :]))
         self._traced.append((keys, self._form(loss, loss.outputs, targets, self._feeds)))
         return self._traced[-1][1]
@@ -217,13 +226,6 @@ class BatchReader:
 def _symbolic(port: Port) -> Type:
     sizes = enumerate(port.shape or ())
     return Type(port.dtype, tuple(n if isinstance(n, int) else symbol(f"{port.name}.{i}") for i, n in sizes))
-
-
-def _as_array(name: str, given: Any) -> Array:
-    try:
-        return np.asarray(given)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"the batch's {name!r} is no array: {error}") from error
 
 
 def _as_target(port: Port, target: Array) -> Array:

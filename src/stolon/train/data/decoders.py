@@ -16,6 +16,7 @@ from stolon.loading import hub
 from stolon.program.decoding import Decoding, paired_caches
 from stolon.runtime.calls.feeds import dense_array
 from stolon.system.files import as_path, expanded, replacing, writing
+from stolon.train.checks import as_array
 from stolon.train.losses.named import IGNORED
 
 IDS, MASK, LABELS = "input_ids", "attention_mask", "labels"
@@ -63,13 +64,18 @@ class DecoderFeeds:
     def has_cache(self, feeds: Mapping[str, Any]) -> bool:
         return not self._caches.isdisjoint(feeds)
 
+    def without_labels(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Nor a mask that the model does not take, which only marks what is not learned."""
+        spare = {MASK, LABELS} - {port.name for port in self.ports}
+        return {name: x for name, x in batch.items() if name not in spare}
+
     def completed(self, batch: Mapping[str, Any], target: str | None = None) -> dict[str, Any]:
-        """With what was left out. A `target` that is missing is each position's next token."""
+        """With what was left out. Labels, or else the ids, are shifted to make a missing `target`."""
         if IDS not in batch:
             raise InputError(f"input {IDS!r} is missing; a language model's batch has {list(batch)}")
         ids, feeds = dense_array(self._ids, batch[IDS]), dict(batch)
-        mask = np.asarray(batch.get(MASK, np.ones_like(ids)))
-        labels = np.asarray(batch.get(LABELS, ids)) if target else ids
+        mask = as_array(MASK, batch.get(MASK, np.ones_like(ids)))
+        labels = as_array(LABELS, batch.get(LABELS, ids)) if target else ids
         if ids.ndim != 2 or not ids.shape == mask.shape == labels.shape:
             shapes = {name: np.shape(batch[name]) for name in (IDS, MASK, LABELS) if name in batch}
             raise InputError(
@@ -82,9 +88,8 @@ class DecoderFeeds:
                 )
             elif port.name in _DEFAULTS:
                 feeds[port.name] = np.asarray(_DEFAULTS[port.name](mask), port.dtype)
-        if target and target not in batch:
-            for name in {MASK, LABELS} - {port.name for port in self.ports}:
-                feeds.pop(name, None)
+        if target and (target == LABELS or target not in batch):
+            feeds = self.without_labels(feeds)
             feeds[target] = np.full(ids.shape, IGNORED, np.result_type(labels, np.int64))
             np.copyto(feeds[target][:, :-1], labels[:, 1:], where=(mask[:, 1:] != 0) & (mask[:, :-1] != 0))
         return feeds

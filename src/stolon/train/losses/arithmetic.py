@@ -103,7 +103,7 @@ def _einsum(subscripts: str, *operands: Value, optimize: Any = False) -> Value:
 
 
 def _tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
-    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(np.ravel, axes)
+    pairs: Any = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(np.ravel, axes)
     left, right = ([ops.axis_of(int(i), x.rank) for i in own] for x, own in zip((a, b), pairs, strict=True))
     if len(left) != len(right):
         raise Mismatch(f"tensordot needs as many axes of each operand, not {axes}")

@@ -1,6 +1,6 @@
 """NumPy's functions that make, reshape, index and join arrays, over `Value`s."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -126,8 +126,8 @@ def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
 # Joining and cutting
 
 
-def _concatenate(arrays: Sequence[Value], axis: int = 0) -> Value:
-    return ops.concat(promoted(*arrays), axis)
+def _concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
+    return ops.concat(promoted(*(map(_ravel, arrays) if axis is None else arrays)), axis or 0)
 
 
 def _stack(arrays: Sequence[Value], axis: int = 0) -> Value:
@@ -230,8 +230,7 @@ def _trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     return ops.reduce(_diagonal(a, offset, axis1, axis2), "add", [-1], keepdims=False)
 
 
-# NumPy's results share their operand's memory.
-VIEWS: dict[str, Callable[..., Any]] = {
+_VIEWS: dict[str, Callable[..., Any]] = {
     "getitem": _getitem,
     "asarray": _array,
     "reshape": _reshape,
@@ -249,7 +248,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "diag": _diag,
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **VIEWS,
+    **_VIEWS,
     "size_of": _size_of,
     "array": _array,
     "copy": _array,
@@ -271,3 +270,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "take_along_axis": _take_along_axis,
     "trace": _trace,
 }
+
+
+def may_be_view(
+    function: str, arguments: Sequence[Any], keywords: Mapping[str, Any], is_array: Callable[[Any], bool]
+) -> bool:
+    """Whether NumPy's result may share the memory of the first argument."""
+    if function == "getitem":
+        key = arguments[1]
+        return not any(map(is_array, key if type(key) is tuple else [key]))
+    return function in _VIEWS or not keywords.get("copy", True)

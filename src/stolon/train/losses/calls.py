@@ -46,14 +46,14 @@ def call(
     supplied = [builder] if next(iter(signature.parameters.values())).annotation is Builder else []
     try:
         bound = signature.bind(*supplied, *arguments, **keywords)
+        for key, given in bound.arguments.items():
+            parameter = signature.parameters[key]
+            if reader := readers.get(parameter.annotation):
+                is_many = parameter.kind is parameter.VAR_POSITIONAL
+                bound.arguments[key] = tuple(map(reader, given)) if is_many else reader(given)
+        results = function(*bound.args, **bound.kwargs)
     except TypeError as error:
         raise Mismatch(f"{name} cannot be traced with these arguments: {error}") from error
-    for key, given in bound.arguments.items():
-        parameter = signature.parameters[key]
-        if reader := readers.get(parameter.annotation):
-            is_many = parameter.kind is parameter.VAR_POSITIONAL
-            bound.arguments[key] = tuple(map(reader, given)) if is_many else reader(given)
-    results = function(*bound.args, **bound.kwargs)
     return ops.cast(results, computed_type(results.dtype, real)) if isinstance(results, Value) else results
 
 

@@ -33,9 +33,12 @@ _LIBRARIES = tuple(str(Path(module.__path__[0])) for module in (np, stolon))
 _FREE_SIZE = (
     "this size is free, so it cannot become an int. Write np.diagonal(x) for x[np.arange(n), np.arange(n)], "
     "x.shape[0] for len(x), and np.ones_like(x) for np.ones(x.shape); or pass like=x to np.arange, np.eye, "
-    "np.zeros, np.ones or np.full"
+    "np.ones or np.full"
 )
-_BRANCH = "a branch cannot depend on a value or a free size. Choose with np.where(condition, a, b)"
+_BRANCH = (
+    "a branch cannot depend on a value or a free size. Choose with np.where(condition, a, b), "
+    "and leave out assertions on shapes"
+)
 _NUMBER = "a traced value has no number yet. Keep it an array, and use np.log for math.log, and so on"
 _ARRAY = (
     "a traced array has no values yet, so it cannot become an ordinary one. Join arrays with np.stack, "
@@ -137,10 +140,13 @@ class _Tape:
         first = len(self.values) - len(self.reads)
         self.values |= enumerate(results, first)
         arrays = [TracedArray(self, _Slot(first + i)) for i in range(len(results))]
-        if function in arrangement.VIEWS:
+        if arrangement.may_be_view(function, step.arguments, step.keywords, self._is_array):
             for array in filter(lambda x: isinstance(x, TracedArray), (*arrays, *arguments[:1])):
                 array.shares_memory = True
         return arrays if function == "split" else arrays[0]
+
+    def _is_array(self, index: object) -> bool:
+        return bool(self.values[index.number].rank if isinstance(index, _Slot) else np.ndim(index))
 
     def refuse(self, reason: str) -> NoReturn:
         place, source = _users_line()
@@ -221,12 +227,19 @@ class TracedArray(NDArrayOperatorsMixin):
             return result
         if not isinstance(out, TracedArray) or out.shares_memory:
             self._tape.refuse(_ASSIGNMENT)
-        out.slot = result.slot
+        out.slot = self._tape.record("full_like", out, result).slot
         return out
 
     def __array_function__(self, function: Callable[..., Any], _: object, given: Any, keywords: Any) -> Any:
         if function in (np.shape, np.ndim, np.size):
-            return getattr(self, function.__name__) if len(given) == 1 else self.shape[given[1]]
+            axis = keywords.get("axis", (*given, None)[1])
+            return (
+                getattr(self, function.__name__)
+                if axis is None
+                else product(self.shape[i] for i in np.ravel(axis))
+            )
+        if function in (np.linalg.trace, np.linalg.diagonal):  # their namesakes take the first two axes
+            keywords = keywords | {"axis1": -2, "axis2": -1}
         return self._tape.record(function.__name__, *given, **keywords)
 
     def __getattr__(self, name: str) -> Any:
@@ -235,12 +248,12 @@ class TracedArray(NDArrayOperatorsMixin):
             raise AttributeError(name)
         if name in ("item", "tolist"):
             self._tape.refuse(_NUMBER)
-        if not hasattr(np.ndarray, name):
-            self._tape.refuse(f"a NumPy array has no attribute {name!r}")
+        if not callable(getattr(np.ndarray, name, None)):
+            self._tape.refuse(f"a traced array has no attribute {name!r}")
         return lambda *given, **keywords: self._tape.record(name, self, *given, **keywords)
 
-    def reshape(self, *shape: Any) -> Any:
-        return self._tape.record("reshape", self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, **keywords: Any) -> Any:
+        return self._tape.record("reshape", self, shape[0] if len(shape) == 1 else shape, **keywords)
 
     def transpose(self, *axes: Any) -> Any:
         return self._tape.record("transpose", self, axes[0] if len(axes) == 1 else axes or None)
@@ -288,7 +301,9 @@ def _mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
 def _frozen(x: Any) -> Any:
     if isinstance(x, TracedArray):
         return x.slot
-    return np.array(x) if hasattr(x, "__array__") and not isinstance(x, np.generic | type) else x
+    if isinstance(x, np.generic):
+        return x.item()
+    return np.array(x) if hasattr(x, "__array__") and not isinstance(x, type) else x
 
 
 def _content(x: Any) -> Any:

@@ -16,7 +16,7 @@ from stolon.frontend.model_file import ModelFile
 from stolon.storage.pieces import derive, pieces
 from stolon.train.checks import check_globs, check_range, check_whole
 from stolon.train.model.exporters import add_parameter
-from stolon.train.model.inventory import Inventory, add_initializer, graphs_in, remove
+from stolon.train.model.inventory import Inventory, Read, add_initializer, graphs_in, remove
 from stolon.train.model.names import is_matched, listed
 from stolon.train.model.products import LinearLayer, linear_layers, path_to_weight
 
@@ -65,7 +65,7 @@ def add_adapters(file: ModelFile, lora: LoRA, seed: int) -> list[Adapter]:
     adapters = [_adapter(inventory, calls, lora, random, after) for calls in chosen.values()]
     for graph in reversed(list(graphs_in(inventory.graph))):
         for index, node in reversed(list(enumerate(graph.node))):
-            for added in reversed(after.get(next(filter(None, node.output), "?"), ())):
+            for added in reversed(after.get(next(filter(None, node.output), "?"), [])):
                 graph.node.insert(index + 1, added)
     for added in after[""]:
         inventory.graph.node.insert(0, added)
@@ -123,30 +123,36 @@ def merge_adapters(
     An adapter stays a side branch if its weights are quantised, in 16 bits, or read by another layer too.
     """
     inventory, tensors = Inventory(file), dict(trained)
-    held, gone, renamed = (
-        {tensor.name for tensor in inventory.graph.initializer},
-        set[str](),
-        dict[str, str](),
-    )
+    gone, renamed = set[str](), dict[str, str]()
     for adapter in adapters:
         nodes = [inventory.producers[base] for base, _ in adapter.calls]
-        path, is_transposed = path_to_weight(inventory, nodes[0])
-        tensor = inventory.tensors.get(path[-1]) if path and path[-1] in held else None
-        if not (tensor and tensor.values.dtype in (F32, F64)):
-            continue
-        readers = (read.node for name in path for read in inventory.readers[name])
-        if all(any(x is own for own in nodes) or x.output[0] in path for x in readers) and all(
-            path == path_to_weight(inventory, node)[0] for node in nodes
-        ):
-            down, up = tensors.pop(adapter.down), tensors.pop(adapter.up) * adapter.scale
-            factors = (up, down) if is_transposed else (down.T, up.T)
-            tensors[tensor.name] = _plus_product(tensors.get(tensor.name, tensor.values), *factors)
+        path, is_transposed = path_to_weight(inventory, nodes[0])  # which all its calls share
+        if path and _is_mergeable(inventory, path, nodes):
+            # An adapter that the loss does not depend on was not trained.
+            names = path[-1], adapter.down, adapter.up
+            weights, down, up = (tensors.pop(x, inventory.tensors[x].values) for x in names)
+            factors = (up * adapter.scale, down) if is_transposed else (down.T, up.T * adapter.scale)
+            tensors[path[-1]] = _plus_product(weights, *factors)
             gone.update(adapter.added, (result for _, result in adapter.calls))
             renamed |= adapter.calls
     remove(inventory.graph, gone)
     for base, result in renamed.items():
         inventory.producers[base].output[0] = result
     return tensors
+
+
+def _is_mergeable(inventory: Inventory, path: Sequence[str], nodes: Sequence[onnx.NodeProto]) -> bool:
+    """Whether the path ends in a wide float initializer that only these nodes see, as their weights."""
+    tensor, own = inventory.tensors.get(path[-1]), {Read(node, 1).key for node in nodes}
+    outputs = {info.name for graph in graphs_in(inventory.graph) for info in graph.output}
+    reads = (read for name in path for read in inventory.readers[name])
+    return (
+        tensor is not None
+        and tensor.values.dtype in (F32, F64)
+        and any(held.name == tensor.name for held in inventory.graph.initializer)
+        and outputs.isdisjoint(path)
+        and all(read.key in own or read.node.output[0] in path for read in reads)
+    )
 
 
 def _plus_product(weights: Array, left: Array, right: Array) -> Array:

@@ -57,7 +57,7 @@ def linear_layers(inventory: Inventory) -> Iterator[LinearLayer]:
             stem = weight.removesuffix(".weight")
             names = [name for name in (module_path(node), stem, node.name, weight) if name]
             alpha, is_x_transposed = settings.get("alpha", 1), bool(settings.get("transA"))
-            identity = weight, module_of(node), shape, alpha
+            identity = weight, path_to_weight(inventory, node)[1], module_of(node), alpha
             yield LinearLayer(names, identity, x, last, shape, dtype, alpha, is_x_transposed)
 
 

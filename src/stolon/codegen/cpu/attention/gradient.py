@@ -17,7 +17,7 @@ from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.transcendental import softmax_exp
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.expressions.lazy import Lazy, typical
-from stolon.codegen.expressions.terms import Term
+from stolon.codegen.expressions.terms import Buffer, Term
 from stolon.codegen.schedule.contractions import Attention
 from stolon.core.dims import product
 from stolon.core.dtypes import F32
@@ -123,8 +123,8 @@ class _Head:
             )
 
     def _evaluate(self, term: Term, query: Reg, count: Index, key: Reg, raw: Reg) -> Reg:
-        k, given = self.k, {self.work.forward.raw_scores: raw}
-        mask = k.first_lanes(count, k.lanes)
+        given: dict[Term | Buffer, Reg] = {self.work.forward.raw_scores: raw}
+        k, mask = self.k, self.k.first_lanes(count, self.k.lanes)
         return VectorPoint(k, [*self.head, query, key], k.lanes, mask, axis=-2, given=given).value(term)
 
     def _copy(self, tensor: Lazy, first: Index, count: Index, to: CpuPointer) -> CpuPointer:

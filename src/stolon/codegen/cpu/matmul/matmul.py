@@ -89,8 +89,9 @@ def matmul(
         row_shift, column_shift = (0, number * k.size(columns)) if grouped else (number * k.size(rows), 0)
         tiles = (k.index(taken) + (height - 1)) // height
         leftmost, spanned = k.block(strip, span, panels)
+        padding: Index = 0
         if is_copied:
-            copy, padding = k.scratch(dtype, chunks.longest * step), 0
+            copy = k.scratch(dtype, chunks.longest * step)
             list_rows(k, table, copy, 1, taken)
         else:
             padding = left.address(k, group, top, taken, table, pitch)
