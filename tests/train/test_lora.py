@@ -59,6 +59,16 @@ SPELLINGS = {
         LEVELS * STEP,
         False,
     ),
+    "columns": (
+        two_layers(
+            'd = DequantizeLinear(w, s, z) ["/second/MatMul"] y = MatMul(h, d)',
+            w=LEVELS,
+            s=WEIGHTS[0] / 50,
+            z=LEVELS[0],
+        ),
+        (LEVELS.astype(int) - LEVELS[0]) * WEIGHTS[0] / 50,
+        False,
+    ),
     **{f"{x[0]} bits": (*packed(*x), False) for x in [(4, 32, False), (8, 16, True), (2, 128, True)]},
 }
 
@@ -118,6 +128,15 @@ def test_gradients_pass_the_quantisers_of_an_integer_model(spelling, tmp_path):
     (predicted,) = trainer.predict({"x": X}).values()
     assert_close([predicted], stolon.load(tmp_path / "tuned.onnx").run({"x": X}).values())
     assert 1e-4 < np.abs(predicted - y).max() < 0.1  # it is rounded again
+
+
+@pytest.mark.parametrize("spelling", ["bytes", "4 bits"])
+def test_frozen_weights_stay_packed_in_both_passes(spelling):
+    def weight_bytes(name):
+        trainer = stolon.Trainer(SPELLINGS[name][0], "mse", lora=stolon.LoRA(rank=1))
+        return trainer.summary({"x": X.shape, "target": TARGET.shape}).weight_bytes
+
+    assert weight_bytes(spelling) < weight_bytes("MatMul") - WEIGHTS.nbytes / 2
 
 
 def test_a_quantisers_range_still_clips():

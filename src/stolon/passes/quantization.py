@@ -1,5 +1,9 @@
 """The QDQ form. Dequantisation moves past views and gathers, and into the scale of an integer matmul."""
 
+import math
+
+import numpy as np
+
 from stolon.core.dims import Shape, product
 from stolon.core.dtypes import F32
 from stolon.ir import ops, quantized
@@ -9,6 +13,7 @@ from stolon.passes.rewrite import Rewriter
 from stolon.storage.pieces import elementwise
 
 DEEPEST = (2**31 - 1) // 255**2  # a longer sum could overflow int32, where the model's floats would not
+LONGEST_BLOCK = 128
 
 
 def dequantize_after_views(new: Rewriter, node: Node, source: Value) -> Value | None:
@@ -81,18 +86,32 @@ def keep_blocks_packed(new: Rewriter, node: Node, left: Value, right: Value) -> 
         (source,) = source.node.inputs
     if source.op != "dequantize" or source.rank != 3 or product(right.shape[:-2]) != 1:
         return None
-    (x, scale, zero), (blocks, block, columns) = source.node.inputs, source.shape
+    return _packed_matmul(left, *source.node.inputs) if source.shape[-1] == right.shape[-1] else None
+
+
+def keep_columns_packed(new: Rewriter, node: Node, left: Value, right: Value) -> Value | None:
+    """So do those with one scale for each column, if the rows are floats. The scale is repeated in blocks."""
+    if right.op != "dequantize" or left.op == "dequantize" or product(right.shape[:-2]) != 1:
+        return None
+    x, scale, zero = (operand.array for operand in right.node.inputs)
+    if x is None or scale is None or zero is None or {scale.shape[-2], zero.shape[-2]} != {1}:
+        return None
+    depth, columns = x.shape[-2:]
+    if (block := math.gcd(depth, LONGEST_BLOCK)) not in BLOCKS:
+        return None
+    parameters = (np.broadcast_to(p.ravel(), (depth // block, 1, columns)) for p in (scale, zero))
+    return _packed_matmul(
+        left, *map(new.builder.constant, (x.reshape(depth // block, block, columns), *parameters))
+    )
+
+
+def _packed_matmul(left: Value, x: Value, scale: Value, zero: Value) -> Value | None:
+    blocks, block, columns = x.shape
     is_blocked = scale.shape == (blocks, 1, columns) and zero.shape in (scale.shape, (1, 1, 1))
-    if (
-        x.array is None
-        or not is_blocked
-        or block not in BLOCKS
-        or columns != right.shape[-1]
-        or not x.array.size
-    ):
+    if x.array is None or not is_blocked or block not in BLOCKS or not x.array.size:
         return None
     low, bits = fewest_bits(x.array)
-    levels = new.builder.constant(packed_levels(x.array.transpose(2, 0, 1), low, bits))
+    levels = left.builder.constant(packed_levels(x.array.transpose(2, 0, 1), low, bits))
     scales, zeros = (ops.transpose(ops.squeeze(ops.cast(p, F32), 1), (1, 0)) for p in (scale, zero))
     return quantized.packed_matmul(left, levels, scales, zeros - low, bits, may_round=False)
 

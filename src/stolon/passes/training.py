@@ -8,14 +8,23 @@ from stolon.ir.graph import Graph, Node, Value
 from stolon.ir.origin import Origin
 from stolon.passes.autodiff import backpropagate
 from stolon.passes.pipeline import simplified
-from stolon.passes.rewrite import Rewriter, rebuild
+from stolon.passes.quantization import dequantize_after_views, keep_columns_packed
+from stolon.passes.rewrite import Pass, Rewriter, rebuild, rewrite
 from stolon.program.objective import Objective
+
+_KEEP_PACKED: Pass = {
+    "transpose": [dequantize_after_views],
+    "reshape": [dequantize_after_views],
+    "dot": [keep_columns_packed],
+}
 
 
 def with_objective(graph: Graph, objective: Objective, without: Collection[str] = ()) -> Graph:
     """`graph` has the objective's inputs, and gives its outputs and any moments."""
     if graph.outputs is None and not graph.nodes:  # it stopped at an input whose rank only a run can tell
         return graph
+    if objective.trains:  # whose two passes would each hold the weights in float32
+        graph = rewrite(graph, _KEEP_PACKED, without)
     graph, size = simplified(graph, without), len(objective.batch)
 
     def seed_random_numbers(new: Rewriter, node: Node, counter: Value) -> Value:

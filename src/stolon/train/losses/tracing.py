@@ -145,7 +145,7 @@ class _Tape:
                 array.shares_memory = True
         return arrays if function == "split" else arrays[0]
 
-    def _is_array(self, index: object) -> bool:
+    def _is_array(self, index: Any) -> bool:
         return bool(self.values[index.number].rank if isinstance(index, _Slot) else np.ndim(index))
 
     def refuse(self, reason: str) -> NoReturn:
