@@ -71,6 +71,8 @@ TIED = {
 def test_a_tied_table_is_stored_once(form, target):
     make, size = TIED[form]
     model, table = make()
+    if form == "float16" and not target.converts_float16:
+        size *= 2  # its one copy is in float32
     with guarded_memory(), load_for(model, [target], 2) as loaded:
         assert size <= loaded.summary().weight_bytes < size * 1.017  # with the last panel's padding
         check(loaded, table)

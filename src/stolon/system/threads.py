@@ -2,16 +2,20 @@
 
 import os
 import time
-from ctypes import byref, c_void_p
+from ctypes import PYFUNCTYPE, byref, c_int, c_void_p
 
 from stolon.system.libc import LIBC
 
 yield_core = os.sched_yield
 
+# It keeps the GIL, so that no fork falls within it. glibc frees the thread-local storage of a stack that it
+# reuses outside its locks, and a child would free that again.
+_create = PYFUNCTYPE(c_int, *[c_void_p] * 4)(("pthread_create", LIBC))
+
 
 def start(function: int, argument: int) -> int:
     thread = c_void_p()
-    if code := LIBC.pthread_create(byref(thread), None, c_void_p(function), c_void_p(argument)):
+    if code := _create(byref(thread), None, function, argument):
         raise OSError(code, os.strerror(code))
     return thread.value or 0
 
