@@ -16,7 +16,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import onnx
 import platformdirs
 
 EXPORT_REQUIREMENTS = ("torch==2.13.0", "transformers==5.27.1", "onnxscript==0.7.2")
@@ -63,6 +62,7 @@ def quantised_resnet50(target: Path) -> None:
 
 
 def halved(name: str, target: Path) -> None:
+    import onnx  # here, since a benchmark checks that a warm start does without it
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     onnx.save(convert_float_to_float16(onnx.load(model_path(name)), keep_io_types=True), target)

@@ -61,9 +61,9 @@ TIED = parse(
 )
 
 
-def test_a_large_tied_head_gives_the_same_in_parts():
+def test_a_large_tied_head_gives_the_same_in_parts(device):
     options, random = {"label_smoothing": 0.1, "weight": np.arange(WORDS) % 3 + 1}, np.random.default_rng(0)
-    trainer = stolon.Trainer(TIED, stolon.CrossEntropy(**options))
+    trainer = stolon.Trainer(TIED, stolon.CrossEntropy(**options), device=device)
     for shape in [(3, 7), (1, 2)]:
         ids = random.integers(0, WORDS, shape)
         logits = TABLE[ids].astype(float) @ TABLE.T + BIAS

@@ -82,8 +82,8 @@ def test_a_function_is_traced_once_and_holds_for_every_batch_size(loss):
     assert calls == [1]
 
 
-def test_a_shifted_language_model_loss():
-    trainer = stolon.Trainer(SEQUENCES, next_token)
+def test_a_shifted_language_model_loss(device):
+    trainer = stolon.Trainer(SEQUENCES, next_token, device=device, memory_limit="8MiB")
     for shape in [(2, 5), (1, 2), (3, 4)]:
         batch = {"x": noise(*shape, 4, 3), "ids": np.arange(math.prod(shape)).reshape(shape) % 4 - 1}
         assert_follows_numpy(trainer, next_token, batch, lambda x, shift: x + shift, {"shift": SHIFT})

@@ -1,13 +1,17 @@
 """What a trainer's program computes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from stolon.core.dims import Dim
 from stolon.core.dtypes import F64
 from stolon.core.ports import Port, Signature
-from stolon.ir.graph import Value
+
+if TYPE_CHECKING:
+    from stolon.ir.graph import Value  # a warm start does without it
 
 
 @dataclass(frozen=True)
