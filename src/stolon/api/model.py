@@ -7,7 +7,7 @@ from typing import Any, Self
 from stolon.backends.cpu.streams import Stream
 from stolon.core.errors import InputError, StolonError
 from stolon.core.ports import Port
-from stolon.runtime.calls.destinations import Destinations, position_of
+from stolon.runtime.calls.destinations import Destinations, positions_of
 from stolon.runtime.calls.executor import Executor, Wanted
 from stolon.runtime.calls.feeds import Feeds
 from stolon.runtime.calls.futures import RunFuture
@@ -128,10 +128,7 @@ class Model:
         return self._open().run(self._feeder.next_inputs(feeds), self._wanted(outputs), Request(stop), None)
 
     def _wanted(self, outputs: Sequence[str] | None) -> Wanted:
-        names = [outputs] if isinstance(outputs, str) else outputs
-        return (
-            None if names is None else sorted({position_of(name, self._signature.outputs) for name in names})
-        )
+        return None if outputs is None else positions_of(outputs, self._signature.outputs)
 
     def _open(self) -> Executor:
         if self._executor is None:

@@ -17,7 +17,7 @@ from stolon.core.ports import Port
 from stolon.loading.linking import new_shared, programs_for
 from stolon.loading.sources import ModelLike
 from stolon.memory.pool import MemoryStats
-from stolon.runtime.calls.destinations import position_of
+from stolon.runtime.calls.destinations import positions_of
 from stolon.runtime.calls.summary import Summary
 from stolon.runtime.executor.request import check_timeout
 from stolon.storage.scratch import Scratch
@@ -179,8 +179,7 @@ class Trainer:
     def predict(self, feeds: Batch, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """As `Model.run`, with today's weights and in inference mode."""
         stepper, ports = self._open().stepper, self._problem.signature.outputs
-        names = [outputs] if isinstance(outputs, str) else outputs
-        wanted = None if names is None else sorted({position_of(name, ports) for name in names})
+        wanted = None if outputs is None else positions_of(outputs, ports)
         return stepper.infer(stepper.reader.read_feeds(feeds), wanted)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:

@@ -75,9 +75,8 @@ def dot(
     stored, private = schedule.store_for_one(format.left_operand(schedule, a, -1))
     a, b = with_fewest_batches(schedule, stored, schedule.store(format.right_operand(schedule, b)))
     rows = Rows(a, len(b.shape) - 2)
-    if (
-        panels := packed.get(layout := (key, b.shape if b.is_constant else b, rows.run, schedule.repeated))
-    ) is None:
+    layout = key, b.shape if b.is_constant else b, rows.run, schedule.repeated
+    if (panels := packed.get(layout)) is None:
         panels = packed[layout] = cut_into_panels(b, format, target, rows.run, warm=schedule.repeated)
         if panels.packed and panels.fold == 1:
             schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)

@@ -24,6 +24,11 @@ def position_of(name: str, ports: Sequence[Port]) -> int:
     return names.index(name)
 
 
+def positions_of(outputs: str | Sequence[str], ports: Sequence[Port]) -> list[int]:
+    """In the graph's order."""
+    return sorted({position_of(name, ports) for name in ([outputs] if isinstance(outputs, str) else outputs)})
+
+
 class Destinations:
     def __init__(self, ports: Sequence[Port], out: Mapping[str, Any] | None, on_device: bool) -> None:
         if out is not None and not isinstance(out, Mapping):

@@ -69,7 +69,7 @@ class BatchReader:
     @property
     def inputs(self) -> list[Port]:
         """A function's own are known once it has been traced."""
-        form = self.usual or next((form for _, form in self._traced), None)
+        form = self._first_form()
         ports = form.objective.batch if form else self._feeds
         return [x for x in ports if not (self._decoder and self._decoder.supplies(x))]
 
@@ -107,7 +107,7 @@ class BatchReader:
 
     def stand_ins(self, shapes: Mapping[str, Sequence[int]]) -> FedBatch:
         """Until a function has seen a batch, its own arrays are taken to be floats."""
-        if (form := self.usual or next((form for _, form in self._traced), None)) is None:
+        if (form := self._first_form()) is None:
             known = {port.name: shapes[port.name] for port in self._feeds if port.name in shapes}
             feeder = Feeder(replace(self._problem.signature, inputs=self._feeds, overridable=()))
             batch = {name: np.broadcast_to(np.float32(), shape) for name, shape in shapes.items()}
@@ -138,6 +138,9 @@ class BatchReader:
         loss, sizes = self._problem.loss, self._problem.outputs[0].shape
         is_fixed = loss is None and sizes is not None and all(isinstance(n, int) for n in sizes)
         return self.count(batch) if is_fixed or callable(loss) else 1
+
+    def _first_form(self) -> BatchForm | None:
+        return self.usual or next((form for _, form in self._traced), None)
 
     def _form(
         self, loss: Loss | None, outputs: tuple[str, ...], targets: tuple[Port, ...], feeds: tuple[Port, ...]

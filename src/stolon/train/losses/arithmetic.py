@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from stolon.core.dims import product
 from stolon.core.dtypes import BOOL, F32, I64, DType, is_float
 from stolon.frontend.operators.einsum import contracted
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import Mismatch, expect
-from stolon.train.losses.calls import floating, promoted, truth
+from stolon.train.losses.calls import floating, promoted, raveled, truth
 
 
 def _on(least: DType, formula: Callable[..., Value]) -> Callable[..., Value]:
@@ -123,7 +122,7 @@ def _inner(a: Value, b: Value) -> Value:
 
 
 def _outer(a: Value, b: Value) -> Value:
-    return _tensordot(ops.reshape(a, [product(a.shape)]), ops.reshape(b, [product(b.shape)]), 0)
+    return _tensordot(raveled(a), raveled(b), 0)
 
 
 def _vecdot(a: Value, b: Value, axis: int = -1) -> Value:

@@ -12,7 +12,7 @@ from stolon.core.dtypes import BOOL, F32, DType
 from stolon.ir import ops
 from stolon.ir.graph import Builder, Value
 from stolon.ir.primitive import expect
-from stolon.train.losses.calls import as_axes, as_shape, as_size, promoted
+from stolon.train.losses.calls import as_axes, as_shape, as_size, promoted, raveled
 
 _MASK = "a mask would give a size that depends on values. Use np.where, or where=mask in np.sum or np.mean"
 
@@ -79,10 +79,6 @@ def _reshape(a: Value, shape: Any) -> Value:
     return ops.reshape(a, [n if n != -1 else count // known if rest is None else rest for n in sizes])
 
 
-def _ravel(a: Value) -> Value:
-    return ops.reshape(a, [product(a.shape)])
-
-
 def _transpose(a: Value, axes: Sequence[int] | None = None) -> Value:
     return ops.transpose(a, reversed(range(a.rank)) if axes is None else axes)
 
@@ -117,7 +113,7 @@ def _flip(m: Value, axis: Any = None) -> Value:
 
 
 def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
-    a, count = _ravel(a) if axis is None else a, as_size(repeats)
+    a, count = raveled(a) if axis is None else a, as_size(repeats)
     axis = ops.axis_of(axis or 0, a.rank)
     copies = ops.broadcast_to(ops.unsqueeze(a, axis + 1), (*a.shape[: axis + 1], count, *a.shape[axis + 1 :]))
     return ops.reshape(copies, ops.resized(a.shape, axis, a.shape[axis] * count))
@@ -127,7 +123,7 @@ def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
 
 
 def _concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
-    return ops.concat(promoted(*(map(_ravel, arrays) if axis is None else arrays)), axis or 0)
+    return ops.concat(promoted(*(map(raveled, arrays) if axis is None else arrays)), axis or 0)
 
 
 def _stack(arrays: Sequence[Value], axis: int = 0) -> Value:
@@ -142,7 +138,7 @@ def _split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
 
 
 def _roll(a: Value, shift: int, axis: int | None = None) -> Value:
-    flat, along = _ravel(a) if axis is None else a, ops.axis_of(axis or 0, max(a.rank, 1))
+    flat, along = raveled(a) if axis is None else a, ops.axis_of(axis or 0, max(a.rank, 1))
     size = flat.shape[along]
     sources = ops.apply("rem", ops.iota(a.builder, size) + -as_size(shift) % maximum(size, 1), size)
     return ops.reshape(ops.gather(flat, sources, axis=along), a.shape)
@@ -203,11 +199,11 @@ def _sliced(x: Value, axis: int, part: slice) -> Value:
 
 
 def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
-    return ops.gather(_ravel(a) if axis is None else a, indices, axis=axis or 0)
+    return ops.gather(raveled(a) if axis is None else a, indices, axis=axis or 0)
 
 
 def _take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
-    arr = _ravel(arr) if axis is None else arr
+    arr = raveled(arr) if axis is None else arr
     expect(arr.rank == indices.rank, f"take_along_axis needs equal ranks, not {arr} and {indices}")
     along = ops.axis_of(axis or 0, arr.rank)
     others = (ops.iota(arr.builder, size, i, arr.rank) for i, size in enumerate(arr.shape))
@@ -234,7 +230,7 @@ _VIEWS: dict[str, Callable[..., Any]] = {
     "getitem": _getitem,
     "asarray": _array,
     "reshape": _reshape,
-    "ravel": _ravel,
+    "ravel": raveled,
     "transpose": _transpose,
     "swapaxes": _swapaxes,
     "matrix_transpose": partial(_swapaxes, axis1=-1, axis2=-2),
@@ -252,7 +248,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "size_of": _size_of,
     "array": _array,
     "copy": _array,
-    "flatten": _ravel,
+    "flatten": raveled,
     "full": _full,
     "full_like": _full_like,
     **{name: partial(_filled, fill) for fill, name in enumerate(("zeros", "ones"))},

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stolon.core.dims import Dim
+from stolon.core.dims import Dim, product
 from stolon.core.dtypes import BOOL, F32, I64, DType, is_float, is_integer
 from stolon.ir import ops
 from stolon.ir.graph import Builder, Value
@@ -65,6 +65,10 @@ def promoted(*operands: Value, least: DType = BOOL) -> list[Value]:
 
 def floating(x: Value) -> Value:
     return promoted(x, least=F32)[0]
+
+
+def raveled(a: Value) -> Value:
+    return ops.reshape(a, [product(a.shape)])
 
 
 def truth(x: Value) -> Value:

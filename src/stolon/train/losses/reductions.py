@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from stolon.core.dims import product
-from stolon.core.dtypes import BOOL, F32, I64, DType, is_float, limits
+from stolon.core.dtypes import BOOL, F32, I64, DType, limits
 from stolon.frontend.operators.reductions import position_of
 from stolon.ir import ops
 from stolon.ir.graph import Value
 from stolon.ir.primitive import expect
-from stolon.train.losses.calls import as_axes, floating, promoted, truth
+from stolon.train.losses.calls import as_axes, floating, promoted, raveled, truth
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -43,8 +43,7 @@ def _extreme(
     where: Value | None = None,
 ) -> Value:
     if where is not None:
-        ends = (-math.inf, math.inf) if is_float(a.dtype) else limits(a.dtype)
-        a = ops.where(truth(where), a, ends[combine == "min"])
+        a = ops.where(truth(where), a, limits(a.dtype)[combine == "min"])
     a = ops.reduce(a, combine, as_axes(axis, a.rank), keepdims=keepdims)
     return a if initial is None else ops.apply(combine, *promoted(a, initial))
 
@@ -125,7 +124,7 @@ def _log_sum_exp(a: Value, axis: Axes = 0, *, keepdims: bool = False) -> Value:
 
 
 def _position(combine: str, a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
-    flat = promoted(ops.reshape(a, [product(a.shape)]) if axis is None else a, least=I64)[0]
+    flat = promoted(raveled(a) if axis is None else a, least=I64)[0]
     position = position_of(flat, combine, axis or 0)
     if axis is None:
         return ops.reshape(position, [1] * a.rank * keepdims)
@@ -133,7 +132,7 @@ def _position(combine: str, a: Value, axis: int | None = None, *, keepdims: bool
 
 
 def _cumulate(combine: str, a: Value, axis: int | None = None) -> Value:
-    a = ops.reshape(a, [product(a.shape)]) if axis is None else a
+    a = raveled(a) if axis is None else a
     return ops.cumulate(ops.cast(a, I64) if a.dtype == BOOL else a, combine, axis or 0)
 
 
