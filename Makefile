@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTORCH := .venv/pytorch/bin/python
 ESTIMATORS := .venv/estimators/bin/python
+SYSTEM := $(wildcard src/stolon/system/*.py)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -23,6 +24,8 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin $(SYSTEM)
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 $(SYSTEM)
 	$(BIN)/lint-imports
 
 bench: .venv/.peers

@@ -6,6 +6,7 @@ them, and share memory only where a kernel works in place.
 
 import ctypes
 import mmap
+import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -23,6 +24,13 @@ POISON = 0xFF  # NaN in every float type
 GAP = 256
 
 
+def forbid(address, size):
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, 1, ctypes.byref(ctypes.c_uint32()))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def fenced_empty(count, dtype, at_start=False):
     """Poisoned elements, right before an inaccessible page or right after one."""
     size, page = count * np.dtype(dtype).itemsize, mmap.PAGESIZE
@@ -31,7 +39,7 @@ def fenced_empty(count, dtype, at_start=False):
     memory[:] = POISON
     for fence in (0, page + room):
         address = ctypes.c_void_p(memory.ctypes.data + fence)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        forbid(address, ctypes.c_size_t(page))
     return memory[page if at_start else page + room - size :][:size].view(dtype)
 
 

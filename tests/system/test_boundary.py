@@ -13,8 +13,8 @@ PACKAGE = Path(stolon.__file__).parent
 # All that may be used of these modules. Each is the same on Linux, macOS and Windows.
 PORTABLE = {
     "os": "PathLike SEEK_END W_OK _exit access close devnull dup dup2 environ fdopen fsdecode fsencode "
-    "fspath fstat fsync ftruncate getpid listdir path read stat_result strerror urandom",
-    "time": "monotonic monotonic_ns perf_counter perf_counter_ns process_time sleep time time_ns",
+    "fspath fstat getpid listdir path stat_result strerror urandom",
+    "time": "perf_counter perf_counter_ns process_time sleep time time_ns",  # Windows's `monotonic` is coarse
 }
 SPECIFIC_TEXT = re.compile(r"/(proc|sys|dev|tmp|var)(/.*)?|(pthread|posix|sched|clock)_\w+")
 

@@ -30,7 +30,7 @@ def overlap(a: AnyArray, b: AnyArray) -> bool:
 
 def assign(destination: AnyArray, source: AnyArray, **details: Any) -> None:
     """Copy between arrays of one size. A profile shows it if it crosses devices."""
-    start, (here, there) = time.monotonic_ns(), map(device_of, (source, destination))
+    start, (here, there) = time.perf_counter_ns(), map(device_of, (source, destination))
     if isinstance(source, GpuArray) and there is cpu() and destination.flags.c_contiguous:
         source.download(destination)
     else:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.partial_file import PartialFile
-from stolon.system.file_io import chunks, set_mtime, touch, write_back
+from stolon.system.file_io import change_time, chunks, set_mtime, touch, write_back
 from stolon.system.interrupts import deferred
 
 if TYPE_CHECKING:
@@ -63,8 +63,9 @@ def _digest(
         return remembered
     sha256 = compute(file)
     # Any change from `started` on then moves the ctime, and so voids the memo: even one made while hashing.
-    tick = _FINE_TICK_NS if status.st_ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
-    if stat.S_ISREG(status.st_mode) and status.st_ctime_ns + tick < started and witness() == evidence:
+    changed = change_time(status)
+    tick = _FINE_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS
+    if stat.S_ISREG(status.st_mode) and changed + tick < started and witness() == evidence:
         _remember(folder, status, evidence, sha256)
     return sha256
 

@@ -9,13 +9,14 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from io import FileIO
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import NamedTuple
 
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError
 from stolon.cache.packs import Pack, Place
+from stolon.system.file_access import open_file
 from stolon.system.file_io import touch
 from stolon.system.finalisers import finalise
 
@@ -70,7 +71,7 @@ def read(path: Path, family: str, mapped: Callable[[str], Pack]) -> Entry:
 
 def packs_needed(path: Path) -> set[str]:
     """The packs that an entry names, without reading or checking its payload."""
-    with path.open("rb") as file:
+    with BufferedReader(open_file(path)) as file:
         file.readline()
         return set(file.readline().decode(errors="replace").split())
 

@@ -58,7 +58,7 @@ class Folder:
             self._warned = True
             warnings.warn(
                 f"Stolon is going on without its cache: {self.path} holds machine code, and other users "
-                "can write to it. Make it yours with `chown` and `chmod go-w`, or set STOLON_CACHE_DIR.",
+                "can write to it. Make it yours alone (`chown` and `chmod go-w`), or set STOLON_CACHE_DIR.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -8,7 +8,7 @@ from io import FileIO
 from pathlib import Path
 
 from stolon.cache.folder import DamagedError, Folder
-from stolon.system import forks
+from stolon.system import file_access, forks
 from stolon.system.file_access import close_locked, open_locked, others_can_write
 from stolon.system.interrupts import POLL_SECONDS
 
@@ -25,7 +25,7 @@ def use(path: Path) -> FileIO:
 def remove(path: Path) -> None:
     """Remove a file where that is allowed, in use or not."""
     with suppress(OSError):
-        path.unlink()
+        file_access.remove(path)
 
 
 def remove_if_idle(path: Path) -> int:
@@ -34,7 +34,7 @@ def remove_if_idle(path: Path) -> int:
     try:
         with open_locked(path, mode):
             size = path.stat().st_size
-            path.unlink()
+            file_access.remove(path)
     except OSError:
         return 0
     return size

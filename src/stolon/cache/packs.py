@@ -21,8 +21,8 @@ from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.partial_file import PartialFile
 from stolon.core.errors import DeviceError
 from stolon.memory.arrays import RawMemory
-from stolon.system.file_access import close_locked
-from stolon.system.file_io import read_at, start_writing_back
+from stolon.system.file_access import close_locked, open_file
+from stolon.system.file_io import flush, read_at, start_writing_back
 from stolon.system.finalisers import finalise
 from stolon.system.pages import BareMapping
 
@@ -99,7 +99,7 @@ class Place(NamedTuple):
 def read_index(path: Path) -> dict[str, int]:
     """What a pack claims to hold: only a hint until `open_pack` has accepted it."""
     try:
-        with FileIO(path) as file:
+        with open_file(path) as file:
             return dict(json.loads(_index_of(file)))
     except (OSError, ValueError, TypeError):
         return {}
@@ -152,5 +152,5 @@ class PackBuilder:
         index = json.dumps(self._index).encode()
         self.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
         if self.partial.publishable:
-            os.fsync(self.partial.file)  # Or, after a power cut, a memo could vouch for bytes that were lost.
+            flush(self.partial.file.fileno())  # Or, after a power cut, a memo could vouch for lost bytes.
         return _name(index, self._checksum.hexdigest())

@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 from stolon.cache import locks
 from stolon.cache.folder import Folder
 from stolon.system import nameless
-from stolon.system.file_access import close_locked, open_locked
+from stolon.system.file_access import close_locked, open_locked, replace
 from stolon.system.file_io import write_at
 
 # Counts bytes towards a memory limit for as long as its result lives, or raises if they do not fit.
@@ -59,7 +59,7 @@ class PartialFile:
 
     def publish(self, path: Path) -> None:
         assert self._path is not None
-        self._path.replace(path)
+        replace(self._path, path)
         self._path = None
 
     def close(self) -> None:

@@ -66,7 +66,7 @@ class Pipeline:
                 call.stop()
             if self.error is not None:
                 raise copy_of(self.error)
-            step, call.sent = self._next_step, time.monotonic_ns()
+            step, call.sent = self._next_step, time.perf_counter_ns()
             try:
                 self._calls[step], self._next_step = call, step + 1
                 self._changed.notify_all()
@@ -90,7 +90,7 @@ class Pipeline:
 
     def is_urgent(self) -> bool:
         least, most = _URGENT_SECONDS
-        return any(least < call.deadline - time.monotonic() < most for call in self.calls())
+        return any(least < call.deadline - time.perf_counter() < most for call in self.calls())
 
     def expire(self) -> None:
         """Fail the calls whose time is up, even if nobody waits for them yet."""
@@ -113,7 +113,7 @@ class Pipeline:
 
     def culprit(self) -> tuple[int, str] | None:
         """The stage to blame for an edge that has failed, and why."""
-        if self.error or not self._suspicion or time.monotonic() < self._suspicion[0] + _INQUEST_SECONDS:
+        if self.error or not self._suspicion or time.perf_counter() < self._suspicion[0] + _INQUEST_SECONDS:
             return None
         return self._suspicion[1:]
 
@@ -131,7 +131,7 @@ class Pipeline:
 
     def _suspect(self, witness: int, peer: int | None, text: str) -> None:
         stage = max(witness, 0) if peer is None or peer == OWNER else peer
-        self._suspicion = self._suspicion or (time.monotonic(), stage, f"is cut off: {text}")
+        self._suspicion = self._suspicion or (time.perf_counter(), stage, f"is cut off: {text}")
 
     def _give_up(self, step: int) -> None:
         if step in self._calls:
@@ -163,6 +163,6 @@ class Pipeline:
             call.fail(failure or CancelledError())
             return
         record_transfer("receive", max(call.sent, self._finished), step, results)
-        self._finished = time.monotonic_ns()
+        self._finished = time.perf_counter_ns()
         with suppress(InvalidStateError):
             call.set_result(results)

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from stolon.core.errors import StolonError, WorkerError
 from stolon.distributed.launch.launcher import Launcher
 from stolon.distributed.pipeline import Pipeline
-from stolon.distributed.transport.zeromq import ZeroMq, new_key, private_folder, remove_folder
+from stolon.distributed.transport.zeromq import LOOPBACK, ZeroMq, new_key, private_folder, remove_folder
 from stolon.distributed.workers.control import Bootstrap, Inbox, Message
 from stolon.distributed.workers.remote import Remote
 
@@ -38,14 +38,13 @@ class WorkerGroup:
         with ExitStack() as stack:
             stack.callback(on_close)
             stack.callback(launcher.close)
-            self._folder = self._key = None
-            if launcher.host is None:
-                self._folder = private_folder()
+            self._folder, self._key = private_folder() if self.is_local else None, None
+            if self._folder:
                 stack.callback(remove_folder, self._folder)
                 self.network = ZeroMq.ipc(self._folder)
             else:
                 self._key = new_key()
-                self.network = ZeroMq.tcp(launcher.host, self._key)
+                self.network = ZeroMq.tcp(LOOPBACK if launcher.host is None else launcher.host, self._key)
             stack.callback(self.network.close)
             self._inbox = Inbox(self.network)
             self._resources = stack.pop_all()
@@ -84,10 +83,10 @@ class WorkerGroup:
     def _watch(self) -> None:
         try:
             for tick in itertools.count():
-                end = time.monotonic() + TICK_SECONDS
-                while message := self._inbox.receive(end - time.monotonic()):
+                end = time.perf_counter() + TICK_SECONDS
+                while message := self._inbox.receive(end - time.perf_counter()):
                     self._hear(message)
-                    if time.monotonic() > end + TICK_SECONDS:
+                    if time.perf_counter() > end + TICK_SECONDS:
                         break
                 if self._stopping:
                     break

@@ -113,13 +113,13 @@ class _Linker:
         stop: Stop,
         loaded: Sequence[Executable],
     ) -> Iterator[Executable]:
-        start, earlier = time.monotonic(), [executable.program for executable in loaded]
+        start, earlier = time.perf_counter(), [executable.program for executable in loaded]
         for stored in programs.candidates(bindings, overridden, stop):
             if stored.is_new:
                 from stolon.loading.stalls import log_stall  # a warm start does without it
 
                 is_plain = isinstance(programs, Programs) and not (programs.objective or programs.decoding)
-                seconds = time.monotonic() - start
+                seconds = time.perf_counter() - start
                 log_stall(self._resources.name, stored.program, earlier, seconds, has_cli=is_plain)
             earlier.append(stored.program)
             yield self.link(programs, stored)

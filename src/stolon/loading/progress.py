@@ -20,11 +20,11 @@ def compile_progress(model: str) -> Iterator[Callable[[str, float], None]]:
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task, show_from = bar.add_task("", total=1), time.monotonic() + PATIENCE_SECONDS
+    task, show_from = bar.add_task("", total=1), time.perf_counter() + PATIENCE_SECONDS
 
     def report(stage: str, done: float) -> None:
         bar.update(task, description=f"{Path(model).name}: {stage}", completed=done)
-        if not bar.live.is_started and time.monotonic() > show_from:
+        if not bar.live.is_started and time.perf_counter() > show_from:
             shown.enter_context(bar)
 
     with ExitStack() as shown:

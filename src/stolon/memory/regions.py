@@ -105,7 +105,7 @@ class Regions:
         for size, address, region_address in (*self._common, *self._persistent):
             first, last = aligned(address, PAGE), _page_of(address + size)
             if first < last:
-                self._allocator.release(region_address, first, last - first)
+                self._allocator.release(first, last - first)
                 self._by_address[region_address].released.append((first, last))
 
     def rebuild(self, taken: Collection[Span]) -> None:

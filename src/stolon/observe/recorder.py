@@ -15,11 +15,11 @@ class FlightRecorder:
         self.events: deque[tuple[float, str, str]] = deque(maxlen=CAPACITY)
 
     def record(self, who: str, what: str) -> None:
-        self.events.append((time.monotonic(), who, what))
+        self.events.append((time.perf_counter(), who, what))
 
     def explain(self, error: StolonError, sections: Mapping[str, list[str]]) -> None:
         """Add a report to an error, which shows in its traceback. Outer callers add their own sections."""
-        now = time.monotonic()
+        now = time.perf_counter()
         recent = [
             f"{when - now:+9.3f} s  {who}: {what}" for when, who, what in list(self.events.copy())[-SHOWN:]
         ]

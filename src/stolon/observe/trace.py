@@ -12,27 +12,27 @@ SPARE_ROWS = 1 << 30  # above any thread's number
 
 
 class Trace:
-    """Prints as a summary of each model's runs. Times are given in nanoseconds of the monotonic clock."""
+    """Prints as a summary of each model's runs. Times are given in nanoseconds of the performance counter."""
 
     def __init__(self) -> None:
         self.events: list[dict[str, Any]] = []
-        self.origin = time.monotonic_ns()
+        self.origin = time.perf_counter_ns()
         self.before_end: list[Callable[[], None]] = []  # these fetch the events of other processes
         self._threads: dict[int, str] = {}
 
     def span(self, category: str, name: str, start: int, end: int | None = None, **details: Any) -> None:
-        duration = ((time.monotonic_ns() if end is None else end) - start) / 1000
+        duration = ((time.perf_counter_ns() if end is None else end) - start) / 1000
         self._add({"ph": "X", "cat": category, "name": name, "dur": duration, "args": details}, start)
 
     def span_beside(self, lane: int, category: str, name: str, start: int, **details: Any) -> None:
         """For work that no thread of ours does. It gets its own row, since spans in a row must nest."""
         self._threads[row := SPARE_ROWS + lane] = name
-        duration, when = (time.monotonic_ns() - start) / 1000, (start - self.origin) / 1000
+        duration, when = (time.perf_counter_ns() - start) / 1000, (start - self.origin) / 1000
         event = {"ph": "X", "cat": category, "name": name, "dur": duration, "args": details}
         self.events.append(event | {"ts": when, "pid": os.getpid(), "tid": row})
 
     def count(self, name: str, **values: int) -> None:
-        self._add({"ph": "C", "name": name, "args": values}, time.monotonic_ns())
+        self._add({"ph": "C", "name": name, "args": values}, time.perf_counter_ns())
 
     def merge(self, process: str, events: list[dict[str, Any]], origin: int) -> None:
         """Add `all_events` of another process's trace, which began at `origin` on this one's clock."""

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from stolon.core.dtypes import U8, Array, DType
+from stolon.core.dtypes import Array, DType
 from stolon.storage.scratch import Box, MappedFile, Scratch, filled, owner_of
 
 PIECE_ELEMENTS = 1 << 18  # not bytes, since work on narrow types often widens them
@@ -16,9 +16,7 @@ SMALL_BYTES = 64 << 10  # below this, an array is not worth the bookkeeping
 def release(array: Array) -> None:
     """If an array lies in a mapped file, take its pages out of this process. It stays valid."""
     if array.size and isinstance(mapping := owner_of(array), MappedFile):
-        origin = np.frombuffer(mapping, U8).ctypes.data
-        low, high = byte_bounds(array)
-        mapping.page_out(low - origin, high - origin)
+        mapping.page_out(*byte_bounds(array))
 
 
 def pieces(array: Array, columns: int = 1) -> Iterator[tuple[Box, Array]]:

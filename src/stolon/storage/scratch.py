@@ -18,7 +18,7 @@ import numpy as np
 from stolon.core.dtypes import U8, Array, DType
 from stolon.core.errors import StolonError
 from stolon.system import nameless
-from stolon.system.file_io import write_at
+from stolon.system.file_io import grow_sparsely, write_at
 from stolon.system.finalisers import finalise
 from stolon.system.pages import FileMapping, trim_heap
 
@@ -96,7 +96,7 @@ class Scratch:
         if (file := nameless.on_disk(self._folder)) is None:
             return None
         with file:
-            os.ftruncate(file.fileno(), max(nbytes, FILE_BYTES))
+            grow_sparsely(file.fileno(), max(nbytes, FILE_BYTES))
             spill = _Spill(file.fileno())
             descriptor = os.dup(file.fileno())
         finalise(spill, os.close, descriptor)

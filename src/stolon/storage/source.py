@@ -8,9 +8,10 @@ from pathlib import Path
 from stolon.core.errors import ModelError
 from stolon.storage.scratch import Scratch
 from stolon.system import nameless
+from stolon.system.file_access import open_file
+from stolon.system.file_io import chunks, write_at
 
 MOST_LINKS = 40  # as many as Linux follows
-_COPIED_BYTES = 1 << 20  # at a time
 
 
 class Source:
@@ -40,13 +41,12 @@ class Source:
 
     def keep_copies(self, folder: Path) -> None:
         """Read nameless copies of the open files from now on, if any disk can be written."""
-        import shutil
-
         for file in (self.content, *self.weight_files.values()):
             if isinstance(file, FileIO) and (copy := nameless.on_disk(folder)):
-                self._copies[file] = copy
-                with open(copy.fileno(), "wb", closefd=False) as output:
-                    shutil.copyfileobj(file, output, _COPIED_BYTES)
+                self._copies[file], copied = copy, 0
+                for chunk in chunks(file.fileno()):
+                    write_at(copy.fileno(), chunk, copied)
+                    copied += len(chunk)
 
     def is_copied(self, file: FileIO) -> bool:
         return file in self._copies
@@ -74,7 +74,7 @@ class Source:
         folder = self._path.parent
         if "\0" in location:
             raise ModelError(f"{self} keeps weights in {location!r}, which is no file name")
-        leaves = Path(location).is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",)
+        leaves = bool(Path(location).anchor) or Path(os.path.normpath(location)).parts[:1] == ("..",)
         if not leaves:
             self._fetch(location)
         file = _real(folder / os.fsdecode(location.encode()))  # it is UTF-8, whatever the locale
@@ -108,7 +108,7 @@ def _real(path: Path) -> Path:
 
 def _open(path: Path) -> FileIO:
     try:
-        return FileIO(path)
+        return open_file(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:

@@ -9,4 +9,9 @@ def pip_install(*requirements: str) -> str:
 
     A bare `pip` may be another environment's, which would look for `stolon[extra]` on PyPI, where it is not.
     """
-    return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
+    command = [sys.executable, "-m", "pip", "install", *requirements]
+    if sys.platform == "win32":  # whose shells take no single quotes
+        import subprocess
+
+        return subprocess.list2cmdline(command)
+    return shlex.join(command)

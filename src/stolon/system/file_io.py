@@ -1,51 +1,52 @@
 """Work on open files, by their descriptors. None of it uses the position, which threads and forks share."""
 
 import errno
-import fcntl
 import os
-import struct
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import c_int64
 
-from stolon.system.libc import LIBC, WILL_NEED
+from stolon.system.native import files as native
 
 _CHUNK_BYTES = 256 << 10
-_FS_IOC_FIEMAP, _FIEMAP_FLAG_SYNC = 0xC020660B, 1
 _SYNC_FILE_RANGE_WRITE = 2
+
+flush, write_back, set_mtime = native.flush, native.write_back, native.set_mtime
+reserve, grow_sparsely = native.reserve, native.grow_sparsely
 
 
 def read_at(descriptor: int, into: memoryview, offset: int) -> None:
     """Fill all of `into`."""
     while into:
-        if not (count := os.preadv(descriptor, [into], offset)):
+        if not (count := native.read_some(descriptor, into, offset)):
             raise OSError(errno.EIO, "a file was cut short")
         into, offset = into[count:], offset + count
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:
     while data:
-        count = os.pwrite(descriptor, data, offset)
+        count = native.write_some(descriptor, data, offset)
         data, offset = data[count:], offset + count
 
 
 def chunks(descriptor: int) -> Iterator[memoryview]:
     """The whole file. Each chunk overwrites the one before."""
     chunk, offset = memoryview(bytearray(_CHUNK_BYTES)), 0
-    while count := os.preadv(descriptor, [chunk], offset):
+    while count := native.read_some(descriptor, chunk, offset):
         yield chunk[:count]
         offset += count
 
 
 def prefetch(descriptor: int, offset: int, size: int) -> None:
-    if size and WILL_NEED is not None:  # a size of 0 would mean the rest of the file
-        os.posix_fadvise(descriptor, offset, size, WILL_NEED)
+    if sys.platform == "linux" and size:  # a size of 0 would mean the rest of the file
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
 
-def reserve(descriptor: int, size: int) -> None:
-    """Have the disk set room aside, so that no later write finds it full."""
-    os.posix_fallocate(descriptor, 0, size)
+def change_time(status: os.stat_result) -> int:
+    """The ctime, in whose place Windows gives the time of creation."""
+    return status.st_mtime_ns if sys.platform == "win32" else status.st_ctime_ns
 
 
 def touch(descriptor: int) -> None:
@@ -54,26 +55,9 @@ def touch(descriptor: int) -> None:
         set_mtime(descriptor, time.time_ns())
 
 
-def set_mtime(descriptor: int, nanoseconds: int) -> None:
-    os.utime(descriptor, ns=(nanoseconds, nanoseconds))
-
-
 def start_writing_back(descriptor: int) -> None:
-    """Set the disk to work on the file's changes without waiting, so that a later fsync has less to do."""
-    if start := getattr(LIBC, "sync_file_range", None):  # only a hint, and only on Linux
-        start(descriptor, c_int64(0), c_int64(0), _SYNC_FILE_RANGE_WRITE)
+    """Set the disk to work on the file's changes without waiting, so that a later flush has less to do."""
+    if sys.platform == "linux":
+        from stolon.system.posix.libc import LIBC
 
-
-def write_back(descriptor: int) -> bool:
-    """Sees to it that the file's next change moves its times, and returns whether it could.
-
-    A write through a mapping moves them only if it faults, and it faults only on a clean page. Asking for
-    the file's extents cleans all its pages. Unlike fsync, it fails where that proves nothing: on tmpfs, whose
-    pages are never clean, and on NFS and FUSE, whose times come from elsewhere.
-    """
-    request = struct.pack("=QQIIII", 0, 1, _FIEMAP_FLAG_SYNC, 0, 0, 0)  # counts the first byte's extents
-    try:
-        fcntl.ioctl(descriptor, _FS_IOC_FIEMAP, request)
-    except OSError:
-        return False
-    return True
+        LIBC.sync_file_range(descriptor, c_int64(0), c_int64(0), _SYNC_FILE_RANGE_WRITE)

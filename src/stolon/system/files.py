@@ -1,16 +1,19 @@
 """Paths, and files that appear at them whole or not at all, even if the power fails."""
 
-import errno
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stolon.core.errors import InputError, StolonError
+from stolon.system.native import files as native
 
 _MOST_SOCKET_PATH_BYTES = 103  # 107 on Linux, and this on macOS
+
+sync = native.sync  # a file or a folder, to the disk
 
 
 @contextmanager
@@ -34,7 +37,7 @@ def replacing(path: Path, prefix: str = ".stolon-", *, through_link: bool = True
             shutil.copymode(target, temporary)
         with writing(path):
             sync(temporary)
-            temporary.replace(target)
+            native.replace(temporary, target)
             with suppress(PermissionError):  # a folder may be writable and not readable
                 sync(target.parent)
 
@@ -48,7 +51,7 @@ def check_writable(path: Path, *, through_link: bool = True) -> None:
         if is_stream(target):
             return
         target = _destination(target, through_link)
-        tempfile.TemporaryFile(dir=target.parent).close()
+        native.nameless_file(target.parent).close()
         if target.exists() and not target.is_symlink() and not os.access(target, os.W_OK):
             raise InputError(f"cannot write {path}: it is read-only")  # though a rename would not mind
     except FileNotFoundError as error:
@@ -64,17 +67,6 @@ def is_stream(path: Path) -> bool:
 
 def _destination(path: Path, through_link: bool) -> Path:
     return Path(os.path.realpath(path)) if through_link else path.absolute()  # `resolve` raises on a loop
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot
-            raise
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -101,8 +93,13 @@ def expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def socket_folder(name_bytes: int) -> str:
-    """A new folder that only this user can enter, whose path leaves room for a socket's name."""
+def socket_folder(name_bytes: int) -> str | None:
+    """A new folder that only this user can enter, whose path leaves room for a Unix socket's name.
+
+    None on Windows, where ZeroMQ has no such sockets.
+    """
+    if sys.platform == "win32":
+        return None
     for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
         with suppress(OSError):
             folder = tempfile.mkdtemp(prefix="stolon-", dir=parent)

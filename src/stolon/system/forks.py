@@ -5,6 +5,7 @@ takes them: imports, and whatever loads or compiles a model.
 """
 
 import os
+import sys
 import threading
 import time
 import weakref
@@ -65,9 +66,10 @@ def give_way(stop: Callable[[], None]) -> None:
 @cache
 def wait_ahead_of(*modules: str) -> None:
     """For modules that the work needs, and whose own hooks shut it out. The latest hook runs first."""
-    for module in modules:
-        import_module(module)
-    os.register_at_fork(before=_await_work)
+    if sys.platform != "win32":
+        for module in modules:
+            import_module(module)
+        os.register_at_fork(before=_await_work)
 
 
 @deferred()
@@ -90,6 +92,7 @@ def _reset_all() -> None:
         thing.after_fork()
 
 
-wait_ahead_of("logging", "concurrent.futures.thread")
-os.register_at_fork(after_in_parent=_resume_work, after_in_child=_reset_all)
-os.register_at_fork(after_in_parent=_resume_work)  # in case Ctrl-C ends the first
+if sys.platform != "win32":  # which has no fork
+    wait_ahead_of("logging", "concurrent.futures.thread")
+    os.register_at_fork(after_in_parent=_resume_work, after_in_child=_reset_all)
+    os.register_at_fork(after_in_parent=_resume_work)  # in case Ctrl-C ends the first

@@ -123,4 +123,5 @@ def _forget_another_threads_sections() -> None:
         gate.remove()
 
 
-os.register_at_fork(after_in_child=_forget_another_threads_sections)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_another_threads_sections)

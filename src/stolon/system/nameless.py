@@ -8,7 +8,7 @@ import tempfile
 from io import FileIO
 from pathlib import Path
 
-from stolon.system.libc import LIBC
+from stolon.system.native import files as native
 
 SPARE_FOLDERS = (None, "/var/tmp")  # the temporary folder, which is often memory, and one that seldom is
 _MEMORY_FILE_SYSTEMS = (0x01021994, 0x858458F6)  # tmpfs and ramfs
@@ -18,9 +18,10 @@ def on_disk(folder: Path | None = None) -> FileIO | None:
     """In the cache's `folder` if it can be. None if no disk can be written, as in a read-only container."""
     for candidate in (folder, *SPARE_FOLDERS) if folder else SPARE_FOLDERS:
         try:
-            with tempfile.TemporaryFile(dir=candidate) as file:
-                if isinstance(candidate, Path) or not _is_memory(file.fileno()):
-                    return FileIO(os.dup(file.fileno()), "r+")
+            file = native.nameless_file(candidate or tempfile.gettempdir())
+            if isinstance(candidate, Path) or not _is_memory(file.fileno()):
+                return file
+            file.close()
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -37,5 +38,7 @@ def in_memory() -> FileIO:
 def _is_memory(descriptor: int) -> bool:
     if sys.platform != "linux":
         return False
+    from stolon.system.posix.libc import LIBC
+
     status = (ctypes.c_ulong * 32)()  # a `struct statfs`, which begins with the type
     return not LIBC.fstatfs(descriptor, status) and status[0] in _MEMORY_FILE_SYSTEMS

@@ -1,49 +1,54 @@
 """Virtual memory: mappings, and which of their pages stay resident."""
 
-import ctypes
 import mmap
 import os
-from contextlib import suppress
-from ctypes import c_size_t, c_void_p
-from functools import cache
-from pathlib import Path
+import sys
 from typing import Self
 
-from stolon.system.finalisers import finalise
-from stolon.system.libc import LIBC
+import numpy as np
 
-PAGE = mmap.PAGESIZE
+from stolon.system.finalisers import finalise
+from stolon.system.native import memory as native
+
+PAGE = mmap.PAGESIZE  # 16 KiB on Apple's processors
 HUGE_PAGE = 2 << 20
+
+trim_heap = native.trim_heap
 
 
 class Pages:
     """An allocator of the operating system's memory. A page costs nothing until it is touched."""
 
     def __init__(self) -> None:
-        self._mappings: dict[int, tuple[mmap.mmap, int]] = {}
+        self._mappings: dict[int, tuple[int, int]] = {}
+        finalise(self, _unmap_all, self._mappings, at_exit=False)
 
     def allocate(self, nbytes: int, alignment: int) -> int:
         slack = HUGE_PAGE if nbytes >= HUGE_PAGE else 0
+        if (size := nbytes + slack) > sys.maxsize:
+            raise MemoryError
         try:
-            mapping = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except (OSError, OverflowError) as error:
+            start = native.map_fresh(size)
+        except OSError as error:
             raise MemoryError from error
-        start = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         address = start + -start % (slack or 1)
+        self._mappings[address] = start, size
         if slack:
-            with suppress(AttributeError, OSError):  # only a hint, and only on Linux
-                mapping.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page at the end would pass what was asked for
-                mapping.madvise(mmap.MADV_HUGEPAGE, address - start, nbytes - nbytes % HUGE_PAGE)
-        self._mappings[address] = mapping, start
+            native.prefer_huge_pages(start, size, False)  # one at the end would pass what was asked for
+            native.prefer_huge_pages(address, nbytes - nbytes % HUGE_PAGE, True)
         return address
 
     def free(self, address: int) -> None:
-        self._mappings.pop(address)[0].close()
+        native.unmap_fresh(*self._mappings.pop(address))
 
-    def release(self, region: int, address: int, nbytes: int) -> None:
-        """Give whole pages of a region back. They return, zeroed, when they are next touched."""
-        mapping, start = self._mappings[region]
-        mapping.madvise(mmap.MADV_DONTNEED, address - start, nbytes)
+    def release(self, address: int, nbytes: int) -> None:
+        """Give whole pages back. They return, zeroed, when they are next touched."""
+        native.discard(address, nbytes)
+
+
+def _unmap_all(mappings: dict[int, tuple[int, int]]) -> None:
+    for mapping in mappings.values():
+        native.unmap_fresh(*mapping)
 
 
 class FileMapping(mmap.mmap):
@@ -52,42 +57,23 @@ class FileMapping(mmap.mmap):
     def __new__(cls, descriptor: int) -> Self:
         return super().__new__(cls, descriptor, 0, access=mmap.ACCESS_READ)
 
-    def page_out(self, start: int, end: int) -> None:
-        """Those bytes and their neighbours, which a fault maps too, up to a huge page away."""
-        start = max(0, start - HUGE_PAGE) // PAGE * PAGE
-        with suppress(OSError):  # which it is if the process has locked its memory
-            self.madvise(mmap.MADV_DONTNEED, start, end + HUGE_PAGE - start)
+    def page_out(self, low: int, high: int) -> None:
+        """The bytes between two addresses, and their neighbours up to a huge page, which a fault maps too."""
+        origin = np.frombuffer(self, np.uint8).ctypes.data
+        start = max(origin, low - HUGE_PAGE) // PAGE * PAGE
+        native.page_out(start, min(high + HUGE_PAGE, origin + len(self)) - start)
 
 
 class BareMapping:
     """A whole file, to read. Python's own `mmap` would hold a second descriptor, and not lend it out."""
 
     def __init__(self, descriptor: int) -> None:
-        self.size, LIBC.mmap.restype = os.fstat(descriptor).st_size, c_void_p
-        size = c_size_t(self.size)
-        self.address: int = LIBC.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, c_size_t(0))
-        if self.address == c_void_p(-1).value:
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
-        finalise(self, LIBC.munmap, c_void_p(self.address), size, at_exit=False)
-
-
-def trim_heap() -> None:
-    if trim := getattr(LIBC, "malloc_trim", None):  # glibc keeps freed memory resident
-        trim(0)
+        self.size = os.fstat(descriptor).st_size
+        self.address = native.map_file(descriptor, self.size)
+        finalise(self, native.unmap_file, self.address, self.size, at_exit=False)
 
 
 def page_out_code(library: str) -> None:
     """Code is never written, so its pages simply come back from the file if the library is used again."""
-    for start, end in _code_of(library):
-        LIBC.madvise(c_void_p(start), c_size_t(end - start), mmap.MADV_DONTNEED)
-
-
-@cache
-def _code_of(library: str) -> list[list[int]]:
-    maps = Path("/proc/self/maps")
-    mappings = (line.split() for line in maps.read_bytes().splitlines()) if maps.exists() else ()
-    return [
-        [int(address, 16) for address in span.split(b"-")]
-        for span, access, *_, file in mappings
-        if access == b"r-xp" and file.endswith(f"/lib{library}.so".encode())
-    ]
+    for part in native.code_of(library):
+        native.page_out(*part)

@@ -10,25 +10,22 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from stolon.system import forks
 from stolon.system.interrupts import deferred
-from stolon.system.libc import LIBC
 
 _PR_SET_PDEATHSIG = 1
 
 
 def start_python(*arguments: str, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-P", *arguments],
-        stdin=subprocess.PIPE,
-        env={**os.environ, **environment},
-        # Out of Ctrl-C's reach, and hung up by the system if it is orphaned while frozen.
-        # A new session would also escape this process's `nice`.
-        process_group=0,
-        **options,
-    )
+    """Out of Ctrl-C's reach, and hung up by the system if it is orphaned while frozen."""
+    if sys.platform == "win32":
+        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+    else:
+        options["process_group"] = 0  # a new session would also escape this process's `nice`
+    command, variables = [sys.executable, "-P", *arguments], {**os.environ, **environment}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, **options)
 
 
 class Child:
@@ -47,7 +44,7 @@ class Child:
         self._process.returncode = 0  # it is not this process's to kill or to wait for
 
     def send(self, line: str) -> None:
-        with self._lock, suppress(BrokenPipeError, ValueError):  # it has ended, which `ending` tells
+        with self._lock, suppress(OSError, ValueError):  # it has ended, which `ending` tells
             self._lifeline.write(f"{line}\n".encode())
 
     @deferred()  # or `poll` may keep a lock that `kill` needs
@@ -77,22 +74,41 @@ def _search_path() -> str:
     return os.pathsep.join(folders if home in folders else [home, *folders])
 
 
-def wake_when_orphaned() -> None:
-    """For a `Child` to call, so that it lives to tidy up even if it is stopped when its parent ends."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a stopped orphan is sent it
-    if prctl := getattr(LIBC, "prctl", None):
-        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+def take_lifeline() -> BinaryIO:
+    """A `Child`'s standard input. The child then lives to tidy up, even if it is stopped when that ends."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a stopped orphan is sent it
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+    # On Windows a library that is being loaded looks at the standard input, and would wait behind a reader.
+    lifeline = os.fdopen(os.dup(0), "rb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return lifeline
 
 
-def freeze(process: subprocess.Popen[bytes]) -> None:
-    process.send_signal(signal.SIGSTOP)
-
-
-def thaw(process: subprocess.Popen[bytes]) -> None:
-    process.send_signal(signal.SIGCONT)
+def set_frozen(process: subprocess.Popen[bytes], is_frozen: bool) -> None:
+    if sys.platform == "win32":
+        for member in _with_children(process.pid) if process.poll() is None else ():
+            (member.suspend if is_frozen else member.resume)()
+    else:
+        process.send_signal(signal.SIGSTOP if is_frozen else signal.SIGCONT)
 
 
 def peak_memory(pid: int | None = None) -> int:
-    """A process's most resident bytes. `getrusage` would count its parent's peak too, and psutil has none."""
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid or 'self'}/status").read_text())
-    return int(kibibytes) * 1024
+    """A process's most resident bytes. Of another process, macOS tells only how many it has now."""
+    if sys.platform == "linux":  # where `getrusage` would count the parent's peak too, and psutil has none
+        (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid or 'self'}/status").read_text())
+        return int(kibibytes) * 1024
+    if sys.platform == "darwin" and pid is None:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return max(int(getattr(usage := x.memory_info(), "peak_wset", usage.rss)) for x in _with_children(pid))
+
+
+def _with_children(pid: int | None) -> list[Any]:
+    """On Windows, a virtual environment's Python only starts the real one."""
+    import psutil
+
+    return [process := psutil.Process(pid), *(process.children() if pid else ())]

@@ -4,17 +4,21 @@ The standard library takes and releases the lock of a `Condition` in Python code
 Ctrl-C there leaves the lock held for good, or releases it twice.
 """
 
+import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from time import monotonic
+from time import perf_counter
 from typing import TypeVar
 
 from stolon.system import forks
 from stolon.system.interrupts import POLL_SECONDS, allowed, deferred
 
 _Result = TypeVar("_Result")
+# On Windows, Ctrl-C does not end the wait for a lock.
+_LONGEST_SLEEP = POLL_SECONDS if sys.platform == "win32" else threading.TIMEOUT_MAX
 
 
 class Monitor:
@@ -37,17 +41,20 @@ class Monitor:
     def wait(self, timeout: float | None = None) -> None:
         (waiter := threading.Lock()).acquire()
         self._waiters.add(waiter)
+        deadline = perf_counter() + (math.inf if timeout is None else timeout)
         self._lock.release()
         try:
             with allowed():
-                waiter.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+                while (left := deadline - perf_counter()) > 0:
+                    if waiter.acquire(timeout=min(left, _LONGEST_SLEEP)):
+                        break
         finally:
             self._lock.acquire()
             self._waiters.discard(waiter)
 
     def wait_for(self, predicate: Callable[[], object], timeout: float = float("inf")) -> bool:
-        deadline = monotonic() + timeout
-        while not (holds := predicate()) and (left := deadline - monotonic()) > 0:
+        deadline = perf_counter() + timeout
+        while not (holds := predicate()) and (left := deadline - perf_counter()) > 0:
             self.wait(left)
         return bool(holds)
 

@@ -2,11 +2,13 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import llvmlite.binding as llvm
 
+from stolon.backends.cpu.target import host_target
+from stolon.system.calls import imports_of
 from stolon.system.pages import page_out_code
 
 LIBRARIES_PER_LINKER = 16  # it keeps some KiB of each that it ever linked, so it is replaced now and then
@@ -23,11 +25,15 @@ class LinkedCode:
     """
 
     def __init__(
-        self, objects: Iterable[bytes], names: Iterable[str], others: Mapping[str, int] = {}
+        self, objects: Sequence[bytes], names: Iterable[str], others: Mapping[str, int] = {}
     ) -> None:
         self._others = others
         _unlink_the_unused()
-        library = llvm.JITLibraryBuilder().add_current_process()
+        library = llvm.JITLibraryBuilder()
+        if (imports := imports_of(objects)) is None:
+            library.add_current_process()
+        for name, address in (imports or {}).items():
+            library.import_symbol(name, address)
         for image in objects:
             library.add_object_img(image)
         for name in names:
@@ -44,10 +50,10 @@ class LinkedCode:
 
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> llvm.LLJIT:
-    """It reports a symbol that it cannot resolve, where LLVM's older loader crashes."""
+    """JITLink reports a symbol that it cannot resolve. llvmlite has only the older loader on Windows."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=host_target().system != "windows")
 
 
 def _unlink_the_unused() -> None:

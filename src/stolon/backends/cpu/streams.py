@@ -105,4 +105,4 @@ class Stream:
             try:
                 work()
             finally:
-                mark.set_result(time.monotonic_ns())
+                mark.set_result(time.perf_counter_ns())

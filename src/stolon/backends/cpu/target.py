@@ -4,15 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
-import numpy as np
 
 from stolon.core.dtypes import DType
 from stolon.core.errors import InputError
+from stolon.system.cores import arm_features
 
 _V2 = "sse2 sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf"
 _V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
-_ARM_FEATURES = {"ASIMD": "+neon", "ASIMDDP": "+dotprod"}  # NumPy's names and LLVM's
 
 # These take dot products of bfloat16 pairs as often as float32 multiply-adds, which doubles the products.
 # Intel's and Apple's cores have the instruction too, but do less with it than in float32.
@@ -23,6 +22,8 @@ LEVELS = {
     "x86-64-v4": ("x86_64", "x86-64-v4", _V4),
     "x86-64-v3": ("x86_64", "x86-64-v3", _V3),
     "x86-64-v2": ("x86_64", "x86-64-v2", _V2),
+    "armv8.6-a": ("aarch64", "generic", "neon dotprod i8mm"),
+    "armv8.4-a": ("aarch64", "generic", "neon dotprod"),
     "armv8-a": ("aarch64", "generic", "neon"),
 }
 
@@ -36,8 +37,7 @@ class Target:
 
     def at_precision(self, precision: str) -> "Target":
         """It stays the same, and so shares its programs, unless the processor gains from `precision`."""
-        # A hypervisor may hide an x86 feature. On Arm, LLVM knows this one only from the core's name.
-        gains = self.cpu in _GAIN_FROM_BF16 and (self.has("avx512bf16") or not self.is_x86)
+        gains = self.cpu in _GAIN_FROM_BF16 and (self.has("avx512bf16") or self.has("bf16"))
         return replace(self, allows_bf16=precision == "bf16" and gains)
 
     def has(self, feature: str) -> bool:
@@ -46,6 +46,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def system(self) -> str:
+        return next((name for name in ("windows", "darwin") if name in self.triple), "linux")
 
     @property
     def converts_float16(self) -> bool:
@@ -76,12 +80,12 @@ class Target:
 
 @cache
 def host_target() -> Target:
-    features = tuple(llvm.get_host_cpu_features().flatten().split(","))
-    # LLVM does not look for the dot product on Arm, and on some systems finds no feature at all.
-    simd = np.show_config("dicts").get("SIMD Extensions", {})
-    found = (*simd.get("baseline", ()), *simd.get("found", ()))
-    features += tuple(_ARM_FEATURES[name] for name in found if name in _ARM_FEATURES)
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if "windows" in triple:  # its calling convention in ELF, since COFF's tables need a linked image
+        triple += "-elf"
+    if not triple.startswith("x86_64"):
+        return Target(triple, cpu, tuple(f"+{name}" for name in arm_features()))
+    return Target(triple, cpu, tuple(llvm.get_host_cpu_features().flatten().split(",")))
 
 
 def named_target(name: str) -> Target:

@@ -10,7 +10,7 @@ from typing import Any
 from stolon.cli.timing import worker
 from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
-from stolon.system.processes import freeze, peak_memory, start_python, thaw
+from stolon.system.processes import peak_memory, set_frozen, start_python
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,16 @@ class Engine:
         process = self._process
         assert process.stdin
         assert process.stdout
-        thaw(process)
+        set_frozen(process, False)
         try:
             worker.send(request, process.stdin)
             reply = pickle.load(process.stdout)
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError) as error:
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
             raise StolonError(f"{self.name} died with the exit status {process.wait()}") from error
         if isinstance(reply, Exception):
             raise StolonError(f"{self.name} failed: {reply}")
         # Idle thread pools spin, and would take cores from the engine whose turn is next.
-        freeze(process)
+        set_frozen(process, True)
         return reply
 
 

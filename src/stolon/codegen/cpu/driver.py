@@ -24,10 +24,9 @@ from stolon.backends.cpu.abi import (
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
 from stolon.codegen.builder.values import Index, Reg, Variable, larger, select, smaller
-from stolon.codegen.cpu import machine
+from stolon.codegen.cpu import machine, system_calls
 from stolon.codegen.cpu.transfers import transfer_kernels
 from stolon.core.dtypes import BOOL, I32, I64
-from stolon.system import libc
 
 SLICE_NS = 20_000_000  # Python handles signals and timeouts at least this often
 SPIN_NS = 1_000_000  # an idle worker sleeps after this long
@@ -68,13 +67,13 @@ def _run(target: Target) -> LlvmDefinition:
         choices = CpuPointer.at(table[TableField.BASES], I32)
         with f.loop(0, length) as i:
             workspace[i] = table[TableField.WORDS + i] + bases[choices[i].to(I64)]
-        workspace[CLOCK] = _now(f)
+        workspace[CLOCK] = system_calls.now(f)
         f.return_if(position.get() < 0, 0)
         position.set(FIRST_RECORD)
 
     pool = CpuPointer.at(table[TableField.POOL], I64)
     scratch = workspace.address + table[TableField.SCRATCH]
-    deadline, backwards, operations = _now(f) + SLICE_NS, f.variable(0), f.variable(0)
+    deadline, backwards, operations = system_calls.now(f) + SLICE_NS, f.variable(0), f.variable(0)
     with f.repeat() as leave_if:
         record = workspace + (here := position.get())
         leave_if(record[Record.KERNEL].equals(int(Opcode.END)))
@@ -82,7 +81,7 @@ def _run(target: Target) -> LlvmDefinition:
         with f.when(is_launch):
             failed = _launch_all(pool, record, scratch, table[TableField.SCRATCH_STRIDE], backwards.get())
             f.return_if(failed > 0, ~(failed << 32 | here))
-            now.set(_now(f))
+            now.set(system_calls.now(f))
             record[Record.NANOSECONDS] += now.get() - workspace[CLOCK]
             record[Record.TIMES] += 1
             workspace[CLOCK] = now.get()
@@ -91,7 +90,7 @@ def _run(target: Target) -> LlvmDefinition:
             position.set(_operate(workspace, here, backwards))
             operations.set((operations.get() + 1) % OPERATIONS_PER_POLL)
             with f.when(operations.get().equals(0)):  # a loop need not launch anything
-                now.set(_now(f))
+                now.set(system_calls.now(f))
         with f.when((now.get() > 0) & ~workspace[position.get()].equals(int(Opcode.END))):
             urgency = CpuPointer.at(pool[PoolField.TOP_PRIORITY], I64).load_atomic()
             f.return_if((now.get() > deadline) | (urgency > f.parameters[4]), position.get())
@@ -169,9 +168,9 @@ def _share(target: Target) -> LlvmDefinition:
         _queue(pool, thread).release(end << 32 | first)
     (pool + PoolField.EPOCH).add_atomic(1)
     with f.when((pool + PoolField.SLEEPERS).load_atomic() > 0):
-        f.call(libc.LOCK, [(pool + PoolField.MUTEX).address], I32)
-        f.call(libc.UNLOCK, [(pool + PoolField.MUTEX).address], I32)
-        f.call(libc.WAKE_ALL, [(pool + PoolField.WAKE).address], I32)
+        system_calls.lock(f, (pool + PoolField.MUTEX).address)
+        system_calls.unlock(f, (pool + PoolField.MUTEX).address)
+        system_calls.wake_all(f, (pool + PoolField.WAKE).address)
     f.call("drain", [pool.address, 0])
     spins = f.variable(0)
     with f.repeat() as leave_if:
@@ -218,17 +217,17 @@ def _work(target: Target) -> LlvmDefinition:
         seen = epoch.load_atomic()
         stop_if((pool + PoolField.STOP).load_atomic() > 0)
         f.call("drain", [pool.address, me])
-        spins, bedtime = f.variable(0), _now(f) + SPIN_NS
+        spins, bedtime = f.variable(0), system_calls.now(f) + SPIN_NS
         with f.repeat() as wake_if:
             wake_if(~epoch.load_atomic().equals(seen))
             spins.set(_relax(f, spins.get()))
-            with f.when(spins.get().equals(0)), f.when(_now(f) > bedtime):
-                f.call(libc.LOCK, [mutex], I32)
+            with f.when(spins.get().equals(0)), f.when(system_calls.now(f) > bedtime):
+                system_calls.lock(f, mutex)
                 (pool + PoolField.SLEEPERS).add_atomic(1)
                 with f.when(epoch.load_atomic().equals(seen)):
-                    f.call(libc.SLEEP, [(pool + PoolField.WAKE).address, mutex], I32)
+                    system_calls.sleep(f, (pool + PoolField.WAKE).address, mutex)
                 (pool + PoolField.SLEEPERS).add_atomic(-1)
-                f.call(libc.UNLOCK, [mutex], I32)
+                system_calls.unlock(f, mutex)
     return f.finish("work")
 
 
@@ -252,11 +251,5 @@ def _relax(f: LlvmFunction, spins: Reg) -> Reg:
         f.call_void("llvm.aarch64.hint", ["i32 1"])
     spins = (spins + 1) % SPINS_BEFORE_YIELD
     with f.when(spins.equals(0)):
-        f.call(libc.YIELD_CORE, [], I32)
+        system_calls.yield_core(f)
     return spins
-
-
-def _now(f: LlvmFunction) -> Reg:
-    timespec = CpuPointer(f, I64, f.stack(I64, 2).name)
-    f.call(libc.READ_CLOCK, [f"i32 {libc.MONOTONIC_CLOCK}", str(timespec)], I32)
-    return timespec[0] * 1_000_000_000 + timespec[1]

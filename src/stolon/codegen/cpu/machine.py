@@ -44,8 +44,10 @@ def _translate(units: Sequence[LlvmDefinition], target: Target, *, to_object: bo
     }
     text = "\n".join([header, *declared.values(), *(unit.text for unit in units)])
     processor = target.triple.encode(), target.cpu.encode(), ",".join(target.features).encode()
+    # The loader on Windows may put code and constants more than 2 GiB apart, and would not say so.
+    addressing = (b"static", b"large") if target.system == "windows" else (b"pic", b"small")
     with ExitStack() as owned:
-        machine = _call("CreateTargetMachine", family, *processor, 2, b"pic", b"small", 0, 0, b"")
+        machine = _call("CreateTargetMachine", family, *processor, 2, *addressing, 0, 0, b"")
         owned.callback(_call, "DisposeTargetMachine", machine)
         owned.callback(_call, "ContextDispose", context := _call("ContextCreate"))
         module = _checked("ParseAssembly", context, text.encode())

@@ -8,20 +8,20 @@ from stolon.backends.cpu.abi import PANEL_CHUNK, TRANSFER_BLOCK, TRANSFER_FAILED
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.llvm import CpuPointer, LlvmDefinition, LlvmFunction
 from stolon.codegen.builder.values import Reg, select, smaller
+from stolon.codegen.cpu import system_calls
 from stolon.core.dtypes import I32, I64, U8
-from stolon.system import libc
 
 
 def transfer_kernels(target: Target) -> list[LlvmDefinition]:
-    blocks = _blocks(target, "read_blocks", libc.READ_AT), _blocks(target, "write_blocks", libc.WRITE_AT)
+    blocks = _blocks(target, "read_blocks", writes=False), _blocks(target, "write_blocks", writes=True)
     return [*blocks, _prefetch(target), _rows(target), _copy(target)]
 
 
-def _blocks(target: Target, name: str, call: str) -> LlvmDefinition:
+def _blocks(target: Target, name: str, *, writes: bool) -> LlvmDefinition:
     f = LlvmFunction(target, 4)
     file, offset, size, memory = _arguments(f, 4)
     start, end = f.parameters[1] * TRANSFER_BLOCK, smaller(f.parameters[2] * TRANSFER_BLOCK, size)
-    _move(f, call, file, memory + start, end - start, offset + start)
+    _move(f, file, memory + start, end - start, offset + start, writes=writes)
     return f.finish(name)
 
 
@@ -36,10 +36,7 @@ def _copy(target: Target) -> LlvmDefinition:
 
 def _prefetch(target: Target) -> LlvmDefinition:
     f = LlvmFunction(target, 4)
-    if libc.WILL_NEED is not None:
-        file, offset, size = _arguments(f, 3)
-        with f.when(size > 0):  # a length of 0 would mean the rest of the file
-            f.call(libc.ADVISE, [file, offset, size, f"i32 {libc.WILL_NEED}"], I32)
+    system_calls.prefetch(f, *_arguments(f, 3))
     return f.finish("prefetch_blocks")
 
 
@@ -59,10 +56,10 @@ def _rows(target: Target) -> LlvmDefinition:
         panel, own = offset + row // width * width * row_bytes, chunk + row % width * itemsize
         destination = CpuPointer.at(result, U8) + unit * row_bytes
         with f.when(width.equals(1)):
-            _move(f, libc.READ_AT, file, destination.address, row_bytes, panel)
+            _move(f, file, destination.address, row_bytes, panel)
         with f.when(width > 1), f.loop(0, row_bytes, share) as done:
             size = smaller(row_bytes - done, share)
-            _move(f, libc.READ_AT, file, chunk.address, size * width, panel + done * width)
+            _move(f, file, chunk.address, size * width, panel + done * width)
             with f.loop(0, size, itemsize) as at, f.loop(0, itemsize) as byte:
                 destination[done + at + byte] = own[at * width + byte]
     return f.finish("read_rows")
@@ -73,11 +70,11 @@ def _arguments(f: LlvmFunction, count: int) -> list[Reg]:
     return [CpuPointer.at(file, I64).load().to(I32), *others]
 
 
-def _move(f: LlvmFunction, call: str, file: Reg, memory: Reg, size: Reg, offset: Reg) -> None:
+def _move(f: LlvmFunction, file: Reg, memory: Reg, size: Reg, offset: Reg, *, writes: bool = False) -> None:
     """The system may move less than it was asked to."""
     done = f.variable(0)
     with f.repeat() as leave_if:
         leave_if(done.get() >= size)
-        moved = f.call(call, [file, memory + done.get(), size - done.get(), offset + done.get()])
+        moved = system_calls.move(f, file, memory + (at := done.get()), size - at, offset + at, writes=writes)
         f.return_if(moved <= 0, TRANSFER_FAILED)
         done.set(done.get() + moved)

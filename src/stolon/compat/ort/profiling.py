@@ -34,7 +34,7 @@ class Profile:
 
     def __init__(self, prefix: str) -> None:
         self._recording = _RECORDINGS.get(cpu().trace) or _Recording()
-        self._start = (time.monotonic_ns() - self._recording.trace.origin) / 1000
+        self._start = (time.perf_counter_ns() - self._recording.trace.origin) / 1000
         self._path, self._process = f"{prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json", os.getpid()
         try:
             self._file = open_trace_file(self._path)

@@ -21,6 +21,7 @@ except ImportError as error:
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
+LOOPBACK = "127.0.0.1"  # for local stages, where there are no Unix sockets
 MOST_CONTROL_BYTES = 64 << 20
 SILENCE_SECONDS = 30  # after which TCP gives up on a peer that acknowledges nothing
 _NAME_BYTES = 12
@@ -34,7 +35,7 @@ def new_key() -> str:
     return zmq.curve_keypair()[1].decode()
 
 
-def private_folder() -> str:
+def private_folder() -> str | None:
     return socket_folder(_NAME_BYTES)
 
 

@@ -20,7 +20,7 @@ ORPHAN_SECONDS = 120  # after which a worker on a cluster gives up on a silent o
 
 
 class Bootstrap(NamedTuple):
-    """All that a new worker knows. It has a `folder` on the owner's machine, and a `key` on a cluster."""
+    """All that a new worker knows. It has a `folder` for Unix sockets, or a `key` for TCP."""
 
     number: int  # which no other worker of the job has had
     owner: str

@@ -52,8 +52,8 @@ def _lead_of(worker: Remote, stop: Stop) -> int:
     """How far its clock is ahead, to within half of the quickest round trip."""
     readings = []
     for _ in range(CLOCK_READINGS):
-        start = time.monotonic_ns()
+        start = time.perf_counter_ns()
         theirs: int = result_of(worker.ask("clock"), stop)
-        end = time.monotonic_ns()
+        end = time.perf_counter_ns()
         readings.append((end - start, theirs - (start + end) // 2))
     return min(readings)[1]

@@ -44,7 +44,7 @@ class Steps:
         """Whether the current step's results were sent."""
         step = self._current
         try:
-            start = time.monotonic_ns()
+            start = time.perf_counter_ns()
             if (feeds := self.edges.receive()) is None:
                 return False
             record_transfer("receive", start, step, feeds)
@@ -53,7 +53,7 @@ class Steps:
                 results = self._stage.run(feeds, self._stop)
             del feeds
             with self.sending:
-                start = time.monotonic_ns()
+                start = time.perf_counter_ns()
                 self.edges.send(step, results)
                 self.edges.drain()
                 record_transfer("send", start, step, results)

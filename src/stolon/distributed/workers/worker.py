@@ -11,11 +11,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from stolon.backends.cpu.device import cpu
 from stolon.distributed.transport.edges import Edges
-from stolon.distributed.transport.zeromq import ZeroMq, remove_folder
+from stolon.distributed.transport.zeromq import LOOPBACK, ZeroMq, remove_folder
 from stolon.distributed.workers import control
 from stolon.distributed.workers.control import Bootstrap, Inbox, Message, Outbox
 from stolon.distributed.workers.files import ReceivedSource
@@ -23,17 +23,17 @@ from stolon.distributed.workers.progress import Progress
 from stolon.distributed.workers.stage import LoadedStage, Settings
 from stolon.distributed.workers.steps import Steps
 from stolon.observe.trace import Trace
-from stolon.system.processes import wake_when_orphaned
+from stolon.system.processes import take_lifeline
 
 EVENTS_PER_MESSAGE = 20_000
 
 
 def main() -> None:
     """The bootstrap comes through standard input, which ends when the owner does."""
-    wake_when_orphaned()
-    if line := sys.stdin.readline():
+    pipe = take_lifeline()
+    if line := pipe.readline():
         given = Bootstrap(*json.loads(line))
-        lifeline = threading.Thread(target=_end_with_owner, args=[given], name="stolon-lifeline", daemon=True)
+        lifeline = threading.Thread(None, _end_with_owner, "stolon-lifeline", [given, pipe], daemon=True)
         lifeline.start()
         try:
             _serve(given, host=sys.argv[2])
@@ -43,8 +43,8 @@ def main() -> None:
         os._exit(1)  # whatever its other threads are doing
 
 
-def _end_with_owner(given: Bootstrap) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _end_with_owner(given: Bootstrap, pipe: BinaryIO) -> None:
+    pipe.read(1)
     for _ in range(10):  # other threads and workers may still be making sockets
         if given.folder and Path(given.folder).exists():
             remove_folder(given.folder)
@@ -54,14 +54,14 @@ def _end_with_owner(given: Bootstrap) -> None:
 def _serve(given: Bootstrap, host: str) -> None:
     """Load a stage and run its steps. On a cluster it returns if the owner falls silent, and else never.
 
-    `host` is this machine's address on the cluster's network.
+    `host` is this machine's address on the cluster's network, and empty if there is no cluster.
     """
-    network = ZeroMq.ipc(given.folder) if given.folder else ZeroMq.tcp(host, given.key or "")
+    network = ZeroMq.ipc(given.folder) if given.folder else ZeroMq.tcp(host or LOOPBACK, given.key or "")
     inbox, tell = Inbox(network), partial(Outbox(network, given.owner).send, worker=given.number)
     warnings.showwarning = lambda message, *_: tell("warning", text=str(message))
     tell("hello", address=inbox.address, echo=control.start_echo(network, given.owner))
     worker, requests = _Worker(network, tell), ThreadPoolExecutor(1, "stolon-requests")
-    while message := inbox.receive(None if given.folder else control.ORPHAN_SECONDS):
+    while message := inbox.receive(control.ORPHAN_SECONDS if host else None):
         match message.pop("kind"):
             case "checkup":  # a worker that is deadlocked with the GIL held gives no answer
                 tell("progress", stuck_at=worker.progress.stuck_at())
@@ -126,7 +126,7 @@ class _Worker:
         return self._stage.summary(shapes, specialise)
 
     def on_clock(self) -> int:
-        return time.monotonic_ns()
+        return time.perf_counter_ns()
 
     def on_trace(self) -> int:
         """Gives the time from which the trace counts."""

@@ -60,7 +60,7 @@ class DataQueue(Generic[_Slot]):
 
     def get(self, timeout: float | None) -> _Slot | None:
         """The next slot, or None at the end. A producer's exception comes after its last batch."""
-        start, depth = time.monotonic_ns(), len(self._ready)
+        start, depth = time.perf_counter_ns(), len(self._ready)
         slot = self._wait_for_slot(math.inf if timeout is None else timeout)
         if slot is not None and (trace := cpu().trace):
             trace.span("wait", "wait for data", start, depth=depth, model=self._model)
@@ -74,7 +74,7 @@ class DataQueue(Generic[_Slot]):
             self._changed.notify_all()
 
     def history(self) -> list[str]:
-        now = time.monotonic()
+        now = time.perf_counter()
         return [f"{when - now:+9.3f} s  {what}; {depth} queued" for when, what, depth in self._history.copy()]
 
     def _wait_for_slot(self, patience: float) -> _Slot | None:
@@ -135,7 +135,7 @@ class DataQueue(Generic[_Slot]):
             self._changed.notify_all()
 
     def _note(self, what: str) -> None:
-        self._history.append((time.monotonic(), what, len(self._ready)))
+        self._history.append((time.perf_counter(), what, len(self._ready)))
 
 
 def queued(

@@ -36,7 +36,7 @@ class LocalExecutor(Executor):
         self, fed: Fed, wanted: Wanted, request: Request, destinations: Destinations | None
     ) -> dict[str, Any]:
         """`submit` and `map` come through here too."""
-        start, trace, name = time.monotonic(), self.shared.host.trace, self.resources.name
+        start, trace, name = time.perf_counter(), self.shared.host.trace, self.resources.name
         self.shared.recorder.events.append((start, name, "began a run"))
         inputs, overridden = fed
         try:
@@ -128,7 +128,7 @@ class LocalExecutor(Executor):
 
     def upload(self, arrays: Mapping[int, Array], claim: object) -> list[Array]:
         """Copy feeds, given by their positions, to the devices that read them."""
-        start, shared, slots = time.monotonic_ns(), self.shared, dict(arrays)
+        start, shared, slots = time.perf_counter_ns(), self.shared, dict(arrays)
         homes = {position: self.variants.latest.home_of(position) for position in arrays}
         for device in set(homes.values()):
             group = {position: array for position, array in arrays.items() if homes[position] is device}

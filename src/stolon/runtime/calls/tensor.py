@@ -50,7 +50,7 @@ class Tensor:
         is_local = target is self.device
 
         def copy() -> None:
-            start = time.monotonic_ns()
+            start = time.perf_counter_ns()
             assign(*places)
             places.clear()  # so that whoever waited for the copy finds a dropped tensor's memory free
             if is_local and (trace := cpu().trace):
@@ -111,7 +111,7 @@ def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:
         raise InputError(f"a tensor holds numbers, not {host.dtype}")
     home = find_device(device)
     native = host.astype(host.dtype.newbyteorder("="), copy=False)
-    start, (memory,) = time.monotonic_ns(), copies(home, home.pool, [native], "a tensor")
+    start, (memory,) = time.perf_counter_ns(), copies(home, home.pool, [native], "a tensor")
     if trace := home.trace:  # a GPU has none, and a copy to one shows by itself
         trace.span("copy", f"copy to {home}", start, bytes=memory.nbytes)
     return Tensor(memory, home)

@@ -77,7 +77,7 @@ class _Submission:
         if timed:  # ties the device's clock to the host's
             self._marks.append((0, queue.native.mark()))
             self._marks[0][1].synchronize()
-        self._started = time.monotonic_ns()
+        self._started = time.perf_counter_ns()
 
     def feed(self, calls: Iterable[GpuCall]) -> None:
         table, queue = self._table, self._queue.native

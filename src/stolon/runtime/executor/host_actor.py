@@ -39,7 +39,7 @@ class HostActor:
         return set(symbols_within((self.step.operands, tuple(self.step.attrs.values()), guarded)))
 
     def fire(self, arrays: dict[int, Array], bindings: Bindings, request: Request) -> None:
-        step, start, memory = self.step, time.monotonic_ns(), self._resources.memory
+        step, start, memory = self.step, time.perf_counter_ns(), self._resources.memory
         read = arrays
         if self._weights:
             read = {slot: arrays[slot] for slot in self._reads}

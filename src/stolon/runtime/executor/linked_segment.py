@@ -57,7 +57,7 @@ class LinkedSegment:
         threads, host, priority = table.thread_pool, self.host, request.priority
         if not threads.started:
             threads.start()
-        started = time.monotonic_ns() if (trace := host.trace) else 0
+        started = time.perf_counter_ns() if (trace := host.trace) else 0
         outputs = EarlyOutputs(table, arrays, self.early, request) if request.on_finished else None
         while (position := threads.run(sized.address, workspace, arrays, position, priority)) > 0:
             if launch := table.launches.get(position):

@@ -28,10 +28,10 @@ class Deadline:
 
     def __init__(self, seconds: float) -> None:
         check_timeout(seconds)
-        self._seconds, self.at = seconds, time.monotonic() + seconds
+        self._seconds, self.at = seconds, time.perf_counter() + seconds
 
     def __call__(self) -> None:
-        if time.monotonic() > self.at:
+        if time.perf_counter() > self.at:
             raise Timeout(f"the run took longer than its timeout of {self._seconds:g} s")
 
 

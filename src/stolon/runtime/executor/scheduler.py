@@ -95,7 +95,7 @@ class Run:
                     with deferred(), suppress(RuntimeError):  # no thread is to be had: this one does it all
                         self._helpers.append(self._shared.helpers.submit(_help, weakref.ref(self)))
                 request = self._overlapping(index) if self._helpers else self._request
-            start = time.monotonic()
+            start = time.perf_counter()
             self._shared.recorder.events.append((start, actor.behaviour.name, "fired"))
             try:
                 actor.behaviour.fire(self._arrays, self._bindings, request)
@@ -104,7 +104,7 @@ class Run:
                     raise
                 self._fail(index, error)
             else:
-                actor.seconds = time.monotonic() - start
+                actor.seconds = time.perf_counter() - start
                 self._pass_on(index)
             if is_helper:
                 self._news.put(None)

@@ -55,7 +55,7 @@ class Reduction:
             if (end := min(self._next + self._size, len(self._flat))) > ready:
                 return
             request = self._ranks.start_sum(self._flat[self._next : end])
-            self._open.append((request, self._next // self._size, time.monotonic_ns()))
+            self._open.append((request, self._next // self._size, time.perf_counter_ns()))
             self._next = end
 
     def _retire(self) -> None:

@@ -101,9 +101,9 @@ class Ranks:
         return done
 
     def wait(self, request: Any, patience: float = np.inf) -> None:
-        start = time.monotonic()
+        start = time.perf_counter()
         while not self.is_done(request):
-            if (waited := time.monotonic() - start) > patience:
+            if (waited := time.perf_counter() - start) > patience:
                 self._abort()
             if waited > SPIN_SECONDS:  # another rank is compiling or saving, and may want this core
                 time.sleep(1e-4)

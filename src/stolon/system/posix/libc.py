@@ -1,0 +1,5 @@
+"""The C library."""
+
+import ctypes
+
+LIBC = ctypes.CDLL(None, use_errno=True)
