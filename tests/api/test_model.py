@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ import pytest
 import stolon
 from stolon.cache import Cache
 from tests.helpers.models import assert_close, parse, run_onnxruntime
+from tests.helpers.systems import forks, native_threads
 
 rng = np.random.default_rng(0)
 ENCODER = parse(
@@ -169,7 +169,7 @@ def test_runs_from_many_threads(model):
         assert all(map(same, pool.map(model.run, batches * 20), expected * 20))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@forks
 def test_runs_in_a_forked_child(model):
     given = feeds(8, 300)
     expected = model.run(given)
@@ -211,17 +211,14 @@ def test_summary(model):
 
 
 def test_close_ends_the_threads():
-    def threads():
-        return set(Path("/proc/self/task").iterdir())
-
     model = stolon.load(ENCODER, threads=4)
-    before = threads()
+    before = native_threads()
     model.run(feeds(8, 300))
-    workers = threads() - before
+    workers = native_threads() - before
     assert len(workers) == 3
     model.close()
     deadline = time.monotonic() + 10  # the kernel lists a thread for a moment after it was joined
-    while workers & threads():
+    while workers & native_threads():
         assert time.monotonic() < deadline
     with pytest.raises(stolon.StolonError, match="closed"):
         model.run(feeds())

@@ -1,8 +1,5 @@
 """A seeded random operator goes through one sequence, however the model is compiled and run."""
 
-import os
-import signal
-
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +7,7 @@ import pytest
 import stolon
 from stolon.frontend import subgraph
 from tests.helpers.models import parse, run_onnxruntime
-from tests.helpers.stages import is_alive, staged, wait_until
+from tests.helpers.stages import kill, staged
 
 f32 = np.float32
 WEIGHT = np.eye(32, dtype=f32)
@@ -157,8 +154,7 @@ def test_stages_keep_the_sequence_through_a_restart(sequence):
         assert [port.name for port in model.inputs] == list(feeds())
         assert model.summary({"x": (2, 32)}).output_shapes["plain"] == (4,)
         results = list(model.map([feeds()] * 2))
-        os.kill(victim := pids()[1], signal.SIGKILL)
-        wait_until(lambda: not is_alive(victim))
+        kill(pids()[1])
         results.append(model.run(feeds()))
     np.testing.assert_array_equal([*map(draws, results)], sequence)
 

@@ -15,6 +15,7 @@ from stolon import DeviceError
 from stolon.backends.discovery import drivers
 from stolon.backends.gpu.driver import DeviceAddress
 from tests.backends.rig import OPENCL, Rig, first_driver
+from tests.helpers.systems import forks
 
 
 @pytest.fixture(scope="module", params=["opencl", "cuda"])
@@ -113,7 +114,7 @@ def test_bad_code_and_bad_launches_are_device_errors(rig):
         rig.add(x, x, 1, threads=1 << 20)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@forks
 def test_a_forked_child_is_refused(rig):
     mark = rig.queue.mark()
     if not (child := os.fork()):

@@ -22,10 +22,17 @@ import pytest
 from stolon.cache import Cache, digests, packs
 from stolon.cache.partial_file import PartialFile
 from stolon.core.errors import StolonError
+from tests.helpers.systems import (
+    IS_WINDOWS,
+    as_root,
+    let_everyone_write,
+    let_the_clock_tick,
+    on_posix,
+    open_descriptors,
+)
 
 SIZE = 16384
 NOBODY = 65534
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as another user")
 
 
 @pytest.fixture
@@ -99,14 +106,6 @@ def flip(path, position):
         file.write(bytes([byte ^ 1]))
 
 
-def open_descriptors():
-    return len(list(Path("/dev/fd").iterdir()))
-
-
-def wait_for_a_tick(path):
-    time.sleep(0.06 if path.stat().st_ctime_ns % 10**9 else 2.1)
-
-
 def test_weights_and_payload_come_back(cache):
     matrix = np.arange(35, dtype=np.float32).reshape(5, 7)
     arrays = [
@@ -176,9 +175,10 @@ def test_the_environment_moves_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "café noir"))
     assert Cache().folder == tmp_path / "café noir"
     monkeypatch.setenv("STOLON_CACHE_DIR", "")
-    assert Cache().folder.name == "stolon"
+    assert "stolon" in Cache().folder.parts[-2:]
 
 
+@on_posix
 def test_a_user_without_a_home_goes_without_a_cache(monkeypatch):
     for name in ("STOLON_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
         monkeypatch.delenv(name, raising=False)
@@ -215,7 +215,7 @@ def test_variants_share_one_mapping_of_their_weights(cache):
 def test_a_digest_is_remembered_until_the_file_changes(cache, tmp_path, hashed):
     model = tmp_path / "model"
     model.write_bytes(b"one")
-    wait_for_a_tick(model)
+    let_the_clock_tick(model)
     assert (
         digest_of(model, cache) == digest_of(model, Cache(cache.folder)) == hashlib.sha256(b"one").hexdigest()
     )
@@ -233,7 +233,7 @@ def test_a_digest_is_remembered_until_the_file_changes(cache, tmp_path, hashed):
 def test_the_digest_of_a_file_changed_this_instant_is_not_remembered(cache, tmp_path, hashed, monkeypatch):
     model = tmp_path / "model"
     model.write_bytes(b"one")
-    monkeypatch.setattr(time, "time_ns", lambda: model.stat().st_ctime_ns + 1000)
+    monkeypatch.setattr(time, "time_ns", lambda: model.stat().st_mtime_ns + 1000)
     assert digest_of(model, cache) == digest_of(model, cache)
     assert hashed == ["model", "model"]
 
@@ -243,7 +243,8 @@ def test_threads_can_hash_one_open_file_where_nothing_is_remembered(tmp_path):
     (tmp_path / "model").write_bytes(content)
     with FileIO(tmp_path / "model") as file, ThreadPoolExecutor(4) as threads:
         found = set(threads.map(Cache(Path(os.devnull)).digest, [file] * 8))
-        assert (found, file.tell()) == ({hashlib.sha256(content).hexdigest()}, 0)
+        assert found == {hashlib.sha256(content).hexdigest()}
+        assert file.tell() == 0 or IS_WINDOWS  # where no fork shares it
 
 
 def test_any_flipped_byte_of_an_entry_is_noticed(cache):
@@ -264,7 +265,7 @@ DAMAGE = {
     "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
     "emptied": lambda path: os.truncate(path, 0),
     "missing": Path.unlink,
-    "writable by all": lambda path: path.chmod(0o666),
+    "writable by all": let_everyone_write,
 }
 
 
@@ -295,12 +296,14 @@ def test_an_abandoned_writer_leaves_nothing(cache):
     assert files(cache) == []
 
 
-@pytest.mark.parametrize(("owner", "step"), [(PartialFile, "write"), (PartialFile, "publish"), (os, "fsync")])
+@pytest.mark.parametrize(
+    ("owner", "step"), [(PartialFile, "write"), (PartialFile, "publish"), (packs, "flush")]
+)
 def test_a_full_disk_is_a_clear_error_that_leaves_nothing(cache, monkeypatch, owner, step):
     original = getattr(owner, step)
 
     def full_when_storing_the_entry(*arguments):
-        if owner is os or str(arguments[-1]).endswith(("code'", "entry")):
+        if owner is packs or str(arguments[-1]).endswith(("code'", "entry")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         original(*arguments)
 
@@ -310,6 +313,7 @@ def test_a_full_disk_is_a_clear_error_that_leaves_nothing(cache, monkeypatch, ow
     assert files(cache) == []
 
 
+@on_posix
 def test_a_write_cut_short_is_a_clear_error_that_leaves_nothing(cache, spawn):
     child = spawn(
         cache.folder,
@@ -388,6 +392,7 @@ def test_memos_unused_for_months_are_removed(cache):
     assert not memo.exists()
 
 
+@on_posix
 def test_the_cache_is_private(cache):
     store(cache, "a", weight(1))
     assert cache.folder.stat().st_mode & 0o777 == 0o700
@@ -397,11 +402,9 @@ def test_the_cache_is_private(cache):
 @pytest.mark.parametrize(
     "expose",
     [
-        pytest.param(lambda path: path.chmod(0o777), id="mode"),
-        pytest.param(lambda path: os.chown(path, NOBODY, NOBODY), id="owner", marks=needs_root),
-        pytest.param(
-            lambda path: (os.chown(path, 0, NOBODY), path.chmod(0o770)), id="group", marks=needs_root
-        ),
+        pytest.param(let_everyone_write, id="mode"),
+        pytest.param(lambda path: os.chown(path, NOBODY, NOBODY), id="owner", marks=as_root),
+        pytest.param(lambda path: (os.chown(path, 0, NOBODY), path.chmod(0o770)), id="group", marks=as_root),
     ],
 )
 def test_a_folder_that_others_can_write_is_not_used(cache, expose):
@@ -430,7 +433,7 @@ def test_a_cache_that_cannot_exist_still_gives_working_entries(tmp_path, monkeyp
     assert (entries(cache, "a"), cache.clear()) == ([], 0)
 
 
-@needs_root
+@as_root
 def test_a_copy_of_roots_cache_serves_another_user_read_only(cache, spawn):
     store(cache, "a", weight(1))
     with tempfile.TemporaryDirectory() as image:  # Unlike `tmp_path`, another user can reach this.

@@ -207,7 +207,10 @@ def test_the_host_decides(stages):
     [
         (processor("znver4", "x86-64-v4", "+avx512bf16"), "vdpbf16ps"),
         (processor("znver5", "x86-64-v4", "+avx512bf16"), "vdpbf16ps"),
-        *((processor(f"neoverse-{core}", "armv8-a"), "bfdot") for core in ("v1", "v2", "v3", "n2", "n3")),
+        *(
+            (processor(f"neoverse-{core}", "armv8-a", "+bf16"), "bfdot")
+            for core in ("v1", "v2", "v3", "n2", "n3")
+        ),
     ],
     ids=lambda x: getattr(x, "cpu", x),
 )

@@ -31,6 +31,7 @@ from tests.helpers.stages import (
     wait_until,
     workers_of,
 )
+from tests.helpers.systems import forks
 
 # It runs for as long as it is told to.
 SPINNER = parse(
@@ -196,7 +197,7 @@ def test_the_profile_tells_of_a_slow_source(three, tmp_path):
     assert re.search(r"stage 0 of the model: 3 runs.*bound by data", str(trace))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@forks
 def test_a_forked_child_neither_uses_nor_ends_the_workers(three):
     before = workers_of(os.getpid())
     if (child := os.fork()) == 0:

@@ -255,10 +255,9 @@ def test_an_endless_loop_starts_without_onnx_and_honours_ctrl_c(tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(parse(ENDLESS).SerializeToString())
     stolon.load(path).close()
     script = f"""
-import signal, sys, stolon
+import signal, sys, threading, stolon
 model = stolon.load({str(path)!r}, threads=1)
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.alarm(1)
+threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
 try:
     model.run({{"x": [1.0, 2.0]}})
 except KeyboardInterrupt:

@@ -3,13 +3,14 @@
 import os
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
+import psutil
 
 import stolon
 from tests.helpers.models import parse
 
+WORKER = "stolon.distributed.workers.worker"
 WIDTH = 128
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {f"w{i}": RANDOM.standard_normal((WIDTH, WIDTH), np.float32) / 11 for i in range(6)}
@@ -40,24 +41,22 @@ def feeds_of(rows):
 def workers_of(parent):
     """The process of each stage that `parent` has started."""
     found = {}
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            words = (folder / "cmdline").read_text().split("\0")
-            if "stolon.distributed.workers.worker" in words and int(status_of(folder.name)[1]) == parent:
-                found[int(folder.name)] = int(
-                    words[words.index("stolon.distributed.workers.worker") + 1].split("-")[1]
-                )
+    for process in psutil.process_iter(["ppid"]):
+        with suppress(psutil.Error):
+            if process.info["ppid"] == parent and WORKER in (words := process.cmdline()):
+                found[process.pid] = int(words[words.index(WORKER) + 1].split("-")[1])
     return found
 
 
-def status_of(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-
-
 def is_alive(pid):
-    with suppress(OSError):
-        return status_of(pid)[0] != "Z" or len(list(Path(f"/proc/{pid}/task").iterdir())) > 1
+    with suppress(psutil.Error):
+        return (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     return False
+
+
+def kill(pid):
+    psutil.Process(pid).kill()
+    wait_until(lambda: not is_alive(pid))
 
 
 def wait_until(condition, seconds=10):

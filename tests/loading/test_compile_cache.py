@@ -2,11 +2,9 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +18,8 @@ from stolon.cli import tools
 from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.program import serialise
 from tests.helpers.models import load_for, parse
-from tests.helpers.stages import LAYERS, feeds_of, is_alive, staged, wait_until
+from tests.helpers.stages import LAYERS, feeds_of, kill, staged
+from tests.helpers.systems import let_the_clock_tick, on_linux
 
 X = {"x": np.ones((1, 64), np.float32)}
 WARM_START = """
@@ -67,15 +66,12 @@ def test_changed_weights_are_noticed(tmp_path, options):
     assert Cache().info().entries == 2
 
 
-@pytest.fixture(params=["disk", "tmpfs"])
+@pytest.fixture(params=["disk", pytest.param("tmpfs", marks=on_linux)])
 def models(request, tmp_path):
     """A folder for models, on each kind of file system."""
-    with tempfile.TemporaryDirectory(dir=tmp_path if request.param == "disk" else "/dev/shm") as name:
+    parent = tmp_path if request.param == "disk" else "/dev/shm"
+    with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as name:  # a test may map a file
         yield Path(name)
-
-
-def let_the_clock_tick(path):
-    time.sleep(0.06 if path.stat().st_ctime_ns % 10**9 else 2.1)
 
 
 def mapped_weight(path):
@@ -123,8 +119,7 @@ def test_a_stage_does_not_restart_on_weights_edited_through_a_mapping(tmp_path):
     weights *= 2
     with staged(tmp_path / "m.onnx") as (loaded, pids):
         weights *= 2
-        os.kill(victim := pids()[0], signal.SIGKILL)
-        wait_until(lambda: not is_alive(victim))
+        kill(pids()[0])
         with pytest.raises(stolon.ModelError, match="overwritten"):
             loaded.run(feeds_of(3))
 

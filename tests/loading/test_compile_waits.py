@@ -1,6 +1,5 @@
 """Whoever else compiles a model must not hang a forked child, nor a run that has a timeout."""
 
-import fcntl
 import multiprocessing
 import os
 import subprocess
@@ -16,10 +15,10 @@ from llvmlite.binding import ffi
 import stolon
 from stolon.cache import Cache
 from stolon.loading.onnx_compiler import OnnxCompiler
+from stolon.system.file_access import close_locked, open_locked
 from tests.helpers.models import assert_close, parse
 from tests.helpers.runtime import DENSE, HANG, STEP, dense, eventually, rows
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+from tests.helpers.systems import forks
 
 SUM = parse("g (float[N] a, float[M] b) => (float[?] y) { y = Add(a, b) }")
 BROADCAST = {"a": np.float32([1, 2]), "b": np.float32([5])}  # which needs another variant
@@ -59,9 +58,7 @@ def compiled_elsewhere(monkeypatch):
 
     def take_it_first(cache, family, *stop):
         if family not in asked:
-            lock = held.enter_context(cache._files.file(family, "lock").open("a"))
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+            held.callback(close_locked, open_locked(cache._files.file(family, "lock"), "a", wait=True))
             asked.append(family)
         return compiling(cache, family, *stop)
 
@@ -71,6 +68,7 @@ def compiled_elsewhere(monkeypatch):
 
 
 @pytest.mark.parametrize("during", ["a load", "a run"])
+@forks
 def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(threads, monkeypatch, during):
     def compile_slowly(*arguments):
         monkeypatch.setattr(OnnxCompiler, "compile", compile_quickly)
@@ -91,6 +89,7 @@ def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(threads, mon
     work.result(HANG)
 
 
+@forks
 def test_steady_loads_neither_starve_forks_nor_hang_their_children(threads):
     def load_for_ever():
         while not done.is_set():
@@ -106,6 +105,7 @@ def test_steady_loads_neither_starve_forks_nor_hang_their_children(threads):
     assert [load.exception(HANG) for load in loads] == [None, None]
 
 
+@forks
 def test_a_fork_does_not_wait_for_another_process(threads, monkeypatch):
     model = stolon.load(SUM)
     with compiled_elsewhere(monkeypatch) as asked:
@@ -137,6 +137,7 @@ os.fork() or os._exit(0)
 """
 
 
+@forks
 def test_a_fork_lets_a_compile_take_the_locks_of_a_download(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     subprocess.run(

@@ -20,8 +20,7 @@ from stolon.frontend.model_file import ModelFile
 from stolon.storage import pieces, scratch
 from stolon.storage.source import Source
 from tests.helpers.models import assert_close, parse, run_compiled, run_onnxruntime
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+from tests.helpers.systems import on_linux
 
 
 def normal(*shape, seed=0):
@@ -168,14 +167,16 @@ def test_spilled_constants_are_gone_after_loading(cramped, tmp_path):
         gc.enable()
 
 
-@pytest.mark.parametrize("step", ["os.pwrite", "os.ftruncate", "stolon.cache.packs.PackBuilder.write"])
+@pytest.mark.parametrize(
+    "step", ["storage.scratch.write_at", "storage.scratch.grow_sparsely", "cache.packs.PackBuilder.write"]
+)
 def test_a_full_disk_is_a_clear_error_that_leaves_nothing(cramped, tmp_path, monkeypatch, step):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     path = saved(MODELS["cast and scaled"], tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(step, full)
+        patch.setattr(f"stolon.{step}", full)
         with pytest.raises(stolon.StolonError, match=r"cache.*No space left.*STOLON_CACHE_DIR"):
             stolon.load(path)
     assert {file.suffix for file in cramped.iterdir()} <= {".stolon-digest"}  # the model's, not a write's
@@ -183,9 +184,9 @@ def test_a_full_disk_is_a_clear_error_that_leaves_nothing(cramped, tmp_path, mon
 
 
 PEAK = """
-import pathlib, sys, stolon
+import sys, stolon.system.processes
 stolon.load(sys.argv[1], threads=1)
-print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+print(stolon.system.processes.peak_memory())
 """
 
 
@@ -195,7 +196,7 @@ def test_the_first_load_never_holds_a_large_weight(tmp_path, monkeypatch, extern
     def peak(columns):
         weights = np.tile(normal(300, 1000), (1, columns // 1000))
         path = saved(product("n = Neg(w)", "n", w=weights), tmp_path, external)
-        return 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, path]))
+        return int(subprocess.check_output([sys.executable, "-c", PEAK, path]))
 
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "cache"))
     assert peak(100_000) - peak(1000) < 4 * 300 * 100_000 / 2

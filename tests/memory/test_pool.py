@@ -14,6 +14,7 @@ from stolon.memory.arrays import view
 from stolon.memory.free_list import FreeList
 from stolon.memory.pool import Block, Pool
 from tests.helpers.runtime import HANG, Ledger
+from tests.helpers.systems import forks
 
 SIZES = st.integers(0, 300) | st.integers(0, 40_000) | st.just(3 << 20)
 
@@ -207,7 +208,7 @@ def test_an_interruption_leaves_the_pool_whole(monkeypatch):
     assert pool.allocate(64, "a test").address == first.address + 64
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@forks
 def test_a_child_that_is_forked_during_a_change_can_allocate():
     pool = Pool()
     first = pool.allocate(64, "a test")

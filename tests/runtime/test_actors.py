@@ -1,7 +1,5 @@
 """The scheduler, on programs as they are compiled and on actors made to order."""
 
-import os
-import signal
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from types import SimpleNamespace
@@ -22,6 +20,7 @@ from stolon.runtime.executor.resources import MOST_HELPERS, SharedResources
 from stolon.runtime.executor.scheduler import Run
 from tests.helpers.models import assert_close, parse
 from tests.helpers.runtime import COUNTER, DENSE, FOREVER, HANG, LOOKUP, W, count_to, eventually, loop
+from tests.helpers.systems import press_ctrl_c
 
 TWO_LOOPS = parse(
     f"""g (float[N] x, int64 n, int64 m) => (float[N] y, float[N] z) {{
@@ -239,7 +238,7 @@ def test_an_endless_loop_can_be_ended(graph, ending, is_native, monkeypatch):
             eventually(stolon.device().default_stream.query)
             future.result()
         elif ending is KeyboardInterrupt:
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.05, press_ctrl_c).start()
         model.run(endless, timeout=0.05 if ending is stolon.Timeout else HANG)
 
     with pytest.raises(ending):

@@ -25,6 +25,7 @@ from tests.helpers.runtime import (
     held,
     rows,
 )
+from tests.helpers.systems import forks
 
 device = stolon.device("cpu")
 
@@ -161,7 +162,7 @@ def test_priorities_do_not_deadlock_on_a_bound_workspace():
     assert_close([future.result(HANG)["y"] for future in futures], [dense(rows(5000))] * 15)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@forks
 def test_a_forked_child_has_fresh_streams(model):
     def child():
         assert_close(model.submit(rows(2)).result(HANG).values(), [dense(rows(2))])

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from stolon.system.cores import available_cores, cpu_quota
+from tests.helpers.systems import on_linux
 
 V1 = "35 25 0:30 {} /sys/fs/cgroup/cpu,cpuacct rw,nosuid shared:9 - cgroup cgroup rw,cpu,cpuacct"
 V2 = "30 25 0:26 {} /sys/fs/cgroup rw,nosuid - cgroup2 cgroup2 rw,nsdelegate"
@@ -39,6 +40,7 @@ CASES = {  # the process's groups, the mounts, the files below /sys/fs/cgroup, a
 
 
 @pytest.mark.parametrize(("groups", "mounts", "files", "cores"), CASES.values(), ids=CASES)
+@on_linux
 def test_the_tightest_quota_above_the_process_is_found(tmp_path, groups, mounts, files, cores):
     own = {"proc/self/cgroup": "\n".join(groups), "proc/self/mountinfo": "\n".join(mounts)}
     for name, text in (own | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}).items():
@@ -52,7 +54,8 @@ def test_a_system_without_control_groups_has_no_quota(tmp_path):
 
 
 @pytest.mark.parametrize(("quota", "count"), [(0.5, 1), (2.5, 2), (64, 8), (math.inf, 8)])
+@on_linux
 def test_threads_default_to_the_whole_cores_of_the_quota(monkeypatch, quota, count):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr("stolon.system.cores.affinity", lambda: range(8))
     monkeypatch.setattr("stolon.system.cores.cpu_quota", lambda: quota)
     assert available_cores() == count

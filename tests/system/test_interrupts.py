@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from stolon.system import interrupts
+from tests.helpers.systems import forks
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +138,7 @@ def test_other_threads_neither_defer_nor_take_the_main_threads_ctrl_c():
         assert steps_until_interrupted(work) == [None]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@forks
 def test_a_child_of_another_thread_can_be_interrupted():
     def fork():
         if not (child := os.fork()):

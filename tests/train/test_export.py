@@ -15,6 +15,7 @@ from stolon.train import export as exporting
 from stolon.train.export import export
 from tests.helpers.models import parse
 from tests.helpers.small_run import contents, files_limited_to, fit, model, trainer
+from tests.helpers.systems import forks
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 160), np.float32)
@@ -146,7 +147,7 @@ def test_over_the_original_the_file_is_whole_at_every_moment(tmp_path, monkeypat
     onnx.checker.check_model(path)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@forks
 @pytest.mark.parametrize(("external", "renames"), [(False, 0), *((True, n) for n in range(4))])
 def test_the_next_export_removes_what_a_killed_one_left(tmp_path, external, renames):
     path, replace, count = tmp_path / "m.onnx", Path.replace, itertools.count()

@@ -20,7 +20,7 @@ from stolon.core.errors import StolonError
 from stolon.system import nameless
 from stolon.system.file_io import grow_sparsely, write_at
 from stolon.system.finalisers import finalise
-from stolon.system.pages import FileMapping, trim_heap
+from stolon.system.pages import MAPPINGS_PIN_FILES, FileMapping, trim_heap
 
 MOST_HELD_BYTES = 32 << 20
 FILE_BYTES = 256 << 20  # arrays share sparse files, since each file takes two descriptors
@@ -49,12 +49,13 @@ class Scratch:
         self._folder = folder
         self._held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
         self._latest: weakref.ref[_Spill] | None = None  # a file lasts only as long as its arrays
+        self._pins_files = False
 
     def map(self, file: FileIO) -> memoryview:
         if not os.fstat(file.fileno()).st_size:
             return memoryview(b"")
         mapping = MappedFile(file.fileno())
-        mapping.scratch = self
+        mapping.scratch, self._pins_files = self, MAPPINGS_PIN_FILES
         return memoryview(mapping)
 
     def assemble(self, shape: tuple[int, ...], dtype: DType, parts: Iterable[tuple[Box, Array]]) -> Array:
@@ -81,8 +82,8 @@ class Scratch:
 
     def sweep(self) -> None:
         """Free what only a finished compiler still holds. Its graphs are cycles, which may linger long."""
-        if self._held_bytes() > MOST_HELD_BYTES // 16 or self._latest:
-            self._latest = None
+        if self._held_bytes() > MOST_HELD_BYTES // 16 or self._latest or self._pins_files:
+            self._latest, self._pins_files = None, False
             gc.collect()
         trim_heap()
 

@@ -12,6 +12,7 @@ from stolon.system.native import memory as native
 
 PAGE = mmap.PAGESIZE  # 16 KiB on Apple's processors
 HUGE_PAGE = 2 << 20
+MAPPINGS_PIN_FILES = sys.platform == "win32"  # nobody can shorten or overwrite a file while it is mapped
 
 trim_heap = native.trim_heap
 

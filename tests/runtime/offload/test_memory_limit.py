@@ -1,6 +1,5 @@
 import errno
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -29,6 +28,7 @@ from tests.helpers.offloaded_models import DEEP, MIB, TABLE, U_SHAPED, WIDE, cha
 from tests.helpers.random_graphs import Sketch
 from tests.helpers.random_steps import STEPS
 from tests.helpers.runtime import COUNTER, HANG, Ledger, count_to, eventually, held
+from tests.helpers.systems import forks, on_linux
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "30"))
 
@@ -224,7 +224,10 @@ def test_a_limited_model_cannot_be_bound():
         model.bind(workspace=bytearray(MIB))
 
 
+@on_linux
 def test_a_full_disk_while_swapping_is_a_clear_error_and_leaves_nothing():
+    import resource
+
     feeds, folder = {"h0": noise(4096, 64)}, Path(os.environ["STOLON_CACHE_DIR"])
     with stolon.load(U_SHAPED, memory_limit=least_for(U_SHAPED, feeds)) as model:
         expected, before = model.run(feeds), set(folder.iterdir())
@@ -246,7 +249,7 @@ def test_a_full_disk_while_swapping_is_a_clear_error_and_leaves_nothing():
 @pytest.fixture(params=["nothing", "a tmpfs"])
 def read_only_root(request, tmp_path, monkeypatch):
     """The cache is cold, and no more than the parameter can be written."""
-    if not Path("/dev/shm").is_dir():
+    if sys.platform != "linux":
         pytest.skip("needs Linux")
     temporary_file = tempfile.TemporaryFile
 
@@ -340,7 +343,10 @@ def test_a_loop_is_not_charged_a_page_for_each_small_result():
     assert_close(run_within(model, {"x": x}, 2 * MIB)[0], [-x], 0)
 
 
+@on_linux
 def test_a_result_that_the_system_refuses_leaves_no_charge():
+    import resource
+
     model = parse("g (float[1] x, int64[1] n) => (float[?] y) { y = Expand(x, n) }")
     with stolon.Runtime(memory_limit=1 << 50) as runtime:
         loaded, limits = runtime.load(model), resource.getrlimit(resource.RLIMIT_AS)
@@ -371,7 +377,7 @@ def test_a_failed_run_has_let_go_of_its_weights_when_the_next_may_start(monkeypa
         assert_close(results[0].values(), other.run(feeds).values(), 0)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@forks
 def test_a_child_that_is_forked_during_a_run_has_the_whole_limit(monkeypatch):
     def pause(*_):
         started.set()

@@ -17,6 +17,7 @@ from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer, Literal, accesses, varies_along
 from stolon.codegen.formats import choose_format, packed_tables
+from stolon.codegen.formats.arm_integers import flipped_product, gains_from_flipping
 from stolon.codegen.formats.bfloat16 import EXACT_OPERATORS
 from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.format import WeightFormat
@@ -67,6 +68,9 @@ def dot(
     packed: dict[object, Panels],
 ) -> Lazy:
     """Weights that several matmuls read are looked through and packed once."""
+    if gains_from_flipping(a, b, target):
+        multiply = partial(dot, schedule, b=b, target=target, formats=formats, packed=packed)
+        return flipped_product(schedule, a, b, [len(b.shape) - 2], multiply)
     if schedule.origin.op_type in EXACT_OPERATORS:
         target = target.at_precision("exact")
     if (key := (a.dtype, b, target)) not in formats:

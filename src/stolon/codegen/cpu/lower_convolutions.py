@@ -17,6 +17,7 @@ from stolon.codegen.cpu.stencil import stencil
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Literal
 from stolon.codegen.formats import choose_format
+from stolon.codegen.formats.arm_integers import flipped_product, gains_from_flipping
 from stolon.codegen.formats.format import WeightFormat
 from stolon.codegen.formats.integers import widened
 from stolon.codegen.schedule import lower_maps
@@ -44,6 +45,11 @@ def conv(schedule: Schedule, x: Lazy, weights: Lazy, *, window: Window, groups: 
     width = window.positions(x.shape[2:])[-1]
     if x.dtype == F32 and (vectors := planar_vectors(weights.shape, window, groups, width, target)):
         return _planar(schedule, x, weights, window, groups, vectors, target)
+    if gains_from_flipping(x, weights, target) and not is_depthwise(weights, groups):
+        x, window = _without_padding(schedule, x, window)
+        multiply = partial(conv, schedule, weights=weights, window=window, groups=groups, target=target)
+        axes = range(1, len(weights.shape))
+        return flipped_product(schedule, x, weights, axes, multiply, lambda y: y.transpose([1, 0, *axes[1:]]))
     by_tap = weights_by_tap(schedule, weights, groups)
     if is_depthwise(weights, groups):
         if x.dtype.itemsize == 1:

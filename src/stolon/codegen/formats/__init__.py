@@ -2,6 +2,7 @@
 
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer
+from stolon.codegen.formats.arm_integers import DotWords, MatrixWords
 from stolon.codegen.formats.bfloat16 import Bfloat16Pairs
 from stolon.codegen.formats.format import AnyTarget, WeightFormat
 from stolon.codegen.formats.halves import Halves
@@ -11,6 +12,8 @@ from stolon.core.dtypes import F32, DType
 
 # The first that suits is taken.
 FORMATS: list[type[WeightFormat]] = [
+    MatrixWords,
+    DotWords,
     IntegerWords,
     Bfloat16Pairs,
     Halves,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -42,7 +42,9 @@ class WeightFormat:
 
     dtype: DType  # of what the tile multiplies and sums
     stored: DType  # of a panel's elements
-    factors: int = 1  # steps along the depth that share one `dtype`
+    factors: int = 1  # steps along the depth that share one `step_dtype`
+    rows_at_once: ClassVar[int] = 1  # that one multiplication takes
+    steps_held: ClassVar[int] = 4  # of a row, in one of Arm's registers
 
     def __str__(self) -> str:
         return f"{type(self).__name__}_{self.dtype}_{self.stored}_{self.factors}"
@@ -51,6 +53,11 @@ class WeightFormat:
     def suiting(cls, left: DType, weights: Lazy, target: AnyTarget) -> Self | None:
         """For [..., depth, columns] that a `left` multiplies. It rounds only if `target` allows that."""
         return cls(weights.dtype, weights.dtype)
+
+    @property
+    def step_dtype(self) -> DType:
+        """What the tile takes of a row at each step."""
+        return self.dtype
 
     @property
     def unpacked(self) -> "WeightFormat":
@@ -74,7 +81,7 @@ class WeightFormat:
         return x
 
     def right_operand(self, schedule: Schedule, weights: Lazy) -> Lazy:
-        """From [..., depth, columns] to [..., steps, columns] of `dtype`."""
+        """From [..., depth, columns] to [..., steps, columns] of `step_dtype`."""
         return weights
 
     def row_length(self, width: int) -> int:

@@ -34,12 +34,12 @@ class IntegerWords(WeightFormat):
     def largest_tile(self, target: Target) -> TileShape:
         """Without VNNI a product needs a register of its own, and LLVM spills if that leaves none free."""
         tile = super().largest_tile(target)
-        is_tight = target.registers < 32 and not has_vnni(target)
+        is_tight = (target.registers < 32 and not has_vnni(target)) if target.is_x86 else self.factors == 2
         return tile._replace(rows=tile.rows - 1) if is_tight else tile
 
     def left_operand(self, schedule: Schedule, x: Lazy, depth_axis: int) -> Lazy:
         """Contiguous along the depth, and a whole number of words long."""
-        x = x if self.factors == 4 else widened(schedule, x, I16)
+        x = x if self.factors > 2 else widened(schedule, x, I16)
         return schedule.store(padded(schedule, x, depth_axis, self.factors), inner=depth_axis)
 
     def right_operand(self, schedule: Schedule, weights: Lazy) -> Lazy:
@@ -66,8 +66,10 @@ class IntegerWords(WeightFormat):
         if f.has("sse2"):
             name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
             return total + f.call(f"llvm.x86.{name}", [left.view(I16), right.view(I16)], I32, lanes)
-        products = left.view(I16).to(I32) * right.view(I16).to(I32)
-        return total + products.shuffle(range(0, 2 * lanes, 2)) + products.shuffle(range(1, 2 * lanes, 2))
+        for half in (0, 1):
+            factors = [(right >> 16 * half).to(I16), left.view(I16).shuffle([half] * lanes)]
+            total += f.call("llvm.aarch64.neon.smull.v4i32", factors, I32, lanes)
+        return total
 
 
 def has_vnni(target: Target | Function) -> bool:
@@ -80,12 +82,12 @@ def widened(schedule: Schedule, x: Lazy, dtype: DType) -> Lazy:
     return lower_maps.elementwise(schedule, "cast", [x], dtype)
 
 
-def as_words(constant: Lazy, field: DType) -> Lazy:
-    """[..., depth, columns] as 32-bit words, each of which holds consecutive rows as `field`."""
-    array, factors = constant.array(), I32.itemsize // field.itemsize
+def as_words(constant: Lazy, field: DType, word: DType = I32) -> Lazy:
+    """[..., depth, columns] as words, each of which holds consecutive rows as `field`."""
+    array, factors = constant.array(), word.itemsize // field.itemsize
     *batch, depth, columns = array.shape
     fields = array.reshape(*batch, depth // factors, factors, columns).swapaxes(-1, -2)
-    return Lazy.constant(derive([array], fields.shape, field, pieces(fields, factors)).view(I32)[..., 0])
+    return Lazy.constant(derive([array], fields.shape, field, pieces(fields, factors)).view(word)[..., 0])
 
 
 def padded(schedule: Schedule, x: Lazy, axis: int, multiple: int) -> Lazy:

@@ -2,10 +2,10 @@
 
 import secrets
 import shutil
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Self, TypeAlias
 
 from stolon.core.errors import InputError, StolonError
@@ -15,6 +15,7 @@ from stolon.system.files import socket_folder
 
 try:
     import zmq
+    from zmq.utils import z85
 except ImportError as error:
     remedy = f"{pip_install('stolon[stages]')}, or 'stolon[ray]' for a cluster"
     raise StolonError(f"stages need ZeroMQ: {remedy}") from error
@@ -52,14 +53,10 @@ class ZeroMq:
         self._keys = None if key is None else (zmq.curve_public(key.encode()), key.encode())
         self.context: zmq.Context[Socket] = zmq.Context()
         self.context.setsockopt(zmq.LINGER, 0)
-        self._guard = None  # without one, CURVE would let in any client that knows the public key
-        if keys := self._keys:
-            from zmq.auth.thread import ThreadAuthenticator  # slow to import
-
-            members = SimpleNamespace(callback=lambda domain, public: public == keys[0])
-            self._guard = ThreadAuthenticator(self.context)
-            self._guard.configure_curve_callback("stolon", members)
-            self._guard.start()
+        if self._keys:  # without a guard, CURVE would let in any client that knows the public key
+            requests: Socket = zmq.Socket(self.context, zmq.REP)  # which `destroy` leaves to its thread
+            requests.bind("inproc://zeromq.zap.01")
+            threading.Thread(None, _guard, "stolon-guard", [requests, self._keys[0]], daemon=True).start()
 
     @classmethod
     def ipc(cls, folder: str) -> Self:
@@ -105,6 +102,7 @@ class ZeroMq:
             else:
                 socket.curve_serverkey = self._keys[0]
             socket.ipv6 = ":" in (self._interface or "")
+        if self._interface not in (None, LOOPBACK):  # within a machine, no link is cut
             socket.tcp_keepalive, socket.tcp_maxrt = 1, SILENCE_SECONDS * 1000
             socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = SILENCE_SECONDS // 3
         return socket
@@ -114,9 +112,18 @@ class ZeroMq:
 
     def close(self) -> None:
         """Closes any socket that is still open, so the threads that use them must have ended."""
-        if self._guard is not None:
-            self._guard.stop()
         self.context.destroy(linger=0)
+
+
+def _guard(requests: Socket, public_key: bytes) -> None:
+    """Answers ZeroMQ's authentication protocol. pyzmq's own guard needs an event loop that Windows lacks."""
+    member = [b"CURVE", z85.decode(public_key)]
+    with requests, suppress(zmq.ContextTerminated):
+        while True:
+            version, number, _, _, _, *credentials = requests.recv_multipart()
+            requests.send_multipart(
+                [version, number, b"200" if credentials == member else b"400", b"", b"", b""]
+            )
 
 
 class _Mailbox:

@@ -58,7 +58,7 @@ class Blocking(NamedTuple):
 def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
     batch, rows, height = product(left.data.shape[: left.batch_rank]), product(left.extents), right.tile.rows
     steps = (CHUNK_BYTES if right.packed else PACKING_BYTES) // (
-        right.tile.width * right.format.dtype.itemsize
+        right.tile.width * right.format.step_dtype.itemsize
     )
     chunks = Chunks(left.taps, depth, CROSSWISE_STEPS if left.is_crosswise and not right.packed else steps)
     tallest, panels = (BLOCK_ROWS if right.packed else PACKING_ROWS) // height * height, right.count

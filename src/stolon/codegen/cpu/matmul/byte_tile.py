@@ -14,10 +14,11 @@ from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.matmul.panels import STREAM_DISTANCE
 from stolon.codegen.cpu.matmul.tile import pinned
 from stolon.codegen.expressions.lazy import Lazy, typical
+from stolon.codegen.formats.arm_integers import dot_product
 from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.format import TileShape
 from stolon.codegen.formats.integers import has_vnni
-from stolon.core.dtypes import F32, I8, I16, I32, U32
+from stolon.core.dtypes import F32, I8, I16, I32, U8, U32
 from stolon.ir.quantized import SMALLEST_NORMAL
 
 PART = 16  # activations that are rounded together. Every block is a whole number of these
@@ -95,6 +96,8 @@ class ByteTile:
     ) -> None:
         format, lanes = self.format, f.target.lanes
         columns, words, tail = range(0, format.width, lanes), rounded_words(format), format.block // 4
+        per_byte = 8 // format.bits
+        held = 1 if f.target.is_x86 else min(per_byte, 2)  # Arm multiplies by one lane of a register
         for place in range(0, height * format.width, lanes):
             (totals + place).store(f.constant(0, F32, lanes))
         with f.loop(0, self.blocks) as number:
@@ -104,12 +107,15 @@ class ByteTile:
             sums = [[f.variable(start.splat(lanes)) for _ in columns] for start in starts]
             with f.loop(0, format.level_rows) as step:
                 self._prefetch(block + step * format.width)
-                for field in range(8 // format.bits):
-                    levels = [self._field(format.levels(block + x, step, lanes), field) for x in columns]
+                for first in range(0, per_byte, held):
+                    packed = [format.levels(block + x, step, lanes) for x in columns]
+                    fields = [[self._field(x, first + i) for x in packed] for i in range(held)]
                     for row, own in zip(rows, sums, strict=True):
-                        four = row[step * (8 // format.bits) + field].splat(lanes)
-                        for vector, total in zip(levels, own, strict=True):
-                            total.set(pinned(f, self._add_products(f, total.get(), vector, four)))
+                        fours = (row + (step * per_byte + first)).load(held)
+                        for i, levels in enumerate(fields):
+                            four = fours.shuffle([i] * lanes) if held > 1 else fours.splat(lanes)
+                            for vector, total in zip(levels, own, strict=True):
+                                total.set(pinned(f, self._add_products(f, total.get(), vector, four)))
             for extra in range(format.level_rows * format.width, format.block_words, format.width):
                 self._prefetch(block + extra)
             for index, column in enumerate(columns):
@@ -127,18 +133,22 @@ class ByteTile:
 
     def _field(self, words: Reg, field: int) -> Reg:
         """One level in each byte."""
-        return (words >> field * self.format.bits) & ((1 << self.format.bits) - 1) * 0x01010101
+        shift, mask = field * self.format.bits, (1 << self.format.bits) - 1
+        if words.function.has("neon"):  # which shifts bytes, so the top field needs no mask
+            return (words.view(U8) >> shift & mask).view(U32)
+        return (words >> shift) & mask * 0x01010101
 
     def _add_products(self, f: LlvmFunction, total: Reg, levels: Reg, activations: Reg) -> Reg:
         """In each lane, those of four unsigned levels and four signed activations."""
         lanes, signed = total.lanes, activations.view(I8)
+        if f.has("i8mm") and self.format.bits == 8:
+            return dot_product("usdot", total, levels, signed)
         if f.has("dotprod"):
             # SDOT takes only signed bytes. Flipping its top bit makes one of a level, less 128.
-            sdot = "llvm.aarch64.neon.sdot.v4i32.v16i8"
             if self.format.bits == 8:
-                lost = f.call(sdot, [total.like(0), signed.like(-128), signed], I32, lanes)
+                lost = dot_product("sdot", total.like(0), signed.like(-128), signed)
                 total, levels = total - lost, levels ^ 0x80808080
-            return f.call(sdot, [total, levels.view(I8), signed], I32, lanes)
+            return dot_product("sdot", total, levels, signed)
         if has_vnni(f):
             return f.call(
                 f"llvm.x86.avx512.vpdpbusd.{lanes * 32}", [total, levels.view(I8), signed], I32, lanes

@@ -8,10 +8,11 @@ An addition rounds at the size of the total so far, so floats are summed in shor
 up in memory. Where the runs end depends on the depth alone, never on the number of rows or of threads.
 """
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product as grid
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction, type_name
 from stolon.codegen.builder.values import Index, Reg, Variable, least, select
@@ -25,6 +26,8 @@ UNROLL = 4
 SHORT = 4  # rows that are left over take one or two tiles of at most this height
 STEPS_AHEAD, ROWS_AHEAD = 5, 32
 ADDRESSES = 8  # of rows are computed at once, so a table needs room for that many more
+
+Sums: TypeAlias = list[list[Variable]]  # by row and by vector
 
 
 class Operands(NamedTuple):
@@ -80,9 +83,10 @@ class Tile:
 
     def _multiply(
         self, f: LlvmFunction, top: Reg, rows: int, first: Reg, steps: Index, ahead: Variable
-    ) -> list[list[Variable]]:
+    ) -> Sums:
         given, format, (tallest, vectors, lanes) = Operands(*f.parameters), self.format, self.shape
-        sums = [[f.variable(f.constant(0, format.dtype, lanes)) for _ in range(vectors)] for _ in range(rows)]
+        zero, summed_rows = f.constant(0, format.dtype, lanes), rows + -rows % format.rows_at_once
+        sums = [[f.variable(zero) for _ in range(vectors)] for _ in range(summed_rows)]
         step, length = given.step if self.step is None else self.step, format.row_length(self.shape.width)
         pitch, lines = self.pitch or length, -(-length * format.stored.itemsize // CACHE_LINE)
         prefetches = 1 if self.prefetch_gap else lines if rows < tallest else -(-lines // 2)
@@ -92,11 +96,13 @@ class Tile:
             if self.skips:
                 needed.enter_context(f.when((~table.load(rows).equals(given.padding)).any()))
             skipped = (first + given.start) * step
-            left = [CpuPointer.at(table[row], format.dtype) + skipped for row in range(rows)]
+            left = [CpuPointer.at(table[row], format.step_dtype) + skipped for row in range(rows)]
             left = [left[0] + row for row in range(rows)] if self.crosswise else left
             panel = CpuPointer.at(f.index(given.panel), format.stored) + (tap * given.depth + first) * pitch
 
             def advance(at: Index, count: int) -> None:
+                by_lane = not f.target.is_x86 and self.step == self.fold == 1
+                run = min(format.steps_held, self.shape.lanes) if by_lane and count % UNROLL == 0 else 1
                 for position in range(count):
                     if self.streams:
                         line = CpuPointer.at(ahead.get(), U8) + position % UNROLL * (self.prefetch_gap or 0)
@@ -105,17 +111,16 @@ class Tile:
                         ahead.set(ahead.get() + given.pace)
                     if self.crosswise:
                         _prefetch_crosswise(left[0], tallest, at + position, step, far=position % 2 == 0)
-                    across = panel + at * pitch + position * pitch
-                    right = [format.load(across, vector * lanes, lanes) for vector in range(vectors)]
-                    for row, totals in zip(left, sums, strict=True):
-                        element = (row + (at + position) * step).load(self.fold)
-                        element = (
-                            element.shuffle([*range(self.fold)] * (lanes // self.fold))
-                            if self.fold > 1
-                            else element.splat(lanes)
-                        )
-                        for weights, total in zip(right, totals, strict=True):
-                            total.set(pinned(f, format.multiply_add(element, weights, total.get())))
+                    across, places = (
+                        panel + at * pitch + position * pitch,
+                        (x + (at + position) * step for x in left),
+                    )
+                    if f.target.is_x86 or self.fold > 1:
+                        self._add_broadcasts(f, places, across, sums)
+                        continue
+                    if position % run == 0:
+                        held = [place.load(run) for place in places]
+                    self._add_lanes(f, held, position % run, across, sums)
 
             if self.depth:
                 advance(0, self.depth)
@@ -126,9 +131,44 @@ class Tile:
                         advance(at, UNROLL)
                 with f.loop(unrolled, steps) as at:
                     advance(at, 1)
-        return sums
+        if format.rows_at_once == 2:
+            _squares_to_rows(sums)
+        return sums[:rows]
 
-    def _save(self, f: LlvmFunction, top: Reg, sums: list[list[Variable]], resume: Reg) -> None:
+    def _add_broadcasts(
+        self, f: LlvmFunction, left: Iterable[CpuPointer], across: CpuPointer, sums: Sums
+    ) -> None:
+        _, vectors, lanes = self.shape
+        right = [self.format.load(across, vector * lanes, lanes) for vector in range(vectors)]
+        for place, totals in zip(left, sums, strict=True):
+            element = place.load(self.fold)
+            element = (
+                element.shuffle([*range(self.fold)] * (lanes // self.fold))
+                if self.fold > 1
+                else element.splat(lanes)
+            )
+            for weights, total in zip(right, totals, strict=True):
+                total.set(pinned(f, self.format.multiply_add(element, weights, total.get())))
+
+    def _add_lanes(self, f: LlvmFunction, held: list[Reg], lane: int, across: CpuPointer, sums: Sums) -> None:
+        """Arm multiplies by one lane of a register, so the rows stay in registers for several steps.
+
+        Of a pair of rows, the upper's sums have each vector's first two columns, and the lower's the rest.
+        """
+        together = self.format.rows_at_once
+        held, columns = [x.splat(2) if x.lanes == 1 else x for x in held], self.shape.lanes // together
+        if together == 1:
+            left = [x.shuffle([lane] * columns) for x in held]
+        else:
+            pairs = zip(held[::2], [*held[1::2], held[-1]], strict=False)
+            left = [upper.shuffle([lane, 2 + lane], lower) for upper, lower in pairs]
+        for number in range(self.shape.vectors * together):
+            weights = self.format.load(across, number * columns, columns)
+            for element, totals in zip(left, sums[number % together :: together], strict=True):
+                total = totals[number // together]
+                total.set(pinned(f, self.format.multiply_add(element, weights, total.get())))
+
+    def _save(self, f: LlvmFunction, top: Reg, sums: Sums, resume: Reg) -> None:
         (_, vectors, lanes), pitch = self.shape, self.sums_pitch or self.shape.width
         out = CpuPointer.at(f.index(Operands(*f.parameters).sums), self.format.dtype) + top * pitch
         cells = [
@@ -148,6 +188,14 @@ def list_rows(k: CpuKernel, table: CpuPointer, first: CpuPointer, gap: Index, ro
     with k.loop(0, rows, ADDRESSES) as row:
         table[row] = addresses.get()
         addresses.set(addresses.get() + gap * (size * ADDRESSES))
+
+
+def _squares_to_rows(sums: Sums) -> None:
+    for upper, lower in zip(sums[::2], sums[1::2], strict=True):
+        for first, second in zip(upper, lower, strict=True):
+            a, b = first.get(), second.get()
+            first.set(a.shuffle([0, 1, 4, 5], b))
+            second.set(a.shuffle([2, 3, 6, 7], b))
 
 
 def _run_length(f: LlvmFunction, depth: Reg) -> Reg:
