@@ -8,6 +8,7 @@ import pytest
 from stolon import DeviceError
 from stolon.backends.discovery import drivers
 from stolon.backends.gpu.driver import DeviceAddress
+from stolon.codegen.gpu import nvrtc
 
 OPENCL = b"""
 kernel void add(global char *y, long y_offset, global char *x, long x_offset, long amount) {
@@ -32,11 +33,7 @@ def first_driver(kind):
 
 
 def code_for(driver):
-    if driver.target.dialect == "opencl":
-        return OPENCL
-    from cuda.core import Program, ProgramOptions
-
-    return Program(CUDA, "c++", ProgramOptions(arch=driver.target.architecture)).compile("cubin").code
+    return OPENCL if driver.target.dialect == "opencl" else nvrtc.cubin(CUDA, driver.target.architecture)
 
 
 class Rig:

@@ -82,7 +82,8 @@ static void finish_all(void) {
 
 /* The device and its context */
 int cuInit(unsigned flags) { return flags ? INVALID_VALUE : OK; }
-int cuDriverGetVersion(int *version) { return *version = 13000, OK; }
+int driver_version = 13000;
+int cuDriverGetVersion(int *version) { return *version = driver_version, OK; }
 int cuGetErrorString(int status, const char **text) { return *text = "the stand-in refused", OK; }
 int cuGetExportTable(void **table, void *id) { return NOT_FOUND; } /* NVRTC looks for a cache there */
 int cuDeviceGetCount(int *count) { return *count = 1, OK; }

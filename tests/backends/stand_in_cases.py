@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from stolon import DeviceError
+from stolon.backends.cuda.devices import find_devices
 from stolon.backends.cuda.queues import MOST_GRAPHS
 from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from tests.backends.rig import Rig, code_for
@@ -35,6 +36,12 @@ def rig(request):
 
 def test_the_target_is_the_devices(rig):
     assert rig.driver.description == "Stand-in, 1.0 GiB (sm_86)"
+
+
+def test_a_driver_that_is_older_than_the_toolkit_is_named(monkeypatch):
+    monkeypatch.setattr(variable("driver_version"), "value", 12080)
+    with pytest.raises(DeviceError, match=r"driver is for CUDA 12, and CUDA 13 is .*stolon\[cuda12\]"):
+        find_devices.__wrapped__()
 
 
 def test_higher_priorities_are_lower_numbers_within_the_range(rig):

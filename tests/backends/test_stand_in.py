@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in needs a C compiler")
 def test_the_driver_keeps_nvidias_rules(tmp_path):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     # The first has all the code. The others are there to be found, by their names, as already loaded.
     cuda, *blas = (tmp_path / name for name in ("libcuda.so.1", "libcublas.so.13", "libcublasLt.so.13"))
     for library in (cuda, *blas):

@@ -270,7 +270,7 @@ def test_small_products_keep_their_epilogue():
 
 @pytest.mark.parametrize("name", ["conv", "attention"])
 def test_kernels_stay_in_registers_on_cuda(name):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     model = parse(CONV, w=noise(70, 3, 3, 2), b=noise(70)) if name == "conv" else attention_model(128, 128)
     source = compiler_for(model, GpuTarget("cuda", "sm_80")).assembly(runnable_targets()[0], "*")
     nvrtc.cubin(source, "sm_80", report := io.StringIO())

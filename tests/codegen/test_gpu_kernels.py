@@ -15,6 +15,7 @@ from stolon.backends.gpu.target import GpuTarget, Placement
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Access, Apply, Buffer, Literal, Lookup
+from stolon.codegen.gpu import nvrtc
 from stolon.codegen.gpu.backend import GpuBackend
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.ordered import axes_apart
@@ -314,3 +315,10 @@ def test_every_elementwise_primitive_compiles_for_cuda():
     names = [backend.add(joint_kernel(backend.target, uses_of(x), x, 100)[0]) for x in DTYPES]
     cubin = backend.code()
     assert all(name.encode() in cubin for name in names)
+
+
+def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
+    pytest.importorskip("cuda.bindings")
+    source = 'extern "C" __global__ void nothing() {}'
+    assert nvrtc.cubin(source, "sm_90").startswith(b"\x7fELF")
+    assert b".entry nothing" in nvrtc.cubin(source, "sm_990")

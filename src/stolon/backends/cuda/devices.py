@@ -16,6 +16,9 @@ from stolon.backends.gpu.driver import Driver, Module, Queue
 from stolon.backends.gpu.target import GpuTarget
 from stolon.core.dtypes import Array
 from stolon.core.errors import DeviceError
+from stolon.system.extras import pip_install
+
+TOOLKIT = cu.CUDA_VERSION // 1000  # the bindings load the NVRTC of their own major version
 
 
 @cache
@@ -27,6 +30,9 @@ def find_devices() -> tuple[Driver, ...]:
         raise DeviceError(f"No CUDA device can be used: {error}") from error
     except RuntimeError as error:  # the bindings found no libcuda
         raise DeviceError("CUDA needs an NVIDIA GPU and its driver, and no driver is installed") from error
+    if (offered := call(cu.cuDriverGetVersion) // 1000) < TOOLKIT:
+        remedy = f"Update the driver, or {pip_install('stolon[cuda12]')}" if offered == 12 else "Update it"
+        raise DeviceError(f"NVIDIA's driver is for CUDA {offered}, and CUDA {TOOLKIT} is installed. {remedy}")
     if count := call(cu.cuDeviceGetCount):
         return tuple(CudaDriver(index) for index in range(count))
     raise DeviceError("NVIDIA's driver shows no CUDA device: check nvidia-smi and CUDA_VISIBLE_DEVICES")
@@ -40,7 +46,9 @@ class CudaDriver:
         major = call(cu.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = call(cu.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         self.name = f"cuda:{index}"
-        self.target = GpuTarget("cuda", f"sm_{major}{minor}", has_blas=load_cublas() is not None)
+        self.target = GpuTarget(
+            "cuda", f"sm_{major}{minor}", has_blas=load_cublas() is not None, toolkit=TOOLKIT
+        )
         memory = f"{call(cu.cuDeviceTotalMem, device) / 2**30:.1f} GiB"
         self.description = f"{model}, {memory} ({self.target.architecture})"
         self._context = CudaContext(self.name, device)

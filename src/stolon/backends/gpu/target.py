@@ -12,6 +12,7 @@ class GpuTarget:
     has_float64: bool = True
     has_blas: bool = False  # large matmuls may be launches of `BLAS_MATMUL`
     allows_tf32: bool = False
+    toolkit: int = 0  # CUDA's major version, whose code an older driver cannot load
     converts_float16: ClassVar[bool] = True
 
 
