@@ -6,10 +6,16 @@ ESTIMATORS := .venv/estimators/bin/python
 SYSTEM := $(wildcard src/stolon/system/*.py)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+ON_ARM := tests/platforms/python arm -m pytest -n auto -m "not slow"
+ON_WINDOWS := tests/platforms/python windows -m pytest -n auto -m "not slow"
+OLDER_ARM := neoverse-n1 cortex-a72
+PORTABLE_TESTS := $(addprefix tests/,frontend/operators codegen cache loading memory runtime api system)
+INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_weights.py)
+
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint bench bench-training classical conformance docs gpu-check
+.PHONY: demo test test-slow test-arm test-windows test-platforms lint bench bench-training classical conformance docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/stolon demo
@@ -19,6 +25,19 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n auto -m slow $(ARGS)
+
+test-arm: .venv/.pytorch
+	$(ON_ARM) $(PORTABLE_TESTS) $(ARGS)
+	for cpu in $(OLDER_ARM); do QEMU_CPU=$$cpu $(ON_ARM) $(INTEGER_TESTS) $(ARGS) || exit; done
+	for cpu in '' $(OLDER_ARM); do QEMU_CPU=$$cpu $(PYTORCH) -m benchmarks platforms arm || exit; done
+
+test-windows: .venv/.pytorch
+	$(ON_WINDOWS) $(PORTABLE_TESTS) $(ARGS)
+	$(PYTORCH) -m benchmarks platforms windows
+
+test-platforms:
+	$(ON_ARM) tests/codegen/test_byte_products.py tests/system/test_cores.py
+	$(ON_WINDOWS) tests/cache tests/system tests/memory/test_pool.py tests/runtime/test_streams.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -98,6 +98,11 @@ def files(cache, kind="*"):
     return sorted(cache.folder.glob(f"*.stolon-{kind}"))
 
 
+def is_empty(cache):
+    """Windows keeps a removed file while it is mapped, under a name that the next store takes for litter."""
+    return files(cache) == (files(cache, "partial") if IS_WINDOWS else [])
+
+
 def flip(path, position):
     with path.open("r+b") as file:
         file.seek(position)
@@ -310,7 +315,7 @@ def test_a_full_disk_is_a_clear_error_that_leaves_nothing(cache, monkeypatch, ow
     monkeypatch.setattr(owner, step, full_when_storing_the_entry)
     with pytest.raises(StolonError, match=r"No space left.*STOLON_CACHE_DIR"):
         store(cache, "a", weight(1))
-    assert files(cache) == []
+    assert is_empty(cache)
 
 
 @on_posix
@@ -361,8 +366,11 @@ def test_an_entry_in_use_is_kept_with_the_weights_that_it_borrows(cache):
     held.close()
     held.close()
     assert cache.info().bytes == cache.clear() > 2 * SIZE
-    assert files(cache) == []
+    assert is_empty(cache)
     assert [stored.sum() for stored in weights_of(held)] == [SIZE, 2 * SIZE]
+    del held
+    cache.clear()
+    assert files(cache) == []
 
 
 def test_clearing_spares_a_writer_at_work(cache):

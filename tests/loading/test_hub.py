@@ -1,7 +1,7 @@
 """`hf://` addresses, against a stand-in for the Hub on loopback."""
 
 import hashlib
-import os
+import posixpath
 import subprocess
 import sys
 import threading
@@ -43,7 +43,7 @@ def files_of(scale, location="weights.bin"):
         tensor.ClearField("float_data")
         tensor.data_location = tensor.EXTERNAL
         tensor.external_data.add(key="location", value=name)
-        files[os.path.normpath(f"onnx/{name}")] = np.float32(value).tobytes()
+        files[posixpath.normpath(f"onnx/{name}")] = np.float32(value).tobytes()
     return files | {"onnx/model.onnx": model.SerializeToString()}
 
 

@@ -179,6 +179,7 @@ def test_a_full_disk_is_a_clear_error_that_leaves_nothing(cramped, tmp_path, mon
         patch.setattr(f"stolon.{step}", full)
         with pytest.raises(stolon.StolonError, match=r"cache.*No space left.*STOLON_CACHE_DIR"):
             stolon.load(path)
+    gc.collect()  # on Windows, a temporary file has a name for as long as the traceback has the file
     assert {file.suffix for file in cramped.iterdir()} <= {".stolon-digest"}  # the model's, not a write's
     stolon.load(path).close()
 

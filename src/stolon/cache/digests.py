@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from stolon.cache import locks
 from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.partial_file import PartialFile
+from stolon.system.file_access import open_file
 from stolon.system.file_io import change_time, chunks, set_mtime, touch, write_back
 from stolon.system.interrupts import deferred
 
@@ -70,10 +71,10 @@ def _digest(
     return sha256
 
 
-def vouch_for(folder: Folder, file: FileIO, sha256: str) -> None:
+def vouch_for(folder: Folder, path: Path, sha256: str) -> None:
     """Remember the digest of a file that was just written and synced, without waiting for a tick."""
     past = time.time_ns() - 2 * _COARSE_TICK_NS
-    with suppress(OSError):
+    with suppress(OSError), open_file(path) as file:
         set_mtime(file.fileno(), past)  # However soon a write follows, it moves the mtime.
         _remember(folder, os.fstat(file.fileno()), "", sha256)
 

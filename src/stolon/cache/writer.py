@@ -103,7 +103,7 @@ class Writer:
             partial.publish(path)
             on_failure.pop_all()
             if new_pack:
-                digests.vouch_for(self._folder, self._builder.partial.file, new_pack)
+                digests.vouch_for(self._folder, pack_path, new_pack)
             eviction.trim(self._folder, self._family, self._limit)
             with suppress(DamagedError):  # A file system without permissions shows every file as exposed.
                 return locks.use(path)
