@@ -127,7 +127,7 @@ def test_a_warm_start_asks_once_and_never_imports_onnx(hub):
     assert result_of(ADDRESS) == 2
     hub.asked.clear()
     started = subprocess.run([sys.executable, "-c", WARM_START, ADDRESS], check=True, capture_output=True)
-    assert (started.stdout, hub.asked) == (b"2.0 False\n", ["onnx/model.onnx"])
+    assert (started.stdout.strip(), hub.asked) == (b"2.0 False", ["onnx/model.onnx"])
 
 
 def test_what_was_downloaded_loads_offline(hub, monkeypatch):
