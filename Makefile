@@ -10,12 +10,13 @@ ON_ARM := tests/platforms/python arm -m pytest -n auto -m "not slow"
 ON_WINDOWS := tests/platforms/python windows -m pytest -n auto -m "not slow"
 OLDER_ARM := neoverse-n1 cortex-a72
 PORTABLE_TESTS := $(addprefix tests/,frontend/operators codegen cache loading memory runtime api system)
+RDMA_TESTS := $(addprefix tests/distributed/,test_edges.py test_rdma.py)
 INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_weights.py)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-arm test-windows test-platforms lint bench bench-training classical conformance docs gpu-check
+.PHONY: demo test test-slow test-arm test-windows test-platforms test-rdma lint bench bench-training classical conformance docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/stolon demo
@@ -34,6 +35,9 @@ test-arm: .venv/.pytorch
 test-windows: .venv/.pytorch
 	$(ON_WINDOWS) $(PORTABLE_TESTS) $(ARGS)
 	$(PYTORCH) -m benchmarks platforms windows
+
+test-rdma: .venv/.dev
+	tests/platforms/softrdma env STOLON_REQUIRE_RDMA=1 $(BIN)/pytest -p no:cacheprovider -k rdma $(RDMA_TESTS) $(ARGS)
 
 test-platforms:
 	$(ON_ARM) tests/codegen/test_byte_products.py tests/system/test_cores.py

@@ -12,6 +12,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 import pytest
 
 import stolon
+from stolon.distributed.transport.choice import link_type
 
 pytest.register_assert_rewrite("tests.helpers")  # before any of them is imported
 
@@ -65,10 +66,15 @@ def opencl():
     return _required("opencl")
 
 
-def _required(kind):
+@pytest.fixture
+def rdma():
+    return _required("rdma", lambda name: link_type(name, is_local=True).check())
+
+
+def _required(kind, find=stolon.device):
     """A device that is absent skips the test, or fails it under STOLON_REQUIRE_<KIND>=1."""
     try:
-        stolon.device(kind)
+        find(kind)
     except stolon.DeviceError as error:
         (pytest.fail if os.environ.get(f"STOLON_REQUIRE_{kind.upper()}") else pytest.skip)(str(error))
     return kind

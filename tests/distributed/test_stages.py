@@ -375,6 +375,7 @@ def test_warnings_reach_the_caller_and_dropping_the_model_ends_its_workers(tempo
     ("options", "error", "message"),
     [
         ({"stages": 0}, stolon.InputError, "stages must be a whole number"),
+        ({"stages": 2, "transport": "pigeon"}, stolon.InputError, "transport must be"),
         ({"stages": 2, "device": ["cpu"]}, stolon.InputError, "one for each stage"),
         ({"stages": 2, "precision": "half"}, stolon.InputError, "precision must be"),
         ({"stages": 2, "device": ["cpu", "tpu"]}, stolon.DeviceError, "there is no device 'tpu'"),

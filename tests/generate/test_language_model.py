@@ -316,7 +316,8 @@ def test_a_cancelled_request_gives_back_its_room(folder):
 
 
 @pytest.mark.slow
-def test_stages_give_the_same_tokens(folder):
+@pytest.mark.parametrize("folder", ["copying"], indirect=True)
+def test_a_model_that_cannot_be_paged_still_runs_in_stages(folder):
     with stolon.LanguageModel(folder, stages=2) as lm:
         assert lm.generate(LONG[:130], max_new_tokens=4).tokens == greedy_tokens(LONG[:130], 4)
 

@@ -10,6 +10,7 @@ from stolon.loading.sources import ModelLike
 from stolon.system import forks
 
 MOST_STAGES = 256
+TRANSPORTS = ("socket", "rdma")
 
 
 def load(
@@ -23,6 +24,7 @@ def load(
     placement: Mapping[str, DeviceLike] | None = None,
     stages: int = 1,
     cluster: str | None = None,
+    transport: str = "socket",
 ) -> Model:
     """Compile a model, or take it from the cache.
 
@@ -35,20 +37,25 @@ def load(
 
     `stages` splits the model among that many worker processes, on this machine or on the Ray `cluster` at
     that address. `threads` and `memory_limit` are then for each stage, and `device` may list one for each.
+    `transport="rdma"` carries the tensors between them by RDMA.
     """
-    devices = _devices_of_stages(device, stages)
+    devices = devices_of_stages(device, stages, transport)
     if stages > 1 or cluster is not None:
         with forks.excluded():
             from stolon.distributed.loading import load_in_stages  # and with it onnx and ZeroMQ
 
-        options = threads, precision, memory_limit, fallback, placement, cluster
-        return Model(load_in_stages(model, devices, *options))
+        options = threads, precision, memory_limit, fallback, placement, cluster, transport
+        return Model(load_in_stages(model, devices, *options, None))
     shared = new_shared(devices[0], threads, memory_limit, None)
     programs = programs_for(model, shared, placement, precision)
     return Model(link(programs, programs.name, shared, fallback), on_close=shared.close)
 
 
-def _devices_of_stages(device: DeviceLike | Sequence[DeviceLike], stages: int) -> list[DeviceLike]:
+def devices_of_stages(
+    device: DeviceLike | Sequence[DeviceLike], stages: int, transport: str
+) -> list[DeviceLike]:
+    if transport not in TRANSPORTS:
+        raise InputError(f"transport must be 'socket' or 'rdma', not {transport!r}")
     if not isinstance(stages, int) or isinstance(stages, bool) or not 1 <= stages <= MOST_STAGES:
         raise InputError(f"stages must be a whole number from 1 to {MOST_STAGES}, not {stages!r}")
     if isinstance(device, str) or not isinstance(device, Sequence):

@@ -46,6 +46,9 @@ class LoadOptions:
     ] = None
     stages: Annotated[int, typer.Option(min=1, help="Split the model among this many processes.")] = 1
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the stages on Ray.")] = None
+    transport: Annotated[str, typer.Option(help="What carries tensors between stages: socket or rdma.")] = (
+        "socket"
+    )
 
     def __post_init__(self) -> None:
         if self.memory_limit is not None:  # not every command gets as far as using it

@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from stolon.backends.cpu.device import cpu
 from stolon.backends.cpu.streams import Stream
 from stolon.core.dtypes import Array
-from stolon.core.errors import InputError, MemoryLimitError, StolonError
+from stolon.core.errors import InputError, MemoryLimitError, StolonError, WorkerError
 from stolon.distributed.job import Job
 from stolon.distributed.pipeline import PendingStep
 from stolon.distributed.summaries import summarise_stages
@@ -36,7 +37,7 @@ class StagedExecutor(Executor):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job.split.signature, SharedResources(cpu(), 1))  # for results that are tensors
-        self._job, self._profiles = job, Profiles(job.group.is_local)
+        self._job, self.split, self._profiles = job, job.split, Profiles(job.group.is_local)
         self._warned: set[str] = set()
         finalise(self, job.group.stop, at_exit=False)
         job.pipeline(never)
@@ -48,6 +49,15 @@ class StagedExecutor(Executor):
         step = PendingStep(self._named(*fed), request.stop)
         self._start(step, copy=False)
         return self._finish(step, wanted, destinations)
+
+    def epoch(self) -> int:
+        """It changes when a worker is lost. That worker is restarted first."""
+        return self._job.pipeline(never).epoch
+
+    def start(self, feeds: dict[str, Array], epoch: int) -> Callable[[], dict[str, Any]]:
+        """A step that needs what the workers have kept in `epoch`. The result waits for its outputs."""
+        self._start(step := PendingStep(feeds, never), copy=False, epoch=epoch)
+        return partial(self._finish, step, None, None)
 
     def submit(
         self,
@@ -86,7 +96,7 @@ class StagedExecutor(Executor):
         def finish_next(queue: DataQueue[PendingStep]) -> dict[str, Any] | None:
             return self._finish(step, None, None) if (step := queue.get(timeout)) else None
 
-        adding, depth = threading.Lock(), prefetch + len(self._job.split.stages)
+        adding, depth = threading.Lock(), prefetch + len(self.split.stages)
         try:
             queue = DataQueue(steps(), lambda step: (0, lambda: step), depth, self._job.label(0))
             yield from queue.consume(finish_next)
@@ -98,7 +108,7 @@ class StagedExecutor(Executor):
     def summary(self, stand_ins: Fed, specialise: bool) -> Summary:
         """`min_memory_bytes` is what the neediest stage takes. The other sizes are sums over the stages."""
         shapes = {name: x.shape for name, x in self._named(*stand_ins).items()}
-        summary = summarise_stages(self._job.split, self._job.pipeline(never).workers, shapes, specialise)
+        summary = summarise_stages(self.split, self._job.pipeline(never).workers, shapes, specialise)
         self._pass_on_warnings()
         return summary
 
@@ -131,8 +141,10 @@ class StagedExecutor(Executor):
         check_fed_shapes(self.signature, arrays, overridden)
         return {port.name: array for port, array in zip(self.signature.fed(()), arrays, strict=True)}
 
-    def _start(self, step: PendingStep, *, copy: bool) -> None:
+    def _start(self, step: PendingStep, *, copy: bool, epoch: int | None = None) -> None:
         pipeline = self._job.pipeline(step.stop)
+        if epoch not in (None, pipeline.epoch):
+            raise WorkerError("a stage's worker was lost, and with it what the stage had kept")
         if trace := cpu().trace:
             for worker in pipeline.workers:
                 self._profiles.join(trace, worker, step.stop)

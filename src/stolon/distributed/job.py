@@ -15,6 +15,7 @@ from typing import Any
 from stolon.cache import Cache
 from stolon.core.errors import ModelError, StolonError
 from stolon.distributed.pipeline import Pipeline
+from stolon.distributed.transport.choice import link_type
 from stolon.distributed.transport.edges import Edges
 from stolon.distributed.worker_group import WorkerGroup
 from stolon.distributed.workers.control import PIECE_BYTES, encode_edges
@@ -27,7 +28,6 @@ from stolon.system.interrupts import POLL_SECONDS, deferred
 from stolon.system.waits import SturdyFuture
 
 PIECES_IN_FLIGHT = 4
-MOST_STEPS_IN_FLIGHT = 128  # a socket queues 1,000 messages, of tensors and of credit
 
 
 class Job:
@@ -36,6 +36,7 @@ class Job:
     ) -> None:
         self.split, self.group, self._source, self._settings = split, group, source, settings
         self._name = "the model" if isinstance(source.content, bytes) else Path(str(source)).name
+        self._link_type = link_type(settings[0].transport, group.network.is_local)
         self._digests: dict[FileIO, str] = {}
         self._check_unchanged()
         self._epochs, self._lock = itertools.count(), threading.Lock()
@@ -98,16 +99,12 @@ class Job:
 
     def _connect(self, workers: list[Remote]) -> Pipeline:
         epoch, edges = next(self._epochs), self.split.edges
-        depth = min(2 * len(workers) + 2, MOST_STEPS_IN_FLIGHT)
-        credits = 2 * depth  # half are always in hand, so `depth` is what bounds the queues
-        text = encode_edges(edges)
-        asked = {
-            x.stage: x.ask("listen", epoch=epoch, stage=x.stage, edges=text, credits=credits) for x in workers
-        }
+        depth, text = 2 * len(workers) + 2, encode_edges(edges)
+        asked = {x.stage: x.ask("listen", epoch=epoch, stage=x.stage, edges=text) for x in workers}
         routes = {stage: answer.result() for stage, answer in asked.items()}
         with self.group.connecting:
             self.group.check()
-            ends = Edges(OWNER, edges, self.group.network, credits)
+            ends = Edges(OWNER, edges, self.group.network, self._link_type)
             routes[OWNER] = ends.address
             try:
                 ends.connect(routes)

@@ -50,7 +50,7 @@ class Pipeline:
     def __init__(self, epoch: int, edges: Edges, workers: Sequence[Remote], depth: int) -> None:
         self.workers = workers
         self.error: StolonError | None = None
-        self._epoch, self._edges, self._depth = epoch, edges, depth
+        self.epoch, self._edges, self._depth = epoch, edges, depth
         self._calls: dict[int, PendingStep] = {}  # by step, even if they were given up
         self._failures: dict[int, StolonError] = {}
         self._next_step = 0
@@ -102,7 +102,7 @@ class Pipeline:
                 call.fail(error.with_traceback(None))
 
     def hear(self, stage: int, message: Message) -> None:
-        if message["epoch"] != self._epoch:
+        if message["epoch"] != self.epoch:
             return
         if message["kind"] == "broken":
             self._suspect(stage, message["peer"], message["text"])
@@ -124,7 +124,7 @@ class Pipeline:
             self.error, calls, self._calls = error, self.calls(), {}
             self._changed.notify_all()
         for worker in self.workers:
-            worker.ask("disconnect", epoch=self._epoch)
+            worker.ask("disconnect", epoch=self.epoch)
         self._edges.close()
         for call in calls:
             call.fail(copy_of(error))
@@ -136,18 +136,18 @@ class Pipeline:
     def _give_up(self, step: int) -> None:
         if step in self._calls:
             for worker in self.workers:
-                worker.tell("cancel", epoch=self._epoch, step=step)
+                worker.tell("cancel", epoch=self.epoch, step=step)
             with self._changed:
                 self._changed.notify_all()
 
     def _collect(self) -> None:
         try:
             for step in itertools.count():
-                self._finish(step, self._edges.receive())
+                self._finish(step, _owned(self._edges.receive()))
         except Exception as error:  # the edges were closed, or have failed
             self._suspect(OWNER, error.peer if isinstance(error, EdgeError) else None, str(error))
 
-    def _finish(self, step: int, results: Tensors | None) -> None:
+    def _finish(self, step: int, results: Tensors | StolonError | None) -> None:
         def is_settled() -> bool:
             """A skipped step's error comes by another socket, and a step with no inputs may run early."""
             call = self._calls.get(step)
@@ -159,10 +159,15 @@ class Pipeline:
                 raise copy_of(self.error)
             call, failure = self._calls.pop(step), self._failures.pop(step, None)
             self._changed.notify_all()
-        if failure is not None or results is None:
-            call.fail(failure or CancelledError())
+        if failure is not None or results is None or isinstance(results, StolonError):
+            call.fail(failure or (results if isinstance(results, StolonError) else CancelledError()))
             return
         record_transfer("receive", max(call.sent, self._finished), step, results)
         self._finished = time.perf_counter_ns()
         with suppress(InvalidStateError):
             call.set_result(results)
+
+
+def _owned(received: dict[str, Array] | StolonError | None) -> Tensors | StolonError | None:
+    """A caller may keep its results for ever, so they leave the blocks that workers write to."""
+    return {name: x.copy() for name, x in received.items()} if isinstance(received, dict) else received

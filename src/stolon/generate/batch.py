@@ -2,7 +2,8 @@
 
 import atexit
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -38,6 +39,11 @@ class _Step(NamedTuple):
     extension: Extension[Any]
 
 
+class _Pass(NamedTuple):
+    steps: list[_Step]
+    finish: Callable[[], Sequence[Array]]
+
+
 class RunningBatch:
     """Requests join and leave between passes. The thread lives only while there are any."""
 
@@ -49,6 +55,7 @@ class RunningBatch:
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # re-entrant, since a finaliser may close the model
         self._requests: list[_Request] = []  # in the order in which they came
+        self._passes: deque[_Pass] = deque()  # that are under way
         self._thread: threading.Thread | None = None
 
     def submit(self, generation: Generation, footprint: Footprint, deadline: Stop) -> Future[Reply]:
@@ -80,8 +87,13 @@ class RunningBatch:
         atexit.register(close := partial(self.close))  # or a pass might run on in memory that is being freed
         try:
             while requests := self._next_round():
-                going = [*filter(self._goes_on, requests)]
-                self._round(going[: self._running(going)])
+                busy = {step.request for each in self._passes for step in each.steps}
+                going = [x for x in requests if x in busy or self._goes_on(x)]
+                running = going[: self._running(going)]
+                share = -(-len(running) // self._decoder.depth)
+                self._round(idle := [x for x in running if x not in busy][:share], running)
+                if self._passes and (len(self._passes) == self._decoder.depth or not idle):
+                    self._finish(*self._passes.popleft())
         finally:
             atexit.unregister(close)
 
@@ -112,18 +124,18 @@ class RunningBatch:
             return True
         return False
 
-    def _round(self, running: list[_Request]) -> None:
+    def _round(self, chosen: list[_Request], running: list[_Request]) -> None:
         """Each reply gains a token. Prompts fill the rest of the pass, in the order in which they came."""
         decoder = self._decoder
         steps: list[_Step] = []
-        for request in sorted(running, key=lambda x: not x.generation.tokens):
+        for request in sorted(chosen, key=lambda x: not x.generation.tokens):
             if room := decoder.chunk - sum(len(step.extension.tokens) for step in steps):
                 with self._failing(request):
                     steps.append(_Step(request, self._extension(request, room, running)))
             if steps and not decoder.is_batched:
-                self._forward([steps.pop()])
+                self._finish(*self._start([steps.pop()]))
         if steps:
-            self._forward(steps)
+            self._passes.append(self._start(steps))
 
     def _extension(self, request: _Request, room: int, running: list[_Request]) -> Extension[Any]:
         generation, prompt = request.generation, request.generation.prompt
@@ -135,20 +147,23 @@ class RunningBatch:
         tokens = generation.tokens[-1:] or prompt[done : done + room]
         return Extension(request.cache, tokens, wants_logits=done + len(tokens) >= len(prompt))
 
-    def _forward(self, steps: list[_Step]) -> None:
-        """A pass that fails is tried again in halves. So it fails only those that would fail alone."""
+    def _start(self, steps: list[_Step]) -> _Pass:
         decoder, extensions = self._decoder, [step.extension for step in steps]
         grown = sum(decoder.growth(len(x.cache.tokens), len(x.tokens)) for x in extensions)
         self._make_room(grown + sum(step.request.footprint.forward for step in steps))
+        return _Pass(steps, decoder.start(extensions))
+
+    def _finish(self, steps: list[_Step], finish: Callable[[], Sequence[Array]]) -> None:
+        """A pass that fails is tried again in halves. So it fails only those that would fail alone."""
         rows: Iterator[Array] | None = None
         with self._failing(steps[0].request) if len(steps) == 1 else suppress(BaseException):
-            rows = iter(decoder.forward(extensions))
+            rows = iter(finish())
         if rows is not None:
             for step in steps:
                 self._advance(step.request, next(rows) if step.extension.wants_logits else None)
         elif half := len(steps) // 2:
-            self._forward(steps[:half])
-            self._forward(steps[half:])
+            self._finish(*self._start(steps[:half]))
+            self._finish(*self._start(steps[half:]))
 
     def _advance(self, request: _Request, logits: Array | None) -> None:
         assert request.cache is not None

@@ -45,8 +45,8 @@ class CopyingDecoder(Decoder[CopiedCache]):
     is_batched = False
 
     def __init__(self, model: Model, limit: "Limit | None", ports: DecoderPorts, context_length: int) -> None:
-        super().__init__(model, limit)
-        self._ports, self.vocabulary_size = ports, ports.vocabulary_size
+        super().__init__(model, limit.budget if limit else None)
+        self._limit, self._ports, self.vocabulary_size = limit, ports, ports.vocabulary_size
         self._takes_chunks = ports.takes_chunks and self._accepts(count=2, past=3)
         self.chunk = CHUNK if self._takes_chunks else context_length
 

@@ -2,8 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from stolon.api.model import Model
 from stolon.core.dtypes import Array
@@ -11,10 +11,7 @@ from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import GuardFailed
 from stolon.core.sizes import format_size
 from stolon.runtime.executor.request import never
-from stolon.runtime.offload.budget import Use
-
-if TYPE_CHECKING:
-    from stolon.runtime.offload.limit import Limit
+from stolon.runtime.offload.budget import Budget, Use
 
 
 class KeyValueCache(ABC):
@@ -56,10 +53,11 @@ class Footprint(NamedTuple):
 class Decoder(ABC, Generic[Cache]):
     chunk: int  # the most tokens in a pass
     is_batched: bool  # whether a pass may serve several requests
+    depth = 1  # how many passes can be under way at once
     vocabulary_size: int
 
-    def __init__(self, model: Model, limit: "Limit | None") -> None:
-        self._model, self._limit = model, limit
+    def __init__(self, model: Model, budget: Budget | None) -> None:
+        self._model, self._budget = model, budget
         self.capacity = self.room()  # for all requests together
 
     @abstractmethod
@@ -69,19 +67,23 @@ class Decoder(ABC, Generic[Cache]):
     def forward(self, extensions: Sequence[Extension[Cache]]) -> Sequence[Array]:
         """One pass, which gives the logits that are wanted. If it fails, no cache has gained a token."""
 
+    def start(self, extensions: Sequence[Extension[Cache]]) -> Callable[[], Sequence[Array]]:
+        """It never fails. The result finishes the pass, as `forward` would."""
+        return functools.partial(self.forward, extensions)
+
     def growth(self, length: int, count: int) -> int:
         """The bytes that a cache takes before a pass that adds `count` tokens to its `length`."""
         return 0
 
     def fit(self, prompt_length: int, least: int, most: int) -> tuple[int, Footprint]:
         """A number of new tokens, from `least` to `most`, for which the memory limit has room."""
-        if not self._limit:
+        if not self._budget:
             return most, Footprint()
         width = min(prompt_length, self.chunk)
         footprint = functools.cache(lambda count: self._footprint(width, prompt_length + count))
         while (needed := sum(footprint(most))) > self.capacity:
             if (spare := self.capacity - sum(footprint(least))) < 0:
-                limit = self._limit.budget.limit
+                limit = self._budget.limit
                 raise MemoryLimitError(
                     f"the memory limit of {format_size(limit)} is too small for a prompt of {prompt_length} "
                     f"tokens and {least} more. Ask for fewer, or set memory_limit to {limit - spare} or more",
@@ -93,10 +95,10 @@ class Decoder(ABC, Generic[Cache]):
 
     def room(self) -> int:
         """What the caches leave of the memory limit. Without one, no footprint needs any."""
-        return self._limit.budget.room(Use.KEPT) if self._limit else 0
+        return self._budget.room(Use.KEPT) if self._budget else 0
 
     def is_short_of(self, nbytes: int) -> bool:
-        return self._limit is not None and self.room() < nbytes
+        return self._budget is not None and self.room() < nbytes
 
     def close(self) -> None:
         self._model.close()

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from stolon.api.load import load
+from stolon.api.load import devices_of_stages, load
 from stolon.api.model import Model
+from stolon.core.sizes import parse_size
 from stolon.generate.copying_decoder import CopyingDecoder
 from stolon.generate.decoder import Decoder
 from stolon.generate.folder import ModelFolder
@@ -15,17 +16,33 @@ from stolon.generate.paged_decoder import PagedDecoder
 from stolon.generate.ports import DecoderPorts
 from stolon.loading.fallbacks import callers_level
 from stolon.loading.linking import link, new_shared, programs_for
+from stolon.system import forks
 
 
 def load_decoder(folder: ModelFolder, options: Mapping[str, Any]) -> Decoder[Any]:
-    """`options` are those of `load`. Stages load as they are, and keep their own limits."""
+    """`options` are those of `load`."""
     given = inspect.signature(load).bind(folder.model, **options)
     given.apply_defaults()
+    device, stages = given.arguments.pop("device"), given.arguments.pop("stages")
     chosen, decoding = SimpleNamespace(**given.arguments), folder.decoding()
-    if chosen.stages != 1 or chosen.cluster is not None:
-        model, limit, reason = load(folder.model, **options), None, ""
+    devices = devices_of_stages(device, stages, chosen.transport)
+    if len(devices) > 1 or chosen.cluster is not None:
+        with forks.excluded():
+            from stolon.distributed.loading import load_in_stages  # and with it onnx and ZeroMQ
+            from stolon.generate.staged_decoder import StagedDecoder
+
+        staged = load_in_stages(devices=devices, decoding=decoding, **vars(chosen))
+        if staged.split.stages[0].decoding:
+            return StagedDecoder(
+                staged, chosen.memory_limit and parse_size(chosen.memory_limit, "memory_limit")
+            )
+        model, limit, reason = (
+            Model(staged),
+            None,
+            staged.split.why_unpaged,
+        )  # its stages keep their own limits
     else:
-        shared = new_shared(chosen.device, chosen.threads, chosen.memory_limit, None)
+        shared = new_shared(devices[0], chosen.threads, chosen.memory_limit, None)
         programs = programs_for(folder.model, shared, chosen.placement, chosen.precision)
         programs.decoding = decoding._replace(may_page=not programs.placement.gpus)
         executor = link(programs, programs.name, shared, chosen.fallback)

@@ -6,6 +6,7 @@ A token's results are the same to the bit whatever else is in its pass, and wher
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class PagedCache(KeyValueCache):
         return self
 
     def make_room(self, count: int) -> None:
-        while len(self.pages) < _page_count(len(self.tokens) + count):
+        while len(self.pages) < page_count(len(self.tokens) + count):
             self.pages.append(self.new_page())
 
 
@@ -53,7 +54,7 @@ class PagedDecoder(Decoder[PagedCache]):
     chunk, is_batched = CHUNK, True
 
     def __init__(self, model: Model, shared: SharedResources, page_bytes: int) -> None:
-        super().__init__(model, shared.limit)
+        super().__init__(model, shared.limit.budget if shared.limit else None)
         self._pool, self._page_bytes = shared.pool, page_bytes
         self.vocabulary_size = int((model.outputs[0].shape or ())[-1] or 0)
 
@@ -63,37 +64,45 @@ class PagedDecoder(Decoder[PagedCache]):
     def forward(self, extensions: Sequence[Extension[PagedCache]]) -> Sequence[Array]:
         for cache, tokens, _ in extensions:
             cache.make_room(len(tokens))
-        table = _empty_table(len(extensions), max(len(x.cache.pages) for x in extensions))
-        for row, (cache, _, _) in zip(table, extensions, strict=True):
-            row[: len(cache.pages)] = [page.block.address for page in cache.pages]
-        ends = accumulate(len(x.tokens) for x in extensions)
-        lists = {
-            "ids": [token for x in extensions for token in x.tokens],
-            "positions": [len(x.cache.tokens) + i for x in extensions for i in range(len(x.tokens))],
-            "owners": [owner for owner, x in enumerate(extensions) for _ in x.tokens],
-            "wanted": [end - 1 for end, x in zip(ends, extensions, strict=True) if x.wants_logits],
-        }
-        feeds = {name: np.array(numbers, I64) for name, numbers in lists.items()}
-        logits = self._model.run(feeds | {"pages": table})[LOGITS]
+        addresses = [[page.block.address for page in x.cache.pages] for x in extensions]
+        logits = self._model.run(feeds_of(extensions, addresses))[LOGITS]
         for cache, tokens, _ in extensions:
             cache.tokens += tokens
         return list(logits)
 
     def growth(self, length: int, count: int) -> int:
-        return (_page_count(length + count) - _page_count(length)) * paged(self._page_bytes)
+        return (page_count(length + count) - page_count(length)) * paged(self._page_bytes)
 
     def _footprint(self, width: int, length: int) -> Footprint:
-        feeds = dict.fromkeys(("ids", "positions", "owners"), np.zeros(width, I64))
-        others = {"pages": _empty_table(1, _page_count(length)), "wanted": np.zeros(1, I64)}
-        return Footprint(self.growth(0, length), self._least_room(feeds | others))
+        return Footprint(self.growth(0, length), self._least_room(stand_ins(width, length)))
 
     def _new_page(self) -> Lease:
         page = Lease(self._pool, self._pool.allocate(self._page_bytes, "a key-value cache"))
-        page.claim = self._limit and self._limit.budget.keep(paged(self._page_bytes))
+        page.claim = self._budget and self._budget.keep(paged(self._page_bytes))
         return page
 
 
-def _page_count(length: int) -> int:
+def feeds_of(extensions: Sequence[Extension[Any]], pages: Sequence[Sequence[int]]) -> dict[str, Array]:
+    table = _empty_table(len(extensions), max(map(len, pages)))
+    for row, own in zip(table, pages, strict=True):
+        row[: len(own)] = own
+    ends = accumulate(len(x.tokens) for x in extensions)
+    lists = {
+        "ids": [token for x in extensions for token in x.tokens],
+        "positions": [len(x.cache.tokens) + i for x in extensions for i in range(len(x.tokens))],
+        "owners": [owner for owner, x in enumerate(extensions) for _ in x.tokens],
+        "wanted": [end - 1 for end, x in zip(ends, extensions, strict=True) if x.wants_logits],
+    }
+    return {name: np.array(numbers, I64) for name, numbers in lists.items()} | {"pages": table}
+
+
+def stand_ins(width: int, length: int) -> dict[str, Array]:
+    """Feeds with the shapes of a pass of `width` tokens of one request, whose cache has grown to `length`."""
+    feeds = dict.fromkeys(("ids", "positions", "owners"), np.zeros(width, I64))
+    return feeds | {"pages": _empty_table(1, page_count(length)), "wanted": np.zeros(1, I64)}
+
+
+def page_count(length: int) -> int:
     return -(-length // PAGE_LENGTH)
 
 

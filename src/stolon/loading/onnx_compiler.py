@@ -18,6 +18,7 @@ from stolon.frontend.subgraph import LoweringState
 from stolon.ir.graph import Graph
 from stolon.passes.decoding.last_row import keep_last_row
 from stolon.passes.decoding.paging import paged_decoder
+from stolon.passes.decoding.stages import DecoderSteps
 from stolon.passes.pipeline import optimise, simplified
 from stolon.passes.training import with_objective
 from stolon.program.decoding import LOGITS, Decoding, Unbatchable, paged_signature
@@ -68,6 +69,13 @@ class OnnxCompiler:
                 why_unpaged = str(reason)
             else:
                 ports = paged_signature(self._model.signature(), vocabulary_size)
+                if self._decoding.span:
+                    steps, span = DecoderSteps(graph), range(*self._decoding.span)
+                    graph, ports, page_bytes = (
+                        steps.part(span),
+                        steps.signature(span, ports),
+                        steps.layers(span)[1],
+                    )
                 program = compile_graph(graph, ports, target, self._placement, keep, progress, self._without)
                 return replace(program, page_bytes=page_bytes)
         declared, objective = self._model.signature(counted=not self._objective), self._objective

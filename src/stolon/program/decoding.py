@@ -10,6 +10,7 @@ from stolon.core.dtypes import F32, I64
 from stolon.core.ports import Port, Signature
 
 LOGITS = "logits"
+HELD = Port("held", I64, ("held",))  # for a decoder in stages, the numbers of all the pages that are in use
 POSITION = symbol("position")  # of the token in a graph that takes just one, and so the length of its cache
 
 
@@ -29,6 +30,7 @@ class Decoding(NamedTuple):
     heads: int | None  # of keys. Exporters leave these two free, and the configuration has them
     head_size: int | None
     may_page: bool = False
+    span: tuple[int, int] | None = None  # of the paged graph's steps, if this is one stage's program
 
     def cache_sizes(self, past: Port, ids: Port) -> tuple[int | None, ...]:
         """For a batch of one. Those that stay unknown are None, as that of the positions should."""

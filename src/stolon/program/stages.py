@@ -1,10 +1,11 @@
-"""A model that is split into stages: one self-contained ONNX model for each, and the edges between them."""
+"""A model that is split into stages: the model that each one loads, and the edges between them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from stolon.core.ports import Port, Signature
+from stolon.program.decoding import Decoding
 
 OWNER = -1  # the process that loaded the model, as the source of its inputs and the reader of its outputs
 
@@ -38,6 +39,9 @@ class Stage:
     node_names: Callable[[], Iterator[str]] = field(repr=False, compare=False)  # as a placement sees them
     # The model's file, and then its external data. It reads the source, which must still be open.
     files: Callable[[], Iterator[File]] = field(repr=False, compare=False)
+    # A paged decoder's stage gets the whole model's files, and compiles a part of them.
+    decoding: Decoding | None = None
+    page_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,3 +51,4 @@ class Split:
     signature: Signature
     stages: tuple[Stage, ...]
     edges: tuple[Edge, ...]
+    why_unpaged: str = ""

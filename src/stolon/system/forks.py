@@ -32,6 +32,13 @@ def watch(thing: Forkable) -> None:
     _WATCHED.add(thing)
 
 
+def abandon(thing: object) -> None:
+    """In a child, never free something whose destructor would act on what the parent still uses."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 @contextmanager
 def excluded(stop: Callable[[], None] = lambda: None) -> Iterator[None]:
     """A deferred section that another thread's fork waits for. `stop` may end a wait for such a fork.

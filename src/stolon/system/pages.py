@@ -13,6 +13,7 @@ from stolon.system.native import memory as native
 PAGE = mmap.PAGESIZE  # 16 KiB on Apple's processors
 HUGE_PAGE = 2 << 20
 MAPPINGS_PIN_FILES = sys.platform == "win32"  # nobody can shorten or overwrite a file while it is mapped
+CAN_SHARE_PAGES = sys.platform == "linux"  # through `posix/shared_files.py`
 
 trim_heap = native.trim_heap
 
@@ -50,6 +51,11 @@ class Pages:
 def _unmap_all(mappings: dict[int, tuple[int, int]]) -> None:
     for mapping in mappings.values():
         native.unmap_fresh(*mapping)
+
+
+def pinnable_pages(nbytes: int) -> np.ndarray:
+    """A fork does not make them copy-on-write, which would part them from a card that has pinned them."""
+    return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
 
 
 class FileMapping(mmap.mmap):

@@ -129,7 +129,7 @@ def train_model(
         accumulate=accumulate,
         seed=seed,
         distributed=distributed,
-        **options.keywords(),
+        **{name: value for name, value in options.keywords().items() if name != "transport"},
     ) as trainer:
 
         def read(path: Path) -> Shuffled:

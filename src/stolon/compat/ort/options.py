@@ -18,6 +18,7 @@ _ENTRIES: dict[str, Callable[[str], object]] = {
     "stolon.placement": json.loads,
     "stolon.precision": str,
     "stolon.stages": int,
+    "stolon.transport": str,
 }
 
 

@@ -1,6 +1,6 @@
 """The format of what crosses an edge. docs/wire.md has the layout.
 
-A message is a frame of headers, all for one step, and then a frame of raw bytes for each tensor.
+A message is a frame of headers, all for one step, and for some kinds a second frame.
 """
 
 import math
@@ -16,7 +16,7 @@ from stolon.core.errors import InputError, ModelError, StolonError
 from stolon.core.limits import MOST_AXES
 from stolon.program.stages import OWNER, Edge
 
-MAGIC, VERSION = b"STLN", 2
+MAGIC, VERSION = b"STLN", 3
 MOST_TENSOR_BYTES = 8 << 30
 HEADER = struct.Struct(f"<4sBBBBIQQ4x{MOST_AXES}Q")
 _FIELDS = struct.Struct(f"<4sBBBBIQQ{4 + 8 * MOST_AXES}s")  # the same, with the sizes left as bytes
@@ -40,9 +40,16 @@ class EdgeError(StolonError):
 
 
 class MessageKind(IntEnum):
-    TENSOR = 1
+    TENSOR = 1  # it now lies in the step's block
     SKIP = 2  # the step failed or was cancelled upstream
-    CREDIT = 3  # from the receiver: steps below this one may be sent
+    CREDIT = 3  # from the receiver: the step may be sent, into a block of that size. A frame says where
+    REQUEST = 4  # the step needs a block of that size
+    REFUSAL = 5  # from the receiver, in place of a credit: it has no such block, so skip the step
+    PIECE = 6  # a frame of bytes, for that offset in the step's block
+    GREETING = 7  # a frame for the other end of the link
+
+
+_WITH_FRAME = (MessageKind.CREDIT, MessageKind.PIECE, MessageKind.GREETING)
 
 
 class MessagePart(NamedTuple):
@@ -51,8 +58,9 @@ class MessagePart(NamedTuple):
     edge: Edge
     kind: int
     step: int
+    nbytes: int
     shape: tuple[int, ...] = ()
-    data: memoryview | None = None
+    frame: memoryview = memoryview(b"")
 
 
 def node_name(node: int) -> str:
@@ -82,9 +90,9 @@ class Format:
         static_bytes = math.prod(size for _, size in self._fixed) * port.dtype.itemsize
         self.most_bytes = min(static_bytes, MOST_TENSOR_BYTES) if is_static else MOST_TENSOR_BYTES
 
-    def signal(self, kind: MessageKind, step: int) -> bytes:
+    def signal(self, kind: MessageKind, step: int, nbytes: int = 0) -> bytes:
         """A header with no tensor."""
-        return _FIELDS.pack(MAGIC, VERSION, kind, 0, 0, self.edge.number, step, 0, b"")
+        return _FIELDS.pack(MAGIC, VERSION, kind, 0, 0, self.edge.number, step, nbytes, b"")
 
     def encode(self, step: int, array: Array, *, copy: bool = False) -> tuple[bytes, Array]:
         """The header, and the bytes, which are the array's own if they can be."""
@@ -127,7 +135,7 @@ class Format:
 
 
 def parse(frames: Sequence[memoryview], formats: Mapping[int, Format]) -> list[MessagePart]:
-    """Checks a whole message against the edges, by their numbers. It copies no tensor."""
+    """Checks a whole message against the edges, by their numbers."""
     size = len(frames[0]) if frames else 0
     if size >= len(MAGIC) + 1:  # another version's header may have another size
         _check_version(bytes(frames[0][: len(MAGIC)]), frames[0][len(MAGIC)], formats)
@@ -142,17 +150,19 @@ def parse(frames: Sequence[memoryview], formats: Mapping[int, Format]) -> list[M
         if parts and step != parts[0].step:
             raise form.refusal(f"step {step} in a message for step {parts[0].step}")
         if kind == MessageKind.TENSOR:
-            shape, data = form.shape_from(code, rank, sizes, nbytes), next(payloads, None)
-            if data is None or len(data) != nbytes:
-                sent = "no" if data is None else len(data)
-                raise form.refusal(f"{sent} bytes for {form.dtype}{list(shape)}, which takes {nbytes}")
-            parts.append(MessagePart(form.edge, kind, step, shape, data))
-        elif kind not in (MessageKind.SKIP, MessageKind.CREDIT):
+            parts.append(
+                MessagePart(form.edge, kind, step, nbytes, form.shape_from(code, rank, sizes, nbytes))
+            )
+        elif not 1 <= kind <= len(MessageKind):
             raise form.refusal(f"a message of the unknown kind {kind}")
-        elif code or rank or nbytes or any(sizes):
+        elif code or rank or any(sizes):
             raise form.refusal("a header whose unused bytes are not zero")
+        elif kind not in _WITH_FRAME:
+            parts.append(MessagePart(form.edge, kind, step, nbytes))
+        elif (frame := next(payloads, None)) is None:
+            raise form.refusal(f"a message of kind {kind} without its frame")
         else:
-            parts.append(MessagePart(form.edge, kind, step))
+            parts.append(MessagePart(form.edge, kind, step, nbytes, (), frame))
     if next(payloads, None) is not None:
         raise formats[parts[-1].edge.number].refusal("more frames than the headers describe")
     return parts

@@ -3,13 +3,10 @@
 import secrets
 import shutil
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Self, TypeAlias
 
 from stolon.core.errors import InputError, StolonError
-from stolon.distributed.transport.interface import Frames, LinkLost, Mailbox, Sending
 from stolon.system.extras import pip_install
 from stolon.system.files import socket_folder
 
@@ -27,8 +24,6 @@ MOST_CONTROL_BYTES = 64 << 20
 SILENCE_SECONDS = 30  # after which TCP gives up on a peer that acknowledges nothing
 _NAME_BYTES = 12
 _FRAMING_BYTES = 1024  # ZeroMQ's limit on a frame also covers its handshake, and what CURVE adds
-_LEAST_LENT_BYTES = 256 << 10  # giving a frame back wakes a thread, which costs more than copying this
-_NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 def new_key() -> str:
@@ -40,6 +35,11 @@ def private_folder() -> str | None:
     return socket_folder(_NAME_BYTES)
 
 
+def socket_name() -> str:
+    """A new one, for which a private folder's path leaves room."""
+    return secrets.token_hex(_NAME_BYTES // 2)
+
+
 def remove_folder(folder: str) -> None:
     """Any node may do it, so that the folder goes even if the owner is killed."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -49,7 +49,7 @@ class ZeroMq:
     """One process's sockets for a job. Make it with `ipc` or `tcp`."""
 
     def __init__(self, folder: str | None, interface: str | None, key: str | None) -> None:
-        self._folder, self._interface = folder, interface
+        self._folder, self._interface, self.is_local = folder, interface, folder is not None
         self._keys = None if key is None else (zmq.curve_public(key.encode()), key.encode())
         self.context: zmq.Context[Socket] = zmq.Context()
         self.context.setsockopt(zmq.LINGER, 0)
@@ -70,14 +70,18 @@ class ZeroMq:
             raise InputError(f"stages listen on the address of one interface, not on {interface!r}")
         return cls(None, interface, key)
 
-    def bind(self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES) -> tuple[Socket, str]:
+    def bind(
+        self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES, backlog: int = 1000
+    ) -> tuple[Socket, str]:
         """A socket of a kind such as `zmq.PULL`, and the free address at which it listens.
 
+        It reads at most `backlog` messages ahead on each connection.
         Read with `zmq.DONTWAIT` even after a poll: a peer that ends in mid-message can make it look ready.
         """
         socket = self.socket(kind, most_frame_bytes, is_server=True)
+        socket.rcvhwm = backlog
         if self._interface is None:
-            wanted = f"ipc://{self._folder}/{secrets.token_hex(_NAME_BYTES // 2)}"
+            wanted = f"ipc://{self._folder}/{socket_name()}"
         else:
             wanted = (
                 f"tcp://[{self._interface}]:*" if ":" in self._interface else f"tcp://{self._interface}:*"
@@ -107,9 +111,6 @@ class ZeroMq:
             socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = SILENCE_SECONDS // 3
         return socket
 
-    def mailbox(self, most_frame_bytes: int) -> Mailbox:
-        return _Mailbox(self, most_frame_bytes)
-
     def close(self) -> None:
         """Closes any socket that is still open, so the threads that use them must have ended."""
         self.context.destroy(linger=0)
@@ -124,71 +125,3 @@ def _guard(requests: Socket, public_key: bytes) -> None:
             requests.send_multipart(
                 [version, number, b"200" if credentials == member else b"400", b"", b"", b""]
             )
-
-
-class _Mailbox:
-    def __init__(self, network: ZeroMq, most_frame_bytes: int) -> None:
-        self._network = network
-        self._inbox, self.address = network.bind(zmq.PULL, most_frame_bytes)
-        self._links: dict[str, Socket] = {}
-        self._monitors: dict[Socket, str] = {}
-        self._bell, self._button = network.context.socket(zmq.PAIR), network.context.socket(zmq.PAIR)
-        self._bell.bind(f"inproc://{self.address}")
-        self._button.connect(f"inproc://{self.address}")
-        self._poller = zmq.Poller()
-        self._poller.register(self._inbox, zmq.POLLIN)
-        self._poller.register(self._bell, zmq.POLLIN)
-
-    def connect(self, address: str) -> None:
-        link = self._links[address] = self._network.socket(zmq.PUSH, 0)
-        link.copy_threshold = _LEAST_LENT_BYTES
-        link.reconnect_ivl = -1  # a new connection would hide the messages that the old one lost
-        monitor = link.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-        self._monitors[monitor] = address
-        self._poller.register(monitor, zmq.POLLIN)
-        link.connect(address)
-
-    def send(self, address: str, frames: Frames, track: bool) -> Sending | None:
-        """pyzmq copies small frames, and lends ZeroMQ the others."""
-        send: Callable[..., zmq.MessageTracker] = self._links[address].send
-        try:
-            trackers = [send(frame, _MORE, copy=False, track=track) for frame in frames[:-1]]
-            trackers.append(send(frames[-1], _NOW, copy=False, track=track))
-        except zmq.Again as error:
-            raise LinkLost(address) from error
-        return _Sending(zmq.MessageTracker(*trackers)) if track else None
-
-    def receive(self) -> list[memoryview] | None:
-        while True:
-            with suppress(zmq.Again):  # even after a poll, if a connection ended in mid-message
-                # Not `recv_into`, which makes the same one copy but tells a frame's length only afterwards.
-                frames = [self._inbox.recv(_NOW, copy=False)]
-                while frames[-1].more:
-                    frames.append(self._inbox.recv(_NOW, copy=False))
-                return [frame.buffer for frame in frames]
-            if self._bell in (ready := dict(self._poller.poll())):
-                return None
-            if self._inbox not in ready:
-                raise LinkLost(self._monitors[next(iter(ready))])
-
-    def interrupt(self) -> None:
-        self._button.send(b"", _NOW)
-
-    def close(self) -> None:
-        for link in self._links.values():
-            link.disable_monitor()
-        for socket in (*self._links.values(), *self._monitors, self._inbox, self._bell, self._button):
-            socket.close()
-        if self.address.startswith("ipc://"):
-            with suppress(OSError):
-                Path(self.address.removeprefix("ipc://")).unlink()
-
-
-class _Sending:
-    def __init__(self, tracker: zmq.MessageTracker) -> None:
-        self._tracker = tracker
-
-    def has_left(self, seconds: float) -> bool:
-        with suppress(zmq.NotDone):
-            self._tracker.wait(seconds)
-        return self._tracker.done

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 
+from stolon.core.errors import StolonError
 from stolon.distributed.transport.edges import Edges
 from stolon.distributed.transport.wire import EdgeError
 from stolon.distributed.workers.control import encode_error
@@ -47,6 +48,8 @@ class Steps:
             start = time.perf_counter_ns()
             if (feeds := self.edges.receive()) is None:
                 return False
+            if isinstance(feeds, StolonError):
+                raise feeds
             record_transfer("receive", start, step, feeds)
             self._stop()
             with self._progress:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from stolon.backends.cpu.device import cpu
+from stolon.distributed.transport.choice import link_type
 from stolon.distributed.transport.edges import Edges
 from stolon.distributed.transport.zeromq import LOOPBACK, ZeroMq, remove_folder
 from stolon.distributed.workers import control
@@ -76,6 +77,7 @@ class _Worker:
 
     _source: ReceivedSource
     _stage: LoadedStage
+    _edges: Edges
 
     def __init__(self, network: ZeroMq, tell: Callable[..., None]) -> None:
         self._network, self._tell = network, tell
@@ -104,13 +106,14 @@ class _Worker:
     def on_load(self, settings: Message) -> None:
         self._stage = LoadedStage(self._source, Settings(**settings))
 
-    def on_listen(self, epoch: int, stage: int, edges: str, credits: int) -> str:
+    def on_listen(self, epoch: int, stage: int, edges: str) -> str:
         """Gives the address of this end of the edges."""
         self.on_disconnect(self._epoch)
         loaded, tell = self._stage, partial(self._tell, epoch=epoch)
-        ends = Edges(stage, control.decode_edges(edges), self._network, credits, loaded.pool, loaded.budget)
-        self._epoch, self._steps = epoch, Steps(loaded, ends, self.progress, tell)
-        return ends.address
+        links = link_type(loaded.transport, self._network.is_local)
+        self._edges = Edges(stage, control.decode_edges(edges), self._network, links, loaded.admit)
+        self._epoch, self._steps = epoch, Steps(loaded, self._edges, self.progress, tell)
+        return self._edges.address
 
     def on_connect(self, routes: list[tuple[int, str]]) -> None:
         assert self._steps
@@ -123,7 +126,7 @@ class _Worker:
             self._steps = None
 
     def on_summary(self, shapes: dict[str, list[int]], specialise: bool) -> Message:
-        return self._stage.summary(shapes, specialise)
+        return self._stage.summary(shapes, specialise, self._edges)
 
     def on_clock(self) -> int:
         return time.perf_counter_ns()

@@ -27,6 +27,10 @@ def map_file(descriptor: int, size: int) -> int:
     return _map(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor)
 
 
+def map_to_write(descriptor: int, offset: int, size: int) -> int:
+    return _map(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, offset)
+
+
 def unmap_fresh(address: int, size: int) -> None:
     LIBC.munmap(c_void_p(address), c_size_t(size))
 
@@ -71,8 +75,10 @@ def code_of(library: str) -> list[tuple[int, int]]:
     return [(start, end - start) for start, end in spans]
 
 
-def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
-    start: int = _mmap(address, size, protection, flags, descriptor, 0)
+def _map(
+    address: int | None, size: int, protection: int, flags: int, descriptor: int, offset: int = 0
+) -> int:
+    start: int = _mmap(address, size, protection, flags, descriptor, offset)
     if start == c_void_p(-1).value:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return start
