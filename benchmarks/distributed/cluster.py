@@ -30,7 +30,7 @@ from stolon.cli.timing.race import ROUNDS, relative_error, rotated
 MIB = 1 << 20
 MODELS = ("minilm", "resnet50", "smollm2")
 TOLERANCE = 1e-5
-LEAST_SPEEDUP = 1.6
+LEAST_SPEEDUP, LEAST_SHARE_OF_COPIES = 1.7, 0.93  # either will do
 TURN_STEPS = 40
 LIMIT, MOST_WEIGHTS = 56 * MIB, 0.65
 WAKE_UP_BYTES = 1024  # what threads read to wake each other; less than a row of weights
@@ -145,10 +145,11 @@ def throughput(bench: Bench) -> Iterator[bool]:
                     rates[key].append(steps_per_second(teams[key], feeds))
         ratios, ceiling = (np.divide(rates[key], rates["one"]) for key in ("stages", "copies"))
         yield check(
-            median(ratios) >= LEAST_SPEEDUP,
+            median(ratios) >= LEAST_SPEEDUP or median(ratios / ceiling) >= LEAST_SHARE_OF_COPIES,
             f"{name}: two stages run {median(rates['stages']):.1f} steps a second and one process "
             f"{median(rates['one']):.1f}: {median(ratios):.2f} times ({LEAST_SPEEDUP}), "
-            f"and {min(ratios):.2f} to {max(ratios):.2f} by round; two copies give {median(ceiling):.2f}",
+            f"and {min(ratios):.2f} to {max(ratios):.2f} by round; two copies give {median(ceiling):.2f}, "
+            f"of which that is {median(ratios / ceiling):.2f} ({LEAST_SHARE_OF_COPIES})",
         )
 
 

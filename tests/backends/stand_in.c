@@ -10,7 +10,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, NOT_FOUND = 500, NOT_READY = 600, INVALIDATED = 901 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, NOT_FOUND = 500, NOT_READY = 600 };
 typedef enum { DEAD, DEVICE, HOST, STREAM, EVENT, MODULE, GRAPH, EXEC, BLAS } Kind;
 
 typedef struct Object Object;
@@ -25,7 +25,7 @@ typedef struct Work {
 } Work;
 struct Object {
     Kind kind;
-    Object *older, *stream, *capture;
+    Object *older, *stream;
     char *bytes;
     size_t size;
     Work *work;
@@ -35,10 +35,10 @@ struct Object {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Object *newest;
 static int context;
-static __thread int pushes, captures;
+static __thread int pushes;
 
 /* For the tests to read and set. */
-int live[BLAS + 1], direct_launches, graph_launches, last_priority, last_compute_type, spoils_next_capture;
+int live[BLAS + 1], direct_launches, graph_launches, last_priority, last_compute_type;
 int contexts_on_this_thread(void) { return pushes; }
 
 #define REQUIRE(rule) ((rule) ? (void)0 : (fprintf(stderr, "%s needs %s\n", __func__, #rule), abort()))
@@ -65,8 +65,8 @@ static Object *holding(Kind kind, const void *start, size_t size) {
     return NULL;
 }
 static int enqueue(Object *stream, Work work) {
-    REQUIRE(stream->kind == STREAM);
-    Work **end = &(stream->capture ? stream->capture : stream)->work;
+    REQUIRE(stream->kind == STREAM || stream->kind == GRAPH);
+    Work **end = &stream->work;
     while (*end) end = &(*end)->next;
     *end = memcpy(malloc(sizeof work), &work, sizeof work);
     return OK;
@@ -75,7 +75,6 @@ static void finish(Object *stream) {
     for (Work *work; (work = stream->work); free(work)) work->run(work), stream->work = work->next;
 }
 static void finish_all(void) {
-    REQUIRE(!captures);
     for (Object *o = newest; o; o = o->older)
         if (o->kind == STREAM) finish(o);
 }
@@ -97,6 +96,11 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 int cuDevicePrimaryCtxRetain(void **handle, int device) { return *handle = &context, OK; }
 int cuCtxPushCurrent(void *handle) { return REQUIRE(handle == &context), pushes++, OK; }
 int cuCtxPopCurrent(void **handle) { return REQUIRE(pushes > 0), pushes--, *handle = &context, OK; }
+
+int cuCtxSynchronize(void) {
+    IN_CONTEXT;
+    return finish_all(), OK;
+}
 
 /* Memory */
 static int allocate(Kind kind, char **address, size_t size) {
@@ -155,6 +159,7 @@ static void run_record(const Work *w) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     w->object->time = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
 }
+static void run_wait(const Work *w) { finish(w->object); }
 int cuEventCreate(Object **event, unsigned flags) {
     IN_CONTEXT;
     REQUIRE(!(flags & 2)); /* which turns timing off */
@@ -162,7 +167,7 @@ int cuEventCreate(Object **event, unsigned flags) {
 }
 int cuEventRecord(Object *event, Object *stream) {
     IN_CONTEXT;
-    REQUIRE(event->kind == EVENT && !stream->capture);
+    REQUIRE(event->kind == EVENT);
     event->stream = stream;
     return enqueue(stream, (Work){run_record, .object = event});
 }
@@ -180,6 +185,10 @@ int cuEventElapsedTime(float *milliseconds, Object *start, Object *end) {
     IN_CONTEXT;
     REQUIRE(start->kind == EVENT && end->kind == EVENT);
     return start->time && end->time ? (*milliseconds = end->time - start->time, OK) : NOT_READY;
+}
+int cuStreamWaitEvent(Object *stream, Object *event, unsigned flags) {
+    IN_CONTEXT;
+    return enqueue(stream, (Work){run_wait, .object = event->stream});
 }
 int cuEventDestroy(Object *event) {
     IN_CONTEXT;
@@ -214,22 +223,27 @@ int cuLaunchKernel(Object *function, unsigned gx, unsigned gy, unsigned gz, unsi
     Work work = {run_add, .object = function, .count = (int64_t)gx * bx, .to = *(char **)arguments[0],
                  .from = *(char **)arguments[1], .amount = *(int64_t *)arguments[2]};
     REQUIRE(holding(DEVICE, work.to, work.count * 8) && holding(DEVICE, work.from, work.count * 8));
-    direct_launches += !stream->capture;
+    direct_launches += stream->kind == STREAM;
     return enqueue(stream, work);
 }
 
 /* Graphs */
-int cuStreamBeginCapture(Object *stream, int mode) {
+/* There is no capture, during which another thread's wait for the device would fail. A node is its number. */
+typedef struct {
+    Object *function;
+    unsigned gx, gy, gz, bx, by, bz, shared;
+    void **arguments, **extra, *kernel, *context;
+} Node;
+int cuGraphCreate(Object **graph, unsigned flags) {
     IN_CONTEXT;
-    REQUIRE(stream->kind == STREAM && !stream->capture && mode == 2);
-    return captures++, stream->capture = create(GRAPH), OK;
+    return REQUIRE(!flags), *graph = create(GRAPH), OK;
 }
-int cuStreamEndCapture(Object *stream, Object **graph) {
-    IN_CONTEXT;
-    REQUIRE(stream->capture);
-    captures--, *graph = stream->capture, stream->capture = NULL;
-    if (!spoils_next_capture) return OK;
-    return spoils_next_capture = 0, destroy(*graph, GRAPH), *graph = NULL, INVALIDATED;
+int cuGraphAddKernelNode(size_t *node, Object *graph, const size_t *earlier, size_t count, const Node *n) {
+    REQUIRE(graph->kind == GRAPH && !n->kernel && !n->context);
+    REQUIRE(graph->size ? count == 1 && *earlier == graph->size : !count); /* or kernels would run at once */
+    *node = ++graph->size;
+    return cuLaunchKernel(n->function, n->gx, n->gy, n->gz, n->bx, n->by, n->bz, n->shared, graph, n->arguments,
+                          n->extra);
 }
 int cuGraphInstantiateWithFlags(Object **exec, Object *graph, unsigned long long flags) {
     IN_CONTEXT;
@@ -241,7 +255,7 @@ static void run_graph(const Work *w) {
 }
 int cuGraphLaunch(Object *exec, Object *stream) {
     IN_CONTEXT;
-    REQUIRE(exec->kind == EXEC && !stream->capture);
+    REQUIRE(exec->kind == EXEC);
     return graph_launches++, enqueue(stream, (Work){run_graph, .object = exec});
 }
 int cuGraphDestroy(Object *graph) {
@@ -265,7 +279,6 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
 const char *cublasGetStatusName(int status) { return "CUBLAS_STATUS_INVALID_VALUE"; }
 int cublasCreate_v2(Object **handle) {
     IN_CONTEXT;
-    REQUIRE(!captures);
     return *handle = create(BLAS), OK;
 }
 int cublasDestroy_v2(Object *handle) {

@@ -10,7 +10,7 @@ import pytest
 
 from stolon import DeviceError
 from stolon.backends.cuda.devices import find_devices
-from stolon.backends.cuda.queues import MOST_GRAPHS
+from stolon.backends.cuda.queues import MOST_RECORDINGS
 from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from tests.backends.rig import Rig, code_for
 
@@ -59,24 +59,29 @@ def test_a_graph_is_made_the_second_time(rig):
 
 def test_graphs_are_bounded_and_go_with_their_module(rig):
     x, before = rig.put(np.array([0])), live()
-    for step in range(2 * (MOST_GRAPHS + 5)):
+    for step in range(2 * (MOST_RECORDINGS + 5)):
         rig.queue.replay(step // 2, rig.module, lambda: rig.add(x, x, 1))
-    assert live() == before | {"exec": before["exec"] + MOST_GRAPHS}
+    assert live() == before | {"exec": before["exec"] + MOST_RECORDINGS}
     rig.module = rig.driver.load(code_for(rig.driver))
     assert live() == before
 
 
-def test_a_spoiled_capture_runs_directly(rig):
-    x = rig.put(np.array([0]))
-    variable("spoils_next_capture").value = 1
-    for _ in range(4):
-        once = iter([1])
-        rig.queue.replay("key", rig.module, lambda once=once: [rig.add(x, x, amount) for amount in once])
-    assert (rig.get(x, 1), variable("spoils_next_capture").value) == ([4], 0)
+def test_kernels_on_both_sides_of_a_matmul_replay_in_order(rig):
+    x, before = rig.put(np.array([0])), live()
+    y = rig.put(np.float32([2, 0]))
+
+    def enqueue():
+        rig.add(x, x, 1), rig.add(x, x, 10)
+        rig.queue.launch(rig.module, BLAS_MATMUL, 1, 1, BlasMatmul(y, y, y, 1, 1, 1, 0, 0, 1, 1, 1, 0, 0, 0))
+        rig.add(x, x, 100)
+
+    for _ in range(3):
+        rig.queue.replay("key", rig.module, enqueue)
+    assert (rig.get(x, 1), rig.get(y, 1, np.float32), live()["exec"]) == ([333], [256], before["exec"] + 2)
 
 
 @pytest.mark.parametrize(("threads", "failure"), [(1 << 20, DeviceError), ("many", TypeError)])
-def test_a_failure_ends_the_capture(rig, threads, failure):
+def test_a_graph_that_cannot_be_built_leaves_nothing(rig, threads, failure):
     x, before = rig.put(np.array([7])), live()
     rig.queue.replay("key", rig.module, lambda: None)
     with pytest.raises(failure):
@@ -84,28 +89,12 @@ def test_a_failure_ends_the_capture(rig, threads, failure):
     assert (rig.get(x, 1), live()) == ([7], before)
 
 
-def test_releases_wait_for_the_end_of_a_capture(rig, monkeypatch):
-    x, before = rig.put(np.array([0])), live()
-    address = rig.driver.allocate(8, 8)
-    garbage = [rig.driver.pinned(8), rig.driver.load(code_for(rig.driver))]
-
-    def collect_and_find(name, find=rig.module.function):
-        rig.driver.free(address)
-        garbage.clear()
-        return find(name)
-
-    rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1))
-    monkeypatch.setattr(rig.module, "function", collect_and_find)
-    rig.queue.replay("key", rig.module, lambda: rig.add(x, x, 1))
-    assert live() == before | {"exec": before["exec"] + 1}
-
-
-@pytest.mark.parametrize(("allows_tf32", "compute_type"), [(0, 68), (1, 77)])
-def test_everything_is_released_on_a_new_thread(allows_tf32, compute_type):
+@pytest.mark.parametrize(("precision", "compute_type"), [(0, 68), (1, 77), (2, 75)])
+def test_everything_is_released_on_a_new_thread(precision, compute_type):
     before = live()
     with closing(Rig("cuda")) as rig:
         x = rig.put(np.ones(1, np.float32))
-        product = BlasMatmul(x, x, x, 1, 1, 1, 0, 0, 1, 1, 1, 0, 0, allows_tf32)
+        product = BlasMatmul(x, x, x, 1, 1, 1, 0, 0, 1, 1, 1, 0, 0, precision)
         rig.queue.launch(rig.module, BLAS_MATMUL, 1, 1, product)
         garbage = [rig, rig.queue.mark(), rig.driver.pinned(8)]
     del rig

@@ -53,7 +53,7 @@ def test_products_match_numpy(rig, a_batch, b_batch, rows, columns, depth, a_tra
     b, b_pitch, b_stride = lay_out(rig, right, b_transposed)
     c = rig.put(np.full(expected.size + 1, -1, np.float32))
     layout = (a_transposed, b_transposed, a_pitch, b_pitch, len(expected), a_stride, b_stride)
-    product = BlasMatmul(a, b, c, rows, columns, depth, *layout, allows_tf32=0)
+    product = BlasMatmul(a, b, c, rows, columns, depth, *layout, precision=0)
     spoiled = rig.put(np.full(expected.size, np.nan, np.float32))
     for _ in range(3):  # directly, as it is captured, and from the graph
         rig.queue.copy(c, spoiled, expected.nbytes)
@@ -65,7 +65,7 @@ def test_products_keep_all_of_float32(rig):
     size, value = 64, 1 + 2**-20  # which TF32 would round to 1
     a, b = rig.put(np.full((size, size), value, np.float32)), rig.put(np.eye(size, dtype=np.float32))
     c = rig.put(np.zeros((size, size), np.float32))
-    multiply(rig, BlasMatmul(a, b, c, size, size, size, 0, 0, size, size, 1, 0, 0, allows_tf32=0))
+    multiply(rig, BlasMatmul(a, b, c, size, size, size, 0, 0, size, size, 1, 0, 0, precision=0))
     assert set(rig.get(c, size * size, np.float32)) == {value}
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import numpy as np
@@ -172,3 +172,35 @@ def test_opencl_refuses_too_few_arguments_and_freed_memory():
         rig.driver.free(x)
         with pytest.raises(DeviceError, match="not an address"):
             rig.add(x, x, 1)
+
+
+def test_opencl_queues_take_turns_on_a_buffer():
+    cl = pytest.importorskip("pyopencl")
+    with closing(Rig("opencl")) as rig:
+        shared, own, other = rig.put(np.array([0, 0])), rig.put(np.array([0])), rig.driver.queue(0)
+        gate = cl.UserEvent(rig.queue._queue.context)
+        try:
+            cl.enqueue_barrier(rig.queue._queue, wait_for=[gate])
+            rig.add(shared, shared, 1)
+            rig.driver._buffers._last_users.pop(own >> 40)
+            other.zero(own, 8)
+            other.mark().synchronize()  # which is held up by nothing
+            other.copy(shared + 8, shared, 8)
+            copied = other.mark()
+            time.sleep(0.1)
+            assert not rig.has_passed(copied)
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        assert rig.get(shared, 2) == [1, 1]
+
+
+def test_opencl_waits_for_a_new_buffer_to_migrate():
+    cl, driver = pytest.importorskip("pyopencl"), first_driver("opencl")
+    gate = cl.UserEvent(driver._open().context)
+    cl.enqueue_barrier(driver._open(), wait_for=[gate])
+    with ThreadPoolExecutor() as threads:
+        allocating = threads.submit(driver.allocate, 64, 64)
+        was_held_up = not wait([allocating], 0.1).done
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    driver.free(allocating.result())
+    assert was_held_up

@@ -30,7 +30,9 @@ def test_the_driver_keeps_nvidias_rules(tmp_path):
         ]
         subprocess.run(command, check=True)
 
-    cases = [HERE / name for name in ("test_drivers.py", "test_cublas.py", "stand_in_cases.py")]
+    cases = [
+        HERE / name for name in ("test_drivers.py", "test_cublas.py", "test_dlpack.py", "stand_in_cases.py")
+    ]
     options = ["-qs", "-kcuda or stand_in", "--noconftest", "-pno:cacheprovider", "-Werror"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *cases],

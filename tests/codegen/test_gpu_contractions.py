@@ -260,7 +260,7 @@ def test_a_pointwise_convolution_goes_to_blas_and_tf32_only_on_request(gpu, blas
     )
     for precision in ("exact", "tf32"):
         check(gpu, model, [{"x": noise(2, 5, 3, 40)}], precision=precision)
-    assert [(call.rows, call.allows_tf32) for call in blas_calls] == [(30, 0), (30, 1)]
+    assert [(call.rows, call.precision) for call in blas_calls] == [(30, 0), (30, 1)]
 
 
 def test_small_products_keep_their_epilogue():

@@ -173,6 +173,24 @@ def test_softmax_of_short_rows_and_of_a_few_long_ones(gpu, shape, axis):
     check(gpu, model, {"x": x})
 
 
+@pytest.mark.parametrize("length", [20, 700])
+def test_cudas_shuffles_add_up_when_opencl_stands_in_for_them(opencl, length, monkeypatch, tmp_path):
+    distances = set()
+
+    def shuffled(k, value, distance):
+        distances.add(distance)
+        (board := k.local(value.dtype, k.grain))[k.thread] = value
+        k.barrier()
+        return board[k.thread ^ distance]
+
+    monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(GpuKernel, "has_shuffles", True)
+    monkeypatch.setattr(GpuKernel, "shuffled", shuffled)
+    model = parse(f"g (float[N,{length}] x) => (float[N,{length}] y) {{ y = Softmax(x) }}")
+    check(opencl, model, {"x": noise(3, length)}, {"x": noise(70, length)})
+    assert distances == ({1, 2} if length == 20 else {1, 2, 4, 8, 16})
+
+
 def test_totals_of_any_length(gpu):
     model = parse(
         """g (float16[N,40] h, int8[N,40] i) => (float16[40] bias, int8 top) {

@@ -5,7 +5,9 @@ import pytest
 
 import stolon
 from stolon.backends.cpu.target import runnable_targets
-from tests.helpers.models import assert_close, load_for, parse, run_compiled, run_onnxruntime
+from stolon.runtime.calls.profiles import tracing
+from tests.helpers.cuda import cuda_families
+from tests.helpers.models import assert_close, load_for, parse, run_onnxruntime
 from tests.helpers.sketches import noise, sketch
 
 f32, i64 = np.float32, np.int64
@@ -117,10 +119,38 @@ def test_selection_needs_far_less_memory_than_its_input(nodes):
         assert_close(loaded.run(feeds).values(), run_onnxruntime(model, feeds))
 
 
-@pytest.mark.slow
-def test_a_model_on_a_gpu_selects_on_the_cpu(gpu):
-    nodes = """e = Exp(x) y, y1 = TopK(e, k) r = Round(x) y2 = NonZero(r) y3, y4, y5, y6 = Unique<sorted=0>(r)
-        y7 = NonMaxSuppression(boxes, e, k) q = Cast<to=17>(e) w = Cast<to=1>(q) y8 = Neg(w)"""
-    feeds = {"x": noise(2, 3, 50), "boxes": noise(2, 50, 4)}
-    model = sketch(nodes, feeds, k=i64([5]))
-    assert_close(run_compiled(model, feeds, device=gpu), run_onnxruntime(model, feeds))
+SELECTING = """e = Floor(x) y, y1 = TopK(e, k) y2 = NonZero(e) y3, y4, y5, y6 = Unique<sorted=0>(e)
+    y7 = NonMaxSuppression(boxes, x, k, overlap, least) y8, y9 = TopK<axis=1, largest=0>(e, one)
+    y10, y11 = Unique<axis=2>(e)"""
+
+
+def selecting():
+    feeds = {"x": noise(1, 1, 1), "boxes": noise(1, 1, 4), "k": i64([1])}
+    return sketch(SELECTING, feeds, one=i64([1]), overlap=f32([0.2]), least=f32([-1]))
+
+
+def test_a_gpu_selects_with_nothing_left_on_the_cpu(gpu):
+    rng = np.random.default_rng(0)
+    with stolon.load(selecting(), device=gpu) as loaded, stolon.load(selecting()) as on_cpu:
+        for length, k in [(1, 1), (2, 0), (65, 65), (700, 5), (1500, 300), (3000, 1)]:
+            x = rng.standard_normal((2, 3, length), f32) * rng.choice(f32([1, 300]))
+            feeds = {"x": x, "boxes": rng.standard_normal((2, length, 4), f32), "k": i64([k])}
+            with tracing() as trace:
+                results = loaded.run(feeds)
+            assert_close(results.values(), on_cpu.run(feeds).values(), tolerance=0)
+            steps = [event for event in trace.events if event.get("cat") in ("kernel", "host")]
+            assert len(steps) > sum("device" not in step["args"] for step in steps) == 1  # which reads `k`
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_selection_compiles_for_cuda(architecture):
+    families = {
+        "smallest",
+        "sort_rows",
+        "pack_bits",
+        "count_bits",
+        "locate_bits",
+        "suppress_boxes",
+        "list_boxes",
+    }
+    assert families <= cuda_families(selecting().SerializeToString(), architecture)

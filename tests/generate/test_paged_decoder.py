@@ -20,6 +20,7 @@ from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.passes.decoding.paging import paged_decoder
 from stolon.passes.pipeline import simplified
 from stolon.storage.source import Source
+from tests.helpers.cuda import cuda_families
 from tests.helpers.fences import guarded_memory
 from tests.helpers.interpreter import interpret
 from tests.helpers.language_models import CONTEXT, VOCABULARY, WEIGHTS, tiny_folder
@@ -116,12 +117,12 @@ def in_passes(decoder, texts, cuts):
     return found
 
 
-def check(folder, tolerance=2e-5, length=530):
+def check(folder, tolerance=2e-5, length=530, **options):
     """Long runs, short ones and single tokens, on each side of where pages and spans end."""
     cuts = [1, 2, 40, 63, 64, 65, 256, 257, 260, 500, 512, 513]
     cuts = [*(cut for cut in cuts if cut < length), length]
     expected = one_by_one(folder, TEXTS[0][:length])
-    with guarded_memory(), stolon.LanguageModel(folder, threads=2) as lm:
+    with guarded_memory(), stolon.LanguageModel(folder, threads=2, **options) as lm:
         decoder = lm._decoder
         assert isinstance(decoder, PagedDecoder)
         alone = in_passes(decoder, TEXTS[:1], [cuts])
@@ -152,6 +153,20 @@ def test_each_form_of_attention_on_each_processor(form, tolerance, target, tmp_p
     monkeypatch.setattr(linking, "runnable_targets", lambda precision: [target])
     monkeypatch.setenv("STOLON_CACHE_DIR", str(tmp_path / "cache"))
     check(grouped(tmp_path, *form), tolerance)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("form", "tolerance"), GROUPS, ids=str)
+def test_each_form_of_attention_on_a_gpu(form, tolerance, gpu, tmp_path):
+    """It does not round activations, which ONNX Runtime does."""
+    check(grouped(tmp_path, *form), 2e-2 if "bytes" in form else tolerance, device=gpu)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_pages_compile_for_cuda(architecture, tmp_path):
+    folder = grouped(tmp_path, 4, 1, 24, "float16", ", local_window_size = 70")
+    decoding = ModelFolder(folder, None).decoding()._replace(may_page=True)
+    assert {"append", "attention", "merge"} <= cuda_families(folder / "model.onnx", architecture, decoding)
 
 
 MASKS = {
@@ -202,8 +217,8 @@ def test_the_primitives_mean_the_same_in_numpy(form, tmp_path):
     assert np.abs(logits - expected).max() < 0.01 * np.abs(expected).max()  # it rounds no activations
 
 
-def test_a_cache_stays_where_it_is_and_shares_its_full_pages(tmp_path):
-    with stolon.LanguageModel(grouped(tmp_path)) as lm:
+def test_a_cache_stays_where_it_is_and_shares_its_full_pages(device, tmp_path):
+    with stolon.LanguageModel(grouped(tmp_path), device=device) as lm:
         decoder, text = lm._decoder, TEXTS[0]
         decoder.forward([Extension(cache := decoder.new_cache(), text[:100], False)])
         pages, fork = list(cache.pages), cache.fork(70)

@@ -82,7 +82,7 @@ def test_tensors_go_there_and_back(gpu, count):
     for copy in (
         there.numpy(),
         np.asarray(there),
-        np.from_dlpack(there),
+        np.from_dlpack(there, device="cpu"),
         there.to("cpu").numpy(),
         later.numpy(),
     ):
@@ -152,7 +152,7 @@ def test_an_index_out_of_range_is_reported_and_the_model_goes_on(gpu):
         assert_close(model.run({"i": np.array([1, -1])}).values(), [W[[1, -1]] @ W])
 
 
-def test_host_operators_and_loops_run_between_the_kernels(gpu):
+def test_sizes_that_depend_on_data_and_loops_that_time_out(gpu):
     model = parse(
         "g (float[N] x) => (int64[1,?] y) { p = Add(x, one)  i = NonZero(p)  y = Neg(i) }", one=np.float32(1)
     )
@@ -196,6 +196,43 @@ def test_a_limit_covers_queued_batches_and_tensors_on_a_gpu(gpu):
         gc.collect()
         model.run(batch)
         assert runtime.memory_stats().peak_reserved <= MIB
+
+
+STEERED = parse(
+    """g (float[N,16] x, int64 turns, bool flip) => (float[N,16] y, float[?,N,16] rows, float[16] total) {
+        last, rows = Loop(turns, , x) <body = turn (int64 i, bool go, float[N,16] h)
+            => (bool on, float[N,16] next, float[N,16] row) {
+            on = Identity(go) product = MatMul(h, w) next = Tanh(product) row = Add(next, x) }>
+        y = If(flip) <then_branch = a () => (float[N,16] r) { r = Neg(last) },
+                      else_branch = b () => (float[N,16] s) { s = Identity(last) }>
+        total = Scan(start, y) <num_scan_inputs = 1, body = step (float[16] so_far, float[16] item)
+            => (float[16] sum) { sum = Add(so_far, item) }> }""",
+    w=W / 4,
+    start=np.zeros(16, np.float32),
+)
+
+
+@pytest.mark.parametrize("limit", [None, pytest.param(MIB, marks=pytest.mark.slow)])
+def test_loops_and_branches_leave_their_tensors_on_the_device(gpu, limit):
+    with stolon.load(STEERED, device=gpu, memory_limit=limit) as model, stolon.load(STEERED) as on_cpu:
+        for count, turns, flip in [(3, 9, True), (5, 0, False), (0, 1, True), (40, 21, False)]:
+            feeds = rows(count) | {"turns": np.array(turns), "flip": np.array(flip)}
+            assert_close(model.run(feeds).values(), on_cpu.run(feeds).values(), 1e-4)
+        with tracing() as trace:
+            model.run(feeds)
+        assert model.summary().host_ops == spans(trace, "host") == []
+    assert all("device" in span["args"] for span in spans(trace, "kernel"))
+    assert sum(span["args"]["bytes"] >= 64 for span in spans(trace, "copy")) <= 5  # the ends, and `start`
+
+
+def test_opencls_largest_buffer_is_kept_to_and_named(opencl, monkeypatch):
+    monkeypatch.setattr(stolon.device(opencl).driver, "_largest_buffer", MIB)
+    pair = parse("g (float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }")
+    with stolon.load(pair, device=opencl) as model:
+        feeds = dict.fromkeys("ab", np.ones(MIB // 4, np.float32))
+        assert set(model.submit(feeds).result()["y"]) == {2}  # which uploads both at once
+        with pytest.raises(stolon.MemoryLimitError, match="in one buffer: its largest is of 1,048,576"):
+            model.run(dict.fromkeys("ab", np.ones(MIB, np.float32)))
 
 
 def test_what_a_gpu_cannot_do_is_refused(gpu):

@@ -9,6 +9,7 @@ import numpy as np
 
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.gpu.device import GpuArray
+from stolon.core.errors import MemoryLimitError
 from stolon.memory.arrays import Lease
 from stolon.memory.pool import Pool
 
@@ -49,7 +50,13 @@ def copies(
     claim: object = None,
 ) -> list[AnyArray]:
     """The arrays in a device's pool, one after another. Those of Python objects are copied outside it."""
-    blocks = pool.allocate_together([array.nbytes for array in arrays], owner, persistent=persistent)
+    sizes = [array.nbytes for array in arrays]
+    try:
+        blocks = pool.allocate_together(sizes, owner, persistent=persistent)
+    except MemoryLimitError:
+        if device is cpu():
+            raise
+        blocks = [pool.allocate(size, owner, persistent=persistent) for size in sizes]  # a GPU caps each one
     leases = [Lease(pool, block) for block in blocks]
     results = []
     for array, lease in zip(arrays, leases, strict=True):

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TypeAlias
 
 from stolon.backends.cpu.device import Device, cpu
+from stolon.backends.gpu.abi import PRECISIONS
 from stolon.backends.gpu.device import Gpu
 from stolon.backends.gpu.driver import Driver
 from stolon.backends.gpu.target import Placement
@@ -73,14 +74,14 @@ def placed(main: Device, overrides: Mapping[str, DeviceLike] | None, precision: 
         main.name,
         tuple((glob, x.name) for glob, x in chosen.items()),
         tuple(
-            (name, replace(x, allows_tf32=precision == "tf32" and x.has_blas))
+            (name, replace(x, precision=precision if x.has_blas else "exact"))
             for name, x in sorted(targets.items())
         ),
     )
 
 
 def check_placing(overrides: Mapping[str, DeviceLike] | None, precision: str) -> None:
-    if precision not in ("exact", "bf16", "tf32"):
+    if precision not in PRECISIONS:
         raise InputError(f"precision must be 'exact', 'bf16' or 'tf32', not {precision!r}")
     has_globs = isinstance(overrides, Mapping) and all(isinstance(glob, str) for glob in overrides)
     if overrides is not None and not has_globs:

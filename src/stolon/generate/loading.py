@@ -44,7 +44,9 @@ def load_decoder(folder: ModelFolder, options: Mapping[str, Any]) -> Decoder[Any
     else:
         shared = new_shared(devices[0], chosen.threads, chosen.memory_limit, None)
         programs = programs_for(folder.model, shared, chosen.placement, chosen.precision)
-        programs.decoding = decoding._replace(may_page=not programs.placement.gpus)
+        # On a GPU the pages lie beside their table, which no copy and no swap may take elsewhere.
+        may_page = not (programs.placement.gpus and (programs.placement.overrides or shared.limit))
+        programs.decoding = decoding._replace(may_page=may_page)
         executor = link(programs, programs.name, shared, chosen.fallback)
         model, limit = Model(executor, on_close=shared.close), shared.limit
         if (program := executor.variants.latest.program).page_bytes:

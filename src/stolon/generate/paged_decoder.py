@@ -3,7 +3,7 @@
 A token's results are the same to the bit whatever else is in its pass, and wherever its prompt was cut.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from stolon.api.model import Model
-from stolon.core.dtypes import I64, U8, Array
+from stolon.core.dtypes import I64, Array
 from stolon.generate.decoder import Decoder, Extension, Footprint, KeyValueCache
+from stolon.generate.page_stores import GpuPages, HostPages, Page
 from stolon.ir.cache_layer import PAGE_LENGTH
-from stolon.memory.arrays import Lease
 from stolon.memory.pool import paged
 from stolon.program.decoding import LOGITS
 from stolon.runtime.executor.resources import SharedResources
@@ -27,27 +27,24 @@ TABLE_STEP = 4  # the table of pages widens by this many, since each new shape c
 class PagedCache(KeyValueCache):
     """Positions are written only once, so requests share the full pages that they have in common."""
 
-    new_page: Callable[[], Lease]
+    store: HostPages
     tokens: list[int] = field(default_factory=list)
-    pages: list[Lease] = field(default_factory=list)
+    pages: list[Page] = field(default_factory=list)
 
     def reusable(self, count: int) -> int:
         return count
 
     def fork(self, count: int) -> "PagedCache":
         full, rest = divmod(count, PAGE_LENGTH)
-        pages = self.pages[:full]
-        if rest:
-            pages.append(own := self.new_page())
-            own.array(U8, [own.block.size])[:] = self.pages[full].array(U8, [own.block.size])
-        return PagedCache(self.new_page, self.tokens[:count], pages)
+        copies = [self.store.new(copy_of=self.pages[full])] if rest else []
+        return PagedCache(self.store, self.tokens[:count], self.pages[:full] + copies)
 
     def for_later(self) -> "PagedCache":
         return self
 
     def make_room(self, count: int) -> None:
         while len(self.pages) < page_count(len(self.tokens) + count):
-            self.pages.append(self.new_page())
+            self.pages.append(self.store.new())
 
 
 class PagedDecoder(Decoder[PagedCache]):
@@ -55,17 +52,18 @@ class PagedDecoder(Decoder[PagedCache]):
 
     def __init__(self, model: Model, shared: SharedResources, page_bytes: int) -> None:
         super().__init__(model, shared.limit.budget if shared.limit else None)
-        self._pool, self._page_bytes = shared.pool, page_bytes
+        self._store = (HostPages if shared.device is shared.host else GpuPages)(shared, page_bytes)
+        self._page_bytes = page_bytes
         self.vocabulary_size = int((model.outputs[0].shape or ())[-1] or 0)
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self._new_page)
+        return PagedCache(self._store)
 
     def forward(self, extensions: Sequence[Extension[PagedCache]]) -> Sequence[Array]:
         for cache, tokens, _ in extensions:
             cache.make_room(len(tokens))
-        addresses = [[page.block.address for page in x.cache.pages] for x in extensions]
-        logits = self._model.run(feeds_of(extensions, addresses))[LOGITS]
+        feeds = feeds_of(extensions)
+        logits = self._model.run(feeds | {"pages": self._store.feed(feeds["pages"])})[LOGITS]
         for cache, tokens, _ in extensions:
             cache.tokens += tokens
         return list(logits)
@@ -76,16 +74,11 @@ class PagedDecoder(Decoder[PagedCache]):
     def _footprint(self, width: int, length: int) -> Footprint:
         return Footprint(self.growth(0, length), self._least_room(stand_ins(width, length)))
 
-    def _new_page(self) -> Lease:
-        page = Lease(self._pool, self._pool.allocate(self._page_bytes, "a key-value cache"))
-        page.claim = self._budget and self._budget.keep(paged(self._page_bytes))
-        return page
 
-
-def feeds_of(extensions: Sequence[Extension[Any]], pages: Sequence[Sequence[int]]) -> dict[str, Array]:
-    table = _empty_table(len(extensions), max(map(len, pages)))
-    for row, own in zip(table, pages, strict=True):
-        row[: len(own)] = own
+def feeds_of(extensions: Sequence[Extension[Any]]) -> dict[str, Array]:
+    table = _empty_table(len(extensions), max(len(x.cache.pages) for x in extensions))
+    for row, (cache, _, _) in zip(table, extensions, strict=True):
+        row[: len(cache.pages)] = [page.place for page in cache.pages]
     ends = accumulate(len(x.tokens) for x in extensions)
     lists = {
         "ids": [token for x in extensions for token in x.tokens],

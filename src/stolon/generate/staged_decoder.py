@@ -13,6 +13,7 @@ from stolon.api.model import Model
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import WorkerError
 from stolon.generate.decoder import Decoder, Extension, Footprint, KeyValueCache
+from stolon.generate.page_stores import Page
 from stolon.generate.paged_decoder import CHUNK, feeds_of, page_count, stand_ins
 from stolon.ir.cache_layer import PAGE_LENGTH
 from stolon.memory.pool import paged
@@ -24,17 +25,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class _Page:
-    number: int
-    claim: object
-
-
-@dataclass(eq=False)
 class StagedCache(KeyValueCache):
     current_epoch: Callable[[], int]
     epoch: int = -1  # in which its pages were written. A worker that is lost ends it, and takes them along
     tokens: list[int] = field(default_factory=list)
-    pages: list[_Page] = field(default_factory=list)
+    pages: list[Page] = field(default_factory=list)
 
     def reusable(self, count: int) -> int:
         """Only full pages, which need no copy in the workers."""
@@ -58,7 +53,7 @@ class StagedDecoder(Decoder[StagedCache]):
         super().__init__(Model(executor), Budget(memory_limit) if memory_limit else None)
         self._executor, self.depth = executor, len(executor.split.stages)
         self._page_bytes = paged(max(stage.page_bytes for stage in executor.split.stages))
-        self._numbers, self._held = itertools.count(1), weakref.WeakValueDictionary[int, _Page]()
+        self._numbers, self._held = itertools.count(1), weakref.WeakValueDictionary[int, Page]()
         self.vocabulary_size = int((executor.signature.outputs[0].shape or ())[-1] or 0)
 
     def new_cache(self) -> StagedCache:
@@ -84,8 +79,9 @@ class StagedDecoder(Decoder[StagedCache]):
             cache.epoch = epoch
             while len(cache.pages) < page_count(len(cache.tokens) + len(tokens)):
                 cache.pages.append(self._new_page())
-        feeds = feeds_of(extensions, [[page.number for page in x.cache.pages] for x in extensions])
-        results = self._executor.start(feeds | {HELD.name: np.array([*self._held], I64)}, epoch)
+        results = self._executor.start(
+            feeds_of(extensions) | {HELD.name: np.array([*self._held], I64)}, epoch
+        )
 
         def finish() -> Sequence[Array]:
             logits = results()[LOGITS]
@@ -100,7 +96,7 @@ class StagedDecoder(Decoder[StagedCache]):
         summary = self._model.summary(shapes | {HELD.name: (self.capacity // self._page_bytes,)})
         return Footprint(self.growth(0, length), summary.min_memory_bytes)
 
-    def _new_page(self) -> _Page:
-        page = _Page(next(self._numbers), self._budget and self._budget.keep(self._page_bytes))
-        self._held[page.number] = page
+    def _new_page(self) -> Page:
+        page = Page(next(self._numbers), self._budget and self._budget.keep(self._page_bytes))
+        self._held[page.place] = page
         return page

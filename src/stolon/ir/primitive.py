@@ -64,6 +64,8 @@ class Primitive:
         """The results in NumPy. Overflow and NaN are ordinary here, so they raise no warning."""
         with np.errstate(all="ignore"):
             results = self.evaluate(*arrays, **attrs)
+        if "bodies" in attrs:  # whose results may lie on a GPU
+            return list(results)
         return [np.asarray(result) for result in (results if isinstance(results, tuple) else [results])]
 
     def __repr__(self) -> str:

@@ -64,7 +64,7 @@ class OnnxCompiler:
         if self._decoding and self._decoding.may_page and not specialisation.body:
             try:
                 graph = simplified(lower_one_token(self._model, self._decoding), self._without)
-                graph, page_bytes, vocabulary_size = paged_decoder(graph)
+                graph, page_bytes, vocabulary_size = paged_decoder(graph, may_scale=not self._placement.gpus)
             except Unbatchable as reason:
                 why_unpaged = str(reason)
             else:

@@ -103,7 +103,7 @@ class Pool:
             return []
         with self._settled():
             if (span := self._find_room(sum(sizes), persistent, owner)) is None:
-                raise self._refusal(sum(sizes), owner)
+                raise self._refusal(sum(sizes), owner, self._regions.last_refusal)
             addresses = accumulate(sizes, initial=span.address)
             return [
                 self._claim(address, size, span.region)
@@ -257,9 +257,11 @@ class Pool:
             if is_short() and not self._reclaim():
                 raise self._refusal(nbytes, owner)
 
-    def _refusal(self, nbytes: int, owner: object) -> MemoryLimitError:
+    def _refusal(self, nbytes: int, owner: object, cause: str = "") -> MemoryLimitError:
         problem = f"out of memory: {nbytes:,} bytes are needed for {owner}, and the pool has {self._stats()}"
-        return MemoryLimitError(problem, needed_bytes=self._reserved() + nbytes)
+        return MemoryLimitError(
+            f"{problem}: {cause}" if cause else problem, needed_bytes=self._reserved() + nbytes
+        )
 
     def _reserved(self) -> int:
         return self._charged + self._regions.reserved

@@ -36,6 +36,7 @@ class Regions:
         self._by_address: dict[int, _Region] = {}
         self._common, self._persistent = FreeList(), FreeList()
         self.reserved = 0
+        self.last_refusal = ""  # in the allocator's words
 
     @property
     def released(self) -> int:
@@ -67,7 +68,8 @@ class Regions:
         for size in dict.fromkeys(region_sizes):
             try:
                 address = self._allocator.allocate(size, ALIGNMENT)
-            except MemoryError:
+            except MemoryError as error:
+                self.last_refusal = str(error)
                 continue
             if not address:
                 continue

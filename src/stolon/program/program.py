@@ -140,6 +140,7 @@ class HostCall(NamedTuple):
     origin: Origin
     label: str | None
     guards: tuple[Guard, ...]
+    device: str = CPU  # a branch or a loop leaves its tensors there, and the host only steers it
 
     @property
     def reads(self) -> tuple[int, ...]:

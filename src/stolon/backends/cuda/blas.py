@@ -9,15 +9,15 @@ from cuda.bindings import driver as cu
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from stolon.backends.cuda.context import CudaContext, call
-from stolon.backends.gpu.abi import BlasMatmul
+from stolon.backends.gpu.abi import PRECISIONS, BlasMatmul
 from stolon.core.errors import DeviceError
 from stolon.system.extras import pip_install
 
 WORKSPACE_BYTES = 32 << 20  # the most that NVIDIA recommends for any architecture
 
 CUDA_R_32F = 0
-CUBLAS_COMPUTE_32F = 68
-CUBLAS_COMPUTE_32F_FAST_TF32 = 77
+# CUBLAS_COMPUTE_32F, and its forms that may round factors for the tensor cores: FAST_TF32 and FAST_16BF.
+COMPUTE_TYPES = {"exact": 68, "tf32": 77, "bf16": 75}
 CUBLAS_GEMM_DEFAULT = -1
 
 _MATRIX = (c_void_p, c_int, c_int64, c_int64)  # address, element type, leading dimension, batch stride
@@ -68,7 +68,7 @@ class Blas:
         self._gemm = library.cublasGemmStridedBatchedEx_64
         self._stream = stream
         self._handle = c_void_p()
-        workspace = call(cu.cuMemAlloc, WORKSPACE_BYTES)  # or cuBLAS would allocate, in a graph too
+        workspace = call(cu.cuMemAlloc, WORKSPACE_BYTES)  # or cuBLAS would allocate as it goes
         try:
             library.cublasCreate_v2(byref(self._handle))
         except DeviceError:
@@ -96,7 +96,7 @@ class Blas:
             c_float(0),
             *(p.c, CUDA_R_32F, p.columns, p.rows * p.columns),
             p.batch,
-            CUBLAS_COMPUTE_32F_FAST_TF32 if p.allows_tf32 else CUBLAS_COMPUTE_32F,
+            COMPUTE_TYPES[PRECISIONS[p.precision]],
             CUBLAS_GEMM_DEFAULT,
         )
 

@@ -3,8 +3,8 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -39,7 +39,6 @@ class CudaContext:
         self._device = device
         self._process = os.getpid()
         self._handle: Any = None
-        self._capturing: set[int] = set()  # threads
         self._releases: deque[Callable[[], object]] = deque()
         self._releasing = threading.Lock()
 
@@ -64,18 +63,8 @@ class CudaContext:
     def release_with(self, owner: object, destroy: Callable[[], object]) -> None:
         finalise(owner, self.release, destroy, at_exit=False)
 
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        """Puts off releases, which may wait for the whole device and so spoil a capture."""
-        self._capturing.add(threading.get_ident())
-        try:
-            yield
-        finally:
-            self._capturing.remove(threading.get_ident())
-            self._release_pending()
-
     def _release_pending(self) -> None:
-        while self._releases and not self._capturing and self._releasing.acquire(blocking=False):
+        while self._releases and self._releasing.acquire(blocking=False):
             try:
                 # It fails in a forked child, or once the context is lost, which any other call will report.
                 with suppress(DeviceError, IndexError):

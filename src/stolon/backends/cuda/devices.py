@@ -60,6 +60,9 @@ class CudaDriver:
     def free(self, address: int, /) -> None:
         self._context.release(partial(call, cu.cuMemFree, int(address)))
 
+    def keep_until_idle(self, thing: object) -> None:
+        self._context.release(lambda: (call(cu.cuCtxSynchronize), thing))
+
     def pinned(self, nbytes: int) -> Array:
         size = max(nbytes, 1)
         address = self._obtain(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE)

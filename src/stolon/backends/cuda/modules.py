@@ -1,9 +1,10 @@
 """Loaded cubins, and CUDA graphs of their kernels. All of it needs the context to be current."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.context import CudaContext, call
@@ -28,20 +29,33 @@ class CudaModule:
         return self._functions[name]
 
 
-class CudaGraph:
-    """What `enqueue` puts on a stream, none of which runs until the graph is launched."""
+class KernelCall(NamedTuple):
+    kernel: str
+    groups: int
+    threads: int
+    arguments: Sequence[int]
 
-    def __init__(self, context: CudaContext, stream: Any, code: Cubin, enqueue: Callable[[], None]) -> None:
-        with context.capturing():
-            # A stricter mode would forbid harmless calls, such as a finaliser's query of an event.
-            call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            try:
-                enqueue()
-            finally:
-                template = call(cu.cuStreamEndCapture, stream)
-                context.release(partial(call, cu.cuGraphDestroy, template))  # once this block ends
+
+class CudaGraph:
+    """Kernels that run one after another, each time that the graph is launched.
+
+    It is built node by node, since a capture would make any thread's wait for the whole device fail.
+    """
+
+    def __init__(self, context: CudaContext, module: CudaModule, calls: Sequence[KernelCall]) -> None:
+        template, earlier = call(cu.cuGraphCreate, 0), []
+        try:
+            for kernel, groups, threads, arguments in calls:
+                node, values = cu.CUDA_KERNEL_NODE_PARAMS(), np.array(arguments, np.int64)
+                pointers = values.ctypes.data + values.itemsize * np.arange(len(values))
+                node.func, node.kernelParams = module.function(kernel), pointers.ctypes.data
+                node.gridDimX, node.blockDimX = groups, threads
+                node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+                earlier = [call(cu.cuGraphAddKernelNode, template, earlier, len(earlier), node)]
             self.handle = call(cu.cuGraphInstantiate, template, 0)
-        context.release_with(self, partial(_destroy_graph, self.handle, code))
+        finally:
+            call(cu.cuGraphDestroy, template)
+        context.release_with(self, partial(_destroy_graph, self.handle, module.code))
 
 
 def _destroy_graph(handle: Any, kept_loaded: Cubin) -> None:

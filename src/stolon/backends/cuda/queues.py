@@ -3,7 +3,8 @@
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
-from typing import Any, cast
+from itertools import groupby
+from typing import Any, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,14 +13,15 @@ from cuda.bindings import driver as cu
 
 from stolon.backends.cuda.blas import Blas
 from stolon.backends.cuda.context import CudaContext, call
-from stolon.backends.cuda.modules import CudaGraph, CudaModule
+from stolon.backends.cuda.modules import CudaGraph, CudaModule, KernelCall
 from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from stolon.backends.gpu.driver import GpuEvent, Module
 from stolon.core.dtypes import Array
-from stolon.core.errors import DeviceError
 
 MOST_ARGUMENTS = 4096  # a kernel's parameters take less than 32 KiB
-MOST_GRAPHS = 128  # for one module on one queue
+MOST_RECORDINGS = 128  # for one module on one queue
+
+Recording: TypeAlias = list[Callable[[], object]]
 
 
 class CudaMark:
@@ -53,9 +55,9 @@ class CudaQueue:
         self._arguments = np.zeros(MOST_ARGUMENTS, np.int64)
         self._table = self._arguments.ctypes.data + np.arange(MOST_ARGUMENTS) * self._arguments.itemsize
         self._table_address = self._table.ctypes.data
-        # A key that has been seen only once has no graph.
-        self._graphs: WeakKeyDictionary[Module, LRUCache[Hashable, CudaGraph | None]] = WeakKeyDictionary()
-        self._recording: list[Callable[[], None]] | None = None
+        # A key that has been seen only once has no recording.
+        self._recordings = WeakKeyDictionary[Module, LRUCache[Hashable, Recording | None]]()
+        self._heard: list[KernelCall] | None = None
 
     def upload(self, destination: int, source: Array) -> None:
         if source.nbytes:
@@ -78,12 +80,12 @@ class CudaQueue:
     ) -> None:
         if not groups:
             return
-        if self._recording is not None:
-            self._recording.append(partial(self.launch, module, kernel, groups, threads, tuple(arguments)))
+        if self._heard is not None:
+            self._heard.append(KernelCall(kernel, groups, threads, tuple(arguments)))
             return
         with self._context:
             if kernel == BLAS_MATMUL:
-                self._blas.multiply(BlasMatmul(*map(int, arguments[: len(BlasMatmul._fields)])))
+                self._blas.multiply(_matmul_of(arguments))
                 return
             function = cast(CudaModule, module).function(kernel)
             struct.pack_into(f"{len(arguments)}q", self._arguments.data, 0, *arguments)
@@ -91,25 +93,20 @@ class CudaQueue:
             call(cu.cuLaunchKernel, function, *shape, 0, self._stream, self._table_address, 0)
 
     def replay(self, key: Hashable, module: Module, enqueue: Callable[[], None]) -> None:
-        if (graphs := self._graphs.get(module)) is None:
-            graphs = self._graphs[module] = LRUCache(MOST_GRAPHS)
-        if key not in graphs:  # this also loads kernels and starts cuBLAS, which a capture should not
+        if (recordings := self._recordings.get(module)) is None:
+            recordings = self._recordings[module] = LRUCache(MOST_RECORDINGS)
+        if key not in recordings:  # most keys never come again
             enqueue()
-            graphs[key] = None
+            recordings[key] = None
             return
-        if graph := graphs[key]:
-            self._enqueue(cu.cuGraphLaunch, graph.handle)
-            return
-        launch_all = self._record(enqueue)
-        try:
-            with self._context:
-                graphs[key] = graph = CudaGraph(
-                    self._context, self._stream, cast(CudaModule, module).code, launch_all
-                )
-        except DeviceError:  # another library spoils a capture by waiting for the device; a real fault recurs
-            launch_all()
-        else:
-            self._enqueue(cu.cuGraphLaunch, graph.handle)
+        with self._context:
+            if (recording := recordings[key]) is None:
+                recording = recordings[key] = self._record(cast(CudaModule, module), enqueue)
+            for step in recording:
+                step()
+
+    def stream_for_dlpack(self) -> int:
+        return int(self._stream)
 
     def mark(self) -> GpuEvent:
         with self._context:
@@ -119,20 +116,29 @@ class CudaQueue:
     def _blas(self) -> Blas:
         return Blas(self._context, self._stream)
 
-    def _record(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """The same launches, as a function that may be called twice, which `enqueue` may not."""
-        launches = self._recording = []
+    def _record(self, module: CudaModule, enqueue: Callable[[], None]) -> Recording:
+        """A graph for each run of kernels. Only a capture could put cuBLAS's into one."""
+        calls = self._heard = []
         try:
             enqueue()
         finally:
-            self._recording = None
-
-        def launch_all() -> None:
-            for launch in launches:
-                launch()
-
-        return launch_all
+            self._heard = None
+        recording: Recording = []
+        for is_blas, run in groupby(calls, lambda x: x.kernel == BLAS_MATMUL):
+            if is_blas:
+                recording += (partial(self._blas.multiply, _matmul_of(x.arguments)) for x in run)
+            else:
+                recording.append(partial(_launch, CudaGraph(self._context, module, [*run]), self._stream))
+        return recording
 
     def _enqueue(self, function: Callable[..., Any], *arguments: object) -> None:
         with self._context:
             call(function, *arguments, self._stream)
+
+
+def _matmul_of(arguments: Sequence[int]) -> BlasMatmul:
+    return BlasMatmul(*map(int, arguments[: len(BlasMatmul._fields)]))
+
+
+def _launch(graph: CudaGraph, stream: Any) -> None:
+    call(cu.cuGraphLaunch, graph.handle, stream)

@@ -13,6 +13,7 @@ CHECK_BITS = 16
 POINTER_BYTES, SIZE_BYTES = 16, 8  # among the arguments, in OpenCL
 MOST_ARGUMENT_BYTES = 1024  # all that OpenCL promises. CUDA has room for at least four times as much
 
+PRECISIONS = ("exact", "tf32", "bf16")
 BLAS_MATMUL = "blas_matmul"  # a kernel that the driver provides; its arguments are a `BlasMatmul`
 
 
@@ -35,4 +36,4 @@ class BlasMatmul(NamedTuple):
     batch: int
     a_batch_stride: int
     b_batch_stride: int
-    allows_tf32: int
+    precision: int  # its place in `PRECISIONS`

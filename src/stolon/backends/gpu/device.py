@@ -63,9 +63,7 @@ class Gpu(Device):
 class GpuArray:
     """Dense, with the little of NumPy's interface that the runtime uses. Its copies block."""
 
-    def __init__(
-        self, gpu: Gpu, base: "Lease | GpuArray | None", address: int, dtype: DType, shape: tuple[int, ...]
-    ) -> None:
+    def __init__(self, gpu: Gpu, base: object, address: int, dtype: DType, shape: tuple[int, ...]) -> None:
         self.gpu, self.base, self.address, self.dtype, self.shape = gpu, base, address, dtype, shape
         self.ndim, self.size = len(shape), math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
@@ -74,10 +72,23 @@ class GpuArray:
         sizes = [self.size] if shape == -1 else np.atleast_1d(shape).astype(int).tolist()
         return self._view(0, tuple(sizes))
 
-    def __getitem__(self, elements: slice) -> "GpuArray":
-        """A run of a flat array."""
-        start, stop, _ = elements.indices(self.size)
-        return self._view(start, (stop - start,))
+    def view(self, dtype: DType) -> "GpuArray":
+        """A flat one."""
+        return GpuArray(self.gpu, self._root, self.address, dtype, (self.nbytes // dtype.itemsize,))
+
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | tuple[int, EllipsisType]) -> "GpuArray":
+        """A run of rows, or as `array[number, ...]` one of them."""
+        inner = self.shape[1:]
+        if isinstance(rows, tuple):
+            return self._view(range(len(self))[rows[0]] * math.prod(inner), inner)
+        start, stop, _ = rows.indices(len(self))
+        return self._view(start * math.prod(inner), (stop - start, *inner))
 
     def __setitem__(self, _: EllipsisType, source: Any) -> None:
         if not isinstance(source, GpuArray) or source.gpu is not self.gpu:
@@ -106,9 +117,12 @@ class GpuArray:
         with self.gpu.borrow_queue() as queue:
             queue.native.zero(self.address, self.nbytes)
 
+    @property
+    def _root(self) -> "GpuArray":
+        return self.base if isinstance(self.base, GpuArray) else self
+
     def _view(self, start: int, shape: tuple[int, ...]) -> "GpuArray":
-        root = self.base if isinstance(self.base, GpuArray) else self
-        return GpuArray(self.gpu, root, self.address + start * self.dtype.itemsize, self.dtype, shape)
+        return GpuArray(self.gpu, self._root, self.address + start * self.dtype.itemsize, self.dtype, shape)
 
     def _require_like(self, other: Any) -> None:
         if (other.dtype, other.size) != (self.dtype, self.size):

@@ -11,7 +11,7 @@ class GpuTarget:
     largest_group: int = 256  # threads; kernels use no more than 256, and no more than 32 KiB of local memory
     has_float64: bool = True
     has_blas: bool = False  # large matmuls may be launches of `BLAS_MATMUL`
-    allows_tf32: bool = False
+    precision: str = "exact"  # of those matmuls
     toolkit: int = 0  # CUDA's major version, whose code an older driver cannot load
     converts_float16: ClassVar[bool] = True
 

@@ -57,7 +57,7 @@ class OpenClDriver:
             self.target = GpuTarget(
                 "opencl", largest_group=min(limits), has_float64="cl_khr_fp64" in device.extensions
             )
-        self._device = device
+        self._device, self._largest_buffer = device, device.max_mem_alloc_size
         self._buffers = Buffers()
         self._opening = threading.Lock()
         self._housekeeping: cl.CommandQueue | None = None
@@ -65,8 +65,13 @@ class OpenClDriver:
     def allocate(self, nbytes: int, alignment: int, /) -> int:
         """A buffer starts at a multiple of the largest type's size, which is 128 bytes."""
         with self._room_for(nbytes):
-            # A plain buffer would get its memory, or fail to, only when a kernel uses it.
-            return self._buffers.add(ImmediateAllocator(self._open())(max(nbytes, 1)))
+            if nbytes > self._largest_buffer:  # which some drivers do not check
+                problem = f"{self.name} has no room for {nbytes:,} bytes in one buffer"
+                raise MemoryError(f"{problem}: its largest is of {self._largest_buffer:,}")
+            # This migrates it. A plain buffer would get its memory, or fail to, only when a kernel uses it.
+            buffer = ImmediateAllocator(queue := self._open())(max(nbytes, 1))
+            queue.finish()
+            return self._buffers.add(buffer)
 
     def free(self, address: int, /) -> None:
         if not self._calls.is_forked:
@@ -105,7 +110,4 @@ class OpenClDriver:
             except cl.Error as error:
                 if error.code not in NO_ROOM:
                     raise
-                raise MemoryError(
-                    f"{self.name} has no room for {nbytes:,} bytes; "
-                    f"its largest buffer is of {self._device.max_mem_alloc_size:,}"
-                ) from error
+                raise MemoryError(f"{self.name} has no room for {nbytes:,} bytes") from error

@@ -1,6 +1,5 @@
 """Builds OpenCL C, and calls its kernels."""
 
-import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +35,6 @@ class OpenClKernel:
         self._name = name
         self._kernel = cl.Kernel(program, name)
         self._parameter_count = self._kernel.num_args
-        self._lock = threading.Lock()  # arguments are state of the kernel until it is enqueued
         types: list[type[np.int64] | None] = []
         for argument in arguments:
             types += (None, np.int64) if isinstance(argument, DeviceAddress) else (np.int64,)
@@ -50,7 +48,10 @@ class OpenClKernel:
         for argument in arguments:
             values += buffers.locate(argument) if isinstance(argument, DeviceAddress) else (argument,)
         self._check_count(values)
-        with self._lock:
+        addresses = (x for x in arguments if isinstance(x, DeviceAddress))
+        with buffers.in_turn(
+            queue, addresses
+        ):  # its lock also covers the arguments, which are the kernel's state
             self._kernel.set_args(*values)
             cl.enqueue_nd_range_kernel(queue, self._kernel, (groups * threads,), (threads,))
 

@@ -40,13 +40,13 @@ class OpenClQueue:
     def upload(self, destination: int, source: Array) -> None:
         if source.nbytes:
             buffer, offset = self._buffers.locate(destination)
-            with self._calls:
+            with self._calls, self._buffers.in_turn(self._queue, [destination]):
                 self._keep(cl.enqueue_copy(self._queue, buffer, source, dst_offset=offset, is_blocking=False))
 
     def download(self, destination: Array, source: int) -> None:
         if destination.nbytes:
             buffer, offset = self._buffers.locate(source)
-            with self._calls:
+            with self._calls, self._buffers.in_turn(self._queue, [source]):
                 self._keep(
                     cl.enqueue_copy(self._queue, destination, buffer, src_offset=offset, is_blocking=False)
                 )
@@ -55,7 +55,7 @@ class OpenClQueue:
         if nbytes:
             target, write_at = self._buffers.locate(destination)
             origin, read_at = self._buffers.locate(source)
-            with self._calls:
+            with self._calls, self._buffers.in_turn(self._queue, [destination, source]):
                 cl.enqueue_copy(
                     self._queue, target, origin, byte_count=nbytes, dst_offset=write_at, src_offset=read_at
                 )
@@ -63,7 +63,7 @@ class OpenClQueue:
     def zero(self, destination: int, nbytes: int) -> None:
         if nbytes:
             buffer, offset = self._buffers.locate(destination)
-            with self._calls:
+            with self._calls, self._buffers.in_turn(self._queue, [destination]):
                 cl.enqueue_fill_buffer(self._queue, buffer, b"\0", offset, nbytes)
 
     def launch(

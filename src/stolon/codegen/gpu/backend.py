@@ -7,7 +7,7 @@ from stolon.backends.gpu.target import GpuTarget
 from stolon.codegen.builder.kernel import Kernel
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Buffer, Term, accesses
-from stolon.codegen.gpu import lower_contractions, nvrtc, ordered
+from stolon.codegen.gpu import lower_contractions, nvrtc, ordered, selection
 from stolon.codegen.gpu.dialects import prelude
 from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel, argument_bytes, group_limit
@@ -23,7 +23,7 @@ class GpuBackend(Backend):
 
     def __init__(self, device: str, target: GpuTarget) -> None:
         super().__init__(device)
-        self.target, self.rules = target, lower_contractions.rules(target)
+        self.target, self.rules = target, lower_contractions.rules(target) | selection.RULES
         self.pointwise, self.scatter, self.cumulate = pointwise, ordered.scatter, ordered.cumulate
         self._definitions: dict[str, str] = {}
 

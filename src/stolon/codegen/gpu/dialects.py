@@ -15,6 +15,8 @@ typedef float f32;
 #define AT(type, raw, start) (global type *)(raw + start)
 #define LOCAL(type, name, count) local type name[count] __attribute__((aligned(16)))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#define BUFFER_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define count_ones popcount
 #define GROUP get_group_id(0)
 #define THREAD get_local_id(0)
 #define as_f32 as_float
@@ -43,6 +45,8 @@ typedef float f32; typedef double f64;
 #define AT(type, raw, start) raw
 #define LOCAL(type, name, count) __shared__ __align__(16) type name[count]
 #define BARRIER() __syncthreads()
+#define BUFFER_BARRIER() __syncthreads()
+#define count_ones __popcll
 #define GROUP blockIdx.x
 #define THREAD threadIdx.x
 #define as_f32 __uint_as_float

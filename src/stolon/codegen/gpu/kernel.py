@@ -47,6 +47,10 @@ class GpuKernel(CFunction, Kernel):
         self._local_bytes = 0
         self._locals: list[str] = []
 
+    @property
+    def has_shuffles(self) -> bool:
+        return self.target.dialect == "cuda"
+
     def reads(self, buffer: Buffer) -> Pointer:
         return Pointer(self, buffer.dtype, self._to_read(buffer).name)
 
@@ -81,9 +85,20 @@ class GpuKernel(CFunction, Kernel):
         self._locals.append(f"  LOCAL({c_type(memory_dtype(dtype))}, {name}, {max(count, 1)});")
         return Pointer(self, dtype, name)
 
-    def barrier(self) -> None:
+    def beyond(self, start: Pointer, distance: Reg, dtype: DType) -> Pointer:
+        """Memory of another type, that many bytes from the start of a buffer."""
+        name, element = self.fresh("far"), c_type(memory_dtype(dtype))
+        self.do(f"GLOBAL {element} *{name} = (GLOBAL {element} *)((GLOBAL char *){start.name} + {distance});")
+        return Pointer(self, dtype, name)
+
+    def barrier(self, for_buffers: bool = False) -> None:
         """Every thread of the group must come here. It then sees what the others wrote to local memory."""
-        self.do("BARRIER();")
+        self.do("BUFFER_BARRIER();" if for_buffers else "BARRIER();")
+
+    def shuffled(self, value: Reg, distance: int) -> Reg:
+        """That of the thread whose number differs in the bit `distance`. The whole warp must come here."""
+        lanes = f"{(1 << min(self.grain, WARP)) - 1:#x}u"
+        return self.call("__shfl_xor_sync", [lanes, value, distance], value.dtype)
 
     def fail_if(self, stray: Reg, lookup: Lookup) -> None:
         check = self._check_number(lookup)

@@ -11,6 +11,8 @@ from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.transposed_blocks import TransposedBlocks
 from stolon.codegen.gpu.attention.few_queries import Parts
 from stolon.codegen.gpu.attention.forward import attention as attention_kernel
+from stolon.codegen.gpu.attention.paged import append_to_pages, paged_attention
+from stolon.codegen.gpu.attention.softmax import score_operand
 from stolon.codegen.gpu.matmul.blas import blas_matmul
 from stolon.codegen.gpu.matmul.matmul import matmul
 from stolon.codegen.gpu.matmul.matrices import (
@@ -54,6 +56,8 @@ def rules(target: GpuTarget) -> dict[str, Rule]:
         "conv": partial(conv, target=target),
         "pool": pool,
         "attention": attention,
+        "append_to_pages": append_to_pages,
+        "paged_attention": paged_attention,
         "attention_gradient": partial(attention_gradient, target=target),
     }
 
@@ -133,7 +137,7 @@ def attention(
     nan_to_zero: bool,
 ) -> Lazy:
     operands = [schedule.store(_unwidened(x)) for x in (queries, transposed(keys), values)]
-    work = Attention.of(operands, steps, [_score_operand(schedule, x) for x in others], nan_to_zero)
+    work = Attention.of(operands, steps, [score_operand(schedule, x) for x in others], nan_to_zero)
     parts = Parts.of(work)
     if parts.is_used != 0:
         schedule.launch("attention", parts.compute)
@@ -157,7 +161,7 @@ def attention_gradient(
     """Five matmuls and two passes over the scores, which exist for one layer at a time."""
     multiply = partial(dot, schedule, target=target)
     queries, keys, values, incoming = map(schedule.store, (queries, keys, values, incoming))
-    operands, used = [_score_operand(schedule, x) for x in others], sum(count for *_, count in steps)
+    operands, used = [score_operand(schedule, x) for x in others], sum(count for *_, count in steps)
 
     def apply(op: str, *inputs: Lazy, dtype: DType = F32) -> Lazy:
         return lower_maps.elementwise(schedule, op, list(inputs), dtype)
@@ -193,10 +197,6 @@ def _columns(left: DType, matrix: Lazy, batch: Shape, target: GpuTarget) -> Tile
     format = choose_format(left, matrix, target)
     packed, size = format.packed(matrix, PANEL), depth * ceil_div(columns, PANEL) * format.row_length(PANEL)
     return PackedColumns(format, packed, Lazy.dense(packed, (*own, size)).access.strides[:-1], columns, depth)
-
-
-def _score_operand(schedule: Schedule, operand: Lazy) -> Lazy:
-    return operand if isinstance(operand.term, Literal) else schedule.store(operand)
 
 
 def _sum_dtype(operand: Lazy) -> DType:

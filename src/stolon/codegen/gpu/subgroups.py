@@ -65,6 +65,8 @@ class Subgroup:
         """The members' values combined, for each of them. Every thread of the group must come here."""
         if self.size == 1:
             return value
+        if self.k.has_shuffles and self._step == 1:
+            return self._total_by_shuffles(combine, value)
         k, posted = self.k, self.post(value)
         if self.size > FAN_IN:
             partial = k.variable(value)
@@ -85,6 +87,15 @@ class Subgroup:
         shared[self.k.thread] = value
         self.k.barrier()
         return lambda member: shared[self._first + member * self._step]
+
+    def _total_by_shuffles(self, combine: str, value: Reg) -> Reg:
+        """A subgroup that fits a warp needs no local memory and no barrier."""
+        for bit in range(min(self.size, WARP).bit_length() - 1):
+            value = arithmetic.apply(combine, value, self.k.shuffled(value, 1 << bit))
+        if self.size <= WARP:
+            return value
+        posted = self.post(value)
+        return _pairwise(combine, [posted(member) for member in range(0, self.size, WARP)])
 
 
 def _pairwise(combine: str, values: list[Reg]) -> Reg:

@@ -20,6 +20,7 @@ from stolon.core.dims import Dim, exact_quotient
 from stolon.core.dtypes import Array
 from stolon.ir.graph import Graph
 from stolon.ir.origin import Origin
+from stolon.ir.primitives.control import steering_operands
 from stolon.program.program import (
     CPU,
     Address,
@@ -159,10 +160,13 @@ class Assembler:
 
     def _host_call(self, step: HostStep) -> HostCall:
         node = step.node
-        operands = tuple(self._operand(operand, CPU) for operand in step.operands)
-        results = tuple(self._slot(result, CPU) for result in step.results)
+        on_host = steering_operands(node.op, node.attrs, len(step.operands))
+        operands = tuple(
+            self._operand(x, CPU if i in on_host else step.device) for i, x in enumerate(step.operands)
+        )
+        results = tuple(self._slot(result, step.device) for result in step.results)
         guards = () if node.label is None else tuple(self.graph.guards[node.label])
-        return HostCall(node.op, node.attrs, operands, results, node.origin, node.label, guards)
+        return HostCall(node.op, node.attrs, operands, results, node.origin, node.label, guards, step.device)
 
     def _operand(self, value: Lazy, device: str) -> Operand:
         return Operand(self._slot(value.buffer, device), value.shape)

@@ -95,7 +95,9 @@ def _walk_body(
 def _call_host(schedule: Schedule, node: Node, operands: Sequence[Lazy]) -> list[Lazy]:
     results = [Lazy.empty(value.dtype, value.shape) for value in node.outputs]
     dense = [schedule.dense(operand) for operand in operands]
-    schedule.steps.append(HostStep(node, dense, [result.buffer for result in results]))
+    schedule.steps.append(
+        HostStep(node, dense, [result.buffer for result in results], schedule.backend.device)
+    )
     return results
 
 

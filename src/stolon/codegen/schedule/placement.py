@@ -83,7 +83,8 @@ def _wish(node: Node, placement: Placement) -> str:
 
 
 def _supports(target: GpuTarget, node: Node) -> bool:
-    if node.primitive.kind is Kind.HOST or node.primitive.cpu_only:
+    """A branch or a loop is steered by the host even so, but its tensors stay on the device."""
+    if (node.primitive.kind is Kind.HOST and "bodies" not in node.attrs) or node.primitive.cpu_only:
         return False
     return all(is_native(x.dtype) and (x.dtype != F64 or target.has_float64) for x in _values(node))
 

@@ -28,6 +28,7 @@ class HostStep(NamedTuple):
     node: Node
     operands: list[Lazy]
     results: list[Buffer]
+    device: str  # of its tensors
 
 
 class RepeatStep(NamedTuple):

@@ -6,7 +6,8 @@ runs a body, and `empty`. A body takes its parameters and then the values that i
 """
 
 import itertools
-from typing import TypeAlias
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from stolon.core.dtypes import I64, Array, DType
 from stolon.ir.primitive import Call, Empty, Kind, Primitive
 
 _Row: TypeAlias = tuple[DType, tuple[int, ...]]  # what an iteration would have added to a scan output
+
+
+def steering_operands(op: str, attrs: Mapping[str, Any], count: int) -> list[int]:
+    """Those that the host itself reads: the number of turns, the condition and the counter."""
+    return [*range({"if": 1, "loop": 2}.get(op, 0)), *([count - 1] if attrs.get("counted") else [])]
 
 
 def _if(
@@ -100,17 +106,19 @@ class _Column:
         if not self._free:
             self._row, self._free = (row.dtype, row.shape), max(self._least, self._count // 4)
             self._blocks.append(self._empty((self._free, *row.shape), row.dtype))
-        self._blocks[-1][-self._free, ...] = row
+        self._blocks[-1][-self._free, ...][...] = row
         self._count, self._free = self._count + 1, self._free - 1
 
     def stacked(self) -> Array:
         (dtype, shape), blocks, self._blocks = self._row, self._blocks, []
         if len(blocks) == 1:
             return blocks[0]
-        whole = self._empty((self._count, *shape), dtype)
-        return (
-            np.concatenate([*blocks[:-1], blocks[-1][: -self._free or None]], out=whole) if blocks else whole
-        )
+        whole, start = self._empty((self._count, *shape), dtype), 0
+        for block in blocks:
+            rows = block[: self._count - start]
+            whole[start : start + len(rows)][...] = rows
+            start += len(rows)
+        return whole
 
 
 PRIMITIVES = (

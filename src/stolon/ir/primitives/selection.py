@@ -93,7 +93,7 @@ def _running_log_sum_exp(x: Array, *, axis: int) -> Array:
 
 
 def _kernel(name: str, infer: Callable[..., Type], evaluate: Callable[..., Any]) -> Primitive:
-    return Primitive(name, Kind.KERNEL, infer, evaluate, cpu_only=True)
+    return Primitive(name, Kind.KERNEL, infer, evaluate)
 
 
 PRIMITIVES = (

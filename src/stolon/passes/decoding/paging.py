@@ -25,8 +25,11 @@ class PagedGraph(NamedTuple):
     vocabulary_size: int
 
 
-def paged_decoder(one_token: Graph) -> PagedGraph:
-    """From the simplified result of `lower_one_token`. It may raise `Unbatchable`."""
+def paged_decoder(one_token: Graph, may_scale: bool = True) -> PagedGraph:
+    """From the simplified result of `lower_one_token`. It may raise `Unbatchable`.
+
+    `may_scale` allows a cache of int16, where matmuls round their activations.
+    """
     _, *guards = one_token.guards[""]  # the first is the context's length
     need(not any(later for label, later in one_token.guards.items() if label), "a size depends on values")
     assumed = " and ".join(f"{guard.left} {guard.relation} {guard.right}" for guard in guards)
@@ -36,7 +39,7 @@ def paged_decoder(one_token: Graph) -> PagedGraph:
     vocabulary_size = product(logits.shape)
     need(logits.shape[-1:] == (vocabulary_size,), "the logits are not one row")
     assert isinstance(vocabulary_size, int)
-    pager = _Pager(dict(map(_cache, one_token.inputs[1:], presents)))
+    pager = _Pager(dict(map(_cache, one_token.inputs[1:], presents)), may_scale)
     new = rebuild(one_token, {"attention": [pager.attend]})
     need(pager.layers, "no ordinary attention reads the cache")
     graph = new.builder.finish([ops.reshape(ops.cast(new[logits], F32), (vocabulary_size,))])
@@ -61,9 +64,9 @@ def _unconverted(x: Value) -> Value:
 class _Pager:
     """Replaces attention to a cache. The graph gains two inputs, the token's owner and the pages."""
 
-    def __init__(self, caches: dict[Value, DType]) -> None:
+    def __init__(self, caches: dict[Value, DType], may_scale: bool) -> None:
         self.layers: dict[tuple[Value, Value], CacheLayer] = {}  # some layers read another's keys and values
-        self.page_bytes, self._caches = 0, caches
+        self.page_bytes, self._caches, self._may_scale = 0, caches, may_scale
         self._table: list[Value] = []
 
     def attend(self, new: Rewriter, node: Node, queries: Value, *operands: Value) -> Value:
@@ -85,7 +88,8 @@ class _Pager:
         pages, owner, position = self._table
         keys, values = ops.reshape(keys, (1, heads, depth)), ops.reshape(values, (1, heads, columns))
         if (keys, values) not in self.layers:
-            dtype = I16 if dtype == F32 and _is_from_bytes(keys) and _is_from_bytes(values) else dtype
+            if self._may_scale and dtype == F32 and _is_from_bytes(keys) and _is_from_bytes(values):
+                dtype = I16
             self.layers[keys, values] = added = CacheLayer(self.page_bytes, heads, depth, columns, dtype)
             self.page_bytes = added.end
         layer = self.layers[keys, values]

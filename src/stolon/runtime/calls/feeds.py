@@ -16,7 +16,7 @@ from stolon.core.dtypes import OBJECT, Array, DType, is_float
 from stolon.core.errors import InputError
 from stolon.core.ports import Port, Signature
 from stolon.ir.counters import counter_of
-from stolon.runtime.calls.tensor import Tensor
+from stolon.runtime.calls.tensor import Tensor, memory_of
 
 _DENSE = 0x101  # NumPy's flags for C order and for alignment
 
@@ -66,7 +66,7 @@ class Feeder:
         """What lies on a GPU stays there, if the model can read it."""
         if feed is None:
             raise InputError(f"input {port.name!r} should be {port}, but is None; it cannot be left out")
-        memory = feed._settled() if isinstance(feed, Tensor) else feed
+        memory = memory_of(feed)
         stays = self._uses_gpus and isinstance(memory, GpuArray) and memory.dtype == port.dtype
         return memory if stays else dense_array(port, memory)
 

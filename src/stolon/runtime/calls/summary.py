@@ -82,7 +82,7 @@ def summarise(executable: Executable, bindings: Bindings, limit: int | None = No
     for port, output in zip(program.signature.outputs, program.outputs or (), strict=False):
         shapes[port.name] = None if port.is_boxed else tuple(map(size, output.shape))
     parts = executable.with_bodies()
-    calls = [call for call in executable.host_calls() if call.op != "bind"]
+    calls = [call for call in executable.host_calls() if call.op != "bind" and call.device == "cpu"]
     return Summary(
         weight_bytes=weight_bytes(parts),
         workspace_bytes=workspace,

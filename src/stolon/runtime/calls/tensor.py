@@ -3,16 +3,17 @@
 import time
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from stolon.backends.arrays import AnyArray, assign, copies
 from stolon.backends.cpu.device import Device, cpu
 from stolon.backends.cpu.streams import Event, Stream
+from stolon.backends.cuda import dlpack
 from stolon.backends.discovery import DeviceLike
 from stolon.backends.discovery import device as find_device
-from stolon.backends.gpu.device import GpuArray
+from stolon.backends.gpu.device import Gpu, GpuArray
 from stolon.core.dtypes import Array, DType
 from stolon.core.errors import InputError
 from stolon.system.interrupts import deferred
@@ -67,13 +68,17 @@ class Tensor:
         return np.array(self._settled(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        """A tensor on a GPU gives a copy on the host."""
+        """It shares the CPU's memory and CUDA's. From OpenCL, or if asked, it gives a copy on the host."""
+        own = self.__dlpack_device__()
+        if own[0] == dlpack.CUDA and (options.get("dl_device") or own) == own:
+            shared = self.to(self.device) if options.get("copy") else self
+            return dlpack.export(shared._settled(), options.get("max_version"))
         if isinstance(self._memory, GpuArray) and options.get("copy") is False:
-            raise BufferError(f"a tensor on {self.device} is exported only as a copy")
+            raise BufferError(f"a tensor on {self.device} reaches the host only as a copy")
         return np.asarray(self._settled()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
+        return dlpack.device_code(self.device)
 
     def _settled(self) -> AnyArray:
         self._last_write.synchronize()
@@ -98,10 +103,23 @@ def enqueue_in_order(
         done.when_passed(partial(tensor._uses.remove, done))
 
 
+def memory_of(given: Any) -> Any:
+    """A tensor's, once it is written, or another library's on a CUDA device. Anything else stays as it is."""
+    if isinstance(given, Tensor):
+        return given._settled()
+    try:
+        kind, index = given.__dlpack_device__() if hasattr(given, "__dlpack_device__") else (dlpack.CPU, 0)
+        return dlpack.borrow(given, cast(Gpu, find_device(f"cuda:{index}"))) if kind == dlpack.CUDA else given
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot read this {type(given).__name__}: {error}") from error
+
+
 def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:
     """A copy, on the device, of an array or of anything that speaks DLPack."""
     if isinstance(array, Tensor):
         return array.to(device)
+    if isinstance(array := memory_of(array), GpuArray):
+        return Tensor(array, array.gpu).to(device)
     foreign = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
     try:
         host = np.from_dlpack(array) if foreign else np.asarray(array)

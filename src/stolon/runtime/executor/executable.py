@@ -230,12 +230,13 @@ class Executable:
 
     def _output(self, position: int, slot: int, value: Any, request: Request) -> Any:
         memory, is_own = self.resources.memory, self.handed_over.get(slot) == position
+        body = self.program.specialisation.body  # whose results nobody writes in place
         if self._gpus and not isinstance(value, np.ndarray):
-            return self._gpus.deliver(value, request.out.get(position), is_own, request)
+            return self._gpus.deliver(value, request.out.get(position), is_own or bool(body), request)
         place = self._weight_places.get(slot)
         if place and (copy := memory.weight(value, place, request, is_output=True)) is not value:
             return copy
-        if is_own or self.program.specialisation.body:  # only the user writes in place
+        if is_own or body:
             return value
         host = self.resources.shared.host
         copy = memory.empty(host, value.shape, value.dtype, "an output", request, is_output=True)

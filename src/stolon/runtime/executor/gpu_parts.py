@@ -28,7 +28,7 @@ class GpuParts:
                 self._readers[slot].add(
                     self._slots[step.destination].device if isinstance(step, Copy) else CPU
                 )
-        for output in program.outputs or ():
+        for output in () if program.specialisation.body else program.outputs or ():
             self._readers[output.slot].add(CPU)
 
     def link(self, step: Segment) -> LinkedGpuSegment:

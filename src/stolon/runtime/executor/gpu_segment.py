@@ -16,7 +16,7 @@ from stolon.core.dtypes import I64, U8
 from stolon.core.guards import Bindings
 from stolon.program.program import TRANSFER
 from stolon.runtime.executor.linked_segment import Arrays, LinkedSegment, failure, show
-from stolon.runtime.executor.request import NEVER_GIVES_WAY, Request
+from stolon.runtime.executor.request import NEVER_GIVES_WAY, Request, never
 from stolon.system.interrupts import allowed
 
 BURST = 64  # launches. Timeouts and priorities are attended to between bursts, while the next is queued
@@ -44,7 +44,9 @@ class LinkedGpuSegment(LinkedSegment):
             if table.has_checks:
                 queue.native.zero(workspace, STATUS_BYTES)
             behind: GpuEvent | None = None
-            for start in range(0, len(sized.order), BURST):
+            # CUDA's own queues let a more urgent run by, so there only a timeout needs bursts.
+            is_whole = can_replay and request.stop is never and table.gpu.driver.target.dialect == "cuda"
+            for start in range(0, len(sized.order), burst := MOST_REPLAYED if is_whole else BURST):
                 if start:
                     mark, behind = behind, queue.native.mark()
                     if mark:
@@ -52,10 +54,10 @@ class LinkedGpuSegment(LinkedSegment):
                     with allowed():
                         self.host.priority_gate.give_way(request.priority, request.stop)
                 feed = partial(
-                    submission.feed, table.calls(sized, slice(start, start + BURST), workspace, addresses)
+                    submission.feed, table.calls(sized, slice(start, start + burst), workspace, addresses)
                 )
                 if can_replay:
-                    queue.native.replay((sized, start, workspace, addresses), table.module, feed)
+                    queue.native.replay((sized, start, burst, workspace, addresses), table.module, feed)
                 else:
                     feed()
             submission.check()

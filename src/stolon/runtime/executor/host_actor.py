@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from stolon.backends.arrays import assign, device_of
 from stolon.cache.packs import Place
 from stolon.core.dims import evaluate, symbols_in, symbols_within
 from stolon.core.dtypes import Array, DType
 from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import Bindings, check, observe_values
-from stolon.program.program import HostCall, Operand, Slot
+from stolon.program.program import CPU, HostCall, Operand, Slot
 from stolon.runtime.executor.request import Request
 from stolon.runtime.executor.resources import ModelResources
 
@@ -31,6 +32,7 @@ class HostActor:
     ) -> None:
         self.step, self.name, self._reads = step, str(step.origin), step.reads
         self._resources, self._device, self._bodies = resources, resources.shared.host, bodies
+        self._home = self._device if step.device == CPU else resources.devices[step.device]
         self._results = [slots[slot] for slot in step.creates]
         self._weights = {slot: weights[slot] for slot in step.reads if slot in weights}
 
@@ -51,25 +53,40 @@ class HostActor:
         results = self._call(read, bindings, request)
         try:
             for slot, result in zip(step.creates, results, strict=False):
-                arrays[slot] = memory.adopt(result, self.name, request)
+                arrays[slot] = self._kept(result, request)
         except MemoryError as error:  # a view that repeats elements
             raise MemoryLimitError(f"{step.origin} needs more memory than there is: {error}") from error
         if trace := self._device.trace:
-            trace.span("host", step.origin.name, start, operator=step.origin.op_type)
+            trace.span(
+                "host" if step.device == CPU else "control",
+                step.origin.name,
+                start,
+                operator=step.origin.op_type,
+            )
         request.stop()
+
+    def _kept(self, result: Any, request: Request) -> Any:
+        memory = self._resources.memory
+        if self._home is self._device:
+            return memory.adopt(result, self.name, request)
+        if device_of(result) is not self._home:  # as a body's constant is not
+            result, source = memory.empty(self._home, result.shape, result.dtype, self.name, request), result
+            assign(result, source)
+        return result
 
     def _call(self, read: dict[int, Array], bindings: Bindings, request: Request) -> list[Array]:
         from stolon.ir.primitive import run_primitive  # most models never need it
         from stolon.ir.primitives import PRIMITIVES
 
-        step, inner = self.step, Request(request.stop, request.priority, grant=request.grant)
+        step = self.step
+        inner = Request(request.stop, request.priority, on_device=step.device != CPU, grant=request.grant)
 
         def run_body(name: str, inputs: Sequence[Array]) -> list[Array]:
             self._device.priority_gate.give_way(request.priority, request.stop)
             return self._bodies[name](inputs, (), inner)
 
         def empty(shape: Sequence[int], dtype: DType) -> Any:
-            return memory.empty(self._device, shape, dtype, self.name, request)
+            return memory.empty(self._home, shape, dtype, self.name, request)
 
         def nbytes() -> int:
             """A body's results are charged as they are made."""

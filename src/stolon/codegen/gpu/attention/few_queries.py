@@ -71,16 +71,8 @@ class Parts:
                 part[columns], part[columns + 1] = highest, total.get()
 
     def merged(self, k: GpuKernel, row: Index, column: Index) -> Reg:
-        columns, blocks = k.size(self.work.columns), k.size(self.blocks)
-        parts = k.reads(self.buffer) + row * blocks * (columns + 2)
-        highest = highest_of(k, k.constant(-math.inf, F32), parts + columns, blocks, columns + 2)
-        weighted, total = (k.variable(k.constant(0, F32)) for _ in range(2))
-        with k.loop(0, blocks) as block:
-            part: Pointer = parts + block * (columns + 2)
-            share = weight(part[columns], highest)
-            weighted.set(fma(share, part[column], weighted.get()))
-            total.set(fma(share, part[columns + 1], total.get()))
-        return normalised(k, self.work, weighted.get(), total.get())
+        sizes = k.size(self.blocks), k.size(self.work.columns)
+        return normalised(k, self.work, *merged_sums(k, k.reads(self.buffer), row, column, *sizes))
 
     def merge(self, k: GpuKernel, epilogue: ThreadEpilogue) -> None:
         with k.threads([product(self.work.rows), self.work.columns]) as (row, column):
@@ -101,3 +93,18 @@ class Parts:
                     total.set(fma(factors[level], keys[level * pitch + key], total.get()))
             k.barrier()
         return [total.get() for total in sums]
+
+
+def merged_sums(
+    k: GpuKernel, memory: Pointer, row: Index, column: Index, blocks: Index, columns: Index
+) -> tuple[Reg, Reg]:
+    """One element's weighted sum over all the parts of its row, and the total of the weights."""
+    parts = memory + row * blocks * (columns + 2)
+    highest = highest_of(k, k.constant(-math.inf, F32), parts + columns, blocks, columns + 2)
+    weighted, total = (k.variable(k.constant(0, F32)) for _ in range(2))
+    with k.loop(0, blocks) as block:
+        part = parts + block * (columns + 2)
+        share = weight(part[columns], highest)
+        weighted.set(fma(share, part[column], weighted.get()))
+        total.set(fma(share, part[columns + 1], total.get()))
+    return weighted.get(), total.get()

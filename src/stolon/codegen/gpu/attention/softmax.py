@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from stolon.codegen.builder.pointer import Pointer
 from stolon.codegen.builder.values import Index, Reg, operation, select
 from stolon.codegen.expressions.lazy import Lazy
+from stolon.codegen.expressions.terms import Literal
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.matrices import Strided
 from stolon.codegen.gpu.point import ThreadPoint
 from stolon.codegen.schedule.contractions import Attention
+from stolon.codegen.schedule.schedule import Schedule
 
 DEEPEST_STEP = 32
 
@@ -19,6 +21,10 @@ def depth_step(work: Attention) -> int:
     if not isinstance(work.depth, int) or work.depth == 0:
         return DEEPEST_STEP
     return -(-work.depth // -(-work.depth // DEEPEST_STEP))
+
+
+def score_operand(schedule: Schedule, operand: Lazy) -> Lazy:
+    return operand if isinstance(operand.term, Literal) else schedule.store(operand)
 
 
 def score_at(k: GpuKernel, work: Attention, head: Sequence[Index], query: Index, key: Reg, raw: Reg) -> Reg:

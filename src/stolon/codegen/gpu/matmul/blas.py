@@ -1,6 +1,6 @@
 """Large float32 matmuls, as launches of the driver's own library."""
 
-from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
+from stolon.backends.gpu.abi import BLAS_MATMUL, PRECISIONS, BlasMatmul
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer, Cursor
 from stolon.codegen.gpu.kernel import GpuKernel
@@ -27,7 +27,7 @@ def blas_matmul(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
 
     def write(k: GpuKernel) -> None:
         sizes = {"batch": count, "rows": rows, "columns": columns, "depth": depth}
-        arguments = {**left, **right, "c": result, **sizes, "allows_tf32": int(k.target.allows_tf32)}
+        arguments = {**left, **right, "c": result, **sizes, "precision": PRECISIONS.index(k.target.precision)}
         k.delegate(BLAS_MATMUL, (arguments[field] for field in BlasMatmul._fields), result)
         k.units, k.flops = minimum(result.count, 1), 2 * result.count * depth
 
