@@ -286,6 +286,7 @@ def test_indices_are_64_bits_wide_unless_the_tensors_are_known_to_fit():
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_every_family_compiles_for_cuda(architecture):
+    pytest.importorskip("cuda.bindings")
     model = parse(
         """g (float[N,4,8,8] x, int64[N] ids) => (float[N,4,4,4] y, float16[4,8,8,N] z) {
             c = Conv<pads=[1,1,1,1]>(x, f) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) q = MatMul(p, w)
@@ -311,6 +312,7 @@ def test_every_family_compiles_for_cuda(architecture):
 
 
 def test_every_elementwise_primitive_compiles_for_cuda():
+    pytest.importorskip("cuda.bindings")
     backend = GpuBackend("gpu", GpuTarget("cuda", "sm_80"))
     names = [backend.add(joint_kernel(backend.target, uses_of(x), x, 100)[0]) for x in DTYPES]
     cubin = backend.code()
