@@ -100,13 +100,20 @@ def test_tables_as_tensors_and_the_last_of_equal_keys(run):
     assert_close(results, [np.int16([3, 2, 8])])
 
 
-@pytest.mark.parametrize("x", [TEXTS, np.int64([3, 0, 8]), np.float32([[3.7, -0.5], [np.nan, -2]])])
+@pytest.mark.parametrize("x", [TEXTS, np.int64([3, 0, 8]), np.float32([[3.7, -0.5], [7, -2]])])
 def test_one_hot(run, x):
     categories = {"cats_strings": ["é", "b", "a"]} if x.dtype == object else {"cats_int64s": [3, -2, 0]}
     assert_as_onnxruntime(run, "OneHotEncoder", x, **categories)
     assert_as_onnxruntime(run, "OneHotEncoder", x.ravel()[:1], **categories, zeros=0)
     with pytest.raises(stolon.InputError, match="is not one of the categories"):
         apply(run, "OneHotEncoder", x, **categories, zeros=0)
+
+
+def test_nan_is_in_no_category(run):
+    """ONNX Runtime converts it to an integer, which on Arm is 0."""
+    assert_close(
+        apply(run, "OneHotEncoder", np.float32([np.nan]), cats_int64s=[3, 0]), [np.float32([[0, 0]])]
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stolon
+from stolon.backends.cpu.target import host_target
 from tests.helpers.ml_nodes import TRANSFORMS, apply, assert_as_onnxruntime, features, model_of, tensor
 from tests.helpers.models import assert_close, run_compiled, run_interpreter, run_onnxruntime
 
@@ -199,6 +200,7 @@ def test_random_ensembles(aggregate, transform):
         trees = indexed_trees(rng, dtype) | {"aggregate_function": aggregate}
         run = run_compiled if aggregate == transform and dtype == "f8" else run_interpreter
         x = sample(rng, dtype).round()  # ONNX Runtime truncates a feature to look it up in some sets
+        x = x if host_target().is_x86 else np.where(x == x, x, 1)  # and on Arm that makes 0 of NaN
         swapped = {1: 2, 2: 1}.get(transform, transform)  # it also confuses the codes of SOFTMAX and LOGISTIC
         expected = apply(run_onnxruntime, "TreeEnsemble", x, 5, **trees, post_transform=swapped)
         results = apply(run, "TreeEnsemble", x, 5, **trees, post_transform=transform)
