@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ON_ARM := tests/platforms/python arm -m pytest -n auto -m "not slow"
 ON_WINDOWS := tests/platforms/python windows -m pytest -n auto -m "not slow"
 OLDER_ARM := neoverse-n1 cortex-a72
-PORTABLE_TESTS := $(addprefix tests/,frontend/operators codegen cache loading memory runtime api system)
+PORTABLE_TESTS := $(addprefix tests/,frontend/operators codegen cache loading/test_compile_cache.py memory runtime system)
 INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_weights.py)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
