@@ -92,6 +92,21 @@ def test_out_may_be_strided_or_overlap_a_feed(place):
     assert_close([out], [expected])
 
 
+def test_overlaps_are_found_among_many_buffers():
+    count = 12
+    inputs, outputs = (", ".join(f"float[64] {side}{i}" for i in range(count)) for side in "xy")
+    nodes = " ".join(f"y{i} = Gather(x{i}, back)" for i in range(count))
+    model = stolon.load(parse(f"g ({inputs}) => ({outputs}) {{ {nodes} }}", back=np.arange(64)[::-1]))
+    memory = np.arange(2 * count * 64, dtype=np.float32).reshape(2 * count, 64)
+    feeds = {f"x{i}": memory[i] for i in range(count)}
+    for first in (count, 1):  # side by side with the feeds, and over them
+        expected = memory[:count, ::-1].copy()
+        model.run(feeds, out=(out := {f"y{i}": memory[first + i] for i in range(count)}))
+        assert np.array_equal(list(out.values()), expected)
+    with pytest.raises(stolon.InputError, match=r"out\['y11'\] overlaps"):
+        model.run(feeds, out=out | {"y11": memory.ravel()[1:65]})
+
+
 @pytest.mark.parametrize("given", ["a", "b", "c", "ab", "abc"])
 def test_out_with_outputs_that_share_memory(given):
     text = """g (float[N] x) => (float[N] a, float[N] b, float[N] c) {

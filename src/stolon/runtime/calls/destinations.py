@@ -1,9 +1,11 @@
 """Where a run's outputs go: into the caller's buffers, or into tensors on the device."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from stolon.backends.arrays import assign, copies, device_of, overlap
 from stolon.backends.gpu.device import GpuArray
@@ -15,6 +17,8 @@ from stolon.memory.pool import paged
 from stolon.runtime.calls.feeds import suggestion
 from stolon.runtime.calls.tensor import Tensor
 from stolon.runtime.executor.resources import SharedResources
+
+FEW = 8  # buffers. Comparing them in pairs then takes less time than finding their addresses
 
 
 def position_of(name: str, ports: Sequence[Port]) -> int:
@@ -36,8 +40,9 @@ class Destinations:
         self._ports, self._out, self.on_device = ports, dict(out or {}), on_device
         self.tensors = [buffer for buffer in self._out.values() if isinstance(buffer, Tensor)]
         self._arrays: dict[int, Array] = {}
+        positions = {port.name: position for position, port in reversed([*enumerate(ports)])}
         for name, buffer in self._out.items():
-            position = position_of(name, ports)
+            position = positions[name] if name in positions else position_of(name, ports)
             port, array = ports[position], buffer._memory if isinstance(buffer, Tensor) else buffer
             is_writable = isinstance(array, GpuArray) or (
                 isinstance(array, np.ndarray) and array.flags.writeable
@@ -46,19 +51,24 @@ class Destinations:
                 raise InputError(f"out[{name!r}] must be a writable array or a Tensor, for a tensor output")
             if array.dtype != port.dtype:
                 raise InputError(f"out[{name!r}] should be {port}, but is {array.dtype}")
-            if any(_share_memory(array, other) for other in self._arrays.values()):
-                raise InputError(f"out[{name!r}] overlaps another buffer")
             self._arrays[position] = array
+        arrays = list(self._arrays.values())
+        self._spans = _spans_of(arrays) if len(arrays) > FEW else None
+        if not (self._spans and _are_apart(self._spans)):
+            for index, name in enumerate(self._out):
+                if any(_share_memory(arrays[index], other) for other in arrays[:index]):
+                    raise InputError(f"out[{name!r}] overlaps another buffer")
 
     def direct(self, inputs: Sequence[Array]) -> dict[int, Array]:
         """The buffers that kernels can write. One that is also fed is filled afterwards, by a copy."""
         if any(feed.dtype == BOX for feed in inputs):  # a sequence may hold any of them
             return {}
+        suspects = () if self._spans and _are_apart(self._spans + _spans_of(inputs)) else inputs
         return {
             position: array
             for position, array in self._arrays.items()
             if (isinstance(array, GpuArray) or array.flags.carray)
-            and not any(overlap(array, feed) for feed in inputs)
+            and not any(overlap(array, feed) for feed in suspects)
         }
 
     def deliver(self, results: list[Any], shared: SharedResources) -> None:
@@ -81,6 +91,15 @@ def _pooled(result: Array, owner: str, shared: SharedResources) -> Array:
     claim = shared.limit and shared.limit.budget.keep(paged(result.nbytes))
     pooled: Array = copies(shared.device, shared.pool_on(shared.device), [result], owner, claim=claim)[0]
     return pooled
+
+
+def _spans_of(arrays: Sequence[Array]) -> list[tuple[int, int]]:
+    filled = (array for array in arrays if array.size)
+    return [(x.address, x.address + x.nbytes) if isinstance(x, GpuArray) else byte_bounds(x) for x in filled]
+
+
+def _are_apart(spans: list[tuple[int, int]]) -> bool:
+    return all(end <= start for (_, end), (start, _) in pairwise(sorted(spans)))
 
 
 def _share_memory(a: Array, b: Array) -> bool:
