@@ -1,11 +1,12 @@
 """The drop-ins. onnxruntime itself says what `stolon.compat.ort` should do."""
 
 import json
+import pickle
 import queue
-import subprocess
-import sys
 import threading
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -18,6 +19,8 @@ from tests.helpers.models import assert_close, parse
 from tests.helpers.runtime import COUNTER, FOREVER, HANG, count_to
 
 X = np.float32([[1, -2, 3]])
+CPU = "CPUExecutionProvider"
+SCALED = "g (float[2048] x) => (float[2048] y) { p = Mul(x, w) y = Add(p, b) }"
 
 
 @pytest.fixture
@@ -32,8 +35,12 @@ def model():
     return model
 
 
-def sessions(model):
-    return [engine.InferenceSession(model.SerializeToString()) for engine in (ort, onnxruntime)]
+def sessions(model, configure=lambda engine, options: None):
+    def session_of(engine):
+        configure(engine, options := engine.SessionOptions())
+        return engine.InferenceSession(model.SerializeToString(), options)
+
+    return [session_of(ort), session_of(onnxruntime)]
 
 
 def described(arguments):
@@ -86,9 +93,10 @@ class TestOrt:
         assert_close(session.run(["sum"], {"x": X}), [2 * X])
 
     @pytest.mark.parametrize(("asked", "given"), [(0, None), (3, 3)])
-    def test_threads(self, monkeypatch, asked, given):
-        monkeypatch.setattr(ort.session, "load", lambda _, device, threads=None: threads)
-        assert ort.InferenceSession(b"", ort.SessionOptions(intra_op_num_threads=asked))._sess == given
+    def test_threads(self, model, monkeypatch, asked, given):
+        monkeypatch.setattr(ort.session, "load", load := Mock(wraps=stolon.load))
+        ort.InferenceSession(model.SerializeToString(), ort.SessionOptions(intra_op_num_threads=asked))
+        assert load.call_args.kwargs.get("threads") == given
 
     @pytest.mark.parametrize("name", ["SessionOptions", "RunOptions"])
     def test_options_have_the_same_defaults(self, name):
@@ -182,25 +190,132 @@ class TestOrt:
         assert [runs_in(path) for path in tmp_path.glob("second_*.json")] == [2]
         assert stolon.device().trace is None
 
-    def test_install_and_a_warm_start_without_onnx(self, model, tmp_path):
-        onnx.save(model, tmp_path / "model.onnx")
-        ort.InferenceSession(tmp_path / "model.onnx")
-        script = """if True:
-            import importlib.util, sys, stolon.compat.ort
-            stolon.compat.ort.install()
-            stolon.compat.ort.install()
-            import onnxruntime, onnxruntime.capi._pybind_state
-            from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
-            from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-            assert onnxruntime is stolon.compat.ort and importlib.util.find_spec("onnxruntime")
-            session = InferenceSession(sys.argv[1])
-            try:
-                session.run(None, {})
-            except InvalidArgument:
-                print(session.get_modelmeta().producer_name, "onnx" in sys.modules)
-        """
-        command = [sys.executable, "-c", script, tmp_path / "model.onnx"]
-        assert subprocess.check_output(command, text=True) == "p False\n"
+    @pytest.mark.parametrize(
+        ("declared", "node"),
+        [
+            *((x, "Relu(x)") for x in ("float[]", "float[?, ?]", "float[A, B]", "float[N, 3]")),
+            ("float[]", "Concat <axis = 0> (x, x)"),
+            ("float[]", "Reshape(x, pairs)"),
+            ("float[]", "ReduceSum <keepdims = 0> (x)"),
+            ("int64[]", "NonZero(x)"),
+        ],
+    )
+    def test_output_shapes_are_inferred(self, declared, node, tmp_path):
+        model = parse(f"g (float[N, 3] x) => ({declared} y) {{ y = {node} }}", pairs=[-1, 2])
+        onnx.save(model, path := tmp_path / "model.onnx")
+        ours, theirs = ort.InferenceSession(path), onnxruntime.InferenceSession(path)
+        path.unlink()
+        assert described(ours.get_outputs()) == described(theirs.get_outputs())
+
+    def test_a_named_size_can_be_overridden(self, model):
+        ours, theirs = sessions(model, lambda _, options: options.add_free_dimension_override_by_name("N", 4))
+        for method in ("get_inputs", "get_outputs"):
+            assert described(getattr(ours, method)()) == described(getattr(theirs, method)())
+
+    @pytest.mark.parametrize("dtype", [str, object, bytes, np.void])
+    def test_kinds_of_text(self, dtype):
+        words = ["même", "naïf"]
+        text = np.array([x.encode() for x in words] if dtype in (bytes, np.void) else words, dtype)
+        session, _ = sessions(parse("g (string[2] x) => (string[2] y) { y = Identity(x) }"))
+        assert session.run(None, {"x": text})[0].tolist() == words
+
+    def test_bytes_must_be_text(self):
+        session, _ = sessions(parse("g (string[1] x) => (string[1] y) { y = Identity(x) }"))
+        with pytest.raises(stolon.InputError, match=r"'x'.*UTF-8"):
+            session.run(None, {"x": np.array([b"\xff"])})
+
+    def test_an_output_is_never_a_feed(self):
+        session, _ = sessions(parse("g (float[1, 3] x) => (float[1, 3] x) {}"))
+        for feed in (X, ort.OrtValue.ortvalue_from_numpy(X)):
+            (result,) = session.run(None, {"x": feed})
+            assert np.array_equal(result, X)
+            assert not np.shares_memory(result, X)
+
+    @pytest.mark.parametrize(
+        "arguments",
+        [
+            (3, None),
+            (CPU, None),
+            ([3], None),
+            ([CPU], 3),
+            ([CPU], ["a"]),
+            ([CPU] * 2, [{}]),
+            ([(CPU, {})], [{}]),
+        ],
+    )
+    def test_malformed_providers(self, model, arguments):
+        with pytest.raises(stolon.InputError, match="providers is a list"):
+            ort.InferenceSession(model.SerializeToString(), None, *arguments)
+
+    def test_the_cpu_is_the_last_of_all_providers(self):
+        assert set(ort.get_available_providers()) <= set(ort.get_all_providers())
+        assert ort.get_all_providers()[-1] == onnxruntime.get_all_providers()[-1]
+
+    def test_added_initializers_replace_the_models(self, tmp_path):
+        model, other = parse(SCALED, w=np.ones(2048, "f"), b=np.ones(2048, "f")), np.arange(2048, dtype="f")
+        kept = []  # onnxruntime takes no reference of its own
+
+        def replacing(engine, options, array=other):
+            kept.append(engine.OrtValue.ortvalue_from_numpy(array))
+            options.add_initializer("w", kept[-1])
+
+        assert_close(*(x.run(None, {"x": other}) for x in sessions(model, replacing)))
+        with pytest.raises(stolon.InputError, match=r"'w' is float32\[2048\], not float32\[3\]"):
+            sessions(model, partial(replacing, array=X[0]))
+        # The file of one of them is missing, and that of the other is read.
+        onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+        (tmp_path / "w").unlink()
+        options = ort.SessionOptions()
+        options.add_external_initializers(["w"], [ort.OrtValue.ortvalue_from_numpy(other)])
+        assert_close(
+            ort.InferenceSession(tmp_path / "m.onnx", options).run(None, {"x": other}), [other**2 + 1]
+        )
+
+    @pytest.mark.parametrize("weights_file", [None, "weights.bin"])
+    def test_the_optimized_model_is_written(self, tmp_path, weights_file):
+        x = np.arange(2048, dtype="f")
+        options = ort.SessionOptions(optimized_model_filepath=str(tmp_path / "out.onnx"))
+        if weights_file:
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", weights_file
+            )
+        for _ in range(2):
+            ort.InferenceSession(parse(SCALED, w=x, b=x).SerializeToString(), options)
+        assert {path.name for path in tmp_path.iterdir()} == {"out.onnx", weights_file} - {None}
+        assert_close(onnxruntime.InferenceSession(tmp_path / "out.onnx").run(None, {"x": x}), [x * x + x])
+
+    def test_set_seed(self, monkeypatch):
+        monkeypatch.setattr(ort.session, "_SEED", [None])
+        nodes = "a = RandomUniformLike(x) b = RandomUniformLike(x) c = Dropout(x, half, yes)"
+        outputs = "float[64] a, float[64] b, float[64] c"
+        model = parse(f"g (float[64] x) => ({outputs}) {{ {nodes} }}", half=np.float32(0.5), yes=True)
+
+        def draws(seed):
+            ort.set_seed(seed)
+            session = ort.InferenceSession(model.SerializeToString())
+            return [y.tobytes() for _ in range(2) for y in session.run(None, {"x": np.ones(64, "f")})]
+
+        assert draws(3) == draws(3)
+        assert len({*draws(3), *draws(-4)}) == 12
+
+    @pytest.mark.parametrize("by_path", [False, True])
+    def test_a_session_can_be_pickled(self, model, tmp_path, monkeypatch, by_path):
+        monkeypatch.chdir(tmp_path)
+        onnx.save(model, "model.onnx")
+        options = ort.SessionOptions(intra_op_num_threads=1, enable_profiling=True)
+        session = ort.InferenceSession("model.onnx" if by_path else model.SerializeToString(), options)
+        session.binding = session.io_binding()
+        session.binding.bind_input("x", "cpu", 0, np.float32, X.shape, X.ctypes.data)
+        pickled = pickle.dumps(session)
+        assert session.end_profiling()
+        monkeypatch.chdir(tmp_path.parent)
+        again = pickle.loads(pickled)
+        assert_close(again.run(["sum"], {"x": X}), [2 * X])
+        assert described(again.get_outputs()) == described(session.get_outputs())
+        assert (again.get_session_options().intra_op_num_threads, again.end_profiling()) == (1, "")
+        again.binding.bind_output("sum")
+        with pytest.raises(stolon.InputError, match="'x' is missing"):
+            again.run_with_iobinding(again.binding)
 
 
 class TestBackend:

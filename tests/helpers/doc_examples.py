@@ -65,7 +65,7 @@ def write_files(page):
         Path("chats.jsonl").write_text('{"text": "Ahoy!"}')
     np.savez("in.npz", x=X)
     np.savez("data.npz", x=X, target=TARGET)
-    Path("magika.py").write_text("import onnxruntime\nassert onnxruntime.__name__ == 'stolon.compat.ort'")
+    Path("magika.py").write_text("import onnxruntime\nassert 'Stolon' in onnxruntime.get_build_info()")
 
 
 def names(page):

@@ -124,8 +124,10 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run_until(self, feeds: Feeds, outputs: Sequence[str] | None, stop: Stop) -> dict[str, Any]:
-        return self._open().run(self._feeder.next_inputs(feeds), self._wanted(outputs), Request(stop), None)
+    def _run_until(
+        self, feeds: Feeds, outputs: Sequence[str] | None, stop: Stop, into: Destinations | None = None
+    ) -> dict[str, Any]:
+        return self._open().run(self._feeder.next_inputs(feeds), self._wanted(outputs), Request(stop), into)
 
     def _wanted(self, outputs: Sequence[str] | None) -> Wanted:
         return None if outputs is None else positions_of(outputs, self._signature.outputs)

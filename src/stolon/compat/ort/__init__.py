@@ -1,10 +1,8 @@
 """The part of `onnxruntime` that libraries use, on Stolon."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
-from types import ModuleType
-
+from stolon.compat.ort.binding import IOBinding
+from stolon.compat.ort.installing import replace_onnxruntime
+from stolon.compat.ort.node_args import NodeArg
 from stolon.compat.ort.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -12,40 +10,46 @@ from stolon.compat.ort.options import (
     RunOptions,
     SessionOptions,
 )
-from stolon.compat.ort.providers import get_available_providers, get_device
-from stolon.compat.ort.session import InferenceSession, NodeArg
-from stolon.core.errors import DeviceError, InputError, ModelError, StolonError
+from stolon.compat.ort.providers import get_all_providers, get_available_providers, get_device
+from stolon.compat.ort.session import InferenceSession, set_seed
+from stolon.compat.ort.values import OrtValue
 from stolon.core.ports import Metadata as ModelMetadata
 
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtValue",
     "RunOptions",
     "SessionOptions",
+    "__version__",
     "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
+    "get_version_string",
     "install",
+    "preload_dlls",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
 ]
 
-__version__ = "1.32.0"  # of the interface that this follows, since libraries compare it
+__version__ = "1.32.0"  # of the interface that this follows, since libraries compare it. `site/` has it too
 
-# What libraries catch, by onnxruntime's names.
-_ERRORS = {
-    "Fail": StolonError,
-    "RuntimeException": StolonError,
-    "InvalidArgument": InputError,
-    "InvalidGraph": ModelError,
-    "InvalidProtobuf": ModelError,
-    "NoSuchFile": ModelError,
-    "NotImplemented": ModelError,
-    "EPFail": DeviceError,
-}
+
+def get_version_string() -> str:
+    return __version__
+
+
+def get_build_info() -> str:
+    return f"Build Info: Stolon, with the interface of onnxruntime {__version__}"
 
 
 def disable_telemetry_events() -> None:
@@ -56,19 +60,15 @@ def set_default_logger_severity(severity: int) -> None:
     """Stolon keeps no log."""
 
 
+enable_telemetry_events, set_default_logger_verbosity = disable_telemetry_events, set_default_logger_severity
+
+
+def preload_dlls(
+    cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None
+) -> None:
+    """Stolon finds NVIDIA's libraries by itself, when a session first needs them."""
+
+
 def install() -> None:
-    """Makes `import onnxruntime` give this module from now on. Call it before importing the library."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == "onnxruntime"]:
-        del sys.modules[name]
-    sys.modules["onnxruntime"] = sys.modules[__name__]
-    public = {name: globals()[name] for name in __all__}
-    _add_module("onnxruntime.capi")
-    for name in ("onnxruntime_inference_collection", "onnxruntime_pybind11_state", "_pybind_state"):
-        vars(_add_module(f"onnxruntime.capi.{name}")).update(public | _ERRORS)
-
-
-def _add_module(name: str) -> ModuleType:
-    parent, _, child = name.rpartition(".")
-    module = sys.modules[name] = module_from_spec(ModuleSpec(name, loader=None, is_package=True))
-    setattr(sys.modules[parent], child, module)
-    return module
+    """Makes `import onnxruntime` give this module's names. Call it before importing the library."""
+    replace_onnxruntime({name: globals()[name] for name in __all__})

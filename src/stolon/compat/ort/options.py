@@ -1,12 +1,14 @@
 """onnxruntime's options. Most tune machinery that Stolon does not have, and are only kept."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from stolon.compat.ort.values import OrtValue
+from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
 
 TERMINATED = "the run was stopped, because its `terminate` flag is set"
@@ -59,6 +61,8 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -67,10 +71,23 @@ class SessionOptions:
         return _entry(self._entries, key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """One compilation serves every size."""
+        """The session then reports that size, though one compilation still serves them all."""
+        self._sizes[name] = size
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         """One compilation serves every size."""
+
+    def add_initializer(self, name: str, ortvalue: OrtValue) -> None:
+        self._initializers[name] = ortvalue.numpy()
+
+    def add_external_initializers(self, names: Sequence[str], ortvalues: Sequence[OrtValue]) -> None:
+        if len(names) != len(ortvalues):
+            raise InputError(f"there are {len(names)} names for {len(ortvalues)} initializers")
+        for name, value in zip(names, ortvalues, strict=True):
+            self.add_initializer(name, value)
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise InputError(f"Stolon cannot use {path}, since its operators are written for onnxruntime")
 
     def _for_load(self) -> dict[str, Any]:
         """The options of `stolon.load` that these stand for."""

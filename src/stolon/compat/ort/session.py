@@ -1,29 +1,39 @@
 """`InferenceSession`."""
 
+import operator
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from stolon.api.load import load
 from stolon.backends.discovery import device
+from stolon.compat.ort.binding import IOBinding
+from stolon.compat.ort.node_args import NodeArg, Shapes
 from stolon.compat.ort.options import TERMINATED, RunOptions, SessionOptions
 from stolon.compat.ort.profiling import Profile
 from stolon.compat.ort.providers import CPU, ProviderOptions, Providers, first_available
-from stolon.core.dtypes import DType
-from stolon.core.ports import Metadata, Port
+from stolon.compat.ort.values import OrtValue, plain_feeds
+from stolon.core.errors import InputError
+from stolon.core.ports import Metadata
+from stolon.loading import hub
+from stolon.loading.sources import ModelLike
+from stolon.runtime.executor.request import never
+from stolon.system import forks
+from stolon.system.files import expanded
 from stolon.system.finalisers import finalise
 
-_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
+_SEED: list[int | None] = [None]  # onnxruntime's interface makes it the whole process's
 
 
-@dataclass(frozen=True)
-class NodeArg:
-    name: str
-    type: str
-    shape: list[int | str | None]
+def set_seed(seed: int) -> None:
+    """Sessions that are made from now on draw from it, in the random operators that have no seed."""
+    _SEED[0] = operator.index(seed)
 
 
 class InferenceSession:
@@ -42,13 +52,41 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if self._model_path is None else None
         self._sess_options = options = sess_options or SessionOptions()
         # These are mangled, so that they are in no subclass's way.
-        self.__load = partial(load, path_or_bytes, **options._for_load())
+        self.__settings, self.__sizes = options._for_load(), dict(options._sizes)
         self.__provider = first_available(providers, provider_options)
-        self._sess = self.__load(device=self.__provider.device)
-        self.__stream = device().stream()  # its own, so that a slow callback holds up no other session
-        self.__end_profile: Callable[[], str | None] = lambda: None
+        self.__model: ModelLike = path_or_bytes
+        if self._model_path and not self._model_path.startswith(hub.SCHEME):
+            self.__model = expanded(self._model_path).absolute()  # it may be loaded again, from elsewhere
+        if options._initializers or options.optimized_model_filepath or _SEED[0] is not None:
+            self.__edit(options)
+        self.__start()
         if options.enable_profiling:
-            self.__end_profile = finalise(self, Profile(options.profile_file_prefix).end)
+            profile = Profile(options.profile_file_prefix)
+            self.__end_profile: Callable[[], str | None] = finalise(self, profile.end)
+        self.__profiled_from = time.time_ns() if options.enable_profiling else 0
+
+    def __edit(self, options: SessionOptions) -> None:
+        with forks.excluded():
+            from stolon.compat.ort import edits
+
+            self.__model = edits.edited(self.__model, options._initializers, _SEED[0])
+            if path := options.optimized_model_filepath:
+                edits.write(self.__model, Path(path), options._entries.get(_WEIGHTS_FILE))
+
+    def __start(self) -> None:
+        self._sess = load(self.__model, device=self.__provider.device, **self.__settings)
+        self.__shapes = Shapes(self.__model, self._sess._signature, self.__sizes)
+        self.__stream = device().stream()  # its own, so that a slow callback holds up no other session
+        self.__end_profile = lambda: None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """All but what `__start` makes, so a copy loads the model again."""
+        started = ("_sess", *(f"_InferenceSession__{x}" for x in ("shapes", "stream", "end_profile")))
+        return {name: value for name, value in vars(self).items() if name not in started}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__start()
 
     def run(
         self,
@@ -57,13 +95,33 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The outputs in the order asked, or all of them if none is named."""
-        names = output_names or [port.name for port in self._sess.outputs]
+        names = output_names or [port.name for port in self._sess._signature.outputs]
         if run_options is None:
-            results = self._sess.run(input_feed, names)
+            results = self._sess.run(plain_feeds(input_feed), names)
         else:
             run_options._stop()
-            results = self._sess._run_until(input_feed, names, run_options._stop)
+            results = self._sess._run_until(plain_feeds(input_feed), names, run_options._stop)
         return [results[name] for name in names]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        ports = {port.name: port for port in self._sess.outputs}
+        results = InferenceSession.run(self, output_names, input_dict_ort_values, run_options)
+        return [OrtValue(x, ports[name]) for name, x in zip(output_names or ports, results, strict=True)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if getattr(iobinding, "_session", None) is not self:
+            raise InputError("run_with_iobinding takes what this session's io_binding() gave")
+        stop = never if run_options is None else run_options._stop
+        stop()
+        iobinding._run(stop)
 
     def run_async(
         self,
@@ -87,21 +145,24 @@ class InferenceSession:
             future: Future[dict[str, Any]] = Future()
             future.cancel()
         else:
-            options._govern(future := self._sess.submit(input_feed, stream, outputs=names))
+            options._govern(future := self._sess.submit(plain_feeds(input_feed), stream, outputs=names))
         stream.enqueue(partial(future.add_done_callback, report))  # so it is never called on this thread
 
     def end_profiling(self) -> str:
         """Writes the profile and gives its file's name, which is empty if none is being taken."""
         return self.__end_profile() or ""
 
+    def get_profiling_start_time_ns(self) -> int:
+        return self.__profiled_from
+
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._sess.inputs))
+        return [NodeArg(port, self.__shapes.of_input) for port in self._sess.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._sess.outputs))
+        return [NodeArg(port, self.__shapes.of_output) for port in self._sess.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._sess._signature.overridable))
+        return [NodeArg(port, self.__shapes.of_input) for port in self._sess._signature.overridable]
 
     def get_modelmeta(self) -> Metadata:
         metadata = self._sess._signature.metadata
@@ -120,7 +181,7 @@ class InferenceSession:
         """Loads the model again, if this is another device."""
         provider = first_available(providers, provider_options)
         if provider.device != self.__provider.device:
-            self._sess = self.__load(device=provider.device)
+            self._sess = load(self.__model, device=provider.device, **self.__settings)
         self.__provider = provider
 
     def disable_fallback(self) -> None:
@@ -128,18 +189,3 @@ class InferenceSession:
 
     def enable_fallback(self) -> None:
         """A run that fails is never tried on another provider."""
-
-
-def _node_arg(port: Port) -> NodeArg:
-    text = f"tensor({_type_name(port.dtype)})"
-    for container in reversed(port.containers):
-        if container == "map" and port.key is not None:
-            text = f"map({_type_name(port.key)},{text})"
-        else:
-            text = f"{'seq' if container == 'sequence' else container}({text})"
-    is_tensor = port.containers in ((), ("optional",))
-    return NodeArg(port.name, text, list(port.shape or ()) if is_tensor else [])
-
-
-def _type_name(dtype: DType) -> str:
-    return _TYPE_NAMES.get(dtype.name, dtype.name.replace("_", ""))
