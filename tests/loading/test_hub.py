@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
 import stolon
@@ -91,10 +91,11 @@ def hub(tmp_path, monkeypatch):
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         endpoint, template = f"http://127.0.0.1:{server.server_port}", constants.HUGGINGFACE_CO_URL_TEMPLATE
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", template.replace(constants.ENDPOINT, endpoint)
-        )
+        template = template.replace(constants.ENDPOINT, endpoint)
+        for module in (constants, file_download):  # which has a copy of its own in old releases
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        assert file_download.hf_hub_url("owner/repo", "file").startswith(endpoint)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -134,7 +135,12 @@ def test_what_was_downloaded_loads_offline(hub, monkeypatch):
     assert result_of(ADDRESS) == 2
     hub.asked.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert (result_of(ADDRESS), hub.asked) == (2, [])
+    new_session = getattr(_http, "reset_sessions", lambda: None)  # before 1.0, a session reads it only once
+    new_session()
+    try:
+        assert (result_of(ADDRESS), hub.asked) == (2, [])
+    finally:
+        new_session()
 
 
 @pytest.mark.parametrize(

@@ -79,8 +79,9 @@ def _asking_for(file: str, repository: str, revision: str | None) -> Iterator[No
         yield
     except errors.RevisionNotFoundError as error:
         raise ModelError(f"the repository {repository} has no revision {revision}") from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise ModelError(f"the repository {repository} has no file {file}") from error
     except Exception as error:  # those of its HTTP client and of Xet share no other base
+        is_uncached = isinstance(error, errors.LocalEntryNotFoundError)  # and the Hub is out of reach
+        if isinstance(error, errors.EntryNotFoundError) and not is_uncached:
+            raise ModelError(f"the repository {repository} has no file {file}") from error
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ModelError(f"cannot download {file} from {repository}: {reason}") from error
