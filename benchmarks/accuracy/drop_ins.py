@@ -1,112 +1,97 @@
-"""Compare the answers of the unmodified magika and rapidocr packages on onnxruntime and on Stolon.
+"""Run ten unmodified libraries on onnxruntime and on Stolon, and compare their answers and times.
 
-Needs `pip install magika==1.0.3 rapidocr==3.10.0`. Exits with 1 if an answer differs.
+`make drop-ins` installs the libraries and runs this. Exits with 1 if an answer differs or Stolon is slower.
 """
 
-import argparse
 import multiprocessing
 import os
-import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
+from contextlib import ExitStack
+from functools import cache
+from statistics import median
 
 import numpy as np
 
-from benchmarks.checks import exit_status
+from benchmarks.accuracy.drop_in_inputs import prepared
+from benchmarks.accuracy.drop_in_uses import USES, Answer, Work
+from benchmarks.checks import add_rounds, check, describe_setup, exit_status, parser_for
 
-SCORE_TOLERANCE = 1e-3
-LINES = (
-    "The quick brown fox jumps over the lazy dog",
-    "Invoice 2048-117, total $1,234.56",
-    "Pack my box with five dozen liquor jugs",
-    "Platform 9: departs 18:42",
-    "SPHINX OF BLACK QUARTZ",
-    "def area(r): return 3.14 * r ** 2",
-)
+ENGINES = ("onnxruntime", "stolon")
+QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ANONYMIZED_TELEMETRY": "False"}
+PAUSE_SECONDS = 0.3  # in which the other process's threads stop spinning
+HEADINGS = ("Use", "Same answer", "Largest difference", "onnxruntime ms", "Stolon ms", "Speed-up", "First s")
 
 
-class Answer(NamedTuple):
-    labels: list[str]  # a file's type, or the lines of text
-    boxes: list[list[list[float]]]
-    scores: list[float]
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def sample_files(folders: list[Path], count: int) -> list[Path]:
-    """A file of each suffix, the commonest suffixes first."""
-    by_suffix: dict[str, list[Path]] = {}
-    for path in sorted(path for folder in folders for path in folder.rglob("*")):
-        if not path.is_symlink() and path.is_file() and path.stat().st_size > 256:
-            by_suffix.setdefault(path.suffix, []).append(path)
-    return [paths[len(paths) // 2] for paths in sorted(by_suffix.values(), key=len, reverse=True)[:count]]
-
-
-def render_images(fonts: list[Path], count: int, folder: Path) -> list[Path]:
-    """Text in several fonts, sizes and angles, on noisy paper."""
-    from PIL import Image, ImageDraw, ImageFont
-
-    random, paths = np.random.default_rng(0), [folder / f"{index}.png" for index in range(count)]
-    for index, path in enumerate(paths):
-        size = int(random.integers(18, 36))
-        text = "\n".join(random.choice(LINES, 2 + index % 3, replace=False))
-        image = Image.fromarray(random.integers(215, 256, (18 * size, 30 * size, 3), np.uint8))
-        font = ImageFont.truetype(fonts[index % len(fonts)], size)
-        ImageDraw.Draw(image).multiline_text((size, 4 * size), text, (20, 20, 60), font, spacing=size)
-        image.rotate((0, 4, 180, -7)[index % 4], Image.Resampling.BICUBIC, fillcolor="white").save(path)
-    return paths
-
-
-def answers(engine: str, files: list[Path], images: list[Path]) -> dict[str, list[Answer]]:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+@cache
+def loaded(engine: str, use: str) -> Work:
     if engine == "stolon":
         from stolon.compat import ort
 
         ort.install()
+    work = USES[use].load()
     import onnxruntime
-    from magika import Magika
-    from rapidocr import RapidOCR
 
     assert onnxruntime.InferenceSession.__module__.startswith(engine)
-    types = Magika().identify_paths(files)
-    pages = map(RapidOCR(params={"Global.log_level": "error"}), images)
-    return {
-        "magika": [
-            Answer([str(found.dl.label), str(found.output.label)], [], [found.score]) for found in types
-        ],
-        "rapidocr": [Answer(list(page.txts), page.boxes.tolist(), list(page.scores)) for page in pages],
-    }
+    return work
 
 
-def compare(package: str, paths: list[Path], expected: list[Answer], actual: list[Answer]) -> bool:
+def timed(engine: str, use: str) -> tuple[float, list[Answer]]:
+    start = time.perf_counter()
+    answers = loaded(engine, use)()
+    return time.perf_counter() - start, answers
+
+
+def compare(use: str, expected: list[Answer], actual: list[Answer]) -> tuple[int, float]:
+    """How many answers are the same, and the largest difference among the numbers of those."""
     same, gaps = 0, [0.0]
-    for path, theirs, ours in zip(paths, expected, actual, strict=True):
-        if (ours.labels, ours.boxes) == (theirs.labels, theirs.boxes):
+    for theirs, ours in zip(expected, actual, strict=True):
+        if ours.exact == theirs.exact:
             same += 1
-            gaps += np.abs(np.subtract(ours.scores, theirs.scores)).tolist()
+            gaps.append(np.abs(np.subtract(ours.numbers, theirs.numbers)).max(initial=0))
         else:
-            print(f"{path}\n  onnxruntime: {theirs}\n  stolon:      {ours}")
-    kinds = len({label for answer in expected for label in answer.labels})
-    print(f"{package}: {same} of {len(paths)} agree ({kinds} distinct labels); scores within {max(gaps):.1e}")
-    return same == len(paths) and max(gaps) <= SCORE_TOLERANCE
+            print(f"{use}\n  onnxruntime: {theirs.exact}\n  stolon:      {ours.exact}")
+    return same, float(np.max(gaps))
+
+
+def race(use: str, rounds: int) -> tuple[list[str], list[bool]]:
+    """Each engine has a process of its own. They take turns, and swap their order in each round."""
+    if folders := USES[use].folders:
+        with new_process() as builder:
+            list(builder.map(prepared, folders))
+    results: dict[str, list[tuple[float, list[Answer]]]] = {engine: [] for engine in ENGINES}
+    with ExitStack() as stack:
+        processes = {engine: stack.enter_context(new_process()) for engine in ENGINES}
+        for turn in range(1 + rounds):
+            for engine in ENGINES[:: -1 if turn % 2 else 1]:
+                time.sleep(PAUSE_SECONDS)
+                results[engine].append(processes[engine].submit(timed, engine, use).result())
+    (their_first, *theirs), (our_first, *ours) = ([seconds for seconds, _ in results[x]] for x in ENGINES)
+    expected = results["onnxruntime"][0][1]
+    counts, gaps = zip(*(compare(use, expected, answers) for _, answers in results["stolon"]), strict=True)
+    same, gap, speedup = min(counts), np.max(gaps), median(np.divide(theirs, ours))
+    agreement = f"{same} of {len(expected)}"
+    times = [f"{median(seconds) * 1e3:.0f}" for seconds in (theirs, ours)]
+    return [use, agreement, f"{gap:.0e}", *times, f"{speedup:.2f}", f"{their_first:.1f}, {our_first:.1f}"], [
+        check(
+            same == len(expected) > 0 and gap <= USES[use].tolerance,
+            f"{use}: {agreement} agree, within {gap:.0e}",
+        ),
+        check(speedup >= 1, f"{use}: {speedup:.2f} times onnxruntime's speed, for a target of 1"),
+    ]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="*", type=Path, default=[Path("/usr/share"), Path("/usr/include")])
-    parser.add_argument("--fonts", type=Path, default=Path("/usr/share/fonts"))
-    parser.add_argument("--files", type=int, default=80)
-    parser.add_argument("--images", type=int, default=8)
+    parser = parser_for(USES, __doc__)  # type: ignore[arg-type]
+    add_rounds(parser, 7)
     arguments = parser.parse_args()
-    files, fonts = sample_files(arguments.folders, arguments.files), sorted(arguments.fonts.rglob("*.ttf"))
-    if not files or not fonts:
-        parser.error("found no files to identify, or no .ttf font")
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
-    ):
-        images = render_images(fonts, arguments.images, Path(folder))
-        theirs, ours = (pool.submit(answers, x, files, images).result() for x in ("onnxruntime", "stolon"))
-    inputs = {"magika": files, "rapidocr": images}
-    agreed = [compare(package, paths, theirs[package], ours[package]) for package, paths in inputs.items()]
-    return exit_status(agreed)
+    os.environ.update(QUIET)
+    rows, passed = zip(*(race(use, arguments.rounds) for use in arguments.only or USES), strict=True)
+    print(f"\n{describe_setup(ENGINES)}\nThe first time includes imports, loading and any compiling.\n")
+    for row in (HEADINGS, ["---"] * len(HEADINGS), *rows):
+        print(f"| {' | '.join(row)} |")
+    return exit_status([each for checks in passed for each in checks])
