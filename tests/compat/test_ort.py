@@ -212,6 +212,21 @@ class TestOrt:
         for method in ("get_inputs", "get_outputs"):
             assert described(getattr(ours, method)()) == described(getattr(theirs, method)())
 
+    def test_a_denoted_size_can_be_overridden(self):
+        model = parse("g (float[N, ?, M] x) => (float[N, 2, M] y) { y = Concat <axis = 1> (x, x) }")
+        batch, channel, _ = model.graph.input[0].type.tensor_type.shape.dim
+        batch.denotation, channel.denotation = "DATA_BATCH", "DATA_CHANNEL"
+
+        def configure(_, options):
+            options.add_free_dimension_override_by_denotation("data_batch", 4)
+            options.add_free_dimension_override_by_denotation("DATA_CHANNEL", 1)
+
+        for session in sessions(model, configure):
+            assert [session.get_inputs()[0].shape, session.get_outputs()[0].shape] == [
+                [4, 1, "M"],
+                [4, 2, "M"],
+            ]
+
     @pytest.mark.parametrize("dtype", [str, object, bytes, np.void])
     def test_kinds_of_text(self, dtype):
         words = ["même", "naïf"]
@@ -270,6 +285,15 @@ class TestOrt:
         assert_close(
             ort.InferenceSession(tmp_path / "m.onnx", options).run(None, {"x": other}), [other**2 + 1]
         )
+
+    @pytest.mark.parametrize("engine", [ort, onnxruntime])
+    def test_a_file_of_weights_may_be_given_in_memory(self, tmp_path, engine):
+        x = np.arange(2048, dtype="f")
+        onnx.save(parse(SCALED, w=x, b=-x), tmp_path / "m.onnx", save_as_external_data=True, location="data")
+        content, options = (tmp_path / "data").read_bytes(), engine.SessionOptions()
+        (tmp_path / "data").unlink()
+        options.add_external_initializers_from_files_in_memory(["data"], [content], [len(content)])
+        assert_close(engine.InferenceSession(tmp_path / "m.onnx", options).run(None, {"x": x}), [x * x - x])
 
     @pytest.mark.parametrize("weights_file", [None, "weights.bin"])
     def test_the_optimized_model_is_written(self, tmp_path, weights_file):

@@ -63,6 +63,22 @@ def test_with_no_real_package():
     assert python("-c", dedent(script)) == [ort.__version__, "onnxruntime", "float32", "None"]
 
 
+@pytest.mark.parametrize("real_package", [True, False])
+def test_the_backend_module_runs_on_stolon(real_package):
+    script = f"""
+        import sys, numpy as np, stolon.compat.ort
+        path = sys.path[:]
+        sys.path[:] = [x for x in path if {real_package} or x != {str(Path(np.__file__).parents[1])!r}]
+        stolon.compat.ort.install()
+        sys.path[:] = path
+        from onnxruntime import backend
+        x = np.ones((3, 64), "f")
+        print(*backend.prepare("model.onnx").run(x)[0].shape, *backend.run("model.onnx", [x])[0].shape)
+        print("stolon" in backend.prepare.__module__, backend.supports_device("CPU"))
+    """
+    assert python("-c", dedent(script)) == ["3", "32", "3", "32", str(not real_package), "True"]
+
+
 @pytest.mark.parametrize("before", ["", "import onnxruntime\n"], ids=["first", "after the real one"])
 def test_the_real_packages_tools_stay(before):
     script = """

@@ -84,6 +84,10 @@ class ModelFile:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 self.array(tensor)
 
+    def supply_weights(self, location: str, content: bytes) -> None:
+        """Take these bytes for the file of weights that the model names so."""
+        self._mapped[location] = np.frombuffer(content, np.uint8)
+
     def dense_array(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
         if math.prod(sparse.dims) * values.itemsize > MOST_FOLDED_BYTES:

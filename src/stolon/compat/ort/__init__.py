@@ -36,6 +36,7 @@ __all__ = [
     "get_version_string",
     "install",
     "preload_dlls",
+    "set_default_logger_callback",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_seed",
@@ -58,6 +59,10 @@ def disable_telemetry_events() -> None:
 
 def set_default_logger_severity(severity: int) -> None:
     """Stolon keeps no log."""
+
+
+def set_default_logger_callback(callback: object, severity: int = 2) -> None:
+    """Stolon keeps no log, so it is never called."""
 
 
 enable_telemetry_events, set_default_logger_verbosity = disable_telemetry_events, set_default_logger_severity

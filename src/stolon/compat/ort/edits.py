@@ -24,13 +24,17 @@ _DRAWING = (
 )
 
 
-def edited(model: ModelLike, initializers: Mapping[str, Array], seed: int | None) -> ModelLike:
-    """With these initializers for its own, and with a seed for each random operator that has none."""
+def edited(
+    model: ModelLike, initializers: Mapping[str, Array], weight_files: Mapping[str, bytes], seed: int | None
+) -> ModelLike:
+    """With these initializers and files for its own, and a seed for each random operator that has none."""
     with closing(open_source(model)) as source:
         file = ModelFile(source)
         unseeded = [] if seed is None else list(_unseeded(file.proto))
-        if not unseeded and not initializers:
+        if not unseeded and not initializers and not weight_files:
             return model
+        for location, content in weight_files.items():
+            file.supply_weights(location, content)
         numbers = np.random.default_rng((seed or 0) % 2**64).choice(2**24, len(unseeded), replace=False)
         for node, number in zip(unseeded, numbers.tolist(), strict=True):
             node.attribute.append(

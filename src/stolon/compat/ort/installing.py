@@ -12,6 +12,7 @@ from stolon.compat.ort.element_types import TypeHelper
 from stolon.core.errors import DeviceError, InputError, ModelError, StolonError
 
 SITE = str(Path(__file__).with_name("site"))
+_TOOLS = str(Path(__file__).with_name("tools"))
 _EXTENSION = "onnxruntime_pybind11_state"
 
 # What libraries catch, by onnxruntime's names.
@@ -37,7 +38,7 @@ def replace_onnxruntime(public: Mapping[str, object]) -> None:
     specs = (PathFinder.find_spec("onnxruntime", [entry]) for entry in sys.path)
     real = [Path(x.origin).parent for x in specs if x and x.origin and x.submodule_search_locations][:1]
     capi = [str(folder / "capi") for folder in real]
-    _add_module("onnxruntime", [*map(str, real)], public)
+    _add_module("onnxruntime", [*map(str, real)] or [_TOOLS], public)
     _add_module("onnxruntime.capi", capi, {})
     quantisers = partial(_quantiser, cache(lambda: loaded or _extension_in(capi)))
     for name in ("onnxruntime_inference_collection", _EXTENSION, "_pybind_state"):

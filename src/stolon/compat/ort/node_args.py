@@ -30,17 +30,33 @@ class NodeArg:
 class Shapes:
     """Fills in outputs by ONNX's own inference. A compiled program's shapes hold only under its guards."""
 
-    def __init__(self, model: ModelLike, signature: Signature, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, model: ModelLike, signature: Signature, named: Mapping[str, int], denoted: Mapping[str, int]
+    ) -> None:
         self._source = open_source(model)  # now, since the file may be gone when a shape is asked for
         finalise(self, self._source.close)
         self._names = {size for port in signature.inputs for size in port.shape or () if size is not None}
-        self._sizes: Mapping[Any, int] = sizes
+        self._sizes: dict[Any, int] = dict(named)  # by a size's name, or by an input's name and an axis
+        if denoted:
+            self._add_denoted(denoted)
 
     def of_input(self, port: Port) -> Port:
-        return replace(port, shape=port.shape and tuple(self._sizes.get(x, x) for x in port.shape))
+        sizes = self._sizes
+        shape = (sizes.get((port.name, axis), sizes.get(x, x)) for axis, x in enumerate(port.shape or ()))
+        return replace(port, shape=port.shape and tuple(shape))
 
     def of_output(self, port: Port) -> Port:
         return self.of_input(self._completed(port))
+
+    def _add_denoted(self, denoted: Mapping[str, int]) -> None:
+        with forks.excluded():
+            from stolon.frontend.model_file import ModelFile
+
+            inputs = ModelFile(self._source).proto.graph.input
+        for info in inputs:
+            for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+                if (denotation := dim.denotation.lower()) in denoted and not dim.HasField("dim_value"):
+                    self._sizes[dim.dim_param or (info.name, axis)] = denoted[denotation]
 
     def _completed(self, port: Port) -> Port:
         if port.shape is not None and all(isinstance(x, int) or x in self._names for x in port.shape):

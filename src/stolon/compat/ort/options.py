@@ -62,7 +62,9 @@ class SessionOptions:
     use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
-    _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _weight_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+    _named_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _denoted_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -72,10 +74,10 @@ class SessionOptions:
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """The session then reports that size, though one compilation still serves them all."""
-        self._sizes[name] = size
+        self._named_sizes[name] = size
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """One compilation serves every size."""
+        self._denoted_sizes[denotation.lower()] = size
 
     def add_initializer(self, name: str, ortvalue: OrtValue) -> None:
         self._initializers[name] = ortvalue.numpy()
@@ -85,6 +87,14 @@ class SessionOptions:
             raise InputError(f"there are {len(names)} names for {len(ortvalues)} initializers")
         for name, value in zip(names, ortvalues, strict=True):
             self.add_initializer(name, value)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        if not len(names) == len(buffers) == len(lengths):
+            raise InputError("each file's name needs one buffer and one length")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._weight_files[name] = memoryview(buffer).tobytes()[:length]
 
     def register_custom_ops_library(self, path: str) -> None:
         raise InputError(f"Stolon cannot use {path}, since its operators are written for onnxruntime")

@@ -52,12 +52,14 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if self._model_path is None else None
         self._sess_options = options = sess_options or SessionOptions()
         # These are mangled, so that they are in no subclass's way.
-        self.__settings, self.__sizes = options._for_load(), dict(options._sizes)
+        self.__settings = options._for_load()
+        self.__sizes = dict(options._named_sizes), dict(options._denoted_sizes)
         self.__provider = first_available(providers, provider_options)
         self.__model: ModelLike = path_or_bytes
         if self._model_path and not self._model_path.startswith(hub.SCHEME):
             self.__model = expanded(self._model_path).absolute()  # it may be loaded again, from elsewhere
-        if options._initializers or options.optimized_model_filepath or _SEED[0] is not None:
+        replaces_weights = options._initializers or options._weight_files
+        if replaces_weights or options.optimized_model_filepath or _SEED[0] is not None:
             self.__edit(options)
         self.__start()
         if options.enable_profiling:
@@ -69,13 +71,13 @@ class InferenceSession:
         with forks.excluded():
             from stolon.compat.ort import edits
 
-            self.__model = edits.edited(self.__model, options._initializers, _SEED[0])
+            self.__model = edits.edited(self.__model, options._initializers, options._weight_files, _SEED[0])
             if path := options.optimized_model_filepath:
                 edits.write(self.__model, Path(path), options._entries.get(_WEIGHTS_FILE))
 
     def __start(self) -> None:
         self._sess = load(self.__model, device=self.__provider.device, **self.__settings)
-        self.__shapes = Shapes(self.__model, self._sess._signature, self.__sizes)
+        self.__shapes = Shapes(self.__model, self._sess._signature, *self.__sizes)
         self.__stream = device().stream()  # its own, so that a slow callback holds up no other session
         self.__end_profile = lambda: None
 

@@ -1,0 +1,1 @@
+"""The folder of the package onnxruntime, when the real one is absent."""
