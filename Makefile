@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTORCH := .venv/pytorch/bin/python
 ESTIMATORS := .venv/estimators/bin/python
+LIBRARIES := .venv/libraries/bin/python
 SYSTEM := $(wildcard src/stolon/system/*.py)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
@@ -15,7 +16,7 @@ INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_we
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-arm test-windows test-platforms lint bench bench-training classical conformance docs gpu-check
+.PHONY: demo test test-slow test-arm test-windows test-platforms lint bench bench-training classical conformance docs drop-ins gpu-check
 
 demo: .venv/.base
 	$(BIN)/stolon demo
@@ -68,6 +69,9 @@ conformance: .venv/.dev
 classical: .venv/.estimators
 	$(ESTIMATORS) -m benchmarks classical $(ARGS)
 
+drop-ins: .venv/.libraries
+	$(LIBRARIES) -m benchmarks drop_ins $(ARGS)
+
 docs: .venv/.base
 	$(BIN)/python -m tests.helpers.operator_page > docs/operators.md
 
@@ -102,4 +106,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv/estimators
 	$(ESTIMATORS) -m pip install --quiet --editable '.[bench]' scikit-learn==1.9.1 skl2onnx==1.20.0 pandas \
 		lightgbm==4.7.0 xgboost-cpu==3.2.0 onnxmltools==1.16.0
+	@touch $@
+
+# And the libraries that are built on onnxruntime, since Optimum holds Transformers back.
+.venv/.libraries: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv .venv/libraries
+	$(LIBRARIES) -m pip install --quiet --editable '.[bench]' torch==2.13.0 optimum-onnx==0.1.0 \
+		sentence-transformers==5.7.0 onnx-asr==0.12.0 magika==1.0.3 rapidocr==3.10.0 piper-tts==1.8.0 \
+		fastembed==0.10.1 chromadb==1.5.9 silero-vad==6.3 rembg==2.0.86
 	@touch $@
