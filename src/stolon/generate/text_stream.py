@@ -1,7 +1,8 @@
 """Turns a reply's tokens into text as they come."""
 
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what a tokenizer decodes a part of a character to
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
@@ -27,7 +28,7 @@ class TextStream:
         """The text that is now certain. A stop string and all after it are left out."""
         self._pending += tokens
         known, whole = self._decode(self._before), self._decode(self._before + self._pending)
-        new = whole[len(commonprefix([known, whole])) :]  # noqa: RUF071  (these are no paths)
+        new = whole[sum(takewhile(bool, map(eq, known, whole))) :]  # what follows their common start
         text = self._held + (new if is_last else new.rstrip(INCOMPLETE))
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.has_stopped = True

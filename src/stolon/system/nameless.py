@@ -12,6 +12,7 @@ from stolon.system.native import files as native
 
 SPARE_FOLDERS = (None, "/var/tmp")  # the temporary folder, which is often memory, and one that seldom is
 _MEMORY_FILE_SYSTEMS = (0x01021994, 0x858458F6)  # tmpfs and ramfs
+_CLOSE_ON_EXEC = 1
 
 
 def on_disk(folder: Path | None = None) -> FileIO | None:
@@ -32,7 +33,12 @@ def in_memory() -> FileIO:
     """The system cannot take its pages back, so a memory limit has to count them."""
     if sys.platform != "linux":
         raise OSError(errno.EROFS, "no folder can be written")
-    return FileIO(os.memfd_create("stolon"), "r+")
+    from stolon.system.posix.libc import LIBC
+
+    # A Python that was built for old systems, as conda's is, has no `os.memfd_create`.
+    if (descriptor := LIBC.memfd_create(b"stolon", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return FileIO(descriptor, "r+")
 
 
 def _is_memory(descriptor: int) -> bool:
