@@ -5,6 +5,7 @@
 
 import multiprocessing
 import os
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -65,6 +66,7 @@ def race(use: str, rounds: int) -> tuple[list[str], list[bool]]:
             list(builder.map(prepared, folders))
     results: dict[str, list[tuple[float, list[Answer]]]] = {engine: [] for engine in ENGINES}
     with ExitStack() as stack:
+        os.environ["STOLON_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
         processes = {engine: stack.enter_context(new_process()) for engine in ENGINES}
         for turn in range(1 + rounds):
             for engine in ENGINES[:: -1 if turn % 2 else 1]:
@@ -87,11 +89,11 @@ def race(use: str, rounds: int) -> tuple[list[str], list[bool]]:
 
 def main() -> int:
     parser = parser_for(USES, __doc__)  # type: ignore[arg-type]
-    add_rounds(parser, 7)
+    add_rounds(parser, 5)
     arguments = parser.parse_args()
     os.environ.update(QUIET)
     rows, passed = zip(*(race(use, arguments.rounds) for use in arguments.only or USES), strict=True)
-    print(f"\n{describe_setup(ENGINES)}\nThe first time includes imports, loading and any compiling.\n")
+    print(f"\n{describe_setup(ENGINES)}\nThe first time includes imports, loading and compiling.\n")
     for row in (HEADINGS, ["---"] * len(HEADINGS), *rows):
         print(f"| {' | '.join(row)} |")
     return exit_status([each for checks in passed for each in checks])
