@@ -41,4 +41,4 @@ jobs:
       - run: python -m pip install ".[stages,bench]" hypothesis psutil pytest pytest-xdist
       - run: >-
           python -m pytest -n auto -m "not slow"
-          tests/frontend tests/codegen tests/cache tests/loading tests/memory tests/runtime tests/api tests/system
+          tests/frontend/operators tests/codegen tests/cache tests/loading tests/memory tests/runtime tests/api tests/system

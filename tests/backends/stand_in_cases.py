@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from stolon import DeviceError
-from stolon.backends.cuda.devices import find_devices
+from stolon.backends.cuda.devices import TOOLKIT, find_devices
 from stolon.backends.cuda.queues import MOST_GRAPHS
 from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from tests.backends.rig import Rig, code_for
@@ -38,6 +38,7 @@ def test_the_target_is_the_devices(rig):
     assert rig.driver.description == "Stand-in, 1.0 GiB (sm_86)"
 
 
+@pytest.mark.skipif(TOOLKIT != 13, reason="needs the extra `cuda`")
 def test_a_driver_that_is_older_than_the_toolkit_is_named(monkeypatch):
     monkeypatch.setattr(variable("driver_version"), "value", 12080)
     with pytest.raises(DeviceError, match=r"driver is for CUDA 12, and CUDA 13 is .*stolon\[cuda12\]"):

@@ -19,6 +19,7 @@ from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.storage.source import Source
 from tests.helpers.cli import invoke
 from tests.helpers.models import assert_close, parse, run_compiled, run_interpreter
+from tests.helpers.systems import name_of_target
 
 HAS_BF16 = host_target().at_precision("bf16").allows_bf16
 
@@ -228,7 +229,7 @@ def test_the_code_holds_the_instruction(target, instruction):
         processor("apple-m2", "armv8-a", "+bf16"),
         processor("neoverse-n1", "armv8-a"),
     ],
-    ids=lambda target: target.cpu,
+    ids=name_of_target,
 )
 def test_other_processors_keep_their_target(target):
     assert target.at_precision("bf16") == target

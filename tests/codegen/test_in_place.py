@@ -11,6 +11,7 @@ from tests.helpers.fences import guarded_memory
 from tests.helpers.models import assert_close, load_for, parse, run_interpreter
 from tests.helpers.random_graphs import GRAPHS, Sketch, assert_agree
 from tests.helpers.schedules import launch, schedule_of
+from tests.helpers.systems import name_of_target
 
 RANDOM = np.random.default_rng(0)
 
@@ -29,7 +30,7 @@ def overwrites(model, feeds, target):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
+@pytest.mark.parametrize("target", runnable_targets(), ids=name_of_target)
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
@@ -51,7 +52,7 @@ def test_matrices(body, expected, target):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
+@pytest.mark.parametrize("target", runnable_targets(), ids=name_of_target)
 @pytest.mark.parametrize("group", [1, 68])
 @pytest.mark.parametrize(("operand", "expected"), [("a", 0), ("p", 1)])
 def test_a_convolution_overwrites_its_residual_but_never_its_input(operand, expected, group, target):

@@ -14,9 +14,10 @@ from stolon.loading.onnx_compiler import OnnxCompiler
 from stolon.storage.source import Source
 from tests.helpers.fences import guarded_memory
 from tests.helpers.models import load_for, parse, run_interpreter, run_onnxruntime
+from tests.helpers.systems import name_of_target
 
 f32 = np.float32
-every_target = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
+every_target = pytest.mark.parametrize("target", runnable_targets(), ids=name_of_target)
 
 
 def packed(levels, bits):

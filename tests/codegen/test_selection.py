@@ -7,9 +7,10 @@ import stolon
 from stolon.backends.cpu.target import runnable_targets
 from tests.helpers.models import assert_close, load_for, parse, run_compiled, run_onnxruntime
 from tests.helpers.sketches import noise, sketch
+from tests.helpers.systems import name_of_target
 
 f32, i64 = np.float32, np.int64
-TARGETS = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
+TARGETS = pytest.mark.parametrize("target", runnable_targets(), ids=name_of_target)
 LENGTHS = (1, 2, 15, 16, 17, 33, 64, 129, 700, 4097)
 
 

@@ -9,6 +9,7 @@ from stolon.backends.cpu.target import runnable_targets
 from tests.codegen.test_packed_weights import error, packed
 from tests.helpers.fences import guarded_memory
 from tests.helpers.models import load_for, parse
+from tests.helpers.systems import name_of_target
 
 f32, ROWS = np.float32, 4099  # the last panel is not full
 INDICES = np.array([[0, 1, 47, 48, 63, 64], [ROWS - 1, -1, -ROWS, 2000, -77, 2000]])
@@ -67,7 +68,7 @@ TIED = {
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("form", TIED)
-@pytest.mark.parametrize("target", runnable_targets()[::2], ids=lambda target: target.cpu)
+@pytest.mark.parametrize("target", runnable_targets()[::2], ids=name_of_target)
 def test_a_tied_table_is_stored_once(form, target):
     make, size = TIED[form]
     model, table = make()

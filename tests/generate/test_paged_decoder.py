@@ -24,6 +24,7 @@ from tests.helpers.fences import guarded_memory
 from tests.helpers.interpreter import interpret
 from tests.helpers.language_models import CONTEXT, VOCABULARY, WEIGHTS, tiny_folder
 from tests.helpers.models import parse
+from tests.helpers.systems import name_of_target
 
 f32 = np.float32
 TEXTS = np.random.default_rng(0).integers(0, VOCABULARY, (3, 600)).tolist()
@@ -146,7 +147,7 @@ GROUPS = [
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
+@pytest.mark.parametrize("target", runnable_targets(), ids=name_of_target)
 @pytest.mark.parametrize(("form", "tolerance"), GROUPS, ids=str)
 def test_each_form_of_attention_on_each_processor(form, tolerance, target, tmp_path, monkeypatch):
     monkeypatch.setattr(linking, "runnable_targets", lambda precision: [target])

@@ -53,3 +53,8 @@ def native_threads():
 def let_the_clock_tick(path):
     """So that the file's next change moves its times."""
     time.sleep(0.06 if path.stat().st_mtime_ns % 10**9 else 2.1)
+
+
+def name_of_target(target):
+    """Arm's levels all have the same processor, and differ in their last feature."""
+    return target.cpu if target.cpu != "generic" else target.features[-1].lstrip("+")
