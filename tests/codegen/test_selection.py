@@ -9,9 +9,10 @@ from stolon.runtime.calls.profiles import tracing
 from tests.helpers.cuda import cuda_families
 from tests.helpers.models import assert_close, load_for, parse, run_onnxruntime
 from tests.helpers.sketches import noise, sketch
+from tests.helpers.systems import name_of_target
 
 f32, i64 = np.float32, np.int64
-TARGETS = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
+TARGETS = pytest.mark.parametrize("target", runnable_targets(), ids=name_of_target)
 LENGTHS = (1, 2, 15, 16, 17, 33, 64, 129, 700, 4097)
 
 

@@ -60,7 +60,13 @@ class CudaDriver:
     def free(self, address: int, /) -> None:
         self._context.release(partial(call, cu.cuMemFree, int(address)))
 
+    def synchronize(self) -> None:
+        """Waits for all work on the device so far, other libraries' included."""
+        with self._context:
+            call(cu.cuCtxSynchronize)
+
     def keep_until_idle(self, thing: object) -> None:
+        """A finaliser may call this."""
         self._context.release(lambda: (call(cu.cuCtxSynchronize), thing))
 
     def pinned(self, nbytes: int) -> Array:
