@@ -41,14 +41,18 @@ def main() -> int:
         stolon.LanguageModel(folder, stages=2, threads=1) as two,
     ):
         whole, parts = (lm._decoder._model.summary() for lm in (one, two))
+        models = {"one": one, "two": two}
         rounds = [
-            {lm: replies(lm, seed) for lm in rotated([one, two], seed)} for seed in range(arguments.rounds)
+            {name: replies(models[name], seed) for name in rotated([*models], seed)}
+            for seed in range(arguments.rounds)
         ]
     shares = [int(re.findall(r"\((\d+) bytes", entry)[0]) / whole.weight_bytes for entry in parts.stages]
-    alone, staged = (np.array([results[lm][1] for results in rounds]) for lm in (one, two))
+    alone, staged = (np.array([results[name][1] for results in rounds]) for name in models)
     return exit_status(
         [
-            check(all(x[one][0] == x[two][0] for x in rounds), "two stages give the tokens of one process"),
+            check(
+                all(x["one"][0] == x["two"][0] for x in rounds), "two stages give the tokens of one process"
+            ),
             check(
                 max(shares) <= MOST_WEIGHTS,
                 f"the stages hold {shares[0]:.0%} and {shares[1]:.0%} of the weights ({MOST_WEIGHTS:.0%})",

@@ -13,7 +13,7 @@ import pytest
 import stolon
 from stolon.distributed import worker_group
 from stolon.distributed.transport.choice import link_type
-from stolon.distributed.transport.link import Segment
+from stolon.distributed.transport.link import Payload
 from stolon.system.pages import PAGE
 from stolon.system.rdma_ports import DEVICES, port_towards
 from tests.helpers.stages import LAYERS, feeds_of, kill, staged
@@ -66,23 +66,23 @@ def test_stages_match_one_process_and_a_killed_worker_is_replaced(rdma, stages):
 
 
 def test_a_peer_can_write_only_to_the_buffers_of_its_own_link(rdma):
-    ones = [Segment(0, np.ones(8, np.uint8))]
+    ones = [Payload(0, np.ones(8, np.uint8))]
     (sender, receiver), (stranger, _) = linked(link_type(rdma, True)), linked(link_type(rdma, True))
     buffer = receiver.open(PAGE)
     with pytest.raises(OSError, match=r"(?i)remote access|REM_ACCESS"):
         stranger.write(buffer.location, ones)
     with pytest.raises(OSError, match=r"(?i)remote access|REM_ACCESS"):
-        sender.write(buffer.location, [Segment(PAGE - 4, ones[0].data)])
+        sender.write(buffer.location, [Payload(PAGE - 4, ones[0].data)])
     assert not buffer.memory.any()
 
 
 def test_a_write_to_a_peer_that_has_gone_fails(rdma):
     sender, receiver = linked(link_type(rdma, True))
     buffer = receiver.open(PAGE)
-    sender.write(buffer.location, [Segment(8, np.ones(8, np.uint8))])
+    sender.write(buffer.location, [Payload(8, np.ones(8, np.uint8))])
     receiver.close()
     with pytest.raises(OSError, match=r"(?i)retry"):
-        sender.write(buffer.location, [Segment(0, np.ones(8, np.uint8))])
+        sender.write(buffer.location, [Payload(0, np.ones(8, np.uint8))])
     assert np.flatnonzero(buffer.memory).tolist() == [*range(8, 16)]
 
 

@@ -43,7 +43,7 @@ class CudaGraph:
     """
 
     def __init__(self, context: CudaContext, module: CudaModule, calls: Sequence[KernelCall]) -> None:
-        template, earlier = call(cu.cuGraphCreate, 0), []
+        template, earlier = call(cu.cuGraphCreate, 0), list[Any]()
         try:
             for kernel, groups, threads, arguments in calls:
                 node, values = cu.CUDA_KERNEL_NODE_PARAMS(), np.array(arguments, np.int64)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stolon.core.dtypes import Array
-from stolon.distributed.transport.link import Link, Segment, laid_out
+from stolon.distributed.transport.link import Link, Payload, laid_out
 from stolon.distributed.transport.mailbox import Frames
 from stolon.distributed.transport.wire import Format, MessageKind, MessagePart
 
@@ -14,7 +14,7 @@ class Parcel(NamedTuple):
     """One step's tensors."""
 
     headers: bytes
-    segments: Sequence[Segment] = ()
+    payloads: Sequence[Payload] = ()
     nbytes: int = 0
 
 
@@ -29,9 +29,9 @@ class Departures:
         if tensors is None:
             return Parcel(b"".join(form.signal(MessageKind.SKIP, step) for form in self._formats))
         pairs = [form.encode(step, tensors[form.edge.name], copy=copy) for form in self._formats]
-        headers, payloads = zip(*pairs, strict=True)
-        offsets, nbytes = laid_out(map(len, payloads))
-        return Parcel(b"".join(headers), [x for x in map(Segment, offsets, payloads) if len(x.data)], nbytes)
+        headers, contents = zip(*pairs, strict=True)
+        offsets, nbytes = laid_out(map(len, contents))
+        return Parcel(b"".join(headers), [x for x in map(Payload, offsets, contents) if len(x.data)], nbytes)
 
     def accept(self, credit: MessagePart) -> None:
         """Or a refusal. One that is out of turn has crossed a request, and will be given again."""
@@ -49,7 +49,7 @@ class Departures:
                 self._credits.clear()  # so the receiver may free their blocks
                 yield [signal(MessageKind.REQUEST, self._step, parcel.nbytes)]
                 return
-            for offset, piece in self._link.write(bytes(credit.frame), parcel.segments):
+            for offset, piece in self._link.write(bytes(credit.frame), parcel.payloads):
                 yield [signal(MessageKind.PIECE, self._step, offset), piece]
             yield [parcel.headers]
             self.waiting.popleft()

@@ -10,7 +10,7 @@ from stolon.memory.planner import aligned
 from stolon.system.pages import pinnable_pages
 
 
-class Segment(NamedTuple):
+class Payload(NamedTuple):
     """Bytes, and their place in a block."""
 
     offset: int
@@ -47,9 +47,9 @@ class Link:
     def open(self, nbytes: int) -> ReceiveBuffer:
         return ReceiveBuffer(pinnable_pages(nbytes), b"")
 
-    def write(self, location: bytes, segments: Sequence[Segment]) -> Iterable[Segment]:
+    def write(self, location: bytes, payloads: Sequence[Payload]) -> Iterable[Payload]:
         """Gives what the sockets have to carry. The rest has arrived."""
-        return in_pieces(segments, MOST_FRAME_BYTES)
+        return in_pieces(payloads, MOST_FRAME_BYTES)
 
     def close(self) -> None:
         """Buffers stay valid, and no more is written to them."""
@@ -61,7 +61,7 @@ def laid_out(sizes: Iterable[int]) -> tuple[list[int], int]:
     return offsets, total
 
 
-def in_pieces(segments: Iterable[Segment], most_bytes: int) -> Iterator[Segment]:
-    for offset, data in segments:
+def in_pieces(payloads: Iterable[Payload], most_bytes: int) -> Iterator[Payload]:
+    for offset, data in payloads:
         for start in range(0, len(data), most_bytes):
-            yield Segment(offset + start, data[start : start + most_bytes])
+            yield Payload(offset + start, data[start : start + most_bytes])

@@ -12,7 +12,7 @@ import numpy as np
 
 from stolon.core.errors import DeviceError
 from stolon.core.sizes import format_size
-from stolon.distributed.transport.link import Link, ReceiveBuffer, Segment, in_pieces
+from stolon.distributed.transport.link import Link, Payload, ReceiveBuffer, in_pieces
 from stolon.memory.arrays import RawMemory
 from stolon.system import forks
 from stolon.system.extras import pip_install
@@ -74,9 +74,9 @@ class RdmaLink(Link):
         memory = np.asarray(RawMemory(buffer.region.addr, nbytes, buffer))
         return ReceiveBuffer(memory, _LOCATION.pack(buffer.region.addr, buffer.region.rkey))
 
-    def write(self, location: bytes, segments: Sequence[Segment]) -> Iterable[Segment]:
+    def write(self, location: bytes, payloads: Sequence[Payload]) -> Iterable[Payload]:
         """One slot is filled while the card reads the others. They complete in order."""
-        pieces = list(in_pieces(segments, SLOT_BYTES))
+        pieces = list(in_pieces(payloads, SLOT_BYTES))
         for number, (offset, data) in enumerate(pieces):
             if number >= SLOTS:
                 self._await_completion()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stolon.distributed.transport.link import Link, ReceiveBuffer, Segment
+from stolon.distributed.transport.link import Link, Payload, ReceiveBuffer
 from stolon.distributed.transport.zeromq import socket_name
 from stolon.memory.arrays import RawMemory
 from stolon.system.posix.shared_files import SharedFiles
@@ -25,8 +25,8 @@ class SharedMemoryLink(Link):
         pages = self._files.extend(nbytes)
         return ReceiveBuffer(np.asarray(RawMemory(pages.address, nbytes, pages)), b"%d" % pages.offset)
 
-    def write(self, location: bytes, segments: Sequence[Segment]) -> Iterable[Segment]:
-        for offset, data in segments:
+    def write(self, location: bytes, payloads: Sequence[Payload]) -> Iterable[Payload]:
+        for offset, data in payloads:
             self._files.write(data.data, int(location) + offset)
         return ()
 
