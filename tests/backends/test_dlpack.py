@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import closing
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -89,3 +90,9 @@ def test_pytorch_shares_memory_in_both_directions(kind):
     assert stolon.tensor(theirs * 2, kind).numpy().tolist() == [[0, 2, 4], [6, 8, 10]]
     with pytest.raises(stolon.InputError, match="contiguous"):
         stolon.tensor(theirs.T, kind)
+
+
+@pytest.mark.parametrize("device_code", [lambda: (2, 99), lambda: 1 / 0], ids=["an absent GPU", "an error"])
+def test_what_cannot_be_borrowed_goes_through_numpy(device_code):
+    foreign = SimpleNamespace(__dlpack_device__=device_code, __array__=lambda *_, **__: np.arange(3))
+    assert stolon.tensor(foreign).numpy().tolist() == [0, 1, 2]

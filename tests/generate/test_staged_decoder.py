@@ -97,3 +97,29 @@ def test_requests_wait_for_room_under_the_limit_that_a_refusal_names(layered, wh
         layered, stages=2, threads=1, memory_limit=refusal.value.needed_bytes + 4096
     ) as lm:
         assert replies(lm, TEXTS) == replies(whole, TEXTS)
+
+
+@pytest.mark.slow
+def test_pages_are_freed_ahead_of_the_pass_that_needs_their_room(layered, monkeypatch):
+    with stolon.LanguageModel(layered, stages=2, threads=1, memory_limit="8MiB") as lm:
+        decoder, passes = lm._decoder, []
+        decoder.forward([Extension(decoder.new_cache(), TEXTS[0], True)])
+
+        def start(feeds, epoch, start=decoder._executor.start):
+            passes.append((len(feeds["ids"]), feeds["held"].tolist(), start(feeds, epoch)))
+            return passes[-1][2]
+
+        monkeypatch.setattr(decoder._executor, "start", start)
+        decoder.forward([Extension(decoder.new_cache(), TEXTS[1][:9], True)])
+        assert [(count, held, len(results()["logits"])) for count, held, results in passes] == [
+            (0, [6], 0),
+            (9, [6], 1),
+        ]
+
+
+@pytest.mark.slow
+def test_more_stages_than_the_layers_make_run_as_exported(layered, whole):
+    with pytest.warns(UserWarning, match="its layers make at most 4 stages"):
+        lm = stolon.LanguageModel(layered, stages=5, threads=1)
+    with lm:
+        assert replies(lm, [TEXTS[0][:9]], 4) == replies(whole, [TEXTS[0][:9]], 4)

@@ -54,6 +54,7 @@ class StagedDecoder(Decoder[StagedCache]):
         self._executor, self.depth = executor, len(executor.split.stages)
         self._page_bytes = paged(max(stage.page_bytes for stage in executor.split.stages))
         self._numbers, self._held = itertools.count(1), weakref.WeakValueDictionary[int, Page]()
+        self._last_held: set[int] = set()  # as the workers know them
         self.vocabulary_size = int((executor.signature.outputs[0].shape or ())[-1] or 0)
 
     def new_cache(self) -> StagedCache:
@@ -79,9 +80,12 @@ class StagedDecoder(Decoder[StagedCache]):
             cache.epoch = epoch
             while len(cache.pages) < page_count(len(cache.tokens) + len(tokens)):
                 cache.pages.append(self._new_page())
-        results = self._executor.start(
-            feeds_of(extensions) | {HELD.name: np.array([*self._held], I64)}, epoch
-        )
+        numbers = [*self._held]
+        held = {HELD.name: np.array(numbers, I64)}
+        if self._budget and not self._last_held.issubset(numbers):
+            # A worker admits a pass's tensors before it sees which pages are free, so an empty pass leads.
+            self._executor.start({name: x[:0] for name, x in stand_ins(0, 0).items()} | held, epoch)
+        self._last_held, results = set(numbers), self._executor.start(feeds_of(extensions) | held, epoch)
 
         def finish() -> Sequence[Array]:
             logits = results()[LOGITS]

@@ -196,3 +196,16 @@ def test_sequences_that_share_their_items_stay_apart():
     assert [list(unbox(x)) for x in (start, first, second, longer)] == [[0], [0, 1], [0, 2], [0, 1, 3]]
     assert unbox(longer)._items is unbox(start)._items
     assert unbox(first)[-1] == 1
+
+
+def test_a_size_that_only_a_guard_knows_is_left_out_of_the_plan():
+    model = parse(
+        """g (int64 n, float[3] x) => (float[3] y) {
+            y = Loop(n, , x) <body = turn (int64 i, bool go, float[3] s) => (bool on, float[3] t) {
+                on = Identity(go) pair = SequenceConstruct(s, x) items = SequenceInsert(pair, s)
+                place = Mod(i, two) item = SequenceAt(items, place) t = Add(s, item) }> }""",
+        two=np.int64(2),
+    )
+    with stolon.load(model, memory_limit=1 << 20) as loaded:
+        assert loaded.run({"n": 4, "x": np.float32([0, 1, 2])})["y"].tolist() == [0, 7, 14]
+        assert 0 < loaded.summary().min_memory_bytes < 1 << 20

@@ -12,6 +12,7 @@ import numpy as np
 
 from stolon.backends.gpu.device import Gpu, GpuArray
 from stolon.core.dtypes import U16, dtype_named
+from stolon.core.errors import InputError
 from stolon.memory.arrays import view
 from stolon.system.finalisers import finalise
 
@@ -69,7 +70,7 @@ def export(array: GpuArray, max_version: tuple[int, int] | None) -> Any:
 
 
 def borrow(foreign: Any, gpu: Gpu) -> GpuArray:
-    """It waits for the producer's work on the memory. Raises a `BufferError` if that is not dense."""
+    """It waits for the producer's work on the memory."""
     with gpu.borrow_queue() as queue:
         capsule = foreign.__dlpack__(stream=cast("CudaQueue", queue.native).stream_for_dlpack())
     header = _Header.of(capsule)
@@ -83,7 +84,7 @@ def borrow(foreign: Any, gpu: Gpu) -> GpuArray:
     is_dense = array.flags.c_contiguous and array.flags.aligned
     del array  # or a debugger might show it
     if not is_dense:
-        raise BufferError("its elements do not lie in C order; make it contiguous first")
+        raise InputError(f"this {type(foreign).__name__} does not lie in C order; make it contiguous first")
     return GpuArray(gpu, owner, address, dtype_named("bfloat16") if labels[2] == _BFLOAT else dtype, shape)
 
 

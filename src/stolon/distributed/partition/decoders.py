@@ -18,7 +18,7 @@ from stolon.ir.graph import Value
 from stolon.passes.decoding.paging import paged_decoder
 from stolon.passes.decoding.stages import DecoderSteps
 from stolon.passes.pipeline import simplified
-from stolon.program.decoding import HELD, Decoding, paged_signature
+from stolon.program.decoding import HELD, Decoding, need, paged_signature
 from stolon.program.stages import OWNER, Edge, File, Split, Stage
 from stolon.storage.source import Source
 from stolon.system.file_io import chunks
@@ -33,6 +33,8 @@ def partition_decoder(source: Source, decoding: Decoding, count: int, memory_lim
     paged = paged_decoder(simplified(lower_one_token(model, decoding)))
     steps, whole = DecoderSteps(paged.graph), paged_signature(model.signature(), paged.vocabulary_size)
     whole, costs = replace(whole, inputs=(*whole.inputs, HELD)), _costs(steps)
+    most = np.isfinite(costs.cut_seconds).sum() - 1
+    need(count <= most, f"its layers make at most {most} stages")
     spans = [range(*ends) for ends in pairwise(choose_cuts(costs, count, memory_limit))]
     routes = [(port, OWNER, stage) for stage in range(count) for port in whole.inputs]
     for stage, span in enumerate(spans):

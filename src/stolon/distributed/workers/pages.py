@@ -23,6 +23,7 @@ class StagePages:
         for number in self._pages.keys() - feeds[HELD.name].tolist():
             del self._pages[number]
         table = np.array([[*map(self._address, row)] for row in feeds["pages"].tolist()], I64)
+        table = table.reshape(feeds["pages"].shape)  # which may have no rows
         return feeds | {"pages": table, HELD.name: np.empty(0, I64)}  # each new shape would cost a plan
 
     def _address(self, number: int) -> int:

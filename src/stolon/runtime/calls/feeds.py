@@ -66,7 +66,7 @@ class Feeder:
         """What lies on a GPU stays there, if the model can read it."""
         if feed is None:
             raise InputError(f"input {port.name!r} should be {port}, but is None; it cannot be left out")
-        memory = memory_of(feed)
+        memory = memory_of(feed, may_borrow=self._uses_gpus)
         stays = self._uses_gpus and isinstance(memory, GpuArray) and memory.dtype == port.dtype
         return memory if stays else dense_array(port, memory)
 

@@ -103,15 +103,22 @@ def enqueue_in_order(
         done.when_passed(partial(tensor._uses.remove, done))
 
 
-def memory_of(given: Any) -> Any:
-    """A tensor's, once it is written, or another library's on a CUDA device. Anything else stays as it is."""
+def memory_of(given: Any, may_borrow: bool = True) -> Any:
+    """A tensor's, once it is written, or another library's on a CUDA device.
+
+    Anything else stays as it is, and so does what cannot be borrowed, since NumPy may still take that.
+    """
     if isinstance(given, Tensor):
         return given._settled()
+    if not (may_borrow and hasattr(given, "__dlpack_device__")):
+        return given
     try:
-        kind, index = given.__dlpack_device__() if hasattr(given, "__dlpack_device__") else (dlpack.CPU, 0)
+        kind, index = given.__dlpack_device__()
         return dlpack.borrow(given, cast(Gpu, find_device(f"cuda:{index}"))) if kind == dlpack.CUDA else given
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"cannot read this {type(given).__name__}: {error}") from error
+    except InputError:
+        raise
+    except Exception:  # the other library's own, or a `DeviceError`
+        return given
 
 
 def tensor(array: Any, device: DeviceLike = "cpu") -> Tensor:

@@ -179,7 +179,7 @@ class OffloadPlanner:
                 peak = max(peak, alive + passing)
                 complete &= not step.bodies
             elif planner := self.segments.get(position):
-                if bindings.keys() >= set(planner.plain.symbols):
+                if bindings.keys() >= set(planner.symbols):
                     tensors[planner] = alive
                 else:
                     complete = False

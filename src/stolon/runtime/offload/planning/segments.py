@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stolon.backends.layout import LaunchTable
 from stolon.cache.packs import Pack, Place
+from stolon.core.dims import symbols_in
 from stolon.core.guards import Bindings
 from stolon.core.memo import Memo
 from stolon.memory.planner import rounded
@@ -50,6 +51,9 @@ class SegmentPlanner:
     def __init__(self, segment: LinkedSegment, slots: Sequence[Slot], places: Sequence[Place]) -> None:
         self.plain, self._places, self._link = segment.table, places, segment.link
         self._original = LaunchSchedule.of(self.plain.segment, slots)
+        # Kernels may need only a guard on the size of a tensor that they read, but the plans weigh it.
+        used = (slots[slot].size for task in self._original.tasks for slot in task.slots)
+        self.symbols = sorted({*self.plain.symbols, *symbols_in(*used)})
         self.weight_groups = group_weights(self._original, places)
         self.weight_bytes = sum(group.nbytes for group in self.weight_groups)
         self._orders: Memo[int, LaunchSchedule] = Memo(KEPT_TABLES)
@@ -62,7 +66,7 @@ class SegmentPlanner:
         self, bindings: Bindings, room: int, share: float = 1, *, evict: bool = True
     ) -> SegmentPlan | None:
         """At most `share` of the weights stay in memory. With `evict`, any room from `tightest` up does."""
-        key = (room, share, evict, *[bindings[name] for name in self.plain.symbols])
+        key = (room, share, evict, *[bindings[name] for name in self.symbols])
         return self._plans.get(key, lambda: next(self._candidates(bindings, room, share, evict), None))
 
     def bare(self, bindings: Bindings) -> SegmentPlan:
@@ -78,7 +82,7 @@ class SegmentPlanner:
             plans = (self._measure(x, (), bindings, smallest) for smallest in (False, True) for x in rewrites)
             return min(plans, key=lambda plan: plan.nbytes)
 
-        return self._tightest.get(tuple(bindings[name] for name in self.plain.symbols), search)
+        return self._tightest.get(tuple(bindings[name] for name in self.symbols), search)
 
     def _candidates(self, bindings: Bindings, room: int, share: float, evict: bool) -> Iterator[SegmentPlan]:
         """Those that fit, the cheapest first."""
