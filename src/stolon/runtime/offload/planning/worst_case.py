@@ -97,7 +97,7 @@ def _follow(
         alive |= {slot: nbytes(slot) for slot in step.creates}
         if planner := segments.get(position):
             # Smaller sizes can take more: their arena has other gaps, and a partial sort has a third buffer.
-            is_exact = known.keys() >= set(planner.plain.symbols)
+            is_exact = known.keys() >= set(planner.symbols)
             passing = planner.bare(bindings).nbytes * (1 if is_exact else 2)
         if (peak := max(peak, sum(alive.values()) + passing)) > MOST_BYTES:
             raise OverflowError("a size has no bound")
