@@ -6,6 +6,7 @@ It runs them through `tests/platforms/python`. Building the four-bit model needs
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,8 +28,9 @@ from stolon.cli.timing.worker import load_onnxruntime
 from stolon.system.processes import peak_memory
 
 MIB = 1 << 20
-LIMIT, SLACK = 16 * MIB, 16 * MIB  # MiniLM's weights take 86 MiB
-THREADS = 2
+LIMIT, SLACK = 16 * MIB, 16 * MIB
+LAYERS, WIDTH = 8, 2048  # 128 MiB of weights, which stand out from an emulator's own peak
+THREADS, FLOAT_TOLERANCE = 2, 1e-4
 PROMPT, NEW_TOKENS = "The capital of France is", 4
 ROUNDING_FACTOR = 1.25  # of ONNX Runtime's own distance from float32, where both round activations to bytes
 FOREIGN_PYTHON = Path(__file__).parents[2] / "tests" / "platforms" / "python"
@@ -96,7 +98,8 @@ def real_models(platform: str, folder: Path) -> Iterator[bool]:
         "smollm2-int4": (str(four_bits / "model.onnx"), prompt_feeds(four_bits)),
     }
     theirs = {name: reference(*job) for name, job in jobs.items()}
-    (exact_path := folder / "exact.onnx").write_bytes(without_rounding(four_bits / "model.onnx"))
+    shutil.copytree(four_bits, folder / "exact")
+    (exact_path := folder / "exact" / "model.onnx").write_bytes(without_rounding(four_bits / "model.onnx"))
     exact = theirs | {"minilm-int8": theirs["minilm"]}
     exact["smollm2-int4"] = reference(exact_path, jobs["smollm2-int4"][1])
     tolerances = {"minilm": CASES["minilm-1x16"].tolerance, "silero-vad": CASES["silero-vad"].tolerance}
@@ -109,7 +112,9 @@ def real_models(platform: str, folder: Path) -> Iterator[bool]:
     for name, tolerance in tolerances.items():
         error = relative_error(cold[name], exact[name])
         yield check(error <= tolerance, f"{name}: the error is {error:.1e} ({tolerance:.1e})")
-    with stolon.LanguageModel(four_bits) as generator:
+    # A processor with no dot product leaves the activations in float32, and may choose other tokens.
+    rounds = relative_error(cold["smollm2-int4"], exact["smollm2-int4"]) > FLOAT_TOLERANCE
+    with stolon.LanguageModel(four_bits if rounds else exact_path.parent) as generator:
         text = generator.generate(PROMPT, max_new_tokens=NEW_TOKENS, temperature=0).text
     yield check(
         cold["text"] == warm["text"] == text, f"smollm2-int4 goes on with {cold['text']!r} ({text!r})"
@@ -121,18 +126,26 @@ def real_models(platform: str, folder: Path) -> Iterator[bool]:
 def memory_limit(platform: str, folder: Path) -> Iterator[bool]:
     import onnx
 
-    text = '<ir_version: 10, opset_import: ["" : 21]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
-    onnx.save(onnx.parser.parse_model(text), folder / "one.onnx")
-    (path := folder / "minilm.onnx").write_bytes(model_path("minilm").read_bytes())
-    feeds, peaks = sentences(np.random.default_rng(0), 1, 16), {}
+    header, random = '<ir_version: 10, opset_import: ["" : 21]> g', np.random.default_rng(0)
+    one = f"{header} (float[1] x) => (float[1] y) {{ y = Neg(x) }}"
+    onnx.save(onnx.parser.parse_model(one), folder / "one.onnx")
+    nodes = " ".join(f"p{i} = MatMul(x{i}, w{i}) x{i + 1} = Tanh(p{i})" for i in range(LAYERS))
+    model = onnx.parser.parse_model(
+        f"{header} (float[1, {WIDTH}] x0) => (float[1, ?] x{LAYERS}) {{ {nodes} }}"
+    )
+    for i in range(LAYERS):
+        weights = random.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, f"w{i}"))
+    onnx.save(model, path := folder / "layers.onnx")
+    feeds, peaks = {"x0": random.standard_normal((1, WIDTH), np.float32)}, {}
     for limit in (LIMIT, LIMIT, None):  # the first fills the cache
         outputs, peaks[limit] = abroad(platform, folder, "run_limited", str(path), feeds, limit)
         if limit:
             error = relative_error(outputs, reference(path, feeds))
-    yield check(error <= CASES["minilm-1x16"].tolerance, f"minilm under a limit: the error is {error:.1e}")
+    yield check(error <= FLOAT_TOLERANCE, f"dense layers under a limit: the error is {error:.1e}")
     yield check(
         peaks[LIMIT] <= LIMIT + SLACK < peaks[None],
-        f"minilm adds {peaks[LIMIT] / MIB:.0f} MiB to the peak under a limit "
+        f"they add {peaks[LIMIT] / MIB:.0f} MiB to the peak under a limit "
         f"({LIMIT // MIB} + {SLACK // MIB}), and {peaks[None] / MIB:.0f} with none",
     )
 

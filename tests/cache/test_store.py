@@ -450,7 +450,7 @@ def test_a_copy_of_roots_cache_serves_another_user_read_only(cache, spawn):
         child = spawn(
             image,
             f"""
-            import tempfile  # Python itself may be installed where only root can read.
+            import tempfile, xxhash  # Python itself may be installed where only root can read.
             os.setuid({NOBODY})
             with cache.compiling("b"), cache.writer("b") as writer:
                 writer.add(np.full({SIZE}, 1, np.uint8))

@@ -10,7 +10,11 @@ import psutil
 import pytest
 
 IS_WINDOWS = sys.platform == "win32"
+UNDER_QEMU = "QEMU_CPU" in os.environ  # as `tests/platforms/python` sets it
+if UNDER_QEMU:
+    psutil.PROCFS_PATH = "/proc/self/.."  # since /proc itself lists only a stand-in for cpuinfo
 
+starts_threads_after_a_fork = pytest.mark.skipif(UNDER_QEMU, reason="QEMU 7 itself may abort on that")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 on_posix = pytest.mark.skipif(IS_WINDOWS, reason="needs Linux or macOS")
 on_windows = pytest.mark.skipif(not IS_WINDOWS, reason="needs Windows")

@@ -25,7 +25,7 @@ from tests.helpers.runtime import (
     held,
     rows,
 )
-from tests.helpers.systems import forks
+from tests.helpers.systems import forks, starts_threads_after_a_fork
 
 device = stolon.device("cpu")
 
@@ -163,6 +163,7 @@ def test_priorities_do_not_deadlock_on_a_bound_workspace():
 
 
 @forks
+@starts_threads_after_a_fork
 def test_a_forked_child_has_fresh_streams(model):
     def child():
         assert_close(model.submit(rows(2)).result(HANG).values(), [dense(rows(2))])

@@ -28,7 +28,7 @@ from tests.helpers.offloaded_models import DEEP, MIB, TABLE, U_SHAPED, WIDE, cha
 from tests.helpers.random_graphs import Sketch
 from tests.helpers.random_steps import STEPS
 from tests.helpers.runtime import COUNTER, HANG, Ledger, count_to, eventually, held
-from tests.helpers.systems import forks, on_linux
+from tests.helpers.systems import UNDER_QEMU, forks, on_linux, starts_threads_after_a_fork
 
 GRAPHS = int(os.environ.get("STOLON_RANDOM_GRAPHS", "30"))
 
@@ -73,7 +73,10 @@ def test_a_limit_that_is_no_size_is_refused(limit):
         (DEEP, {"h0": noise(3, 256)}, 2 * MIB, "streams"),
         (WIDE, {"h0": noise(200, 512)}, 7 * MIB, "streams"),
         (WIDE, {"h0": noise(1, 512)}, MIB, "streams"),
-        (DEEP, {"h0": noise(8001, 256)}, 16 * MIB, "runs in"),
+        pytest.param(
+            *(DEEP, {"h0": noise(8001, 256)}, 16 * MIB, "runs in"),
+            marks=pytest.mark.skipif(UNDER_QEMU, reason="its arithmetic takes half an hour there"),
+        ),
         (TABLE, {"i": np.array([0, 19_999, -1, -20_000, 7])}, MIB // 16, ""),
         (U_SHAPED, {"h0": noise(4096, 64)}, 7 * MIB, "repeats"),
         (U_SHAPED, {"h0": noise(4096, 64)}, None, "swaps"),
@@ -378,6 +381,7 @@ def test_a_failed_run_has_let_go_of_its_weights_when_the_next_may_start(monkeypa
 
 
 @forks
+@starts_threads_after_a_fork
 def test_a_child_that_is_forked_during_a_run_has_the_whole_limit(monkeypatch):
     def pause(*_):
         started.set()
