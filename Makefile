@@ -11,8 +11,14 @@ ON_ARM := tests/platforms/python arm -m pytest -n auto -m "not slow"
 ON_WINDOWS := tests/platforms/python windows -m pytest -n auto -m "not slow"
 OLDER_ARM := neoverse-n1 cortex-a72
 PORTABLE_TESTS := $(addprefix tests/,frontend/operators codegen cache loading/test_compile_cache.py memory runtime system)
+<<<<<<< HEAD
+GUEST_CACHE := $(CURDIR)/.venv/guest-cache
 RDMA_TESTS := $(addprefix tests/distributed/,test_edges.py test_rdma.py)
 INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_weights.py)
+=======
+# ONNX Runtime, which is the tests' reference, crashes on half floats on a Cortex-A72.
+INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_weights.py) -k 'not half_floats'
+>>>>>>> main
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
@@ -37,10 +43,12 @@ test-windows: .venv/.pytorch
 	$(ON_WINDOWS) $(PORTABLE_TESTS) $(ARGS)
 	$(PYTORCH) -m benchmarks platforms windows
 
-# The guest cannot write bytecode here, and would take minutes to compile its imports again and again.
+# The guest is slow and can write nothing here, so Python's bytecode and the model are compiled for it first.
 test-rdma: .venv/.dev
 	$(BIN)/python -m compileall -q src
-	tests/platforms/softrdma env STOLON_REQUIRE_RDMA=1 $(BIN)/pytest -p no:cacheprovider -k rdma $(RDMA_TESTS) $(ARGS)
+	PYTHONPATH=tests/platforms/oldest_x86 STOLON_CACHE_DIR=$(GUEST_CACHE) $(BIN)/python -m tests.distributed.test_rdma
+	tests/platforms/softrdma env STOLON_REQUIRE_RDMA=1 STOLON_FILLED_CACHE=$(GUEST_CACHE) \
+		$(BIN)/pytest -p no:cacheprovider -p no:hypothesispytest -k rdma $(RDMA_TESTS) $(ARGS)
 
 test-platforms:
 	$(ON_ARM) tests/codegen/test_byte_products.py tests/system/test_cores.py

@@ -1,4 +1,7 @@
-"""Stages over RDMA. `make test-rdma` runs these in a guest that has a device."""
+"""Stages over RDMA. `make test-rdma` runs these in a guest that has a device.
+
+Compiling takes minutes there, so it first runs this module as a program on the host, to fill a cache.
+"""
 
 import os
 import resource
@@ -21,6 +24,7 @@ from tests.helpers.systems import as_root
 
 HERE = "ipc://here"
 NOBODY = 65534
+BATCHES = [feeds_of(rows) for rows in (5, 0, 1, 600, 5)]
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +32,8 @@ def _patience(monkeypatch):
     """The guest's processor is emulated."""
     monkeypatch.setattr(worker_group, "START_SECONDS", 600)
     monkeypatch.setattr(worker_group, "STALL_SECONDS", 600)
+    if filled := os.environ.get("STOLON_FILLED_CACHE"):
+        monkeypatch.setenv("STOLON_CACHE_DIR", filled)
 
 
 def packets_received():
@@ -46,23 +52,22 @@ def linked(link_type):
 
 @pytest.mark.parametrize("stages", [2, 3])
 def test_stages_match_one_process_and_a_killed_worker_is_replaced(rdma, stages):
-    batches = [feeds_of(rows) for rows in (5, 0, 1, 600, 5)]
     with stolon.load(LAYERS, threads=1) as whole:
-        expected = [*whole.map(batches)]
+        expected = [*whole.map(BATCHES)]
     with staged(LAYERS, stages, transport=rdma) as (model, pids):
         before = packets_received()
-        np.testing.assert_equal([*model.map(batches)], expected)
-        ends = [*(x["x"] for x in batches), *(y for results in expected for y in results.values())]
+        np.testing.assert_equal([*model.map(BATCHES)], expected)
+        ends = [*(x["x"] for x in BATCHES), *(y for results in expected for y in results.values())]
         assert (packets_received() - before) * 1024 > sum(x.nbytes for x in ends)  # 1 KiB is the guest's MTU
         if stages == 2:
             os.kill(
                 victim := pids()[1], signal.SIGSTOP
             )  # stopped, so that the step is in flight when it dies
-            pending = model.submit(batches[0])
+            pending = model.submit(BATCHES[0])
             kill(victim)
             with pytest.raises(stolon.WorkerError, match="stage 1"):
                 pending.result()
-            np.testing.assert_equal([*model.map(batches)], expected)
+            np.testing.assert_equal([*model.map(BATCHES)], expected)
 
 
 def test_a_peer_can_write_only_to_the_buffers_of_its_own_link(rdma):
@@ -156,3 +161,9 @@ def test_the_port_is_chosen_by_the_route(cards, route, expected, tmp_path, monke
             port_towards(route, tmp_path)
     else:
         assert port_towards(route, tmp_path)[:3] == expected
+
+
+if __name__ == "__main__":
+    for count in (1, 2, 3):
+        with stolon.load(LAYERS, stages=count, threads=1) as filling:
+            list(filling.map(BATCHES))
