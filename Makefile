@@ -11,14 +11,10 @@ ON_ARM := tests/platforms/python arm -m pytest -n auto -m "not slow"
 ON_WINDOWS := tests/platforms/python windows -m pytest -n auto -m "not slow"
 OLDER_ARM := neoverse-n1 cortex-a72
 PORTABLE_TESTS := $(addprefix tests/,frontend/operators codegen cache loading/test_compile_cache.py memory runtime system)
-<<<<<<< HEAD
 GUEST_CACHE := $(CURDIR)/.venv/guest-cache
 RDMA_TESTS := $(addprefix tests/distributed/,test_edges.py test_rdma.py)
-INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_weights.py)
-=======
 # ONNX Runtime, which is the tests' reference, crashes on half floats on a Cortex-A72.
 INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_weights.py) -k 'not half_floats'
->>>>>>> main
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1

@@ -29,6 +29,8 @@ except ImportError as error:
 # Registering each tensor would cost more than copying it, so tensors leave through a ring of slots.
 SLOTS, SLOT_BYTES = 4, 256 << 10
 _LOCATION = struct.Struct("<QI")  # an address, and its key
+# A try lasts half a second, which is 4 us times 2 ** 17. Soft-RoCE takes 7 retries to mean no end.
+_TIMEOUT, _RETRIES = 17, 6
 _HOPS = 64  # RoCE v2 may cross routers
 _REMOTE_WRITE = verbs.AccessFlags.LOCAL_WRITE | verbs.AccessFlags.REMOTE_WRITE
 
@@ -67,7 +69,7 @@ class RdmaLink(Link):
         theirs, queue = verbs.QPInfo.from_bytes(greeting), self._queue
         queue.to_init(self._port.number, verbs.AccessFlags.REMOTE_WRITE)
         queue.to_rtr(theirs, self._port.gid_index, mtu=min(self._own.mtu, theirs.mtu), hop_limit=_HOPS)
-        queue.to_rts(self._own.psn)
+        queue.to_rts(self._own.psn, timeout=_TIMEOUT, retry_cnt=_RETRIES)
 
     def open(self, nbytes: int) -> ReceiveBuffer:
         buffer = _Registered(self._domain, nbytes, _REMOTE_WRITE)
