@@ -1,16 +1,21 @@
 """Check real models on a GPU against the CPU, whole and split between the two.
 
-Exits with 1 on a miss.
+Building the four-bit model needs `make .venv/.pytorch`. Exits with 1 on a miss.
 """
 
 import argparse
+import shutil
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import stolon
+from benchmarks.accuracy.platforms import without_rounding
 from benchmarks.checks import check, exit_status
+from benchmarks.models import smollm2
 from benchmarks.models.cases import CASES, case_name, sentences
 from benchmarks.models.zoo import model_path
 from stolon.cli.timing.race import relative_error
@@ -20,6 +25,7 @@ DEFAULT_CASES = ("minilm-1x128", "resnet50", "smollm2-decode")
 TOLERANCE = 1e-4
 SHAPES = ((1, 7), (3, 33), (1, 128), (4, 20))
 BATCHES = 12
+PROMPT, NEW_TOKENS = "The capital of France is", 8
 
 
 def whole(name: str, device: str) -> bool:
@@ -28,11 +34,29 @@ def whole(name: str, device: str) -> bool:
         expected = list(on_cpu.run(feeds).values())
         with tracing() as trace:
             error = relative_error(list(on_gpu.run(feeds).values()), expected)
-    kernels = _spans(trace.events, "kernel")
-    left = len(_spans(trace.events, "host")) + sum("device" not in span["args"] for span in kernels)
+    kernels, left = _spans(trace.events, "kernel"), _steps_on_the_cpu(trace.events)
     return check(
         error <= TOLERANCE and not left,
         f"{name}: the error is {error:.1e} ({TOLERANCE:g}); {len(kernels)} kernels, {left} steps on the CPU",
+    )
+
+
+def four_bit_decoding(device: str) -> bool:
+    """A GPU leaves activations in float32, so the CPU's tokens come from a model that does too."""
+    folder, settings = smollm2.genai_folder("135M"), {"max_new_tokens": NEW_TOKENS, "temperature": 0}
+    with tempfile.TemporaryDirectory() as scratch:
+        exact = shutil.copytree(folder, Path(scratch, "exact"))
+        (exact / "model.onnx").write_bytes(without_rounding(folder / "model.onnx"))
+        with stolon.LanguageModel(exact) as on_cpu:
+            expected = on_cpu.generate(PROMPT, **settings).text
+    with stolon.LanguageModel(folder, device=device) as on_gpu, tracing() as trace:
+        text = on_gpu.generate(PROMPT, **settings).text
+    left = _steps_on_the_cpu(trace.events)
+    copied = sum(span["args"]["bytes"] for span in _spans(trace.events, "copy")) // NEW_TOKENS
+    return check(
+        text == expected and not left,
+        f"smollm2-int4 goes on with {text!r} ({expected!r}); {left} steps on the CPU, "
+        f"{copied:,} bytes copied a token",
     )
 
 
@@ -57,6 +81,10 @@ def alternate_layers(device: str) -> Iterator[bool]:
         )
 
 
+def _steps_on_the_cpu(events: list[dict[str, Any]]) -> int:
+    return len(_spans(events, "host")) + sum("device" not in x["args"] for x in _spans(events, "kernel"))
+
+
 def _spans(events: list[dict[str, Any]], category: str) -> list[dict[str, Any]]:
     return [event for event in events if event.get("cat") == category]
 
@@ -71,4 +99,4 @@ def main() -> int:
     parser.add_argument("--device", default="opencl", help="default: %(default)s")
     arguments = parser.parse_args()
     passed = [whole(name, arguments.device) for name in arguments.cases or DEFAULT_CASES]
-    return exit_status([*passed, *alternate_layers(arguments.device)])
+    return exit_status([*passed, four_bit_decoding(arguments.device), *alternate_layers(arguments.device)])
