@@ -19,7 +19,7 @@ INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_we
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-arm test-windows test-platforms test-rdma lint bench bench-training classical conformance docs drop-ins gpu-check
+.PHONY: demo test test-slow test-arm test-windows test-platforms test-rdma lint bench bench-training classical conformance docs site drop-ins gpu-check
 
 demo: .venv/.base
 	$(BIN)/stolon demo
@@ -50,7 +50,7 @@ test-platforms:
 	$(ON_ARM) tests/codegen/test_byte_products.py tests/system/test_cores.py
 	$(ON_WINDOWS) tests/cache tests/system tests/memory/test_pool.py tests/runtime/test_streams.py
 
-lint: .venv/.dev
+lint: .venv/.dev site
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -81,6 +81,11 @@ classical: .venv/.estimators
 
 drop-ins: .venv/.libraries
 	$(LIBRARIES) -m benchmarks drop_ins $(ARGS)
+
+# MkDocs will not build inside the folder that holds the pages.
+site: export DISABLE_MKDOCS_2_WARNING := true
+site: .venv/.dev
+	built=$$(mktemp -d) && $(BIN)/mkdocs build --site-dir $$built && rm -rf site && mv $$built site
 
 docs: .venv/.base
 	$(BIN)/python -m tests.helpers.operator_page > docs/operators.md

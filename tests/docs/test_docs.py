@@ -132,6 +132,12 @@ def test_the_readme_links_to_every_page():
     assert {page.name for page in PAGES if page is not readme} <= set(readme.links)
 
 
+def test_the_reference_has_every_public_name():
+    assert sorted(re.findall(r"::: stolon\.(\w+)", (ROOT / "docs/api.md").read_text())) == sorted(
+        stolon.__all__
+    )
+
+
 def test_every_extra_that_a_page_or_an_error_names_exists():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for path in [*(page.path for page in PAGES), *ROOT.glob("src/**/*.py")]:
