@@ -1,6 +1,5 @@
 import itertools
 import os
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +10,7 @@ from onnx import numpy_helper
 
 from stolon import InputError, StolonError
 from stolon.storage.source import Source
+from stolon.system.native import files as native
 from stolon.train import export as exporting
 from stolon.train.export import export
 from tests.helpers.models import parse
@@ -131,14 +131,14 @@ def test_a_model_too_large_for_protobuf_gets_a_data_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("external", [False, True])
 def test_over_the_original_the_file_is_whole_at_every_moment(tmp_path, monkeypatch, external):
-    path, states, replace = tmp_path / "m.onnx", [], Path.replace
+    path, states, replace = tmp_path / "m.onnx", [], native.replace
     source, names = save(path, external), contents(tmp_path).keys()
 
     def watched(draft, target):
         replace(draft, target)
         states.append(computes_with(path, OLD) or computes_with(path, NEW))
 
-    monkeypatch.setattr(Path, "replace", watched)
+    monkeypatch.setattr(native, "replace", watched)
     for weights in (NEW, OLD, NEW):
         export(source, weights, path)
         assert computes_with(path, weights)
@@ -150,11 +150,11 @@ def test_over_the_original_the_file_is_whole_at_every_moment(tmp_path, monkeypat
 @forks
 @pytest.mark.parametrize(("external", "renames"), [(False, 0), *((True, n) for n in range(4))])
 def test_the_next_export_removes_what_a_killed_one_left(tmp_path, external, renames):
-    path, replace, count = tmp_path / "m.onnx", Path.replace, itertools.count()
+    path, replace, count = tmp_path / "m.onnx", native.replace, itertools.count()
     source, names = save(path, external), contents(tmp_path).keys()
     if (child := os.fork()) == 0:
         try:
-            Path.replace = lambda *paths: os._exit(0) if next(count) == renames else replace(*paths)
+            native.replace = lambda *paths: os._exit(0) if next(count) == renames else replace(*paths)
             export(source, NEW, path)
         finally:
             os._exit(1)
