@@ -198,12 +198,14 @@ def test_a_look_at_an_input_comes_before_the_copies_and_needs_none():
     assert 1 not in {copy.source for copy in copies(compiled(model))}
 
 
-@pytest.mark.parametrize(("nodes", "step"), [("b = Det(a)", "determinant"), ("v, b = TopK(a, k)", "cpu")])
-def test_what_gpus_have_no_kernel_for_stays_on_the_cpu(nodes, step):
+@pytest.mark.parametrize(
+    ("nodes", "steps"), [("b = Det(a)", [DOWN, "determinant", UP, GPU]), ("v, b = TopK(a, k)", [])]
+)
+def test_only_what_gpus_have_no_kernel_for_stays_on_the_cpu(nodes, steps):
     text = f"g (float[n,n] x) => (float z) {{ a = Exp(x)  {nodes}  y = Cast<to=1>(b)  z = Neg(y) }}"
     model = parse(text, k=[2])
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    assert outline(compiled(model)) == [UP, GPU, DOWN, step, UP, GPU]
+    assert outline(compiled(model)) == [UP, GPU, *steps]
 
 
 @pytest.mark.parametrize(("has_float64", "steps"), [(True, [UP, GPU]), (False, ["cpu", UP, GPU])])

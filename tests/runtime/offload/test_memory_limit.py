@@ -300,7 +300,7 @@ def test_a_stage_counts_a_model_that_no_disk_can_take(read_only_root):
     source = ReceivedSource("a stage")
     source.append("model", DEEP.SerializeToString())
     with closing(source), pytest.raises(stolon.MemoryLimitError, match="no folder on a disk"):
-        LoadedStage(source, Settings("cpu", 1, "exact", 6 * MIB, True, {}))
+        LoadedStage(source, Settings("cpu", 1, "exact", 6 * MIB, True, {}, "socket", None))
 
 
 def test_a_tensor_that_is_given_as_out_is_not_charged():
