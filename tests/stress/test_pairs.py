@@ -16,9 +16,11 @@ from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import stolon
+from stolon.backends.cpu.target import runnable_targets
 from stolon.compat import ort
 from tests.helpers.models import assert_close, parse, run_onnxruntime
 from tests.helpers.runtime import HANG
@@ -26,6 +28,7 @@ from tests.helpers.runtime import HANG
 _random = np.random.default_rng(0)
 FLOATS = {f"w{i}": _random.standard_normal((128, 128), np.float32) / 11 for i in range(6)}
 BYTES = {f"b{i}": _random.integers(-16, 17, (128, 128), np.int8) for i in range(3)}
+NIBBLES = {"n0": _random.integers(0, 256, (128, 4, 16), np.uint8), "ns": np.full(512, 2**-6, np.float32)}
 SCALARS = {"step": np.float32(2**-7), "coarse": np.float32(2**-5), "zero": np.int8(0), "nil": np.float32(0)}
 
 # A model is a chain of these blocks, each from IN to OUT.
@@ -49,16 +52,34 @@ BRANCH = """
 LOOP = """
     OUT = Loop(turns, "", IN) <body = turn (int64 i, bool go, float[N,128] old) =>
         (bool on, float[N,128] new) { on = Identity(go)  [turn1] m = MatMul(old, w5)  new = Tanh(m) }>"""
+PACKED = """
+    [nibbles] OUT = com.microsoft.MatMulNBits <K = 128, N = 128, block_size = 32> (IN, n0, ns)"""
+# It reads the model's own input, so that no engine's rounding sends a row down another branch.
+TREES = """
+    [trees] votes = ai.onnx.ml.TreeEnsembleRegressor <
+        n_targets = 1, nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [5, 0, 0],
+        nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"], nodes_values = [0.0, 0.0, 0.0],
+        nodes_truenodeids = [1, 0, 0], nodes_falsenodeids = [2, 0, 0],
+        target_treeids = [0, 0], target_nodeids = [1, 2], target_ids = [0, 0],
+        target_weights = [-0.5, 0.25]> (x)
+    OUT = Add(IN, votes)"""
 
 PLACED = "*[13]"  # layer1, layer3, bytes1 and turn1
+HAS_BFLOAT16 = runnable_targets("bf16")[0].allows_bf16
 TRAINED, RATE = ("w2", "w3"), 0.5
 
 
 def build(blocks, output="y"):
     names = ["x", *(f"h{i}" for i in range(1, len(blocks))), "y"]
     nodes = "".join(x.replace("IN", names[i]).replace("OUT", names[i + 1]) for i, x in enumerate(blocks))
-    used = {name: x for name, x in (FLOATS | BYTES | SCALARS).items() if re.search(rf"\b{name}\b", nodes)}
-    return parse(f"pair (float[N,128] x, int64 turns) => (float[N,128] {output}) {{ {nodes} }}", **used)
+    used = {
+        name: x
+        for name, x in (FLOATS | BYTES | NIBBLES | SCALARS).items()
+        if re.search(rf"\b{name}\b", nodes)
+    }
+    model = parse(f"pair (float[N,128] x, int64 turns) => (float[N,128] {output}) {{ {nodes} }}", **used)
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
+    return model
 
 
 def batch(number, rows):
@@ -86,12 +107,25 @@ class Trial:
     in_use_before: dict = field(default_factory=dict)  # a profile counts other tests' runtimes too
 
     def __contains__(self, feature):
-        return feature in self.features
+        return feature in self.features or (feature is TRAINING and LORA in self.features)
+
+    def without(self, *blocks):
+        """The summary of a plain load, or of a plain trainer, whose model lacks those."""
+        plain = Trial(self.features & {TRAINING, LORA, BFLOAT16}, self.folder)
+        for feature in plain.features:
+            feature.set_up(plain)
+        with plain.load([block for block in self.blocks if block not in blocks]) as loaded:
+            return self.describe(loaded)
+
+    def tolerance(self, exact):
+        """bfloat16 has three digits, of which a loop's many turns leave fewer."""
+        return 0.2 if BFLOAT16 in self and HAS_BFLOAT16 else exact
 
     def load(self, blocks=None):
         model = build(blocks or self.blocks)
         if TRAINING in self:
-            return stolon.Trainer(model, "mse", stolon.SGD(lr=RATE), trainable=TRAINED, **self.options)
+            trainable = TRAINED if TRAINING in self.features else None
+            return stolon.Trainer(model, "mse", stolon.SGD(lr=RATE), trainable=trainable, **self.options)
         return stolon.load(model, **self.options)
 
     def describe(self, loaded):
@@ -225,11 +259,10 @@ class ControlFlow(Feature):
         trial.blocks[-1:-1] = BRANCH, LOOP
 
     def took_part(self, trial):
-        """The bodies' kernels are there."""
-        blocks = [block for block in trial.blocks if block not in (BRANCH, LOOP)]
-        with Trial(trial.features & {TRAINING}, trial.folder).load(blocks) as plain:
-            assert trial.summary.kernels > trial.describe(plain).kernels + 2
-        assert set(trial.summary.host_ops) <= {"If", "Loop"}
+        """The bodies' kernels are there, and native code or a GPU runs them."""
+        assert trial.summary.kernels > trial.without(BRANCH, LOOP).kernels + 2
+        is_native = not any(feature in trial for feature in (LIMIT, TRAINING, PLACEMENT))
+        assert set(trial.summary.host_ops) <= (set() if is_native else {"If", "Loop"})
 
     def shows(self, trial):
         assert trial.kernels().count("branch") == 2
@@ -242,13 +275,47 @@ class Quantised(Feature):
 
     def took_part(self, trial):
         """Its weights have stayed smaller than floats, and NumPy does none of its work."""
-        with Trial(trial.features & {TRAINING}, trial.folder).load(trial.blocks[2:]) as floats:
-            added = trial.summary.weight_bytes - trial.describe(floats).weight_bytes
+        added = trial.summary.weight_bytes - trial.without(DYNAMIC, QDQ).weight_bytes
         assert 0 < added < 3 * sum(weight.size for weight in BYTES.values())
         assert set(trial.summary.host_ops) <= {"If", "Loop"}
 
     def shows(self, trial):
         assert {"bytes0", "bytes1", "bytes2"} <= set(trial.kernels())
+
+
+class PackedWeights(Feature):
+    def set_up(self, trial):
+        trial.blocks.insert(0, PACKED)
+
+    def took_part(self, trial):
+        added = trial.summary.weight_bytes - trial.without(PACKED).weight_bytes
+        assert 0 < added < 2 * NIBBLES["n0"].nbytes
+
+    def shows(self, trial):
+        assert "nibbles" in trial.kernels()
+
+
+class Trees(Feature):
+    def set_up(self, trial):
+        trial.blocks.insert(0, TREES)
+
+    def took_part(self, trial):
+        assert trial.summary.kernels > trial.without(TREES).kernels
+
+    def shows(self, trial):
+        assert "trees" in trial.kernels("cpu")
+
+
+class Bfloat16(Feature):
+    """Most processors gain nothing from it, and then it changes nothing."""
+
+    def set_up(self, trial):
+        trial.options["precision"] = "bf16"
+
+
+class Lora(Training):
+    def set_up(self, trial):
+        trial.options["lora"] = stolon.LoRA(targets=["layer1"], rank=4)
 
 
 # In the order in which they are set up.
@@ -259,20 +326,31 @@ FEATURES = [
     MAP := Map("map"),
     SUBMIT := Submit("submit"),
     TRAINING := Training("training"),
+    LORA := Lora("LoRA"),
+    BFLOAT16 := Bfloat16("bfloat16"),
     PROFILING := Profiling("profiling"),
     CONTROL_FLOW := ControlFlow("control flow"),
+    TREE_ENSEMBLE := Trees("trees"),
+    PACKED_WEIGHTS := PackedWeights("packed weights"),
     QUANTISED := Quantised("quantised"),
     DROP_IN := Feature("drop-in"),
     LIMIT := MemoryLimit("memory limit"),
 ]
 PAIRS = [frozenset(pair) for pair in combinations(FEATURES, 2)]
-REFUSED = {frozenset({STAGES, TRAINING}): "gradients do not cross stages"}
+TRAINERS = TRAINING, LORA
+REFUSED = {frozenset({STAGES, x}): "gradients do not cross stages" for x in TRAINERS}
 # There is no call by which to ask for these.
-MEANINGLESS = {frozenset(x) for x in ({TRAINING, SUBMIT}, {DROP_IN, MAP}, {DROP_IN, TRAINING})}
+MEANINGLESS = {frozenset({DROP_IN, MAP}), *(frozenset({x, y}) for x in TRAINERS for y in (SUBMIT, DROP_IN))}
 # These work, unless one of the blocks lies between a trained weight and the loss.
 WITHOUT_GRADIENT = {
-    frozenset({TRAINING, CONTROL_FLOW}): {"If": BRANCH, "Loop": LOOP},
-    frozenset({TRAINING, QUANTISED}): {"DynamicQuantizeLinear": DYNAMIC, "QuantizeLinear": QDQ},
+    frozenset({trainer, feature}): blocks
+    for trainer in TRAINERS
+    for feature, blocks in {
+        CONTROL_FLOW: {"If": BRANCH, "Loop": LOOP},
+        QUANTISED: {"DynamicQuantizeLinear": DYNAMIC, "QuantizeLinear": QDQ},
+        TREE_ENSEMBLE: {"TreeEnsembleRegressor": TREES.replace("(x)", "(IN)")},
+    }.items()
+    if (trainer, feature) != (LORA, QUANTISED)  # whose steps leave the activations unrounded
 }
 MORE_THAN_TWO = [
     {LIMIT, OPENCL, TRAINING},
@@ -285,7 +363,7 @@ MORE_THAN_TWO = [
 
 def check_outputs(trial, outputs):
     expected = [run_onnxruntime(build(trial.blocks), feeds)[0] for feeds in BATCHES]
-    assert_close(outputs, expected * (2 if MAP in trial and SUBMIT in trial else 1))
+    assert_close(outputs, expected * (2 if MAP in trial and SUBMIT in trial else 1), trial.tolerance(1e-5))
 
 
 def infer(trial):
@@ -313,8 +391,8 @@ def infer_as_onnxruntime(trial):
     options, answers = ort.SessionOptions(), queue.SimpleQueue()
     options.intra_op_num_threads, options.enable_profiling = 1, PROFILING in trial
     options.profile_file_prefix = str(trial.folder / "trace")
-    for name in trial.options.keys() & {"memory_limit", "placement", "stages"}:
-        options.add_session_config_entry(f"stolon.{name}", json.dumps(trial.options[name]))
+    for name in trial.options.keys() & {"memory_limit", "placement", "precision", "stages"}:
+        options.add_session_config_entry(f"stolon.{name}", json.dumps(trial.options[name]).strip('"'))
     providers = ["OpenCLExecutionProvider"] if OPENCL in trial else None
     session = ort.InferenceSession(build(trial.blocks).SerializeToString(), options, providers)
 
@@ -345,16 +423,37 @@ def train(trial):
             else:
                 losses = [trainer.step(each) for each in batches]
         weights, trial.summary = trainer.weights(), trial.describe(trainer)
+        if LORA in trial:
+            trainer.export(trial.folder / "tuned.onnx")
+            return check_adapters(trial, losses[0], trainer.predict(BATCHES[0])["y"])
+    return check_steps(trial, losses, weights)
+
+
+def check_adapters(trial, first_loss, predicted):
+    """They start as nothing, lower the loss, and are in the exported model."""
+    feeds, tolerance = BATCHES[0], trial.tolerance(1e-5)
+    (before,), (after,) = (
+        run_onnxruntime(x, feeds) for x in (build(trial.blocks), onnx.load(trial.folder / "tuned.onnx"))
+    )
+    losses = [np.mean((y - np.sin(feeds["x"])) ** 2) for y in (before, after)]
+    assert first_loss == pytest.approx(losses[0], rel=max(tolerance, 2e-3 * (QUANTISED in trial)))
+    assert losses[1] < losses[0]
+    assert_close([predicted], [after], tolerance)
+
+
+def check_steps(trial, losses, weights):
     w2, w3 = (FLOATS[name].astype(np.float64) for name in TRAINED)
     for feeds, loss in zip(BATCHES, losses, strict=True):
         (frozen,) = run_onnxruntime(build(trial.blocks, "frozen"), feeds)
         hidden = np.tanh(frozen @ w2)
         error = hidden @ w3 - np.sin(feeds["x"])
-        assert loss == pytest.approx(np.mean(error**2), rel=1e-5)
+        assert loss == pytest.approx(np.mean(error**2), rel=trial.tolerance(1e-5))
         step = RATE * 2 * error / error.size
         w2, w3 = w2 - frozen.T @ (step @ w3.T * (1 - hidden**2)), w3 - hidden.T @ step
     for name, expected in zip(TRAINED, (w2, w3), strict=True):
-        assert_close([weights[name] - FLOATS[name]], [np.float32(expected - FLOATS[name])], 1e-4)
+        assert_close(
+            [weights[name] - FLOATS[name]], [np.float32(expected - FLOATS[name])], trial.tolerance(1e-4)
+        )
 
 
 def set_up(features, folder):
@@ -403,6 +502,7 @@ def test_what_has_no_gradient_is_refused_at_load(pair, tmp_path):
 def test_the_page_lists_every_pair_that_does_not_simply_work():
     page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
     rows = re.findall(r"^\| ([^|]+) \+ ([^|]+) \| ([^|]+) \|", page.replace("`", ""), re.MULTILINE)
+    rows = [(first, second, kind) for first, others, kind in rows for second in others.split(" or ")]
     kinds = {"refused": REFUSED, "no meaning": MEANINGLESS, "in part": WITHOUT_GRADIENT}
     assert {" + ".join(sorted(names)): kind for *names, kind in rows} == {
         label(pair): kind for kind, pairs in kinds.items() for pair in pairs
