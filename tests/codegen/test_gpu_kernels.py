@@ -12,6 +12,7 @@ from stolon.backends.cpu.target import host_target
 from stolon.backends.discovery import drivers
 from stolon.backends.gpu.driver import DeviceAddress
 from stolon.backends.gpu.target import GpuTarget, Placement
+from stolon.cache import Cache
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Access, Apply, Buffer, Literal, Lookup
@@ -25,6 +26,7 @@ from stolon.core.dtypes import BOOL, F32, I64, is_float, is_half
 from stolon.ir.primitive import Mismatch, Type
 from stolon.ir.primitives.elementwise import PRIMITIVES
 from stolon.loading.onnx_compiler import OnnxCompiler
+from stolon.loading.programs import Programs
 from stolon.program.program import Segment, Specialisation
 from stolon.storage.source import Source
 from tests.helpers.models import assert_close, parse, run_interpreter
@@ -342,3 +344,14 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
     source = 'extern "C" __global__ void nothing() {}'
     assert nvrtc.cubin(source, "sm_90").startswith(b"\x7fELF")
     assert b".entry nothing" in nvrtc.cubin(source, "sm_990")
+
+
+def test_code_from_another_cuda_toolkit_is_not_taken_from_the_cache():
+    pytest.importorskip("cuda.bindings")
+    source = Source(parse("g (float[N] x) => (float[N] y) { y = Neg(x) }").SerializeToString())
+
+    def is_compiled_anew(toolkit):
+        placement = Placement("cuda:0", gpus=(("cuda:0", GpuTarget("cuda", "sm_80", toolkit=toolkit)),))
+        return next(Programs(source, Cache(), [host_target()], (), placement).candidates({}, ())).is_new
+
+    assert [is_compiled_anew(toolkit) for toolkit in (13, 12, 13)] == [True, True, False]
