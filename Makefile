@@ -12,7 +12,7 @@ ON_WINDOWS := tests/platforms/python windows -m pytest -n auto -m "not slow"
 OLDER_ARM := neoverse-n1 cortex-a72
 PORTABLE_TESTS := $(addprefix tests/,frontend/operators codegen cache loading/test_compile_cache.py memory runtime system)
 GUEST_CACHE := $(CURDIR)/.venv/guest-cache
-RDMA_TESTS := $(addprefix tests/distributed/,test_edges.py test_rdma.py)
+RDMA_TESTS := $(addprefix tests/,distributed/test_edges.py distributed/test_rdma.py stress/test_rdma_pairs.py)
 # ONNX Runtime, which is the tests' reference, crashes on half floats on a Cortex-A72.
 INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_weights.py) -k 'not half_floats'
 
@@ -39,10 +39,11 @@ test-windows: .venv/.pytorch
 	$(ON_WINDOWS) $(PORTABLE_TESTS) $(ARGS)
 	$(PYTORCH) -m benchmarks platforms windows
 
-# The guest is slow and can write nothing here, so Python's bytecode and the model are compiled for it first.
+# The guest is slow and can write nothing here, so Python's bytecode and the models are compiled for it first.
 test-rdma: .venv/.dev
 	$(BIN)/python -m compileall -q src
-	PYTHONPATH=tests/platforms/oldest_x86 STOLON_CACHE_DIR=$(GUEST_CACHE) $(BIN)/python -m tests.distributed.test_rdma
+	for tests in distributed.test_rdma stress.test_rdma_pairs; do \
+		PYTHONPATH=tests/platforms/oldest_x86 STOLON_CACHE_DIR=$(GUEST_CACHE) $(BIN)/python -m tests.$$tests || exit; done
 	tests/platforms/softrdma env STOLON_REQUIRE_RDMA=1 STOLON_FILLED_CACHE=$(GUEST_CACHE) \
 		$(BIN)/pytest -p no:cacheprovider -p no:hypothesispytest -k rdma $(RDMA_TESTS) $(ARGS)
 

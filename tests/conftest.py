@@ -67,7 +67,12 @@ def opencl():
 
 
 @pytest.fixture
-def rdma():
+def rdma(monkeypatch):
+    """The guest that has the device is emulated, so it gets time, and a cache that its host has filled."""
+    for name in ("START_SECONDS", "STALL_SECONDS"):
+        monkeypatch.setattr(f"stolon.distributed.worker_group.{name}", 600)
+    if filled := os.environ.get("STOLON_FILLED_CACHE"):
+        monkeypatch.setenv("STOLON_CACHE_DIR", filled)
     return _required("rdma", lambda name: link_type(name, is_local=True).check())
 
 

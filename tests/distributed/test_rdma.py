@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import stolon
-from stolon.distributed import worker_group
 from stolon.distributed.transport.choice import link_type
 from stolon.distributed.transport.link import Payload
 from stolon.system.pages import PAGE
@@ -25,15 +24,6 @@ from tests.helpers.systems import as_root
 HERE = "ipc://here"
 NOBODY = 65534
 BATCHES = [feeds_of(rows) for rows in (5, 0, 1, 600, 5)]
-
-
-@pytest.fixture(autouse=True)
-def _patience(monkeypatch):
-    """The guest's processor is emulated."""
-    monkeypatch.setattr(worker_group, "START_SECONDS", 600)
-    monkeypatch.setattr(worker_group, "STALL_SECONDS", 600)
-    if filled := os.environ.get("STOLON_FILLED_CACHE"):
-        monkeypatch.setenv("STOLON_CACHE_DIR", filled)
 
 
 def packets_received():
@@ -60,9 +50,8 @@ def test_stages_match_one_process_and_a_killed_worker_is_replaced(rdma, stages):
         ends = [*(x["x"] for x in BATCHES), *(y for results in expected for y in results.values())]
         assert (packets_received() - before) * 1024 > sum(x.nbytes for x in ends)  # 1 KiB is the guest's MTU
         if stages == 2:
-            os.kill(
-                victim := pids()[1], signal.SIGSTOP
-            )  # stopped, so that the step is in flight when it dies
+            victim = pids()[1]
+            os.kill(victim, signal.SIGSTOP)  # so that the step is in flight when it dies
             pending = model.submit(BATCHES[0])
             kill(victim)
             with pytest.raises(stolon.WorkerError, match="stage 1"):
