@@ -150,6 +150,18 @@ def test_a_short_loop_is_unrolled():
         assert loaded.summary().host_ops == []
 
 
+@pytest.mark.parametrize(
+    ("declared", "length", "limit", "turns"), [(1, 1, 8, 3), ("N", 1500, 4000, 2), ("N", 2500, 4000, 1)]
+)
+def test_an_unrolled_loop_ends_when_a_size_says_so(run, declared, length, limit, turns):
+    text = f"""g (float[{declared}] x) => (float[M] y, int64[T] sizes) {{
+        y, sizes = Loop<body = b (int64 i, bool go, float[K] v) => (bool more, float[L] w, int64 size) {{
+            w = Concat<axis=0>(v, v) size = Size(w) more = Less(size, limit) }}>(n, "", x) }}"""
+    y, sizes = run(parse(text, n=i64(6), limit=i64(limit)), {"x": np.ones(length, f32)})
+    assert y.shape == (length << turns,)
+    assert sizes.tolist() == [length << turn for turn in range(1, turns + 1)]
+
+
 @pytest.mark.parametrize("constant", [False, True])
 def test_nested_loops_capture_from_every_level(run, constant):
     text = """g (int64 n, float[N,4] x) => (float[N,4] y) <float zero = {0}> {

@@ -144,7 +144,7 @@ class Trial:
     """What lowering a subgraph for a try showed."""
 
     results: list[TypeHint]
-    keeps_going: bool = False  # as a loop's body, it never ends the loop
+    keeps_going: bool = False  # as a loop's body, it seems not to end the loop
 
 
 class Subgraph:

@@ -5,7 +5,7 @@ from typing import Any
 
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import BOOL, F32, I64, DType
-from stolon.frontend.containers import AnyValue, TypeHint, hint_of, host
+from stolon.frontend.containers import AnyValue, TypeHint, hint_of, host, to_value
 from stolon.frontend.registry import Context, operator
 from stolon.frontend.subgraph import Subgraph
 from stolon.ir import ops
@@ -55,13 +55,15 @@ def loop(
 
     certain = trial.keeps_going and condition.array is not None and condition.array
     if certain and trips.array is not None and body.may_unroll(int(trips.array)):
-        going = ops.reshape(condition, (1,) * ranks[1])
-        steps = [[ops.full(builder, (1,) * ranks[0], i, I64), going] for i in range(int(trips.array))]
-        gathered = []
-        for turn, step in enumerate(steps):
-            _, *results = body.in_turn(turn).inline([*step, *state])
+        going, gathered = ops.reshape(condition, (1,) * ranks[1]), []
+        for turn in range(int(trips.array)):
+            number = ops.full(builder, (1,) * ranks[0], turn, I64)
+            more, *results = body.in_turn(turn).inline([number, going, *state])
             state = tuple(results[:carried])
             gathered.append(results[carried:])
+            # The trial saw only the first turn's sizes, and its guesses about them were not guarded.
+            if not read_condition(_scalar(to_value(builder, more), BOOL, "the body's condition")):
+                break
         return [*state, *_stacked(gathered)]
 
     after, rows = trial.results[1 : 1 + carried], trial.results[1 + carried :]
