@@ -1,1 +1,1 @@
-"""The intermediate representation: a graph of about fifty primitives over symbolic shapes."""
+"""The intermediate representation: a graph of about a hundred primitives over symbolic shapes."""

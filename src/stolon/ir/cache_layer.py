@@ -32,17 +32,10 @@ class CacheLayer:
     @property
     def head(self) -> DType:
         """Keys lie transposed, so that both of attention's matmuls find a panel that is ready."""
-        keys, values, scales = (
-            (self.depth, PAGE_LENGTH),
-            (PAGE_LENGTH, self.pitch),
-            (F32, (PAGE_LENGTH * self.is_scaled,)),
-        )
-        return np.dtype(
-            [
-                *(("keys", self.dtype, keys), ("key_scales", *scales)),
-                *(("values", self.dtype, values), ("value_scales", *scales)),
-            ]
-        )
+        scales = (PAGE_LENGTH * self.is_scaled,)
+        keys = [("keys", self.dtype, (self.depth, PAGE_LENGTH)), ("key_scales", F32, scales)]
+        values = [("values", self.dtype, (PAGE_LENGTH, self.pitch)), ("value_scales", F32, scales)]
+        return np.dtype([*keys, *values])
 
     def field(self, name: str) -> tuple[DType, int]:
         """The type of its elements, and where it starts in a head."""

@@ -205,17 +205,12 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Operand = 0) -> Value:
     """`pads` has an amount before and after each axis. A negative amount crops."""
     expect(len(pads) == x.rank, f"{x} needs {x.rank} pairs of pads")
-    at_most, grown = x.builder.assume.at_most, []
-    crops = []
-    for low, high in pads:
-        grow = [amount if at_most(0, amount) else 0 for amount in (low, high)]
-        grown.append((grow[0], grow[1]))
-        crops.append((grow[0] - low, low + high))
-    shape = x.shape
+    at_most, shape = x.builder.assume.at_most, x.shape
+    grown = tuple((low if at_most(0, low) else 0, high if at_most(0, high) else 0) for low, high in pads)
     if any(pair != (0, 0) for pair in grown):
-        x = x.builder.emit("pad", x, reshape(x.builder.value(fill, x.dtype), ()), pads=tuple(grown))
-    for axis, (start, change) in enumerate(crops):
-        x = narrow(x, axis, start, shape[axis] + change)
+        x = x.builder.emit("pad", x, reshape(x.builder.value(fill, x.dtype), ()), pads=grown)
+    for axis, (low, high) in enumerate(pads):
+        x = narrow(x, axis, grown[axis][0] - low, low + shape[axis] + high)
     return x
 
 
@@ -257,10 +252,8 @@ def _repeated(x: Value) -> Value | None:
     """The constant that fills `x`, as a mask of ones."""
     if x.op == "cast" and (source := _repeated(x.node.inputs[0])):
         return cast(source, x.dtype)
-    is_filled = (
-        x.op == "broadcast" and x.node.inputs[0].array is not None and x.node.inputs[0].array.size == 1
-    )
-    return x.node.inputs[0] if is_filled else None
+    fill = x.node.inputs[0].array if x.op == "broadcast" else None
+    return x.node.inputs[0] if fill is not None and fill.size == 1 else None
 
 
 def mean(x: Value, axes: Iterable[int]) -> Value:

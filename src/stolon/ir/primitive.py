@@ -118,10 +118,8 @@ def run_primitive(
     services = {"call": call, "empty": empty} if "bodies" in attrs else {}
     try:
         results = primitive.run(operands, resolved(attrs, bindings) | services)
-    except (MemoryError, OverflowError) as error:
-        raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
-    except (IndexError, ValueError) as error:
-        if str(error).startswith(_TOO_LARGE):
+    except (MemoryError, OverflowError, IndexError, ValueError) as error:
+        if isinstance(error, MemoryError | OverflowError) or str(error).startswith(_TOO_LARGE):
             raise MemoryLimitError(f"{origin} needs more memory than there is: {error}") from error
         raise InputError(f"{origin}: {error}") from error
     except TypeError as error:

@@ -5,7 +5,6 @@ runs a body, and `empty`. A body takes its parameters and then the values that i
 `counted`, the last of those is the counter of the random operators, which ends with the turn.
 """
 
-import itertools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -47,10 +46,10 @@ def _loop(
     `most_turns` repeats `trips` if that is a constant or follows from sizes, to foresee memory by.
     """
     state, captured = operands[:carried], operands[carried:]
-    count, going = trips.item(), np.ones((1,) * ranks[1], bool)
+    going = np.ones((1,) * ranks[1], bool)
     columns = [_Column(row, empty) for row in rows]
-    for iteration in itertools.count():
-        if iteration >= count or not condition.item():
+    for iteration in range(trips.item()):
+        if not condition.item():
             break
         captured = _in_turn(captured, iteration) if counted else captured
         condition, *results = call(

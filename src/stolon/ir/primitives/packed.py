@@ -1,5 +1,7 @@
 """A matmul whose weights are quantised in blocks along the depth, and packed several to a byte."""
 
+from typing import Any
+
 import numpy as np
 
 from stolon.core.dtypes import F32, F64, I16, U8, Array
@@ -44,29 +46,13 @@ def expanded(levels: Array, scales: Array, zeros: Array, bits: int) -> Array:
     return derive([levels], shape, F32, parts).reshape(columns, -1)
 
 
-def _infer(
-    x: Typed,
-    levels: Typed,
-    scales: Typed,
-    zeros: Typed,
-    *,
-    bits: int,
-    may_round: bool,
-    transposed_to: int = 0,
-) -> Type:
+def _infer(x: Typed, levels: Typed, scales: Typed, zeros: Typed, *, transposed_to: int = 0, **_: Any) -> Type:
     expect((x.dtype, levels.dtype, scales.dtype, zeros.dtype) == (F32, U8, F32, F32), "the types do not fit")
     return Type(F32, (*x.shape[:-1], transposed_to or levels.shape[0]))
 
 
 def _multiply(
-    x: Array,
-    levels: Array,
-    scales: Array,
-    zeros: Array,
-    *,
-    bits: int,
-    may_round: bool,
-    transposed_to: int = 0,
+    x: Array, levels: Array, scales: Array, zeros: Array, *, bits: int, transposed_to: int = 0, **_: Any
 ) -> Array:
     weights = expanded(levels, scales, zeros, bits)[:, : transposed_to or x.shape[-1]].astype(F64)
     return np.asarray(x.astype(F64) @ (weights if transposed_to else weights.T)).astype(F32)

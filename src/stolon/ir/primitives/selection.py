@@ -79,6 +79,10 @@ def _ranks(x: Array) -> Array:
     return np.unique(x.ravel(), return_inverse=True)[1].reshape(x.shape)
 
 
+def _determinant(x: Array) -> Array:
+    return np.asarray(np.linalg.det(x.astype(F64)), x.dtype)
+
+
 def _cofactors(x: Array) -> Array:
     """From the singular values, since a matrix may have no inverse. One that is not finite gives NaN."""
     is_finite = np.isfinite(x).all((-2, -1), keepdims=True)
@@ -106,13 +110,7 @@ PRIMITIVES = (
     _kernel("suppress_boxes", lambda keys, *_, room: Type(I32, (*keys.shape[:2], 1 + room)), _suppress),
     _kernel("list_boxes", lambda kept, count: Type(I64, (count, 3)), _list_boxes),
     Primitive("ranks", Kind.HOST, None, _ranks, per_element(64)),
-    Primitive(
-        "determinant",
-        Kind.HOST,
-        None,
-        lambda x: np.linalg.det(x.astype(F64)).astype(x.dtype),
-        per_element(24),
-    ),
+    Primitive("determinant", Kind.HOST, None, _determinant, per_element(24)),
     Primitive("cofactors", Kind.HOST, None, _cofactors, per_element(80)),
     Primitive("running_log_sum_exp", Kind.HOST, None, _running_log_sum_exp, per_element(16)),
 )
