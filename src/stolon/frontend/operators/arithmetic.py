@@ -76,7 +76,7 @@ def erf(x: Value) -> Value:
 def power(base: Value, exponent: Value) -> Value:
     known = exponent.array
     if known is not None and known.size == 1 and exponent.rank <= base.rank and known.item() in (1, 2, 3):
-        return ops.cast(reduce(Value.__mul__, [ops.widen(base)] * int(known.item())), base.dtype)
+        return reduce(Value.__mul__, [base] * int(known.item()))
     dtype = _power_dtype(base, exponent)
     return ops.cast(ops.apply("pow", ops.cast(base, dtype), ops.cast(exponent, dtype)), base.dtype)
 

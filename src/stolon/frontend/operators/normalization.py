@@ -7,6 +7,7 @@ from typing import Any
 from stolon.core.dims import Dim, product
 from stolon.core.dtypes import F32, DType
 from stolon.frontend.model_file import dtype_of
+from stolon.frontend.operators.reductions import lp_norm
 from stolon.frontend.operators.sliding import per_channel
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
@@ -120,12 +121,9 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 
 
 def _holds_groups(channels: Dim, groups: Dim) -> bool:
-    return (
-        isinstance(channels, int)
-        and isinstance(groups, int)
-        and 0 < groups < channels
-        and channels % groups == 0
-    )
+    if not (isinstance(channels, int) and isinstance(groups, int)):
+        return False
+    return 0 < groups < channels and channels % groups == 0
 
 
 @operator("GroupNormalization", since=18)
@@ -166,9 +164,8 @@ def _group_norm(x: Value, scale: Value, bias: Value, epsilon: float) -> Value:
 
 @operator("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    wide = ops.widen(x)
-    mean, variance = moments(wide, axes or range(x.rank))
-    return ops.cast((wide - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
+    mean, variance = moments(x, axes or range(x.rank))
+    return (x - mean) / (ops.sqrt(variance) + epsilon)
 
 
 @operator("MeanVarianceNormalization")
@@ -177,20 +174,15 @@ def experimental_mean_variance_normalization(
 ) -> Value:
     """As in ONNX Runtime, the statistics are those of the whole batch."""
     axes = [axis for axis in range(x.rank) if across_channels or axis != 1]
-    if normalize_variance:
-        return mean_variance_normalization(x, axes=axes)
-    return ops.cast(ops.widen(x) - ops.mean(ops.widen(x), axes), x.dtype)
+    return mean_variance_normalization(x, axes=axes) if normalize_variance else x - ops.mean(x, axes)
 
 
 @operator("LpNormalization")
 def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     expect(p in (1, 2), f"p must be 1 or 2, got {p}")
-    wide = ops.widen(x)
-    norm = (
-        ops.reduce(abs(wide), "add", [axis]) if p == 1 else ops.sqrt(ops.reduce(wide * wide, "add", [axis]))
-    )
+    norm = lp_norm(x, p, [axis])
     # Selecting after the division would leave 0 / 0 in the gradient.
-    return ops.cast(wide / ops.where(ops.equal(norm, 0), float("inf"), norm), x.dtype)
+    return x / ops.where(ops.equal(norm, 0), float("inf"), norm)
 
 
 @operator("LRN")
@@ -198,11 +190,10 @@ def local_response_normalization(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     expect(x.rank > 1, f"{x} has no channel axis")
-    wide = ops.widen(x)
-    energy = _sum_across_channels(wide * wide, size) * (alpha / size) + bias
+    energy = _sum_across_channels(x * x, size) * (alpha / size) + bias
     if beta == 0.75:  # nearly always, and two roots are far cheaper than a power
-        return ops.cast(wide / (ops.sqrt(energy) * ops.sqrt(ops.sqrt(energy))), x.dtype)
-    return ops.cast(wide * ops.apply("pow", energy, -beta), x.dtype)
+        return x / (ops.sqrt(energy) * ops.sqrt(ops.sqrt(energy)))
+    return x * ops.apply("pow", energy, -beta)
 
 
 def _sum_across_channels(x: Value, size: int) -> Value:

@@ -6,6 +6,7 @@ from typing import Any
 from stolon.core import dims
 from stolon.core.dims import product
 from stolon.core.dtypes import I64, limits
+from stolon.frontend.operators.reductions import lp_norm, lp_power, lp_root
 from stolon.frontend.operators.sliding import read_window, tap_coordinates
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
@@ -43,7 +44,7 @@ def average_pool(x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **
 @operator("LpPool")
 def lp_pool(x: Value, *, ceil_mode: int = 0, p: float = 2, **geometry: Any) -> Value:
     window = _windows(x, ceil_mode, geometry)[1]
-    return ops.cast(_root(ops.pool(_power(x, p), "add", window), p), x.dtype)
+    return lp_root(ops.pool(lp_power(x, p), "add", window), p)
 
 
 @operator("GlobalAveragePool")
@@ -58,7 +59,7 @@ def global_max_pool(x: Value) -> Value:
 
 @operator("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: float = 2) -> Value:
-    return ops.cast(_root(ops.reduce(_power(x, p), "add", range(2, x.rank)), p), x.dtype)
+    return lp_norm(x, p, range(2, x.rank))
 
 
 @operator("MaxUnpool", since=9)
@@ -100,13 +101,3 @@ def _where_found(x: Value, y: Value, window: Window, column_major: bool) -> Valu
             rest, first = rest / extent, first * extent + ops.apply("rem", rest, extent)
     image = ops.iota(builder, x.shape[0], 0, x.rank) * x.shape[1] + ops.iota(builder, x.shape[1], 1, x.rank)
     return image * product(extents) + first
-
-
-def _power(x: Value, p: float) -> Value:
-    expect(p > 0, f"p must be positive, got {p}")
-    x = ops.widen(x)
-    return abs(x) if p == 1 else x * x if p == 2 else ops.apply("pow", abs(x), p)
-
-
-def _root(x: Value, p: float) -> Value:
-    return x if p == 1 else ops.sqrt(x) if p == 2 else ops.apply("pow", x, 1 / p)

@@ -8,6 +8,7 @@ from stolon.core.dtypes import F64, I64, is_integer
 from stolon.frontend.registry import Context, operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
+from stolon.ir.primitive import expect
 from stolon.ir.reading import read_ints
 
 Axes = Sequence[int]
@@ -17,8 +18,17 @@ def _as_float(x: Value) -> Value:
     return ops.cast(x, F64) if is_integer(x.dtype) else ops.widen(x)
 
 
-def _sum_of_squares(x: Value, axes: Axes) -> Value:
-    return ops.reduce(x * x, "add", axes)
+def lp_power(x: Value, p: float) -> Value:
+    expect(p > 0, f"p must be positive, got {p}")
+    return abs(x) if p == 1 else x * x if p == 2 else ops.apply("pow", abs(x), p)
+
+
+def lp_root(x: Value, p: float) -> Value:
+    return x if p == 1 else ops.sqrt(x) if p == 2 else ops.apply("pow", x, 1 / p)
+
+
+def lp_norm(x: Value, p: float, axes: Axes) -> Value:
+    return lp_root(ops.reduce(lp_power(x, p), "add", axes), p)
 
 
 def _mean(x: Value, axes: Axes) -> Value:
@@ -39,9 +49,9 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "ReduceMax": lambda x, axes: ops.reduce(x, "max", axes),
     "ReduceMin": lambda x, axes: ops.reduce(x, "min", axes),
     "ReduceMean": _mean,
-    "ReduceL1": lambda x, axes: ops.reduce(abs(x), "add", axes),
-    "ReduceL2": lambda x, axes: ops.sqrt(_sum_of_squares(_as_float(x), axes)),
-    "ReduceSumSquare": lambda x, axes: _sum_of_squares(ops.widen(x), axes),
+    "ReduceL1": lambda x, axes: lp_norm(x, 1, axes),
+    "ReduceL2": lambda x, axes: lp_norm(_as_float(x), 2, axes),
+    "ReduceSumSquare": lambda x, axes: ops.reduce(x * x, "add", axes),
     "ReduceLogSum": lambda x, axes: ops.log(ops.reduce(_as_float(x), "add", axes)),
     "ReduceLogSumExp": lambda x, axes: log_sum_exp(_as_float(x), axes),
 }
@@ -109,12 +119,12 @@ def running_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
 
 
 def log_softmax(x: Value, axis: int) -> Value:
-    shifted = ops.widen(x) - ops.widen(ops.reduce(x, "max", [axis]))
+    shifted = x - ops.reduce(x, "max", [axis])
     # The peak's own term is 1. Keeping it out of the sum saves the digits of a near-certain class.
     is_peak = ops.equal(shifted, 0)
     peaks = ops.reduce(ops.cast(is_peak, shifted.dtype), "add", [axis])
     rest = ops.reduce(ops.where(is_peak, 0, ops.exp(shifted)), "add", [axis])
-    return ops.cast(shifted - ops.apply("log1p", rest + (peaks - 1)), x.dtype)
+    return shifted - ops.apply("log1p", rest + (peaks - 1))
 
 
 def _hardmax(x: Value, axis: int) -> Value:

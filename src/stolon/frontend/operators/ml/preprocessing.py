@@ -7,6 +7,7 @@ from stolon.core.dims import product
 from stolon.core.dtypes import F32, F64, I64, is_float
 from stolon.frontend.operators.ml import DOMAIN
 from stolon.frontend.operators.ml.scores import numbers
+from stolon.frontend.operators.reductions import lp_norm
 from stolon.frontend.registry import operator
 from stolon.ir import ops
 from stolon.ir.graph import Value
@@ -62,10 +63,7 @@ def scaler(x: Value, *, offset: Sequence[float] = (0.0,), scale: Sequence[float]
 def normalizer(x: Value, *, norm: str = "MAX") -> Value:
     expect(norm in ("MAX", "L1", "L2"), f"the norm is MAX, L1 or L2, not {norm!r}")
     x = numbers(x, F64 if x.dtype == F64 else F32)
-    if norm == "MAX":
-        size = ops.reduce(x, "max", [-1])
-    else:
-        size = ops.reduce(abs(x), "add", [-1]) if norm == "L1" else ops.sqrt(ops.reduce(x * x, "add", [-1]))
+    size = ops.reduce(x, "max", [-1]) if norm == "MAX" else lp_norm(x, 1 if norm == "L1" else 2, [-1])
     return ops.cast(x / ops.where(ops.equal(size, 0), 1, size), F32)
 
 
