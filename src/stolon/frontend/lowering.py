@@ -101,12 +101,10 @@ def _likely(assume: Assumptions, hint: Port, place: str) -> Port:
     """As much of a hinted shape as the bindings leave standing, under guards."""
     if hint.shape is None or not assume.equal(symbol(f"{place}.rank"), len(hint.shape), likely=True):
         return replace(hint, shape=None)
-    sizes = (
-        None
-        if isinstance(size, int) and not assume.equal(symbol(f"{place}.{axis}"), size, likely=True)
-        else size
-        for axis, size in enumerate(hint.shape)
-    )
+    sizes = list(hint.shape)
+    for axis, size in enumerate(sizes):
+        if isinstance(size, int) and not assume.equal(symbol(f"{place}.{axis}"), size, likely=True):
+            sizes[axis] = None
     return replace(hint, shape=tuple(sizes))
 
 

@@ -131,7 +131,9 @@ def _check(signature: inspect.Signature, inputs: Sequence[object], attributes: d
     try:
         given = signature.bind(*inputs, **attributes).arguments
     except TypeError as error:  # a newer opset may have added it, or else the node is invalid
-        raise Unsupported(_in_onnx_terms(str(error))) from None
+        complaint = str(error).replace("keyword argument", "attribute")
+        complaint = complaint.replace("positional arguments", "inputs")
+        raise Unsupported(complaint.replace("argument", "input or attribute")) from None
     for name, argument in given.items():
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -171,11 +173,3 @@ def _noun_of(value: object) -> str:
 
 def _list_of(element: Any) -> str:
     return f"a list of {_noun(element).split()[-1]}s"
-
-
-def _in_onnx_terms(complaint: str) -> str:
-    return (
-        complaint.replace("keyword argument", "attribute")
-        .replace("positional arguments", "inputs")
-        .replace("argument", "input or attribute")
-    )

@@ -54,10 +54,8 @@ def _producers(body: Body) -> dict[str, int]:
     if isinstance(body, onnx.GraphProto):
         define((info.name for info in body.input), _GIVEN)
         constants: dict[str, object] = {}
-        for name, tensor in (
-            *((tensor.name, tensor) for tensor in body.initializer),
-            *((tensor.values.name, tensor) for tensor in body.sparse_initializer),
-        ):
+        for tensor in (*body.initializer, *body.sparse_initializer):
+            name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
             if name in constants and constants[name] != tensor:  # some exporters repeat a shared weight
                 raise ModelError(f"the initializer {name!r} is defined twice")
             constants[name] = tensor

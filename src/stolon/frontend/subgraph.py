@@ -217,10 +217,8 @@ class Subgraph:
         }
         captured = {name: x for name, x in outer.items() if name not in constants} | self._frame.counted()
         inputs = (*parameters, *map(hint_of, captured.values()))
-        closure = Closure(
-            self.graph, replace(self._frame, names=ChainMap()), constants, tuple(captured), inputs
-        )
-        return closure, list(captured.values())
+        frame = replace(self._frame, names=ChainMap())
+        return Closure(self.graph, frame, constants, tuple(captured), inputs), list(captured.values())
 
     def expect_outputs(self, least: int) -> None:
         count = len(self.graph.output)

@@ -4,8 +4,7 @@ As in ONNX Runtime, nodes with the same seed draw alike.
 """
 
 import struct
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from stolon.core.dims import Shape
@@ -23,27 +22,26 @@ _FLOAT, _INT32 = 1, 6  # ONNX's numbers for these types
 
 @operator("RandomUniform", "RandomUniformLike")
 def random_uniform(context: Context, *like: Any, low: float = 0.0, high: float = 1.0, **form: Any) -> Value:
-    return _random(partial(_draw, context, "random_uniform", low=low, high=high), *like, **form)
+    return _draw(context, "random_uniform", *_form(*like, **form), low=low, high=high)
 
 
 @operator("RandomNormal", "RandomNormalLike")
 def random_normal(context: Context, *like: Any, mean: float = 0.0, scale: float = 1.0, **form: Any) -> Value:
-    return _random(partial(_draw, context, "random_normal", mean=mean, scale=scale), *like, **form)
+    return _draw(context, "random_normal", *_form(*like, **form), mean=mean, scale=scale)
 
 
 @checked
-def _random(
-    draw: Callable[[DType, Shape, float | None], Value],
+def _form(
     like: Value | None = None,
     *,
     shape: Sequence[int] = (),
     dtype: int | None = None,
     seed: float | None = None,
-) -> Value:
+) -> tuple[DType, Shape, float | None]:
     if like is not None:
-        return draw(like.dtype if dtype is None else dtype_of(dtype), like.shape, seed)
+        return like.dtype if dtype is None else dtype_of(dtype), like.shape, seed
     expect(min(shape, default=0) >= 0, "a size is negative")
-    return draw(dtype_of(dtype or _FLOAT), tuple(shape), seed)
+    return dtype_of(dtype or _FLOAT), tuple(shape), seed
 
 
 @operator("Bernoulli")

@@ -75,16 +75,12 @@ def resize(
     scalings = {axis: scaling for axis, scaling in scalings.items() if not scaling.is_identity}
 
     if mode == "nearest":
-        y = picked(
-            x, {axis: _nearest(scaling, transform, nearest_mode) for axis, scaling in scalings.items()}
-        )
+        indices = {axis: _nearest(scaling, transform, nearest_mode) for axis, scaling in scalings.items()}
+        y = picked(x, indices)
     else:
         y = ops.widen(x) if is_float(x.dtype) else ops.cast(x, F32 if x.dtype.itemsize <= 2 else F64)
         for axis, scaling in _in_order(scalings):
-            places = scaling.coordinates(transform, y.dtype)
-            y = _filtered(
-                y, axis, scaling, places, mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)
-            )
+            y = _filtered(y, axis, scaling, transform, mode, cubic_coeff_a, antialias, exclude_outside)
         y = ops.cast(y if is_float(x.dtype) else ops.apply("round", y), x.dtype)
     if transform == "tf_crop_and_resize":
         for axis, scaling in scalings.items():
@@ -123,13 +119,14 @@ def _filtered(
     x: Value,
     axis: int,
     scaling: ResizeAxis,
-    places: Value,
+    transform: str,
     mode: str,
     sharpness: float,
-    antialias: bool,
-    exclude_outside: bool,
+    antialias: int,
+    exclude_outside: int,
 ) -> Value:
     """`x`, resampled along one axis."""
+    places = scaling.coordinates(transform, x.dtype)
     # Against aliasing, a filter is widened by as much as the image shrinks.
     reach: Dim = REACH[mode]
     if antialias:

@@ -144,8 +144,6 @@ def cropped(scalings: Mapping[int, ResizeAxis], roi: Value) -> dict[int, ResizeA
     sides = ops.split(ops.with_shape(roi, [2 * count], "roi does not fit the axes"), 0, [1] * 2 * count)
     result = {}
     for (axis, scaling), start, end in zip(scalings.items(), sides[:count], sides[count:], strict=True):
-        whole = (
-            start.array is not None and end.array is not None and start.array[0] == 0 and end.array[0] == 1
-        )
+        whole = start.array == 0 and end.array == 1  # None equals neither
         result[axis] = scaling if whole else replace(scaling, crop=(start, end))
     return result

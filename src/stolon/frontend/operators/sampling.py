@@ -123,10 +123,8 @@ def roi_align(
 
 def _listed(down: Value, across: Value) -> list[Value]:
     """From the samples that each box takes in a bin, each sample's box and its numbers down and across."""
-    builder, (down, across) = (
-        down.builder,
-        (ops.cast(ops.squeeze(n, 1, 2, 3, 4), I64) for n in (down, across)),
-    )
+    builder = down.builder
+    down, across = (ops.cast(ops.squeeze(n, 1, 2, 3, 4), I64) for n in (down, across))
     counts = ops.cast(ops.cast(down, F64) * ops.cast(across, F64), I64)
     (total,) = read_dims(ops.cast(ops.reduce(ops.cast(counts, F64), "add", [0]), I64))  # which cannot wrap
     ends = ops.cumulate(counts, "add", 0)

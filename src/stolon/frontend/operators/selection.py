@@ -52,10 +52,8 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]
     rows = ops.gather(rows, order)
     differs = ~ops.equal(rows, ops.gather(rows, places - 1))
     is_first = ops.equal(places, 0) | ops.reduce(differs, "max", [1], keepdims=False)
-    first, groups = (
-        ops.gather(order, _positions(is_first)),
-        ops.cumulate(ops.cast(is_first, I64), "add", 0) - 1,
-    )
+    first = ops.gather(order, _positions(is_first))
+    groups = ops.cumulate(ops.cast(is_first, I64), "add", 0) - 1
     (count,) = first.shape
     if not sorted:
         by_first = _smallest(first, count)
@@ -115,11 +113,8 @@ def _positions(mask: Value) -> Value:
 
 
 def _summed(values: Operand, places: Value, size: Dim) -> Value:
-    zeros, values = (
-        ops.full(places.builder, [size], 0, I64),
-        ops.full(places.builder, places.shape, values, I64),
-    )
-    return ops.scatter(zeros, values, places, combine="add")
+    zeros = ops.full(places.builder, [size], 0, I64)
+    return ops.scatter(zeros, ops.full(places.builder, places.shape, values, I64), places, combine="add")
 
 
 def _smallest(keys: Value, k: Dim, axis: int = 0) -> Value:

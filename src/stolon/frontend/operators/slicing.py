@@ -112,9 +112,11 @@ def pad(
         return ops.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], value)
     sources = {}
     for axis, (low, high) in pairs.items():
-        x, source = _pad_from_within(x, axis, low, high, mode)
-        if source is not None:
-            sources[axis] = source
+        before, after = (amount if x.builder.assume.at_most(0, amount) else 0 for amount in (low, high))
+        size = x.shape[axis] + (low - before) + (high - after)  # a negative amount crops
+        x = ops.narrow(x, axis, before - low, size)
+        if (before, after) != (0, 0):
+            sources[axis] = _brought_inside(ops.iota(x.builder, before + size + after) - before, size, mode)
     return picked(x, sources)
 
 
@@ -123,22 +125,12 @@ def pad_by_attributes(x: Value, *, pads: Sequence[int], mode: str = "constant", 
     return pad(x, x.builder.sizes(pads), x.builder.value(value, x.dtype), mode=mode)
 
 
-def _pad_from_within(x: Value, axis: int, low: Dim, high: Dim, mode: str) -> tuple[Value, Value | None]:
-    """`x`, cropped by any negative amounts; and, if there is padding, each element's index in that."""
-    assume = x.builder.assume
-    before, after = (amount if assume.at_most(0, amount) else 0 for amount in (low, high))
-    size = x.shape[axis] + (low - before) + (high - after)
-    x = ops.narrow(x, axis, before - low, size)
-    if before == after == 0:
-        return x, None
-    source = ops.iota(x.builder, before + size + after) - before
+def _brought_inside(index: Value, size: Dim, mode: str) -> Value:
     if mode == "edge":
-        source = ops.clip(source, 0, size - 1)
-    elif mode == "wrap":
-        source = ops.apply("rem", source, size)  # a negative index counts from the end
-    else:
-        source = (size - 1) - abs(ops.apply("rem", abs(source), 2 * (size - 1)) - (size - 1))
-    return x, source
+        return ops.clip(index, 0, size - 1)
+    if mode == "wrap":
+        return ops.apply("rem", index, size)  # a negative index counts from the end
+    return (size - 1) - abs(ops.apply("rem", abs(index), 2 * (size - 1)) - (size - 1))
 
 
 @operator("CenterCropPad")

@@ -104,7 +104,7 @@ def _phase_filters(weights: Value, window: Window, groups: int) -> Value:
     ):
         if stride > 1:
             spread = _zero_filled(ops.unsqueeze(weights, axis + 1), axis + 1, gap)
-            weights = ops.reshape(spread, (*weights.shape[:axis], span + gap - 1, *weights.shape[axis + 1 :]))
+            weights = ops.reshape(spread, ops.resized(weights.shape, axis, span + gap - 1))
             weights = _zero_filled(ops.narrow(weights, axis, 0, span), axis, ceil_div(span, stride) * stride)
         split += [weights.shape[axis] // stride, stride]
     weights = ops.reshape(weights, (groups, channels, filters, *split))
@@ -117,7 +117,7 @@ def _phase_filters(weights: Value, window: Window, groups: int) -> Value:
 
 def _zero_filled(x: Value, axis: int, size: Dim) -> Value:
     """`x`, lengthened to `size`. Unlike a pad, a join of constants folds however large they are."""
-    missing = (*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :])
+    missing = ops.resized(x.shape, axis, size - x.shape[axis])
     zeros = np.zeros([x.builder.assume.concrete(extent) for extent in missing], x.dtype)
     return ops.concat([x, x.builder.constant(zeros)], axis)
 

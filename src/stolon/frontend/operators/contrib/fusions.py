@@ -101,13 +101,12 @@ def embed_layer_normalization(
 ) -> Sequence[Value]:
     expect(words.rank == 2, f"input_ids must be [batch, sequence], got {words}")
     expect((segments is None) == (segment_table is None), "segment_ids and segment_embedding come together")
-    total = _sum(
-        ops.gather(word_table, words),
-        ops.narrow(position_table, 0, 0, words.shape[1])
-        if positions is None
-        else ops.gather(position_table, positions),
-        None if segments is None or segment_table is None else ops.gather(segment_table, segments),
-    )
+    word = ops.gather(word_table, words)
+    if positions is None:
+        position = ops.narrow(position_table, 0, 0, words.shape[1])
+    else:
+        position = ops.gather(position_table, positions)
+    total = _sum(word, position, segments and segment_table and ops.gather(segment_table, segments))
     if mask is None:
         lengths = ops.full(words.builder, words.shape[:1], 0, I32)
     else:
