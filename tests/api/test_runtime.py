@@ -257,6 +257,26 @@ def test_binding_again_leaves_no_variant_in_the_old_buffer(runtime):
         buffer[:] = 0xFF
 
 
+@pytest.mark.usefixtures("_no_collector")
+def test_binding_again_lets_go_of_weights_that_a_summary_has_seen(runtime):
+    model = runtime.load(DENSE)
+    model.bind(weights=(buffer := aligned_bytes(1 << 16)))
+    model.summary({"x": (2, 16)})
+    reference = weakref.ref(buffer.base)
+    del buffer
+    model.bind(weights=aligned_bytes(1 << 16))
+    assert reference() is None
+
+
+def test_a_loop_with_no_turn_gives_a_copy_of_its_feed_however_often_it_is_bound(runtime):
+    model, feeds = runtime.load(COUNTER), count_to(0) | {"x": np.ones(3, np.float32)}
+    for _ in range(3):
+        model.bind(weights=aligned_bytes(1 << 16), workspace=aligned_bytes(1 << 16))
+        y = model.run(feeds)["y"]
+        assert y.tolist() == [1, 1, 1]
+        assert not np.shares_memory(y, feeds["x"])
+
+
 def test_runs_take_turns_in_a_workspace_even_while_it_is_bound_again(runtime):
     model, done = runtime.load(DENSE), threading.Event()
     workspace = aligned_bytes(model.summary({"x": (2000, 16)}).workspace_bytes)

@@ -51,8 +51,6 @@ class Body(Protocol):
 
 
 class Executable:
-    planner: Any = None  # `offload` keeps its `OffloadPlanner` here, once one has been needed
-
     def __init__(
         self, program: Program, places: Sequence[Place], resources: ModelResources, bodies: Mapping[str, Body]
     ) -> None:
@@ -72,18 +70,30 @@ class Executable:
         numbers = {slot: program.slots[slot].weight for slot in self._reads(program.steps)}
         self._weight_numbers = {slot: number for slot, number in numbers.items() if number is not None}
         self._weight_places = {slot: places[number] for slot, number in self._weight_numbers.items()}
+        self._binds = len([*takewhile(self._binds_an_input, program.steps)])  # how many steps
+        # Settled for good, whatever policy comes later, since it decides which outputs are handed over.
+        self._has_regions = (
+            resources.memory.runs_regions
+            and program.outputs is not None
+            and not (program.donations or self._gpus)
+            and any(map(revealing, program.steps[self._binds :]))
+        )
         self.use_weights(self.stored_weights)
         resources.memory.link(self)
 
     def use_weights(self, weights: Sequence[Array]) -> None:
         """Read the weights from these copies. Runs in flight keep the ones that they started with."""
         slots, self.weights = self.program.slots, weights
+        self.planner: Any = None  # `offload` keeps its `OffloadPlanner` here, once one has been needed
         texts = {slot: np.array(texts, OBJECT) for slot, texts in self.program.texts.items()}
         self._constants = texts | {
             s: weights[n].view(slots[s].dtype) for s, n in self._weight_numbers.items()
         }
-        self._steps = [self._behaviour(step, weights) for step in self.program.steps]
-        behaviours = self._with_regions(self._steps)
+        self._steps = behaviours = [self._behaviour(step, weights) for step in self.program.steps]
+        if self._has_regions:
+            from stolon.runtime.executor.regions.actor import with_regions  # most models never need it
+
+            behaviours = with_regions(self, behaviours, self._binds)
         self._readers = dict(Counter(self._reads(x.step for x in behaviours)))
         self._actors = connect(behaviours)
         # An output is handed over only if a kernel made it; others may share memory with something else.
@@ -126,7 +136,7 @@ class Executable:
     def revealed_by(self, inputs: Sequence[Array], bindings: Bindings) -> Bindings:
         """With the values of the inputs that the first steps read as sizes."""
         revealed = dict(bindings)
-        for bind in takewhile(lambda x: self._binds_an_input(x.step), self._steps):
+        for bind in self._steps[: self._binds]:
             bind.fire(dict(enumerate(inputs)), revealed, PLAIN)
         return revealed
 
@@ -169,10 +179,9 @@ class Executable:
             return scheduled
         if is_sequential(self.program, bindings):
             return Sequential(self.program, steps, self._constants, self.resources, bindings, scheduled).run
-        if len(self.handed_over) != len(outputs):
-            return scheduled
         *binds, segment = steps
-        if not isinstance(segment, SegmentActor) or not all(self._binds_an_input(x.step) for x in binds):
+        is_alone = len(binds) == self._binds and len(self.handed_over) == len(outputs)
+        if not (is_alone and isinstance(segment, SegmentActor)):
             return scheduled
 
         def direct(revealed: Bindings) -> Prepared:
@@ -195,19 +204,8 @@ class Executable:
             *(x.slot for x in self.program.outputs or ()),
         ]
 
-    def _with_regions(self, steps: list[Behaviour]) -> list[Behaviour]:
-        program, first = self.program, len([*takewhile(lambda x: self._binds_an_input(x.step), steps)])
-        is_plain = program.outputs is not None and not program.donations and not self._gpus
-        if not (
-            is_plain and self.resources.memory.runs_regions and any(map(revealing, program.steps[first:]))
-        ):
-            return steps
-        from stolon.runtime.executor.regions.actor import with_regions  # most models never need it
-
-        return with_regions(self, steps, first)
-
     def _binds_an_input(self, step: Step) -> bool:
-        return isinstance(step, HostCall) and step.op == "bind" and step.reads[0] not in self._constants
+        return isinstance(step, HostCall) and step.op == "bind" and step.reads[0] not in self._weight_numbers
 
     def _explain(self, error: StolonError, actors: list[str]) -> None:
         self.resources.explain(
