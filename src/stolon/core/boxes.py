@@ -54,9 +54,8 @@ def object_bytes(content: Any) -> int:
     """What a sequence takes, beside the elements of its arrays. Its maps are all of one size."""
     if not (isinstance(content, Sequence) and content):
         return 0
-    return len(content) * (
-        ITEM_BYTES + (ENTRY_BYTES * len(content[0]) if isinstance(content[0], dict) else 0)
-    )
+    entries = len(content[0]) if isinstance(content[0], dict) else 0
+    return len(content) * (ITEM_BYTES + ENTRY_BYTES * entries)
 
 
 def unbox(array: Array) -> Any:

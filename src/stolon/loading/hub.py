@@ -15,10 +15,8 @@ from stolon.system import forks
 SCHEME = "hf://"
 # As huggingface_hub writes it: only the Hub's own refs keep their slashes, and any other has %2F for them.
 _REPOSITORY = r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?+"
-_ADDRESS, _FOLDER = (
-    re.compile(_REPOSITORY + "/(?P<file>[^/].*)"),
-    re.compile(_REPOSITORY + "(/(?P<folder>.*))?"),
-)
+_ADDRESS = re.compile(_REPOSITORY + "/(?P<file>[^/].*)")
+_FOLDER = re.compile(_REPOSITORY + "(/(?P<folder>.*))?")
 
 
 class HubSource(Source):

@@ -13,7 +13,7 @@ from stolon.core.dtypes import BOOL
 from stolon.core.errors import InputError, ModelError
 from stolon.core.guards import Bindings, first_broken
 from stolon.loading.programs import Programs
-from stolon.program.program import HostCall, Program
+from stolon.program.program import Program
 
 MOST_COMPILED, MOST_CASES = 16, 1024
 # Stand for any cache and any prompt. They are unlike each other, and unlike most sizes in a model.
@@ -69,7 +69,7 @@ def _switches(programs: Sequence[Program]) -> dict[str, list[int]]:
     values: defaultdict[str, set[int]] = defaultdict(set)
     compared: defaultdict[str, set[int]] = defaultdict(set)
     for program in programs:
-        for bind in (x for x in program.steps if isinstance(x, HostCall) and x.op == "bind"):
+        for bind in (x for x in program.calls if x.op == "bind"):
             slot, name = bind.operands[0].slot, f"{bind.label}[0]"
             if slot >= len(program.signature.inputs) or program.slots[slot].size != 1:
                 continue

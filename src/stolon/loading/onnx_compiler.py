@@ -71,11 +71,8 @@ class OnnxCompiler:
                 ports = paged_signature(self._model.signature(), vocabulary_size)
                 if self._decoding.span:
                     steps, span = DecoderSteps(graph), range(*self._decoding.span)
-                    graph, ports, page_bytes = (
-                        steps.part(span),
-                        steps.signature(span, ports),
-                        steps.layers(span)[1],
-                    )
+                    graph, ports = steps.part(span), steps.signature(span, ports)
+                    _, page_bytes = steps.layers(span)
                 program = compile_graph(graph, ports, target, self._placement, keep, progress, self._without)
                 return replace(program, page_bytes=page_bytes)
         declared, objective = self._model.signature(counted=not self._objective), self._objective

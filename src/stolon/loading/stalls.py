@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stolon.core.dims import Dim, substitute, symbol, symbols_in
 from stolon.core.guards import dtype_of_code, first_broken
-from stolon.program.program import HostCall, Program
+from stolon.program.program import Program
 from stolon.runtime.executor.actors import label_of
 
 NOTICEABLE_SECONDS = 0.5
@@ -54,7 +54,7 @@ def _value(name: str, value: Dim) -> object:
 
 def _meaning(name: str, program: Program) -> str:
     """A symbol in the model's own terms."""
-    calls = {step.label: step for step in program.steps if isinstance(step, HostCall)}
+    calls = {call.label: call for call in program.calls}
     body, overridden = program.specialisation.body, program.specialisation.overridden
     inputs = [] if body else [port.name for port in program.signature.fed(overridden)]
     if name.endswith("]"):

@@ -20,11 +20,9 @@ class FlightRecorder:
     def explain(self, error: StolonError, sections: Mapping[str, list[str]]) -> None:
         """Add a report to an error, which shows in its traceback. Outer callers add their own sections."""
         now = time.perf_counter()
-        recent = [
-            f"{when - now:+9.3f} s  {who}: {what}" for when, who, what in list(self.events.copy())[-SHOWN:]
-        ]
-        parts = {**sections, "recent events": recent}
-        for title, lines in parts.items():
+        events = list(self.events.copy())[-SHOWN:]
+        recent = [f"{when - now:+9.3f} s  {who}: {what}" for when, who, what in events]
+        for title, lines in {**sections, "recent events": recent}.items():
             if lines and f"{title}:" not in error.report.splitlines():
                 error.add_note(section := "\n  ".join([f"{title}:", *lines]))
                 error.report += f"{section}\n"

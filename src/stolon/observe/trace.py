@@ -63,9 +63,8 @@ class Trace:
             line = f"{model}: {runs} runs in {computing:.1f} ms, {computing / max(runs, 1):.2f} ms each"
             line += f"; {waiting:.1f} ms waiting for data" if spent["wait"] else ""
             # Once the queue is primed, a producer that keeps up leaves next to no wait.
-            lines.append(
-                f"{line}; bound by {'data' if sum(spent['wait'][1:]) > computing / 4 else 'compute'}"
-            )
+            bound = "data" if sum(spent["wait"][1:]) > computing / 4 else "compute"
+            lines.append(f"{line}; bound by {bound}")
         return "\n".join(lines) or "no model ran"
 
     def _add(self, event: dict[str, Any], when: int) -> None:

@@ -218,13 +218,18 @@ class Program:
     why_unpaged: str = ""  # if it is a decoder for which pages were tried in vain
 
     @property
+    def output_slots(self) -> list[int]:
+        return [output.slot for output in self.outputs or ()]
+
+    @property
+    def calls(self) -> list[HostCall]:
+        return [step for step in self.steps if isinstance(step, HostCall)]
+
+    @property
     def all_guards(self) -> list[Guard]:
         """In the order in which a run checks them."""
-        later = (step.guards for step in self.steps if isinstance(step, HostCall))
-        return [*self.guards, *(guard for guards in later for guard in guards)]
+        return [*self.guards, *(guard for call in self.calls for guard in call.guards)]
 
     @property
     def bodies(self) -> list[str]:
-        return [
-            *dict.fromkeys(body for step in self.steps if isinstance(step, HostCall) for body in step.bodies)
-        ]
+        return [*dict.fromkeys(body for call in self.calls for body in call.bodies)]

@@ -76,13 +76,11 @@ def summarise(executable: Executable, bindings: Bindings, limit: int | None = No
             return max(evaluate(dim, bindings), 0)
         return None
 
-    shapes: dict[str, tuple[int | None, ...] | None] = dict.fromkeys(
-        port.name for port in program.signature.outputs
-    )
+    shapes: dict[str, tuple[int | None, ...] | None] = {port.name: None for port in program.signature.outputs}
     for port, output in zip(program.signature.outputs, program.outputs or (), strict=False):
         shapes[port.name] = None if port.is_boxed else tuple(map(size, output.shape))
     parts = executable.with_bodies()
-    calls = [call for call in executable.host_calls() if call.op != "bind" and call.device == "cpu"]
+    calls = [call for call in executable.host_calls() if call.op != "bind" and call.device == CPU]
     return Summary(
         weight_bytes=weight_bytes(parts),
         workspace_bytes=workspace,
@@ -100,7 +98,7 @@ def summarise(executable: Executable, bindings: Bindings, limit: int | None = No
 
 def _copies(program: Program) -> int:
     """Between devices, in a run that is fed from the host and returns its outputs there."""
-    downloads = sum(program.slots[output.slot].device != CPU for output in program.outputs or ())
+    downloads = sum(program.slots[slot].device != CPU for slot in program.output_slots)
     return downloads + sum(isinstance(step, Copy) for step in program.steps)
 
 

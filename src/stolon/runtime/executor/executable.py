@@ -43,9 +43,7 @@ class Body(Protocol):
 
     @property
     def latest(self) -> "Executable": ...
-    @property
-    def loaded(self) -> Sequence["Executable"]: ...
-    def load_any(self, stop: Stop) -> "Executable": ...
+    def loaded(self, stop: Stop) -> Sequence["Executable"]: ...
     def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], request: Request) -> list[Array]: ...
     def forget_shapes(self) -> None: ...
 
@@ -86,9 +84,8 @@ class Executable:
         slots, self.weights = self.program.slots, weights
         self.planner: Any = None  # `offload` keeps its `OffloadPlanner` here, once one has been needed
         texts = {slot: np.array(texts, OBJECT) for slot, texts in self.program.texts.items()}
-        self._constants = texts | {
-            s: weights[n].view(slots[s].dtype) for s, n in self._weight_numbers.items()
-        }
+        typed = {slot: weights[n].view(slots[slot].dtype) for slot, n in self._weight_numbers.items()}
+        self._constants = texts | typed
         self._steps = behaviours = [self._behaviour(step, weights) for step in self.program.steps]
         if self._has_regions:
             from stolon.runtime.executor.regions.actor import with_regions  # most models never need it
@@ -98,8 +95,8 @@ class Executable:
         self._actors = connect(behaviours)
         # An output is handed over only if a kernel made it; others may share memory with something else.
         made = {slot for x in behaviours if isinstance(x.step, Segment | Region) for slot in x.step.creates}
-        outputs = reversed([*enumerate(self.program.outputs or ())])
-        self.handed_over.update({x.slot: position for position, x in outputs if x.slot in made})
+        outputs = reversed([*enumerate(self.program.output_slots)])
+        self.handed_over.update({slot: position for position, slot in outputs if slot in made})
         if self.resources.supplied:
             early = {slot: i for slot, i in self.handed_over.items() if self._readers[slot] == 1}
             for actor in past_all_guards(self._actors):
@@ -107,9 +104,7 @@ class Executable:
                     actor.behaviour.segment.early = early
 
     def variants_of(self, body: str, stop: Stop = never) -> Sequence["Executable"]:
-        """Those that are loaded, which is one at least."""
-        self.bodies[body].load_any(stop)
-        return self.bodies[body].loaded
+        return self.bodies[body].loaded(stop)
 
     def host_calls(self) -> list[HostCall]:
         """Those that run in Python, here and in the bodies that Python calls."""
@@ -141,16 +136,15 @@ class Executable:
         return revealed
 
     def with_bodies(self, stop: Stop = never) -> list["Executable"]:
-        nested = (part for body in self.bodies.values() for part in body.load_any(stop).with_bodies(stop))
+        nested = (part for body in self.bodies.values() for part in body.loaded(stop)[0].with_bodies(stop))
         return [*dict.fromkeys([self, *nested])]
 
     def tables_with_bindings(self, bindings: Bindings) -> Iterator[tuple[LaunchTable, Bindings]]:
         """Its own segments and its bodies', each with what is known of its sizes before a run."""
         yield from ((table, bindings) for table in self.tables)
-        for step in self.program.steps:
-            if isinstance(step, HostCall) and step.bodies:
-                for name, inner in zip(step.bodies, first_bindings(step, bindings), strict=True):
-                    yield from self.bodies[name].latest.tables_with_bindings(inner)
+        for call in self.program.calls:
+            for name, inner in first_bindings(call, bindings):
+                yield from self.bodies[name].latest.tables_with_bindings(inner)
 
     def prepare(self, bindings: Bindings) -> Prepared:
         """A function for inputs of these sizes. Guards after the first may raise `GuardFailed`."""
@@ -199,18 +193,14 @@ class Executable:
         return run
 
     def _reads(self, steps: Iterable[Step | Region]) -> list[int]:
-        return [
-            *(slot for step in steps for slot in step.reads),
-            *(x.slot for x in self.program.outputs or ()),
-        ]
+        return [*(slot for step in steps for slot in step.reads), *self.program.output_slots]
 
     def _binds_an_input(self, step: Step) -> bool:
         return isinstance(step, HostCall) and step.op == "bind" and step.reads[0] not in self._weight_numbers
 
     def _explain(self, error: StolonError, actors: list[str]) -> None:
-        self.resources.explain(
-            error, {"actors of a body" if self.program.specialisation.body else "actors": actors}
-        )
+        title = "actors of a body" if self.program.specialisation.body else "actors"
+        self.resources.explain(error, {title: actors})
 
     def run_actors(self, bindings: Bindings, inputs: Sequence[Array], request: Request) -> list[Array]:
         """The long way, which serves every program."""

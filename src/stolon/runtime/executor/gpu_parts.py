@@ -24,12 +24,11 @@ class GpuParts:
         self._modules = {name: self._gpus[name].driver.load(code) for name, code in program.gpu_code.items()}
         self._readers: defaultdict[int, set[str]] = defaultdict(set)  # the devices that need each slot
         for step in program.steps:
+            reader = self._slots[step.destination].device if isinstance(step, Copy) else CPU
             for slot in step.reads:
-                self._readers[slot].add(
-                    self._slots[step.destination].device if isinstance(step, Copy) else CPU
-                )
-        for output in () if program.specialisation.body else program.outputs or ():
-            self._readers[output.slot].add(CPU)
+                self._readers[slot].add(reader)
+        for slot in () if program.specialisation.body else program.output_slots:
+            self._readers[slot].add(CPU)
 
     def link(self, step: Segment) -> LinkedGpuSegment:
         shared, gpu, weights = self._resources.shared, self._gpus[step.device], {}

@@ -1,7 +1,7 @@
 """The actor of a call into NumPy, which may in turn run the bodies of a branch or a loop."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,12 +57,8 @@ class HostActor:
         except MemoryError as error:  # a view that repeats elements
             raise MemoryLimitError(f"{step.origin} needs more memory than there is: {error}") from error
         if trace := self._device.trace:
-            trace.span(
-                "host" if step.device == CPU else "control",
-                step.origin.name,
-                start,
-                operator=step.origin.op_type,
-            )
+            category = "host" if step.device == CPU else "control"
+            trace.span(category, step.origin.name, start, operator=step.origin.op_type)
         request.stop()
 
     def _kept(self, result: Any, request: Request) -> Any:
@@ -116,25 +112,19 @@ def blank(shape: Sequence[int], dtype: DType) -> Array:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
-def first_bindings(step: HostCall, bindings: Bindings) -> list[Bindings]:
-    """The sizes of each body's inputs at its first call, as far as `bindings` give them."""
-    shapes = [operand.shape for operand in step.operands]
+def first_bindings(step: HostCall, bindings: Bindings) -> Iterator[tuple[str, Bindings]]:
+    """Each of its bodies, with the sizes of its inputs at its first call, as far as `bindings` give them."""
+    shapes, inputs = [operand.shape for operand in step.operands], []
     if step.op == "if":
         inputs = [shapes[1:][: step.attrs["split"]], shapes[1:][step.attrs["split"] :]]
     elif step.op == "loop":
         inputs = [[*((1,) * rank for rank in step.attrs["ranks"]), *shapes[2:]]]
-    else:
+    elif step.op == "scan":
         scanned = range(step.attrs["carried"], step.attrs["carried"] + step.attrs["scanned"])
         inputs = [[shape[1:] if index in scanned else shape for index, shape in enumerate(shapes)]]
-    return [
-        {
-            f"in{index}.{axis}": evaluate(size, bindings)
-            for index, shape in enumerate(body)
-            for axis, size in enumerate(shape)
-            if symbols_in(size) <= bindings.keys()
-        }
-        for body in inputs
-    ]
+    for name, body in zip(step.bodies, inputs, strict=True):
+        sizes = {f"in{i}.{axis}": size for i, shape in enumerate(body) for axis, size in enumerate(shape)}
+        yield name, {x: evaluate(n, bindings) for x, n in sizes.items() if symbols_in(n) <= bindings.keys()}
 
 
 def shaped(operand: Operand, arrays: dict[int, Array], bindings: Bindings) -> Array:

@@ -100,7 +100,6 @@ def _show_stamped(trace: Trace, table: SegmentTable, workspace: int, start: int,
         if times := int(words[position + Record.TIMES]):
             end, flops = start + int(words[position + Record.NANOSECONDS]), evaluate(launch.flops, bindings)
             tasks = -(-int(words[position + Record.UNITS]) // max(int(words[position + Record.GRAIN]), 1))
-            show(
-                trace, launch, start, end, flops * times, tasks=tasks, **{"turns": times} if times > 1 else {}
-            )
+            turns = {"turns": times} if times > 1 else {}
+            show(trace, launch, start, end, flops * times, tasks=tasks, **turns)
             start = end

@@ -97,6 +97,5 @@ class ModelResources:
         return len(self.devices) > 1
 
     def explain(self, error: StolonError, sections: Mapping[str, list[str]]) -> None:
-        self.shared.recorder.explain(
-            error, {**sections, "pool": [str(self.shared.pool_on(self.shared.device).stats())]}
-        )
+        stats = self.shared.pool_on(self.shared.device).stats()
+        self.shared.recorder.explain(error, {**sections, "pool": [str(stats)]})

@@ -22,13 +22,13 @@ MOST_ELEMENTS = 1 << 16  # between all its steps, since none is freed early and 
 
 
 def is_sequential(program: Program, bindings: Bindings) -> bool:
-    calls = [step for step in program.steps if isinstance(step, HostCall)]
+    calls = program.calls
     if any(call.label or any(symbols_within(tuple(call.attrs.values()))) for call in calls):
         return False
-    made, outputs = [slot for step in program.steps for slot in step.creates], program.outputs or ()
+    made, outputs = [slot for step in program.steps for slot in step.creates], program.output_slots
     return (
         bool(calls)
-        and len({output.slot for output in outputs}.intersection(made)) == len(outputs)  # none needs a copy
+        and len(set(outputs).intersection(made)) == len(outputs)  # none needs a copy
         and all(is_native(x.dtype) or x.dtype.hasobject for x in program.slots)  # so NumPy does no arithmetic
         and sum(evaluate(program.slots[slot].size, bindings) for slot in made) <= MOST_ELEMENTS
     )
@@ -57,10 +57,9 @@ class Sequential:
         self._steps: list[tuple[Any, Any, Any]] = []
         for behaviour in steps:
             if isinstance(behaviour, SegmentActor):
-                sized, made = behaviour.sized(bindings), behaviour.step.creates
-                types = [
-                    (slot, n, program.slots[slot].dtype) for slot, n in zip(made, sized.counts, strict=True)
-                ]
+                sized = behaviour.sized(bindings)
+                counts = zip(behaviour.step.creates, sized.counts, strict=True)
+                types = [(slot, count, program.slots[slot].dtype) for slot, count in counts]
                 self._steps.append((behaviour, sized, types))
             elif isinstance(call := behaviour.step, HostCall):
                 self._steps.append((call, PRIMITIVES[call.op].evaluate, shaped(call.operands)))

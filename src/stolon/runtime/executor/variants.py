@@ -46,16 +46,13 @@ class Variants:
 
     @property
     def latest(self) -> Executable:
-        return self._executables[0] if self._executables else self.load_any(never)
+        return self.loaded(never)[0]
 
-    @property
-    def loaded(self) -> Sequence[Executable]:
-        return self._executables
-
-    def load_any(self, stop: Stop) -> Executable:
+    def loaded(self, stop: Stop) -> Sequence[Executable]:
+        """One at least, and the latest first."""
         if not self._executables:
             self._load({}, (), lambda _: True, stop)
-        return self._executables[0]
+        return self._executables
 
     def run(self, inputs: Sequence[Array], overridden: tuple[str, ...], request: Request) -> list[Array]:
         key: object = (overridden, *map(_shape_of, inputs))
@@ -102,9 +99,8 @@ class Variants:
             guard = broken[executable] = first_broken(executable.program.all_guards, bindings)
             return guard is None or guard.error is not None
 
-        chosen = next(filter(serves, self._executables), None) or self._load(
-            bindings, overridden, serves, stop
-        )
+        found = next(filter(serves, self._executables), None)
+        chosen = found or self._load(bindings, overridden, serves, stop)
         if broken.get(chosen, True):
             check(chosen.program.guards, bindings)
         return chosen

@@ -106,10 +106,8 @@ class Budget:
         """`enough` allows for sizes that depend on data, where `nbytes` is what is known to be needed."""
         held = self.limit - self.room(Use.SUBMITTED, Use.KEPT)
         beside = f", beside {format_size(held)} in tensors, queued batches or training state" if held else ""
-        needed, why = (
-            held + max(nbytes, enough),
-            ", which allows for sizes that depend on data" * (enough > nbytes),
-        )
+        needed = held + max(nbytes, enough)
+        why = ", which allows for sizes that depend on data" if enough > nbytes else ""
         return MemoryLimitError(
             f"the memory limit of {format_size(self.limit)} is too small for {what}: that takes "
             f"{format_size(nbytes)}{beside}. Set memory_limit to {needed} or more{why}",

@@ -62,8 +62,7 @@ def _with_outer_sequences(program: Program, run: range) -> list[int]:
 
 
 def _read_after(program: Program, run: range) -> set[int]:
-    later = {slot for step in program.steps[run.stop :] for slot in step.reads}
-    return later | {output.slot for output in program.outputs or ()}
+    return {slot for step in program.steps[run.stop :] for slot in step.reads}.union(program.output_slots)
 
 
 class RegionActor:
@@ -78,7 +77,7 @@ class RegionActor:
         self._executable, self._resources = weakref.proxy(executable), executable.resources
         self._actors, self._readers = connect(members), dict(Counter([*reads, *self.step.creates]))
         # A call's result may be a feed or a weight, and the caller takes a region's outputs as they are.
-        outputs = {output.slot for output in executable.program.outputs or ()}
+        outputs = set(executable.program.output_slots)
         self._borrowed = outputs.intersection(slot for call in revealing(self.step) for slot in call.creates)
         self._linked: tuple[list[object], NativeRegion | None] | None = None
 

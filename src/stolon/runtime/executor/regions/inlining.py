@@ -109,7 +109,7 @@ def _branch(scope: Scope, step: HostCall, condition: Placed, *captured: Placed) 
 
 
 def _loop(scope: Scope, step: HostCall, trips: Placed, condition: Placed, *operands: Placed) -> list[Placed]:
-    names, carried = scope.names, step.attrs["carried"]
+    names = scope.names
     most, going = names.counter(signed=True), names.counter()
     turn = names.register() if step.attrs["rows"] else names.counter()
     number, truth = (names.empty(I64, (1,) * rank) for rank in step.attrs["ranks"])
@@ -120,9 +120,7 @@ def _loop(scope: Scope, step: HostCall, trips: Placed, condition: Placed, *opera
     scope.code += Load(str(most), trips.address, I64), Load(str(going), condition.address, BOOL)
     start: list[Instruction] = [Store(number.address, turn), Store(truth.address, 1)]
     conditions = Guard(most, ">", turn), Guard(going, "!=", 0)
-    columns = _repeat(
-        scope, step, _Turns(turn, turn + 1, conditions, start), operands[:carried], state, calls
-    )
+    columns = _repeat(scope, step, _Turns(turn, turn + 1, conditions, start), state, calls)
     return [*state.values, *(x._replace(shape=(turn, *x.shape[1:])) for x in columns)]
 
 
@@ -132,12 +130,13 @@ def _scan(scope: Scope, step: HostCall, *operands: Placed) -> list[Placed]:
     rows = [_row(source, turn) for source in operands[carried:end]]
     state, calls = _settle(scope, step, [], [*operands[:carried], *rows, *operands[end:]])
     turns = _Turns(turn, length, [Guard(length, ">", turn)], [])
-    return [*state.values, *_repeat(scope, step, turns, operands[:carried], state, calls)]
+    return [*state.values, *_repeat(scope, step, turns, state, calls)]
 
 
 class _State(NamedTuple):
     """What a loop carries."""
 
+    initial: Sequence[Placed]
     values: list[Placed]
     varying: list[set[int]]  # for each, the axes whose sizes are registers of its own
     outer: int  # how many registers were there before the loop's
@@ -168,7 +167,7 @@ def _settle(
 ) -> tuple[_State, list[_Call]]:
     """Inlines the body as if no carried size changed, and then again with a register for each that does."""
     names, initial = scope.names, operands[: step.attrs["carried"]]
-    state, first = _State([], [set() for _ in initial], len(names.registers)), int(bool(counters))
+    state, first = _State(initial, [], [set() for _ in initial], len(names.registers)), int(bool(counters))
     while True:
         state.values[:] = [
             _home_for(names, x, tuple(names.register() if i in axes else n for i, n in enumerate(x.shape)))
@@ -184,15 +183,13 @@ def _settle(
             return state, calls
 
 
-def _repeat(
-    scope: Scope, step: HostCall, turns: _Turns, initial: Sequence[Placed], state: _State, calls: list[_Call]
-) -> list[Placed]:
+def _repeat(scope: Scope, step: HostCall, turns: _Turns, state: _State, calls: list[_Call]) -> list[Placed]:
     """Each call's results are the next state and then rows. Gives the scan outputs that those make up."""
     if not calls or len({tuple(x.kind for x in call.results) for call in calls}) > 1:
         raise NotNative
     names, origin, columns, needs_a_turn = scope.names, step.origin, [], False
-    scope.code += _hand_on(names, state, initial, origin)
-    for index, (dtype, declared) in enumerate(step.attrs["rows"], len(initial)):
+    scope.code += _hand_on(names, state, state.initial, origin)
+    for index, (dtype, declared) in enumerate(step.attrs["rows"], len(state.values)):
         kind, shapes = calls[0].results[index].kind, [call.results[index].shape for call in calls]
         # With no turn, a scan output has the shape that was declared.
         empty = [tuple(map(scope.size, declared))] if kind == (dtype, len(declared)) else []
@@ -209,7 +206,7 @@ def _repeat(
                 inner.code.append(Jump(inner.failed, Guard(shape[axis], "==", results[index].shape[axis])))
             inner.code += _move(_row(column, turns.turn), results[index], origin)
     for inner, results in calls:
-        inner.code += _hand_on(names, state, results[: len(initial)], origin)
+        inner.code += _hand_on(names, state, results[: len(state.values)], origin)
     scope.code += loop(str(turns.turn), turns.conditions, [*turns.start, *_first_that_holds(calls)])
     if needs_a_turn:
         scope.require(Guard(turns.turn, ">", 0))

@@ -70,10 +70,8 @@ def join(scope: Scope, step: HostCall, sequence: Placed) -> list[Placed]:
 
     (outer, _, inner), (before, extent, after) = around(first.shape), around(item.shape)
     scope.require(Guard(sequence.shape[0], ">", 0))
-    each_item, sizes = (
-        [Guard(sequence.shape[0], ">", number)],
-        zip(outer + inner, before + after, strict=True),
-    )
+    each_item = [Guard(sequence.shape[0], ">", number)]
+    sizes = zip(outer + inner, before + after, strict=True)
     measure = [*loads, *(Jump(scope.failed, unless=Guard(a, "==", b)) for a, b in sizes)]
     measure.append(Assign(str(total), total + extent))
     scope.code += *first_loads, Assign(str(total), 0), *loop(str(number), each_item, measure)

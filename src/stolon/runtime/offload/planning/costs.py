@@ -5,7 +5,7 @@ from functools import cache
 
 from stolon.core.dims import Dim, evaluate
 from stolon.program.program import TRANSFER, Address, Launch
-from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule, Task
+from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 
 FLOP_RATE = 250e9  # all rates are for a second, and the others are in bytes
 MEMORY_RATE = 20e9
@@ -21,7 +21,11 @@ def seconds(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> float:
 def task_seconds(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> list[float]:
     sizes = schedule.sizes(bindings)
     number = cache(lambda dim: evaluate(dim, bindings))
-    return [_task_seconds(task, sizes, number) for task in schedule.tasks]
+    return [
+        sum(_launch_seconds(launch, sizes, number) for launch in task.launches)
+        * (1 if task.times is None else number(task.times))
+        for task in schedule.tasks
+    ]
 
 
 def read_seconds(size: int) -> float:
@@ -31,11 +35,6 @@ def read_seconds(size: int) -> float:
 
 def write_seconds(size: int) -> float:
     return LAUNCH_SECONDS + size / WRITE_RATE
-
-
-def _task_seconds(task: Task, sizes: Mapping[int, int], number: Callable[[Dim], int]) -> float:
-    once = sum(_launch_seconds(launch, sizes, number) for launch in task.launches)
-    return once if task.times is None else once * number(task.times)
 
 
 def _launch_seconds(launch: Launch, sizes: Mapping[int, int], number: Callable[[Dim], int]) -> float:

@@ -1,7 +1,7 @@
 """A schedule's temporaries as values that never change: each write to a slot makes a new one."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stolon.memory.planner import Timeline
@@ -51,10 +51,6 @@ def dataflow(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> list[Data
                 node.outputs.append(current[slot])
         nodes.append(node)
     return nodes
-
-
-def total_size(values: Iterable[SlotVersion]) -> int:
-    return sum(value.size for value in values)
 
 
 def peak(schedule: LaunchSchedule, bindings: Mapping[str, int]) -> int:

@@ -12,14 +12,7 @@ from collections.abc import Container, Iterable, Mapping
 from operator import attrgetter
 
 from stolon.runtime.offload.planning.costs import read_seconds, write_seconds
-from stolon.runtime.offload.planning.dataflow import (
-    DataflowNode,
-    SlotVersion,
-    dataflow,
-    floor,
-    peak,
-    total_size,
-)
+from stolon.runtime.offload.planning.dataflow import DataflowNode, SlotVersion, dataflow, floor, peak
 from stolon.runtime.offload.planning.launch_schedule import LaunchSchedule
 from stolon.runtime.offload.planning.replay import Replay
 
@@ -78,7 +71,7 @@ class _Player:
             self._replay.drop(value)
         overwritten = {value.slot for value in node.inputs}
         self._swap_in(node.inputs)
-        self._make_room(total_size(value for value in node.outputs if value.slot not in overwritten))
+        self._make_room(sum(value.size for value in node.outputs if value.slot not in overwritten))
         self._replay.run(node)
         self._now = max(self._now, node.position + 1)
         self._pins.subtract(node.inputs)
@@ -139,7 +132,8 @@ class _Recovery:
             cheaper = {x for x, seconds in quotes.items() if seconds < self._swap_seconds(x)}
             nodes = _producers(value, cheaper)
             touched = {x for node in nodes for x in (*node.inputs, *node.outputs)}
-            if total_size(touched.union(x for x in user.inputs if x in held)) <= self._limit:
+            touched.update(x for x in user.inputs if x in held)
+            if sum(x.size for x in touched) <= self._limit:
                 return nodes
         return []
 

@@ -1,7 +1,7 @@
 """The cheapest way to run a whole program in a given room."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,6 +31,10 @@ class _Outline(NamedTuple):
     peak: int  # of tensors alone, and of bodies at their tightest
     is_complete: bool  # no size depends on data
 
+    def need(self, plan_for: Callable[[SegmentPlanner, Bindings], SegmentPlan]) -> int:
+        parts = (alive + plan_for(planner, self.bindings).nbytes for planner, alive in self.tensors.items())
+        return max(self.peak, *parts, 1)
+
 
 @dataclass(frozen=True)
 class OffloadPlan:
@@ -45,16 +49,12 @@ class OffloadPlan:
 
     @cached_property
     def weight_groups(self) -> dict[Hashable, int]:
-        return {
-            group.key: group.nbytes
-            for plan in self.segments.values()
-            for group in plan.arrangement.weight_groups
-        }
+        groups = (group for plan in self.segments.values() for group in plan.arrangement.weight_groups)
+        return {group.key: group.nbytes for group in groups}
 
     def seconds(self) -> float:
-        once = SLICE_SECONDS + sum(
-            costs.seconds(x.arrangement.schedule, self.bindings) for x in self.segments.values()
-        )
+        schedules = (plan.arrangement.schedule for plan in self.segments.values())
+        once = SLICE_SECONDS + sum(costs.seconds(schedule, self.bindings) for schedule in schedules)
         return once * (self.slicing.count if self.slicing else 1)
 
     def measures(self) -> list[str]:
@@ -83,9 +83,9 @@ class OffloadPlanner:
             for position, segment in executable.segments.items()
         }
         self._copied = [
-            x.slot
-            for position, x in enumerate(program.outputs or ())
-            if position not in own or (program.slots[x.slot].device != CPU and x.slot not in self._brought)
+            slot
+            for position, slot in enumerate(program.output_slots)
+            if position not in own or (program.slots[slot].device != CPU and slot not in self._brought)
         ]
         self._plans: Memo[object, OffloadPlan | None] = Memo(KEPT_PLANS)
         self._least: Memo[object, int] = Memo(KEPT_PLANS)
@@ -93,19 +93,17 @@ class OffloadPlanner:
     def least(self, bindings: Bindings) -> int:
         """The smallest room for which there is a plan."""
 
-        def need(outline: _Outline) -> int:
-            parts = (alive + x.tightest(outline.bindings).nbytes for x, alive in outline.tensors.items())
-            return max(outline.peak, *parts, 1)
+        def search() -> int:
+            return min(outline.need(SegmentPlanner.tightest) for outline in self._extremes(bindings))
 
-        return self._least.get((*bindings.items(),), lambda: min(map(need, self._extremes(bindings))))
+        return self._least.get((*bindings.items(),), search)
 
     def is_complete(self, bindings: Bindings) -> bool:
         return self._outline(bindings, None).is_complete
 
     def sufficient(self, bindings: Bindings, ample: int) -> int:
         """A room for which there is a plan. The search for the least is spared if `ample` plainly does."""
-        whole = self._outline(bindings, None)
-        rough = max(whole.peak, *(alive + x.bare(bindings).nbytes for x, alive in whole.tensors.items()), 1)
+        rough = self._outline(bindings, None).need(SegmentPlanner.bare)
         return rough if rough <= ample else self.least(bindings)
 
     def plan(self, bindings: Bindings, room: int) -> OffloadPlan | None:
@@ -160,7 +158,7 @@ class OffloadPlanner:
     def _outline(self, whole: Bindings, slicing: Slicing | None) -> _Outline:
         """Follows the tensors between steps. What depends on data counts as nothing."""
         program, bindings = self._program, slicing.bindings if slicing else whole
-        outputs = [output.slot for output in program.outputs or ()]
+        outputs = program.output_slots
         readers = Counter([*(slot for step in program.steps for slot in step.reads), *outputs])
         sizes = {slot: self._bytes(slot, bindings) for step in program.steps for slot in step.creates}
         sizes |= dict.fromkeys(self._brought, 0)
@@ -191,7 +189,7 @@ class OffloadPlanner:
         return _Outline(bindings, slicing, tensors, peak, complete and None not in copies)
 
     def _body_need(self, step: HostCall, bindings: Bindings) -> int:
-        inner = zip(step.bodies, first_bindings(step, bindings), strict=True)
+        inner = first_bindings(step, bindings)
         return max(planner_of(self._bodies[name].latest).least(known) for name, known in inner)
 
     def _temporary(self, step: HostCall, bindings: Bindings) -> int:

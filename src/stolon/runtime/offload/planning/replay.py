@@ -51,9 +51,8 @@ class Replay:
             self._swap_bytes += extent.size
             self._after[birth].insert(0, transfers.write(first_slot, extent, origin))
         extent, slot = self.swapped[value], self._fresh_slot(value)
-        self._after[max(birth, len(self._tasks) - 1 - PREFETCH_LEAD)].append(
-            transfers.prefetch(extent, origin)
-        )
+        ahead = max(birth, len(self._tasks) - 1 - PREFETCH_LEAD)
+        self._after[ahead].append(transfers.prefetch(extent, origin))
         self._tasks.append(transfers.read(extent, slot, origin))
         self._hold(value, slot)
 

@@ -68,7 +68,7 @@ def _follow(
     for index, value in enumerate(inputs):
         _observe(bindings, f"in{index}", value)
     last_uses = {slot: position for position, step in enumerate(program.steps) for slot in step.reads}
-    last_uses |= {x.slot: len(program.steps) for x in program.outputs}
+    last_uses |= dict.fromkeys(program.output_slots, len(program.steps))
     users = defaultdict[str, list[Dim]](list)
     for each in program.slots:
         for name in symbols_in(each.size):
@@ -102,9 +102,7 @@ def _follow(
         if (peak := max(peak, sum(alive.values()) + passing)) > MOST_BYTES:
             raise OverflowError("a size has no bound")
         alive = {slot: size for slot, size in alive.items() if last_uses.get(slot, position) > position}
-    copies = sum(
-        nbytes(x.slot) for i, x in enumerate(program.outputs) if executable.handed_over.get(x.slot) != i
-    )
+    copies = sum(nbytes(x) for i, x in enumerate(program.output_slots) if executable.handed_over.get(x) != i)
     return max(peak, sum(alive.values()) + copies), [*map(largest, program.outputs)]
 
 
@@ -146,9 +144,8 @@ def _call(
             need, (_, *results) = body(0, [*counters, *inputs])
             return need, results
 
-        return _repeat(
-            turn, max(turns, 0) if turns < MOST_TURNS else GUESSED_TURNS, operands[2:], attrs["carried"]
-        )
+        turns = max(turns, 0) if turns < MOST_TURNS else GUESSED_TURNS
+        return _repeat(turn, turns, operands[2:], attrs["carried"])
     if step.op == "scan":
         scanned = range(attrs["carried"], attrs["carried"] + attrs["scanned"])
         rows = [_Largest(x.shape[1:], x.itemsize) if i in scanned else x for i, x in enumerate(operands)]
