@@ -235,6 +235,17 @@ def test_bind_refuses_buffers_that_overlap(runtime):
         runtime.load(DENSE).bind(weights=buffer, workspace=buffer[64:])
 
 
+@pytest.mark.parametrize(("first", "second"), [("weights", "workspace"), ("workspace", "weights")])
+def test_bind_refuses_a_buffer_that_overlaps_one_from_before(runtime, first, second):
+    model, buffer = runtime.load(DENSE), aligned_bytes(1 << 20)
+    model.bind(**{first: buffer})
+    with pytest.raises(stolon.InputError, match="overlap"):
+        model.bind(**{second: buffer})
+    assert_close(model.run(rows(2)).values(), [dense(rows(2))])
+    model.bind(**{first: aligned_bytes(1 << 20), second: buffer})
+    assert_close(model.run(rows(2)).values(), [dense(rows(2))])
+
+
 def test_close_lets_go_of_bound_buffers(runtime):
     model, buffer = runtime.load(DENSE), aligned_bytes(1 << 20)
     model.bind(weights=buffer[:8192], workspace=buffer[8192:])

@@ -36,8 +36,7 @@ class BoundMemory:
 
     @deferred()
     def bind(self, variants: Variants, weights: Array | None, workspace: Array | None) -> None:
-        if weights is not None and workspace is not None and np.may_share_memory(weights, workspace):
-            raise InputError("the buffer for weights and the workspace overlap")
+        self._check_apart(weights, workspace)
         changed = [*self._moved, *(parts := variants.latest.with_bodies())]
         if weights is not None:
             for executable in self._moved:  # which may be other variants than are moved now
@@ -61,6 +60,14 @@ class BoundMemory:
         self._promises.clear()
         if isinstance(self._resources.memory, BoundPolicy):
             self._resources.memory = MemoryPolicy(self._resources.shared.pool_on)
+
+    def _check_apart(self, weights: Array | None, workspace: Array | None) -> None:
+        """Either that is left out stays where an earlier call has put it."""
+        if workspace is None and isinstance(self._resources.memory, BoundPolicy):
+            workspace = self._resources.memory.buffer
+        held = [x for executable in self._moved for x in executable.weights] if weights is None else [weights]
+        if workspace is not None and any(np.may_share_memory(x, workspace) for x in held):
+            raise InputError("the buffer for weights and the workspace overlap")
 
 
 def as_bytes(buffer: Any, purpose: str, least: int) -> Array:

@@ -114,7 +114,7 @@ class BoundPolicy(MemoryPolicy):
     def move_to(self, buffer: Array) -> None:
         """Takes a turn too, since the new buffer may be the old one."""
         with holding(self._turn, never):
-            self._buffer, self._address = buffer, buffer.ctypes.data
+            self.buffer, self._address = buffer, buffer.ctypes.data
 
     @deferred()
     def launch(
@@ -123,7 +123,7 @@ class BoundPolicy(MemoryPolicy):
         # To pause with the buffer would keep the more urgent run waiting for ever.
         request = request._replace(priority=NEVER_GIVES_WAY)
         with holding(self._turn, request.stop), allowed():
-            if (nbytes := sized.workspace_bytes) > (size := self._buffer.nbytes):
+            if (nbytes := sized.workspace_bytes) > (size := self.buffer.nbytes):
                 problem = f"a workspace of {nbytes:,} bytes is needed, and the bound one has {size:,}"
                 raise MemoryLimitError(f"{segment.name}: {problem}; bind a larger one", nbytes)
             segment.drive(segment.table, sized, self._address, arrays, bindings, request)
