@@ -68,13 +68,13 @@ class Executable:
         numbers = {slot: program.slots[slot].weight for slot in self._reads(program.steps)}
         self._weight_numbers = {slot: number for slot, number in numbers.items() if number is not None}
         self._weight_places = {slot: places[number] for slot, number in self._weight_numbers.items()}
-        self._binds = len([*takewhile(self._binds_an_input, program.steps)])  # how many steps
+        self._first_binds = len([*takewhile(self._binds_an_input, program.steps)])
         # Settled for good, whatever policy comes later, since it decides which outputs are handed over.
         self._has_regions = (
             resources.memory.runs_regions
             and program.outputs is not None
             and not (program.donations or self._gpus)
-            and any(map(revealing, program.steps[self._binds :]))
+            and any(map(revealing, program.steps[self._first_binds :]))
         )
         self.use_weights(self.stored_weights)
         resources.memory.link(self)
@@ -90,7 +90,7 @@ class Executable:
         if self._has_regions:
             from stolon.runtime.executor.regions.actor import with_regions  # most models never need it
 
-            behaviours = with_regions(self, behaviours, self._binds)
+            behaviours = with_regions(self, behaviours, self._first_binds)
         self._readers = dict(Counter(self._reads(x.step for x in behaviours)))
         self._actors = connect(behaviours)
         # An output is handed over only if a kernel made it; others may share memory with something else.
@@ -131,7 +131,7 @@ class Executable:
     def revealed_by(self, inputs: Sequence[Array], bindings: Bindings) -> Bindings:
         """With the values of the inputs that the first steps read as sizes."""
         revealed = dict(bindings)
-        for bind in self._steps[: self._binds]:
+        for bind in self._steps[: self._first_binds]:
             bind.fire(dict(enumerate(inputs)), revealed, PLAIN)
         return revealed
 
@@ -174,7 +174,7 @@ class Executable:
         if is_sequential(self.program, bindings):
             return Sequential(self.program, steps, self._constants, self.resources, bindings, scheduled).run
         *binds, segment = steps
-        is_alone = len(binds) == self._binds and len(self.handed_over) == len(outputs)
+        is_alone = len(binds) == self._first_binds and len(self.handed_over) == len(outputs)
         if not (is_alone and isinstance(segment, SegmentActor)):
             return scheduled
 
