@@ -235,6 +235,17 @@ def test_bind_refuses_buffers_that_overlap(runtime):
         runtime.load(DENSE).bind(weights=buffer, workspace=buffer[64:])
 
 
+@pytest.mark.parametrize(("first", "second"), [("weights", "workspace"), ("workspace", "weights")])
+def test_bind_refuses_a_buffer_that_overlaps_one_from_before(runtime, first, second):
+    model, buffer = runtime.load(DENSE), aligned_bytes(1 << 20)
+    model.bind(**{first: buffer})
+    with pytest.raises(stolon.InputError, match="overlap"):
+        model.bind(**{second: buffer})
+    assert_close(model.run(rows(2)).values(), [dense(rows(2))])
+    model.bind(**{first: aligned_bytes(1 << 20), second: buffer})
+    assert_close(model.run(rows(2)).values(), [dense(rows(2))])
+
+
 def test_close_lets_go_of_bound_buffers(runtime):
     model, buffer = runtime.load(DENSE), aligned_bytes(1 << 20)
     model.bind(weights=buffer[:8192], workspace=buffer[8192:])
@@ -255,6 +266,26 @@ def test_binding_again_leaves_no_variant_in_the_old_buffer(runtime):
             assert_close(model.run(rows(16) | {"axis": [other]}).values(), [expected])
         model.bind(weights=aligned_bytes(1 << 16))
         buffer[:] = 0xFF
+
+
+@pytest.mark.usefixtures("_no_collector")
+def test_binding_again_lets_go_of_weights_that_a_summary_has_seen(runtime):
+    model = runtime.load(DENSE)
+    model.bind(weights=(buffer := aligned_bytes(1 << 16)))
+    model.summary({"x": (2, 16)})
+    reference = weakref.ref(buffer.base)
+    del buffer
+    model.bind(weights=aligned_bytes(1 << 16))
+    assert reference() is None
+
+
+def test_a_loop_with_no_turn_gives_a_copy_of_its_feed_however_often_it_is_bound(runtime):
+    model, feeds = runtime.load(COUNTER), count_to(0) | {"x": np.ones(3, np.float32)}
+    for _ in range(3):
+        model.bind(weights=aligned_bytes(1 << 16), workspace=aligned_bytes(1 << 16))
+        y = model.run(feeds)["y"]
+        assert y.tolist() == [1, 1, 1]
+        assert not np.shares_memory(y, feeds["x"])
 
 
 def test_runs_take_turns_in_a_workspace_even_while_it_is_bound_again(runtime):

@@ -144,7 +144,7 @@ class Trial:
     """What lowering a subgraph for a try showed."""
 
     results: list[TypeHint]
-    keeps_going: bool = False  # as a loop's body, it never ends the loop
+    keeps_going: bool = False  # as a loop's body, it seems not to end the loop
 
 
 class Subgraph:
@@ -217,10 +217,8 @@ class Subgraph:
         }
         captured = {name: x for name, x in outer.items() if name not in constants} | self._frame.counted()
         inputs = (*parameters, *map(hint_of, captured.values()))
-        closure = Closure(
-            self.graph, replace(self._frame, names=ChainMap()), constants, tuple(captured), inputs
-        )
-        return closure, list(captured.values())
+        frame = replace(self._frame, names=ChainMap())
+        return Closure(self.graph, frame, constants, tuple(captured), inputs), list(captured.values())
 
     def expect_outputs(self, least: int) -> None:
         count = len(self.graph.output)

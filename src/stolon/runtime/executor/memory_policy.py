@@ -29,7 +29,6 @@ class MemoryPolicy:
 
     keeps_weights = True  # on their devices, from the time that a program is linked
     runs_regions = True  # whose workspace grows as the run goes on
-    shares_blocks = True  # results that stay in the pool may be cut from their workspace's block
 
     def __init__(self, pool_on: Callable[[Device], Pool]) -> None:
         self._pool_on, self._host = pool_on, cpu()
@@ -100,7 +99,7 @@ class MemoryPolicy:
 class BoundPolicy(MemoryPolicy):
     """The workspace is the caller's buffer, which runs take in turns."""
 
-    runs_regions = shares_blocks = False
+    runs_regions = False
 
     def __init__(self, pool_on: Callable[[Device], Pool], buffer: Array) -> None:
         super().__init__(pool_on)
@@ -115,7 +114,7 @@ class BoundPolicy(MemoryPolicy):
     def move_to(self, buffer: Array) -> None:
         """Takes a turn too, since the new buffer may be the old one."""
         with holding(self._turn, never):
-            self._buffer, self._address = buffer, buffer.ctypes.data
+            self.buffer, self._address = buffer, buffer.ctypes.data
 
     @deferred()
     def launch(
@@ -124,7 +123,7 @@ class BoundPolicy(MemoryPolicy):
         # To pause with the buffer would keep the more urgent run waiting for ever.
         request = request._replace(priority=NEVER_GIVES_WAY)
         with holding(self._turn, request.stop), allowed():
-            if (nbytes := sized.workspace_bytes) > (size := self._buffer.nbytes):
+            if (nbytes := sized.workspace_bytes) > (size := self.buffer.nbytes):
                 problem = f"a workspace of {nbytes:,} bytes is needed, and the bound one has {size:,}"
                 raise MemoryLimitError(f"{segment.name}: {problem}; bind a larger one", nbytes)
             segment.drive(segment.table, sized, self._address, arrays, bindings, request)
