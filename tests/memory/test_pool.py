@@ -65,6 +65,17 @@ class PoolMachine(RuleBasedStateMachine):
 
     @precondition(mine)
     @rule(data=st.data())
+    def free_keeping_parts(self, data):
+        block = self.pick(data)
+        cuts = sorted(data.draw(st.sets(st.integers(0, block.size // 64), max_size=4)))
+        parts = [(64 * a, 64 * (b - a)) for a, b in zip(cuts[::2], cuts[1::2], strict=False)]
+        kept, mark = self.pool.free(block, parts), self.marks.pop(block)
+        assert [(x.address - block.address, x.size) for x in kept] == parts
+        self.marks |= dict.fromkeys(kept, mark)
+        self.is_persistent |= dict.fromkeys(kept, self.is_persistent[block])
+
+    @precondition(mine)
+    @rule(data=st.data())
     def drop(self, data):
         del self.marks[self.pick(data)]
 
@@ -127,6 +138,9 @@ def test_a_bad_free_raises_and_changes_nothing():
     block = pool.allocate(256, "a test")
     with pytest.raises(stolon.DeviceError, match="not this pool's"):
         pool.free(Block(block.address, block.size, block.region))
+    for keep in [(8, 64)], [(192, 128)], [(0, 128), (64, 64)]:
+        with pytest.raises(stolon.DeviceError, match="cannot keep"):
+            pool.free(block, keep)
     assert pool.stats().used == 256
 
 

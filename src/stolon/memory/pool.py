@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from stolon.core.errors import DeviceError, MemoryLimitError, StolonError
 from stolon.memory.free_list import Span
-from stolon.memory.planner import aligned
+from stolon.memory.planner import ALIGNMENT, aligned
 from stolon.memory.regions import Allocator, Regions
 from stolon.system import forks
 from stolon.system.finalisers import finalise
@@ -110,11 +110,17 @@ class Pool:
                 for address, size in zip(addresses, sizes, strict=False)
             ]
 
-    def free(self, block: Block) -> None:
+    def free(self, block: Block, keep: Sequence[tuple[int, int]] = ()) -> list[Block]:
+        """`keep` lists parts, as ascending (offset, size), that stay in use as blocks of their own."""
         with self._settled():
+            parts, position = [(offset, aligned(max(size, 1))) for offset, size in keep], 0
+            for offset, size in parts:
+                if offset % ALIGNMENT or not position <= offset <= block.size - size:
+                    raise DeviceError(f"cannot keep {size} bytes at {offset} of a block of {block.size}")
+                position = offset + size
             if (loan := weakref.ref(block)) not in self._live:
                 raise DeviceError(f"the block at {block.address:#x} was freed already, or is not this pool's")
-            self._free(loan)
+            return self._free(loan, parts)
 
     def leave_spare(self, block: Block) -> None:
         """Free a block in such a way that the next run can take it with no lock and no search."""
@@ -223,14 +229,15 @@ class Pool:
         self._on_change()
         return block
 
-    def _free(self, loan: weakref.ref[Block]) -> None:
+    def _free(self, loan: weakref.ref[Block], keep: Sequence[tuple[int, int]] = ()) -> list[Block]:
         span = self._live.pop(loan)
         self.used -= span.size
         if span.region == ELSEWHERE:
             self._charged -= span.size
         else:
-            self._regions.give_back(span)
+            self._regions.give_back(span, keep)
         self._on_change()
+        return [self._claim(span.address + offset, size, span.region) for offset, size in keep]
 
     def _find_room(self, nbytes: int, persistent: bool, owner: object) -> Span | None:
         if self._limit is None:

@@ -82,7 +82,7 @@ class Regions:
             return Span(nbytes, address, address)
         return None
 
-    def give_back(self, span: Span, keep: Sequence[tuple[int, int]] = ()) -> None:
+    def give_back(self, span: Span, keep: Sequence[tuple[int, int]]) -> None:
         """All but the parts in `keep`, which are ascending (offset, size)."""
         position, free = 0, self._by_address[span.region].free
         for offset, size in (*keep, (span.size, 0)):

@@ -29,6 +29,7 @@ class MemoryPolicy:
 
     keeps_weights = True  # on their devices, from the time that a program is linked
     runs_regions = True  # whose workspace grows as the run goes on
+    shares_blocks = True  # results that stay in the pool may be cut from their workspace's block
 
     def __init__(self, pool_on: Callable[[Device], Pool]) -> None:
         self._pool_on, self._host = pool_on, cpu()
@@ -99,7 +100,7 @@ class MemoryPolicy:
 class BoundPolicy(MemoryPolicy):
     """The workspace is the caller's buffer, which runs take in turns."""
 
-    runs_regions = False
+    runs_regions = shares_blocks = False
 
     def __init__(self, pool_on: Callable[[Device], Pool], buffer: Array) -> None:
         super().__init__(pool_on)

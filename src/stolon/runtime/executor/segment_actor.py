@@ -1,14 +1,16 @@
 """The actor of a segment: it finds memory for the results, and has the kernels launched."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from stolon.backends.arrays import AnyArray, device_of
 from stolon.backends.layout import Sized
 from stolon.core.dims import evaluate
-from stolon.core.dtypes import Array
+from stolon.core.dtypes import I64, Array
 from stolon.core.errors import MemoryLimitError
 from stolon.core.guards import Bindings
-from stolon.memory.arrays import Lease
+from stolon.memory.arrays import Lease, view
+from stolon.memory.planner import aligned
 from stolon.program.program import Address, Slot
 from stolon.runtime.executor.linked_segment import LinkedSegment
 from stolon.runtime.executor.request import Request
@@ -32,14 +34,14 @@ class SegmentActor:
         return set(self.segment.table.symbols)
 
     def fire(self, arrays: dict[int, AnyArray], bindings: Bindings, request: Request) -> None:
-        sized, step, segment = self.sized(bindings), self.step, self.segment
-        if request.on_device and not (request.out or request.grant) and segment.device is segment.host:
-            results = self._results_in_pool(sized.counts)
+        sized, step, segment, memory = self.sized(bindings), self.step, self.segment, self.resources.memory
+        reads = [arrays[slot] for slot in step.reads]
+        if request.on_device and not request.out and memory.shares_blocks and segment.device is segment.host:
+            results = self._launch_into_pool(sized, reads, bindings, request)
         else:
             counts = zip(step.creates, sized.counts, strict=True)
             results = [self.result(slot, count, request) for slot, count in counts]
-        passed = (*map(arrays.__getitem__, step.reads), *results)
-        self.resources.memory.launch(segment, sized, passed, bindings, request)
+            memory.launch(segment, sized, (*reads, *results), bindings, request)
         arrays.update(zip(step.creates, results, strict=True))
 
     def sized(self, bindings: Bindings) -> Sized:
@@ -66,12 +68,27 @@ class SegmentActor:
                 f"out of memory: a result of {self.name} needs {nbytes:,} bytes", nbytes
             ) from error
 
-    def _results_in_pool(self, counts: Sequence[int]) -> list[Array]:
-        """In one allocation. Under a limit, each is charged to the run's grant instead."""
+    def _launch_into_pool(
+        self, sized: Sized, reads: list[Array], bindings: Bindings, request: Request
+    ) -> list[Array]:
+        """Results and workspace are one allocation, of which the results are kept."""
         pool, dtypes = self.segment.pool, [self.slots[slot].dtype for slot in self.step.creates]
-        sizes = [count * dtype.itemsize for count, dtype in zip(counts, dtypes, strict=True)]
-        parts = zip(pool.allocate_together(sizes, self.name), dtypes, counts, strict=True)
-        return [Lease(pool, block).array(dtype, [count]) for block, dtype, count in parts]
+        sizes = [
+            aligned(max(count * dtype.itemsize, 1)) for count, dtype in zip(sized.counts, dtypes, strict=True)
+        ]
+        *offsets, end = accumulate(sizes, initial=0)
+        block, keep = pool.allocate(end + sized.workspace_bytes, self.name), []
+        try:
+            places = [view(block.address + offset, I64, ()) for offset in offsets]
+            arrays = (*reads, *places)
+            self.segment.drive(self.segment.table, sized, block.address + end, arrays, bindings, request)
+            keep = list(zip(offsets, sizes, strict=True))
+        finally:
+            kept = pool.free(block, keep)
+        return [
+            Lease(pool, part).array(dtype, [count])
+            for part, dtype, count in zip(kept, dtypes, sized.counts, strict=True)
+        ]
 
     def _largest(self, bindings: Bindings) -> str:
         nbytes, origin = max(

@@ -40,7 +40,7 @@ class OffloadPolicy(MemoryPolicy):
     Its arrays are charged to its account, and each segment runs in an arrangement that suits the room left.
     """
 
-    keeps_weights = runs_regions = False
+    keeps_weights = runs_regions = shares_blocks = False
 
     def __init__(self, pool_on: Callable[[Device], Pool], limit: Limit) -> None:
         super().__init__(pool_on)
