@@ -33,14 +33,10 @@ def load_decoder(folder: ModelFolder, options: Mapping[str, Any]) -> Decoder[Any
 
         staged = load_in_stages(devices=devices, decoding=decoding, **vars(chosen))
         if staged.split.stages[0].decoding:
-            return StagedDecoder(
-                staged, chosen.memory_limit and parse_size(chosen.memory_limit, "memory_limit")
-            )
-        model, limit, reason = (
-            Model(staged),
-            None,
-            staged.split.why_unpaged,
-        )  # its stages keep their own limits
+            most_bytes = chosen.memory_limit and parse_size(chosen.memory_limit, "memory_limit")
+            return StagedDecoder(staged, most_bytes)
+        model, limit = Model(staged), None  # its stages keep their own limits
+        reason = staged.split.why_unpaged
     else:
         shared = new_shared(devices[0], chosen.threads, chosen.memory_limit, None)
         programs = programs_for(folder.model, shared, chosen.placement, chosen.precision)

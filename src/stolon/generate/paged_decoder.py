@@ -3,10 +3,10 @@
 A token's results are the same to the bit whatever else is in its pass, and wherever its prompt was cut.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,24 +27,24 @@ TABLE_STEP = 4  # the table of pages widens by this many, since each new shape c
 class PagedCache(KeyValueCache):
     """Positions are written only once, so requests share the full pages that they have in common."""
 
-    store: HostPages
+    new_page: Callable[..., Page]
     tokens: list[int] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
 
     def reusable(self, count: int) -> int:
         return count
 
-    def fork(self, count: int) -> "PagedCache":
+    def fork(self, count: int) -> Self:
         full, rest = divmod(count, PAGE_LENGTH)
-        copies = [self.store.new(copy_of=self.pages[full])] if rest else []
-        return PagedCache(self.store, self.tokens[:count], self.pages[:full] + copies)
+        copies = [self.new_page(copy_of=self.pages[full])] if rest else []
+        return replace(self, tokens=self.tokens[:count], pages=self.pages[:full] + copies)
 
-    def for_later(self) -> "PagedCache":
+    def for_later(self) -> Self:
         return self
 
     def make_room(self, count: int) -> None:
         while len(self.pages) < page_count(len(self.tokens) + count):
-            self.pages.append(self.store.new())
+            self.pages.append(self.new_page())
 
 
 class PagedDecoder(Decoder[PagedCache]):
@@ -57,7 +57,7 @@ class PagedDecoder(Decoder[PagedCache]):
         self.vocabulary_size = int((model.outputs[0].shape or ())[-1] or 0)
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self._store)
+        return PagedCache(self._store.new)
 
     def forward(self, extensions: Sequence[Extension[PagedCache]]) -> Sequence[Array]:
         for cache, tokens, _ in extensions:

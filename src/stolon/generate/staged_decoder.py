@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,9 +12,9 @@ import numpy as np
 from stolon.api.model import Model
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import WorkerError
-from stolon.generate.decoder import Decoder, Extension, Footprint, KeyValueCache
+from stolon.generate.decoder import Decoder, Extension, Footprint
 from stolon.generate.page_stores import Page
-from stolon.generate.paged_decoder import CHUNK, feeds_of, page_count, stand_ins
+from stolon.generate.paged_decoder import CHUNK, PagedCache, feeds_of, page_count, stand_ins
 from stolon.ir.cache_layer import PAGE_LENGTH
 from stolon.memory.pool import paged
 from stolon.program.decoding import HELD, LOGITS
@@ -24,24 +24,16 @@ if TYPE_CHECKING:
     from stolon.distributed.executor import StagedExecutor
 
 
-@dataclass(eq=False)
-class StagedCache(KeyValueCache):
+@dataclass(eq=False, kw_only=True)
+class StagedCache(PagedCache):
     current_epoch: Callable[[], int]
     epoch: int = -1  # in which its pages were written. A worker that is lost ends it, and takes them along
-    tokens: list[int] = field(default_factory=list)
-    pages: list[Page] = field(default_factory=list)
 
     def reusable(self, count: int) -> int:
         """Only full pages, which need no copy in the workers."""
-        return (
-            count - count % PAGE_LENGTH if count >= PAGE_LENGTH and self.epoch == self.current_epoch() else 0
-        )
-
-    def fork(self, count: int) -> "StagedCache":
-        return replace(self, tokens=self.tokens[:count], pages=self.pages[: count // PAGE_LENGTH])
-
-    def for_later(self) -> "StagedCache":
-        return self
+        if count < PAGE_LENGTH or self.epoch != self.current_epoch():
+            return 0
+        return count - count % PAGE_LENGTH
 
 
 class StagedDecoder(Decoder[StagedCache]):
@@ -58,7 +50,7 @@ class StagedDecoder(Decoder[StagedCache]):
         self.vocabulary_size = int((executor.signature.outputs[0].shape or ())[-1] or 0)
 
     def new_cache(self) -> StagedCache:
-        return StagedCache(self._executor.epoch)
+        return StagedCache(self._new_page, current_epoch=self._executor.epoch)
 
     def forward(self, extensions: Sequence[Extension[StagedCache]]) -> Sequence[Array]:
         return self._send(extensions)()
@@ -78,8 +70,7 @@ class StagedDecoder(Decoder[StagedCache]):
             if cache.tokens and cache.epoch != epoch:
                 raise WorkerError("a stage's worker was lost, and with it this request's key-value cache")
             cache.epoch = epoch
-            while len(cache.pages) < page_count(len(cache.tokens) + len(tokens)):
-                cache.pages.append(self._new_page())
+            cache.make_room(len(tokens))
         numbers = [*self._held]
         held = {HELD.name: np.array(numbers, I64)}
         if self._budget and not self._last_held.issubset(numbers):
