@@ -234,4 +234,4 @@ def test_a_stranger_is_refused(job, has_key):
 @pytest.mark.parametrize("interface", ["", "*", "0.0.0.0", "::"])
 def test_listening_everywhere_is_refused(interface):
     with pytest.raises(InputError, match="one interface"):
-        ZeroMq.tcp(interface, new_key())
+        ZeroMq(interface, new_key())

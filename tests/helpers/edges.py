@@ -44,7 +44,7 @@ class Job:
         self._stack, self._nodes, self.key, self.link_type = stack, [], new_key(), link_type
         self.folder = private_folder()
         stack.callback(remove_folder, self.folder)
-        self.network = self.closing(ZeroMq.tcp("127.0.0.1", self.key) if is_tcp else ZeroMq.ipc(self.folder))
+        self.network = self.closing(ZeroMq("127.0.0.1", self.key) if is_tcp else ZeroMq(self.folder))
         self.threads = stack.enter_context(ThreadPoolExecutor(8))
         watchdog = threading.Timer(PATIENCE, lambda: [node.close() for node in self._nodes])
         watchdog.start()

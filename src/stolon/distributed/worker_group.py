@@ -38,13 +38,11 @@ class WorkerGroup:
         with ExitStack() as stack:
             stack.callback(on_close)
             stack.callback(launcher.close)
-            self._folder, self._key = private_folder() if self.is_local else None, None
+            self._folder = private_folder() if self.is_local else None
             if self._folder:
                 stack.callback(remove_folder, self._folder)
-                self.network = ZeroMq.ipc(self._folder)
-            else:
-                self._key = new_key()
-                self.network = ZeroMq.tcp(LOOPBACK if launcher.host is None else launcher.host, self._key)
+            self._key = None if self._folder else new_key()
+            self.network = ZeroMq(self._folder or launcher.host or LOOPBACK, self._key)
             stack.callback(self.network.close)
             self._inbox = Inbox(self.network)
             self._resources = stack.pop_all()

@@ -4,7 +4,7 @@ import secrets
 import shutil
 import threading
 from contextlib import suppress
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 from stolon.core.errors import InputError, StolonError
 from stolon.system.extras import pip_install
@@ -46,10 +46,16 @@ def remove_folder(folder: str) -> None:
 
 
 class ZeroMq:
-    """One process's sockets for a job. Make it with `ipc` or `tcp`."""
+    """One process's sockets for a job.
 
-    def __init__(self, folder: str | None, interface: str | None, key: str | None) -> None:
-        self._folder, self._interface, self.is_local = folder, interface, folder is not None
+    `place` is from `private_folder`. With a `key` from `new_key` it is instead the IP address at which
+    the others reach this machine.
+    """
+
+    def __init__(self, place: str, key: str | None = None) -> None:
+        if place in ("", "*", "0.0.0.0", "::"):
+            raise InputError(f"stages listen on the address of one interface, not on {place!r}")
+        self._place, self.is_local = place, key is None
         self._keys = None if key is None else (zmq.curve_public(key.encode()), key.encode())
         self.context: zmq.Context[Socket] = zmq.Context()
         self.context.setsockopt(zmq.LINGER, 0)
@@ -57,18 +63,6 @@ class ZeroMq:
             requests: Socket = zmq.Socket(self.context, zmq.REP)  # which `destroy` leaves to its thread
             requests.bind("inproc://zeromq.zap.01")
             threading.Thread(None, _guard, "stolon-guard", [requests, self._keys[0]], daemon=True).start()
-
-    @classmethod
-    def ipc(cls, folder: str) -> Self:
-        """`folder` is from `private_folder`."""
-        return cls(folder, None, None)
-
-    @classmethod
-    def tcp(cls, interface: str, key: str) -> Self:
-        """`interface` is the IP address at which the others reach this machine. `key` is from `new_key`."""
-        if interface in ("", "*", "0.0.0.0", "::"):
-            raise InputError(f"stages listen on the address of one interface, not on {interface!r}")
-        return cls(None, interface, key)
 
     def bind(
         self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES, backlog: int = 1000
@@ -80,12 +74,8 @@ class ZeroMq:
         """
         socket = self.socket(kind, most_frame_bytes, is_server=True)
         socket.rcvhwm = backlog
-        if self._interface is None:
-            wanted = f"ipc://{self._folder}/{socket_name()}"
-        else:
-            wanted = (
-                f"tcp://[{self._interface}]:*" if ":" in self._interface else f"tcp://{self._interface}:*"
-            )
+        host = f"[{self._place}]" if ":" in self._place else self._place
+        wanted = f"ipc://{self._place}/{socket_name()}" if self.is_local else f"tcp://{host}:*"
         try:
             socket.bind(wanted)
         except zmq.ZMQError as error:
@@ -105,8 +95,8 @@ class ZeroMq:
                 socket.curve_server, socket.zap_domain = True, b"stolon"
             else:
                 socket.curve_serverkey = self._keys[0]
-            socket.ipv6 = ":" in (self._interface or "")
-        if self._interface not in (None, LOOPBACK):  # within a machine, no link is cut
+            socket.ipv6 = ":" in self._place
+        if not self.is_local and self._place != LOOPBACK:  # within a machine, no link is cut
             socket.tcp_keepalive, socket.tcp_maxrt = 1, SILENCE_SECONDS * 1000
             socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = SILENCE_SECONDS // 3
         return socket

@@ -57,7 +57,7 @@ def _serve(given: Bootstrap, host: str) -> None:
 
     `host` is this machine's address on the cluster's network, and empty if there is no cluster.
     """
-    network = ZeroMq.ipc(given.folder) if given.folder else ZeroMq.tcp(host or LOOPBACK, given.key or "")
+    network = ZeroMq(given.folder or host or LOOPBACK, given.key)
     inbox, tell = Inbox(network), partial(Outbox(network, given.owner).send, worker=given.number)
     warnings.showwarning = lambda message, *_: tell("warning", text=str(message))
     tell("hello", address=inbox.address, echo=control.start_echo(network, given.owner))
