@@ -201,6 +201,11 @@ def test_the_context_length(folder, config, length):
         ({"config.json": '{"a": 1,}'}, r"config\.json .* not valid JSON: .*line 1"),
         ({"config.json": []}, "should be a JSON object"),
         ({"config.json": {"n_positions": "many"}}, "n_positions"),
+        ({"genai_config.json": {"model": {"decoder": {"filename": 5}}}}, "filename"),
+        (
+            {"config.json": {"rope_scaling": {"long_factor": [2], "original_max_position_embeddings": "x"}}},
+            "original_max_position_embeddings",
+        ),
         ({"generation_config.json": {"eos_token_id": [1.5]}}, "eos_token_id"),
         ({"generation_config.json": {"top_p": 7}}, "top_p"),
     ],
@@ -209,6 +214,13 @@ def test_a_folder_that_cannot_generate_is_refused(folder, files, cause):
     write(folder, files)
     with pytest.raises(stolon.ModelError, match=cause):
         stolon.LanguageModel(folder)
+
+
+@pytest.mark.parametrize("window", [{"layers": 1}, {"layers": [[1]]}, {"layers": [1], "window_size": "7"}])
+def test_a_malformed_sliding_window_is_refused(folder, window):
+    write(folder, {"genai_config.json": {"model": {"decoder": {"sliding_window": window}}}})
+    with pytest.raises(stolon.ModelError, match="sliding_window"):
+        ModelFolder(folder, None).windows()
 
 
 def ports_of(folder, inputs, outputs):

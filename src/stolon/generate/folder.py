@@ -50,7 +50,9 @@ class ModelFolder:
         self.tokenizer_config = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
         if config.get("is_encoder_decoder") or "encoder" in genai_model:
             raise ModelError(f"{self} {ENCODER_DECODER}")
-        self.model = f"{root}/{self._choose(names, file or self.config.get('filename'))}"
+        if not isinstance(file := file or self.config.get("filename", ""), str | os.PathLike):
+            raise ModelError(f"filename in {self} should be a file's name, not {file!r}")
+        self.model = f"{root}/{self._choose(names, file)}"
 
     def __str__(self) -> str:
         return self._place
@@ -72,10 +74,11 @@ class ModelFolder:
             raise ModelError(f"{name} in {self} is not valid JSON: {error}") from error
         return self._section({name: content}, name)
 
-    def size(self, *keys: str) -> int | None:
-        """The first of these that the configuration has."""
-        for key in filter(self.config.__contains__, keys):
-            if type(value := self.config[key]) is not int or value < 1:
+    def size(self, *keys: str, table: dict[str, Any] | None = None) -> int | None:
+        """The first of these that the configuration has, or else `table`."""
+        table = (table or {}) | self.config
+        for key in filter(table.__contains__, keys):
+            if type(value := table[key]) is not int or value < 1:
                 raise ModelError(f"{key} in {self} should be a whole number from 1 up, not {value!r}")
             return value
         return None
@@ -85,8 +88,7 @@ class ModelFolder:
         # LongRoPE turns every key anew once a text passes the original length, which voids the cache.
         rope = self._section(self.config, "rope_scaling") | self._section(self.config, "rope_parameters")
         if "long_factor" in rope:
-            key = "original_max_position_embeddings"
-            return min(stated, self.size(key) or int(rope.get(key, stated)))
+            return min(stated, self.size("original_max_position_embeddings", table=rope) or stated)
         if self.config.get("type") in ("phi3", "phimoe"):  # GenAI's files leave it to be told by the type
             return min(stated, 4096)
         return stated
@@ -100,14 +102,17 @@ class ModelFolder:
     def windows(self) -> dict[int, int]:
         """The layers whose cache GenAI's builder has given a fixed number of positions, and that number."""
         window = self._section(self._section(self.config, "decoder"), "sliding_window")
-        return dict.fromkeys(window.get("layers", ()), window.get("window_size", 0))
+        layers, size = window.get("layers", []), window.get("window_size", 0)
+        if not isinstance(layers, list) or any(type(x) is not int or x < 0 for x in (*layers, size)):
+            raise ModelError(f"sliding_window in {self} should have whole numbers for layers and window_size")
+        return dict.fromkeys(layers, size)
 
     def _section(self, table: dict[str, Any], key: str) -> dict[str, Any]:
         if not isinstance(section := table.get(key, {}), dict):
             raise ModelError(f"{key} in {self} should be a JSON object, not {type(section).__name__}")
         return {name: value for name, value in section.items() if value is not None}
 
-    def _choose(self, names: list[str], file: str | os.PathLike[str] | None) -> str:
+    def _choose(self, names: list[str], file: str | os.PathLike[str]) -> str:
         paths = sorted(path for path in map(PurePosixPath, names) if path.suffix == ".onnx")
         models = [str(path) for path in paths if str(path.parent) in (".", "onnx")]
         for wanted in [Path(file).as_posix()] if file else _USUAL_MODELS:
