@@ -11,6 +11,8 @@ from stolon.core.errors import InputError, ModelError
 from stolon.generate.folder import ModelFolder
 from stolon.runtime.calls.feeds import suggestion
 
+_Rule = tuple[Callable[[Any], bool], str, Callable[[Any], Any]]  # a test, the test in words, a conversion
+
 
 @dataclass(frozen=True)
 class GenerationSettings:
@@ -28,7 +30,7 @@ class GenerationSettings:
     @classmethod
     def of(cls, folder: ModelFolder) -> Self:
         stated = folder.generation_config or folder.config  # older folders have only the second
-        own = {name: stated.get(name) for name in _STATED_BY_FOLDERS}
+        own = {name: stated.get(name) for name in _RULES if name not in _ONLY_FOR_REQUESTS}
         own |= {"stop": stated.get("stop_strings")} | ({} if stated.get("do_sample") else {"temperature": 0})
         try:
             return cls().updated(own)
@@ -63,25 +65,16 @@ def _are_texts(value: Any) -> bool:
     return all(isinstance(x, str) and x and x.encode(errors="ignore").decode() == x for x in _as_texts(value))
 
 
-_STATED_BY_FOLDERS = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "repetition_penalty",
-)
-_COUNT = (lambda x: isinstance(x, Integral) and _is_number(x, 0), "a whole number from 0 up", int)
-# For each setting: a test, the test in words, and a conversion.
-_RULES: dict[str, tuple[Callable[[Any], bool], str, Callable[[Any], Any]]] = {
-    "max_new_tokens": (
-        lambda x: isinstance(x, Integral) and _is_number(x, 1),
-        "a whole number from 1 up",
-        int,
-    ),
-    "min_new_tokens": _COUNT,
+def _whole_number_from(least: int) -> _Rule:
+    return lambda x: isinstance(x, Integral) and _is_number(x, least), f"a whole number from {least} up", int
+
+
+_ONLY_FOR_REQUESTS = ("json_schema", "seed", "timeout")
+_RULES: dict[str, _Rule] = {
+    "max_new_tokens": _whole_number_from(1),
+    "min_new_tokens": _whole_number_from(0),
     "temperature": (lambda x: _is_number(x, 0), "a number from 0 up", float),
-    "top_k": _COUNT,
+    "top_k": _whole_number_from(0),
     "top_p": (lambda x: _is_number(x, 0, 1), "a number from 0 to 1", float),
     "repetition_penalty": (lambda x: _is_number(x, 1e-9, 1e9), "a number from 1e-9 to 1e9", float),
     "stop": (_are_texts, "a string that is not empty, or a list of them", _as_texts),

@@ -3,9 +3,8 @@
 import json
 import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from stolon import Reply
 from stolon.serve.errors import ApiError
@@ -15,21 +14,15 @@ from stolon.serve.parameters import Parameters
 Updates = AsyncIterator[tuple[int, str | Reply]]
 
 
-class Completion(ABC):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+class Completion:
+    """Of plain text."""
+
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model_name: str, parameters: Parameters) -> None:
         self._parameters = parameters
         identifier = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._header = {"id": identifier, "created": int(time.time()), "model": model_name}
-
-    @abstractmethod
-    def _whole_text(self, text: str) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _piece(self, text: str, is_first: bool) -> dict[str, Any]: ...
 
     async def whole(self, updates: Updates) -> dict[str, Any]:
         replies = {index: update async for index, update in updates if isinstance(update, Reply)}
@@ -67,10 +60,6 @@ class Completion(ABC):
         read = sum(reply.prompt_tokens for index, reply in replies.items() if index % self._parameters.n == 0)
         written = sum(len(reply.tokens) for reply in replies.values())
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-
-
-class TextCompletion(Completion):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def _whole_text(self, text: str) -> dict[str, Any]:
         return {"text": text}

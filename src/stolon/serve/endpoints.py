@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from stolon.core.sizes import format_size
 from stolon.serve.access import AccessPolicy
-from stolon.serve.completions import ChatCompletion, Completion, TextCompletion
+from stolon.serve.completions import ChatCompletion, Completion
 from stolon.serve.errors import ApiError
 from stolon.serve.parameters import ChatParameters, Parameters, TextParameters
 from stolon.serve.request_queue import RequestQueue
@@ -48,7 +48,7 @@ def make_app(name: str, queue: RequestQueue, access: AccessPolicy, max_request_b
 
     @v1.post("/completions")
     async def complete_text(request: Request) -> Response:
-        return await complete(request, TextParameters, TextCompletion)
+        return await complete(request, TextParameters, Completion)
 
     @v1.get("/models")
     async def list_models() -> dict[str, Any]:

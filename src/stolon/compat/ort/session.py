@@ -189,5 +189,4 @@ class InferenceSession:
     def disable_fallback(self) -> None:
         """A run that fails is never tried on another provider."""
 
-    def enable_fallback(self) -> None:
-        """A run that fails is never tried on another provider."""
+    enable_fallback = disable_fallback

@@ -6,12 +6,12 @@ import onnx
 
 from stolon.core.dtypes import Array
 from stolon.frontend.model_file import ModelFile, tensors_in
+from stolon.memory.planner import aligned
 from stolon.program.stages import File
 from stolon.storage.pieces import pieces
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "weights.bin"
-_ALIGNMENT = 64
 
 
 def files_of(stage: onnx.ModelProto, whole: ModelFile) -> Iterator[File]:
@@ -23,14 +23,14 @@ def files_of(stage: onnx.ModelProto, whole: ModelFile) -> Iterator[File]:
             del tensor.external_data[:]
             for key, value in ("location", WEIGHTS_FILE), ("offset", offset), ("length", len(raw)):
                 tensor.external_data.add(key=key, value=str(value))
-            offset += len(raw) + -len(raw) % _ALIGNMENT
+            offset += aligned(len(raw))
     yield MODEL_FILE, iter([memoryview(stage.SerializeToString(deterministic=True))])
     if arrays:
-        yield WEIGHTS_FILE, _aligned(arrays)
+        yield WEIGHTS_FILE, _padded(arrays)
 
 
-def _aligned(arrays: Sequence[Array]) -> Iterator[memoryview]:
+def _padded(arrays: Sequence[Array]) -> Iterator[memoryview]:
     for array in arrays:
         yield from (piece.data for _, piece in pieces(array) if piece.size)
-        if padding := -len(array) % _ALIGNMENT:
+        if padding := aligned(len(array)) - len(array):
             yield memoryview(bytes(padding))
