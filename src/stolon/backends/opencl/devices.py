@@ -89,7 +89,7 @@ class OpenClDriver:
 
     def load(self, code: bytes) -> Module:
         with self._calls:
-            return OpenClProgram(self._open().context, code)
+            return OpenClProgram(self._open().context, code, self._buffers)
 
     def queue(self, priority: int) -> Queue:
         with self._calls:

@@ -71,8 +71,7 @@ class OpenClQueue:
     ) -> None:
         if groups:
             with self._calls:
-                function = cast(OpenClProgram, module).kernel(kernel, arguments)
-                function.enqueue(self._queue, groups, threads, arguments, self._buffers)
+                cast(OpenClProgram, module).enqueue(self._queue, kernel, groups, threads, arguments)
 
     def replay(self, key: Hashable, module: Module, enqueue: Callable[[], None]) -> None:
         enqueue()
