@@ -9,8 +9,8 @@ from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Buffer, Term, accesses
 from stolon.codegen.gpu import lower_contractions, nvrtc, ordered, selection
 from stolon.codegen.gpu.dialects import prelude
-from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel, argument_bytes, group_limit
+from stolon.codegen.gpu.point import ThreadEpilogue
 from stolon.codegen.gpu.pointwise import pointwise
 from stolon.codegen.gpu.reduction import reduction
 from stolon.codegen.schedule.backend import AddLaunch, Backend
@@ -60,11 +60,9 @@ class GpuBackend(Backend):
     def code(self) -> bytes:
         """A cubin for CUDA. OpenCL's driver takes the source."""
         source = self.listing(self._definitions)
-        return (
-            nvrtc.cubin(source, self.target.architecture)
-            if self.target.dialect == "cuda"
-            else source.encode()
-        )
+        if self.target.dialect == "cuda":
+            return nvrtc.cubin(source, self.target.architecture)
+        return source.encode()
 
     def _define(self, name: str, k: GpuKernel) -> None:
         self._definitions[name] = k.text(name)

@@ -42,14 +42,11 @@ class GpuKernel(CFunction, Kernel):
         Kernel.__init__(self, family)
         CFunction.__init__(self)
         self.target, self.largest_group = target, group_limit(target)
+        self.has_shuffles = target.dialect == "cuda"
         self.thread = Reg(self, INDEX, 1, "thread")  # within its group
         self.provided: str | None = None
         self._local_bytes = 0
         self._locals: list[str] = []
-
-    @property
-    def has_shuffles(self) -> bool:
-        return self.target.dialect == "cuda"
 
     def reads(self, buffer: Buffer) -> Pointer:
         return Pointer(self, buffer.dtype, self._to_read(buffer).name)
@@ -110,9 +107,8 @@ class GpuKernel(CFunction, Kernel):
         overlapping = {buffer for pair in self.in_place for buffer in pair}
         for number, argument in enumerate(self.arguments):
             if isinstance(argument, Buffer):
-                element = ("" if argument in self.written else "const ") + c_type(
-                    memory_dtype(argument.dtype)
-                )
+                qualifier = "" if argument in self.written else "const "
+                element = qualifier + c_type(memory_dtype(argument.dtype))
                 alone = "" if argument in overlapping else "RESTRICT "
                 parameters.append(f"BUFFER({element}, {alone}raw{number}, start{number})")
                 opening.append(f"  GLOBAL {element} *a{number} = AT({element}, raw{number}, start{number});")

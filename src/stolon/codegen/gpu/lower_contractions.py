@@ -141,9 +141,8 @@ def attention(
     parts = Parts.of(work)
     if parts.is_used != 0:
         schedule.launch("attention", parts.compute)
-    return work.deferred(
-        schedule, parts.merge if parts.is_used == 1 else partial(attention_kernel, parts=parts)
-    )
+    write = parts.merge if parts.is_used == 1 else partial(attention_kernel, parts=parts)
+    return work.deferred(schedule, write)
 
 
 def attention_gradient(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from stolon.codegen.builder.c import INDEX
 from stolon.codegen.builder.evaluator import Evaluator
 from stolon.codegen.builder.values import Condition, Index, Reg, select
+from stolon.codegen.expressions.epilogue import Epilogue
 from stolon.codegen.expressions.terms import Access
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.core.dtypes import I64, DType
@@ -44,3 +45,11 @@ class ThreadPoint(Evaluator):
             if stride != 0:
                 number = k.index(index).to(I64) * k.index(k.size(stride)).to(I64) + number
         return number
+
+
+class ThreadEpilogue(Epilogue):
+    def write(self, k: GpuKernel, row: Index, column: Index, value: Reg) -> None:
+        """Finish one result, which must be in range, while it is in a register."""
+        indices = [*k.unravel(row, self.row_shape), *k.unravel(column, self.column_shape)]
+        with k.overwriting(self.in_place):
+            ThreadPoint(k, indices, given={self.result: value}).assign(self.work)

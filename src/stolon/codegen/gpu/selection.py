@@ -15,6 +15,7 @@ from stolon.codegen.schedule.backend import Rule
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import Dim, Shape, ceil_div, product
 from stolon.core.dtypes import BOOL, I32, I64, U64, limits
+from stolon.ir.ops import resized
 from stolon.ir.primitives.selection import WORD_BITS
 
 Precedes = Callable[[Reg, Reg], Reg]  # strictly, of two elements by their numbers
@@ -22,8 +23,7 @@ Precedes = Callable[[Reg, Reg], Reg]  # strictly, of two elements by their numbe
 
 def smallest(schedule: Schedule, keys: Lazy, *, k: Dim, axis: int) -> Lazy:
     keys, length = schedule.store(keys), keys.shape[axis]
-    rows = tuple(1 if other == axis else size for other, size in enumerate(keys.shape))
-    result = Lazy.empty(I64, (*rows[:axis], k, *rows[axis + 1 :]))
+    rows, result = resized(keys.shape, axis, 1), Lazy.empty(I64, resized(keys.shape, axis, k))
 
     def write(kernel: GpuKernel, area: Buffer) -> None:
         row, (number,) = kernel.writes(area), kernel.groups([product(rows)], kernel.largest_group)
@@ -144,11 +144,8 @@ def suppress_boxes(schedule: Schedule, *operands: Lazy, room: Dim) -> Lazy:
         order = _sorted(k, own, length, length, lambda a, b: key(a) < key(b))
         wanted, threshold = (ThreadPoint(k, []).value(x.term) for x in (most, overlap))
         limit = larger(smaller(wanted, k.index(k.size(room)).to(I64)), 0).to(INDEX)
-        chosen, kept, tried = (
-            k.writes(result.buffer) + group.row * k.size(1 + room),
-            k.variable(0),
-            k.variable(0),
-        )
+        chosen = k.writes(result.buffer) + group.row * k.size(1 + room)
+        kept, tried = k.variable(0), k.variable(0)
         with k.repeat() as leave_if:
             leave_if((kept.get() >= limit) | (tried.get() >= k.size(length)))
             number, clashes = order[tried.get()].to(INDEX), k.variable(k.constant(0, I32))
@@ -238,15 +235,12 @@ def _overlap(a: Sequence[Reg], b: Sequence[Reg]) -> Reg:
 
 
 RULES: dict[str, Rule] = {
-    rule.__name__: rule
-    for rule in (
-        smallest,
-        sort_rows,
-        earlier_equal,
-        pack_bits,
-        count_bits,
-        locate_bits,
-        suppress_boxes,
-        list_boxes,
-    )
+    "smallest": smallest,
+    "sort_rows": sort_rows,
+    "earlier_equal": earlier_equal,
+    "pack_bits": pack_bits,
+    "count_bits": count_bits,
+    "locate_bits": locate_bits,
+    "suppress_boxes": suppress_boxes,
+    "list_boxes": list_boxes,
 }

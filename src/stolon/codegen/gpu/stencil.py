@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from stolon.codegen.builder import arithmetic
 from stolon.codegen.builder.pointer import register_dtype
 from stolon.codegen.builder.values import Index, fma, select
-from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
+from stolon.codegen.gpu.point import ThreadEpilogue
 from stolon.codegen.schedule.contractions import Stencil
 from stolon.core.dims import product
 from stolon.core.dtypes import BOOL

@@ -11,10 +11,10 @@ from stolon.codegen.builder.pointer import Pointer
 from stolon.codegen.builder.values import Index, Reg, fma
 from stolon.codegen.expressions.terms import Buffer
 from stolon.codegen.gpu.attention.softmax import depth_step, highest_of, normalised, score_at, stage, weight
-from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.matrices import Strided
 from stolon.codegen.gpu.matmul.tiling import reaches
+from stolon.codegen.gpu.point import ThreadEpilogue
 from stolon.codegen.schedule.contractions import Attention, transposed
 from stolon.core.dims import Dim, ceil_div, product
 from stolon.core.dtypes import F32
@@ -57,9 +57,8 @@ class Parts:
             weights[key] = weight(scores[key], highest)
         k.barrier()
 
-        part = k.writes(self.buffer) + (k.ravel([*head, query], work.rows) * k.size(self.blocks) + block) * (
-            columns + 2
-        )
+        memory, row = k.writes(self.buffer), k.ravel([*head, query], work.rows)
+        part = memory + (row * k.size(self.blocks) + block) * (columns + 2)
         with k.loop(k.thread, columns, threads) as column:
             values = Strided(transposed(work.values)).line(k, head, column)
             weighted, total = (k.variable(k.constant(0, F32)) for _ in range(2))

@@ -6,14 +6,14 @@ very wide values are cut into strips, each of which computes the scores again.
 """
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 from stolon.codegen.builder.values import Reg, operation
 from stolon.codegen.gpu.attention.few_queries import Parts
 from stolon.codegen.gpu.attention.softmax import depth_step, highest_of, normalised, score_at, stage, weight
-from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
 from stolon.codegen.gpu.matmul.tiling import RegisterTile, square_edge
+from stolon.codegen.gpu.point import ThreadEpilogue
 from stolon.codegen.schedule.contractions import Attention, transposed
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import F32
@@ -60,9 +60,7 @@ class _QueryBlock:
     def attend(self, first_key: Reg) -> None:
         k, scores = self.k, self._scores(first_key)
         for i, row in enumerate(scores):
-            self.by_lane[(self.query + i) * self.edge + self.lane] = reduce(
-                lambda a, b: operation("fmax", a, b), row
-            )
+            self.by_lane[(self.query + i) * self.edge + self.lane] = reduce(partial(operation, "fmax"), row)
         k.barrier()
         for i, row in enumerate(scores):
             before = self.highest[i].get()

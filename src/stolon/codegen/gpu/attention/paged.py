@@ -16,9 +16,8 @@ from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import Buffer, Term
 from stolon.codegen.gpu.attention.few_queries import merged_sums
 from stolon.codegen.gpu.attention.softmax import highest_of, score_operand, weight
-from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
-from stolon.codegen.gpu.point import ThreadPoint
+from stolon.codegen.gpu.point import ThreadEpilogue, ThreadPoint
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.contractions import stepped
 from stolon.codegen.schedule.schedule import Schedule

@@ -18,7 +18,7 @@ def blas_matmul(schedule: Schedule, a: Lazy, b: Lazy) -> Buffer | None:
     count, columns = product(batch), b.shape[-1]
     sides = [typical(size) for size in (rows, columns, depth)]
     is_large = min(sides) >= SHORTEST_SIDE and typical(count * rows * columns * depth) >= FEWEST_PRODUCTS
-    if not is_large or (a.dtype, b.dtype) != (F32, F32) or len(a.shape) != len(b.shape):
+    if not is_large or (a.dtype, b.dtype) != (F32, F32):
         return None
     left, right = _operand("a", a, tuple(batch)), _operand("b", b, tuple(batch))
     if left is None or right is None:

@@ -11,10 +11,10 @@ from stolon.codegen.builder.pointer import Pointer, register_dtype
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.expressions.lazy import typical
 from stolon.codegen.formats.format import is_worth_dividing
-from stolon.codegen.gpu.epilogue import ThreadEpilogue
 from stolon.codegen.gpu.kernel import GpuKernel
-from stolon.codegen.gpu.matmul.matrices import PANEL, BlockColumns, PackedColumns, TileSource
+from stolon.codegen.gpu.matmul.matrices import PANEL, Strided, TileSource
 from stolon.codegen.gpu.matmul.tiling import HELD, RegisterTile, Tiling
+from stolon.codegen.gpu.point import ThreadEpilogue
 from stolon.core.dims import Dim, Shape, ceil_div, product
 
 
@@ -115,11 +115,7 @@ def _columns_of_this_launch(
     k: GpuKernel, batch: Shape, right: TileSource, tiling: Tiling
 ) -> tuple[Index, Dim]:
     """The first, and how many tiles they take. The weights that a launch is given start at the first."""
-    if (
-        isinstance(right, PackedColumns | BlockColumns)
-        and product(batch) == 1
-        and is_worth_dividing(right.packed)
-    ):
+    if not isinstance(right, Strided) and product(batch) == 1 and is_worth_dividing(right.packed):
         first, count = k.in_pieces(right.packed, -(-typical(right.lines) // PANEL))
         return first * PANEL, count * tiling.across * (PANEL // tiling.widest)
     return 0, ceil_div(right.lines, tiling.side)

@@ -34,7 +34,8 @@ class Strided:
 
     @property
     def lies_along_depth(self) -> bool:
-        return _lies_along_depth(self.data)
+        across, along = self.data.access.strides[-2:]
+        return along != 0 and (across == 0 or abs(typical(along)) <= abs(typical(across)))
 
     def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         access, exists = self.data.access, k.within(number, self.lines)
@@ -45,7 +46,7 @@ class Strided:
 
 
 @dataclass(frozen=True)
-class Patches:
+class Patches(Strided):
     """A convolution's rows. Each is what the window covers for one output pixel, tap by tap."""
 
     data: Lazy  # [groups, images, *spatial, channels]
@@ -58,10 +59,6 @@ class Patches:
     @property
     def depth(self) -> Dim:
         return math.prod(self.window.sizes) * self.data.shape[-1]
-
-    @property
-    def lies_along_depth(self) -> bool:
-        return _lies_along_depth(self.data)
 
     def line(self, k: GpuKernel, batch: Sequence[Index], number: Reg) -> Line:
         access, (_, _, *spatial, channels) = self.data.access, self.data.shape
@@ -141,9 +138,4 @@ class BlockColumns:
 
 # `line` works out what does not depend on the depth. `lies_along_depth` tells whether neighbouring threads
 # should read along a line, rather than across lines.
-TileSource = Strided | Patches | PackedColumns | BlockColumns
-
-
-def _lies_along_depth(data: Lazy) -> bool:
-    across, along = data.access.strides[-2:]
-    return along != 0 and (across == 0 or abs(typical(along)) <= abs(typical(across)))
+TileSource = Strided | PackedColumns | BlockColumns
