@@ -192,11 +192,9 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
         groups.append((before[i:left], after[j:right]))
         i, j = left, right
     if any(_span(old, a) != _span(new, b) for a, b in groups) or i < len(before) or j < len(after):
-        if (
-            len(before) == len(after)
-            and sum(old[a] != new[b] for a, b in zip(before, after, strict=True)) == 1
-        ):
-            return [([a], [b]) for a, b in zip(before, after, strict=True)]  # one size under another name
+        pairs = list(zip(before, after, strict=False))
+        if len(before) == len(after) and sum(old[a] != new[b] for a, b in pairs) == 1:
+            return [([a], [b]) for a, b in pairs]  # one size under another name
         return [(before, after)]
     return groups
 

@@ -20,10 +20,10 @@ def write_in_place(
 ) -> tuple[list[Part], tuple[Donation, ...]]:
     """The parts rearranged, and the graph's donations. State lies on `device`."""
     slots, in_place = [output.slot for output in outputs], set()
+    own = [(state, output) for state, output in graph.donations if slots.index(slots[output]) == output]
     given = symbols_in(*(size for value in graph.inputs for size in value.shape))
     # A capacity must be checked before anything is written, so sizes that depend on data rule out both ways.
     if all(symbols_in(*outputs[output].shape) <= given for _, output in graph.donations):
-        own = [(state, output) for state, output in graph.donations if slots.index(slots[output]) == output]
         for state, output in own:
             if _appends(graph, state, output) and _drop_first_write(parts, slots[output], device):
                 in_place.add(slots[output])
@@ -31,10 +31,8 @@ def write_in_place(
         last = _last_segment(parts, states, slots, device)
         in_place.update(slot for launch in last.launches for slot in launch.writes)
         parts = [part for part in (*parts, last) if not isinstance(part, OpenSegment) or part.launches]
-    return parts, tuple(
-        Donation(state, output, slots[output] in in_place and slots.index(slots[output]) == output)
-        for state, output in graph.donations
-    )
+    written = {output for _, output in own if slots[output] in in_place}
+    return parts, tuple(Donation(state, output, output in written) for state, output in graph.donations)
 
 
 def _appends(graph: Graph, state: int, output: int) -> bool:

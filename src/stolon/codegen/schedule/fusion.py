@@ -16,6 +16,7 @@ MOST_REPEATED = 40  # instructions for a vector; fetching one from memory takes 
 LONG_ROW = 8192  # as of a vocabulary's logits
 FEWEST_TAPS, FEWEST_CHANNELS = 4, 4  # that repay a copy of an image
 
+_FUSIBLE = (Kind.ELEMENTWISE, Kind.VIEW)
 _Counts = dict[Value, int]
 
 
@@ -28,11 +29,11 @@ class Fusion:
 
 
 def plan_fusion(graph: Graph) -> Fusion:
-    lives = _lives(graph)
+    born, dies, needs_memory = _lives(graph)
     stored = _roots(graph, through_reductions=True)
     swept = _roots(graph, through_reductions=False) - stored
     return Fusion(
-        stored - _recomputed(graph, stored, *lives) | _summaries(graph, *lives[:2]),
+        stored - _recomputed(graph, stored, born, dies, needs_memory) | _summaries(graph, born, dies),
         swept,
         _layouts(graph),
         _sampled(graph) | _gathered_into_outputs(graph),
@@ -75,7 +76,7 @@ def _recomputed(
     ingredients: dict[Value, set[Value]] = {}  # what an unstored value is made from, back to stored ones
     found: set[Value] = set()
     for node in graph.nodes:
-        if node.primitive.kind not in (Kind.ELEMENTWISE, Kind.VIEW):
+        if node.primitive.kind not in _FUSIBLE:
             continue
         value = node.output
         parts = {part for x in node.inputs for part in ingredients.get(x, {x})}
@@ -104,9 +105,7 @@ def _summaries(graph: Graph, born: _Counts, dies: _Counts) -> set[Value]:
                 if x.array is None
             )
         else:
-            holds = node.primitive.kind in (Kind.ELEMENTWISE, Kind.VIEW) and not holding.isdisjoint(
-                node.inputs
-            )
+            holds = node.primitive.kind in _FUSIBLE and not holding.isdisjoint(node.inputs)
         if holds:
             (found if dies[node.output] > born[node.output] else holding).add(node.output)
     return found
@@ -167,4 +166,4 @@ def _is_inlined(node: Node, position: int, through_reductions: bool) -> bool:
         return position > 0
     if node.op == "reduce":
         return through_reductions
-    return node.primitive.kind in (Kind.ELEMENTWISE, Kind.VIEW)
+    return node.primitive.kind in _FUSIBLE

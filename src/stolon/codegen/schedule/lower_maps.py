@@ -24,6 +24,7 @@ from stolon.codegen.schedule.schedule import Schedule, TableLookup
 from stolon.core.dims import Dim, Shape, bounds, product
 from stolon.core.dtypes import BOOL, I64, U8, Array, DType, is_float, is_native
 from stolon.ir.graph import Node
+from stolon.ir.ops import resized
 from stolon.ir.primitive import joint_shape
 from stolon.program.program import CPU, LOOKUP
 from stolon.storage import pieces
@@ -137,9 +138,7 @@ def view(schedule: Schedule, node: Node, value: Lazy) -> Lazy:
 
 def reduce(schedule: Schedule, value: Lazy, *, combine: str, axes: tuple[int, ...]) -> Lazy:
     if line := _outer_lines(schedule, value, axes):
-        value = reduce(
-            schedule, value, combine=combine, axes=tuple(axis for axis in axes if axis not in line)
-        )
+        value = reduce(schedule, value, combine=combine, axes=tuple(x for x in axes if x not in line))
         return reduce(schedule, schedule.store(value), combine=combine, axes=line)
     sweep = tuple((axis, value.shape[axis]) for axis in axes)
     if value.sweep not in ((), sweep) or schedule.awaited(value):
@@ -236,8 +235,7 @@ def cumulate(schedule: Schedule, value: Lazy, *, combine: str, axis: int) -> Laz
 
 def concat(schedule: Schedule, *parts: Lazy, axis: int, order: list[int] | None = None) -> Lazy:
     """Each part is computed straight into its place."""
-    length = sum(part.shape[axis] for part in parts)
-    shape = (*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :])
+    shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     order = order or max(parts, key=lambda part: typical(part.shape[axis])).natural_order()
     result = Lazy.empty(parts[0].dtype, shape, order)
     start: Dim = 0

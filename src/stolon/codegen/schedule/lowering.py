@@ -95,9 +95,7 @@ def _walk_body(
 def _call_host(schedule: Schedule, node: Node, operands: Sequence[Lazy]) -> list[Lazy]:
     results = [Lazy.empty(value.dtype, value.shape) for value in node.outputs]
     dense = [schedule.dense(operand) for operand in operands]
-    schedule.steps.append(
-        HostStep(node, dense, [result.buffer for result in results], schedule.backend.device)
-    )
+    schedule.steps.append(HostStep(node, dense, [x.buffer for x in results], schedule.backend.device))
     return results
 
 

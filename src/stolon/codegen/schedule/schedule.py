@@ -196,10 +196,8 @@ class Schedule:
                 (old for old, _ in reshape_groups(value.shape, shape) if old),
                 key=lambda old: natural.index(old[-1]),
             )
-            order = [axis for axis, size in enumerate(value.shape) if size == 1] + [
-                axis for old in groups for axis in old
-            ]
-            viewed = self.arrange(value, order).reshape(shape)
+            ones = [axis for axis, size in enumerate(value.shape) if size == 1]
+            viewed = self.arrange(value, [*ones, *itertools.chain(*groups)]).reshape(shape)
         assert viewed is not None
         return viewed
 
