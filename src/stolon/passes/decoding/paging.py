@@ -1,6 +1,5 @@
 """From a decoder's graph for one token to one for any tokens of any sequences, with a cache in pages."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -167,7 +166,8 @@ def _batched(graph: Graph) -> Graph:
 
     every = TokenBatch(positions, length, shared)
     every.rows = {token: ops.unsqueeze(ids, 1, 2), owner: ops.unsqueeze(owners, 1)}
-    for_caches = _with_ancestors(graph, (x for x in graph.nodes if x.op == "append_to_pages"))
+    appended = [node.output for node in graph.nodes if node.op == "append_to_pages"]
+    for_caches = set(token.builder.finish(appended).nodes)
     for node in filter(for_caches.__contains__, graph.nodes):
         every.add(node)
     chosen = TokenBatch(ops.gather(positions, wanted), length, shared)
@@ -176,11 +176,3 @@ def _batched(graph: Graph) -> Graph:
             chosen.rows[x] = every[x] if every[x].shape[0] == 1 else ops.gather(every[x], wanted)
         chosen.add(node)
     return builder.finish([ops.broadcast_to(chosen[logits], (*wanted.shape, *logits.shape))])
-
-
-def _with_ancestors(graph: Graph, nodes: Iterable[Node]) -> set[Node]:
-    found = set(nodes)
-    for node in reversed(graph.nodes):
-        if node in found:
-            found.update(x.node for x in node.inputs)
-    return found
