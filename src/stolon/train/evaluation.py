@@ -7,7 +7,7 @@ import numpy as np
 
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
-from stolon.train.data.batches import Batch
+from stolon.train.problem import Batch
 from stolon.train.stepper import Stepper
 
 

@@ -25,7 +25,7 @@ MOST_REPLAYED = 32  # batches, to estimate the running statistics that a checkpo
 
 class Loop:
     def __init__(self, stepper: Stepper, group: RankGroup | None, digest: Callable[[], str]) -> None:
-        self.problem, self.stepper, self.group, self._digest = stepper.problem, stepper, group, digest
+        self._problem, self.stepper, self.group, self._digest = stepper.problem, stepper, group, digest
         self._run = uuid.uuid4().hex
         self.place = 0  # the steps that the last `fit` has taken, those before a resume included
         self._finished = 0  # the trainer's steps when a `fit` last ran out of batches
@@ -42,7 +42,7 @@ class Loop:
         def restore() -> Snapshot:
             saved = restore_latest(resume, self.snapshot(), self._finished)
             stepper.restore(saved)
-            if self.problem.norms and not saved.arrays[STATISTICS]:
+            if self._problem.norms and not saved.arrays[STATISTICS]:
                 self._to_replay = MOST_REPLAYED
             return saved
 
@@ -84,16 +84,16 @@ class Loop:
             seed=stepper.seed,
             place=self.place,
             places=" ".join(map(str, self.group.places)) if self.group else "",
-            since=self.problem.since,
-            adapters=f"rank={lora.rank}, alpha={lora.alpha}" if (lora := self.problem.lora) else "",
+            since=self._problem.since,
+            adapters=f"rank={lora.rank}, alpha={lora.alpha}" if (lora := self._problem.lora) else "",
         )
 
     def _prepare(self, batch: Any) -> tuple[int, Callable[[], Any]]:
         if isinstance(batch, BatchMarker):
             return 0, lambda: batch
         form, arrays = fed = self.stepper.reader.read(batch)
-        executor = self.stepper.runners[form]
-        claim = executor.make_room((self.stepper.inputs(fed), ()), arrays, never, self.problem)
+        executor = self.stepper.executor_of(form)
+        claim = executor.make_room((self.stepper.inputs(fed), ()), arrays, never, self._problem)
         nbytes = sum(x.nbytes for x in arrays)
         return nbytes, lambda: fed._replace(arrays=executor.upload(dict(enumerate(arrays)), claim))
 

@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stolon.core.dtypes import F32, F64, Array, is_float
+from stolon.core.dtypes import F32, F64, I64, Array, is_float
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
 from stolon.frontend.model_file import ModelFile, dtype_of
 from stolon.program.decoding import LOGITS, paired_caches
-from stolon.program.objective import EditedModel
+from stolon.program.objective import EditedModel, Loss, Objective
 from stolon.runtime.calls.destinations import position_of
+from stolon.runtime.calls.feeds import Feeder
 from stolon.storage.pieces import release
 from stolon.storage.source import Source
 from stolon.train.checks import check_globs
@@ -26,7 +28,11 @@ from stolon.train.model.parameters import select
 from stolon.train.model.products import compute_in_floats
 from stolon.train.state import VERSION
 
-LossFunction = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
+ENTROPY = Port("the seed and the step", I64, (2,))
+SHARE = "the share of the joined batch"
+
+Batch = Mapping[str, Any]
+LossFunction = Callable[[Mapping[str, Any], Batch], Any]
 
 
 class TrainingTask(NamedTuple):
@@ -38,6 +44,7 @@ class TrainingTask(NamedTuple):
     trainable: str | Sequence[str] | None = None
     lora: LoRA | None = None
     seed: int = 0
+    is_part: bool = False  # whether each batch is one rank's part of a larger one
 
 
 class Problem:
@@ -62,7 +69,7 @@ class Problem:
         self.adapters = add_adapters(file, task.lora, task.seed) if task.lora else []
         added = {name for adapter in self.adapters for name in (adapter.down, adapter.up)}
         self.names, self.conditional, self.norms = select(file, outputs, globs, fixed, added)
-        self.model = self.training_model = self.edited(file)  # the first is for export
+        self.model = self._training_model = self._edited(file)  # the first is for export
         initializers = {tensor.name: tensor for tensor in file.proto.graph.initializer}
         tensors = [initializers[name] for name in self.names]
         names = (name for norm in self.norms for name in (norm.mean, norm.variance))
@@ -70,16 +77,31 @@ class Problem:
         self.dtypes = {tensor.name: dtype_of(tensor.data_type) for tensor in tensors}
         self.dtype = F64 if F64 in self.dtypes.values() else F32  # small updates would vanish in a half float
         self.parameters = tuple(Port(tensor.name, self.dtype, tuple(tensor.dims)) for tensor in tensors)
+        self._share = Port(SHARE, self.dtype, ()) if task.is_part else None
         self.backward_order = _backward_order(file, list(self.names))
         if task.lora and compute_in_floats(Inventory(file)):
-            self.training_model = self.edited(file)
+            self._training_model = self._edited(file)
 
     @cached_property
     def inference_model(self) -> EditedModel | None:
         file = ModelFile(self.source, edited=self.model)
-        return self.edited(file) if switch_to_inference(file.proto) else self.model
+        return self._edited(file) if switch_to_inference(file.proto) else self.model
 
-    def edited(self, file: ModelFile) -> EditedModel | None:
+    def objective(
+        self,
+        loss: Loss | None,
+        outputs: tuple[str, ...],
+        feeds: tuple[Port, ...],
+        targets: tuple[Port, ...] = (),
+    ) -> Objective:
+        normalised = tuple((norm.x, len(self.statistics[norm.mean])) for norm in self.norms)
+        details = self.parameters, self._share, normalised, self._training_model
+        return Objective(loss, outputs, feeds, targets, ENTROPY, *details)
+
+    def feeder(self, ports: tuple[Port, ...]) -> Feeder:
+        return Feeder(replace(self.signature, inputs=ports, overridable=()))
+
+    def _edited(self, file: ModelFile) -> EditedModel | None:
         digest = _digest(content := file.proto.SerializeToString())
         return None if digest == self._original else EditedModel(content, digest)
 

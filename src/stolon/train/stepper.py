@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,18 @@ import numpy as np
 from stolon.backends.arrays import assign, overlap
 from stolon.core.dtypes import I64, Array
 from stolon.core.errors import StolonError
+from stolon.loading.linking import link
 from stolon.loading.programs import Programs
 from stolon.memory.pool import paged
 from stolon.runtime.calls.executor import Wanted
+from stolon.runtime.calls.local import LocalExecutor
 from stolon.runtime.calls.summary import Summary
 from stolon.runtime.executor.request import PLAIN, Request
 from stolon.runtime.executor.resources import SharedResources
 from stolon.system.interrupts import deferred
-from stolon.train.data.batches import BatchReader, FedBatch
+from stolon.train.data.batches import BatchForm, BatchReader, FedBatch
 from stolon.train.optimizers import Optimizer
 from stolon.train.problem import Problem
-from stolon.train.runners import Runners
 from stolon.train.state import ACCUMULATED, GRADIENTS, ROW, SUMS, WEIGHTS, ParameterLayout, Snapshot, zeros
 from stolon.train.statistics import RunningStatistics
 from stolon.train.updates import Updates
@@ -53,9 +55,9 @@ class Stepper:
         self.groups = optimizer.divided({name: problem.names[name] for name in problem.backward_order})
         self.layout = layout = ParameterLayout(problem.parameters, [names for _, names in self.groups])
         self.statistics = RunningStatistics(problem.norms, problem.statistics, layout.dtype)
-        self.runners = Runners(programs, shared, fallback, len(layout.shapes))
+        self.executor_of = cache(partial(_linked, programs, shared, fallback, len(layout.shapes)))
         if reader.usual:
-            self.runners[reader.usual]  # so that a model which cannot be trained is refused at once
+            self.executor_of(reader.usual)  # so that a model which cannot be trained is refused at once
         self._updated = (WEIGHTS, *{state: None for own, _ in self.groups for state in own.needs()[0]})
         self.lasting = (*self._updated, *[ACCUMULATED] * (accumulate > 1))
         self._state_bytes = (len(self.lasting) + 1) * layout.nbytes
@@ -98,7 +100,7 @@ class Stepper:
     def infer(self, batch: FedBatch, wanted: Wanted = None) -> dict[str, Any]:
         """For a form that does not train."""
         self.buffer(WEIGHTS)  # a limit may have had no room for them
-        return self.runners[batch.form].run((self.inputs(batch), ()), wanted, PLAIN, None)
+        return self.executor_of(batch.form).run((self.inputs(batch), ()), wanted, PLAIN, None)
 
     def differentiate(
         self, batch: FedBatch, share: float = 1, on_finished: Callable[[Sequence[int]], None] | None = None
@@ -106,7 +108,7 @@ class Stepper:
         """Fill the buffer of gradients. Returns the loss as the objective gives it, and any moments."""
         inputs = self.inputs(batch, share)
         request = self._request._replace(on_finished=on_finished) if on_finished else self._request
-        loss, *results = self.runners[batch.form].run((inputs, ()), None, request, None).values()
+        loss, *results = self.executor_of(batch.form).run((inputs, ()), None, request, None).values()
         moments = results.pop() if self.problem.norms else None
         for result, place in zip(results, self._request.out.values(), strict=True):
             if result is not place and not overlap(result, place):  # a constant, a twin, or made elsewhere
@@ -136,7 +138,8 @@ class Stepper:
                 if not math.isfinite(norm := self._updates.norm() / pending):
                     raise self._not_finite(loss)
             clipping = 1 if self.clip_norm is None else min(1, self.clip_norm / (norm + 1e-6))
-            self._updates.prepare(self.updates, clipping / pending)
+            for group in self._updates.groups:
+                group.prepare(self.updates, clipping / pending)
         with deferred():
             if is_due:
                 self._update()
@@ -150,7 +153,7 @@ class Stepper:
 
     def summary(self, shapes: Mapping[str, Sequence[int]]) -> Summary:
         inputs = self.inputs(batch := self.reader.stand_ins(shapes))
-        step = self.runners[batch.form].summary((inputs, ()), specialise=True, reserved=self._kept_bytes)
+        step = self.executor_of(batch.form).summary((inputs, ()), specialise=True, reserved=self._kept_bytes)
         return replace(step, weight_bytes=step.weight_bytes + self._state_bytes, output_shapes={})
 
     def _update(self) -> None:
@@ -162,7 +165,8 @@ class Stepper:
             states = (self._buffers[name] for name in self._updated)
             places = (parts[name] for parts in map(self.layout.parts, states) for name in idle)
             kept = [(place, np.array(place)) for place in places]
-        self._updates.update()
+        for group in self._updates.groups:
+            group.update()
         for place, values in kept:
             assign(place, values)
         if self.accumulate > 1:
@@ -190,3 +194,13 @@ class Stepper:
             f"step {self.steps + 1}: {problem}, so the weights were left as they were. "
             "Look for NaN or infinity in the batch, or lower the learning rate"
         )
+
+
+def _linked(
+    programs: Programs, shared: SharedResources, fallback: bool, weights: int, form: BatchForm
+) -> LocalExecutor:
+    """It reads the weights, and writes any gradients, where the trainer keeps them."""
+    objective = form.objective
+    first = len(objective.inputs) - len(objective.parameters)
+    gradients_at, weights_at = range(1, 1 + weights * objective.trains), range(first, first + weights)
+    return link(programs.of_objective(objective), programs.name, shared, fallback, gradients_at, weights_at)

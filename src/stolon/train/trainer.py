@@ -25,7 +25,7 @@ from stolon.system.files import as_path
 from stolon.system.interrupts import deferred
 from stolon.train.checkpoints import latest
 from stolon.train.checks import check_range, check_whole
-from stolon.train.data.batches import Batch, BatchReader
+from stolon.train.data.batches import BatchReader
 from stolon.train.data.decoders import DecoderFeeds, FolderCopy, open_folder
 from stolon.train.data.texts import TextEncoder, padded_batch
 from stolon.train.epochs import check_batches, hooks_of, is_true, length_of, progress_bar
@@ -37,7 +37,7 @@ from stolon.train.model.adapters import LoRA
 from stolon.train.optimizers import AdamW, Optimizer
 from stolon.train.parallel.group import RankGroup
 from stolon.train.parallel.ranks import world
-from stolon.train.problem import LossFunction, Problem, TrainingTask
+from stolon.train.problem import Batch, LossFunction, Problem, TrainingTask
 from stolon.train.state import GRADIENTS, WEIGHTS
 from stolon.train.stepper import Stepper
 
@@ -96,18 +96,20 @@ class Trainer:
                 folder.model if folder else model, self._shared, placement, precision
             )
             self._folder, self._folder_copy = folder, folder and FolderCopy(folder)
-            task = TrainingTask(loss, output, target, trainable, lora, check_whole("seed", seed, 0))
+            seed = check_whole("seed", seed, 0)
+            task = TrainingTask(loss, output, target, trainable, lora, seed, is_part=bool(ranks))
             self._new_problem = partial(Problem, programs.source, task)
             self._problem = self._new_problem()
             self._decoder = DecoderFeeds.of(self._problem.signature, folder)
             programs.copy_source()  # a run is long, and its export needs the model as it was
             self._new_stepper = partial(
                 Stepper,
+                programs=programs,
                 shared=self._shared,
                 optimizer=optimizer,
                 clip_norm=None if clip_norm is None else check_range("clip_norm", clip_norm),
                 accumulate=check_whole("accumulate", accumulate, 1),
-                seed=task.seed,
+                seed=seed,
                 fallback=fallback,
                 rank=self.rank,
             )
@@ -163,9 +165,8 @@ class Trainer:
     def gradients(self, batch: Batch) -> dict[str, Array]:
         """By initializer. It changes nothing, and is for this rank's batch alone."""
         loop = self._open()
-        (loop.group.differentiate_alone if loop.group else loop.stepper.differentiate)(
-            loop.stepper.reader.read(batch)
-        )
+        differentiate = loop.group.differentiate_alone if loop.group else loop.stepper.differentiate
+        differentiate(loop.stepper.reader.read(batch))
         return self._copy_of(GRADIENTS)
 
     def step(self, batch: Batch) -> float:
@@ -261,14 +262,10 @@ class Trainer:
             stepper, problem = self._open().stepper, self._problem
             self._programs.check_unchanged()
             tensors, scratch = stepper.statistics.arrays | stepper.on_host(WEIGHTS), Scratch(Cache().folder)
-            write = partial(
-                export,
-                problem.source,
-                tensors,
-                edited=problem.model,
-                adapters=problem.adapters,
-                scratch=scratch,
-            )
+
+            def write(place: str | os.PathLike[str]) -> None:
+                export(problem.source, tensors, place, problem.model, problem.adapters, scratch)
+
             if self._folder_copy and as_path("path", path).suffix != ".onnx":
                 self._folder_copy.write(path, write)
             else:
@@ -302,9 +299,7 @@ class Trainer:
         return TextEncoder(self._folder)
 
     def _new_loop(self, problem: Problem) -> Loop:
-        stepper = self._new_stepper(
-            problem, BatchReader(problem, self._decoder, bool(self._ranks)), self._programs
-        )
+        stepper = self._new_stepper(problem, BatchReader(problem, self._decoder))
         group = RankGroup(self._ranks, stepper, self._precision) if self._ranks else None
         return Loop(stepper, group, self._programs.model_digest)
 
@@ -313,7 +308,7 @@ class Trainer:
         return scores_of(self._ranks.meet("validating", *sums).sum(axis=0) if self._ranks else sums)
 
     def _begin(self, epochs: int, resume: str | os.PathLike[str] | None, validates: bool) -> Loop:
-        since = self._open().problem.since
+        since = self._open().stepper.problem.since
         if self._ranks:
             wishes = {"wish to resume": resume is not None, "wish to validate": validates}
             self._ranks.agree("starting to fit", {"epochs": epochs, **wishes})

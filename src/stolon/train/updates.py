@@ -28,7 +28,7 @@ class Updates:
     ) -> None:
         """Each optimizer has a span of the buffers' elements."""
         self._gradients = buffers[GRADIENTS]
-        self._groups = [_GroupUpdate(optimizer, span, buffers, shared) for optimizer, span in groups]
+        self.groups = [GroupUpdate(optimizer, span, buffers, shared) for optimizer, span in groups]
         bound = partial(_bound, buffers, shared)
         self._sum_squares = bound("the norm", lambda g, _: [ops.reduce(g * g, "add", [1])], [GRADIENTS], SUMS)
         if ACCUMULATED in buffers:
@@ -42,17 +42,8 @@ class Updates:
             return math.hypot(*(math.hypot(*row.tolist()) for row in np.asarray(self._gradients)))
         return math.sqrt(squared)
 
-    def prepare(self, updates: int, scale: float) -> None:
-        """For the update that follows that many others, on gradients that are multiplied by `scale`."""
-        for group in self._groups:
-            group.prepare(updates, scale)
 
-    def update(self) -> None:
-        for group in self._groups:
-            group.update()
-
-
-class _GroupUpdate:
+class GroupUpdate:
     def __init__(
         self, optimizer: Optimizer, span: slice, buffers: Mapping[str, Array], shared: SharedResources
     ) -> None:
@@ -64,6 +55,7 @@ class _GroupUpdate:
         self.update = _bound(arrays, shared, "the update", updated, [SCALARS, GRADIENTS], WEIGHTS, *states)
 
     def prepare(self, updates: int, scale: float) -> None:
+        """For the update that follows that many others, on gradients that are multiplied by `scale`."""
         rate = self._optimizer.learning_rate(updates)
         numbers = [x(updates, rate) if callable(x) else x for x in self._coefficients]
         self._scalars[:] = -scale if self._optimizer.maximize else scale, *numbers

@@ -1,40 +1,27 @@
 """From a user's batch to the objective that suits it, and that objective's arrays."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from stolon.core.dims import symbol
 from stolon.core.dtypes import F32, F64, I64, Array
-from stolon.core.errors import InputError, ModelError
+from stolon.core.errors import InputError
 from stolon.core.ports import Port
-from stolon.frontend.lowering import lower
-from stolon.frontend.model_file import ModelFile
-from stolon.ir.primitive import Mismatch, Type
-from stolon.program.objective import Loss, Objective
-from stolon.runtime.calls.feeds import Feeder
+from stolon.program.objective import Objective
 from stolon.train.checks import as_array
-from stolon.train.data.decoders import DecoderFeeds
-from stolon.train.losses.calls import computed_type
+from stolon.train.data.decoders import IDS, DecoderFeeds
+from stolon.train.data.loss_functions import port_of, traced_objective
 from stolon.train.losses.named import IGNORED, BuiltinLoss, CrossEntropy, MeanSquaredError, OnOutput
-from stolon.train.losses.tracing import trace
-from stolon.train.problem import Problem
-
-ENTROPY = Port("the seed and the step", I64, (2,))
-SHARE = "the share of the joined batch"
-
-Batch = Mapping[str, Any]
+from stolon.train.problem import Batch, Problem
 
 
 class BatchForm:
     """What all batches with the same names and types share. Each has a program of its own."""
 
     def __init__(self, problem: Problem, objective: Objective) -> None:
-        self._problem, self.objective = problem, objective
-        self.feeder = Feeder(replace(problem.signature, inputs=objective.batch, overridable=()))
+        self._problem, self.objective, self.feeder = problem, objective, problem.feeder(objective.batch)
 
     @cached_property
     def in_inference(self) -> "BatchForm":
@@ -57,10 +44,8 @@ class FedBatch(NamedTuple):
 
 
 class BatchReader:
-    def __init__(self, problem: Problem, decoder: DecoderFeeds | None, is_part: bool) -> None:
-        """With `is_part`, each batch is one rank's part of a larger one."""
+    def __init__(self, problem: Problem, decoder: DecoderFeeds | None) -> None:
         self._problem, self._decoder = problem, decoder
-        self._share = Port(SHARE, problem.dtype, ()) if is_part else None
         self._feeds = decoder.ports if decoder else problem.signature.inputs
         self._forms: dict[Hashable, BatchForm] = {}
         self._traced: list[tuple[frozenset[str], BatchForm]] = []  # with the keys that the loss could see
@@ -102,20 +87,20 @@ class BatchReader:
             ports = problem.signature.inputs
         if ports not in self._forms:
             outputs = tuple(port.name for port in problem.signature.outputs)
-            self._forms[ports] = self._form(None, outputs, (), ports).in_inference
+            self._forms[ports] = BatchForm(problem, problem.objective(None, outputs, ports)).in_inference
         return FedBatch(self._forms[ports], self._forms[ports].feeder.next_inputs(feeds)[0])
 
     def stand_ins(self, shapes: Mapping[str, Sequence[int]]) -> FedBatch:
         """Until a function has seen a batch, its own arrays are taken to be floats."""
         if (form := self._first_form()) is None:
             known = {port.name: shapes[port.name] for port in self._feeds if port.name in shapes}
-            feeder = Feeder(replace(self._problem.signature, inputs=self._feeds, overridable=()))
+            feeder = self._problem.feeder(self._feeds)
             batch = {name: np.broadcast_to(np.float32(), shape) for name, shape in shapes.items()}
             batch |= zip((port.name for port in self._feeds), feeder.stand_ins(known)[0], strict=True)
             form = self._function_form(batch)
         arrays = form.feeder.stand_ins(shapes)[0]
         if self.usual and form.objective.targets and self._decoder and self._problem.target not in shapes:
-            ids = next(x for port, x in zip(self._feeds, arrays, strict=False) if port.name == "input_ids")
+            ids = next(x for port, x in zip(self._feeds, arrays, strict=False) if port.name == IDS)
             arrays[-1] = np.broadcast_to(arrays[-1].flat[:1], ids.shape)
         return FedBatch(form, arrays)
 
@@ -142,27 +127,19 @@ class BatchReader:
     def _first_form(self) -> BatchForm | None:
         return self.usual or next((form for _, form in self._traced), None)
 
-    def _form(
-        self, loss: Loss | None, outputs: tuple[str, ...], targets: tuple[Port, ...], feeds: tuple[Port, ...]
-    ) -> BatchForm:
-        problem = self._problem
-        normalised = tuple((norm.x, len(problem.statistics[norm.mean])) for norm in problem.norms)
-        details = problem.parameters, self._share, normalised, problem.training_model
-        return BatchForm(problem, Objective(loss, outputs, feeds, targets, ENTROPY, *details))
-
     def _builtin_form(self, is_soft: bool) -> BatchForm:
         """A target's sizes are left free, so that the loss reports a mismatch in its own words."""
         if is_soft not in self._forms:
-            loss, (output,) = self._problem.loss, self._problem.outputs
+            problem = self._problem
+            loss, (output,) = problem.loss, problem.outputs
             assert not callable(loss)
             free = None if output.shape is None else (None,) * len(output.shape)
-            target = Port(self._problem.target, F64 if output.dtype == F64 else F32, free)
+            target = Port(problem.target, F64 if output.dtype == F64 else F32, free)
             if isinstance(loss, CrossEntropy) and not is_soft:
                 target = Port(target.name, I64, free and free[:-1])
             targets = (target,) if loss else ()
-            self._forms[is_soft] = self._form(
-                OnOutput(loss, output.name), (output.name,), targets, self._feeds
-            )
+            objective = problem.objective(OnOutput(loss, output.name), (output.name,), self._feeds, targets)
+            self._forms[is_soft] = BatchForm(problem, objective)
         return self._forms[is_soft]
 
     def _holds_probabilities(self, target: Array) -> bool:
@@ -173,62 +150,13 @@ class BatchReader:
     def _function_form(self, batch: Batch) -> BatchForm:
         """The function is traced again only for other keys, or for arrays of another kind."""
         problem, keys = self._problem, frozenset(name for name, x in batch.items() if x is not None)
-
-        def port_of(name: str) -> Port:
-            """A later axis of size 1 is one that the loss may squeeze."""
-            array = as_array(name, batch[name])
-            try:
-                dtype = computed_type(array.dtype, problem.dtype)
-            except Mismatch as error:
-                raise InputError(f"the batch's {name!r}: {error}") from error
-            return Port(name, dtype, tuple(1 if i and n == 1 else None for i, n in enumerate(array.shape)))
-
         for seen, form in self._traced:
-            if seen == keys and all(port == port_of(port.name) for port in form.objective.targets):
+            targets = form.objective.targets
+            if seen == keys and all(port == port_of(batch, port.name, problem.dtype) for port in targets):
                 return form
-        assert callable(problem.loss)
-        feeds = {port.name: port for port in self._feeds}
-        Feeder(replace(problem.signature, inputs=self._feeds)).check(
-            {x: batch[x] for x in keys & feeds.keys()}
-        )
-
-        def type_of(name: str) -> Type:
-            port = feeds.get(name)
-            return _symbolic(port if port and port.shape is not None else port_of(name))
-
-        arrays = {name: partial(type_of, name) for name in batch if name in keys}
-        loss = trace(problem.loss, self._output_types(batch), arrays, problem.dtype, list(feeds))
-        if set(trained := [port.name for port in problem.outputs]).isdisjoint(loss.outputs):
-            raise InputError(
-                f"the loss reads {list(loss.outputs)}, but the weights behind {trained} are trained"
-            )
-        targets = tuple(map(port_of, loss.batch[len(feeds) :]))
-        self._traced.append((keys, self._form(loss, loss.outputs, targets, self._feeds)))
-        return self._traced[-1][1]
-
-    def _output_types(self, batch: Batch) -> dict[str, Callable[[], Type]]:
-        """As lowering finds them, since exporters often declare a size as free that is not."""
-        problem = self._problem
-        ports = [port for port in problem.signature.outputs if not port.is_boxed]
-        objective = self._form(None, tuple(port.name for port in ports), (), self._feeds).objective
-        ranks = {f"in{i}.rank": np.ndim(batch[x.name]) for i, x in enumerate(self._feeds) if x.shape is None}
-        file = ModelFile(problem.source, edited=objective.model)
-        found = lower(file, objective.feeds, ranks, objective=objective).outputs
-        types = [Type(x.dtype, x.shape) for x in found or ()]
-
-        def type_of(position: int) -> Type:
-            if not types and ports[position].shape is None:
-                raise ModelError(
-                    f"a loss function needs the rank of {ports[position].name!r}: declare its shape"
-                )
-            return types[position] if types else _symbolic(ports[position])
-
-        return {port.name: partial(type_of, position) for position, port in enumerate(ports)}
-
-
-def _symbolic(port: Port) -> Type:
-    sizes = enumerate(port.shape or ())
-    return Type(port.dtype, tuple(n if isinstance(n, int) else symbol(f"{port.name}.{i}") for i, n in sizes))
+        form = BatchForm(problem, traced_objective(problem, self._feeds, batch))
+        self._traced.append((keys, form))
+        return form
 
 
 def _as_target(port: Port, target: Array) -> Array:

@@ -41,9 +41,8 @@ class TextEncoder:
             case [*messages] | {"messages": [*messages]}:
                 ids, spans = self._chat(messages, 0)
             case _:
-                given = (
-                    f"the keys {list(example)}" if isinstance(example, Mapping) else type(example).__name__
-                )
+                is_dict = isinstance(example, Mapping)
+                given = f"the keys {list(example)}" if is_dict else type(example).__name__
                 raise InputError(f"an example is {_FORMS}, not {given}")
         labels = np.full(len(ids), IGNORED)
         for span in spans:
@@ -54,11 +53,8 @@ class TextEncoder:
                 f"it has {len(text.ids)} tokens, and the model takes {self._context}: set a maximum length"
             )
         if (text.labels[1:] == IGNORED).all():
-            cause = (
-                "its first reply starts past the maximum length"
-                if len(ids) > len(text.ids)
-                else "it is empty"
-            )
+            is_cut = len(ids) > len(text.ids)
+            cause = "its first reply starts past the maximum length" if is_cut else "it is empty"
             raise InputError(f"it has nothing to learn: {cause}")
         return text
 
@@ -87,11 +83,8 @@ def padded_batch(texts: Sequence[TokenizedText]) -> dict[str, Array]:
     shape = len(texts), max(len(text.ids) for text in texts)
     batch = {IDS: np.zeros(shape, I64), MASK: np.zeros(shape, I64), LABELS: np.full(shape, IGNORED, I64)}
     for row, (ids, labels) in enumerate(texts):
-        batch[IDS][row, : len(ids)], batch[MASK][row, : len(ids)], batch[LABELS][row, : len(ids)] = (
-            ids,
-            1,
-            labels,
-        )
+        for name, values in ((IDS, ids), (MASK, 1), (LABELS, labels)):
+            batch[name][row, : len(ids)] = values
     return batch
 
 

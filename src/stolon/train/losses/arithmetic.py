@@ -92,10 +92,6 @@ def _round(a: Value, decimals: int = 0) -> Value:
     return ops.cast(ops.apply("round", floating(a) * 10.0**decimals) / 10.0**decimals, a.dtype)
 
 
-def _astype(x: Value, dtype: DType, copy: bool = True) -> Value:
-    return truth(x) if dtype == BOOL else ops.cast(x, dtype)
-
-
 def _einsum(subscripts: str, *operands: Value, optimize: Any = False) -> Value:
     expect(isinstance(subscripts, str), "einsum needs its subscripts as text")
     return contracted(promoted(*operands, least=F32), subscripts)
@@ -178,7 +174,6 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": _where,
     "clip": _clip,
     "nan_to_num": _nan_to_num,
-    "astype": _astype,
     "matmul": _on(F32, ops.matmul),
     "dot": _dot,
     "inner": _inner,

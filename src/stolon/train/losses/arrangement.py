@@ -35,9 +35,8 @@ def _full(shape: Any, fill_value: Value, dtype: DType | None = None) -> Value:
 
 
 def _full_like(a: Value, fill_value: Value, dtype: DType | None = None, *, shape: Any = None) -> Value:
-    return ops.broadcast_to(
-        _array(fill_value, dtype or a.dtype), a.shape if shape is None else as_shape(shape)
-    )
+    fill = _array(fill_value, dtype or a.dtype)
+    return ops.broadcast_to(fill, a.shape if shape is None else as_shape(shape))
 
 
 def _filled(fill: int, builder: Builder, shape: Any, dtype: DType | None = None) -> Value:
@@ -247,6 +246,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_VIEWS,
     "size_of": _size_of,
     "array": _array,
+    "astype": _array,
     "copy": _array,
     "flatten": raveled,
     "full": _full,

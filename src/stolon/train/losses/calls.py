@@ -39,7 +39,6 @@ def call(
         Value | None: lambda x: None if x is None else tensor(x),
         Sequence[Value]: lambda xs: [*map(tensor, xs)],
         DType | None: lambda x: None if x is None else computed_type(np.dtype(x), real),
-        DType: lambda x: computed_type(np.dtype(x), real),
     }
     keywords = {key: x for key, x in keywords.items() if key != "device" and (key != "order" or x != "C")}
     signature = inspect.signature(function)

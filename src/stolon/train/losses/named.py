@@ -94,10 +94,8 @@ class CrossEntropy(BuiltinLoss):
         return Mean(_sum(ops.where(ignored, 0, losses)), _sum(counted), hits)
 
     def _of_probabilities(self, logits: Value, target: Value) -> Mean:
-        (shifted, log_sum), classes = (
-            _normalised(logits),
-            logits.builder.value(logits.shape[-1], logits.dtype),
-        )
+        shifted, log_sum = _normalised(logits)
+        classes = logits.builder.value(logits.shape[-1], logits.dtype)
         shares = target * (1 - self.label_smoothing) + self.label_smoothing / classes
         losses = ops.where(ops.equal(shares, 0), 0, log_sum - shifted) * shares * (self._weights(logits) or 1)
         is_right = ops.equal(position_of(logits, "max", -1), position_of(target, "max", -1))

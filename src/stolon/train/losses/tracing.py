@@ -100,7 +100,7 @@ def trace(
         if tape.refusal is None or error is tape.refusal:
             raise
         raise tape.refusal from error  # NumPy puts errors of its own in place of some
-    name = getattr(function, "__name__", type(function).__name__)
+    name = function_name(function)
     if not isinstance(result, TracedArray) or not any(is_output for is_output, _ in tape.reads):
         raise InputError(f"the loss {name} must return a number that depends on the outputs, not {result!r}")
     if product(result.value.shape) != 1 or not is_float(result.dtype):
@@ -110,6 +110,10 @@ def trace(
     targets = (name for is_output, name in tape.reads if not is_output and name not in feeds)
     digest, reads = hashlib.sha256(calls).hexdigest(), tuple(tape.reads)
     return TracedLoss(name, digest, real, reads, tape.calls, result.slot, read, (*feeds, *targets))
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
 
 class _Tape:
@@ -200,12 +204,9 @@ class TracedArray(NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        sizes = (
-            self._tape.record("size_of", self, axis, _fixed(n)) for axis, n in enumerate(self.value.shape)
-        )
-        return tuple(
-            free if _fixed(n) is None else n for n, free in zip(self.value.shape, sizes, strict=True)
-        )
+        fixed = [n if isinstance(n, int) else None for n in self.value.shape]
+        traced = [self._tape.record("size_of", self, axis, n) for axis, n in enumerate(fixed)]
+        return tuple(free if n is None else n for n, free in zip(fixed, traced, strict=True))
 
     @property
     def size(self) -> Any:
@@ -232,12 +233,9 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Callable[..., Any], _: object, given: Any, keywords: Any) -> Any:
         if function in (np.shape, np.ndim, np.size):
-            axis = keywords.get("axis", (*given, None)[1])
-            return (
-                getattr(self, function.__name__)
-                if axis is None
-                else product(self.shape[i] for i in np.ravel(axis))
-            )
+            if (axis := keywords.get("axis", (*given, None)[1])) is None:
+                return getattr(self, function.__name__)
+            return product(self.shape[i] for i in np.ravel(axis))
         if function in (np.linalg.trace, np.linalg.diagonal):  # their namesakes take the first two axes
             keywords = keywords | {"axis1": -2, "axis2": -1}
         return self._tape.record(function.__name__, *given, **keywords)
@@ -308,10 +306,6 @@ def _frozen(x: Any) -> Any:
 
 def _content(x: Any) -> Any:
     return (x.dtype, x.shape, hashlib.sha256(x.tobytes()).digest()) if isinstance(x, np.ndarray) else x
-
-
-def _fixed(size: object) -> int | None:
-    return size if isinstance(size, int) else None
 
 
 def _users_line() -> tuple[str, str | None]:

@@ -93,12 +93,8 @@ def _adapter(
         after.setdefault(place, []).append(make_node(operator, operands, [name], name))
         return name
 
-    down, up, factor, bound = (
-        named("lora_A.weight"),
-        named("lora_B.weight"),
-        named("lora_scale"),
-        inputs**-0.5,
-    )
+    down, up, factor = map(named, ("lora_A.weight", "lora_B.weight", "lora_scale"))
+    bound = inputs**-0.5
     add_parameter(inventory, down, random.uniform(-bound, bound, (lora.rank, inputs)).astype(first.dtype))
     add_parameter(inventory, up, np.zeros((outputs, lora.rank), first.dtype))
     scale = lora.alpha / lora.rank

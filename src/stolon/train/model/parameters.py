@@ -21,9 +21,7 @@ class Selection(NamedTuple):
     """By the names of the main graph's initializers, once the model has been edited."""
 
     weights: dict[str, list[str]]  # with all the names that a glob may match
-    conditional: list[
-        str
-    ]  # the weights that a step may not use: those of a subgraph, or of only some outputs
+    conditional: list[str]  # the weights that a step may not use: a subgraph's, or those of only some outputs
     norms: list[Norm]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import onnx
-from onnx.helper import get_attribute_value, make_node
+from onnx.helper import get_attribute_value, make_node, make_tensor
 
 from stolon.core.dtypes import F32, DType
 from stolon.frontend.model_file import dtype_of
@@ -14,8 +14,9 @@ from stolon.train.model.names import module_path
 
 _FLOAT = ("MatMul", "Gemm", "FusedMatMul")
 _PACKED = ("MatMulNBits", "MatMulBnb4")
+_CONVERSIONS = ("Cast", "DequantizeLinear", "QuantizeLinear")
 _HUGE = 1e30
-_NO_AXES = onnx.helper.make_tensor("", onnx.TensorProto.INT64, [0], [])
+_NO_AXES = make_tensor("", onnx.TensorProto.INT64, [0], [])
 
 
 class LinearLayer(NamedTuple):
@@ -108,9 +109,7 @@ def _clipped(inventory: Inventory, quantiser: onnx.NodeProto, node: onnx.NodePro
     is_single = all(name in inventory.stored and not inventory.stored[name].dims for name in node.input[1:])
     shape = emit("Constant", value=_NO_AXES) if is_single else emit("Shape", x)
     for operator, end in (("Max", -_HUGE), ("Min", _HUGE)):
-        far = emit(
-            "ConstantOfShape", shape, value=onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [1], [end])
-        )
+        far = emit("ConstantOfShape", shape, value=make_tensor("", onnx.TensorProto.FLOAT, [1], [end]))
         levels = emit("QuantizeLinear", far, *quantiser.input[1:], like=quantiser)
         x = emit(operator, x, emit("DequantizeLinear", levels, *node.input[1:], like=node))
     nodes[-1].output[0] = result
@@ -143,17 +142,12 @@ def _only_reader(inventory: Inventory, node: onnx.NodeProto, operator: str) -> o
 
 def _float_matrix(inventory: Inventory, node: onnx.NodeProto) -> tuple[tuple[int, ...], DType] | None:
     """The shape and the type of a right side that is stored, perhaps in another type."""
-    if node.op_type == "FusedMatMul" and any(
-        x.i for x in node.attribute if x.name.startswith(("transA", "transBa"))
-    ):
+    is_rearranged = any(x.i for x in node.attribute if x.name.startswith(("transA", "transBa")))
+    if node.op_type == "FusedMatMul" and is_rearranged:
         return None
     (*_, name), is_transposed = path_to_weight(inventory, node)
     code = 0
-    while (source := inventory.producers.get(name)) and source.op_type in (
-        "Cast",
-        "DequantizeLinear",
-        "QuantizeLinear",
-    ):
+    while (source := inventory.producers.get(name)) and source.op_type in _CONVERSIONS:
         settings, scale = _settings(source), inventory.stored.get("".join(source.input[1:2]))
         code = code or settings.get("to") or settings.get("output_dtype") or (scale.data_type if scale else 0)
         (*_, name), is_transposed = _views(inventory, source.input[0], is_transposed)

@@ -10,6 +10,7 @@ from stolon.backends.arrays import assign
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 from stolon.train.data.batches import FedBatch
+from stolon.train.losses.tracing import function_name
 from stolon.train.parallel.buckets import Reduction
 from stolon.train.parallel.ranks import Ranks
 from stolon.train.state import GRADIENTS, WEIGHTS, Snapshot
@@ -29,16 +30,13 @@ class RankGroup:
         self._is_on_gpu = not isinstance(gradients, np.ndarray)
         self._on_host = np.empty(gradients.shape, gradients.dtype) if self._is_on_gpu else gradients
         self.places = np.zeros(ranks.count, int)  # the batches and ends of epochs that each has passed
+        loss = problem.loss
         options = {
             "model": problem.fingerprint(),
-            "loss": getattr(problem.loss, "__name__", type(problem.loss).__name__)
-            if callable(problem.loss)
-            else problem.loss,
+            "loss": function_name(loss) if callable(loss) else loss,
             "output": [port.name for port in problem.outputs],
             "trainable": list(problem.dtypes),
-            "optimizer": [
-                replace(own, lr=0) for own, _ in stepper.groups
-            ],  # the rates are compared at each step
+            "optimizer": [replace(own, lr=0) for own, _ in stepper.groups],  # each step compares the rates
             "groups": [len(names) for _, names in stepper.groups],
             "clip_norm": stepper.clip_norm,
             "accumulate": stepper.accumulate,
