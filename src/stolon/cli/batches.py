@@ -1,6 +1,6 @@
 """Streams input files through a model along axis 0, and joins the outputs on disk."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from stolon.cli.feeds import InputFile
 from stolon.cli.saving import Spool, spooling
 from stolon.cli.terminal import note, progress
 from stolon.core.errors import InputError
+from stolon.core.ports import Port
 
 Inputs = Mapping[str, InputFile]
 
@@ -19,13 +20,8 @@ def run_in_batches(
     split = _batched_inputs(model, inputs, whole)
     rows = _count_rows(split)
     full_batches, rest = divmod(rows, batch_size)
-    fixed = {name: size for name in split if isinstance(size := _leading_size(model, name), int)}
-    for name, size in fixed.items():
-        if batch_size != size or rest:
-            raise InputError(
-                f"input {name!r} takes exactly {size} rows at a time, "
-                f"which {rows} rows in batches of {batch_size} do not give"
-            )
+    fixed = fixed_rows(port for port in model.inputs if port.name in split)
+    check_fixed_rows(fixed, rows, batch_size, may_leave_rows=False)
     if not fixed:
         _check_outputs_follow(model, inputs, split, min(batch_size, rows) + 1)
 
@@ -47,28 +43,35 @@ def run_in_batches(
     return spools
 
 
+def fixed_rows(ports: Iterable[Port]) -> dict[str, int]:
+    return {x.name: x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)}
+
+
+def check_fixed_rows(fixed: Mapping[str, int], rows: int, batch_size: int, *, may_leave_rows: bool) -> None:
+    for name, size in fixed.items():
+        if size != batch_size or not 0 < size <= rows or (rows % size and not may_leave_rows):
+            raise InputError(
+                f"input {name!r} takes exactly {size} rows at a time, "
+                f"which {rows} rows in batches of {batch_size} do not give"
+            )
+
+
 def _batched_inputs(model: stolon.Model, inputs: Inputs, whole: Collection[str]) -> Inputs:
     """Axis 0 is no batch axis if it has the size that the model fixes, or the name of some later axis."""
     if unknown := set(whole) - set(inputs):
         raise InputError(f"--whole names {min(unknown)!r}, but the inputs given are {list(inputs)}")
     inner = {size for port in model.inputs for size in (port.shape or ())[1:] if isinstance(size, str)}
     inner.discard("?")
-    declared = {port.name for port in model.inputs}  # any other input replaces an initializer
+    # An input that the model does not declare replaces an initializer.
+    leading = {x.name: x.shape[0] if x.shape else None for x in model.inputs if x.name not in whole}
     split = {
         name: each
         for name, each in inputs.items()
-        if name in declared
-        and name not in whole
-        and each.shape
-        and _leading_size(model, name) not in (each.shape[0], *inner)
+        if name in leading and each.shape and leading[name] not in (each.shape[0], *inner)
     }
     if not split:
         raise InputError("no input has a batch axis to split: run without --batch-size")
     return split
-
-
-def _leading_size(model: stolon.Model, name: str) -> int | str | None:
-    return next((port.shape[0] for port in model.inputs if port.name == name and port.shape), None)
 
 
 def _count_rows(split: Inputs) -> int:

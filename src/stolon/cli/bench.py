@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from stolon.cli.feeds import gather_feeds
-from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
+from stolon.cli.feeds import InputOptions
+from stolon.cli.options import AsJson, LoadOptions, Source, with_option_groups
 from stolon.cli.terminal import milliseconds, note, print_json, print_table
 from stolon.cli.timing.engine import TimingJob
 from stolon.cli.timing.race import ROUNDS, parse_peers, race, relative_error, speedup, started
@@ -18,13 +18,11 @@ from stolon.system.cores import available_cores
 TOLERANCE = 1e-3
 
 
-@with_load_options
+@with_option_groups
 def bench(
     source: Source,
+    inputs: InputOptions,
     options: LoadOptions,
-    archive: Archive = None,
-    files: Files = None,
-    shapes: Shapes = None,
     against: Annotated[str, typer.Option(metavar="onnxruntime,openvino", help="Other engines to time.")] = "",
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each engine takes.")] = ROUNDS,
     as_json: AsJson = False,
@@ -36,7 +34,7 @@ def bench(
     if peers and options.uses_workers:
         raise InputError("--against compares engines in one process each, so it takes no stages")
     with options.load(source) as model:
-        feeds = gather_feeds(model, archive, files, shapes)
+        feeds = inputs.feeds(model)
 
     # Engines count cores differently, so each is told.
     threads = options.threads or available_cores()

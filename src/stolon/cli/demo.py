@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import typer
 
-from stolon.cli.options import LoadOptions, with_load_options
+from stolon.cli.options import LoadOptions, with_option_groups
 from stolon.cli.terminal import milliseconds, note, print_table
 from stolon.cli.timing.worker import median_latency
 from stolon.core.dtypes import Array
@@ -24,7 +24,7 @@ SENTENCES = (
 )
 
 
-@with_load_options
+@with_option_groups
 def demo(options: LoadOptions) -> None:
     """Embed a few sentences with MiniLM, and show their similarities, the latency and the memory."""
     note(f"loading {REPOSITORY}; the first run downloads 90 MB and compiles it")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 import stolon
 from stolon.cli import arrays
 from stolon.cli.arrays import Content, StoredArray
+from stolon.cli.options import Archive, Files, Shapes
 from stolon.cli.shapes import Shape, complete_shapes, parse_shapes
 from stolon.cli.terminal import note, tensor_type
 from stolon.core.dtypes import Array, DType, is_float
@@ -40,46 +42,49 @@ class InputFile:
             raise InputError(f"input {self.name!r} holds {error.object!r}, which is not UTF-8") from error
 
 
-def gather_feeds(
-    model: stolon.Model, archive: Path | None, files: Sequence[str] | None, shapes: Sequence[str] | None
-) -> dict[str, Array]:
-    """Without files, every input is generated. Beside files, only those that `shapes` asks for are."""
-    if port := next((x for x in model.inputs if x.is_boxed and x.containers[0] != "optional"), None):
-        raise InputError(f"input {port.name!r} is a {port}, which only Python can feed")
-    dtypes = {spec.name: spec.dtype for spec in model.inputs}
-    asked = parse_shapes(model.inputs, shapes)
-    if archive is None and not files:
-        feeds, asked = {}, complete_shapes([x for x in model.inputs if not x.is_boxed], asked)
-    else:
-        with open_inputs(model, archive, files) as inputs:
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    archive: Archive = None
+    files: Files = None
+    shapes: Shapes = None
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.archive or self.files)
+
+    def feeds(self, model: stolon.Model) -> dict[str, Array]:
+        """Without files, every input is generated. Beside files, only those that `shapes` asks for are."""
+        if port := next((x for x in model.inputs if x.is_boxed and x.containers[0] != "optional"), None):
+            raise InputError(f"input {port.name!r} is a {port}, which only Python can feed")
+        dtypes = {spec.name: spec.dtype for spec in model.inputs}
+        asked = parse_shapes(model.inputs, self.shapes)
+        if not self.has_files:
+            asked = complete_shapes([x for x in model.inputs if not x.is_boxed], asked)
+        with self.opened(model) as inputs:
             feeds = {name: each.read() for name, each in inputs.items()}
 
-    random = np.random.default_rng(0)
-    for name, shape in asked.items():
-        if name not in feeds:
-            feeds[name] = _generate(name, dtypes[name], shape, random)
-        elif feeds[name].shape != shape:
-            raise InputError(f"input {name!r} has the shape {feeds[name].shape}, but --shape says {shape}")
-    return feeds
+        random = np.random.default_rng(0)
+        for name, shape in asked.items():
+            if name not in feeds:
+                feeds[name] = _generate(name, dtypes[name], shape, random)
+            elif (found := feeds[name].shape) != shape:
+                raise InputError(f"input {name!r} has the shape {found}, but --shape says {shape}")
+        return feeds
 
+    @contextmanager
+    def opened(self, model: stolon.Model) -> Iterator[dict[str, InputFile]]:
+        ports = {port.name: port for port in model.inputs}
+        names, archive = list(ports), self.archive
+        with ExitStack() as stack:
+            stored = _named(stack.enter_context(arrays.opened(archive)), archive, names) if archive else {}
+            for flag in self.files or ():
+                name, path = _name_and_path(flag, names)
+                stored[name] = _only_array(stack.enter_context(arrays.opened(path)), path)
+            yield {name: InputFile(name, each, ports.get(name)) for name, each in stored.items()}
 
-@contextmanager
-def open_inputs(
-    model: stolon.Model, archive: Path | None, files: Sequence[str] | None
-) -> Iterator[dict[str, InputFile]]:
-    ports = {port.name: port for port in model.inputs}
-    names = list(ports)
-    with ExitStack() as stack:
-        stored = _named(stack.enter_context(arrays.opened(archive)), archive, names) if archive else {}
-        for flag in files or ():
-            name, path = _name_and_path(flag, names)
-            stored[name] = _only_array(stack.enter_context(arrays.opened(path)), path)
-        yield {name: InputFile(name, each, ports.get(name)) for name, each in stored.items()}
-
-
-def input_paths(model: stolon.Model, archive: Path | None, files: Sequence[str] | None) -> list[Path]:
-    names = [spec.name for spec in model.inputs]
-    return [_name_and_path(flag, names)[1] for flag in files or ()] + ([archive] if archive else [])
+    def paths(self, model: stolon.Model) -> list[Path]:
+        names = [spec.name for spec in model.inputs]
+        return [*(_name_and_path(flag, names)[1] for flag in self.files or ()), *filter(None, [self.archive])]
 
 
 def _name_and_path(flag: str, names: Sequence[str]) -> tuple[str, Path]:

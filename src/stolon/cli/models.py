@@ -14,8 +14,8 @@ import stolon
 from stolon.cache import Cache
 from stolon.cli import tools
 from stolon.cli.devices import describe_cpu
-from stolon.cli.feeds import gather_feeds, input_paths
-from stolon.cli.options import Archive, AsJson, Files, LoadOptions, Shapes, Source, with_load_options
+from stolon.cli.feeds import InputOptions
+from stolon.cli.options import AsJson, Files, LoadOptions, Shapes, Source, with_option_groups
 from stolon.cli.overwrites import check_outputs
 from stolon.cli.shapes import assumed_shapes
 from stolon.cli.stages import print_split
@@ -29,7 +29,7 @@ from stolon.system.files import replacing, writing
 REPORT_RUNS = 7
 
 
-@with_load_options
+@with_option_groups
 def compile_model(
     source: Source,
     options: LoadOptions,
@@ -45,13 +45,8 @@ def compile_model(
 ) -> None:
     """Fill the compile cache ahead of time, as in an image build, also for any sample inputs."""
     if not options.uses_workers:
-        tools.precompile(
-            source,
-            placement=options.placed(),
-            target=target,
-            fallback=options.fallback,
-            precision=options.precision,
-        )
+        placement, fallback, precision = options.placed(), options.fallback, options.precision
+        tools.precompile(source, placement=placement, target=target, fallback=fallback, precision=precision)
     elif target is not None:
         raise InputError("each stage's worker compiles for its own processor, so give no --target")
     samples: Sequence[Path | None] = archives or [None] * bool(files or shapes)
@@ -59,7 +54,7 @@ def compile_model(
         loaded = tools.load_for(source, target, options) if target else options.load(source)
         with loaded as model, _expecting_stalls():
             for archive in samples:
-                model.run(gather_feeds(model, archive, files, shapes))
+                model.run(InputOptions(archive=archive, files=files, shapes=shapes).feeds(model))
     cache = Cache().info()  # compiling goes on quietly without one that it cannot write
     if options.cluster is None and not (cache.entries and os.access(cache.folder, os.W_OK)):
         raise StolonError(f"cannot fill the cache at {cache.folder}: set STOLON_CACHE_DIR to another folder")
@@ -78,11 +73,11 @@ def _expecting_stalls() -> Iterator[None]:
         log.disabled = was_disabled
 
 
-@with_load_options
+@with_option_groups
 def inspect_model(
     source: Source,
+    inputs: InputOptions,
     options: LoadOptions,
-    shapes: Shapes = None,
     as_json: AsJson = False,
     ir: Annotated[bool, typer.Option("--ir", help="Print the IR.")] = False,
     launches: Annotated[bool, typer.Option("--launches", help="Print the steps and their kernels.")] = False,
@@ -92,18 +87,16 @@ def inspect_model(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Run the model, and draw its memory and kernel times.")
     ] = None,
-    archive: Archive = None,
-    files: Files = None,
 ) -> None:
     """Show a model's inputs, outputs, memory and kernels, or its --stages. Only --html runs it."""
     if as_json + ir + launches + (assembly is not None) + (html is not None) > 1:
         raise InputError("give only one of --json, --ir, --launches, --assembly and --html")
-    if html is None and (archive or files):
+    if html is None and inputs.has_files:
         raise InputError("only --html reads inputs; give their shapes with --shape")
     if options.uses_workers:
         if ir or launches or assembly is not None or html is not None:
             raise InputError("--ir, --launches, --assembly and --html show the whole model, with no stages")
-        print_split(source, options, shapes, as_json)
+        print_split(source, options, inputs.shapes, as_json)
     elif ir:
         typer.echo(tools.show_ir(source))
     elif launches:
@@ -112,14 +105,14 @@ def inspect_model(
         typer.echo(tools.show_assembly(source, assembly, options.placed(), options.precision))
     elif html is not None:
         with options.load(source) as model:
-            check_outputs({"--html": html}, source, input_paths(model, archive, files))
-            page = _report(model, Path(source).name, gather_feeds(model, archive, files, shapes), options)
+            check_outputs({"--html": html}, source, inputs.paths(model))
+            page = _report(model, Path(source).name, inputs.feeds(model), options)
         with replacing(html) as temporary, writing(html):
             temporary.write_text(page, "utf-8", errors="backslashreplace")
         note(f"wrote {html}")
     else:
         with options.load(source) as model:
-            _print_summary(model, shapes, as_json)
+            _print_summary(model, inputs.shapes, as_json)
 
 
 def _report(model: stolon.Model, title: str, feeds: dict[str, Array], options: LoadOptions) -> str:

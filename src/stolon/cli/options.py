@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -72,16 +72,19 @@ class LoadOptions:
         return stolon.load(source, **self.keywords())
 
 
-def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of `LoadOptions` in place of the command's `options` parameter."""
-    flags = inspect.signature(LoadOptions).parameters
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each parameter that is a dataclass, after the command's own."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {x.name: x.annotation for x in parameters if is_dataclass(x.annotation)}
+    flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    shown = [x for x in parameters if x.name not in groups]
+    shown += (x for own in flags.values() for x in own.values())
 
     @functools.wraps(command)
     def gather(**arguments: Any) -> None:
-        options = LoadOptions(**{name: arguments.pop(name) for name in flags})
-        command(options=options, **arguments)
+        given = {name: groups[name](**{x: arguments.pop(x) for x in own}) for name, own in flags.items()}
+        command(**given, **arguments)
 
-    gather.__signature__ = inspect.Signature([*own, *flags.values()])  # type: ignore[attr-defined]
-    gather.__annotations__ = {each.name: each.annotation for each in (*own, *flags.values())}
+    gather.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    gather.__annotations__ = {each.name: each.annotation for each in shown}
     return gather

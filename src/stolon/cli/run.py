@@ -11,20 +11,18 @@ import typer
 import stolon
 from stolon.cli import saving
 from stolon.cli.batches import run_in_batches
-from stolon.cli.feeds import gather_feeds, input_paths, open_inputs
-from stolon.cli.options import Archive, Files, LoadOptions, Shapes, Source, with_load_options
+from stolon.cli.feeds import InputOptions
+from stolon.cli.options import LoadOptions, Source, with_option_groups
 from stolon.cli.overwrites import check_outputs
 from stolon.cli.terminal import note, tensor_type
 from stolon.core.errors import InputError
 
 
-@with_load_options
+@with_option_groups
 def run_model(
     source: Source,
+    inputs: InputOptions,
     options: LoadOptions,
-    archive: Archive = None,
-    files: Files = None,
-    shapes: Shapes = None,
     output: Annotated[
         Path | None, typer.Option("--output", "--out", "-o", metavar="FILE.npz", help="Save the outputs.")
     ] = None,
@@ -37,21 +35,21 @@ def run_model(
     profile: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Perfetto trace.")] = None,
 ) -> None:
     """Run a model once, or over large files in batches. If no inputs are given, they are generated."""
-    if batch_size and (shapes or not output or not (archive or files)):
+    if batch_size and (inputs.shapes or not output or not inputs.has_files):
         raise InputError("--batch-size needs input files and -o FILE.npz, and takes no --shape")
     if whole and not batch_size:
         raise InputError("--whole needs --batch-size")
     results: Mapping[str, Any]
     with options.load(source) as model:
-        check_outputs({"-o": output, "--profile": profile}, source, input_paths(model, archive, files))
+        check_outputs({"-o": output, "--profile": profile}, source, inputs.paths(model))
         if output and (port := next((port for port in model.outputs if port.containers), None)):
             raise InputError(f"a .npz file holds only tensors, but output {port.name!r} is {port}")
         profiled = stolon.profile(profile) if profile else nullcontext()
         if batch_size and output:
-            with open_inputs(model, archive, files) as inputs, profiled:
-                results = run_in_batches(model, inputs, batch_size, whole or (), output)
+            with inputs.opened(model) as files, profiled:
+                results = run_in_batches(model, files, batch_size, whole or (), output)
         else:
-            feeds = gather_feeds(model, archive, files, shapes)
+            feeds = inputs.feeds(model)
             with profiled:
                 results = model.run(feeds)
                 if output:

@@ -2,44 +2,41 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Annotated, Any
+from dataclasses import asdict, dataclass
+from typing import Annotated
 
 import typer
 
 import stolon
-from stolon.cli.options import FileInFolder, LanguageFolder, LoadOptions, with_load_options
+from stolon.cli.options import FileInFolder, LanguageFolder, LoadOptions, with_option_groups
 from stolon.cli.terminal import note
 from stolon.core.errors import InputError
 
 
-@with_load_options
+@dataclass(frozen=True, kw_only=True)
+class ReplyOptions:
+    max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None
+    min_new_tokens: Annotated[int | None, typer.Option(help="No end token comes before this many.")] = None
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, typer.Option(help="Draw from this many tokens; 0 is all.")] = None
+    top_p: Annotated[float | None, typer.Option(help="Draw from this share of the probability.")] = None
+    repetition_penalty: Annotated[float | None, typer.Option(help="1 is none.")] = None
+    stop: Annotated[list[str] | None, typer.Option(help="Text that ends a reply. May be repeated.")] = None
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None
+
+
+@with_option_groups
 def generate(
     source: LanguageFolder,
+    reply: ReplyOptions,
     options: LoadOptions,
     prompt: Annotated[str | None, typer.Argument(help="Without one, each line of input is a turn.")] = None,
     file: FileInFolder = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
-    max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
-    min_new_tokens: Annotated[int | None, typer.Option(help="No end token comes before this many.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Draw from this many tokens; 0 is all.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Draw from this share of the probability.")] = None,
-    repetition_penalty: Annotated[float | None, typer.Option(help="1 is none.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="Text that ends a reply. May be repeated.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Stream a language model's reply to a prompt, or chat with it. Settings default to the model's own."""
-    settings: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
-        "min_new_tokens": min_new_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "repetition_penalty": repetition_penalty,
-        "stop": stop,
-        "seed": seed,
-    }
+    settings = asdict(reply)
     if raw and (prompt is None or system is not None):
         raise InputError("--raw needs a prompt, and takes no --system")
     messages = [] if system is None else [{"role": "system", "content": system}]

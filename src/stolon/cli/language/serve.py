@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 import stolon
-from stolon.cli.options import FileInFolder, LanguageFolder, LoadOptions, with_load_options
+from stolon.cli.options import FileInFolder, LanguageFolder, LoadOptions, with_option_groups
 from stolon.cli.terminal import note
 from stolon.core.errors import StolonError
 from stolon.core.sizes import parse_size
 from stolon.system.extras import pip_install
 
 
-@with_load_options
+@with_option_groups
 def serve_model(
     model: LanguageFolder,
     options: LoadOptions,

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, cast
 import typer
 
 import stolon
-from stolon.cli.options import LoadOptions, Source, with_load_options
+from stolon.cli.options import FileInFolder, LoadOptions, Source, with_option_groups
 from stolon.cli.overwrites import check_outputs
 from stolon.cli.terminal import note
 from stolon.cli.training.dataset import DEFAULT_BATCH_SIZE, DEFAULT_TEXTS, Shuffled, array_batches
@@ -17,7 +17,7 @@ from stolon.core.errors import InputError
 from stolon.system.files import check_writable
 
 
-@with_load_options
+@with_option_groups
 def train_model(
     source: Source,
     data: Annotated[
@@ -34,9 +34,7 @@ def train_model(
         ),
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="PATH", help="The same as --out.")] = None,
-    file: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The model, if a folder has several.")
-    ] = None,
+    file: FileInFolder = None,
     validation: Annotated[
         Path | None, typer.Option(metavar="DATA", help="Evaluate these after each epoch.")
     ] = None,
@@ -134,9 +132,7 @@ def train_model(
 
         def read(path: Path) -> Shuffled:
             if path.suffix.lower() in (".jsonl", ".json", ".ndjson"):
-                from stolon.cli.training.json_lines import (
-                    text_batches,  # the other commands start without the trainer
-                )
+                from stolon.cli.training.json_lines import text_batches  # which imports the trainer
 
                 return text_batches(path, trainer._text_encoder, trainer.inputs, max_length, batch_size, seed)
             return array_batches(path, trainer.inputs, None if loss == "none" else target, batch_size, seed)

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from stolon.cli import arrays
+from stolon.cli.batches import check_fixed_rows, fixed_rows
 from stolon.cli.feeds import InputFile
 from stolon.cli.terminal import note
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
+from stolon.runtime.calls.feeds import Feeds
 
 DEFAULT_BATCH_SIZE, DEFAULT_TEXTS = 32, 4
 
@@ -38,10 +40,11 @@ class Shuffled:
     """Each pass has another order, which depends only on the seed and the number of passes before it."""
 
     def __init__(
-        self, rows: int, size: int, is_fixed: bool, seed: int, take: Callable[[Array], dict[str, Array]]
+        self, rows: int, fixed: dict[str, int], size: int, seed: int, take: Callable[[Array], Feeds]
     ) -> None:
         """`take` makes the batch of some rows."""
-        if spare := rows % size if is_fixed else 0:
+        check_fixed_rows(fixed, rows, size, may_leave_rows=True)
+        if spare := rows % size if fixed else 0:
             note(f"the model takes exactly {size} rows at a time, so each epoch leaves out {spare}")
         self._rows, self._size, self._take = rows, size, take
         self._starts, self._random = range(0, rows - spare, size), np.random.default_rng(seed)
@@ -53,7 +56,7 @@ class Shuffled:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __iter__(self) -> Iterator[dict[str, Array]]:
+    def __iter__(self) -> Iterator[Feeds]:
         # One batch of all rows stays in order: an input of a fixed size may have as many by chance.
         order = self._random.permutation(self._rows) if self._size < self._rows else np.arange(self._rows)
         for start in self._starts:
@@ -64,7 +67,7 @@ def array_batches(
     path: Path, ports: Sequence[Port], target: str | None, size: int | None, seed: int
 ) -> Shuffled:
     data = _read(path, ports, target)
-    fixed = {x.name: x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)}
+    fixed = fixed_rows(ports)
     count = _count_rows(data, fixed)
     split = {name: x for name, x in data.items() if x.shape[:1] == (count,)}
     whole = {name: x for name, x in data.items() if name not in split}
@@ -74,19 +77,7 @@ def array_batches(
         note(f"{name!r} goes whole into every batch")
     fixed = {name: n for name, n in fixed.items() if name in split}
     size = size or next(iter(fixed.values()), DEFAULT_BATCH_SIZE)
-    check_fixed_sizes(fixed, count, size)
-    return Shuffled(
-        count, size, bool(fixed), seed, lambda rows: whole | {name: x[rows] for name, x in split.items()}
-    )
-
-
-def check_fixed_sizes(fixed: Mapping[str, int], rows: int, size: int) -> None:
-    for name, n in fixed.items():
-        if n != size or not 0 < n <= rows:
-            raise InputError(
-                f"input {name!r} takes exactly {n} rows at a time, "
-                f"which {rows} rows in batches of {size} do not give"
-            )
+    return Shuffled(count, fixed, size, seed, lambda rows: whole | {x: data[x][rows] for x in split})
 
 
 def _count_rows(data: Mapping[str, Array], fixed: Mapping[str, int]) -> int:

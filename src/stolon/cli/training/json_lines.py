@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from stolon.cli.training.dataset import DEFAULT_TEXTS, Shuffled, check_fixed_sizes
+from stolon.cli.batches import fixed_rows
+from stolon.cli.training.dataset import DEFAULT_TEXTS, Shuffled
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
 from stolon.train.data.texts import TextEncoder, TokenizedText, padded_batch
@@ -18,13 +19,9 @@ def text_batches(
     size: int | None,
     seed: int,
 ) -> Shuffled:
-    texts = _read(path, encoder, max_length)
-    fixed = {x.name: x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)}
+    texts, fixed = _read(path, encoder, max_length), fixed_rows(ports)
     size = size or next(iter(fixed.values()), DEFAULT_TEXTS)
-    check_fixed_sizes(fixed, len(texts), size)
-    return Shuffled(
-        len(texts), size, bool(fixed), seed, lambda rows: padded_batch([texts[row] for row in rows])
-    )
+    return Shuffled(len(texts), fixed, size, seed, lambda rows: padded_batch([texts[row] for row in rows]))
 
 
 def _read(path: Path, encoder: TextEncoder, max_length: int | None) -> list[TokenizedText]:
