@@ -14,11 +14,12 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import typer
 from numpy.testing import assert_array_equal
 
 from stolon import load
 from stolon.cli import saving, tools
-from stolon.cli.app import main
+from stolon.cli.app import app, main
 from stolon.cli.timing.engine import TimingJob, start
 from stolon.cli.timing.race import Timing, relative_error, speedup
 from stolon.core.errors import StolonError
@@ -278,6 +279,15 @@ def test_a_sequence_is_printed_but_not_saved(stolon):
 def test_a_sequence_is_fed_only_from_python(stolon):
     save_graph("(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }")
     assert_refused(stolon("run", MODEL), "only Python can feed")
+
+
+@pytest.mark.parametrize("name", list(typer.main.get_command(app).commands))
+def test_help_is_shown_with_its_brackets(stolon, name):
+    outcome = stolon(name, "--help")
+    assert outcome.status == 0
+    for parameter in typer.main.get_command(app).commands[name].params:
+        for word in re.findall(r"\S*\[\S*", parameter.help or ""):
+            assert word.replace("\\", "") in outcome.out
 
 
 def test_version(stolon):

@@ -26,6 +26,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode="rich",  # so a bracket in a help text needs a backslash
 )
 app.command("demo")(demo)
 app.command("run")(run_model)

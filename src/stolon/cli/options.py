@@ -16,10 +16,10 @@ from stolon.core.errors import InputError
 from stolon.core.sizes import parse_size
 
 Source = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo[@rev]/file.onnx.")
+    str, typer.Argument(metavar="MODEL", help=r"An ONNX file, or hf://owner/repo\[@rev]/file.onnx.")
 ]
 LanguageFolder = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A folder, or hf://owner/repo[@rev][/folder].")
+    str, typer.Argument(metavar="MODEL", help=r"A folder, or hf://owner/repo\[@rev]\[/folder].")
 ]
 FileInFolder = Annotated[str | None, typer.Option(help="Which .onnx file, if the folder has several.")]
 Archive = Annotated[Path | None, typer.Option("--inputs", metavar="FILE.npz", help="The inputs, by name.")]
