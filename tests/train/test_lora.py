@@ -269,13 +269,15 @@ def test_only_replies_and_their_ends_are_learned(tmp_path):
             trainer.encode(["a", example])
 
 
-def test_the_command_trains_on_json_lines(tmp_path, capfd):
+def test_the_command_trains_on_json_lines(tmp_path, capfd, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
     folder, data = tiny_folder(tmp_path / "tiny"), tmp_path / "chats.jsonl"
     lines = [json.dumps({"messages": CHAT}), "", json.dumps("a\u2028b", ensure_ascii=False)]
     data.write_text("\r\n".join(lines), "utf-8-sig")
 
     def train(*more):
-        options = "--lora", "w?", "--lora-rank", 2, "--epochs", 2, "--validation", data
+        options = "--lora", "w?", "--lora-rank", 2, "--epochs", 2, "--validation", "~/chats.jsonl"
         return invoke(capfd, *map(str, ("train", folder, data, *options, *more)))
 
     outcome = train("--output", tmp_path / "tuned")

@@ -8,6 +8,7 @@ from stolon.cli.batches import fixed_rows
 from stolon.cli.training.dataset import DEFAULT_TEXTS, Shuffled
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
+from stolon.system.files import expanded
 from stolon.train.data.texts import TextEncoder, TokenizedText, padded_batch
 
 
@@ -26,7 +27,7 @@ def text_batches(
 
 def _read(path: Path, encoder: TextEncoder, max_length: int | None) -> list[TokenizedText]:
     try:
-        lines = path.read_text("utf-8-sig").split("\n")  # `splitlines` would also cut inside a string
+        lines = expanded(path).read_text("utf-8-sig").split("\n")  # `splitlines` also cuts inside strings
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot read {path} as UTF-8 text: {getattr(error, 'strerror', error)}") from error
     texts = []
