@@ -284,3 +284,18 @@ def test_rows_are_counted_along_a_free_axis():
     trainer, x = stolon.Trainer(model, lambda outputs, _: np.mean(outputs["y"] ** 2)), noise(6, 5)
     scores = trainer.evaluate([{"s": [1], "x": x[:1]}, {"s": [1], "x": x[1:]}])
     assert scores["loss"] == pytest.approx(np.mean((x @ W) ** 2), 1e-5)
+
+
+def ratios(n):
+    return n / (n + 2) + n.shape[0] / 7
+
+
+@pytest.mark.parametrize("formula", [ratios, np.log, np.mean, np.std, np.linalg.norm])
+def test_floats_made_of_integers_are_as_wide_as_the_weights(formula):
+    def loss(outputs, batch):
+        return np.sum(outputs["y"] * formula(batch["n"]))
+
+    model = parse("g (double[N] x) => (double[N] y) { y = Mul(x, w) }", w=np.ones(1))
+    batch = {"x": np.ones(3), "n": np.array([3, 7, 2**24 + 1])}
+    with stolon.Trainer(model, loss, trainable="w") as trainer:
+        assert trainer.step(batch) == pytest.approx(loss({"y": batch["x"]}, batch), rel=1e-13)

@@ -22,7 +22,13 @@ def computed_type(dtype: DType, real: DType) -> DType:
 
 
 def call(
-    name: str, function: Callable[..., Any], builder: Builder, real: DType, arguments: Any, keywords: Any
+    name: str,
+    function: Callable[..., Any],
+    builder: Builder,
+    real: DType,
+    arguments: Any,
+    keywords: Any,
+    least: DType = BOOL,
 ) -> Any:
     """A parameter's annotation says what it takes. A first one that is a `Builder` is supplied."""
 
@@ -35,7 +41,7 @@ def call(
         return builder.constant(array, computed_type(array.dtype, real))
 
     readers: dict[object, Callable[[Any], Any]] = {
-        Value: tensor,
+        Value: lambda x: promoted(tensor(x), least=least)[0],
         Value | None: lambda x: None if x is None else tensor(x),
         Sequence[Value]: lambda xs: [*map(tensor, xs)],
         DType | None: lambda x: None if x is None else computed_type(np.dtype(x), real),
@@ -53,7 +59,11 @@ def call(
         results = function(*bound.args, **bound.kwargs)
     except TypeError as error:
         raise Mismatch(f"{name} cannot be traced with these arguments: {error}") from error
-    return ops.cast(results, computed_type(results.dtype, real)) if isinstance(results, Value) else results
+    if not isinstance(results, Value):
+        return results
+    if results.dtype == F32 and real not in (F32, least):  # made of integers, and short of the loss's digits
+        return call(name, function, builder, real, arguments, keywords, least=real)
+    return ops.cast(results, computed_type(results.dtype, real))
 
 
 def promoted(*operands: Value, least: DType = BOOL) -> list[Value]:
