@@ -77,8 +77,6 @@ def names(page):
         modules += ["core.dtypes", "storage.pieces", "train.optimizers"]
         return {k: v for name in modules for k, v in vars(import_module(f"stolon.{name}")).items()}
     given = {"np": np, "stolon": stolon, "x": X, "y": TARGET, "array": X, "feeds": {"x": X}}
-    if page.name == "docs/checkpoints.md":
-        given["trainer"] = stolon.Trainer("model.onnx", loss="cross_entropy")
     if page.name == "docs/runtime.md":
         given["model"] = stolon.load("model.onnx")
     return given
