@@ -4,9 +4,11 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from stolon.cli.training.dataset import DEFAULT_TEXTS, Shuffled, check_fixed_sizes
+from stolon.cli.batches import fixed_rows
+from stolon.cli.training.dataset import DEFAULT_TEXTS, Shuffled
 from stolon.core.errors import InputError
 from stolon.core.ports import Port
+from stolon.system.files import expanded
 from stolon.train.data.texts import TextEncoder, TokenizedText, padded_batch
 
 
@@ -18,18 +20,14 @@ def text_batches(
     size: int | None,
     seed: int,
 ) -> Shuffled:
-    texts = _read(path, encoder, max_length)
-    fixed = {x.name: x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)}
+    texts, fixed = _read(path, encoder, max_length), fixed_rows(ports)
     size = size or next(iter(fixed.values()), DEFAULT_TEXTS)
-    check_fixed_sizes(fixed, len(texts), size)
-    return Shuffled(
-        len(texts), size, bool(fixed), seed, lambda rows: padded_batch([texts[row] for row in rows])
-    )
+    return Shuffled(len(texts), fixed, size, seed, lambda rows: padded_batch([texts[row] for row in rows]))
 
 
 def _read(path: Path, encoder: TextEncoder, max_length: int | None) -> list[TokenizedText]:
     try:
-        lines = path.read_text("utf-8-sig").split("\n")  # `splitlines` would also cut inside a string
+        lines = expanded(path).read_text("utf-8-sig").split("\n")  # `splitlines` also cuts inside strings
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot read {path} as UTF-8 text: {getattr(error, 'strerror', error)}") from error
     texts = []
