@@ -127,7 +127,7 @@ def try_generation(features, tmp_path):
         folder = tune(trial, folder)
     if LIMIT in features:
         trial.options["memory_limit"] = least_limit(folder, trial.options)
-    is_unpaged = features & {CONTROL_FLOW, TREE_ENSEMBLE}
+    is_unpaged = features & {CONTROL_FLOW, TREE_ENSEMBLE, PLACEMENT}
     with pytest.warns(UserWarning, match="one request at a time") if is_unpaged else nullcontext():
         replies = generate(trial, folder)
     for prompt, reply in zip(PROMPTS, replies, strict=True):

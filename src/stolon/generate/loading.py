@@ -36,7 +36,7 @@ def load_decoder(folder: ModelFolder, options: Mapping[str, Any]) -> Decoder[Any
             most_bytes = chosen.memory_limit and parse_size(chosen.memory_limit, "memory_limit")
             return StagedDecoder(staged, most_bytes)
         model, limit = Model(staged), None  # its stages keep their own limits
-        reason = staged.split.why_unpaged
+        reason = staged.split.why_unpaged or "stages keep pages only on CPUs, and with no placement"
     else:
         shared = new_shared(devices[0], chosen.threads, chosen.memory_limit, None)
         programs = programs_for(folder.model, shared, chosen.placement, chosen.precision)
@@ -47,12 +47,11 @@ def load_decoder(folder: ModelFolder, options: Mapping[str, Any]) -> Decoder[Any
         model, limit = Model(executor, on_close=shared.close), shared.limit
         if (program := executor.variants.latest.program).page_bytes:
             return PagedDecoder(model, shared, program.page_bytes)
-        reason = program.why_unpaged
+        reason = program.why_unpaged or "a GPU keeps pages only with no memory limit and no placement"
     try:
         ports = DecoderPorts(model.inputs, model.outputs, folder)
-        if reason:
-            text = f"{folder.model} serves one request at a time and copies its cache, which is slow"
-            warnings.warn(f"{text}: {reason}", UserWarning, stacklevel=callers_level())
+        text = f"{folder.model} serves one request at a time and copies its cache, which is slow"
+        warnings.warn(f"{text}: {reason}", UserWarning, stacklevel=callers_level())
         return CopyingDecoder(model, limit, ports, decoding.context_length)
     except BaseException:
         model.close()

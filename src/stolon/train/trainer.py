@@ -76,8 +76,9 @@ class Trainer:
         placement: Mapping[str, DeviceLike] | None = None,
         stages: int = 1,
         cluster: str | None = None,
+        transport: str = "socket",
     ) -> None:
-        if stages != 1 or cluster is not None:
+        if (stages, cluster, transport) != (1, None, "socket"):
             raise InputError(
                 "gradients do not cross stages; "
                 "to train in several processes, use mpiexec and distributed=True"

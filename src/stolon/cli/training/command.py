@@ -127,7 +127,7 @@ def train_model(
         accumulate=accumulate,
         seed=seed,
         distributed=distributed,
-        **{name: value for name, value in options.keywords().items() if name != "transport"},
+        **options.keywords(),
     ) as trainer:
 
         def read(path: Path) -> Shuffled:
