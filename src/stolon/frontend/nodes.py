@@ -7,6 +7,10 @@ import onnx
 
 Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 FunctionKey: TypeAlias = tuple[str, str, str]  # the domain, the name and the overload
+# Dropout draws numbers too, but only in training mode.
+RANDOM_OPERATORS = frozenset(
+    ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+)
 
 
 def name_of(node: onnx.NodeProto) -> str:

@@ -9,9 +9,7 @@ from itertools import chain
 from typing import Any
 
 from stolon.runtime.calls.data_queue import queued
-from stolon.runtime.executor.memory_policy import MemoryPolicy
 from stolon.runtime.executor.request import never
-from stolon.runtime.executor.resources import ModelResources
 from stolon.system.interrupts import deferred
 from stolon.train.checkpoints import restore_latest
 from stolon.train.epochs import BatchMarker, over_epochs, skipping
@@ -55,12 +53,12 @@ class Loop:
         self, batches: Iterable[Any], epochs: int, timeout: float | None
     ) -> Generator[float | None, None, None]:
         """Takes those that remain, and yields their losses. None marks the end of an epoch."""
-        group, shared = self.group, self.stepper.shared
-        resources = ModelResources(self.stepper.name, shared, MemoryPolicy(shared.pool_on))  # for reports
+        group, name, shared = self.group, self.stepper.name, self.stepper.shared
         taken = group.place if group else self.place
         self._to_replay = min(self._to_replay, taken)
         remaining = skipping(over_epochs(batches, epochs), taken - self._to_replay, counts_ends=bool(group))
-        with closing(queued(remaining, self._prepare, self._losses_of, resources, PREFETCH, timeout)) as runs:
+        runs = queued(remaining, self._prepare, self._losses_of, name, shared, PREFETCH, timeout)
+        with closing(runs):
             for loss in chain.from_iterable(runs):
                 self.place += loss is not None
                 yield loss

@@ -10,18 +10,9 @@ import onnx
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
 from stolon.frontend.model_file import ModelFile, dtype_of, tensors_in
-from stolon.frontend.nodes import nodes_in
+from stolon.frontend.nodes import RANDOM_OPERATORS, nodes_in
 from stolon.loading.sources import ModelLike, open_source
 from stolon.system.files import writing
-
-_DRAWING = (
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 
 
 def edited(
@@ -65,7 +56,7 @@ def write(model: ModelLike, path: Path, weights_file: str | None) -> None:
 
 def _unseeded(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for node in (node for body in (model.graph, *model.functions) for node in nodes_in(body)):
-        draws = node.op_type in _DRAWING or (node.op_type == "Dropout" and len(node.input) == 3)
+        draws = node.op_type in RANDOM_OPERATORS or (node.op_type == "Dropout" and len(node.input) == 3)
         if draws and node.domain in ("", "ai.onnx") and all(x.name != "seed" for x in node.attribute):
             yield node
 

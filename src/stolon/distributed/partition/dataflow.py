@@ -13,15 +13,12 @@ import onnx
 from stolon.distributed.partition.analysis import Analysis
 from stolon.distributed.partition.costs import MATMULS
 from stolon.frontend.model_file import dtype_of, tensors_in
-from stolon.frontend.nodes import callee, local_functions, operators_in
+from stolon.frontend.nodes import RANDOM_OPERATORS, callee, local_functions, operators_in
 from stolon.frontend.structure import reads_of
 
 MOST_REPEATED_SHARE = 0.01  # of the model's time, for one node
 _MEASURES = {("", "Shape", ""), ("", "Size", "")}
-_RANDOM = {
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    *("Bernoulli", "Multinomial", "Dropout"),
-}
+_RANDOM = RANDOM_OPERATORS | {"Dropout"}
 
 
 @dataclass

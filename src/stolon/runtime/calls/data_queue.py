@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from stolon.backends.cpu.device import cpu
 from stolon.core.errors import StolonError, Timeout
 from stolon.runtime.calls.tracebacks import drop_frames
-from stolon.runtime.executor.resources import ModelResources
+from stolon.runtime.executor.resources import SharedResources
 from stolon.system.interrupts import deferred
 from stolon.system.waits import Monitor
 
@@ -142,7 +142,8 @@ def queued(
     batches: Iterable[Any],
     prepare: Prepare[_Slot],
     run: Callable[[_Slot], _Result],
-    resources: ModelResources,
+    name: str,
+    shared: SharedResources,
     prefetch: int,
     timeout: float | None,
 ) -> Generator[_Result, None, None]:
@@ -153,7 +154,7 @@ def queued(
             return None if (slot := queue.get(timeout)) is None else run(slot)
         except StolonError as error:
             if error is not queue.failure:
-                resources.explain(error, {"queue": queue.history()})
+                shared.explain(error, {"queue": queue.history()})
                 drop_frames(error)
             raise
         except KeyboardInterrupt as error:
@@ -162,4 +163,4 @@ def queued(
         finally:
             slot = None  # or an error's traceback would keep it
 
-    return DataQueue(batches, prepare, prefetch, resources.name).consume(run_next)
+    return DataQueue(batches, prepare, prefetch, name).consume(run_next)

@@ -94,7 +94,7 @@ class LocalExecutor(Executor):
             # It is counted only now, since a batch that was fetched ahead may never run.
             return if_open().run(feeder.count(fed), None, PLAIN, None)
 
-        return queued(batches, prepare, run, self.resources, prefetch, timeout)
+        return queued(batches, prepare, run, self.resources.name, self.resources.shared, prefetch, timeout)
 
     def summary(self, stand_ins: Fed, specialise: bool, reserved: int = 0) -> Summary:
         """`reserved` bytes of any limit are in use beside the run."""
@@ -145,7 +145,9 @@ class LocalExecutor(Executor):
         try:
             stop()
         except Timeout as error:
-            self.resources.explain(error, {"actors": ["none fired: the run was waiting for its stream"]})
+            self.resources.shared.explain(
+                error, {"actors": ["none fired: the run was waiting for its stream"]}
+            )
             raise
         with self.shared.host.priority_gate.running(priority):
             return self.run(fed, wanted, Request(stop, priority, queued=True), destinations)

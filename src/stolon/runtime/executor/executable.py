@@ -200,7 +200,7 @@ class Executable:
 
     def _explain(self, error: StolonError, actors: list[str]) -> None:
         title = "actors of a body" if self.program.specialisation.body else "actors"
-        self.resources.explain(error, {title: actors})
+        self.resources.shared.explain(error, {title: actors})
 
     def run_actors(self, bindings: Bindings, inputs: Sequence[Array], request: Request) -> list[Array]:
         """The long way, which serves every program."""

@@ -77,6 +77,9 @@ class SharedResources:
                 self._threads = weakref.ref(threads)
             return threads
 
+    def explain(self, error: StolonError, sections: Mapping[str, list[str]]) -> None:
+        self.recorder.explain(error, {**sections, "pool": [str(self.pool_on(self.device).stats())]})
+
 
 def _close(pools: Mapping[Device, Pool]) -> None:
     for pool in list(pools.values()):
@@ -95,7 +98,3 @@ class ModelResources:
     @property
     def uses_gpus(self) -> bool:
         return len(self.devices) > 1
-
-    def explain(self, error: StolonError, sections: Mapping[str, list[str]]) -> None:
-        stats = self.shared.pool_on(self.shared.device).stats()
-        self.shared.recorder.explain(error, {**sections, "pool": [str(stats)]})
