@@ -24,22 +24,36 @@ class Mutant(NamedTuple):
     weights: bytes  # the content of WEIGHTS_FILE
     feeds: dict
 
+    def write(self, folder):
+        (folder / "model.onnx").write_bytes(self.model)
+        (folder / WEIGHTS_FILE).write_bytes(self.weights)
+        return folder / "model.onnx"
 
-def mutant(original, draw: random.Random):
-    """One or two edits: to nodes and operands, to any field of the protobuf, or to its bytes."""
+
+def mutant(original, draw: random.Random, odds=None, keeps_ports=False):
+    """One or two edits: to nodes and operands, to any field of the protobuf, or to its bytes.
+
+    `odds` replaces those of some edits in `EDITS`.
+    """
+    odds = EDITS | (odds or {})
     model = onnx.ModelProto.FromString(original.model.SerializeToString())
     operands = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     tensors = {info.name for info in model.graph.input if info.type.HasField("tensor_type")}
     operands |= {name: np.asarray(original.feeds[name]) for name in original.feeds if name in tensors}
-    edits = draw.choices(list(EDITS), list(EDITS.values()), k=draw.choice((1, 1, 2)))
+    edits = draw.choices(list(odds), list(odds.values()), k=draw.choice((1, 1, 2)))
     with np.errstate(all="ignore"):
         for edit in edits:
             if edit in OPERAND_EDITS and operands:
                 edit(operands, draw.choice(list(operands)), draw)
             elif edit in NODE_EDITS:
                 edit(model, draw.choice(list(_within(model, onnx.NodeProto))), draw)
-    feeds = original.feeds | _declare(model, operands, draw)
-    weights = _move_weights_out(model) if draw.random() < 0.1 else b""
+            elif edit is change_size_everywhere:
+                edit(model, operands, draw)
+    if keeps_ports:
+        for tensor in model.graph.initializer:
+            tensor.CopyFrom(numpy_helper.from_array(operands[tensor.name], tensor.name))
+    feeds = original.feeds | ({} if keeps_ports else _declare(model, operands, draw))
+    weights = move_weights_out(model) if draw.random() < (0.4 if keeps_ports else 0.1) else b""
     for _ in range(edits.count(change_field)):
         change_field(model, draw)
     data = model.SerializeToString()
@@ -72,7 +86,7 @@ def _declare(model, operands, draw):
     return feeds
 
 
-def _move_weights_out(model):
+def move_weights_out(model):
     weights = b""
     for tensor in model.graph.initializer:
         if tensor.raw_data:
@@ -98,6 +112,16 @@ def _number(old, draw):
 def change_element(operands, name, draw):
     """Of a small operand if there is one, since those are the axes, sizes, pads and indices."""
     name = draw.choice([x for x, array in operands.items() if 0 < array.size <= 8] or [name])
+    _change_element(operands, name, draw)
+
+
+def change_index(operands, name, draw):
+    """An element of any size of operand that may hold positions."""
+    name = draw.choice([x for x, array in operands.items() if array.dtype in (np.int32, np.int64)] or [name])
+    _change_element(operands, name, draw)
+
+
+def _change_element(operands, name, draw):
     array = operands[name].copy()
     if array.size and array.dtype.kind in "biuf":
         index = draw.randrange(array.size)
@@ -113,6 +137,17 @@ def change_size(operands, name, draw):
         for each in draw.choice(([name], list(operands))):
             sizes = [new if size == old else size for size in operands[each].shape]
             operands[each] = _refilled(operands[each], sizes)
+
+
+def change_size_everywhere(model, operands, draw):
+    """In the attributes too, such as a packed matrix's N or a scan's length."""
+    old = draw.choice([size for array in operands.values() for size in array.shape] or [1])
+    new = draw.choice((0, 1, max(old - 1, 0), old + 1, 2 * old, 33))
+    for name, array in operands.items():
+        operands[name] = _refilled(array, [new if size == old else size for size in array.shape])
+    for attribute in _within(model, AttributeProto):
+        if attribute.type == AttributeProto.INT and attribute.i == old:
+            attribute.i = new
 
 
 def change_rank(operands, name, draw):
@@ -145,8 +180,8 @@ def _refilled(array, shape):
 
 def set_attribute(model, node, draw):
     """Any that the operator has, to a value of the right type."""
-    schema = onnx.defs.get_schema(node.op_type) if onnx.defs.has(node.op_type) and not node.domain else None
-    known = dict(schema.attributes) if schema else {}
+    has_schema = onnx.defs.has(node.op_type, node.domain)
+    known = dict(onnx.defs.get_schema(node.op_type, node.domain).attributes) if has_schema else {}
     given = {attribute.name: attribute for attribute in node.attribute}
     if not (names := sorted({*known, *given})):
         return
@@ -177,6 +212,30 @@ def _change_list(numbers, usual, draw):
     if numbers:
         index = draw.randrange(len(numbers))
         numbers[index] = _number(numbers[index], draw)
+
+
+def change_table(model, node, draw):
+    """One entry of a list or a tensor. Another entry's value is in range, and in a tree may make a cycle."""
+    tables = [x for x in node.attribute if x.ints or x.floats or x.strings or x.HasField("t")]
+    if not tables:
+        return
+    attribute = draw.choice(tables)
+    array = numpy_helper.to_array(attribute.t) if attribute.HasField("t") else None
+    entries = attribute.ints or attribute.floats or attribute.strings or array.ravel().tolist()
+    if not entries:
+        return
+    index, choice = draw.randrange(len(entries)), draw.random()
+    if choice < 0.1:
+        del entries[index if draw.random() < 0.5 else slice(None)]
+    elif choice < 0.2:
+        entries.append(entries[index])
+    elif choice < 0.6 or not isinstance(entries[index], int | float):
+        entries[index] = draw.choice(entries)
+    else:
+        entries[index] = _number(entries[index], draw)
+    if array is not None:
+        shape = array.shape if len(entries) == array.size else -1
+        attribute.t.CopyFrom(numpy_helper.from_array(np.array(entries).astype(array.dtype).reshape(shape)))
 
 
 def spoil_attribute(model, node, draw):
@@ -280,6 +339,13 @@ def _within(message, kind=object):
                 yield from _within(child, kind)
 
 
-OPERAND_EDITS = {change_element: 6, change_size: 5, change_rank: 2, change_type: 3}
-NODE_EDITS = {set_attribute: 7, spoil_attribute: 1, rewire: 2, change_operator: 1, change_opset: 1}
-EDITS = OPERAND_EDITS | NODE_EDITS | {change_field: 3, change_bytes: 3}
+OPERAND_EDITS = {change_element: 6, change_size: 5, change_rank: 2, change_type: 3, change_index: 2}
+NODE_EDITS = {
+    set_attribute: 7,
+    change_table: 1,
+    spoil_attribute: 1,
+    rewire: 2,
+    change_operator: 1,
+    change_opset: 1,
+}
+EDITS = OPERAND_EDITS | NODE_EDITS | {change_size_everywhere: 2, change_field: 3, change_bytes: 3}
