@@ -243,6 +243,7 @@ def with_tokenizer(folder, model):
     return Tokenizer(ModelFolder(folder, None)).tokens_of("a")
 
 
+@pytest.mark.slow
 def test_the_highest_id_in_a_tokenizer(result_of, refusal_of):
     def with_id(token):
         return with_tokenizer, {"type": "BPE", "vocab": {"a": token, SPECIAL[0]: 0}, "merges": []}

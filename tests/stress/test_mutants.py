@@ -68,7 +68,7 @@ def test_a_damaged_model_runs_or_is_refused(worker, seeds):
 
 
 @pytest.mark.parametrize("family", SPECIALISED_FAMILIES)
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 20), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 20), marks=pytest.mark.slow)], ids=str)
 def test_damage_of_each_family(worker, family, seeds):
     outcomes = {seed: worker(mutant_of(seed, family)) for seed in seeds}
     assert not {seed: outcome for seed, outcome in outcomes.items() if outcome.kind not in SOUND}

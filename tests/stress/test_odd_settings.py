@@ -10,7 +10,7 @@ from stolon.generate.folder import ModelFolder
 from stolon.generate.settings import GenerationSettings
 from stolon.generate.tokenizer import Tokenizer
 from tests.helpers.folder_mutations import ODD_VALUES, sound_folder
-from tests.helpers.language_models import SPECIAL, VOCABULARY, byte_tokenizer
+from tests.helpers.language_models import SPECIAL, VOCABULARY
 from tests.stress.mutants import Outcome, Worker
 
 
@@ -57,8 +57,9 @@ def test_an_odd_setting_is_taken_or_refused(name):
 
 
 def test_a_tokenizer_that_fails_on_a_text_is_named(tmp_path):
-    words = {"type": "WordLevel", "vocab": {"Hi": 0, SPECIAL[0]: 1}, "unk_token": "<unk>"}
-    definition = byte_tokenizer() | {"model": words, "added_tokens": []}
+    pieces = {"type": "Unigram", "vocab": [["H", -1.0], [SPECIAL[0], -1.0]], "unk_id": None}
+    definition = {"version": "1.0", "model": pieces, "added_tokens": []}
     (sound_folder("paged").write(tmp_path) / "tokenizer.json").write_text(json.dumps(definition))
+    tokenizer = Tokenizer(ModelFolder(tmp_path, None))
     with pytest.raises(stolon.ModelError, match=r"tokenizer\.json"):
-        Tokenizer(ModelFolder(tmp_path, None)).encode("Ho", VOCABULARY)
+        tokenizer.encode("Ho", VOCABULARY)
