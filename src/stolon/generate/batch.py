@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
@@ -22,6 +23,7 @@ from stolon.system.interrupts import deferred
 from stolon.system.waits import SturdyFuture
 
 MOST_RUNNING = 32  # each has a cache, so the others wait
+SWEEP_SECONDS = 0.1  # between looks at those that wait, for timeouts and cancellations
 _CLOSED = "the language model is closed"
 
 
@@ -57,6 +59,7 @@ class RunningBatch:
         self._requests: list[_Request] = []  # in the order in which they came
         self._passes: deque[_Pass] = deque()  # that are under way
         self._thread: threading.Thread | None = None
+        self._next_sweep = 0.0
 
     def submit(self, generation: Generation, footprint: Footprint, deadline: Stop) -> Future[Reply]:
         request = _Request(generation, footprint, deadline)
@@ -103,6 +106,9 @@ class RunningBatch:
                 return []
             if not self._requests:
                 self._thread = None
+            if (now := time.monotonic()) < self._next_sweep:  # or a long queue would slow every pass
+                return self._requests[:MOST_RUNNING]
+            self._next_sweep = now + SWEEP_SECONDS
             return self._requests.copy()
 
     def _running(self, requests: list[_Request]) -> int:

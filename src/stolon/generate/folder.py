@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stolon.core.errors import InputError, ModelError
+from stolon.core.limits import MOST_ELEMENTS
 from stolon.loading import hub
 from stolon.program.decoding import Decoding
 from stolon.system.files import expanded
@@ -50,9 +51,9 @@ class ModelFolder:
         self.tokenizer_config = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
         if config.get("is_encoder_decoder") or "encoder" in genai_model:
             raise ModelError(f"{self} {ENCODER_DECODER}")
-        if not isinstance(file := file or self.config.get("filename", ""), str | os.PathLike):
-            raise ModelError(f"filename in {self} should be a file's name, not {file!r}")
-        self.model = f"{root}/{self._choose(names, file)}"
+        if not isinstance(stated := self.config.get("filename", ""), str):
+            raise ModelError(f"filename in {self} should be text, not {stated!r}")
+        self.model = f"{root}/{self._choose(names, file or stated)}"
 
     def __str__(self) -> str:
         return self._place
@@ -74,13 +75,10 @@ class ModelFolder:
             raise ModelError(f"{name} in {self} is not valid JSON: {error}") from error
         return self._section({name: content}, name)
 
-    def size(self, *keys: str, table: dict[str, Any] | None = None) -> int | None:
-        """The first of these that the configuration has, or else `table`."""
-        table = (table or {}) | self.config
-        for key in filter(table.__contains__, keys):
-            if type(value := table[key]) is not int or value < 1:
-                raise ModelError(f"{key} in {self} should be a whole number from 1 up, not {value!r}")
-            return value
+    def size(self, *keys: str) -> int | None:
+        """The first of these that the configuration has."""
+        for key in filter(self.config.__contains__, keys):
+            return self._whole(key, self.config[key])
         return None
 
     def context_length(self) -> int:
@@ -88,7 +86,8 @@ class ModelFolder:
         # LongRoPE turns every key anew once a text passes the original length, which voids the cache.
         rope = self._section(self.config, "rope_scaling") | self._section(self.config, "rope_parameters")
         if "long_factor" in rope:
-            return min(stated, self.size("original_max_position_embeddings", table=rope) or stated)
+            key = "original_max_position_embeddings"
+            return min(stated, self.size(key) or self._whole(key, rope.get(key, stated)))
         if self.config.get("type") in ("phi3", "phimoe"):  # GenAI's files leave it to be told by the type
             return min(stated, 4096)
         return stated
@@ -102,22 +101,27 @@ class ModelFolder:
     def windows(self) -> dict[int, int]:
         """The layers whose cache GenAI's builder has given a fixed number of positions, and that number."""
         window = self._section(self._section(self.config, "decoder"), "sliding_window")
-        layers, size = window.get("layers", []), window.get("window_size", 0)
-        if not isinstance(layers, list) or any(type(x) is not int or x < 0 for x in (*layers, size)):
-            raise ModelError(f"sliding_window in {self} should have whole numbers for layers and window_size")
-        return dict.fromkeys(layers, size)
+        if not isinstance(layers := window.get("layers", []), list):
+            raise ModelError(f"sliding_window's layers in {self} should be a list, not {layers!r}")
+        numbers = [self._whole("each of sliding_window's layers", x, least=0) for x in layers]
+        return {x: self._whole("sliding_window's window_size", window.get("window_size")) for x in numbers}
+
+    def _whole(self, name: str, value: object, least: int = 1) -> int:
+        if type(value) is not int or not least <= value <= MOST_ELEMENTS:
+            raise ModelError(f"{name} in {self} should be a whole number from {least} to 2^40, not {value!r}")
+        return value
 
     def _section(self, table: dict[str, Any], key: str) -> dict[str, Any]:
         if not isinstance(section := table.get(key, {}), dict):
             raise ModelError(f"{key} in {self} should be a JSON object, not {type(section).__name__}")
         return {name: value for name, value in section.items() if value is not None}
 
-    def _choose(self, names: list[str], file: str | os.PathLike[str]) -> str:
+    def _choose(self, names: list[str], file: str | os.PathLike[str] | None) -> str:
         paths = sorted(path for path in map(PurePosixPath, names) if path.suffix == ".onnx")
         models = [str(path) for path in paths if str(path.parent) in (".", "onnx")]
         for wanted in [Path(file).as_posix()] if file else _USUAL_MODELS:
             for name in (wanted, f"onnx/{wanted}"):
-                if name in names or (self._path / name).is_file():
+                if name in names or os.path.isfile(self._path / name):  # noqa: PTH113  (`is_file` may raise)
                     return name
         if file:
             raise ModelError(f"{self} has no file {file}; its models are {', '.join(models) or 'none'}")

@@ -80,7 +80,7 @@ class LanguageModel:
             raise InputError(f"on_text must be a function, not {type(on_text).__name__}")
         chosen, vocabulary_size = self._defaults.updated(settings), self._decoder.vocabulary_size
         deadline = never if chosen.timeout is None else Deadline(chosen.timeout)
-        tokens = self._tokenizer.encode(prompt, vocabulary_size)
+        tokens = self._tokenizer.encode(prompt, vocabulary_size, self.context_length)
         least, most = self._lengths(len(tokens), chosen, is_asked=settings.get("max_new_tokens") is not None)
         most, footprint = self._decoder.fit(len(tokens), least, most)
         schema = None if chosen.json_schema is None else self._new_matcher(chosen.json_schema)

@@ -1,5 +1,7 @@
 """Between text and tokens."""
 
+import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from stolon.generate.chat import ChatTemplate
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
+MOST_TOKENS = 10**7  # the library makes a table as long as the highest id, and aborts if it cannot
 
 
 class Tokenizer:
@@ -34,16 +37,18 @@ class Tokenizer:
         self._special_tokens = {key: x for key, x in named.items() if isinstance(x, str)}
         self.eos_tokens = self._eos_tokens(folder)
 
-    def encode(self, prompt: Prompt, vocabulary_size: int) -> list[int]:
+    def encode(self, prompt: Prompt, vocabulary_size: int, context_length: int | None = None) -> list[int]:
+        """A text that is far too long for `context_length` is refused without being read to its end."""
         tokens: list[Any]
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if isinstance(prompt, str):
-            tokens = self.tokens_of(prompt)
+            tokens = self.tokens_of(self._unless_far_past(context_length, prompt))
         elif not isinstance(prompt, list | tuple):
             raise InputError(f"a prompt is text, or a list of messages or ids, not {type(prompt).__name__}")
         elif prompt and isinstance(prompt[0], Mapping):
-            tokens = self.tokens_of_chat(prompt)
+            text = self._unless_far_past(context_length, self._template.render(prompt))
+            tokens = self._encode(text, add_special_tokens=False)
         else:
             tokens = list(prompt)
         if not tokens:
@@ -68,12 +73,27 @@ class Tokenizer:
         found = map(self._backend.token_to_id, texts)
         return {token for token in found if token is not None and not self.decode([token])}
 
+    def _unless_far_past(self, context_length: int | None, text: str) -> str:
+        """Tries ever longer starts of the text. The margin of a whole context covers the cut's effect."""
+        length = 16 * context_length if context_length else len(text)
+        while context_length and length < len(text):
+            if (count := len(self._encode(text[:length], add_special_tokens=False))) > 2 * context_length:
+                raise InputError(
+                    f"a prompt whose start alone has {count} tokens would pass the model's context of "
+                    f"{context_length} tokens"
+                )
+            length *= 4
+        return text
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode: {error}") from error
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        try:
+            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # such as for a word that it lacks, if it lacks its unknown token too
+            raise ModelError(f"tokenizer.json cannot encode this text: {error}") from error
 
     @cached_property
     def _template(self) -> "ChatTemplate":
@@ -90,7 +110,8 @@ class Tokenizer:
             (x for x in (*stated, self._special_tokens.get("eos_token")) if x not in (None, [])), []
         )
         listed = given if isinstance(given, list) else [given]
-        tokens = [self._backend.token_to_id(x) if isinstance(x, str) else x for x in listed]
+        texts = (x.encode(errors="backslashreplace").decode() if isinstance(x, str) else x for x in listed)
+        tokens = [self._backend.token_to_id(x) if isinstance(x, str) else x for x in texts]
         if not all(type(token) is int for token in tokens):
             raise ModelError(f"eos_token_id in {folder} should be a token id or a list of them: {given!r}")
         return tokens
@@ -98,6 +119,10 @@ class Tokenizer:
 
 def _backend(definition: str) -> Any:
     """The file may ask for padding or truncation, and either would change a prompt."""
+    if re.search(r":\s*[0-9]{8}", definition):  # seldom, which spares a warm start the parsing
+        vocabulary = json.loads(definition)["model"].get("vocab")
+        if isinstance(vocabulary, dict) and max(vocabulary.values(), default=0) >= MOST_TOKENS:
+            raise ValueError(f"its ids must be below {MOST_TOKENS:,}")
     backend: Any = tokenizers.Tokenizer.from_str(definition)
     if hasattr(backend, "compile"):  # since tokenizers 1.0
         backend.padding = backend.truncation = None

@@ -4,8 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from stolon.core.errors import InputError, ModelError
 from stolon.ir.assumptions import Assumptions
 from stolon.ir.graph import Builder, Graph, Value
+from stolon.ir.primitive import Mismatch
 
 
 class Rewriter:
@@ -46,8 +48,11 @@ def rebuild(graph: Graph, rules: Pass) -> Rewriter:
         builder.enter(node.origin, "")
         operands = [new[value] for value in node.inputs]
         proposals = (rule(new, node, *operands) for rule in rules.get(node.op, ()))
-        replacement = next(filter(None, proposals), None)
-        results = builder.copy(node, operands) if replacement is None else [replacement]
+        try:
+            replacement = next(filter(None, proposals), None)
+            results = builder.copy(node, operands) if replacement is None else [replacement]
+        except Mismatch as error:  # a rule may fold what the frontend could not, such as a bad index
+            raise (InputError if graph.bindings else ModelError)(f"{node.origin}: {error}") from error
         new.values.update(zip(node.outputs, results, strict=True))
         if node.label is not None:
             builder.assume.adopt(node.label, graph.guards[node.label])

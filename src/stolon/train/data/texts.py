@@ -37,9 +37,9 @@ class TextEncoder:
                 ids = self._ended(prompt + completion)
                 spans = [slice(_shared_length(self._tokenizer.tokens_of(prompt), ids), None)]
             case {"prompt": [*prompt], "completion": [*completion]}:
-                ids, spans = self._chat([*prompt, *completion], len(prompt))
+                ids, spans = self._chat([*prompt, *completion], len(prompt), max_length)
             case [*messages] | {"messages": [*messages]}:
-                ids, spans = self._chat(messages, 0)
+                ids, spans = self._chat(messages, 0, max_length)
             case _:
                 is_dict = isinstance(example, Mapping)
                 given = f"the keys {list(example)}" if is_dict else type(example).__name__
@@ -62,7 +62,9 @@ class TextEncoder:
         ids, ends = self._tokenizer.tokens_of(text), self._tokenizer.eos_tokens
         return ids if ids and ids[-1] in ends else [*ids, *ends[:1]]
 
-    def _chat(self, messages: Sequence[Any], first_learned: int) -> tuple[list[int], list[slice]]:
+    def _chat(
+        self, messages: Sequence[Any], first_learned: int, max_length: int | None
+    ) -> tuple[list[int], list[slice]]:
         encode, spans = self._tokenizer.tokens_of_chat, []
         ids = encode(messages, is_finished=True)
         for turn, message in enumerate(messages):
@@ -74,6 +76,9 @@ class TextEncoder:
                         "so give each reply as a prompt and a completion in plain text"
                     )
                 spans.append(slice(start, _shared_length(through, ids)))
+                # The rest is cut off or refused, and each reply costs as much as all the turns before it.
+                if start >= min(max_length or self._context, self._context):
+                    break
         if not spans:
             raise InputError("it has nothing to learn: no reply has the role 'assistant'")
         return ids, spans

@@ -148,6 +148,7 @@ def gather_block_quantized(
 
 def zero_points(builder: Builder, given: Value | None, shape: tuple[Dim, ...], bits: int) -> Value:
     """One for each block, or the middle of the range for all. Each row of packed ones starts a new byte."""
+    expect(bits in BITS, f"values of {bits} bits are not supported, only of 2, 4 or 8")
     if given is None:
         return ops.reshape(builder.constant(2 ** (bits - 1), U8), (1,) * len(shape))
     if is_float(given.dtype):
