@@ -52,7 +52,8 @@ class Encoding:
             self._encode(instruction)
         self._words.append(int(Opcode.END))
         for cell, word in self._cells.items():
-            self._place(cell, word)
+            self._positions[cell] = len(self._words)
+            self._words.append(word)
         self.words = [self._positions[x] if isinstance(x, Label) else x for x in self._words]
         self.registers = {name: self._positions[cell] for name, cell in self._registers.items()}
 
@@ -116,9 +117,8 @@ class Encoding:
             coefficients[varying] += Expr(((known, factor),)) if known else factor
         start, zero = coefficients.pop((), 0), self._value(0)
         total = self._value(word._replace(start=start) if isinstance(word, Address) else start)
-        terms = [[self._value(x), *map(self._atom, atoms)] for atoms, x in coefficients.items()] or [
-            [zero, zero]
-        ]
+        terms = [[self._value(x), *map(self._atom, atoms)] for atoms, x in coefficients.items()]
+        terms = terms or [[zero, zero]]
         for term in terms:
             product, *others, last = term
             for other in others:
@@ -146,7 +146,3 @@ class Encoding:
     def _cell(self, word: Word = 0) -> Label:
         self._cells[cell := Label()] = word
         return cell
-
-    def _place(self, label: Label, word: Word) -> None:
-        self._positions[label] = len(self._words)
-        self._words.append(word)

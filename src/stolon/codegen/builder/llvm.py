@@ -100,21 +100,18 @@ class LlvmFunction(Function):
         return Reg(self, dtype, len(values), f"<{elements}>")
 
     def instruction(self, op: str, operands: Sequence[Reg], dtype: DType, lanes: int) -> Reg:
-        x = operands[0]
+        x, kind = operands[0], type_name(dtype, lanes)
         if op in _BINARY:
             opcode = _BINARY[op][_BINARY_COLUMN.get(x.dtype.kind, 2)]
             return self.emit(f"{opcode} {self.operand(x)}, {operands[1].name}", dtype, lanes)
         if op in _OTHERS:
-            return self.emit(_OTHERS[op].format(*operands, result=type_name(dtype, lanes)), dtype, lanes)
+            return self.emit(_OTHERS[op].format(*operands, result=kind), dtype, lanes)
         if op in _INTRINSICS:
             return self.call(f"llvm.{_INTRINSICS[op]}.{_suffix(x)}", operands, dtype, lanes)
         match op:
             case "convert":
-                return self.emit(
-                    f"{_conversion(x.dtype, dtype)} {x} to {type_name(dtype, lanes)}", dtype, lanes
-                )
+                return self.emit(f"{_conversion(x.dtype, dtype)} {x} to {kind}", dtype, lanes)
             case "splat":
-                kind = type_name(dtype, lanes)
                 first = self.emit(f"insertelement {kind} poison, {x}, i64 0").name
                 zeros = f"<{lanes} x i32> zeroinitializer"
                 return self.emit(f"shufflevector {kind} {first}, {kind} poison, {zeros}", dtype, lanes)
@@ -166,13 +163,10 @@ class LlvmFunction(Function):
         """A mask is for a vector's lanes. A scalar beside them is always there."""
         if mask is not None and lanes > 1:
             zero = self.constant(0, dtype, lanes)
-            return self.call(
-                f"llvm.masked.load.{_suffix(zero)}.p0", [f"ptr {address}", mask, zero], dtype, lanes
-            )
-        note = ", !invariant.load !{}" if invariant else ""
-        return self.emit(
-            f"load {type_name(dtype, lanes)}, ptr {address}, align {dtype.itemsize}{note}", dtype, lanes
-        )
+            name = f"llvm.masked.load.{_suffix(zero)}.p0"
+            return self.call(name, [f"ptr {address}", mask, zero], dtype, lanes)
+        kind, note = type_name(dtype, lanes), ", !invariant.load !{}" if invariant else ""
+        return self.emit(f"load {kind}, ptr {address}, align {dtype.itemsize}{note}", dtype, lanes)
 
     def store(self, address: str, value: Reg, mask: Reg | None) -> None:
         if mask is not None and value.lanes > 1:
@@ -240,6 +234,10 @@ class CpuPointer(Pointer):
         assert isinstance(f, LlvmFunction)
         return cls(f, dtype, f.emit(f"inttoptr {address} to ptr").name, invariant)
 
+    @classmethod
+    def on_stack(cls, f: LlvmFunction, dtype: DType, count: int) -> Self:
+        return cls(f, dtype, f.stack(dtype, count).name)
+
     def __str__(self) -> str:
         return f"ptr {self.name}"
 
@@ -250,9 +248,8 @@ class CpuPointer(Pointer):
     def gather(self, offsets: Reg, mask: Reg | None = None) -> Reg:
         zero = self.function.constant(0, memory_dtype(self.dtype), offsets.lanes)
         name = f"llvm.masked.gather.{_suffix(zero)}.v{zero.lanes}p0"
-        return self._decode(
-            self.function.call(name, [*self._lanes(offsets, mask), zero], zero.dtype, zero.lanes)
-        )
+        raw = self.function.call(name, [*self._lanes(offsets, mask), zero], zero.dtype, zero.lanes)
+        return self._decode(raw)
 
     def scatter(self, offsets: Reg, value: Reg, mask: Reg | None = None) -> None:
         value = self._encode(value.splat(offsets.lanes))

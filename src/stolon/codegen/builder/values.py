@@ -193,9 +193,8 @@ class Reg:
 
     def view(self, dtype: DType) -> Reg:
         """The same bits as another type. The lane count changes if the size does."""
-        return self.function.instruction(
-            "bitcast", [self], dtype, self.lanes * self.dtype.itemsize // dtype.itemsize
-        )
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.function.instruction("bitcast", [self], dtype, lanes)
 
     def splat(self, lanes: int) -> Reg:
         return self if lanes == self.lanes else self.function.instruction("splat", [self], self.dtype, lanes)

@@ -45,9 +45,8 @@ class CpuBackend(Backend):
         """Columns can also be dealt out, to heads or to neighbouring pixels, if no vector then spans two."""
         if fused := work.over_matrix(result, rows, (columns,)):
             return fused
-        inner = next(
-            (n for n, step in zip(work.shape, work.destination.strides, strict=True) if step == 1), 1
-        )
+        axes = zip(work.shape, work.destination.strides, strict=True)
+        inner = next((n for n, step in axes if step == 1), 1)
         if not isinstance(columns, int) or not isinstance(inner, int) or not inner or columns % inner:
             return None
         runs = (n for n in range(columns // 2 // inner * inner, 0, -inner) if columns % n == 0)

@@ -168,9 +168,9 @@ def _share(target: Target) -> LlvmDefinition:
         _queue(pool, thread).release(end << 32 | first)
     (pool + PoolField.EPOCH).add_atomic(1)
     with f.when((pool + PoolField.SLEEPERS).load_atomic() > 0):
-        system_calls.lock(f, (pool + PoolField.MUTEX).address)
-        system_calls.unlock(f, (pool + PoolField.MUTEX).address)
-        system_calls.wake_all(f, (pool + PoolField.WAKE).address)
+        system_calls.call(f, "lock", (pool + PoolField.MUTEX).address)
+        system_calls.call(f, "unlock", (pool + PoolField.MUTEX).address)
+        system_calls.call(f, "wake_all", (pool + PoolField.WAKE).address)
     f.call("drain", [pool.address, 0])
     spins = f.variable(0)
     with f.repeat() as leave_if:
@@ -222,12 +222,12 @@ def _work(target: Target) -> LlvmDefinition:
             wake_if(~epoch.load_atomic().equals(seen))
             spins.set(_relax(f, spins.get()))
             with f.when(spins.get().equals(0)), f.when(system_calls.now(f) > bedtime):
-                system_calls.lock(f, mutex)
+                system_calls.call(f, "lock", mutex)
                 (pool + PoolField.SLEEPERS).add_atomic(1)
                 with f.when(epoch.load_atomic().equals(seen)):
                     system_calls.sleep(f, (pool + PoolField.WAKE).address, mutex)
                 (pool + PoolField.SLEEPERS).add_atomic(-1)
-                system_calls.unlock(f, mutex)
+                system_calls.call(f, "unlock", mutex)
     return f.finish("work")
 
 
@@ -238,9 +238,8 @@ def _queue(pool: CpuPointer, thread: Index) -> CpuPointer:
 def _launch(record: CpuPointer, first: Index, last: Reg, scratch: Reg) -> Reg:
     f = record.function
     kernel = CpuPointer.at(record[Record.KERNEL], I64).name
-    return f.emit(
-        f"call i64 {kernel}({(record + Record.ARGUMENTS).address}, {f.index(first)}, {last}, {scratch})"
-    )
+    arguments = (record + Record.ARGUMENTS).address
+    return f.emit(f"call i64 {kernel}({arguments}, {f.index(first)}, {last}, {scratch})")
 
 
 def _relax(f: LlvmFunction, spins: Reg) -> Reg:
@@ -251,5 +250,5 @@ def _relax(f: LlvmFunction, spins: Reg) -> Reg:
         f.call_void("llvm.aarch64.hint", ["i32 1"])
     spins = (spins + 1) % SPINS_BEFORE_YIELD
     with f.when(spins.equals(0)):
-        system_calls.yield_core(f)
+        system_calls.call(f, "yield_core")
     return spins

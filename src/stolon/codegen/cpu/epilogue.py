@@ -16,22 +16,13 @@ class RowEpilogue(Epilogue):
 
     def prefetch(self, k: CpuKernel, top: Index, column: Index, rows: Index, count: int) -> None:
         """Start to fetch what `write` will touch for these rows, unless every row touches the same."""
-        with k.loop(top, top + rows) as row:
-            self._prefetch_row(k, k.unravel(row, self.row_shape), column, count)
-
-    def _prefetch_row(self, k: CpuKernel, indices: list[Index], column: Index, count: int) -> None:
-        for access in (self.work.destination, *accesses(self.work.value)):
-            is_large = (
-                not access.lookups
-                and access.strides[-1] == 1
-                and any(stride != 0 for stride in access.strides[:-1])
-            )
-            if is_large and access.buffer and access.buffer not in (self.result, *k.in_scratch):
-                for line in range(0, count, CACHE_LINE // access.dtype.itemsize):
-                    point = [*indices, *k.unravel(column + line, self.column_shape)]
-                    with k.overwriting(self.in_place):
-                        start = k.reads(access.buffer)
-                    (start + k.offset(point, access.strides, access.offset)).prefetch()
+        with k.loop(top, top + rows) as row, k.overwriting(self.in_place):
+            indices = k.unravel(row, self.row_shape)
+            for access in (self.work.destination, *accesses(self.work.value)):
+                is_large = not access.lookups and access.strides[-1] == 1 and set(access.strides[:-1]) - {0}
+                if is_large and access.buffer and access.buffer not in (self.result, *k.in_scratch):
+                    for line in range(0, count, CACHE_LINE // access.dtype.itemsize):
+                        k.element(access, [*indices, *k.unravel(column + line, self.column_shape)]).prefetch()
 
     def write(
         self, k: CpuKernel, row: Index, column: Index, count: Index, values: CpuPointer | None, whole: bool

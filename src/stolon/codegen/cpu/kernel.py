@@ -9,9 +9,9 @@ from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.builder.values import Index, Reg, least
 from stolon.codegen.cpu import transcendental
 from stolon.codegen.expressions.lazy import Lazy
-from stolon.codegen.expressions.terms import Buffer, Lookup
+from stolon.codegen.expressions.terms import Access, Buffer, Lookup
 from stolon.core.dims import Dim, ceil_div, maximum
-from stolon.core.dtypes import I32, I64, U8, DType
+from stolon.core.dtypes import F32, I32, I64, U8, DType
 
 CACHE_LINE = 64
 # Work is measured in vector instructions. Less than this is not worth handing to another thread.
@@ -53,9 +53,11 @@ class CpuKernel(Kernel, LlvmFunction):
         with super().overwriting(in_memory):
             yield
 
-    def element(self, tensor: Lazy, point: Sequence[Index]) -> CpuPointer:
+    def element(self, tensor: Lazy | Access, point: Sequence[Index]) -> CpuPointer:
         """Where to read a stored tensor."""
-        return self.reads(tensor.buffer) + self.offset(point, tensor.access.strides, tensor.access.offset)
+        access = tensor.access if isinstance(tensor, Lazy) else tensor
+        assert access.buffer is not None
+        return self.reads(access.buffer) + self.offset(point, access.strides, access.offset)
 
     def scratch(self, dtype: DType, count: Dim) -> CpuPointer:
         """Memory that belongs to this thread for the length of the call."""
@@ -115,6 +117,15 @@ class CpuKernel(Kernel, LlvmFunction):
         elif isinstance(count, Reg) and not whole:
             with self.when(count > full):
                 body(full, self.first_lanes(count - full, lanes))
+
+    def floats(self, value: float) -> Reg:
+        """A whole vector of float32."""
+        return self.constant(value, F32, self.lanes)
+
+    def clear(self, start: CpuPointer, count: Index) -> None:
+        """Writes zeros, up to a whole vector."""
+        with self.loop(0, count, self.lanes) as position:
+            start[position] = self.constant(0, start.dtype, self.lanes)
 
     def first_lanes(self, count: Index, lanes: int) -> Reg:
         return self.vector(range(lanes), I32) < self.index(count).to(I32)

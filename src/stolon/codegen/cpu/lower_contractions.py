@@ -1,6 +1,8 @@
 """Lowers dot and attention. Each is deferred, to take in the work that follows it."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar, cast
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen.cpu import lower_convolutions as convolutions
@@ -9,7 +11,7 @@ from stolon.codegen.cpu.attention.forward import attention as attention_kernel
 from stolon.codegen.cpu.attention.gradient import AttentionGradient
 from stolon.codegen.cpu.attention.gradient import attention_gradient as attention_gradient_kernel
 from stolon.codegen.cpu.attention.paged import PagedAttention, attend_to_pages, merge_partials
-from stolon.codegen.cpu.matmul.byte_tile import ByteTile, can_multiply_bytes, round_rows, rounded_words
+from stolon.codegen.cpu.matmul.byte_tile import ByteTile, can_multiply_bytes, rounded_rows
 from stolon.codegen.cpu.matmul.packed import PackedMatrix, byte_matmul, float_matmul
 from stolon.codegen.cpu.matmul.panels import Panels, cut_into_panels
 from stolon.codegen.cpu.matmul.rows import Rows
@@ -20,7 +22,6 @@ from stolon.codegen.formats import choose_format, packed_tables
 from stolon.codegen.formats.arm_integers import flipped_product, gains_from_flipping
 from stolon.codegen.formats.bfloat16 import EXACT_OPERATORS
 from stolon.codegen.formats.blocks import BlockFormat
-from stolon.codegen.formats.format import WeightFormat
 from stolon.codegen.formats.transposed_blocks import TransposedBlocks
 from stolon.codegen.schedule import lower_maps
 from stolon.codegen.schedule.backend import Rule
@@ -35,130 +36,112 @@ from stolon.codegen.schedule.contractions import (
 )
 from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dims import Dim
-from stolon.core.dtypes import F32, I32
+from stolon.core.dtypes import F32
 from stolon.ir.cache_layer import PAGE_LENGTH, CacheLayer
 from stolon.ir.primitives.contractions import Steps
 
 LONG_SEQUENCE = 512
 
-Masks = dict[Lazy, Lazy]  # as attention reads them; every layer has the same
+_Made = TypeVar("_Made")
 
 
 def rules(target: Target) -> dict[str, Rule]:
-    masks: Masks = {}
+    contractions = _Contractions(target)
     return {
-        "dot": partial(dot, target=target, formats={}, packed={}),
-        "packed_dot": partial(packed_dot, target=target, rounded={}, packed={}),
+        "dot": contractions.dot,
+        "packed_dot": contractions.packed_dot,
         "conv": partial(convolutions.conv, target=target),
         "pool": convolutions.pool,
-        "attention": partial(attention, target=target, masks=masks),
-        "attention_gradient": partial(attention_gradient, masks=masks),
+        "attention": contractions.attention,
+        "attention_gradient": contractions.attention_gradient,
         "append_to_pages": append_to_pages,
         "paged_attention": paged_attention,
     }
 
 
-def dot(
-    schedule: Schedule,
-    a: Lazy,
-    b: Lazy,
-    *,
-    target: Target,
-    formats: dict[object, WeightFormat],
-    packed: dict[object, Panels],
-) -> Lazy:
-    """Weights that several matmuls read are looked through and packed once."""
-    if gains_from_flipping(a, b, target):
-        multiply = partial(dot, schedule, b=b, target=target, formats=formats, packed=packed)
-        return flipped_product(schedule, a, b, [len(b.shape) - 2], multiply)
-    if schedule.origin.op_type in EXACT_OPERATORS:
-        target = target.at_precision("exact")
-    if (key := (a.dtype, b, target)) not in formats:
-        formats[key] = choose_format(a.dtype, b, target)
-    shape, format = dot_shape(a, b), formats[key]
-    stored, private = schedule.store_for_one(format.left_operand(schedule, a, -1))
-    a, b = with_fewest_batches(schedule, stored, schedule.store(format.right_operand(schedule, b)))
-    rows = Rows(a, len(b.shape) - 2)
-    layout = key, b.shape if b.is_constant else b, rows.run, schedule.repeated
-    if (panels := packed.get(layout)) is None:
-        panels = packed[layout] = cut_into_panels(b, format, target, rows.run, warm=schedule.repeated)
-        if panels.packed and panels.fold == 1:
-            schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
-    write = convolutions.matmul_kernel(rows, panels, stored, private, grouped=False)
-    return schedule.defer("dot", write, format.dtype, shape)
+class _Contractions:
+    """Those of one program. Weights, rounded rows and masks that several of them read are made once."""
 
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._made: dict[tuple[object, ...], object] = {}
 
-def packed_dot(
-    schedule: Schedule,
-    x: Lazy,
-    levels: Lazy,
-    scales: Lazy,
-    zeros: Lazy,
-    *,
-    bits: int,
-    may_round: bool,
-    transposed_to: int = 0,
-    target: Target,
-    rounded: dict[object, Lazy],
-    packed: dict[object, Buffer],
-) -> Lazy:
-    """Matmuls that read the same `x` share its `rounded` form, as others share `packed` weights."""
-    rounds, columns = may_round and can_multiply_bytes(target), transposed_to or levels.shape[0]
-    tile = ByteTile.shape(target) if rounds else FLOATS.largest_tile(target)
-    format = (TransposedBlocks if transposed_to else BlockFormat).of(levels, zeros, bits, tile.width)
-    if (key := (format, levels, scales, zeros)) not in packed:
-        packed[key] = format.packed(levels, scales, zeros)
-        schedule.packed_tables += format.tables(packed[key], levels, scales, zeros)
-    right = PackedMatrix(format, packed[key], typical(x.shape[-1]), typical(columns))
-    if not rounds:
-        write = partial(float_matmul, left=as_rows(schedule, x), right=right)
-    else:
-        if (x, format) not in rounded:
-            rows = as_rows(schedule, x)
-            rounded[x, format] = Lazy.empty(I32, (rows.shape[0], right.blocks * rounded_words(format)))
-            schedule.launch("round", round_rows, rows, rounded[x, format], format)
-        write = partial(byte_matmul, left=rounded[x, format], right=right)
-    return schedule.defer("dot", write, F32, (*x.shape[:-1], columns))
+    def dot(self, schedule: Schedule, a: Lazy, b: Lazy) -> Lazy:
+        if gains_from_flipping(a, b, target := self._target):
+            return flipped_product(schedule, a, b, [len(b.shape) - 2], partial(self.dot, schedule, b=b))
+        if schedule.origin.op_type in EXACT_OPERATORS:
+            target = target.at_precision("exact")
+        shape, key = dot_shape(a, b), (a.dtype, b, target)
+        format = self._once(partial(choose_format, *key), "format", key)
+        stored, private = schedule.store_for_one(format.left_operand(schedule, a, -1))
+        a, b = with_fewest_batches(schedule, stored, schedule.store(format.right_operand(schedule, b)))
+        rows = Rows(a, len(b.shape) - 2)
 
+        def pack() -> Panels:
+            panels = cut_into_panels(b, format, target, rows.run, warm=schedule.repeated)
+            if panels.packed and panels.fold == 1:
+                schedule.packed_tables += packed_tables(format, b, panels.packed, panels.tile.width)
+            return panels
 
-def attention(
-    schedule: Schedule,
-    queries: Lazy,
-    keys: Lazy,
-    values: Lazy,
-    *others: Lazy,
-    steps: Steps,
-    nan_to_zero: bool,
-    target: Target,
-    masks: Masks,
-) -> Lazy:
-    queries, keys, values = (_by_head(schedule, x, target) for x in (queries, transposed(keys), values))
-    operands = schedule.store(queries, inner=-1), keys, values
-    work = Attention.of(operands, steps, [_score_operand(schedule, masks, x) for x in others], nan_to_zero)
-    return work.deferred(schedule, partial(attention_kernel, work=work))
+        panels = self._once(pack, "panels", key, b.shape if b.is_constant else b, rows.run, schedule.repeated)
+        write = convolutions.matmul_kernel(rows, panels, stored, private, grouped=False)
+        return schedule.defer("dot", write, format.dtype, shape)
 
+    def packed_dot(
+        self, schedule: Schedule, x: Lazy, *weights: Lazy, bits: int, may_round: bool, transposed_to: int = 0
+    ) -> Lazy:
+        (levels, _, zeros), target = weights, self._target
+        rounds, columns = may_round and can_multiply_bytes(target), transposed_to or levels.shape[0]
+        tile = ByteTile.shape(target) if rounds else FLOATS.largest_tile(target)
+        format = (TransposedBlocks if transposed_to else BlockFormat).of(levels, zeros, bits, tile.width)
 
-def attention_gradient(
-    schedule: Schedule,
-    queries: Lazy,
-    keys: Lazy,
-    values: Lazy,
-    incoming: Lazy,
-    *others: Lazy,
-    steps: Steps,
-    back: Steps,
-    nan_to_zero: bool,
-    masks: Masks,
-) -> Lazy:
-    queries, keys, values, incoming = map(schedule.store, (queries, transposed(keys), values, incoming))
-    operands, used = [_score_operand(schedule, masks, x) for x in others], sum(count for *_, count in steps)
-    forward = Attention.of((queries, keys, values), steps, operands[:used], nan_to_zero)
-    raw = Lazy.dense(forward.raw_scores, (*forward.rows, forward.key_count))
-    whole, results = gradient_places(queries, keys, values)
-    work = AttentionGradient(forward, incoming, stepped(raw.term, back, operands[used:]), results)
-    if whole.shape != (0,):
-        schedule.launch("attention_gradient", attention_gradient_kernel, work)
-    return whole
+        def pack() -> Buffer:
+            packed = format.packed(*weights)
+            schedule.packed_tables += format.tables(packed, *weights)
+            return packed
+
+        packed = self._once(pack, "blocks", format, weights)
+        right = PackedMatrix(format, packed, typical(x.shape[-1]), typical(columns))
+        if rounds:
+            left = self._once(partial(rounded_rows, schedule, x, format), "rounded", x, format)
+            write = partial(byte_matmul, left=left, right=right)
+        else:
+            write = partial(float_matmul, left=as_rows(schedule, x), right=right)
+        return schedule.defer("dot", write, F32, (*x.shape[:-1], columns))
+
+    def attention(self, schedule: Schedule, *operands: Lazy, steps: Steps, nan_to_zero: bool) -> Lazy:
+        queries, keys, values, *others = operands
+        by_head = partial(_by_head, schedule, target=self._target)
+        queries, keys, values = map(by_head, (queries, transposed(keys), values))
+        stored = schedule.store(queries, inner=-1), keys, values
+        work = Attention.of(stored, steps, [self._score_operand(schedule, x) for x in others], nan_to_zero)
+        return work.deferred(schedule, partial(attention_kernel, work=work))
+
+    def attention_gradient(
+        self, schedule: Schedule, *operands: Lazy, steps: Steps, back: Steps, nan_to_zero: bool
+    ) -> Lazy:
+        queries, keys, values, incoming, *others = operands
+        queries, keys, values, incoming = map(schedule.store, (queries, transposed(keys), values, incoming))
+        others, used = [self._score_operand(schedule, x) for x in others], sum(count for *_, count in steps)
+        forward = Attention.of((queries, keys, values), steps, others[:used], nan_to_zero)
+        raw = Lazy.dense(forward.raw_scores, (*forward.rows, forward.key_count))
+        whole, results = gradient_places(queries, keys, values)
+        work = AttentionGradient(forward, incoming, stepped(raw.term, back, others[used:]), results)
+        if whole.shape != (0,):
+            schedule.launch("attention_gradient", attention_gradient_kernel, work)
+        return whole
+
+    def _score_operand(self, schedule: Schedule, operand: Lazy) -> Lazy:
+        """The kernel's lanes are queries, so a mask should be contiguous along them."""
+        if isinstance(operand.term, Literal):
+            return operand
+        inner = -2 if varies_along(operand.term, -2) else None
+        return self._once(partial(schedule.store, operand, inner=inner), "mask", operand)
+
+    def _once(self, make: Callable[[], _Made], *key: object) -> _Made:
+        if key not in self._made:
+            self._made[key] = make()
+        return cast("_Made", self._made[key])
 
 
 def append_to_pages(schedule: Schedule, *operands: Lazy, layer: CacheLayer) -> Lazy:
@@ -203,13 +186,3 @@ def _by_head(schedule: Schedule, x: Lazy, target: Target) -> Lazy:
     repeats = any(size != 1 and not varies_along(x.term, axis) for axis, size in enumerate(x.shape))
     suits = holds_whole_vectors(x.shape[-1], target) and x.natural_order()[-1] == len(x.shape) - 1
     return schedule.dense(x) if (is_free or is_long) and suits and not repeats else schedule.store(x)
-
-
-def _score_operand(schedule: Schedule, masks: Masks, operand: Lazy) -> Lazy:
-    """The kernel's lanes are queries, so a mask should be contiguous along them."""
-    if isinstance(operand.term, Literal):
-        return operand
-    if operand not in masks:
-        inner = -2 if varies_along(operand.term, -2) else None
-        masks[operand] = schedule.store(operand, inner=inner)
-    return masks[operand]

@@ -77,7 +77,7 @@ def matmul_kernel(
 ) -> Callable[..., None]:
     """`left` is a view of `data`, which is as `BandedKernel` has it."""
     write = partial(matmul, left=left, right=right, grouped=grouped)
-    if not right.packed or product(left.data.shape[: left.batch_rank]) != 1:
+    if not right.packed or product(left.batch) != 1:
         return write
     if right.nbytes <= CACHED_WEIGHTS:
         write = partial(write, lookahead=Lookahead(data, product(left.extents), window))
@@ -101,9 +101,8 @@ def _planar(
     pads = ((0, 0), (0, 0), *window.pads[:-1], (low, length * stride - low - x.shape[-1]))
     source = schedule.store(x) if schedule.awaited(x) and x.natural_order()[-1] != len(pads) - 1 else x
     padded = lower_maps.pad(schedule, source, Lazy((), Literal(F32, 0)), pads=pads, order=range(len(pads)))
-    split = schedule.reshape(
-        padded, (x.shape[0], groups, weights.shape[1], *padded.shape[2:-1], length, stride)
-    )
+    by_phase = (x.shape[0], groups, weights.shape[1], *padded.shape[2:-1], length, stride)
+    split = schedule.reshape(padded, by_phase)
     by_tap = schedule.dense(weights_by_tap(schedule, weights, groups).transpose([0, 2, 1, 3]))
     work = PlanarConv(schedule.dense(transposed(split)), by_tap, window, extents, vectors)
     return schedule.defer("planar", partial(planar, work=work), F32, (x.shape[0], weights.shape[0], *extents))
@@ -132,7 +131,8 @@ def _as_matmul(
         rows = longer
     elif set(window.pads) == {(0, 0)} and format.factors == 1 and depth in range(1, window.sizes[-1] + 1):
         rows, by_tap = _along_the_width(rows), by_tap.transpose([0, 2, 1, 3])
-    if products_done(window, x.shape[3:]) < 1 and _is_finite(by_tap):
+    is_known = by_tap.is_constant and by_tap.dtype == F32
+    if is_known and products_done(window, x.shape[3:]) < 1 and is_finite(by_tap.array()):
         rows = replace(rows, skips_padding=True)
     steps = product(by_tap.shape[1:3])
     matrix = schedule.store(schedule.reshape(by_tap, (groups, steps, filters)))
@@ -140,10 +140,6 @@ def _as_matmul(
     panels, slid = cut_into_panels(matrix, format, target, rows.run), None if is_one_pixel(window) else window
     write = matmul_kernel(rows, panels, image, private, grouped=True, window=slid)
     return channels_first(schedule.defer("conv", write, format.dtype, shape))
-
-
-def _is_finite(weights: Lazy) -> bool:
-    return weights.is_constant and weights.dtype == F32 and is_finite(weights.array())
 
 
 def _unfolded(rows: Rows) -> tuple[Lazy, Window]:

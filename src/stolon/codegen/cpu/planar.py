@@ -55,17 +55,14 @@ def planar_vectors(weights: Shape, window: Window, groups: int, width: Dim, targ
 
 def planar(k: CpuKernel, epilogue: RowEpilogue, work: PlanarConv) -> None:
     data, window, (*lines, width) = work.data, work.window, work.extents
-    (batch, groups, depth), filters, run = (
-        data.shape[:3],
-        likely(work.weights.shape[-1]),
-        work.vectors * k.lanes,
-    )
+    batch, groups, depth = data.shape[:3]
+    filters, run = likely(work.weights.shape[-1]), work.vectors * k.lanes
     k.flops = 2 * batch * product(work.extents) * product(work.weights.shape)
     results, cost = k.scratch(F32, filters * run), work.vectors * product(work.weights.shape[1:])
 
     with k.share([batch, groups, *lines, ceil_div(width, run)], cost) as (image, group, *line, number):
         left, count = k.block(number, run, width)
-        sums = [k.variable(k.constant(0, F32, k.lanes)) for _ in range(filters * work.vectors)]
+        sums = [k.variable(k.floats(0)) for _ in range(filters * work.vectors)]
         with k.loop(0, k.size(depth)) as channel, ExitStack() as loops:
             taps = [loops.enter_context(k.loop(0, size)) for size in window.sizes]
             axes = zip(line, taps, window.strides, window.dilations, strict=False)

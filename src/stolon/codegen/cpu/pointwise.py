@@ -9,7 +9,7 @@ from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.expressions.assignment import Assignment
-from stolon.codegen.expressions.lazy import Lazy, likely
+from stolon.codegen.expressions.lazy import likely
 from stolon.codegen.expressions.terms import Access, Buffer, Term, accesses
 from stolon.core.dims import ceil_div, maximum, minimum
 from stolon.core.dtypes import F32
@@ -34,7 +34,7 @@ def pointwise(k: CpuKernel, assignment: Assignment) -> None:
         pitch, turned = ceil_div(tile_width, k.lanes) * k.lanes, {}
         for access in _crosswise(work):
             turned[access] = k.scratch(F32, (tile_height + k.lanes) * pitch)
-            corner, across = k.element(Lazy(work.shape, access), [*indices, top, left]), access.strides[-1]
+            corner, across = k.element(access, [*indices, top, left]), access.strides[-1]
             transpose(k, corner, k.size(across), columns, rows, turned[access], k.size(pitch))
         with k.loop(0, rows) as row:
 

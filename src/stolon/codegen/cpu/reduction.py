@@ -24,6 +24,8 @@ ROWS_AHEAD = 16
 FEWEST_STRIPS = 4
 PLAIN = frozenset({"add", "sub", "mul", "div", "neg"})  # LLVM splits these at any width
 
+_PointStep = Callable[[list[Index], Reg | None], None]
+
 
 def reduction(k: CpuKernel, assignment: Assignment) -> None:
     work = assignment.in_sweep_order()
@@ -85,7 +87,7 @@ class _Row:
 
     def _total(self, term: Reduce, axes: list[int], indices: list[Index], mask: Reg | None = None) -> Reg:
         """A partial result for each loop, so that no single sum grows long."""
-        k = self.k
+        k, combine = self.k, functools.partial(arithmetic.apply, term.combine)
         neutral = arithmetic.neutral(k, term.combine, term.dtype, self.lanes)
         if not axes:
             if self.inner not in self.swept:
@@ -99,19 +101,13 @@ class _Row:
             partials = [k.variable(neutral) for _ in range(PARTIALS if is_long else 1)]
 
             def add(point: list[Index], mask: Reg | None) -> None:
-                inner, (oldest, *others) = (
-                    self._total(term, axes[1:], point, mask),
-                    [x.get() for x in partials],
-                )
-                for partial, value in zip(
-                    partials, [*others, arithmetic.apply(term.combine, inner, oldest)], strict=True
-                ):
+                inner = self._total(term, axes[1:], point, mask)
+                oldest, *others = (x.get() for x in partials)
+                for partial, value in zip(partials, [*others, combine(inner, oldest)], strict=True):
                     partial.set(value)
 
             self._along(axes[0], start, count, indices, add)
-            return functools.reduce(
-                functools.partial(arithmetic.apply, term.combine), (x.get() for x in partials)
-            )
+            return functools.reduce(combine, (x.get() for x in partials))
 
         extent = self.swept[axes[0]]
         if term.combine != "add" or bounds(extent)[1] <= BLOCK:
@@ -127,18 +123,11 @@ class _Row:
         ahead = [*indices[:axis], indices[axis] + ROWS_AHEAD, *indices[axis + 1 :]]
         for access in accesses(term.operand):
             if access.buffer and not access.lookups and access.strides[-1] == 1 and access.strides[axis] != 0:
-                start = k.reads(access.buffer) + k.offset(ahead, access.strides, access.offset)
+                start = k.element(access, ahead)
                 for line in range(0, self.lanes, CACHE_LINE // access.dtype.itemsize):
                     (start + line).prefetch()
 
-    def _along(
-        self,
-        axis: int,
-        start: Index,
-        count: Index,
-        indices: list[Index],
-        body: Callable[[list[Index], Reg | None], None],
-    ) -> None:
+    def _along(self, axis: int, start: Index, count: Index, indices: list[Index], body: _PointStep) -> None:
         def at(position: Index) -> list[Index]:
             return [*indices[:axis], start + position, *indices[axis + 1 :]]
 

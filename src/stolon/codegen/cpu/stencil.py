@@ -78,17 +78,11 @@ class _Run:
         self.padding.store(self.neutral)
 
     def slide(
-        self,
-        position: list[Index],
-        left: Index,
-        pixels: int,
-        channel: Index,
-        mask: Reg | None,
-        to: CpuPointer,
+        self, place: list[Index], left: Index, pixels: int, channel: Index, mask: Reg | None, to: CpuPointer
     ) -> None:
         """One vector of channels for the pixels from `left` on, all of which are in the result."""
         k, (data, window, _, weights) = self.k, self.work
-        (image, *outer), size, channels = position, window.sizes[-1], k.size(data.shape[-1])
+        (image, *outer), size, channels = place, window.sizes[-1], k.size(data.shape[-1])
         totals = [k.variable(self.neutral) for _ in range(pixels)]
         with ExitStack() as loops:
             line: list[Index] = [image]
@@ -101,12 +95,10 @@ class _Run:
                 tap = tap * window.sizes[axis] + shift
             row = k.element(data, [*line, 0, 0]) + channel
             factors = k.reads(weights.buffer) + (tap * size * channels + channel) if weights else None
-            whole, rest = divmod(size, WIDEST_UNROLLED)
-            if whole and size > WIDEST_UNROLLED:
+            rest = size % WIDEST_UNROLLED if size > WIDEST_UNROLLED else size
+            if rest < size:
                 with k.loop(0, size - rest, WIDEST_UNROLLED) as first:
                     self._add(totals, row, left, factors, first, WIDEST_UNROLLED, mask)
-            else:
-                rest = size
             self._add(totals, row, left, factors, size - rest, rest, mask)
         for pixel, total in enumerate(totals):
             to[pixel * self.pitch] = total.get()

@@ -4,40 +4,46 @@ The coefficients are minimax fits of relative error, lowest power first.
 """
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfit
 
 from stolon.codegen.builder.values import Reg, fma, larger, operation, select, smaller
-from stolon.core.dtypes import F32, F64, I32, I64, U32
+from stolon.core.dtypes import F32, F64, I32, I64, U32, DType
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first times an exponent is exact
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_EXP = [1, 1, 0.5, 0.16666518, 0.041666206, 0.008368902, 0.0013950508]
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits, and no NaN traps
 
 
 def exp(x: Reg) -> Reg:
     vanishes = x < -104.0  # kept out of the arithmetic, where an underflow would be slow
-    reduced, exponent = _split_exponent(smaller(select(vanishes, 0.0, x), 89.0))
-    return select(vanishes, 0.0, _scale(_polynomial(reduced, _EXP), exponent))
+    return select(vanishes, 0.0, _bounded_exp(select(vanishes, 0.0, x)))
 
 
 def softmax_exp(x: Reg, lowest: float = -87.33) -> Reg:
     """exp for x <= 0. It is 0 below `lowest`, and so never a subnormal number, which would be slow."""
     inside = x if _is_avx512(x) else larger(x, lowest)  # there the lanes that are not selected cost nothing
-    exponent = fma(inside, 1 / math.log(2), _ROUNDER) - _ROUNDER
+    exponent = fma(inside, 1 / math.log(2), ROUNDER) - ROUNDER
     reduced = fma(exponent, -math.log(2), inside)  # this errs far less than the rounding of x did
     series = _polynomial(reduced, [1, 0.9999997, 0.49999148, 0.16667637, 0.04189809, 0.008290319])
     return select(x < lowest, 0.0, _scale(series, exponent, normal=True))
 
 
-def _split_exponent(x: Reg) -> tuple[Reg, Reg]:
-    """r and n such that x = r + n ln 2, with n whole and r small."""
-    exponent = fma(x, 1 / math.log(2), _ROUNDER) - _ROUNDER
-    return fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x)), exponent
+def softmax_shift(highest: Reg) -> Reg:
+    """What softmax subtracts from its scores. Every one may be masked."""
+    return select(highest > -math.inf, highest, 0.0)
+
+
+def _bounded_exp(x: Reg) -> Reg:
+    """Of an `x` that is bounded below. It is split as r + n ln 2, with n whole and r small."""
+    x = smaller(x, 89.0)
+    exponent = fma(x, 1 / math.log(2), ROUNDER) - ROUNDER
+    reduced = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
+    series = _polynomial(reduced, [1, 1, 0.5, 0.16666518, 0.041666206, 0.008368902, 0.0013950508])
+    return _scale(series, exponent)
 
 
 def _scale(x: Reg, exponent: Reg, *, normal: bool = False) -> Reg:
@@ -46,7 +52,7 @@ def _scale(x: Reg, exponent: Reg, *, normal: bool = False) -> Reg:
         return x.function.call(
             "llvm.x86.avx512.mask.scalef.ps.512", [x, exponent, x, "i16 -1", "i32 4"], F32, 16
         )
-    whole = (exponent + _ROUNDER).view(I32) - 0x4B400000
+    whole = (exponent + ROUNDER).view(I32) - 0x4B400000
     if normal:
         return x * ((whole + 127) << 23).view(F32)
     half = whole >> 1
@@ -54,8 +60,7 @@ def _scale(x: Reg, exponent: Reg, *, normal: bool = False) -> Reg:
 
 
 def sigmoid(x: Reg) -> Reg:
-    reduced, exponent = _split_exponent(smaller(larger(-x, -32.0), 89.0))  # beside 1, the rest is nothing
-    return 1.0 / (_scale(_polynomial(reduced, _EXP), exponent) + 1.0)
+    return 1.0 / (_bounded_exp(larger(-x, -32.0)) + 1.0)  # beside 1, the rest is nothing
 
 
 def erf(x: Reg) -> Reg:
@@ -67,14 +72,14 @@ def erf(x: Reg) -> Reg:
     near = fma(size, _polynomial(size * size, odd), size)
     tail = [-0.0007614609, -1.6247939, -0.92300546, -0.14645664, 0.030286886, -0.003917942, 0.00023179343]
     power = _polynomial(size, tail)
-    whole = power + _ROUNDER - _ROUNDER
+    whole = power + ROUNDER - ROUNDER
     series = _polynomial(power - whole, [1, 0.693147, 0.24022242, 0.055507347, 0.009671519, 0.0013264295])
     return operation("copysign", select(size < 0.92, near, 1.0 - _scale(series, whole, normal=True)), x)
 
 
 def _erf_by_pieces(x: Reg) -> Reg:
     """A quartic around each multiple of 1/8. Two registers hold one coefficient of all 32."""
-    f, rounder, size = x.function, _ROUNDER / 8, smaller(abs(x), 31 / 8)
+    f, rounder, size = x.function, ROUNDER / 8, smaller(abs(x), 31 / 8)
     marked = size + rounder
     offset, piece = size - (marked - rounder), marked.view(I32)
     halves = ([f.vector(half, F32) for half in (row[:16], row[16:])] for row in reversed(_erf_pieces()))
@@ -118,24 +123,15 @@ def log(x: Reg) -> Reg:
     return select((x > 0.0) & (x < math.inf), regular, special)
 
 
-def sin(x: Reg) -> Reg:
-    return _sine(x, 0.0, "sin")
-
-
-def cos(x: Reg) -> Reg:
-    return _sine(x, 0.5, "cos")
-
-
-def _sine(x: Reg, phase: float, name: str) -> Reg:
+def _sine(name: str, phase: float, x: Reg) -> Reg:
     """sin(x + phase * pi). Whole multiples of pi come off in float64; huge arguments go to the C library."""
     wide, rounder = x.to(F64), 1.5 * 2**52
     marked = fma(wide, 1 / math.pi, phase) + rounder
     turns = marked - rounder - phase
     high = math.floor(math.pi * 2**28) / 2**28
     reduced = fma(turns, high - math.pi - 1.2246467991473532e-16, fma(turns, -high, wide)).to(F32)
-    series = reduced * _polynomial(
-        reduced * reduced, [1, -0.1666666, 0.0083330665, -0.00019809586, 2.6057419e-06]
-    )
+    odd = [1, -0.1666666, 0.0083330665, -0.00019809586, 2.6057419e-06]
+    series = reduced * _polynomial(reduced * reduced, odd)
     result = x.function.variable((series.view(U32) ^ marked.view(I64).to(U32) << 31).view(F32))
     huge = abs(x) > 2.0**22
     with x.function.when(huge.any()):
@@ -150,4 +146,7 @@ def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     return total
 
 
-APPROXIMATIONS = {(function.__name__, F32): function for function in (exp, log, erf, tanh, sigmoid, sin, cos)}
+APPROXIMATIONS: dict[tuple[str, DType], Callable[[Reg], Reg]] = {
+    **{(function.__name__, F32): function for function in (exp, log, erf, tanh, sigmoid)},
+    **{(name, F32): partial(_sine, name, phase) for name, phase in (("sin", 0.0), ("cos", 0.5))},
+}

@@ -47,7 +47,7 @@ def _rows(target: Target) -> LlvmDefinition:
     """
     f = LlvmFunction(target, 4)
     file, offset, rows, row_bytes, width, itemsize, indices, result = _arguments(f, 8)
-    chunk = CpuPointer(f, U8, f.stack(U8, PANEL_CHUNK).name)
+    chunk = CpuPointer.on_stack(f, U8, PANEL_CHUNK)
     share = PANEL_CHUNK // (width * itemsize) * itemsize  # of a chunk's bytes, for each row
     with f.loop(f.parameters[1], f.parameters[2]) as unit:
         index = CpuPointer.at(indices, I64)[unit]

@@ -93,10 +93,8 @@ def flipped_product(
     """
     top_bit = Lazy(x.shape, Literal(x.dtype, 128 if x.dtype == U8 else -128))
     flipped = lower_maps.elementwise(schedule, "xor", [x, top_bit], x.dtype)
-    product, array = (
-        multiply(lower_maps.elementwise(schedule, "cast", [flipped], weights.dtype)),
-        weights.array(),
-    )
+    product = multiply(lower_maps.elementwise(schedule, "cast", [flipped], weights.dtype))
+    array = weights.array()
     totals = np.zeros([1 if axis in summed else size for axis, size in enumerate(array.shape)], I32)
     for box, piece in pieces(array):
         place = tuple(slice(1) if axis in summed else side for axis, side in enumerate(box))

@@ -35,10 +35,6 @@ class Bfloat16Pairs(WeightFormat):
             return None
         return cls(F32, I32, 2) if min(map(typical, weights.shape[-2:])) >= SHORTEST_SIDE else None
 
-    @property
-    def unpacked(self) -> Self:
-        return self
-
     def left_operand(self, schedule: Schedule, x: Lazy, depth_axis: int) -> Lazy:
         """Contiguous along the depth, and a whole number of words long. Matmuls of the same `x` share it."""
         if (x, depth_axis) not in schedule.rounded:

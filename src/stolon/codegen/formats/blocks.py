@@ -4,6 +4,7 @@ They are stored in 32-bit words, as [panel][block][row][column of the panel]. A 
 levels, as many to a word as fit. A row of scales follows, and then one of zero points if those vary.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ from stolon.codegen.schedule.schedule import PackedTable
 from stolon.core.dtypes import F32, I32, U8, U32, Array
 from stolon.storage.pieces import PIECE_ELEMENTS, derive, release
 from stolon.storage.scratch import Box
+
+_Encoder = Callable[..., tuple[Box, Array]]  # from the first row's number, the levels and their parameters
 
 
 @dataclass(frozen=True)
@@ -57,28 +60,39 @@ class BlockFormat:
         shape = -(-columns // self.width), blocks * self.block_words
         step = max(PIECE_ELEMENTS // 4 // shape[1], 1)
 
+        def encoded(first: int, *cuts: Array) -> tuple[Box, Array]:
+            words = np.concatenate([np.ascontiguousarray(x).view(U32) for x in cuts], axis=-1)
+            panels, top = as_panels(words.reshape(len(words), -1).T, self.width), first // self.width
+            return (slice(top, top + len(panels)), slice(0, shape[1])), panels.reshape(-1, shape[1])
+
+        return self._in_parts(levels, scales, zeros, shape, step * self.width, encoded)
+
+    def _in_parts(
+        self, levels: Lazy, scales: Lazy, zeros: Lazy, shape: tuple[int, ...], step: int, encoded: _Encoder
+    ) -> Buffer:
+        """Words of that `shape`, made from `step` rows of the levels and of their parameters at a time."""
+        rows, blocks, _ = map(typical, levels.shape)
+
         def parts(sources: list[Array]) -> Iterator[tuple[Box, Array]]:
-            for first in range(0, shape[0], step):
-                cuts = [x[first * self.width : (first + step) * self.width] for x in sources]
-                words = np.concatenate([np.ascontiguousarray(x).view(U32) for x in cuts], axis=-1)
-                panels = as_panels(words.reshape(len(words), -1).T, self.width)
-                yield (slice(first, first + len(panels)), slice(0, shape[1])), panels.reshape(-1, shape[1])
+            for first in range(0, rows, step):
+                cuts = [x[first : first + step] for x in sources]
+                yield encoded(first, *cuts)
                 for cut in cuts:
                     release(cut)
 
         def contents() -> Array:
             parameters = [scales] if self.zero is not None else [scales, zeros]
-            sources = [levels.array(), *(by_block(x, columns, blocks) for x in parameters)]
+            sources = [levels.array(), *(_by_block(x, rows, blocks) for x in parameters)]
             return derive(sources, shape, U32, parts(sources))
 
-        return Buffer(U32, shape[0] * shape[1], contents)
+        return Buffer(U32, math.prod(shape), contents)
 
     def tables(self, panels: Buffer, levels: Lazy, scales: Lazy, zeros: Lazy) -> list[PackedTable]:
         """Where a lookup would find each of the three."""
         (columns, blocks, size), words = map(typical, levels.shape), self.block_words // self.width
         found = [PackedTable(levels.array, (columns, blocks, size), panels, self.width, U8, 4 * words)]
         for row, x in enumerate([scales, zeros][: words - self.level_rows], self.level_rows):
-            values = partial(by_block, x, columns, blocks)
+            values = partial(_by_block, x, columns, blocks)
             found.append(PackedTable(values, (columns, blocks, 1), panels, self.width, F32, words, row))
         return found
 
@@ -109,7 +123,7 @@ class BlockFormat:
         return (fields.to(I32).to(F32) - zeros) * scales
 
 
-def by_block(parameter: Lazy, columns: int, blocks: int) -> Array:
+def _by_block(parameter: Lazy, columns: int, blocks: int) -> Array:
     return np.broadcast_to(_array(parameter), (columns, blocks))[..., None]
 
 

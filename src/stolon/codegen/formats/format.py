@@ -61,8 +61,8 @@ class WeightFormat:
 
     @property
     def unpacked(self) -> "WeightFormat":
-        """What a panel is turned into once, if many tiles will read it."""
-        return WeightFormat(self.dtype, self.dtype)
+        """What a panel is turned into once, if many tiles will read it. Words of several factors stay."""
+        return self if self.factors > 1 else WeightFormat(self.dtype, self.dtype)
 
     def largest_tile(self, target: Target) -> TileShape:
         """As many sums as leave registers for one row of a panel and a broadcast."""

@@ -27,10 +27,6 @@ class IntegerWords(WeightFormat):
             return None
         return cls(I32, I32, 4 if (left, weights.dtype) == (U8, I8) and has_vnni(target) else 2)
 
-    @property
-    def unpacked(self) -> Self:
-        return self
-
     def largest_tile(self, target: Target) -> TileShape:
         """Without VNNI a product needs a register of its own, and LLVM spills if that leaves none free."""
         tile = super().largest_tile(target)
@@ -61,11 +57,9 @@ class IntegerWords(WeightFormat):
         f, lanes = left.function, left.lanes
         if has_vnni(f):
             name, part = ("vpdpbusd", I8) if self.factors == 4 else ("vpdpwssd", I16)
-            operands = total, left.view(part), right.view(part)
-            return f.call(f"llvm.x86.avx512.{name}.{lanes * 32}", operands, I32, lanes)
+            return vnni_product(name, total, left.view(part), right.view(part))
         if f.has("sse2"):
-            name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-            return total + f.call(f"llvm.x86.{name}", [left.view(I16), right.view(I16)], I32, lanes)
+            return add_pairs(total, left.view(I16), right.view(I16))
         for half in (0, 1):
             factors = [(right >> 16 * half).to(I16), left.view(I16).shuffle([half] * lanes)]
             total += f.call("llvm.aarch64.neon.smull.v4i32", factors, I32, lanes)
@@ -74,6 +68,17 @@ class IntegerWords(WeightFormat):
 
 def has_vnni(target: Target | Function) -> bool:
     return target.has("avx512vnni") or (target.has("avxvnni") and not target.has("avx512bw"))
+
+
+def vnni_product(instruction: str, total: Reg, first: Reg, second: Reg) -> Reg:
+    name = f"llvm.x86.avx512.{instruction}.{total.lanes * 32}"
+    return total.function.call(name, [total, first, second], I32, total.lanes)
+
+
+def add_pairs(total: Reg, first: Reg, second: Reg) -> Reg:
+    """Each lane gains two products of 16-bit integers, on any x86."""
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
+    return total + total.function.call(f"llvm.x86.{name}", [first, second], I32, total.lanes)
 
 
 def widened(schedule: Schedule, x: Lazy, dtype: DType) -> Lazy:

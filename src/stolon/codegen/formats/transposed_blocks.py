@@ -5,7 +5,7 @@ The levels lie as in `BlockFormat`. In place of a row of scales, each step of a 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +14,10 @@ from stolon.codegen.builder.pointer import Pointer
 from stolon.codegen.builder.values import Index, Reg
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer
-from stolon.codegen.formats.blocks import BlockFormat, by_block
+from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.schedule.schedule import PackedTable
 from stolon.core.dtypes import F32, U8, U32, Array
-from stolon.storage.pieces import PIECE_ELEMENTS, derive, release
+from stolon.storage.pieces import PIECE_ELEMENTS
 from stolon.storage.scratch import Box
 
 STEPS = 32  # in a block
@@ -49,33 +49,19 @@ class TransposedBlocks(BlockFormat):
             whole = np.pad(rows, [(0, -len(rows) % self.block), (0, panels * across - rows.shape[1])])
             return whole.reshape(-1, self.block, panels, across).transpose(2, 0, 1, 3)
 
-        def encoded(stored: Array, *parameters: Array) -> Array:
+        def encoded(first: int, stored: Array, *parameters: Array) -> tuple[Box, Array]:
             fields = stored[..., None] >> np.arange(0, 8, self.bits, dtype=U8) & (1 << self.bits) - 1
-            fields = by_panel(fields, self.width).reshape(
-                panels, -1, self.level_rows, self.per_word, self.width
-            )
+            fields = by_panel(fields, self.width)
+            fields = fields.reshape(panels, -1, self.level_rows, self.per_word, self.width)
             words = np.bitwise_or.reduce(fields << np.arange(0, 32, self.bits, dtype=U32)[:, None], axis=-2)
             repeated = (x.repeat(columns // blocks // self.group, -1) for x in parameters)
             rows = (words, *(by_panel(x.view(U32), self.width // self.group) for x in repeated))
-            return np.concatenate([x.reshape(*words.shape[:2], -1) for x in rows], axis=-1)
+            top, done = first // self.block, words.shape[1]
+            box = slice(0, panels), slice(top, top + done), slice(0, self.block_words)
+            return box, np.concatenate([x.reshape(panels, done, -1) for x in rows], axis=-1)
 
-        def parts(sources: list[Array]) -> Iterator[tuple[Box, Array]]:
-            for first in range(0, count, at_once):
-                cuts = [x[first * self.block : (first + at_once) * self.block] for x in sources]
-                words = encoded(*cuts)
-                yield (
-                    (slice(0, panels), slice(first, first + words.shape[1]), slice(0, self.block_words)),
-                    words,
-                )
-                for cut in cuts:
-                    release(cut)
-
-        def contents() -> Array:
-            parameters = [scales] if self.zero is not None else [scales, zeros]
-            sources = [levels.array(), *(by_block(x, depth, blocks) for x in parameters)]
-            return derive(sources, (panels, count, self.block_words), U32, parts(sources))
-
-        return Buffer(U32, panels * count * self.block_words, contents)
+        shape = panels, count, self.block_words
+        return self._in_parts(levels, scales, zeros, shape, at_once * self.block, encoded)
 
     def tables(self, panels: Buffer, levels: Lazy, scales: Lazy, zeros: Lazy) -> list[PackedTable]:
         return []

@@ -16,7 +16,7 @@ from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.cpu.transcendental import softmax_exp
+from stolon.codegen.cpu.transcendental import softmax_exp, softmax_shift
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.codegen.expressions.terms import accesses
@@ -71,8 +71,8 @@ class _QueryBlock:
         queries = self._row(work.queries, first)
         transpose(k, queries, stride, count, k.size(self.depth), self.queries, self.pitch)
         with k.loop(0, self.pitch, k.lanes) as lane:
-            (self.maxima + lane).store(k.constant(-math.inf, F32, k.lanes))
-            (self.totals + lane).store(k.constant(0, F32, k.lanes))
+            (self.maxima + lane).store(k.floats(-math.inf))
+            (self.totals + lane).store(k.floats(0))
 
     def attend(self, key: Reg, count: Index) -> None:
         k, keys, values = self.k, self.work.keys, self.work.values
@@ -92,9 +92,8 @@ class _QueryBlock:
             self._prefetch(self.work.queries, self.first + self.count + row)  # the next unit's
         with k.loop(0, self.pitch, k.lanes) as lane:
             if isinstance(columns, int):
-                epilogue.prefetch(
-                    k, first_row + lane, 0, least(self.count - lane, k.lanes), min(columns, 256)
-                )
+                top = first_row + lane
+                epilogue.prefetch(k, top, 0, least(self.count - lane, k.lanes), min(columns, 256))
             total = (self.totals + lane).load(k.lanes)
             defined, scale = self.work.is_defined(k, total), 1.0 / total
             with k.loop(0, columns) as column:
@@ -119,8 +118,7 @@ class _QueryBlock:
             even.set(odd.get())
             odd.set(latest)
         (self.maxima + lane).store(highest := larger(even.get(), odd.get()))
-        shift = select(highest > -math.inf, highest, 0.0)  # every key so far may be masked
-        added = k.variable(shift.like(0))
+        shift, added = softmax_shift(highest), k.variable(k.floats(0))
         with k.loop(0, count) as row:
             cell = self.weights + row * self.pitch + lane
             weight = softmax_exp(cell.load(k.lanes) - shift)
@@ -141,9 +139,8 @@ class _QueryBlock:
     def _prefetch(self, tensor: Lazy, row: Index, lane: Reg | None = None) -> None:
         """A head's rows lie far apart, so the hardware does not see them coming. Each lane takes a share."""
         if tensor.access.strides[-1] == 1 and isinstance(tensor.shape[-1], int):
-            for column in range(
-                0, min(tensor.shape[-1], 256), CACHE_LINE // 4 if lane is None else self.width
-            ):
+            step = CACHE_LINE // 4 if lane is None else self.width
+            for column in range(0, min(tensor.shape[-1], 256), step):
                 (self._row(tensor, row) + (column if lane is None else lane + column)).prefetch()
 
     def _prefetch_biases(self, key: Reg, lane: Reg) -> None:
@@ -152,7 +149,7 @@ class _QueryBlock:
         point = [*self.head, self.first + select(is_past, 0, lane), select(is_past, key + KEY_BLOCK, key)]
         for x in accesses(self.work.scores):
             if x.buffer not in (None, self.work.raw_scores) and 0 not in x.strides[-2:] and not x.lookups:
-                k.element(Lazy((), x), point).prefetch()
+                k.element(x, point).prefetch()
 
     def _padded(self, size: Dim) -> Dim:
         return ceil_div(size, self.k.lanes) * self.k.lanes

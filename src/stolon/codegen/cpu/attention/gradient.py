@@ -14,7 +14,7 @@ from stolon.codegen.cpu.attention.operands import Matrix, multiply, multiply_int
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.tile import FLOATS, Tile
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.cpu.transcendental import softmax_exp
+from stolon.codegen.cpu.transcendental import softmax_exp, softmax_shift
 from stolon.codegen.cpu.transpose import transpose
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer, Term
@@ -91,14 +91,13 @@ class _Head:
 
     def _exponentials(self, query: Reg, count: Index, pitch: Index, lane: Reg, seen: Variable) -> None:
         """From raw scores to weights, not yet normalised. `seen` grows past the last key that has any."""
-        k, highest = self.k, self.k.variable(self.k.constant(-math.inf, F32, self.k.lanes))
+        k, highest = self.k, self.k.variable(self.k.floats(-math.inf))
         with k.loop(0, self.count) as key:
             weight = self.weights + key * pitch + lane
-            weight.store(
-                score := self._evaluate(self.work.forward.scores, query, count, key, weight.load(k.lanes))
-            )
+            score = self._evaluate(self.work.forward.scores, query, count, key, weight.load(k.lanes))
+            weight.store(score)
             highest.set(larger(highest.get(), score))
-        shift = select(highest.get() > -math.inf, highest.get(), 0.0)  # every key may be masked
+        shift = softmax_shift(highest.get())
         with k.loop(0, self.count) as key:
             weight = self.weights + key * pitch + lane
             weight.store(share := softmax_exp(weight.load(k.lanes) - shift, LOWEST_SCORE))
@@ -108,7 +107,7 @@ class _Head:
     def _through_softmax(self, query: Reg, count: Index, pitch: Index, lane: Reg, seen: Reg) -> None:
         """From those and their gradients, to true weights and the raw scores' gradients."""
         k = self.k
-        total, centre = (k.variable(k.constant(0, F32, k.lanes)) for _ in range(2))
+        total, centre = (k.variable(k.floats(0)) for _ in range(2))
         with k.loop(0, seen) as key:
             share, slope = ((x + key * pitch + lane).load(k.lanes) for x in (self.weights, self.slopes))
             total.set(total.get() + share)
@@ -118,9 +117,8 @@ class _Head:
         with k.loop(0, seen) as key:
             weight, cell = (x + key * pitch + lane for x in (self.weights, self.slopes))
             weight.store(share := select(defined, weight.load(k.lanes) * scale, 0.0))
-            cell.store(
-                self._evaluate(self.work.backward, query, count, key, share * (cell.load(k.lanes) - mean))
-            )
+            slope = share * (cell.load(k.lanes) - mean)
+            cell.store(self._evaluate(self.work.backward, query, count, key, slope))
 
     def _evaluate(self, term: Term, query: Reg, count: Index, key: Reg, raw: Reg) -> Reg:
         given: dict[Term | Buffer, Reg] = {self.work.forward.raw_scores: raw}
@@ -146,8 +144,7 @@ class _Sums:
         self.tile = Tile(FLOATS, largest._replace(vectors=vectors), step=1, streams=False, pitch=self.length)
         self.width = vectors * k.lanes
         self.sums = k.scratch(F32, like.shape[-2] * self.length)
-        with k.loop(0, self.keys * self.length, k.lanes) as position:
-            (self.sums + position).store(k.constant(0, F32, k.lanes))
+        k.clear(self.sums, self.keys * self.length)
 
     def add(self, factors: CpuPointer, pitch: Index, queries: Index, rows: CpuPointer, keys: Index) -> None:
         """`factors` [keys][pitch], times `rows` [queries][length]."""

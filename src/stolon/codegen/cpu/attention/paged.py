@@ -18,7 +18,7 @@ from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.matmul.tile import FLOATS, Tile
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.cpu.transcendental import softmax_exp
+from stolon.codegen.cpu.transcendental import softmax_exp, softmax_shift
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.expressions.terms import Buffer, Term
 from stolon.codegen.formats.format import WeightFormat
@@ -54,6 +54,10 @@ class PagedAttention:
     def parts(self) -> Dim:
         return self.partials.shape[3]
 
+    @property
+    def longest_run(self) -> int:
+        return max(MOST_ROWS // typical(self.queries.shape[2]), 1)
+
 
 @dataclass(frozen=True)
 class _Partial:
@@ -73,14 +77,14 @@ class _Partial:
 
     def clear(self) -> None:
         for column in range(0, self.columns, self.k.lanes):
-            (self.sums + column).store(self.k.constant(0, F32, self.k.lanes))
+            (self.sums + column).store(self.k.floats(0))
         self.highest.store(-math.inf)
         self.total.store(0)
 
     def merge(self, later: "_Partial") -> None:
         lanes, scores = self.k.lanes, [self.highest.load(), later.highest.load()]
         self.highest.store(highest := larger(*scores))
-        own, other = (softmax_exp(score - _shift(highest)) for score in scores)
+        own, other = (softmax_exp(score - softmax_shift(highest)) for score in scores)
         self.total.store(fma(later.total.load(), other, self.total.load() * own))
         for column in range(0, self.columns, lanes):
             cell = self.sums + column
@@ -89,16 +93,15 @@ class _Partial:
 
 def attend_to_pages(k: CpuKernel, work: PagedAttention) -> None:
     """A unit stands for each token, but only the first of a run of neighbours does any work."""
-    table, layer, (tokens, heads, group, _) = work.table, work.table.layer, work.queries.shape
-    longest, length = max(MOST_ROWS // typical(group), 1), table.pages.shape[1] * PAGE_LENGTH
+    table, layer, (tokens, heads, *_) = work.table, work.table.layer, work.queries.shape
+    longest, length = work.longest_run, table.pages.shape[1] * PAGE_LENGTH
     k.flops = 2 * product(work.queries.shape[:-1]) * length * (layer.depth + layer.columns)
     with k.share([heads, tokens, work.parts], SPAN * (layer.depth + layer.columns)) as (head, token, part):
         first, owner = k.index(token), table.owner(k, token)
 
         def starts_a_run(token: Reg) -> Reg:
-            return (token % longest).equals(0) | ~table.owner(k, larger(token - 1, 0)).equals(
-                table.owner(k, token)
-            )
+            is_cut = (token % longest).equals(0)
+            return is_cut | ~table.owner(k, larger(token - 1, 0)).equals(table.owner(k, token))
 
         with k.when(starts_a_run(first)):
             end, lowest, highest = k.variable(first), k.variable(k.size(length)), k.variable(0)
@@ -111,7 +114,7 @@ def attend_to_pages(k: CpuKernel, work: PagedAttention) -> None:
             start, stop = lowest.get() & -SPAN, highest.get() + 1
             is_split = k.index(k.size(work.parts)) > 1
             with k.when(stop > part * SPAN):
-                run = _Run(k, work, owner, head, part, range_of=(first, end.get()), longest=longest)
+                run = _Run(k, work, owner, head, part, first, end.get())
                 limit = select(is_split, smaller(stop, part * SPAN + SPAN), stop)
                 with k.loop(larger(start, part * SPAN), limit, SPAN) as key:
                     run.attend(key, stop)
@@ -136,26 +139,16 @@ class _Run:
     """The queries of neighbouring tokens, for one head of keys."""
 
     def __init__(
-        self,
-        k: CpuKernel,
-        work: PagedAttention,
-        owner: Reg,
-        head: Index,
-        part: Index,
-        range_of: tuple[Reg, Reg],
-        longest: int,
+        self, k: CpuKernel, work: PagedAttention, owner: Reg, head: Index, part: Index, first: Reg, end: Reg
     ) -> None:
-        self.k, self.work, self.layer, self.owner, self.head, self.part = (
-            *(k, work, work.table.layer),
-            *(owner, head, part),
-        )
-        self.first, self.group = range_of[0], typical(work.queries.shape[2])
-        self.rows = (range_of[1] - self.first) * self.group
+        self.k, self.work, self.layer = k, work, work.table.layer
+        self.owner, self.head, self.part = owner, head, part
+        self.first, self.group = first, typical(work.queries.shape[2])
+        self.rows = (end - first) * self.group
         # One pitch for all lets the two matmuls share their tiles. The odd line keeps rows in different sets.
         self.pitch = max(SPAN, self.layer.depth, self.layer.pitch) // 16 * 16 + 16
-        self.queries, self.weights, self.sums = (
-            k.scratch(F32, longest * self.group * self.pitch) for _ in range(3)
-        )
+        size = work.longest_run * self.group * self.pitch
+        self.queries, self.weights, self.sums = (k.scratch(F32, size) for _ in range(3))
         self.widened = k.scratch(F32, PAGE_LENGTH * max(self.layer.depth, self.layer.pitch))
         self.scales = k.scratch(F32, 2 * SPAN)
         with k.loop(0, self.rows) as row:
@@ -197,19 +190,18 @@ class _Run:
         k, work, is_scaled = self.k, self.work, self.layer.is_scaled
         query, weights = self._query(row), self.weights + row * self.pitch
         visible = work.table.position(k, query[0]) + 1 - key
-        highest = k.variable(k.constant(-math.inf, F32, k.lanes))
+        highest = k.variable(k.floats(-math.inf))
         with k.loop(0, count, k.lanes) as at:
             raw = (weights + at).load(k.lanes)
             raw = raw * (self.scales + at).load(k.lanes) if is_scaled else raw
-            score = VectorPoint(k, [*query, key + at], k.lanes, given={work.raw_scores: raw}).value(
-                work.scores
-            )
+            point = VectorPoint(k, [*query, key + at], k.lanes, given={work.raw_scores: raw})
+            score = point.value(work.scores)
             weights[at] = score = select(k.first_lanes(visible - at, k.lanes), score, -math.inf)
             highest.set(larger(highest.get(), score))
         self._latest(row).highest.store(peak := across_lanes("max", highest.get()))
-        total = k.variable(k.constant(0, F32, k.lanes))
+        total = k.variable(k.floats(0))
         with k.loop(0, count, k.lanes) as at:
-            score = (weights + at).load(k.lanes) - _shift(peak)
+            score = (weights + at).load(k.lanes) - softmax_shift(peak)
             weight = softmax_exp(score, LOWEST_SCALED) if is_scaled else softmax_exp(score)
             weights[at] = weight * (self.scales + SPAN + at).load(k.lanes) if is_scaled else weight
             total.set(total.get() + weight)
@@ -259,8 +251,3 @@ class _Run:
     def _latest(self, row: Reg) -> _Partial:
         """That of the present span alone."""
         return _Partial(self.k, self.sums + row * self.pitch, self.layer.pitch)
-
-
-def _shift(highest: Reg) -> Reg:
-    """What softmax subtracts. Every key may be masked."""
-    return select(highest > -math.inf, highest, 0.0)

@@ -1,13 +1,14 @@
 """How kernels find a head's keys and values in the pages of a cache, and the kernel that writes them."""
 
+from functools import reduce
 from typing import NamedTuple
 
 from stolon.codegen.builder.arithmetic import across_lanes
 from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.builder.values import Index, Reg, larger, select
 from stolon.codegen.cpu.kernel import CpuKernel
-from stolon.codegen.cpu.matmul.byte_tile import ROUNDER
 from stolon.codegen.cpu.point import VectorPoint
+from stolon.codegen.cpu.transcendental import ROUNDER
 from stolon.codegen.expressions.lazy import Lazy
 from stolon.core.dtypes import F32, I16, I32
 from stolon.ir.cache_layer import LARGEST_LEVEL, PAGE_LENGTH, CacheLayer
@@ -43,15 +44,13 @@ def append_to_pages(k: CpuKernel, table: PageTable, keys: Lazy, values: Lazy, ow
         with k.when(k.index(head).equals(0)):
             k.writes(owners.buffer)[token] = owner
         for name, source in (("key", keys), ("value", values)):
-            vectors = list(row_of(k, source, [token, head]))
+            vectors = row_of(k, source, [token, head])
             if layer.is_scaled:
                 vectors, table.field(k, f"{name}_scales", owner, head, page)[row] = _levels(vectors)
             place = table.field(k, f"{name}s", owner, head, page)
             for first, vector in zip(range(0, layer.depth + layer.pitch, k.lanes), vectors, strict=False):
                 if source is keys:
-                    offsets = k.vector(
-                        range(first * PAGE_LENGTH, (first + k.lanes) * PAGE_LENGTH, PAGE_LENGTH), I32
-                    )
+                    offsets = k.vector([(first + lane) * PAGE_LENGTH for lane in range(k.lanes)], I32)
                     (place + row).scatter(offsets, vector, k.first_lanes(layer.depth - first, k.lanes))
                 else:
                     (place + row * layer.pitch + first).store(vector)
@@ -70,10 +69,8 @@ def row_of(k: CpuKernel, x: Lazy, point: list[Index]) -> list[Reg]:
 
 def _levels(vectors: list[Reg]) -> tuple[list[Reg], Reg]:
     """With their scale, which is not finite if any element is not."""
-    largest, *others = (abs(x).view(I32) for x in vectors)  # as bits, where NaN is the largest
-    for other in others:
-        largest = larger(largest, other)
-    peak = across_lanes("max", largest).view(F32)
+    sizes = [abs(x).view(I32) for x in vectors]  # as bits, where NaN is the largest
+    peak = across_lanes("max", reduce(larger, sizes)).view(F32)
     scale = larger(peak * (1 / LARGEST_LEVEL), SMALLEST_NORMAL)
     levels = [(x * (1 / scale) + ROUNDER).view(I32).to(I16) for x in vectors]
     return levels, select(peak.equals(0), peak, scale)

@@ -12,7 +12,7 @@ from stolon.codegen.builder.values import Index, Reg, fma, larger, least, select
 from stolon.codegen.cpu.epilogue import RowEpilogue
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.point import VectorPoint
-from stolon.codegen.cpu.transcendental import softmax_exp
+from stolon.codegen.cpu.transcendental import softmax_exp, softmax_shift
 from stolon.codegen.schedule.contractions import Attention
 from stolon.core.dims import ceil_div
 from stolon.core.dtypes import F32
@@ -31,7 +31,7 @@ def single_query(
     weights = k.scratch(F32, ceil_div(keys, k.lanes) * k.lanes)
     results = k.scratch(F32, ceil_div(columns, VECTORS * k.lanes) * VECTORS * k.lanes)
     highest = _scores(k, work, head, query, weights)
-    sums = k.variable(k.constant(0, F32, k.lanes))
+    sums = k.variable(k.floats(0))
     with k.loop(0, k.size(keys), k.lanes) as key:
         weight = softmax_exp((weights + key).load(k.lanes) - highest)
         (weights + key).store(weight)
@@ -41,7 +41,7 @@ def single_query(
     with k.loop(0, k.size(columns), VECTORS * k.lanes) as first:
         lanes = range(0, VECTORS * k.lanes, k.lanes)
         masks = [k.first_lanes(k.size(columns) - first - lane, k.lanes) for lane in lanes]
-        parts = [k.variable(k.constant(0, F32, k.lanes)) for _ in lanes]
+        parts = [k.variable(k.floats(0)) for _ in lanes]
         with k.loop(0, k.size(keys)) as key:
             values, weight = k.element(work.values, [*head, key, 0]) + first, (weights + key).load()
             for lane, mask, part in zip(lanes, masks, parts, strict=True):
@@ -55,11 +55,11 @@ def _scores(k: CpuKernel, work: Attention, head: list[Index], query: Index, scor
     """Fills `scores`, padded with minus infinity, and returns what softmax should subtract."""
     keys, depth = work.keys.shape[-2:]
     vector = k.element(work.queries, [*head, query, 0])
-    highest = k.variable(k.constant(-math.inf, F32, k.lanes))
+    highest = k.variable(k.floats(-math.inf))
     with k.loop(0, k.size(keys), k.lanes) as first:
         count = least(k.size(keys) - first, k.lanes)
         with k.loop(first, first + count) as key:
-            other, products = k.element(work.keys, [*head, key, 0]), k.variable(k.constant(0, F32, k.lanes))
+            other, products = k.element(work.keys, [*head, key, 0]), k.variable(k.floats(0))
 
             def step(at: Index, mask: Reg | None) -> None:
                 a, b = ((row + at).load(k.lanes, mask) for row in (vector, other))
@@ -72,5 +72,4 @@ def _scores(k: CpuKernel, work: Attention, head: list[Index], query: Index, scor
         score = select(mask, point.value(work.scores), -math.inf)
         (scores + first).store(score)
         highest.set(larger(highest.get(), score))
-    peak = across_lanes("max", highest.get())
-    return select(peak > -math.inf, peak, 0.0)
+    return softmax_shift(across_lanes("max", highest.get()))

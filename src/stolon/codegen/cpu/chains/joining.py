@@ -49,9 +49,8 @@ def _links(kernels: Mapping[int, KernelStep]) -> Iterator[Chain]:
     layers = {at: ChainLayer(*parts) for at, parts in deferred.items() if isinstance(parts[0], BandedKernel)}
     readers = {at: x.kernel.data for at, x in layers.items() if x.kernel.private and x.kernel.data.is_dense()}
     uses = Counter(data.buffer for data in readers.values())  # a deferred kernel may have been run twice
-    works = {at: x.work for at, x in kernels.items() if x.work} | {
-        at: x.epilogue.work for at, x in layers.items()
-    }
+    works = {at: x.work for at, x in kernels.items() if x.work}
+    works |= {at: x.epilogue.work for at, x in layers.items()}
     writers = {work.destination.buffer: position for position, work in works.items()}
     for position, data in readers.items():
         at = writers.get(data.buffer)

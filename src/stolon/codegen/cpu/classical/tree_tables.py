@@ -126,10 +126,9 @@ def _votes(forest: Forest, width: int, combine: str) -> tuple[Votes, Array]:
     cells = run_of * length + targets % length
     if combine != "add":
         table.ravel()[cells] = weights
+    join = {"add": np.add, "min": np.minimum, "max": np.maximum}[combine]
     with np.errstate(all="ignore"):  # a leaf may vote twice for a target, and with any number
-        {"add": np.add, "min": np.minimum, "max": np.maximum}[combine].at(
-            table.ravel(), cells, weights.astype(F64)
-        )
+        join.at(table.ravel(), cells, weights.astype(F64))
         table = table.astype(weights.dtype)
     leaves, starts = runs >> 32, runs.astype(I32)
     goes_on = np.diff(leaves, append=-1) == 0

@@ -39,9 +39,8 @@ def _kernel(k: CpuKernel, rows: Lazy, scores: Lazy, forest: Forest, width: int, 
     count, lanes = rows.shape[0], k.target.lanes_for(rows.dtype)
     tables = lay_out(forest, width, combine, BRANCHES_PER_LANE * lanes)
     block = _Block(k, tables, rows, width, combine)
-    with k.share([ceil_div(count, block.size)], minimum(count, block.size) * len(forest.roots) * 16) as (
-        unit,
-    ):
+    cost = minimum(count, block.size) * len(forest.roots) * 16
+    with k.share([ceil_div(count, block.size)], cost) as (unit,):
         first, length = map(k.index, k.block(unit, block.size, count))
         with k.loop(0, length * block.totals_pitch) as cell:
             block.totals[cell] = 0
@@ -113,9 +112,8 @@ class _Block:
         with k.loop(0, self._column_count) as column, k.loop(0, size, lanes) as row:
             feature, origin, missing = (table[column] for table in self._columns)
             sources = smaller(k.vector(range(lanes), I64) + row, count - 1)
-            x = k.element(self._rows, [first, feature.to(I64)]).gather(
-                sources * k.size(self._rows.access.strides[0])
-            )
+            top = k.element(self._rows, [first, feature.to(I64)])
+            x = top.gather(sources * k.size(self._rows.access.strides[0]))
             (self._keys + column * size + row).store(_key(x, origin, missing))
         branches, spans, reached = *map(self._constant, scan), k.scratch(self._keys.dtype, size)
         with k.loop(0, self._trees) as tree:

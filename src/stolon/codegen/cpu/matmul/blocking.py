@@ -56,10 +56,9 @@ class Blocking(NamedTuple):
 
 
 def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
-    batch, rows, height = product(left.data.shape[: left.batch_rank]), product(left.extents), right.tile.rows
-    steps = (CHUNK_BYTES if right.packed else PACKING_BYTES) // (
-        right.tile.width * right.format.step_dtype.itemsize
-    )
+    batch, rows, height = product(left.batch), product(left.extents), right.tile.rows
+    step_bytes = right.tile.width * right.format.step_dtype.itemsize
+    steps = (CHUNK_BYTES if right.packed else PACKING_BYTES) // step_bytes
     chunks = Chunks(left.taps, depth, CROSSWISE_STEPS if left.is_crosswise and not right.packed else steps)
     tallest, panels = (BLOCK_ROWS if right.packed else PACKING_ROWS) // height * height, right.count
     # Blocks shrink below their best height only to keep the threads busy. Many get a few units each, since
@@ -69,18 +68,13 @@ def choose_blocking(left: Rows, right: Panels, depth: Dim) -> Blocking:
     blocks = maximum(ceil_div(rows, tallest), for_all)
     if right.packed:
         in_equal_shares = ceil_div(rows, tallest * THREADS) * THREADS
-        return Blocking(
-            chunks,
-            maximum(blocks, minimum(in_equal_shares, rows // STREAMING_ROWS)),
-            tallest,
-            _span_of_packed(right, depth),
-        )
+        blocks = maximum(blocks, minimum(in_equal_shares, rows // STREAMING_ROWS))
+        return Blocking(chunks, blocks, tallest, _span_of_packed(right, depth))
     if chunks.single:  # the next unit finds the rows in the cache
         return Blocking(chunks, blocks, tallest)
     # A unit's panels share each chunk of its rows.
-    strips = maximum(
-        ceil_div(panels, WIDEST_SPAN // right.tile.width), ceil_div(wanted, maximum(batch * blocks, 1))
-    )
+    fewest = ceil_div(panels, WIDEST_SPAN // right.tile.width)
+    strips = maximum(fewest, ceil_div(wanted, maximum(batch * blocks, 1)))
     return Blocking(chunks, blocks, tallest, maximum(ceil_div(panels, maximum(strips, 1)), 1))
 
 

@@ -13,16 +13,18 @@ from stolon.codegen.builder.values import Index, Reg, fma, larger, select
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.matmul.panels import STREAM_DISTANCE
 from stolon.codegen.cpu.matmul.tile import pinned
+from stolon.codegen.cpu.transcendental import ROUNDER
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.formats.arm_integers import dot_product
 from stolon.codegen.formats.blocks import BlockFormat
 from stolon.codegen.formats.format import TileShape
-from stolon.codegen.formats.integers import has_vnni
+from stolon.codegen.formats.integers import add_pairs, has_vnni, vnni_product
+from stolon.codegen.schedule.contractions import as_rows
+from stolon.codegen.schedule.schedule import Schedule
 from stolon.core.dtypes import F32, I8, I16, I32, U8, U32
 from stolon.ir.quantized import SMALLEST_NORMAL
 
 PART = 16  # activations that are rounded together. Every block is a whole number of these
-ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits, and no NaN traps
 
 
 def can_multiply_bytes(target: Target) -> bool:
@@ -33,7 +35,14 @@ def rounded_words(format: BlockFormat) -> int:
     return format.block // 4 + 2
 
 
-def round_rows(k: CpuKernel, rows: Lazy, result: Lazy, format: BlockFormat) -> None:
+def rounded_rows(schedule: Schedule, x: Lazy, format: BlockFormat) -> Lazy:
+    rows, blocks = as_rows(schedule, x), -(-typical(x.shape[-1]) // format.block)
+    result = Lazy.empty(I32, (rows.shape[0], blocks * rounded_words(format)))
+    schedule.launch("round", _round_rows, rows, result, format)
+    return result
+
+
+def _round_rows(k: CpuKernel, rows: Lazy, result: Lazy, format: BlockFormat) -> None:
     """A block that holds an infinity or a NaN gets such a scale, so its row's results are not finite."""
     depth, per_byte = typical(rows.shape[1]), 8 // format.bits
     # One mask picks the same field from each of a word's four bytes. The activations go in that order.
@@ -150,17 +159,11 @@ class ByteTile:
                 total, levels = total - lost, levels ^ 0x80808080
             return dot_product("sdot", total, levels, signed)
         if has_vnni(f):
-            return f.call(
-                f"llvm.x86.avx512.vpdpbusd.{lanes * 32}", [total, levels.view(I8), signed], I32, lanes
-            )
-        pairs, quads = {
-            4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
-            8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-            16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
-        }[lanes]
+            return vnni_product("vpdpbusd", total, levels.view(I8), signed)
+        pairs = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
         # The sum of a pair saturates at 16 bits, so levels of 8 bits go in two halves.
         halves = [(levels & 0x0F0F0F0F, 1), (levels >> 4 & 0x0F0F0F0F, 16)]
         for part, weight in halves if self.format.bits == 8 else [(levels, 1)]:
             paired = f.call(f"llvm.x86.{pairs}", [part.view(I8), signed], I16, 2 * lanes)
-            total = total + f.call(f"llvm.x86.{quads}", [paired, paired.like(weight)], I32, lanes)
+            total = add_pairs(total, paired, paired.like(weight))
         return total

@@ -9,7 +9,6 @@ from stolon.codegen.builder.llvm import CpuPointer
 from stolon.codegen.cpu.kernel import CpuKernel
 from stolon.codegen.cpu.matmul.tile import FLOATS
 from stolon.codegen.expressions.lazy import Lazy, typical
-from stolon.core.dtypes import F32
 
 # In cycles for one row: a step that only one vector takes, which waits for loads; and adding up one vector.
 NARROW_STEP, ADDING_UP = 0.9, 1.5
@@ -22,9 +21,8 @@ def best_fold(depth: int, taps: int, columns: int, target: Target) -> tuple[floa
         vectors = -(-columns * fold // target.lanes)
         if fold == 1 or (depth % fold == 0 and vectors <= widest):
             step = max(vectors / 2 + 0.15, NARROW_STEP)
-            choices.append(
-                (taps * depth // fold * step + ADDING_UP * (vectors + fold.bit_length()) * (fold > 1), fold)
-            )
+            adding_up = ADDING_UP * (vectors + fold.bit_length()) * (fold > 1)
+            choices.append((taps * depth // fold * step + adding_up, fold))
     return min(choices)
 
 
@@ -37,13 +35,10 @@ def folded(matrix: Lazy, fold: int) -> Lazy:
 
 def add_up(k: CpuKernel, sums: CpuPointer, width: int, fold: int) -> None:
     """In place: a row of `width` lanes becomes one of its columns."""
-    parts, zero = (
-        [(sums + lane).load(k.lanes) for lane in range(0, width, k.lanes)],
-        k.constant(0, F32, k.lanes),
-    )
+    parts = [(sums + lane).load(k.lanes) for lane in range(0, width, k.lanes)]
     even, odd = (range(start, 2 * k.lanes, 2) for start in (0, 1))
     for _ in range(fold.bit_length() - 1):
-        pairs = zip(parts[::2], [*parts[1::2], zero], strict=False)
+        pairs = zip(parts[::2], [*parts[1::2], k.floats(0)], strict=False)
         parts = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
     for number, part in enumerate(parts):
         sums[number * k.lanes] = part

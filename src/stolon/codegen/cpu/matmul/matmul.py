@@ -35,22 +35,13 @@ def matmul(
     lookahead: Lookahead | None = None,
 ) -> None:
     """The results of a batch lie one below another, or side by side if they are `grouped`."""
-    batch, rows, columns = (
-        left.data.shape[: left.batch_rank],
-        product(left.extents),
-        right.matrix.shape[-1] // right.fold,
-    )
-    depth, step = (
-        left.data.shape[-1] // (right.format.factors * right.fold),
-        left.data.access.strides[-1] * right.fold,
-    )
+    batch, rows, columns = left.batch, product(left.extents), right.matrix.shape[-1] // right.fold
+    depth = left.data.shape[-1] // (right.format.factors * right.fold)
     short = depth if isinstance(depth, int) and 0 < depth <= 8 else None
     chunks, blocks, tallest, span = choose_blocking(left, right, depth)
     # Many panels would each read a transposed left side down a long stride, so they share a compact copy.
-    is_copied = (
-        left.is_crosswise and not right.packed and not chunks.single and likely(columns) >= COPY_REPAID
-    )
-    step = tallest + k.lanes if is_copied else step
+    is_copied = left.is_crosswise and not (right.packed or chunks.single) and likely(columns) >= COPY_REPAID
+    step = tallest + k.lanes if is_copied else left.data.access.strides[-1] * right.fold
     known_step = step if isinstance(step, int) else None
     tile = Tile(
         right.format.unpacked,
@@ -96,11 +87,7 @@ def matmul(
         else:
             padding = left.address(k, group, top, taken, table, pitch)
         next_block = lookahead.share(k, top + taken, taken) if lookahead else None
-        weights = (
-            PanelReader(k, right, tile, group, chunks.longest, tiles)
-            if right.packed
-            else Packer(k, right.matrix, tile, group, chunks.longest, tiles)
-        )
+        weights = (PanelReader if right.packed else Packer)(k, right, tile, group, chunks.longest, tiles)
         with k.loop(0, k.size(chunks.count)) as chunk, k.loop(0, spanned) as panel:
             first_column, count = k.block(first_panel + leftmost + panel, width, columns)
             tap, taps, start, length = chunks.bounds(k, chunk)
@@ -121,10 +108,8 @@ def matmul(
             # Results are finished a tile at a time, so that their stores drain while the next is computed.
             stride = select(is_last, height, tallest) if right.packed else height
             with k.loop(0, taken, stride) as below:
-                filled, place = (
-                    least(taken - below, stride),
-                    (row_shift + top + below, column_shift + first_column),
-                )
+                filled = least(taken - below, stride)
+                place = row_shift + top + below, column_shift + first_column
                 results = sums + (panel * kept + (0 if chunks.single else below)) * width
                 with k.when(is_last):
                     epilogue.prefetch(k, *place, filled, width // right.fold)
@@ -145,9 +130,7 @@ def matmul(
 
 def _panels_of_this_launch(k: CpuKernel, right: Panels, span: Dim) -> tuple[Index, Dim]:
     packed, count = right.packed, right.count
-    if packed is None or product(right.matrix.shape[:-2]) != 1 or not isinstance(count, int):
+    if packed is None or product(right.matrix.shape[:-2]) != 1 or not is_worth_dividing(packed):
         return 0, count
-    first, spans = (
-        k.in_pieces(packed, count // typical(span)) if is_worth_dividing(packed) else (0, count // span)
-    )
+    first, spans = k.in_pieces(packed, typical(count // span))
     return first * typical(span), spans * span

@@ -63,36 +63,29 @@ def float_matmul(k: CpuKernel, epilogue: RowEpilogue, left: Lazy, right: PackedM
     """`left` is [rows, depth], and contiguous along the depth."""
     format, shape = right.format, FLOATS.largest_tile(k.target)
     tile, chunk = Tile(FLOATS, shape, step=1, streams=False), max(LONGEST_RUN // format.block, 1)
-    floats, table = (
-        k.scratch(F32, chunk * format.block * format.width),
-        k.scratch(I64, shape.rows + ADDRESSES),
-    )
-    sums = k.scratch(F32, TALLEST_BLOCK * format.width)
-    with (
-        _units(k, epilogue, left.shape[0], shape.rows, right) as unit,
-        k.loop(0, right.blocks, chunk) as first,
-    ):
+    floats = k.scratch(F32, chunk * format.block * format.width)
+    table, sums = k.scratch(I64, shape.rows + ADDRESSES), k.scratch(F32, TALLEST_BLOCK * format.width)
+    units = _units(k, epilogue, left.shape[0], shape.rows, right)
+    with units as unit, k.loop(0, right.blocks, chunk) as first:
         with k.loop(0, least(right.blocks - first, chunk)) as block:
             source = unit.panel + (first + block) * format.block_words
             _widen(k, format, source, floats + block * format.block * format.width)
         start, is_last = first * format.block, first + chunk >= right.blocks
         depth = least(right.depth - start, chunk * format.block)
         with k.loop(0, unit.rows, shape.rows) as row:
-            list_rows(
-                k, table, k.element(left, [unit.top + row, 0]), k.size(left.access.strides[0]), shape.rows
-            )
+            corner = k.element(left, [unit.top + row, 0])
+            list_rows(k, table, corner, k.size(left.access.strides[0]), shape.rows)
             height, results = least(unit.rows - row, shape.rows), sums + row * format.width
             with k.when(is_last):
                 unit.prefetch(row, height)
-            tile.call(
-                k, Operands(height, table.address, depth, floats.address, results.address, first, start)
-            )
+            operands = Operands(height, table.address, depth, floats.address, results.address, first, start)
+            tile.call(k, operands)
             with k.when(is_last):
                 unit.finish(row, height, results)
 
 
 def byte_matmul(k: CpuKernel, epilogue: RowEpilogue, left: Lazy, right: PackedMatrix) -> None:
-    """`left` is [rows, words], as `round_rows` wrote it."""
+    """`left` is [rows, words], as `rounded_rows` gives it."""
     tile, tallest = ByteTile(right.format, right.blocks), ByteTile.shape(k.target).rows
     sums = k.scratch(F32, tallest * right.format.width)
     with _units(k, epilogue, left.shape[0], tallest, right) as unit, k.loop(0, unit.rows, tallest) as row:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from stolon.codegen.builder.values import Index, Reg, select
 from stolon.codegen.cpu.kernel import CpuKernel
+from stolon.codegen.cpu.matmul.panels import Panels
 from stolon.codegen.cpu.matmul.tile import UNROLL, Operands, Tile
 from stolon.codegen.cpu.point import VectorPoint
 from stolon.codegen.cpu.transpose import transpose
-from stolon.codegen.expressions.lazy import Lazy
 from stolon.core.dims import Dim, ceil_div
 from stolon.core.dtypes import F32
 
@@ -17,12 +17,13 @@ Corner = tuple[Index, Index]  # a row and a column
 
 
 class Packer:
-    """Feeds `tiles` tiles from `matrix`, which is [*batch, depth, columns]."""
+    """Feeds `tiles` tiles from panels that it packs as they are needed."""
 
     def __init__(
-        self, k: CpuKernel, matrix: Lazy, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
+        self, k: CpuKernel, right: Panels, tile: Tile, group: list[Index], longest: Dim, tiles: Reg
     ) -> None:
-        self.k, self.matrix, self.group = k, matrix, group
+        self.k, self.group = k, group
+        self.matrix = matrix = right.matrix
         self.lanes, self.width = tile.shape.lanes, tile.shape.width
         self.ready = k.scratch(tile.format.dtype, ceil_div(longest, self.lanes) * self.lanes * self.width)
         self.is_whole = matrix.shape[-1] % self.width == 0
@@ -69,6 +70,6 @@ class Packer:
     def _transpose(self, steps: Index, count: Index) -> None:
         k = self.k
         if not self.is_whole:  # what the scratch held may be subnormal, and so slow
-            with k.when(k.index(count) < self.width), k.loop(0, steps * self.width, self.lanes) as position:
-                (self.ready + position).store(k.constant(0, F32, self.lanes))
+            with k.when(k.index(count) < self.width):
+                k.clear(self.ready, steps * self.width)
         transpose(k, self.source, k.size(self.across), count, steps, self.ready, self.width)

@@ -54,9 +54,8 @@ def cut_into_panels(
         _, fold = best_fold(typical(run), typical(depth) // typical(run), typical(columns), target)
     if fold > 1:
         matrix = folded(matrix, fold)
-        tile = min(
-            (x for x in format.tiles(target) if x.width >= typical(columns) * fold), key=lambda x: x.width
-        )
+        wide_enough = (x for x in format.tiles(target) if x.width >= typical(columns) * fold)
+        tile = min(wide_enough, key=lambda x: x.width)
     elif warm and tile.vectors < CHAINS and typical(columns) % (CHAINS * tile.lanes) == 0:
         tile = TileShape(2, CHAINS, tile.lanes)  # a loop often has one row, and few sums wait for each other
     elif isinstance(columns, int):
@@ -85,11 +84,9 @@ class PanelReader:
         self.width, self.row_length = tile.shape.width, panels.format.row_length(tile.shape.width)
 
     def prepare(self, panel: Index, first: Index, steps: Index) -> None:
-        k, packed, self.steps = self.k, self.packed, steps
-        *batch, depth, columns = self.panels.matrix.shape
-        layout = Lazy.dense(packed, (*batch, ceil_div(columns, self.width), depth, self.row_length))
-        self.source = k.reads(packed) + k.offset([*self.group, panel, first, 0], layout.access.strides)
-        self.ready = self.source
+        k, self.steps, (*batch, depth, _) = self.k, steps, self.panels.matrix.shape
+        layout = Lazy.dense(self.packed, (*batch, self.panels.count, depth, self.row_length))
+        self.ready = self.source = k.element(layout, [*self.group, panel, first, 0])
         format, lanes = self.panels.format, self.tile.shape.lanes
         if format != self.tile.format:  # unpacked once for many tiles; a single one does it in registers
             self.ready = k.scratch(format.dtype, self.longest * self.width)

@@ -20,14 +20,10 @@ MOSTLY_INSIDE = 0.75
 
 def products_done(window: Window, extents: Shape) -> float:
     """The likely share of a convolution's products that tiles do. They skip padding if there is much."""
-    share = 1.0
-    for extent, count, size, stride, gap, (low, _) in zip(
-        extents, window.positions(extents), *window, strict=True
-    ):
+    share, positions = 1.0, window.positions(extents)
+    for extent, count, size, stride, gap, (low, _) in zip(extents, positions, *window, strict=True):
         starts = np.arange(size) * gap - likely(low)
-        first, stop = (
-            np.clip(-((starts - edge) // stride), 0, likely(count)) for edge in (0, likely(extent))
-        )
+        first, stop = (np.clip(-((starts - x) // stride), 0, likely(count)) for x in (0, likely(extent)))
         share *= float(np.mean(stop - first)) / max(likely(count), 1)
     return 1 if share > MOSTLY_INSIDE else (1 + 4 * share) / 5  # a tile at an edge does all its rows
 
@@ -43,6 +39,10 @@ class Rows:
     batch_rank: int
     window: Window | None = None
     skips_padding: bool = False  # which would turn an infinite weight into NaN
+
+    @property
+    def batch(self) -> Shape:
+        return self.data.shape[: self.batch_rank]
 
     @property
     def extents(self) -> Shape:

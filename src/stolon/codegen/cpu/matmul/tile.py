@@ -11,7 +11,6 @@ up in memory. Where the runs end depends on the depth alone, never on the number
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import product as grid
 from typing import NamedTuple, TypeAlias
 
 from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction, type_name
@@ -111,10 +110,8 @@ class Tile:
                         ahead.set(ahead.get() + given.pace)
                     if self.crosswise:
                         _prefetch_crosswise(left[0], tallest, at + position, step, far=position % 2 == 0)
-                    across, places = (
-                        panel + at * pitch + position * pitch,
-                        (x + (at + position) * step for x in left),
-                    )
+                    across = panel + at * pitch + position * pitch
+                    places = (x + (at + position) * step for x in left)
                     if f.target.is_x86 or self.fold > 1:
                         self._add_broadcasts(f, places, across, sums)
                         continue
@@ -139,14 +136,11 @@ class Tile:
         self, f: LlvmFunction, left: Iterable[CpuPointer], across: CpuPointer, sums: Sums
     ) -> None:
         _, vectors, lanes = self.shape
+        repeated = [lane % self.fold for lane in range(lanes)]
         right = [self.format.load(across, vector * lanes, lanes) for vector in range(vectors)]
         for place, totals in zip(left, sums, strict=True):
             element = place.load(self.fold)
-            element = (
-                element.shuffle([*range(self.fold)] * (lanes // self.fold))
-                if self.fold > 1
-                else element.splat(lanes)
-            )
+            element = element.shuffle(repeated) if self.fold > 1 else element.splat(lanes)
             for weights, total in zip(right, totals, strict=True):
                 total.set(pinned(f, self.format.multiply_add(element, weights, total.get())))
 
@@ -169,11 +163,9 @@ class Tile:
                 total.set(pinned(f, self.format.multiply_add(element, weights, total.get())))
 
     def _save(self, f: LlvmFunction, top: Reg, sums: Sums, resume: Reg) -> None:
-        (_, vectors, lanes), pitch = self.shape, self.sums_pitch or self.shape.width
+        lanes, pitch = self.shape.lanes, self.sums_pitch or self.shape.width
         out = CpuPointer.at(f.index(Operands(*f.parameters).sums), self.format.dtype) + top * pitch
-        cells = [
-            (out + (i * pitch + j * lanes), sums[i][j]) for i, j in grid(range(len(sums)), range(vectors))
-        ]
+        cells = [(out + (i * pitch + j * lanes), x) for i, row in enumerate(sums) for j, x in enumerate(row)]
         with f.when(~resume.equals(0)):
             for place, total in cells:
                 total.set(total.get() + place.load(lanes))

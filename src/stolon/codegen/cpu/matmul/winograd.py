@@ -86,8 +86,7 @@ class _Unit:
         self.pixels = k.scratch(F32, math.prod(self.outputs) * self.width)
         self.table = k.scratch(I64, max(self.points, plan.most_patches) + ADDRESSES)
         self.zeros = k.scratch(F32, self.channels + k.lanes)
-        with k.loop(0, self.channels, k.lanes) as channel:
-            (self.zeros + channel).store(k.constant(0, F32, k.lanes))
+        k.clear(self.zeros, self.channels)
 
     def patches_of(self, row: Reg, count: Reg) -> tuple[Reg, Reg]:
         """The first and the number of those that make some whole lines of one image."""
@@ -146,7 +145,7 @@ class _Unit:
     def finish(self, epilogue: RowEpilogue, number: Reg, sums: CpuPointer, column: Reg) -> None:
         k, (image, *corner) = self.k, self._corner(number)
         points, pixels = (list(grid(*map(range, sizes))) for sizes in (self.inputs, self.outputs))
-        poison = k.variable(k.constant(0, F32, k.lanes))
+        poison = k.variable(k.floats(0))
         with k.loop(0, self.width, k.lanes) as lane:
 
             def load(point: tuple[int, ...]) -> Reg:
@@ -163,9 +162,8 @@ class _Unit:
             pixel: Index = 0
             row: Index = image
             position: list[Index] = []
-            for start, size, gap, extent in zip(
-                corner, self.outputs, self.window.dilations, self.extents, strict=True
-            ):
+            axes = zip(corner, self.outputs, self.window.dilations, self.extents, strict=True)
+            for start, size, gap, extent in axes:
                 step = loops.enter_context(k.loop(0, size))
                 position.append(start + step * gap)
                 loops.enter_context(k.when(k.index(position[-1]) < k.size(extent)))
@@ -180,14 +178,13 @@ class _Unit:
     ) -> None:
         k = self.k
         with k.loop(0, count, k.lanes) as lane:
-            mask, total = k.first_lanes(count - lane, k.lanes), k.variable(k.constant(0, F32, k.lanes))
+            mask, total = k.first_lanes(count - lane, k.lanes), k.variable(k.floats(0))
             with k.loop(0, math.prod(self.window.sizes)) as tap:
                 pixel = CpuPointer.at(self._address(image, position, k.unravel(tap, self.window.sizes)), F32)
                 with k.loop(0, self.channels) as channel:
                     row = k.reads(self.plan.direct.buffer) + (tap * self.channels + channel) * self.filters
-                    total.set(
-                        fma((row + column + lane).load(k.lanes, mask), (pixel + channel).load(), total.get())
-                    )
+                    weights = (row + column + lane).load(k.lanes, mask)
+                    total.set(fma(weights, pixel[channel], total.get()))
             (results + lane).store(total.get())
 
     def _corner(self, number: Reg) -> list[Index]:

@@ -64,7 +64,7 @@ class WinogradPlan:
 
 
 def plan_winograd(
-    shape: Shape, weights: Lazy, window: Window, target: Target, factors: int = 1
+    shape: Shape, weights: Lazy, window: Window, target: Target, factors: int
 ) -> WinogradPlan | None:
     """It must beat direct products, `factors` at a time. It magnifies errors, so it stays in float32."""
     filters, channels = typical(weights.shape[0]), typical(weights.shape[1])
@@ -98,33 +98,25 @@ def plan_winograd(
         return None
     transforms = tuple(_toom_cook(n, size) for n, size in zip(best, window.sizes, strict=True))
     points = math.prod(best)
-    depth, wanted = (
-        points * channels,
-        FEW_PATCHES if 4 * points * channels * filters <= CACHED_BYTES else MANY_PATCHES,
-    )
+    depth = points * channels
+    wanted = FEW_PATCHES if 4 * depth * filters <= CACHED_BYTES else MANY_PATCHES
     room = BLOCK_BYTES // (4 * points)  # for each patch's channels and some of its sums
     chunks = [n for n in range(channels, SMALLEST_CHUNK - 1, -1) if channels % n == 0 and n % lanes == 0]
     roomy = (n for n in (channels, *chunks) if room // (n + SHARING_FILTERS) >= wanted * 3 // 4)
     chunk = next(roomy, min(chunks, default=channels))
 
     def by_chunk() -> Array:
-        return (
-            _transformed(array, transforms)
-            .reshape(points, -1, chunk, filters)
-            .swapaxes(0, 1)
-            .reshape(depth, filters)
-        )
+        by_point = _transformed(array, transforms).reshape(points, -1, chunk, filters)
+        return by_point.swapaxes(0, 1).reshape(depth, filters)
 
     matrix = Buffer(F32, depth * filters, by_chunk)
-    taps = math.prod(window.sizes)
-    direct = Buffer(F32, array.size, lambda: array.reshape(filters, channels, -1).T, rarely_read=True)
+    untransformed = Buffer(F32, array.size, lambda: array.reshape(filters, channels, -1).T, rarely_read=True)
+    direct = Lazy.dense(untransformed, (math.prod(window.sizes), channels, filters))
     panels = cut_into_panels(Lazy.dense(matrix, (depth, filters)), FLOATS, target)
     height, width = panels.tile.rows, panels.tile.width
     span = 1 if chunk == channels else max(SHARING_FILTERS // width, 1)
     patches = max(min(room // (chunk + span * width), wanted) // height, 1) * height
-    return WinogradPlan(
-        window, transforms, panels, Lazy.dense(direct, (taps, channels, filters)), chunk, span, patches
-    )
+    return WinogradPlan(window, transforms, panels, direct, chunk, span, patches)
 
 
 def patches_along(extent: Dim, outputs: int, gap: int) -> Dim:
@@ -134,9 +126,7 @@ def patches_along(extent: Dim, outputs: int, gap: int) -> Dim:
 
 def _likely(extent: Dim) -> int:
     """Free lengths and sides are often long, but less so once strides have divided them many times."""
-    if isinstance(extent, int):
-        return extent
-    return max(1, min(FREE_EXTENT, likely(extent)))
+    return extent if isinstance(extent, int) else max(1, min(FREE_EXTENT, likely(extent)))
 
 
 def _transformed(weights: Array, transforms: tuple[Transform, ...]) -> Array:

@@ -1,5 +1,7 @@
 """Chooses the kernels of the selecting primitives, and their memory. Keys and masks are computed in them."""
 
+from collections.abc import Callable
+
 from stolon.codegen.cpu.selection import bits, ranking, suppression
 from stolon.codegen.cpu.selection.sorting import WorkAreas, run_words
 from stolon.codegen.expressions.lazy import Lazy
@@ -35,33 +37,24 @@ def smallest(schedule: Schedule, keys: Lazy, *, k: Dim, axis: int) -> Lazy:
 
 
 def sort_rows(schedule: Schedule, keys: Lazy) -> Lazy:
-    result = Lazy.empty(I64, keys.shape[:1])
-    schedule.launch("sort_rows", ranking.sort_rows, schedule.store(keys), result, Buffer(I64, keys.shape[0]))
-    return result
+    spare = Buffer(I64, keys.shape[0])
+    return _integers(schedule, ranking.sort_rows, schedule.store(keys), keys.shape[:1], spare)
 
 
 def earlier_equal(schedule: Schedule, keys: Lazy) -> Lazy:
-    result = Lazy.empty(I64, keys.shape[:1])
-    schedule.launch("earlier_equal", ranking.earlier_equal, schedule.store(keys), result)
-    return result
+    return _integers(schedule, ranking.earlier_equal, schedule.store(keys), keys.shape[:1])
 
 
 def pack_bits(schedule: Schedule, mask: Lazy) -> Lazy:
-    words = Lazy.empty(I64, (ceil_div(mask.shape[0], WORD_BITS),))
-    schedule.launch("pack_bits", bits.pack_bits, flat(schedule, mask), words)
-    return words
+    return _integers(schedule, bits.pack_bits, flat(schedule, mask), (ceil_div(mask.shape[0], WORD_BITS),))
 
 
 def count_bits(schedule: Schedule, words: Lazy) -> Lazy:
-    result = Lazy.empty(I64, ())
-    schedule.launch("count_bits", bits.count_bits, schedule.store(words), result)
-    return result
+    return _integers(schedule, bits.count_bits, schedule.store(words), ())
 
 
 def locate_bits(schedule: Schedule, words: Lazy, *, count: Dim, shape: Shape) -> Lazy:
-    result = Lazy.empty(I64, (len(shape), count))
-    schedule.launch("locate_bits", bits.locate_bits, schedule.store(words), result, shape)
-    return result
+    return _integers(schedule, bits.locate_bits, schedule.store(words), (len(shape), count), shape)
 
 
 def suppress_boxes(schedule: Schedule, *operands: Lazy, room: Dim) -> Lazy:
@@ -73,8 +66,13 @@ def suppress_boxes(schedule: Schedule, *operands: Lazy, room: Dim) -> Lazy:
 
 
 def list_boxes(schedule: Schedule, kept: Lazy, *, count: Dim) -> Lazy:
-    result = Lazy.empty(I64, (count, 3))
-    schedule.launch("list_boxes", suppression.list_boxes, schedule.dense(kept), result)
+    return _integers(schedule, suppression.list_boxes, schedule.dense(kept), (count, 3))
+
+
+def _integers(schedule: Schedule, kernel: Callable[..., None], x: Lazy, shape: Shape, *rest: object) -> Lazy:
+    """The int64 result of a kernel, whose family has its name."""
+    result = Lazy.empty(I64, shape)
+    schedule.launch(kernel.__name__, kernel, x, result, *rest)
     return result
 
 

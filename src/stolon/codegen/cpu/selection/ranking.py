@@ -36,8 +36,7 @@ def smallest_by_insertion(k: CpuKernel, keys: Lazy, result: Lazy, groups: Dim) -
             key = VectorPoint(k, [group, first, position], lanes, mask, 1).value(keys.term)
             for x in accesses(keys.term):  # down a column, the hardware does not see the next lines coming
                 if x.buffer and not x.lookups and x.strides[1] == 1:
-                    ahead = k.offset([group, first, position - ROWS_AHEAD], x.strides, x.offset)
-                    (k.reads(x.buffer) + ahead).prefetch()
+                    k.element(x, [group, first, position - ROWS_AHEAD]).prefetch()
             moving = key, position.to(keys.dtype)
             for kept, place in best:
                 held = kept.get(), place.get()
@@ -53,17 +52,15 @@ def earlier_equal(k: CpuKernel, keys: Lazy, result: Lazy) -> None:
     """Looks in a small hash table of recent rows, in which a newcomer replaces whatever it collides with."""
     with k.share([minimum(keys.shape[0], 1)], 1):
         table = k.scratch(I64, 1 << HASH_BITS)
-        with k.loop(0, 1 << HASH_BITS, k.lanes) as slot:
-            (table + slot).store(k.constant(0, I64, k.lanes))
+        k.clear(table, 1 << HASH_BITS)
         with k.loop(0, k.size(keys.shape[0])) as row:
             mixed = k.variable(k.constant(0, U64))
             with k.loop(0, k.size(keys.shape[1])) as column:
                 mixed.set((mixed.get() + k.element(keys, [row, column]).load().to(U64)) * GOLDEN_RATIO)
             slot = (mixed.get() >> 64 - HASH_BITS).to(I64)
             twin = table[slot]
-            table[slot] = k.writes(result.buffer)[row] = select(
-                _compare(k, keys, twin, row).equals(0), twin, row
-            )
+            earliest = select(_compare(k, keys, twin, row).equals(0), twin, row)
+            table[slot] = k.writes(result.buffer)[row] = earliest
 
 
 def sort_rows(k: CpuKernel, keys: Lazy, result: Lazy, spare: Buffer) -> None:

@@ -27,10 +27,8 @@ def suppress_boxes(
     with areas.share(k, rows, length + 64 * room) as (row, area):
         limit, threshold = (VectorPoint(k, [], 1).value(x.term) for x in (most, overlap))
         pitch, limit = k.size(run_words(keys.dtype, length)), larger(smaller(limit, k.size(room)), 0)
-        chosen, boxes = (
-            k.writes(result.buffer) + k.ravel(row, result.shape),
-            (area + pitch * 3).view(low.dtype),
-        )
+        chosen = k.writes(result.buffer) + k.ravel(row, result.shape)
+        boxes = (area + pitch * 3).view(low.dtype)
         kept, tried, wanted = k.variable(0), k.variable(0), k.variable(limit)
         with k.repeat() as finish_if:
             finish_if((kept.get() >= limit) | (tried.get() >= k.size(length)))
