@@ -27,7 +27,8 @@ BRANCHED = """g (int64[N] i, int64 n) => (float[N,64] y, int64[1,K] where) {
 
 
 def from_text(text: str, **weights: Any) -> onnx.ModelProto:
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]>\n{text}')
+    opsets = '"" : 21, "ai.onnx.ml" : 3, "com.microsoft" : 1'
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{opsets}]>\n{text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
     return model
 

@@ -1,4 +1,4 @@
-"""Run ever-changing shapes for a long time, and check that the process does not grow. Linux only."""
+"""Run ever-changing shapes and prompts for long, and check that the process does not grow. Linux only."""
 
 import argparse
 import faulthandler
@@ -9,7 +9,7 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from statistics import median
@@ -17,6 +17,7 @@ from typing import Any
 
 import stolon
 from benchmarks.checks import check, exit_status
+from benchmarks.stress.soak_generation import GenerationWork
 from benchmarks.stress.soak_work import Work
 
 SETTINGS: dict[str, Mapping[str, Any]] = {
@@ -77,12 +78,13 @@ def installed() -> list[str]:
     return [name for name in SETTINGS if not absent.get(name)]
 
 
-def soak(work: Work, seconds: float) -> Iterator[dict[str, float]]:
+def soak(works: Sequence[Work | GenerationWork], seconds: float) -> Iterator[dict[str, float]]:
     """Samples at even times, after the warm-up."""
 
     def do_a_round() -> None:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        work.do_a_round()
+        for work in works:
+            work.do_a_round()
 
     for _ in range(WARM_UP_ROUNDS):
         do_a_round()
@@ -104,11 +106,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["STOLON_CACHE_DIR"] = cache
         print("Soaking:", *(names := arguments.only or installed()), flush=True)
-        with closing(Work([SETTINGS[name] for name in names], arguments.seed)) as work:
-            samples = list(soak(work, 60 * arguments.minutes))
-    print(
-        f"{work.results:,} results are right. Medians of the first and the last third of {SAMPLES} samples:"
-    )
+        settings, seed = [SETTINGS[name] for name in names], arguments.seed
+        with closing(Work(settings, seed)) as runs, closing(GenerationWork(settings, seed)) as texts:
+            samples = list(soak([runs, texts], 60 * arguments.minutes))
+    print(f"{runs.results:,} results and {texts.results:,} replies are right.")
+    print(f"Medians of the first and the last third of {SAMPLES} samples:")
     passed = []
     for name, allowed in ALLOWED_GROWTH.items():
         values, third = [each[name] for each in samples], SAMPLES // 3

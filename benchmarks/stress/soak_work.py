@@ -14,6 +14,7 @@ from stolon.core.dtypes import Array
 Dice = np.random.Generator
 Example = tuple[dict[str, Any], list[Array]]  # feeds, and the outputs that they must give
 WEIGHTS = TABLE / 16
+NIBBLES = (TABLE.T + 8).astype(np.uint8)  # the same weights, in four bits
 LEARNING_RATE = 0.1
 
 
@@ -85,7 +86,36 @@ def axes_as_inputs(dice: Dice) -> Example:
     return {"x": x, "axes": axes}, [abs(x).max(tuple(axes), keepdims=True)]
 
 
-SUBJECTS = (attention, sizes_from_data, control_flow, axes_as_inputs)
+@subject(
+    """g (float[N,8] x) => (float[N,1] y) {
+    sizes = Abs(x)
+    y = ai.onnx.ml.TreeEnsembleRegressor <
+        n_targets = 1, nodes_treeids = [0, 0, 0, 0, 0, 1, 1, 1], nodes_nodeids = [0, 1, 2, 3, 4, 0, 1, 2],
+        nodes_modes = ["BRANCH_LEQ", "LEAF", "BRANCH_LEQ", "LEAF", "LEAF", "BRANCH_LEQ", "LEAF", "LEAF"],
+        nodes_featureids = [5, 0, 2, 0, 0, 7, 0, 0], nodes_values = [0.5, 0.0, 1.0, 0.0, 0.0, 0.75, 0.0, 0.0],
+        nodes_truenodeids = [1, 0, 3, 0, 0, 1, 0, 0], nodes_falsenodeids = [2, 0, 4, 0, 0, 2, 0, 0],
+        target_treeids = [0, 0, 0, 1, 1], target_nodeids = [1, 3, 4, 1, 2], target_ids = [0, 0, 0, 0, 0],
+        target_weights = [1.0, 2.0, 3.0, 10.0, 20.0]> (sizes) }"""
+)
+def trees(dice: Dice) -> Example:
+    sizes = abs(x := noise(dice, 3000, last=(8,)))
+    first = np.where(sizes[:, 5] <= 0.5, 1, np.where(sizes[:, 2] <= 1, 2, 3))
+    return {"x": x}, [(first + np.where(sizes[:, 7] <= 0.75, 10, 20))[:, None].astype(np.float32)]
+
+
+@subject(
+    """g (float[B,T,64] x) => (float[B,T,64] y) {
+    h = com.microsoft.MatMulNBits <K = 64, N = 64, block_size = 32> (x, nibbles, scales)  r = Relu(h)
+    y = com.microsoft.MatMulNBits <K = 64, N = 64, block_size = 32> (r, nibbles, scales) }""",
+    nibbles=(NIBBLES[:, ::2] | NIBBLES[:, 1::2] << 4).reshape(64, 2, 16),
+    scales=np.full(128, 1 / 16, np.float32),
+)
+def packed_weights(dice: Dice) -> Example:
+    x = noise(dice, 24, 80, last=(64,))
+    return {"x": x}, [times(np.maximum(times(x, WEIGHTS), 0), WEIGHTS)]
+
+
+SUBJECTS = (attention, sizes_from_data, control_flow, axes_as_inputs, trees, packed_weights)
 STRIDED = from_text(
     "g (float[N] x, int64[1] step) => (float[K] y) { y = Slice(x, zero, end, zero, step) }",
     zero=np.array([0]),
@@ -137,10 +167,10 @@ class Work:
     def _fail(self, models: Mapping[Subject, stolon.Model]) -> None:
         feeds, _ = attention.example(self._dice)
         for wrong in ({"i": feeds["i"] + 64}, {"x": feeds["x"][..., 1:]}):
-            _must_raise(stolon.InputError, models[attention].run, feeds | wrong)
-            _must_raise(stolon.InputError, list, models[attention].map([feeds, feeds | wrong, feeds]))
+            must_raise(stolon.InputError, models[attention].run, feeds | wrong)
+            must_raise(stolon.InputError, list, models[attention].map([feeds, feeds | wrong, feeds]))
         endless = {"x": noise(self._dice, 4, 4), "n": FOREVER}
-        _must_raise(stolon.Timeout, models[control_flow].run, endless, None, 0.002)
+        must_raise(stolon.Timeout, models[control_flow].run, endless, None, 0.002)
         models[control_flow].submit(endless).cancel()
 
     def _train(self, trainer: stolon.Trainer) -> None:
@@ -169,7 +199,7 @@ class Work:
             runtime.unload("guest")
             with _trainer(options) as trainer:
                 self._train(trainer)
-        _must_raise(stolon.ModelError, stolon.load, kind.model[: len(kind.model) // 2])
+        must_raise(stolon.ModelError, stolon.load, kind.model[: len(kind.model) // 2])
 
     def _compile(self, number: int) -> None:
         """A new variant, and at times a new model. Not on OpenCL, since PoCL keeps old kernels mapped."""
@@ -190,7 +220,7 @@ def _trainer(options: Mapping[str, Any]) -> stolon.Trainer:
     return stolon.Trainer(LINEAR, "mse", stolon.SGD(lr=LEARNING_RATE), **options)
 
 
-def _must_raise(error: type[Exception], function: Callable[..., object], *arguments: object) -> None:
+def must_raise(error: type[Exception], function: Callable[..., object], *arguments: object) -> None:
     with suppress(error):
         function(*arguments)
         raise AssertionError(f"{function} did not raise {error.__name__}")
