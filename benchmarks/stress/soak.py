@@ -9,7 +9,7 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from statistics import median
@@ -78,16 +78,19 @@ def installed() -> list[str]:
     return [name for name in SETTINGS if not absent.get(name)]
 
 
-def soak(works: Sequence[Work | GenerationWork], seconds: float) -> Iterator[dict[str, float]]:
+def soak(runs: Work, texts: GenerationWork, seconds: float) -> Iterator[dict[str, float]]:
     """Samples at even times, after the warm-up."""
 
-    def do_a_round() -> None:
+    def do_a_round(with_texts: bool = True) -> None:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        for work in works:
-            work.do_a_round()
+        runs.do_a_round()
+        if with_texts:
+            texts.do_a_round()
 
-    for _ in range(WARM_UP_ROUNDS):
-        do_a_round()
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    texts.fill_the_caches()
+    for number in range(WARM_UP_ROUNDS):
+        do_a_round(with_texts=number % 4 == 0)
     start = time.monotonic()
     for number in range(1, SAMPLES + 1):
         do_a_round()
@@ -99,7 +102,7 @@ def soak(works: Sequence[Work | GenerationWork], seconds: float) -> Iterator[dic
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of about five more")
+    parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of about eight more")
     parser.add_argument("--only", nargs="+", choices=SETTINGS, help="by default, all that are installed")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -108,7 +111,7 @@ def main() -> int:
         print("Soaking:", *(names := arguments.only or installed()), flush=True)
         settings, seed = [SETTINGS[name] for name in names], arguments.seed
         with closing(Work(settings, seed)) as runs, closing(GenerationWork(settings, seed)) as texts:
-            samples = list(soak([runs, texts], 60 * arguments.minutes))
+            samples = list(soak(runs, texts, 60 * arguments.minutes))
     print(f"{runs.results:,} results and {texts.results:,} replies are right.")
     print(f"Medians of the first and the last third of {SAMPLES} samples:")
     passed = []

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
-from itertools import count
+from itertools import count, product
 from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,6 +17,7 @@ import numpy as np
 import stolon
 from benchmarks.stress.mixed_runs import HANG_SECONDS
 from benchmarks.stress.soak_work import must_raise
+from stolon.generate.paged_decoder import CHUNK
 from stolon.serve.access import AccessPolicy
 from stolon.serve.server import HttpServer
 
@@ -44,6 +45,13 @@ class GenerationWork:
 
     def close(self) -> None:
         self._open.close()
+
+    def fill_the_caches(self) -> None:
+        """With a pass of each length after each number of whole chunks. The rounds would take long."""
+        for lm, known in product(self._models, range(0, tiny.CONTEXT, CHUNK)):
+            for length in range(1, CHUNK):
+                prompt = [0] * known + [length] * length
+                self._check(prompt, lm.generate(prompt, max_new_tokens=1).text, 1)
 
     def do_a_round(self) -> None:
         number = next(self._rounds)
@@ -90,7 +98,7 @@ class GenerationWork:
         text, asked = self._text(200), self._clients.submit
         prompts = [self._text(LONGEST_PROMPT) for _ in range(4)]
         long, short = {"max_tokens": LONG_REPLY}, {"max_tokens": 4}
-        answers = [
+        answers: list[tuple[str | list[int], int, Future[str]]] = [
             (prompts[0], 4, asked(self._whole, {"prompt": prompts[0], **short})),
             (prompts[1], 4, asked(self._streamed, {"prompt": prompts[1], **short}, 4)),
             (prompts[2], 2, asked(self._streamed, {"prompt": prompts[2], **long}, 2)),
