@@ -33,6 +33,7 @@ from stolon.compat import ort
 from stolon.runtime.offload.budget import Use
 from tests.helpers.models import assert_close, parse
 from tests.helpers.runtime import DENSE, HANG, Ledger, aligned_bytes, dense, eventually, loop, rows
+from tests.stress.benches import BENCHES
 
 RESUME = dis.opmap["RESUME"]
 FEEDS = rows(5)
@@ -261,8 +262,11 @@ SETTINGS = {
     "stages": (StagedBench, f"{RUNS} load_in_stages"),
     "loading": (LoadingBench, " ".join(LoadingBench.MAKERS)),
     "limited-loading": (partial(LoadingBench, memory_limit="4MiB"), "load load_and_drop runtime"),
+    **BENCHES,
 }
 SLOW = {"compile": 10, "load_in_stages": 100, "load": 3, "load_and_drop": 3, "runtime": 3, "drop_in": 3}
+SLOW |= dict.fromkeys(("close", "make", "load_a_loop", "pickle"), 3)
+SLOW |= dict.fromkeys(("staged-language load", "staged-language close"), 100)
 
 
 def torment(setting, count, seed, only=None):
@@ -271,13 +275,14 @@ def torment(setting, count, seed, only=None):
     with ExitStack() as stack, ThreadPoolExecutor(1) as elsewhere, redirect_stderr(io.StringIO()):
         bench = make(stack)
         for name in [only] if only else names.split():
-            if presses := count // SLOW.get(name, 1):
+            if presses := count // SLOW.get(f"{setting} {name}", SLOW.get(name, 1)):
                 chance = random.Random(f"{seed} {setting} {name}")
                 yield name, *_torment(bench, name, presses, chance, elsewhere)
 
 
 def _torment(bench, name, count, chance, elsewhere):
-    call, prepare = getattr(bench, name), getattr(bench, f"before_{name}", lambda: None)
+    call = getattr(bench, name)
+    prepare, inspect = (getattr(bench, f"{when}_{name}", lambda: None) for when in ("before", "after"))
 
     def state():
         feeding = [thread for thread in threading.enumerate() if thread.name == "stolon-data"]
@@ -286,6 +291,7 @@ def _torment(bench, name, count, chance, elsewhere):
     def check():
         elsewhere.submit(bench.check).result()  # where a lock that the main thread has kept is in the way
 
+    prepare()
     call()
     check()
     prepare()
@@ -305,6 +311,7 @@ def _torment(bench, name, count, chance, elsewhere):
             if name in bench.MAKERS:
                 interruption = None
             assert not unheard, unheard
+            inspect()
             check()
             assert not faults_in_finalisers, faults_in_finalisers
             deadline = time.monotonic() + HANG
