@@ -4,7 +4,6 @@ import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import cached_property
 from io import FileIO
 
 import numpy as np
@@ -14,6 +13,7 @@ from stolon.cache.entry import Entry, PackRange
 from stolon.cache.folder import DamagedError, Folder
 from stolon.cache.partial_file import Charge, PartialFile
 from stolon.core.errors import StolonError
+from stolon.core.memo import cached_property
 from stolon.storage import pieces
 from stolon.storage.scratch import owner_of
 from stolon.system.file_access import close_locked

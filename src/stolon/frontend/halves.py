@@ -6,7 +6,6 @@ otherwise. A value is rounded where it leaves its graph, and where the model con
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import onnx
 
 from stolon.core.dims import Expr
 from stolon.core.dtypes import F32, DType, is_half
+from stolon.core.memo import cached_property
 from stolon.frontend.containers import AnyValue
 from stolon.frontend.structure import reads_of
 from stolon.ir import ops

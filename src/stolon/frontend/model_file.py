@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -15,6 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from stolon.core.dtypes import ABSENT, Array, DType, is_float
 from stolon.core.errors import ModelError
 from stolon.core.limits import MOST_FOLDED_BYTES, MOST_NESTING
+from stolon.core.memo import cached_property
 from stolon.core.ports import Metadata, Port, Signature
 from stolon.frontend import wire
 from stolon.frontend.nodes import nodes_in

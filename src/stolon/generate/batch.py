@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from stolon.runtime.calls.tracebacks import drop_frames
 from stolon.runtime.executor.request import Stop
 from stolon.system import forks
 from stolon.system.interrupts import deferred
-from stolon.system.waits import SturdyFuture
 
 MOST_RUNNING = 32  # each has a cache, so the others wait
 _CLOSED = "the language model is closed"
@@ -30,7 +29,7 @@ class _Request:
     generation: Generation
     footprint: Footprint
     deadline: Stop
-    future: Future[Reply] = field(default_factory=SturdyFuture)  # pending to the end, so it can be cancelled
+    future: Future[Reply]  # pending to the end, so it can be cancelled
     cache: KeyValueCache | None = None
 
 
@@ -58,21 +57,18 @@ class RunningBatch:
         self._passes: deque[_Pass] = deque()  # that are under way
         self._thread: threading.Thread | None = None
 
-    def submit(self, generation: Generation, footprint: Footprint, deadline: Stop) -> Future[Reply]:
-        request = _Request(generation, footprint, deadline)
-        try:
-            with deferred(), self._lock:
-                if self._is_closed:
-                    raise StolonError(_CLOSED)
-                if self._thread is None:
-                    thread = threading.Thread(target=self._work, name="stolon-generate", daemon=True)
-                    thread.start()
-                    self._thread = thread
-                self._requests.append(request)
-        except BaseException:  # after Ctrl-C, nobody else could cancel it
-            request.future.cancel()
-            raise
-        return request.future
+    def submit(
+        self, future: Future[Reply], generation: Generation, footprint: Footprint, deadline: Stop
+    ) -> None:
+        request = _Request(generation, footprint, deadline, future)
+        with deferred(), self._lock:
+            if self._is_closed:
+                raise StolonError(_CLOSED)
+            if self._thread is None:
+                thread = threading.Thread(target=self._work, name="stolon-generate", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._requests.append(request)
 
     def close(self) -> None:
         """Requests in flight fail at their next step."""

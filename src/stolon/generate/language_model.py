@@ -2,13 +2,15 @@
 
 import os
 import queue
+import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from stolon.core.errors import InputError
+from stolon.core.memo import cached_property
 from stolon.generate.batch import RunningBatch
 from stolon.generate.folder import ModelFolder
 from stolon.generate.generation import Generation, Reply
@@ -17,6 +19,8 @@ from stolon.generate.settings import GenerationSettings
 from stolon.generate.tokenizer import Prompt, Tokenizer
 from stolon.runtime.executor.request import Deadline, never
 from stolon.system import forks
+from stolon.system.finalisers import finalise
+from stolon.system.waits import SturdyFuture
 
 if TYPE_CHECKING:
     from stolon.generate.grammar import SchemaMatcher
@@ -45,8 +49,9 @@ class LanguageModel:
         The settings are `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p`,
         `repetition_penalty`, `stop`, `json_schema`, `seed` and `timeout`. The folder's own are the defaults.
         """
-        future = self.submit(prompt, **settings)
+        future = SturdyFuture[Reply]()
         try:
+            self._start(future, prompt, **settings)
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
@@ -54,19 +59,30 @@ class LanguageModel:
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[str, None, None]:
         """The reply's text, in pieces as it is written. To close or drop the iterator cancels the request."""
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        future = self.submit(prompt, on_text=pieces.put, **settings)
+        future = SturdyFuture[Reply]()
         future.add_done_callback(lambda _: pieces.put(None))
+
+        def next_piece() -> str | None:
+            future.require_reachable()
+            return None if future.done() and pieces.empty() else pieces.get()
 
         def read() -> Generator[str, None, None]:
             try:
                 yield ""
-                while (piece := pieces.get()) is not None:  # `yield from` would not look for Ctrl-C
+                while (piece := next_piece()) is not None:  # `yield from` would not look for Ctrl-C
                     yield piece
                 future.result()
             finally:
                 future.cancel()
 
         next(reader := read())  # one that has not started would skip its `finally`
+        # Ctrl-C may cut that `finally` short. Weakly, since the future's error may lead back to the reader.
+        finalise(reader, lambda held: (x := held()) and x.cancel(), weakref.ref(future), at_exit=False)
+        try:
+            self._start(future, prompt, on_text=pieces.put, **settings)
+        except BaseException:
+            future.cancel()
+            raise
         return reader
 
     def submit(
@@ -76,6 +92,23 @@ class LanguageModel:
 
         `on_text` gets each new piece of text. It runs on the thread that generates, so it must not wait.
         """
+        future = SturdyFuture[Reply]()
+        try:
+            self._start(future, prompt, on_text=on_text, **settings)
+        except BaseException:  # after Ctrl-C, nobody else could cancel it
+            future.cancel()
+            raise
+        return future
+
+    def _start(
+        self,
+        future: Future[Reply],
+        prompt: Prompt,
+        /,
+        on_text: Callable[[str], object] | None = None,
+        **settings: Any,
+    ) -> None:
+        """The caller has the future first, and so can cancel it wherever Ctrl-C lands."""
         if on_text is not None and not callable(on_text):
             raise InputError(f"on_text must be a function, not {type(on_text).__name__}")
         chosen, vocabulary_size = self._defaults.updated(settings), self._decoder.vocabulary_size
@@ -86,7 +119,7 @@ class LanguageModel:
         schema = None if chosen.json_schema is None else self._new_matcher(chosen.json_schema)
         chosen = replace(chosen, max_new_tokens=most)
         generation = Generation(tokens, chosen, self._tokenizer, vocabulary_size, schema, on_text)
-        return self._batch.submit(generation, footprint, deadline)
+        self._batch.submit(future, generation, footprint, deadline)
 
     def close(self) -> None:
         """Frees the model. Requests in flight fail."""

@@ -2,13 +2,13 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import tokenizers
 
 from stolon.core.errors import InputError, ModelError
+from stolon.core.memo import cached_property
 from stolon.generate.folder import ModelFolder
 from stolon.system import forks
 

@@ -5,10 +5,12 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from stolon.core.errors import InputError, StolonError
+from stolon.system.finalisers import finalise
+from stolon.system.interrupts import deferred
 from stolon.system.native import files as native
 
 _MOST_SOCKET_PATH_BYTES = 103  # 107 on Linux, and this on macOS
@@ -28,9 +30,10 @@ def replacing(path: Path, prefix: str = ".stolon-", *, through_link: bool = True
         yield target
         return
     target = _destination(target, through_link)
-    with writing(path):
-        staging = tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent)
-    with staging as folder:
+    with ExitStack() as staging:
+        with deferred(), writing(path):
+            folder = tempfile.mkdtemp(prefix=prefix, dir=target.parent)
+            staging.callback(finalise(staging, _remove_folder, folder, os.getpid()))
         temporary = Path(folder, target.name)
         yield temporary
         with suppress(OSError):  # there may be no such file, or no modes where it lies
@@ -40,6 +43,11 @@ def replacing(path: Path, prefix: str = ".stolon-", *, through_link: bool = True
             native.replace(temporary, target)
             with suppress(PermissionError):  # a folder may be writable and not readable
                 sync(target.parent)
+
+
+def _remove_folder(folder: str, process: int) -> None:
+    if process == os.getpid():  # a `TemporaryDirectory` would go when a forked child exits
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def check_writable(path: Path, *, through_link: bool = True) -> None:

@@ -5,6 +5,7 @@ Ctrl-C there leaves the lock held for good, or releases it twice.
 """
 
 import math
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import TypeVar
 
+from stolon.core.errors import DeviceError
 from stolon.system import forks
 from stolon.system.interrupts import POLL_SECONDS, allowed, deferred
 
@@ -68,9 +70,32 @@ class SturdyFuture(Future[_Result]):
     def __init__(self) -> None:
         super().__init__()
         self._condition = Monitor()  # type: ignore[assignment]
+        self._process = os.getpid()
+
+    def require_reachable(self) -> None:
+        if self._is_inherited() and not self.done():
+            raise DeviceError("this work was pending when the process forked, and only the parent does it")
+
+    def result(self, timeout: float | None = None) -> _Result:
+        self.require_reachable()
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # or its error's traceback would keep it, in a cycle
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.require_reachable()
+        return super().exception(timeout)
+
+    def _is_inherited(self) -> bool:
+        """By a forked child, which then takes a new lock, since a thread of its parent may have held this."""
+        if is_inherited := self._process != os.getpid():
+            self._condition = Monitor()  # type: ignore[assignment]
+        return is_inherited
 
     @deferred()
     def cancel(self) -> bool:
+        self._is_inherited()
         return super().cancel()  # with all of its callbacks
 
 

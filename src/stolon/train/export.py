@@ -24,7 +24,7 @@ from stolon.storage.pieces import SMALL_BYTES, pieces, release
 from stolon.storage.scratch import Scratch
 from stolon.storage.source import Source
 from stolon.system.files import as_path, replacing, sync, writing
-from stolon.system.interrupts import deferred, deliver
+from stolon.system.interrupts import deliver
 from stolon.train.model.adapters import Adapter, merge_adapters
 from stolon.train.model.modes import switch_to_inference
 
@@ -43,7 +43,6 @@ class _Chunk(NamedTuple):
     dtype: DType = U8
 
 
-@deferred()
 def export(
     source: Source,
     weights: Mapping[str, Array],

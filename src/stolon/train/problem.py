@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stolon.core.dtypes import F32, F64, Array, is_float
 from stolon.core.errors import InputError
+from stolon.core.memo import cached_property
 from stolon.core.ports import Port
 from stolon.frontend.model_file import ModelFile, dtype_of
 from stolon.program.decoding import LOGITS, paired_caches

@@ -6,13 +6,14 @@ import reprlib
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 from stolon.backends.discovery import DeviceLike
 from stolon.cache import Cache
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError, StolonError
+from stolon.core.memo import cached_property
 from stolon.core.ports import Port
 from stolon.loading.linking import new_shared, programs_for
 from stolon.loading.sources import ModelLike
@@ -252,6 +253,7 @@ class Trainer:
         """Copies of those that are trained, by initializer and in the model's own types."""
         return self._copy_of(WEIGHTS)
 
+    @deferred()  # Ctrl-C can end the writing of the weights, but not the rest of a folder
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model with the new weights, for inference. Of several ranks, only rank 0 does.
 

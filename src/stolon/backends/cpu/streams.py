@@ -1,6 +1,5 @@
 """Streams, which do work in order, and events, which order streams and time them."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -15,18 +14,6 @@ from stolon.system.waits import SturdyFuture
 class _Mark(SturdyFuture[int]):
     """Gives the time at which a stream reached some point."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._process = os.getpid()
-
-    def require_reachable(self) -> None:
-        if self._process != os.getpid() and not self.done():
-            raise DeviceError("this work was pending when the process forked, and only the parent does it")
-
-    def time(self) -> int:
-        self.require_reachable()
-        return self.result()
-
 
 class Event:
     """A point in a stream. Until it is recorded, it counts as passed."""
@@ -40,13 +27,13 @@ class Event:
 
     def synchronize(self) -> None:
         if self._mark is not None:
-            self._mark.time()
+            self._mark.result()
 
     def elapsed_ms(self, end: "Event") -> float:
         """The time from this event to `end`. Waits for both."""
         if not (self.timing and end.timing) or self._mark is None or end._mark is None:
             raise InputError("both events must be made with timing=True, and be recorded on a stream")
-        return (end._mark.time() - self._mark.time()) / 1e6
+        return (end._mark.result() - self._mark.result()) / 1e6
 
     def when_passed(self, callback: Callable[[], None]) -> None:
         assert self._mark is not None

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeAlias, cast
 from weakref import WeakKeyDictionary
@@ -17,6 +17,7 @@ from stolon.backends.cuda.modules import CudaGraph, CudaModule, KernelCall
 from stolon.backends.gpu.abi import BLAS_MATMUL, BlasMatmul
 from stolon.backends.gpu.driver import GpuEvent, Module
 from stolon.core.dtypes import Array
+from stolon.core.memo import cached_property
 
 MOST_ARGUMENTS = 4096  # a kernel's parameters take less than 32 KiB
 MOST_RECORDINGS = 128  # for one module on one queue

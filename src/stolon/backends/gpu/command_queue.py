@@ -1,12 +1,12 @@
 """A queue of a GPU, with the pinned buffers through which the host's memory passes."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 
 import numpy as np
 
 from stolon.backends.gpu.driver import Driver, GpuEvent
 from stolon.core.dtypes import U8, Array
+from stolon.core.memo import cached_property
 
 STAGING_BYTES = 2 << 20
 

@@ -1,11 +1,11 @@
 """The elementwise work that a matmul or a window does on its results, in the same kernel."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from stolon.codegen.expressions.assignment import Assignment
 from stolon.codegen.expressions.terms import Buffer
 from stolon.core.dims import Dim, Shape, product
+from stolon.core.memo import cached_property
 
 
 @dataclass(frozen=True)

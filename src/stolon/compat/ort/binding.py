@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +13,7 @@ from stolon.compat.ort.element_types import element_dtype
 from stolon.compat.ort.values import OrtValue, checked_shape, device_at, moved, plain_feeds
 from stolon.core.dtypes import Array
 from stolon.core.errors import InputError
+from stolon.core.memo import cached_property
 from stolon.core.ports import Port
 from stolon.memory.arrays import view
 from stolon.program.program import CPU

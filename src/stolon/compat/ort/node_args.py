@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from stolon.compat.ort.element_types import type_text
+from stolon.core.memo import cached_property
 from stolon.core.ports import Port, Signature
 from stolon.loading.sources import ModelLike, open_source
 from stolon.system import forks

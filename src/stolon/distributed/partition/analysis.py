@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 import onnx
 
 from stolon.core.dims import Dim, Expr, evaluate, product, symbol, symbols_in
 from stolon.core.dtypes import ABSENT, BOX, F32, OBJECT, is_half
+from stolon.core.memo import cached_property
 from stolon.core.ports import TYPICAL_SIZE, Port, likely_shapes
 from stolon.distributed.partition.costs import seconds_of
 from stolon.frontend.containers import AnyValue, TypeHint, declared, hint_of

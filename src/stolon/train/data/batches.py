@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from stolon.core.dims import symbol
 from stolon.core.dtypes import F32, F64, I64, Array
 from stolon.core.errors import InputError, ModelError
+from stolon.core.memo import cached_property
 from stolon.core.ports import Port
 from stolon.frontend.lowering import lower
 from stolon.frontend.model_file import ModelFile

@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
 import onnx
 
 from stolon.core.dtypes import Array, is_float
+from stolon.core.memo import cached_property
 from stolon.frontend.model_file import ModelFile, dtype_of
 from stolon.frontend.nodes import nodes_in, subgraphs
 from stolon.storage.pieces import every_piece, release
