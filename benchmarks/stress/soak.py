@@ -1,4 +1,4 @@
-"""Run ever-changing shapes for a long time, and check that the process does not grow. Linux only."""
+"""Run ever-changing shapes and prompts for long, and check that the process does not grow. Linux only."""
 
 import argparse
 import faulthandler
@@ -17,6 +17,7 @@ from typing import Any
 
 import stolon
 from benchmarks.checks import check, exit_status
+from benchmarks.stress.soak_generation import GenerationWork
 from benchmarks.stress.soak_work import Work
 
 SETTINGS: dict[str, Mapping[str, Any]] = {
@@ -77,15 +78,19 @@ def installed() -> list[str]:
     return [name for name in SETTINGS if not absent.get(name)]
 
 
-def soak(work: Work, seconds: float) -> Iterator[dict[str, float]]:
+def soak(runs: Work, texts: GenerationWork, seconds: float) -> Iterator[dict[str, float]]:
     """Samples at even times, after the warm-up."""
 
-    def do_a_round() -> None:
+    def do_a_round(with_texts: bool = True) -> None:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        work.do_a_round()
+        runs.do_a_round()
+        if with_texts:
+            texts.do_a_round()
 
-    for _ in range(WARM_UP_ROUNDS):
-        do_a_round()
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    texts.fill_the_caches()
+    for number in range(WARM_UP_ROUNDS):
+        do_a_round(with_texts=number % 4 == 0)
     start = time.monotonic()
     for number in range(1, SAMPLES + 1):
         do_a_round()
@@ -97,18 +102,18 @@ def soak(work: Work, seconds: float) -> Iterator[dict[str, float]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of about five more")
+    parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of about eight more")
     parser.add_argument("--only", nargs="+", choices=SETTINGS, help="by default, all that are installed")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["STOLON_CACHE_DIR"] = cache
         print("Soaking:", *(names := arguments.only or installed()), flush=True)
-        with closing(Work([SETTINGS[name] for name in names], arguments.seed)) as work:
-            samples = list(soak(work, 60 * arguments.minutes))
-    print(
-        f"{work.results:,} results are right. Medians of the first and the last third of {SAMPLES} samples:"
-    )
+        settings, seed = [SETTINGS[name] for name in names], arguments.seed
+        with closing(Work(settings, seed)) as runs, closing(GenerationWork(settings, seed)) as texts:
+            samples = list(soak(runs, texts, 60 * arguments.minutes))
+    print(f"{runs.results:,} results and {texts.results:,} replies are right.")
+    print(f"Medians of the first and the last third of {SAMPLES} samples:")
     passed = []
     for name, allowed in ALLOWED_GROWTH.items():
         values, third = [each[name] for each in samples], SAMPLES // 3

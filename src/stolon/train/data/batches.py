@@ -1,13 +1,13 @@
 """From a user's batch to the objective that suits it, and that objective's arrays."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from stolon.core.dtypes import F32, F64, I64, Array
 from stolon.core.errors import InputError
+from stolon.core.memo import cached_property
 from stolon.core.ports import Port
 from stolon.program.objective import Objective
 from stolon.train.checks import as_array
