@@ -102,7 +102,7 @@ class RunningBatch:
                 return []
             if not self._requests:
                 self._thread = None
-            if (now := time.monotonic()) < self._next_sweep:  # or a long queue would slow every pass
+            if (now := time.perf_counter()) < self._next_sweep:  # or a long queue would slow every pass
                 return self._requests[:MOST_RUNNING]
             self._next_sweep = now + SWEEP_SECONDS
             return self._requests.copy()

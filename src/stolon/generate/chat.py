@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from stolon.core.errors import InputError, ModelError
 
-MOST_SECONDS = 5  # of the processor's time, for one conversation
+MOST_SECONDS = 5  # for one conversation
 MOST_REPEATED = 1 << 20  # the items or bits that `*` or `**` may make
 _DEADLINE = "the deadline"  # no template can spell this name
 
@@ -46,7 +46,7 @@ class ChatTemplate:
                 raise InputError(f"message {index} should be a dict with text for 'role' and 'content'")
         try:
             return self._template.render(
-                {_DEADLINE: time.thread_time() + MOST_SECONDS},
+                {_DEADLINE: time.perf_counter() + MOST_SECONDS},
                 messages=list(map(dict, messages)),
                 add_generation_prompt=not is_finished,
                 tools=None,
@@ -89,7 +89,7 @@ def _in_time(context: Context, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _check_time(context: Context) -> None:
-    if time.thread_time() > context[_DEADLINE]:
+    if time.perf_counter() > context[_DEADLINE]:
         raise jinja2.exceptions.SecurityError(f"it has run for more than {MOST_SECONDS} s")
 
 

@@ -42,11 +42,14 @@ class GpuKernel(CFunction, Kernel):
         Kernel.__init__(self, family)
         CFunction.__init__(self)
         self.target, self.largest_group = target, group_limit(target)
-        self.has_shuffles = target.dialect == "cuda"
         self.thread = Reg(self, INDEX, 1, "thread")  # within its group
         self.provided: str | None = None
         self._local_bytes = 0
         self._locals: list[str] = []
+
+    @property
+    def has_shuffles(self) -> bool:
+        return self.target.dialect == "cuda"
 
     def reads(self, buffer: Buffer) -> Pointer:
         return Pointer(self, buffer.dtype, self._to_read(buffer).name)
