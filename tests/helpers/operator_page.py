@@ -25,7 +25,7 @@ in NumPy and in the evaluator. A model may be older than opset {oldest} if each 
 operators means the same in opset {oldest}.
 
 `make conformance` runs the onnx package's node cases, and prints the shares that pass on generated kernels
-alone, with `fallback=False` and with the fallback. [Drop-ins](drop-ins.md#onnxbackend) has the figures."""
+alone, with `fallback=False` and with the fallback. [Drop-ins](drop-ins.md#conformance) has the figures."""
 
 
 def page():
