@@ -3,11 +3,13 @@
 As a program, this runs the trials over the default transport, to fill a cache for the guest.
 """
 
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from stolon.cache import Cache
 from tests.stress.features import (
     BFLOAT16,
     CONTROL_FLOW,
@@ -41,7 +43,9 @@ def run(features, folder):
 
 
 @pytest.mark.parametrize("features", TRIALS, ids=label)
-def test_together(rdma, features, tmp_path, request):
+def test_together(rdma, features, tmp_path, request, monkeypatch):
+    if LIMIT in features:  # a worker that can write no folder counts its files against the limit
+        monkeypatch.setenv("STOLON_CACHE_DIR", str(shutil.copytree(Cache().folder, tmp_path / "cache")))
     if OPENCL in features:
         request.getfixturevalue("opencl")
     run(features | {STAGES, RDMA}, tmp_path)
