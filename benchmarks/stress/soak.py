@@ -81,16 +81,15 @@ def installed() -> list[str]:
 def soak(runs: Work, texts: GenerationWork, seconds: float) -> Iterator[dict[str, float]]:
     """Samples at even times, after the warm-up."""
 
-    def do_a_round(with_texts: bool = True) -> None:
+    def do_a_round() -> None:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         runs.do_a_round()
-        if with_texts:
-            texts.do_a_round()
+        texts.do_a_round()
 
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     texts.fill_the_caches()
-    for number in range(WARM_UP_ROUNDS):
-        do_a_round(with_texts=number % 4 == 0)
+    for _ in range(WARM_UP_ROUNDS):
+        do_a_round()
     start = time.monotonic()
     for number in range(1, SAMPLES + 1):
         do_a_round()
@@ -102,7 +101,7 @@ def soak(runs: Work, texts: GenerationWork, seconds: float) -> Iterator[dict[str
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of about eight more")
+    parser.add_argument("--minutes", type=float, default=20, help="after a warm-up of about ten more")
     parser.add_argument("--only", nargs="+", choices=SETTINGS, help="by default, all that are installed")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

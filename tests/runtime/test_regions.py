@@ -20,6 +20,7 @@ from stolon.runtime.executor.regions import native
 from stolon.runtime.executor.regions.table import RegionTable, _call_range
 from tests.helpers.fences import guarded_memory
 from tests.helpers.models import parse, run_onnxruntime
+from tests.helpers.runtime import eventually
 
 NUMBERS = {"go": True, "zero": [0], "one": [1], "back": [-3], "far": [99999]}
 LOOP = """g (int64 n, float[a] x, float[b] y) => (p, q, rows) {{
@@ -113,6 +114,17 @@ def test_a_loop_that_launches_nothing_honours_the_timeout():
     model = parse(f"g (int64 n, float[1] x) => (y) {{ y = Loop <body = {body}> (n, go, x) }}", go=True)
     with stolon.load(model) as loaded, pytest.raises(stolon.Timeout):
         loaded.run({"n": np.array(2**62), "x": np.ones(1, np.float32)}, timeout=0.05)
+
+
+def test_a_runaway_loop_leaves_no_memory_behind():
+    with stolon.Runtime(threads=1) as runtime:
+        model = runtime.load(loop_of(BODIES["steady"]))
+        model.run(feeds_of(50, 16))
+        usual, runaway = runtime.memory_stats().reserved, model.submit(feeds_of(2**62, 16))
+        eventually(lambda: runtime.memory_stats().reserved > 4 * usual)
+        runaway.cancel()
+        assert model.submit(feeds_of(50, 16)).result()["rows"].shape == (50, 16)
+        assert runtime.memory_stats().idle <= usual
 
 
 def test_a_size_that_a_kernel_computes_is_read_by_the_driver(calls):

@@ -61,17 +61,19 @@ class NativeRegion:
         results = {slot: self._actor.result(slot, count, request) for slot, count in counts}
         passed = (*(arrays[slot] for slot in table.segment.reads), *results.values())
         workspace = segment.pool.borrow(sized.workspace_bytes, segment.name)
+        widened: dict[str, int] = {}
+        has_ended = False
         try:
             position = segment.drive(table, sized, workspace.address, passed, known, request)
             while position:
                 if (register := table.halted_for(position)) is None:
                     return False
-                wider = _range_with(register, table.registers_in(workspace.address)[register])
-                larger = self._sized(known := known | wider)
+                widened |= _range_with(register, table.registers_in(workspace.address)[register])
+                larger = self._sized(known := known | widened)
                 old, workspace = workspace, segment.pool.allocate(larger.workspace_bytes, segment.name)
                 table.move(position, passed, (sized, old.address), (larger, workspace.address))
                 segment.pool.free(old)
-                sized, self._ranges = larger, self._ranges | wider
+                sized = larger
                 request.stop()
                 position = segment.drive(table, sized, workspace.address, passed, known, request, position)
             known |= table.registers_in(workspace.address)
@@ -80,8 +82,13 @@ class NativeRegion:
                 results[slot] = self._actor.result(slot, evaluate(self._slots[slot].size, bindings), request)
                 kept = view(table.address_of(home, sized, workspace.address), U8, [results[slot].nbytes])
                 np.copyto(results[slot].reshape(-1).view(U8), kept)
+            has_ended = True
         finally:
             segment.pool.leave_spare(workspace)
+            if widened and not has_ended:  # a runaway loop may have filled gigabytes before it was stopped
+                segment.pool.trim()
+        if widened:
+            self._ranges = self._ranges | widened
         arrays.update(results)
         return True
 
