@@ -81,7 +81,7 @@ def compare(root: Path, kills: int, seed: int = 0) -> Outcome:
     rng, broken, unbroken = random.Random(seed), root / "broken", root / "unbroken"
 
     def command(folder: Path, fate: str) -> list[str]:
-        return [sys.executable, __file__, str(folder), str(EPOCHS_PER_KILL * (kills + 1)), fate]
+        return [sys.executable, "-m", __name__, str(folder), str(EPOCHS_PER_KILL * (kills + 1)), fate]
 
     subprocess.run(command(unbroken, "spared"), check=True, stdout=subprocess.DEVNULL)
     resumed_at: list[int] = []
