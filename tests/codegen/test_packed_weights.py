@@ -90,6 +90,18 @@ def test_each_form_on_each_processor(form, accuracy, target):
     assert error(run_interpreter(model, {"x": x})[0], x @ weights) < 1e-6
 
 
+@every_target
+@pytest.mark.parametrize(("bits", "block"), [(2, 48), (2, 256), (4, 48), (4, 256), (8, 256)])
+def test_the_largest_products_do_not_overflow(bits, block, target):
+    top = (1 << bits) - 1
+    weights = {"w": packed(np.full((3, 1, block), top), bits), "s": np.ones((3, 1), f32)}
+    settings = f"K={block}, N=3, bits={bits}, block_size={block}, accuracy_level=4"
+    nodes = f"y = com.microsoft.MatMulNBits<{settings}>(x, w, s)"
+    x = np.repeat(f32([[127], [-127]]), block, 1)
+    with load_for(parse(f"g (float[2, {block}] x) => (y) {{ {nodes} }}", **weights), [target], 1) as compiled:
+        assert np.array_equal(compiled.run({"x": x})["y"], x @ np.full((block, 3), top >> 1))
+
+
 @pytest.mark.parametrize("form", LAYERS[:3], ids=str)
 def test_on_a_gpu(form, gpu):
     (model, weights), x = layer(*form, accuracy=4), noise(70, form[3])

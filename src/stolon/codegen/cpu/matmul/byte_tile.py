@@ -4,7 +4,9 @@ Each block of a row has a scale of its own. Its sum of products is exact in int3
 added to a float32 total. A rounded block is stored as its bytes, its scale, and a term for the zero point.
 """
 
+import math
 from dataclasses import dataclass
+from itertools import chain
 
 from stolon.backends.cpu.target import Target
 from stolon.codegen.builder.arithmetic import across_lanes
@@ -12,7 +14,7 @@ from stolon.codegen.builder.llvm import CpuPointer, LlvmFunction
 from stolon.codegen.builder.values import Index, Reg, fma, larger, select
 from stolon.codegen.cpu.kernel import CACHE_LINE, CpuKernel
 from stolon.codegen.cpu.matmul.panels import STREAM_DISTANCE
-from stolon.codegen.cpu.matmul.tile import pinned
+from stolon.codegen.cpu.matmul.tile import Sums, pinned
 from stolon.codegen.cpu.transcendental import ROUNDER
 from stolon.codegen.expressions.lazy import Lazy, typical
 from stolon.codegen.formats.arm_integers import dot_product
@@ -105,8 +107,6 @@ class ByteTile:
     ) -> None:
         format, lanes = self.format, f.target.lanes
         columns, words, tail = range(0, format.width, lanes), rounded_words(format), format.block // 4
-        per_byte = 8 // format.bits
-        held = 1 if f.target.is_x86 else min(per_byte, 2)  # Arm multiplies by one lane of a register
         for place in range(0, height * format.width, lanes):
             (totals + place).store(f.constant(0, F32, lanes))
         with f.loop(0, self.blocks) as number:
@@ -114,17 +114,11 @@ class ByteTile:
             rows = [left + number * words + row * self.blocks * words for row in range(height)]
             starts = [f.constant(0, I32) if format.zero is None else row[tail + 1] for row in rows]
             sums = [[f.variable(start.splat(lanes)) for _ in columns] for start in starts]
-            with f.loop(0, format.level_rows) as step:
-                self._prefetch(block + step * format.width)
-                for first in range(0, per_byte, held):
-                    packed = [format.levels(block + x, step, lanes) for x in columns]
-                    fields = [[self._field(x, first + i) for x in packed] for i in range(held)]
-                    for row, own in zip(rows, sums, strict=True):
-                        fours = (row + (step * per_byte + first)).load(held)
-                        for i, levels in enumerate(fields):
-                            four = fours.shuffle([i] * lanes) if held > 1 else fours.splat(lanes)
-                            for vector, total in zip(levels, own, strict=True):
-                                total.set(pinned(f, self._add_products(f, total.get(), vector, four)))
+            if f.target.is_x86 and not has_vnni(f) and format.bits < 8:
+                self._sum_in_halfwords(f, rows, block, sums)
+            else:
+                with f.loop(0, format.level_rows) as step:
+                    self._step(f, rows, block, step, sums)
             for extra in range(format.level_rows * format.width, format.block_words, format.width):
                 self._prefetch(block + extra)
             for index, column in enumerate(columns):
@@ -135,6 +129,37 @@ class ByteTile:
                         value = fma(zeros, row.view(F32)[tail + 1], value)
                     cell = totals + below * format.width + column
                     cell.store(fma(value, scales * row.view(F32)[tail], cell.load(lanes)))
+
+    def _sum_in_halfwords(
+        self, f: LlvmFunction, rows: list[CpuPointer], block: CpuPointer, sums: Sums
+    ) -> None:
+        """Widening costs a multiplication, so it waits for as many steps as cannot overflow 16 bits."""
+        format, zero = self.format, f.constant(0, I16, 2 * f.target.lanes)
+        most_per_step = format.per_word // 2 * ((1 << format.bits) - 1) * 128
+        steps = math.gcd(format.level_rows, 1 << (2**15 // most_per_step).bit_length() - 1)
+        with f.loop(0, format.level_rows, steps) as first:
+            halfwords = [[f.variable(zero) for _ in own] for own in sums]
+            with f.loop(0, steps) as step:
+                self._step(f, rows, block, first + step, halfwords)
+            for total, part in zip(chain(*sums), chain(*halfwords), strict=True):
+                total.set(add_pairs(total.get(), part.get(), zero.like(1)))
+
+    def _step(
+        self, f: LlvmFunction, rows: list[CpuPointer], block: CpuPointer, step: Reg, sums: Sums
+    ) -> None:
+        """Adds the products of one word of each column's levels."""
+        format, lanes, per_byte = self.format, f.target.lanes, 8 // self.format.bits
+        held = 1 if f.target.is_x86 else min(per_byte, 2)  # Arm multiplies by one lane of a register
+        self._prefetch(block + step * format.width)
+        for first in range(0, per_byte, held):
+            packed = [format.levels(block + x, step, lanes) for x in range(0, format.width, lanes)]
+            fields = [[self._field(x, first + i) for x in packed] for i in range(held)]
+            for row, own in zip(rows, sums, strict=True):
+                fours = (row + (step * per_byte + first)).load(held)
+                for i, levels in enumerate(fields):
+                    four = fours.shuffle([i] * lanes) if held > 1 else fours.splat(lanes)
+                    for vector, total in zip(levels, own, strict=True):
+                        total.set(pinned(f, self._add_products(f, total.get(), vector, four)))
 
     def _prefetch(self, row: CpuPointer) -> None:
         for word in range(0, self.format.width, CACHE_LINE // 4):
@@ -148,8 +173,8 @@ class ByteTile:
         return (words >> shift) & mask * 0x01010101
 
     def _add_products(self, f: LlvmFunction, total: Reg, levels: Reg, activations: Reg) -> Reg:
-        """In each lane, those of four unsigned levels and four signed activations."""
-        lanes, signed = total.lanes, activations.view(I8)
+        """Of unsigned levels and signed activations: four to each word of `total`, or two to a halfword."""
+        signed = activations.view(I8)
         if f.has("i8mm") and self.format.bits == 8:
             return dot_product("usdot", total, levels, signed)
         if f.has("dotprod"):
@@ -160,10 +185,16 @@ class ByteTile:
             return dot_product("sdot", total, levels, signed)
         if has_vnni(f):
             return vnni_product("vpdpbusd", total, levels.view(I8), signed)
-        pairs = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
+        if self.format.bits < 8:
+            return total + _paired_products(levels, signed)
         # The sum of a pair saturates at 16 bits, so levels of 8 bits go in two halves.
-        halves = [(levels & 0x0F0F0F0F, 1), (levels >> 4 & 0x0F0F0F0F, 16)]
-        for part, weight in halves if self.format.bits == 8 else [(levels, 1)]:
-            paired = f.call(f"llvm.x86.{pairs}", [part.view(I8), signed], I16, 2 * lanes)
-            total = add_pairs(total, paired, paired.like(weight))
+        for shift in (0, 4):
+            paired = _paired_products(levels >> shift & 0x0F0F0F0F, signed)
+            total = add_pairs(total, paired, paired.like(1 << shift))
         return total
+
+
+def _paired_products(levels: Reg, signed: Reg) -> Reg:
+    """Each halfword holds the sum of two, on any x86."""
+    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[levels.lanes]
+    return levels.function.call(f"llvm.x86.{name}", [levels.view(I8), signed], I16, 2 * levels.lanes)
