@@ -17,6 +17,7 @@ from stolon.distributed.transport.link import Link
 from stolon.distributed.transport.mailbox import MOST_FRAME_BYTES
 from stolon.distributed.transport.wire import HEADER, EdgeError, Format, MessageKind, parse
 from stolon.distributed.transport.zeromq import ZeroMq, new_key
+from stolon.distributed.workers.control import PIECE_BYTES, Inbox, Outbox
 from stolon.program.stages import OWNER, Edge
 from stolon.system.pages import PAGE
 from tests.helpers.edges import NUMERIC, PATIENCE, ROWS, Job, deliver, edge, full
@@ -196,6 +197,17 @@ def test_zeromq_drops_a_frame_that_no_sender_would_write(job):
     assert receiver.receive() is None
 
 
+@on_both
+@pytest.mark.parametrize("data", [None, b"", b"x" * PIECE_BYTES], ids=["none", "empty", "full"])
+def test_a_control_message_may_be_larger_than_a_frame(job, data):
+    inbox, text = Inbox(job.network), "long " * PIECE_BYTES
+    job.closing(inbox.socket)
+    job.closing(Outbox(job.network, inbox.address)).send("answer", data, text=text)
+    assert inbox.receive(PATIENCE) == {"kind": "answer", "text": text} | (
+        {} if data is None else {"data": data}
+    )
+
+
 def test_the_folder_is_private_and_short_under_a_long_tmpdir(tmp_path, monkeypatch):
     (deep := tmp_path / ("é" * 60)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(deep))
@@ -213,7 +225,7 @@ def test_the_folder_is_private_and_short_under_a_long_tmpdir(tmp_path, monkeypat
 @on_tcp
 @pytest.mark.parametrize("has_key", [True, False])
 def test_a_stranger_is_refused(job, has_key):
-    server, address = job.network.bind(zmq.ROUTER)
+    server, address = job.network.bind(zmq.ROUTER, MOST_FRAME_BYTES)
     assert address.startswith("tcp://127.0.0.1:")
     refusal = zmq.EVENT_HANDSHAKE_FAILED_AUTH if has_key else zmq.EVENT_DISCONNECTED
     monitor = job.closing(job.closing(server).get_monitor_socket(refusal))

@@ -9,6 +9,7 @@ import zmq
 
 from stolon.core.ports import Port
 from stolon.distributed.transport.edges import Edges
+from stolon.distributed.transport.mailbox import MOST_FRAME_BYTES
 from stolon.distributed.transport.zeromq import ZeroMq, new_key, private_folder, remove_folder
 from stolon.program.stages import Edge
 
@@ -73,12 +74,12 @@ class Job:
         return received
 
     def raw_socket(self, kind, address):
-        socket = self.closing(self.network.socket(kind))
+        socket = self.closing(self.network.socket(kind, MOST_FRAME_BYTES))
         socket.connect(address)
         return socket
 
     def receiver_and_raw_sender(self, edges=(ROWS,), admit=None):
-        credits, address = self.network.bind(zmq.PULL)
+        credits, address = self.network.bind(zmq.PULL, MOST_FRAME_BYTES)
         self.closing(credits)
         receiver = self.node(1, edges, admit)
         receiver.connect({0: address})

@@ -20,7 +20,6 @@ except ImportError as error:
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
 LOOPBACK = "127.0.0.1"  # for local stages, where there are no Unix sockets
-MOST_CONTROL_BYTES = 64 << 20
 SILENCE_SECONDS = 30  # after which TCP gives up on a peer that acknowledges nothing
 _NAME_BYTES = 12
 _FRAMING_BYTES = 1024  # ZeroMQ's limit on a frame also covers its handshake, and what CURVE adds
@@ -64,9 +63,7 @@ class ZeroMq:
             requests.bind("inproc://zeromq.zap.01")
             threading.Thread(None, _guard, "stolon-guard", [requests, self._keys[0]], daemon=True).start()
 
-    def bind(
-        self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES, backlog: int = 1000
-    ) -> tuple[Socket, str]:
+    def bind(self, kind: int, most_frame_bytes: int, backlog: int = 1000) -> tuple[Socket, str]:
         """A socket of a kind such as `zmq.PULL`, and the free address at which it listens.
 
         It reads at most `backlog` messages ahead on each connection.
@@ -83,9 +80,7 @@ class ZeroMq:
             raise StolonError(f"cannot listen at {wanted}: {zmq.strerror(error.errno or 0)}") from error
         return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    def socket(
-        self, kind: int, most_frame_bytes: int = MOST_CONTROL_BYTES, *, is_server: bool = False
-    ) -> Socket:
+    def socket(self, kind: int, most_frame_bytes: int, *, is_server: bool = False) -> Socket:
         """Secured, but not yet bound or connected."""
         socket = self.context.socket(kind)
         socket.maxmsgsize = most_frame_bytes + _FRAMING_BYTES

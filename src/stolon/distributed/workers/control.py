@@ -1,4 +1,8 @@
-"""The control channel between the owner and a worker. A message is a JSON object, and perhaps some bytes."""
+"""The control channel between the owner and a worker.
+
+A message is a JSON object, an empty frame, and perhaps a frame of bytes. The object takes as many frames as
+it needs, since ZeroMQ drops a connection in silence if one is too large.
+"""
 
 import json
 import threading
@@ -15,7 +19,7 @@ from stolon.program.stages import Edge
 
 Message: TypeAlias = dict[str, Any]
 
-PIECE_BYTES = 2 << 20  # of a file, in one message
+PIECE_BYTES = 2 << 20  # of a file or of JSON, in one frame
 ORPHAN_SECONDS = 120  # after which a worker on a cluster gives up on a silent owner
 
 
@@ -32,15 +36,16 @@ class Inbox:
     """For one thread."""
 
     def __init__(self, network: ZeroMq) -> None:
-        self.socket, self.address = network.bind(zmq.PULL)
+        self.socket, self.address = network.bind(zmq.PULL, PIECE_BYTES)
 
     def receive(self, seconds: float | None) -> Message | None:
         """Any bytes are under "data"."""
         while self.socket.poll(None if seconds is None else max(0, round(seconds * 1000))):
             with suppress(zmq.Again):  # a connection that ends in mid-message can make the socket look ready
-                text, *data = self.socket.recv_multipart(zmq.DONTWAIT)
-                message: Message = json.loads(text)
-                return message | {"data": data[0]} if data else message
+                frames = self.socket.recv_multipart(zmq.DONTWAIT)
+                gap = frames.index(b"")
+                message: Message = json.loads(b"".join(frames[:gap]))
+                return message | {"data": frames[-1]} if frames[gap + 1 :] else message
         return None
 
 
@@ -48,16 +53,17 @@ class Outbox:
     """For any thread, and it never waits. What is sent to a lost peer is dropped: heartbeats tell of that."""
 
     def __init__(self, network: ZeroMq, address: str) -> None:
-        self.socket, self._lock = network.socket(zmq.PUSH), threading.Lock()
+        self.socket, self._lock = network.socket(zmq.PUSH, PIECE_BYTES), threading.Lock()
         self.socket.sndhwm = 0
         self.socket.reconnect_ivl = -1  # a new connection would hide the messages that the old one lost
         self.socket.connect(address)
 
     def send(self, kind: str, data: memoryview | None = None, **fields: Any) -> None:
         text = json.dumps({"kind": kind, **fields}).encode()
+        frames = [*(text[start : start + PIECE_BYTES] for start in range(0, len(text), PIECE_BYTES)), b""]
         with self._lock, suppress(zmq.ZMQError):
             if not self.socket.closed:
-                self.socket.send_multipart([text] if data is None else [text, data], zmq.DONTWAIT)
+                self.socket.send_multipart(frames if data is None else [*frames, data], zmq.DONTWAIT)
 
     def close(self) -> None:
         with self._lock:
