@@ -69,11 +69,21 @@ class Monitor:
 class SturdyFuture(Future[_Result]):
     def __init__(self) -> None:
         super().__init__()
-        self._condition = Monitor()  # type: ignore[assignment]
         self._process = os.getpid()
+        self._monitors = {self._process: Monitor()}
+
+    @property  # type: ignore[override]
+    def _condition(self) -> Monitor:
+        """A forked child has its own, since a thread of its parent may have held the first."""
+        process = os.getpid()
+        return self._monitors.get(process) or self._monitors.setdefault(process, Monitor())
+
+    @_condition.setter
+    def _condition(self, _: object) -> None:
+        """The one that `Future` makes is not used."""
 
     def require_reachable(self) -> None:
-        if self._is_inherited() and not self.done():
+        if self._process != os.getpid() and not self.done():
             raise DeviceError("this work was pending when the process forked, and only the parent does it")
 
     def result(self, timeout: float | None = None) -> _Result:
@@ -87,15 +97,8 @@ class SturdyFuture(Future[_Result]):
         self.require_reachable()
         return super().exception(timeout)
 
-    def _is_inherited(self) -> bool:
-        """By a forked child, which then takes a new lock, since a thread of its parent may have held this."""
-        if is_inherited := self._process != os.getpid():
-            self._condition = Monitor()  # type: ignore[assignment]
-        return is_inherited
-
     @deferred()
     def cancel(self) -> bool:
-        self._is_inherited()
         return super().cancel()  # with all of its callbacks
 
 
