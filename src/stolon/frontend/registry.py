@@ -124,7 +124,11 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 def _kind(value: object) -> object:
     """All of a value that `_fits` looks at."""
-    return (type(value), frozenset(map(_kind, value))) if isinstance(value, tuple | list) else type(value)
+    if not isinstance(value, tuple | list):
+        return type(value)
+    types = frozenset(map(type, value))  # a forest's lists are too long for a call on each item
+    is_nested = any(issubclass(x, tuple | list) for x in types)
+    return type(value), frozenset(map(_kind, value)) if is_nested else types
 
 
 def _check(signature: inspect.Signature, inputs: Sequence[object], attributes: dict[str, Any]) -> None:

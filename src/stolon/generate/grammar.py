@@ -33,7 +33,8 @@ class SchemaMatcher:
             grammar = LLMatcher.grammar_from_json_schema(text := json.dumps(schema), defaults=_LAYOUT)
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"json_schema is not JSON: {error}") from error
-        if (levels := _reference_levels(json.loads(text))) > MOST_REFERENCE_LEVELS:
+        plain = json.loads(text)  # as llguidance sees it, with no tuples and no part in two places
+        if (levels := _reference_levels(plain)) > MOST_REFERENCE_LEVELS:
             raise InputError(
                 f"json_schema has too many references: together they lie {levels:,} levels deep, "
                 f"and the limit is {MOST_REFERENCE_LEVELS:,}"
