@@ -19,15 +19,19 @@ INTEGER_TESTS := $(addprefix tests/codegen/,test_byte_products.py test_packed_we
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-arm test-windows test-platforms test-rdma lint bench bench-training classical conformance docs site drop-ins gpu-check
+.PHONY: demo bytecode test test-slow test-arm test-windows test-platforms test-rdma lint bench bench-training classical conformance docs site drop-ins gpu-check
 
 demo: .venv/.base
 	$(BIN)/stolon demo
 
-test: .venv/.dev
+# Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q src
+
+test: bytecode
 	$(BIN)/pytest -n auto -m "not slow" $(ARGS)
 
-test-slow: .venv/.dev
+test-slow: bytecode
 	$(BIN)/pytest -n auto -m slow $(ARGS)
 
 test-arm: .venv/.pytorch
@@ -39,9 +43,8 @@ test-windows: .venv/.pytorch
 	$(ON_WINDOWS) $(PORTABLE_TESTS) $(ARGS)
 	$(PYTORCH) -m benchmarks platforms windows
 
-# The guest is slow and can write nothing here, so Python's bytecode and the models are compiled for it first.
-test-rdma: .venv/.dev
-	$(BIN)/python -m compileall -q src
+# The guest is slow and can write nothing here, so the models are compiled for it first.
+test-rdma: bytecode
 	for tests in distributed.test_rdma stress.test_rdma_pairs; do \
 		PYTHONPATH=tests/platforms/oldest_x86 STOLON_CACHE_DIR=$(GUEST_CACHE) $(BIN)/python -m tests.$$tests || exit; done
 	tests/platforms/softrdma env STOLON_REQUIRE_RDMA=1 STOLON_FILLED_CACHE=$(GUEST_CACHE) \
