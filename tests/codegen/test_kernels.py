@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from stolon.backends.cpu.target import named_target, runnable_targets
 from stolon.loading.onnx_compiler import OnnxCompiler
@@ -104,6 +105,19 @@ def test_column_sums(load, columns):
         g, x, r = (np.rint(noise(3, length, size) * 3) for size in (columns, columns, 1))
         (result,) = between_fences(load, model, {"g": g, "x": x, "r": r})
         np.testing.assert_array_equal(result, (g * x * r).sum((0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"),
+    [("float", "uint8"), ("int32", "int8"), ("int32", "int16"), ("int16", "uint8"), ("int64", "int32")],
+)
+def test_a_narrowed_row_whose_last_vector_has_one_lane(load, wide, narrow):
+    model = parse(f"""g ({wide}[17,3] x, {wide}[3,17] r) => ({narrow}[3,17] y) {{
+        t = Transpose(x) s = Add(t, r) y = Cast<to={getattr(TensorProto, narrow.upper())}>(s) }}""")
+    dtype = np.float32 if wide == "float" else wide
+    x, r = (rng.integers(1, 60, shape).astype(dtype) for shape in [(17, 3), (3, 17)])
+    (result,) = between_fences(load, model, {"x": x, "r": r})
+    np.testing.assert_array_equal(result, x.T + r)
 
 
 def test_cheap_values_are_computed_again_rather_than_kept_through_a_product(load):

@@ -170,9 +170,22 @@ class LlvmFunction(Function):
 
     def store(self, address: str, value: Reg, mask: Reg | None) -> None:
         if mask is not None and value.lanes > 1:
+            if self.has("avx512f") and not value.is_float:
+                # LLVM 22.1 merges a truncation into the store, and then forgets it if the mask is a
+                # constant with one lane set. The wider element would overwrite its neighbours.
+                mask = self._opaque(mask)
             self.call_void(f"llvm.masked.store.{_suffix(value)}.p0", [value, f"ptr {address}", mask])
         else:
             self.do(f"store {value}, ptr {address}, align {value.dtype.itemsize}")
+
+    def _opaque(self, mask: Reg) -> Reg:
+        """The same mask, whose value LLVM cannot know. It has at most 32 lanes."""
+        bits, lanes = f"i{mask.lanes}", mask.lanes
+        packed = self.emit(f"bitcast {mask} to {bits}").name
+        word = self.emit(f"zext {bits} {packed} to i64")
+        hidden = self.emit(f'call i64 asm "", "=r,0"({word}) nounwind memory(none)')
+        packed = self.emit(f"trunc {hidden} to {bits}").name
+        return self.emit(f"bitcast {bits} {packed} to {type_name(BOOL, lanes)}", BOOL, lanes)
 
     # Control
 
