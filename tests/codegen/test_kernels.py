@@ -206,6 +206,16 @@ def test_norms_and_softmax_along_any_axis(load, axis):
         assert_close(loaded.run(feeds).values(), run_onnxruntime(model, feeds), 1e-4)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_zeros_after_a_row_change_no_bit_of_its_sum(load, axis):
+    model = parse("g (float[M,N] x) => (float[K] y) { y = ReduceSum<keepdims=0>(x, axes) }", axes=[axis])
+    loaded, rows = load(model), noise(40, 300)
+    padded = (np.pad(rows, [(0, 0), (0, zeros)]) for zeros in (0, 1, 2, 3, 16, 32, 48, 5000))
+    first, *others = (loaded.run({"x": x if axis else x.T})["y"] for x in padded)
+    for sums in others:
+        np.testing.assert_array_equal(sums, first)
+
+
 def test_a_long_sum_stays_accurate(load):
     loaded = load(parse("g (float[N] x) => (float y) { y = ReduceSum<keepdims=0>(x) }"))
     assert loaded.run({"x": np.full(5_000_000, 0.1, np.float32)})["y"] == pytest.approx(500_000, rel=2e-5)

@@ -19,7 +19,7 @@ from stolon.core.dims import Dim, bounds, ceil_div, product
 from stolon.core.dtypes import F32
 
 BLOCK = 4096  # a longer axis is summed in blocks, which keeps the rounding error of a long sum small
-LONG, PARTIALS = 192, 3  # a long loop adds to several results in turn, since one would wait for itself
+LONG, PARTIALS = 192, 4  # a long loop adds to several results in turn, since one would wait for itself
 ROWS_AHEAD = 16
 FEWEST_STRIPS = 4
 PLAIN = frozenset({"add", "sub", "mul", "div", "neg"})  # LLVM splits these at any width
@@ -107,7 +107,12 @@ class _Row:
                     partial.set(value)
 
             self._along(axes[0], start, count, indices, add)
-            return functools.reduce(combine, (x.get() for x in partials))
+            # Joining opposite partials gives the same bits however far they have rotated. So a row that a
+            # batch pads with zeros has the sum that it has alone.
+            totals = [x.get() for x in partials]
+            while half := len(totals) // 2:
+                totals = list(map(combine, totals[:half], totals[half:]))
+            return totals[0]
 
         extent = self.swept[axes[0]]
         if term.combine != "add" or bounds(extent)[1] <= BLOCK:
