@@ -154,6 +154,15 @@ def test_allocations_balance_though_errors_futures_and_models_are_kept():
     assert_close(result.values(), [dense(rows(300))])
 
 
+def test_an_allocator_may_give_numpy_integers():
+    class Arithmetic(Ledger):
+        def allocate(self, nbytes, alignment):
+            return np.int64(super().allocate(nbytes, alignment))
+
+    with stolon.Runtime(threads=1, allocator=Arithmetic()) as runtime:
+        assert_close(runtime.load(DENSE).run(rows(3)).values(), [dense(rows(3))])
+
+
 @pytest.mark.usefixtures("_no_collector")
 def test_tensors_and_pending_runs_outlive_their_runtime():
     ledger = Ledger()

@@ -219,7 +219,7 @@ class Pool:
         self._charged = sum(span.size for span in spans if span.region == ELSEWHERE)
 
     def _claim(self, address: int, size: int, region: int) -> Block:
-        block = Block(address, size, region)
+        block = Block(int(address), size, region)  # NumPy's integers are no addresses to ctypes or to NumPy
         self._live[loan := weakref.ref(block, self._dropped.append)] = Span(size, address, region)
         if self._closed:
             self._tidy_after(loan)

@@ -1,6 +1,8 @@
 """The short way through a program that is one segment, as most are: make the results, and launch."""
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
+from operator import itemgetter
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from stolon.core.dtypes import Array
 from stolon.core.errors import StolonError
 from stolon.core.guards import Bindings
 from stolon.program.program import Operand
+from stolon.runtime.executor.linked_segment import Arrays
 from stolon.runtime.executor.request import Prepared, Request
 from stolon.runtime.executor.segment_actor import SegmentActor
 
@@ -26,8 +29,9 @@ class Direct:
     ) -> None:
         self._bindings, self._scheduled, self._explain = bindings, scheduled, explain
         self._segment, self._resources = actor.segment, actor.resources
-        self._sized, self._reads = actor.sized(bindings), actor.step.reads
-        self._creates = [actor.outputs[slot] for slot in actor.step.creates]
+        self._sized = actor.sized(bindings)
+        created = (actor.outputs[slot] - len(outputs) for slot in actor.step.creates)  # counted from the end
+        self._operands = _picker([*actor.step.reads, *created])
         shapes = evaluate_shapes([output.shape for output in outputs], bindings)
         self._types = [(shape, actor.slots[x.slot].dtype) for shape, x in zip(shapes, outputs, strict=True)]
 
@@ -35,13 +39,10 @@ class Direct:
         if request.on_device:
             return self._scheduled(inputs, request)
         try:
-            if request.out:
-                results = self._given_or_new(request)
-            else:
-                results = [np.empty(shape, dtype) for shape, dtype in self._types]
+            results = self._given_or_new(request) if request.out else [*starmap(np.empty, self._types)]
         except (MemoryError, ValueError):  # the long way names the result that is too large
             return self._scheduled(inputs, request)
-        arrays = (*map(inputs.__getitem__, self._reads), *map(results.__getitem__, self._creates))
+        arrays = self._operands([*inputs, *results])
         try:
             self._resources.memory.launch(self._segment, self._sized, arrays, self._bindings, request)
         except StolonError as error:
@@ -56,3 +57,10 @@ class Direct:
             else np.empty(shape, dtype)
             for position, (shape, dtype) in enumerate(self._types)
         ]
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Array]], Arrays]:
+    """`itemgetter` is quickest, but gives a tuple only for several positions."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return lambda arrays: tuple(arrays[position] for position in positions)
