@@ -208,6 +208,18 @@ def test_a_long_sum_stays_accurate(gpu):
     check(gpu, model, {"x": np.full(3_000_000, 0.1, np.float32)}, tolerance=2e-6)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_more_rows_and_zeros_after_a_row_change_no_bit_of_its_sum(gpu, axis):
+    model = parse("g (float[M,N] x) => (float[K] y) { y = ReduceSum<keepdims=0>(x, axes) }", axes=[axis])
+    rows = noise(4, 3000)
+    padded = (np.pad(rows, [(0, more), (0, zeros)]) for more, zeros in [(0, 0), (0, 200_000), (2000, 0)])
+    with stolon.load(model, device=gpu) as loaded:
+        first, *others = (loaded.run({"x": x if axis else x.T})["y"][:4] for x in padded)
+    assert_close([first], [rows.sum(1)])
+    for sums in others:
+        np.testing.assert_array_equal(sums, first)
+
+
 def test_running_sums(gpu):
     model = parse(
         """g (float[M,N] x) => (float[M,N] y, float[M,N] z) {

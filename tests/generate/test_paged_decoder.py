@@ -189,8 +189,8 @@ MASKS = {
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("way", MASKS)
-def test_each_spelling_of_a_mask(way, tmp_path):
-    check(masked(tmp_path, MASKS[way]))
+def test_each_spelling_of_a_mask(way, device, tmp_path):
+    check(masked(tmp_path, MASKS[way]), device=device)
 
 
 def test_each_token_picks_its_own_experts(tmp_path):

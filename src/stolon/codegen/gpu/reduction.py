@@ -1,7 +1,8 @@
 """Reductions with the elementwise work around them: sums, softmax and every kind of norm.
 
 A subgroup sweeps a row once for each reduction, and a last time to write the result. A few long rows
-would leave most of a GPU idle, so those are reduced in parts first. No order of a sum depends on timing.
+would leave most of a GPU idle, so those are reduced in parts first. No order of a sum depends on timing,
+on the number of rows in a run, or on zeros that pad a row, so batching a request changes none of its bits.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ from stolon.core.dims import Dim, Shape, bounds, ceil_div, maximum, minimum, pro
 
 SHARE = 8  # elements for a thread, while its subgroup can still grow
 LONG_SHARE = 64  # with more than this for each thread, another launch pays
-PART_SHARE = 16
+PART_SHARE = 16  # elements for a thread in one chunk. A row's chunks are dealt out to its parts in turn
 BLOCK = 256  # a thread sums in blocks, which keeps the rounding error of a long sum small
 BUSY_GROUPS, MOST_GROUPS = 256, 1024
 
@@ -76,8 +77,8 @@ def _is_worth_parting(work: Assignment, layout: SubgroupLayout) -> bool:
 def _in_parts(launch: AddLaunch, work: Assignment, term: Reduce, largest_group: int) -> Lazy:
     """Launch what reduces parts of each row. Gives the reduction that remains."""
     layout, shape, dtype = _layout(work, largest_group), _row_shape(work), register_dtype(term.dtype)
-    wanted = ceil_div(_length(work), layout.size * PART_SHARE)
-    parts = maximum(minimum(wanted, MOST_GROUPS // maximum(layout.groups, 1)), 1)
+    chunks = ceil_div(_length(work), layout.size * PART_SHARE)
+    parts = maximum(minimum(chunks, MOST_GROUPS // max(bounds(layout.groups)[0], 1)), 1)
     axis = work.pair.sweep[-1][0]
     spread = tuple(parts if other == axis else size for other, size in enumerate(shape))
     partials = Lazy.empty(dtype, spread).access
@@ -116,22 +117,25 @@ class _Row:
         """Over this subgroup's part of the row."""
         k, subgroup, swept, length = self.k, self.subgroup, dict(self.work.pair.sweep), _length(self.work)
         neutral = arithmetic.neutral(k, term.combine, term.dtype)
-        first, step = subgroup.part * subgroup.size + subgroup.member, k.size(self.parts) * subgroup.size
+        is_parted, is_sum = self.parts != 1, term.combine == "add" and neutral.is_float
+        chunk = subgroup.size * (PART_SHARE if is_parted else BLOCK)
 
         def run(start: Index, stop: Index) -> Reg:
             so_far = k.variable(neutral)
-            with k.loop(start, stop, step) as position:
+            with k.loop(start, stop, subgroup.size) as position:
                 value = self._point(position, swept).value(term.operand)
                 so_far.set(arithmetic.apply(term.combine, so_far.get(), value))
             return so_far.get()
 
         total = k.variable(neutral)
         with k.when(subgroup.has_row):
-            if term.combine == "add" and neutral.is_float and bounds(length)[1] > subgroup.size * BLOCK:
-                with k.loop(first, k.size(length), step * BLOCK) as start:
-                    total.set(total.get() + run(start, least(start + step * BLOCK, k.size(length))))
+            if is_parted or (is_sum and bounds(length)[1] > chunk):
+                first = subgroup.part * chunk + subgroup.member
+                with k.loop(first, k.size(length), k.size(self.parts) * chunk) as start:
+                    own = run(start, least(start + chunk, k.size(length)))
+                    total.set(arithmetic.apply(term.combine, total.get(), own))
             else:
-                total.set(run(first, k.size(length)))
+                total.set(run(subgroup.member, k.size(length)))
         return subgroup.total(term.combine, total.get())
 
     def write(self) -> None:
