@@ -184,6 +184,7 @@ MASKS = {
         bias = ScatterElements(blank, age, waves)""",
     "centred": """floats = Cast <to = 1> (keys) waves = Sin(floats) sum = ReduceSum(waves)
         bias = Mul(waves, sum)""",
+    "running": "floats = Cast <to = 1> (keys) waves = Sin(floats) bias = CumSum(waves, i0)",
 }
 
 
@@ -191,6 +192,12 @@ MASKS = {
 @pytest.mark.parametrize("way", MASKS)
 def test_each_spelling_of_a_mask(way, device, tmp_path):
     check(masked(tmp_path, MASKS[way]), device=device)
+
+
+def test_a_deep_matmul_sums_in_one_order_for_any_number_of_tokens(device, tmp_path):
+    """It lies before the attention, since what follows that is computed for few tokens."""
+    x = "wide = MatMul(embedded, head) deep = MatMul(wide, words) x = Softsign(deep)"
+    check(grouped(tmp_path, x=x), length=70, device=device)
 
 
 def test_each_token_picks_its_own_experts(tmp_path):

@@ -73,7 +73,8 @@ class OnnxCompiler:
                     steps, span = DecoderSteps(graph), range(*self._decoding.span)
                     graph, ports = steps.part(span), steps.signature(span, ports)
                     _, page_bytes = steps.layers(span)
-                program = compile_graph(graph, ports, target, self._placement, keep, progress, self._without)
+                placement = self._placement.batch_invariant()
+                program = compile_graph(graph, ports, target, placement, keep, progress, self._without)
                 return replace(program, page_bytes=page_bytes)
         declared, objective = self._model.signature(counted=not self._objective), self._objective
         program = compile_graph(

@@ -1,7 +1,7 @@
 """The GPUs that code is made for, and which nodes go to which."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class GpuTarget:
     has_blas: bool = False  # large matmuls may be launches of `BLAS_MATMUL`
     precision: str = "exact"  # of those matmuls
     toolkit: int = 0  # CUDA's major version, whose code an older driver cannot load
+    is_batch_invariant: bool = False  # no order of a sum depends on a size that is known only at run time
     converts_float16: ClassVar[bool] = True
 
 
@@ -23,3 +24,8 @@ class Placement:
     device: str = "cpu"
     overrides: tuple[tuple[str, str], ...] = ()  # a glob over node names, and a device; the first match wins
     gpus: tuple[tuple[str, GpuTarget], ...] = ()
+
+    def batch_invariant(self) -> Self:
+        """Gives a row the same bits in any batch, as the CPU does. cuBLAS does not promise that."""
+        gpus = ((name, replace(x, is_batch_invariant=True, has_blas=False)) for name, x in self.gpus)
+        return replace(self, gpus=tuple(gpus))

@@ -20,7 +20,8 @@ def cumulate(k: GpuKernel, work: Assignment, combine: str, axis: int) -> None:
     """Each member of a subgroup has a span of the row, and starts from the totals of the earlier spans."""
     length, neutral = work.shape[axis], arithmetic.neutral(k, combine, work.value.dtype)
     rows = [1 if other == axis else size for other, size in enumerate(work.shape)]
-    is_serial = combine == "mul" and neutral.is_float  # a span may overflow where the whole does not
+    spans_vary = k.target.is_batch_invariant and not isinstance(length, int)
+    is_serial = neutral.is_float and (combine == "mul" or spans_vary)  # a span's product may overflow alone
     along_rows = work.destination.strides[axis] == 1
     subgroup = Subgroup(
         k, SubgroupLayout.of(product(rows), 1 if is_serial else length, SPAN, along_rows, k.largest_group)

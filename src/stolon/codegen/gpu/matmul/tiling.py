@@ -34,6 +34,8 @@ class Tiling:
     def choose(k: GpuKernel, batch: Dim, rows: Dim, columns: Dim) -> "Tiling":
         """The largest tile that is more than half full and leaves enough groups."""
         edge = square_edge(k)
+        if k.target.is_batch_invariant:  # the tile decides how the depth is shared, and so the sums' order
+            rows = edge
 
         def suits(side: int) -> Dim:
             groups = batch * ceil_div(rows, side) * ceil_div(columns, side)
