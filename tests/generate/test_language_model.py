@@ -1,10 +1,12 @@
 """Requests: what they give, how they share the model, and how they end."""
 
+import atexit
 import json
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import wait
 from functools import partial
 
@@ -209,6 +211,15 @@ print(sorted({{"onnx", "jinja2", "llguidance"}} & set(sys.modules)))"""
         [sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=True
     )
     assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+def test_requests_that_come_one_by_one_leave_no_exit_handlers_behind(lm):
+    lm.generate("ab", max_new_tokens=1)
+    slots = atexit._ncallbacks()  # it counts those that were unregistered too
+    for _ in range(20):
+        lm.generate("ab", max_new_tokens=1)
+        time.sleep(0.002)  # so that the batch's thread ends
+    assert atexit._ncallbacks() == slots
 
 
 def test_a_stop_string_spans_tokens(lm):

@@ -3,6 +3,7 @@
 import atexit
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
@@ -52,6 +53,14 @@ class RunningBatch:
         self._decoder, self._prefixes, self._is_closed = decoder, PrefixCache(), False
         self.after_fork()
         forks.watch(self)
+        # Once, and not for each thread, since `atexit` never reuses a slot.
+        self._at_exit = atexit.register(partial(RunningBatch._close_if_busy, weakref.ref(self)))
+
+    @staticmethod
+    def _close_if_busy(held: "weakref.ref[RunningBatch]") -> None:
+        """Or a pass might run on at exit, in memory that is being freed."""
+        if (batch := held()) and batch._thread:
+            batch.close()
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # re-entrant, since a finaliser may close the model
@@ -79,22 +88,19 @@ class RunningBatch:
             self._is_closed, thread = True, self._thread
         if thread and thread is not threading.current_thread():
             thread.join()
+        atexit.unregister(self._at_exit)
         self._prefixes = PrefixCache()
         self._decoder.close()
 
     def _work(self) -> None:
-        atexit.register(close := partial(self.close))  # or a pass might run on in memory that is being freed
-        try:
-            while requests := self._next_round():
-                busy = {step.request for each in self._passes for step in each.steps}
-                going = [x for x in requests if x in busy or self._goes_on(x)]
-                running = going[: self._running(going)]
-                share = -(-len(running) // self._decoder.depth)
-                self._round(idle := [x for x in running if x not in busy][:share], running)
-                if self._passes and (len(self._passes) == self._decoder.depth or not idle):
-                    self._finish(*self._passes.popleft())
-        finally:
-            atexit.unregister(close)
+        while requests := self._next_round():
+            busy = {step.request for each in self._passes for step in each.steps}
+            going = [x for x in requests if x in busy or self._goes_on(x)]
+            running = going[: self._running(going)]
+            share = -(-len(running) // self._decoder.depth)
+            self._round(idle := [x for x in running if x not in busy][:share], running)
+            if self._passes and (len(self._passes) == self._decoder.depth or not idle):
+                self._finish(*self._passes.popleft())
 
     def _next_round(self) -> list[_Request]:
         with self._lock:
