@@ -1,5 +1,7 @@
 """What makes compiling quick must not show in the program: kernels written once, and several threads."""
 
+import ctypes
+import platform
 import threading
 from functools import partial
 
@@ -24,7 +26,7 @@ from stolon.storage.source import Source
 from tests.helpers.models import parse
 from tests.helpers.random_graphs import GRAPHS, Sketch
 from tests.helpers.random_steps import STEPS
-from tests.helpers.runtime import HANG
+from tests.helpers.runtime import HANG, in_a_new_process
 
 rng = np.random.default_rng(0)
 
@@ -169,3 +171,27 @@ def test_llvm_works_while_another_thread_holds_llvmlites_lock():
 def test_text_that_llvm_refuses_is_an_error_with_its_reason():
     with pytest.raises(RuntimeError, match="undefined value '%nothing'"):
         machine.object_code([LlvmDefinition("f", "define i64 @f() { ret i64 %nothing }", {})], host_target())
+
+
+def bytes_kept_per_function(is_tile):
+    def heap_after_translating():
+        machine.object_code(units, host_target())
+        return mallinfo().uordblks
+
+    class Mallinfo(ctypes.Structure):
+        _fields_ = [("before", ctypes.c_int * 7), ("uordblks", ctypes.c_int), ("after", ctypes.c_int * 2)]
+
+    mallinfo = ctypes.CFUNCTYPE(Mallinfo)(("mallinfo", ctypes.CDLL(None)))
+    units = [
+        LlvmDefinition(f"f{i}", f"define i64 @f{i}() {{ ret i64 {i} }}", {}, is_tile=is_tile)
+        for i in range(100)
+    ]
+    sizes = [heap_after_translating() for _ in range(24)]
+    return np.median(np.diff(sizes)) / len(units)  # the first ones also fill glibc's caches of freed blocks
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="glibc counts the bytes in use")
+@pytest.mark.parametrize("is_tile", [False, True])
+def test_translating_leaks_nothing(is_tile):
+    """A new release of llvmlite fails this, unless it has mended its leak or `machine` knows of it."""
+    assert in_a_new_process(bytes_kept_per_function, is_tile) < 200

@@ -6,10 +6,11 @@ machine of its own, which is all that LLVM asks for, and so it calls llvmlite's 
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from ctypes import CFUNCTYPE, PYFUNCTYPE, byref, c_char_p, string_at
+from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, byref, c_char_p, c_void_p, cast, string_at
 from functools import cache
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from stolon.backends.cpu.target import Target
@@ -20,6 +21,15 @@ from stolon.system.interrupts import deferred
 _SLOW_CALLS = ("RunNewFunctionPassManager", "TargetMachineEmitToMemory")
 # A register tile has nothing to hoist or to merge. These give it the loops that the whole pipeline would.
 _TILE_PASSES = ("SROA", "SimplifyCFG", "InstCombine", "LoopRotate", "SimplifyCFG")
+# llvmlite gives each pass builder 1.5 KiB of `PassInstrumentationCallbacks`, and never frees them. This is
+# the word of a builder that points to them, as `PassBuilder::getPassInstrumentationCallbacks` reads it.
+# Freeing another would corrupt the heap, so a build that is not listed is left to leak.
+_LEAKED_WORDS = {
+    ("0.50.0", "wheel", "x86_64-unknown-linux-gnu"): 12,
+    ("0.50.0", "wheel", "aarch64-unknown-linux-gnu"): 24,
+    ("0.50.0", "wheel", "x86_64-pc-windows-msvc"): 24,
+}
+_LEAKED_WORD = _LEAKED_WORDS.get((llvmlite.__version__, llvm.package_format, llvm.get_process_triple()))
 
 
 def object_code(units: Sequence[LlvmDefinition], target: Target) -> bytes:
@@ -65,7 +75,9 @@ def _optimise(function: object, machine: object, is_tile: bool) -> None:
         tuning = _call("CreatePipelineTuningOptions")
         owned.callback(_call, "DisposePipelineTuningOptions", tuning)
         _call("PTOSetLoopUnrolling", tuning, False)
-        builder = _call("CreatePassBuilder", machine, tuning)  # a run leaves it unfit for another
+        builder = _call("CreatePassBuilder", machine, tuning)  # a run leaves it with dangling callbacks
+        if _LEAKED_WORD is not None:  # `DisposeString` is llvmlite's own `free`
+            owned.callback(_call, "DisposeString", c_char_p(cast(builder, POINTER(c_void_p))[_LEAKED_WORD]))
         owned.callback(_call, "DisposePassBuilder", builder)
         if is_tile:
             passes = _call("CreateNewFunctionPassManager")
